@@ -1,0 +1,1 @@
+"""`python -m benchmarks`: speed, error and memory beside whichever peers are installed."""

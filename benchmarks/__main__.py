@@ -1,0 +1,73 @@
+"""Print a Markdown table of the workloads: whole warm calls, ours beside the peer's, on the same data."""
+
+import argparse
+import os
+import tempfile
+from fnmatch import fnmatch
+from functools import partial
+
+import torch
+
+import redux
+
+from . import workloads
+from .measure import measure
+from .peers import peer_of
+from .workloads import Workload
+
+_COLUMNS = "Work", "ms", "Error", "Extra MB", "× inputs", "Of floor", "First call, s", "Peer", "Peer ms", "Peer error"
+_COLUMNS += "Ratio", "Target"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="which workloads, such as 'gauss-*' (default: all)")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--no-peers", action="store_true", help="time redux alone")
+    arguments = parser.parse_args()
+    offered = workloads.GPU if arguments.device == "cuda" else workloads.CPU
+    for pattern in arguments.patterns:
+        if not any(fnmatch(workload.label, pattern) for workload in offered):
+            parser.error(f"{pattern!r} matches none of {', '.join(workload.label for workload in offered)}")
+
+    device = torch.device(arguments.device)
+    name = torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    print(f"{name}, PyTorch {torch.__version__}\n\n| {' | '.join(_COLUMNS)} |\n{'|---' * len(_COLUMNS)}|")
+    with tempfile.TemporaryDirectory() as cold_cache:
+        os.environ["REDUX_CACHE_DIR"] = cold_cache  # so that a first call includes the compilation
+        for workload in offered:
+            if any(fnmatch(workload.label, pattern) for pattern in arguments.patterns):
+                print(f"| {' | '.join(_row(workload, device, not arguments.no_peers))} |", flush=True)
+
+
+def _row(workload: Workload, device: torch.device, with_peer: bool) -> list[str]:
+    torch.manual_seed(0)
+    data = workload.data(device)
+    with redux.precision(workload.precision):
+        ours = measure(partial(workload.run, redux.LazyTensor), workload, data)
+    inputs = sum(tensor.nbytes for tensor in data)
+    row = [workload.label, _figure(ours.seconds * 1e3), f"{ours.error:.0e}"]
+    row += (
+        ["", ""] if ours.extra_bytes is None else [f"{ours.extra_bytes / 1e6:.0f}", f"{ours.extra_bytes / inputs:.1f}"]
+    )
+    row += [f"{workload.floor / ours.seconds:.0%}" if workload.floor else "", f"{ours.first_seconds:.2f}"]
+    peer = peer_of(workload) if with_peer else None
+    if peer is None:
+        row += [""] * 4
+    else:
+        theirs = measure(peer, workload, data)
+        row += [
+            workload.peer,
+            _figure(theirs.seconds * 1e3),
+            f"{theirs.error:.0e}",
+            f"{theirs.seconds / ours.seconds:.2f}",
+        ]
+    return [*row, f"{workload.target:.3g}" if workload.target else ""]
+
+
+def _figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Time, error and memory of one call."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .workloads import Data, Workload
+
+_CHECKED_ROWS = 256
+_TIMED_SECONDS, _LEAST_CALLS, _MOST_CALLS = 0.5, 3, 200
+
+
+class Measurement(NamedTuple):
+    first_seconds: float  # with the analysis, and the compilation unless the disk cache has the kernel
+    seconds: float  # the median of the warm calls
+    error: float  # relative, or for neighbours the share of false ones
+    extra_bytes: int | None  # at the peak, beyond the inputs; on a GPU only
+
+
+def measure(call: Callable[..., Tensor], workload: Workload, data: Data) -> Measurement:
+    device = data[0].device
+    synchronize = torch.get_device_module(device).synchronize
+
+    def timed() -> float:
+        synchronize()
+        start = time.perf_counter()
+        call(*data)
+        synchronize()
+        return time.perf_counter() - start
+
+    first, times = timed(), list[float]()
+    while len(times) < _LEAST_CALLS or (sum(times) < _TIMED_SECONDS and len(times) < _MOST_CALLS):
+        times.append(timed())
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        result = call(*data)
+        extra = torch.cuda.max_memory_allocated() - before
+    else:
+        result, extra = call(*data), None
+    return Measurement(first, statistics.median(times), _error(result, workload, data), extra)
+
+
+def _error(result: Tensor, workload: Workload, data: Data) -> float:
+    """Against float64, on evenly spaced rows."""
+    rows = slice(None, None, max(data[0].shape[-2] // _CHECKED_ROWS, 1))
+    exact = workload.exact(data[0][..., rows, :].double(), *(tensor.double() for tensor in data[1:]))
+    result = result[..., rows, :]
+    if result.is_floating_point():
+        return float((result - exact).norm() / exact.norm())
+    last = exact.topk(result.shape[1], largest=False).values[:, -1:]
+    return float(
+        (exact.gather(1, result.long()) > last + 2e-6 * last.abs()).double().mean()
+    )  # beyond float32's rounding

@@ -1,0 +1,53 @@
+"""How each peer does a workload. None of them is a dependency: one that is not installed is left out."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .workloads import Workload
+
+
+def _sinkhorn(module: Any, x: Tensor, y: Tensor, g: Tensor, eps: float = 0.05) -> Any:
+    """It returns -eps · logsumexp(2 x·y / eps + bias), so the squared norms go around it."""
+    potential = module.flashsinkhorn_lse(x, y, g[:, 0] - y.square().sum(1) / eps, eps)
+    return (-(potential + x.square().sum(1)) / eps)[:, None]
+
+
+def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor) -> Any:
+    return module.scaled_dot_product_attention(q[None], k[None], v[None])[0]
+
+
+def _flashlib(module: Any, x: Tensor, y: Tensor, k: int) -> Any:
+    return module.flash_knn(x.half(), y.half(), k, return_distances=False)
+
+
+def _kmeans(module: Any, x: Tensor, y: Tensor, k: int) -> Any:
+    return module.euclid_assign_triton(x.half()[None], y.half()[None], x.square().sum(1)[None]).T
+
+
+def _faiss(module: Any, x: Tensor, y: Tensor, k: int) -> Any:
+    return torch.from_numpy(module.knn(x.numpy(), y.numpy(), k)[1])
+
+
+_PEERS: dict[str, tuple[str, Callable[..., Any]]] = {
+    "flash-sinkhorn-tf32": ("flash_sinkhorn.kernels", _sinkhorn),
+    "torch-sdpa": ("torch.nn.functional", _attention),
+    "flashlib-fp16": ("flashlib", _flashlib),
+    "flash-kmeans-fp16": ("flash_kmeans.assign_euclid_triton", _kmeans),
+    "faiss": ("faiss", _faiss),
+}
+
+
+def peer_of(workload: Workload) -> Callable[..., Tensor] | None:
+    """A function of the workload's data, if the workload has a peer and that is installed."""
+    if workload.peer == "keops":
+        return partial(workload.run, import_module("pykeops.torch").LazyTensor) if find_spec("pykeops") else None
+    if workload.peer not in _PEERS:
+        return None
+    module, call = _PEERS[workload.peer]
+    return partial(call, import_module(module), **workload.peer_arguments) if find_spec(module.split(".")[0]) else None

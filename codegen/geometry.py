@@ -1,0 +1,131 @@
+"""The shape of a kernel's tiles, chosen from the plan and the GPU. Row and column counts play no part."""
+
+from dataclasses import dataclass
+from itertools import accumulate, product
+
+from ..formulas.graph import Node
+from ..formulas.plan import Plan, per_pair
+from ..formulas.reductions import Reduction
+from .estimates import from_packed
+from .gpus import Gpu
+from .instructions import INSTRUCTIONS, STEP_BYTES
+from .tables import Tables, arrange, in_place
+
+# A thread has 255 registers. These shares of them leave room for addresses, fragments in flight and the formula.
+_CHUNK_REGISTERS = 68  # a softmax over 64 features, and its mass, are one chunk
+_DIRECT_REGISTERS = 200
+_WMMA_REGISTERS = 176
+_WMMA_ROW_REGISTERS = 72
+
+_UNROLLED_OPERATIONS = 512  # per pass of the loop over columns: more only lengthens the compilation
+_STAGED_LINE_BYTES = 1024  # longer lines of columns are read through the first-level cache
+_DIRECT_STAGE_BYTES = 16384
+_STREAMED_LINE_BYTES = 128
+_STRIP = 16
+_GROUP = 4  # steps summed in the truncating accumulator, where the precision is that of float32
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A block of `threads` threads, each with `rows` rows, walks over tiles of `columns` columns."""
+
+    threads: int
+    rows: int
+    columns: int
+    unroll: int
+    chunk: int  # features of the result that one block computes
+    chunks: int
+    stages_columns: bool
+    shared_bytes: int
+    exact: Tables
+
+    @property
+    def block_rows(self) -> int:
+        return self.threads * self.rows
+
+
+@dataclass(frozen=True)
+class WmmaGeometry(Geometry):
+    estimate: Tables
+    first_steps: tuple[int, ...]  # where each product starts in a packed line, and where the last one ends
+    stage_steps: int
+    is_resident: bool
+    group: int
+    padding: int
+    line_bytes: int
+
+
+def direct(plan: Plan, real_bytes: int) -> Geometry:
+    terms, (chunk, chunks, state) = plan.reduction.terms, _chunks(plan.reduction, real_bytes)
+    tables = arrange(terms, real_bytes, _DIRECT_REGISTERS - state, chunks > 1)
+    # A thread's rows share each load of a column.
+    per_row = state + tables.rows.width * real_bytes // 4
+    rows = _power_of_two(min(64 // per_row, _UNROLLED_OPERATIONS // _operations(terms, chunk)), 4)
+    line = tables.columns.width * real_bytes
+    staged = line <= _STAGED_LINE_BYTES
+    columns = _power_of_two(_DIRECT_STAGE_BYTES // max(line, 1), 256) if staged else 256
+    unroll = _power_of_two(_UNROLLED_OPERATIONS // (rows * _operations(terms, chunk)), 4)
+    return Geometry(128, rows, columns, unroll, chunk, chunks, staged, staged * columns * line, tables)
+
+
+def wmma(plan: Plan, real_bytes: int, gpu: Gpu) -> WmmaGeometry:
+    """The first candidate that fits in shared memory."""
+    return next(c for c in wmma_candidates(plan, real_bytes) if c.shared_bytes <= gpu.shared_bytes)
+
+
+def wmma_candidates(plan: Plan, real_bytes: int) -> list[WmmaGeometry]:
+    """Every shape that fits in the registers, best first."""
+    instruction, planes, roots = INSTRUCTIONS[plan.precision.format], plan.precision.planes, from_packed(plan)
+    chunk, chunks, state = _chunks(plan.reduction, real_bytes)
+    estimate = arrange(roots, real_bytes, _WMMA_ROW_REGISTERS, chunks > 1)
+    exact = in_place(plan.reduction.terms, real_bytes)
+    per_row = state + (estimate.rows.width * real_bytes // 4 if estimate.rows.access == "Held" else 0)
+    table_line = estimate.columns.width * real_bytes
+    staged = table_line <= _STAGED_LINE_BYTES
+    step_bytes, padding = planes * STEP_BYTES, max(16, 4 * instruction.element_bytes)
+    steps = [-(-p.left.size // instruction.depth) for p in plan.products]
+    sums = len(steps) * instruction.accumulator_bytes  # bytes per pair
+
+    candidates = []
+    for is_resident, rows, threads, columns in product((True, False), (2, 1), (256, 128, 64), (128, 64, 32, 16)):
+        stage_steps = sum(steps) if is_resident else _STREAMED_LINE_BYTES // step_bytes
+        whole = 1 if is_resident else stage_steps
+        first_steps = tuple(accumulate((-(-n // whole) * whole for n in steps), initial=0))
+        registers = rows * (per_row + (stage_steps * step_bytes + (0 if is_resident else columns * sums)) // 4)
+        if registers > _WMMA_REGISTERS and (is_resident, rows, columns) != (False, 1, _STRIP):
+            continue
+        lines = columns + (0 if is_resident else threads * rows)
+        stage = lines * (stage_steps * step_bytes + padding) + staged * columns * table_line
+        shared_bytes = 2 * stage + threads // 32 * _STRIP * (32 * rows + 4) * sums
+        unroll = _power_of_two(_UNROLLED_OPERATIONS // (rows * _operations(roots, chunk)), _STRIP)
+        candidates.append(
+            WmmaGeometry(
+                *(threads, rows, columns, unroll, chunk, chunks, staged, shared_bytes, exact),
+                estimate=estimate,
+                first_steps=first_steps,
+                stage_steps=stage_steps,
+                is_resident=is_resident,
+                group=_GROUP if planes == 2 else 2 * _GROUP,
+                padding=padding,
+                line_bytes=first_steps[-1] * step_bytes,
+            )
+        )
+    return candidates
+
+
+def _chunks(reduction: Reduction, real_bytes: int) -> tuple[int, int, int]:
+    """The features in a chunk of the result, the number of chunks, and the registers of one row's state."""
+    has_own_shifts = reduction.kind == "exp_sum" and reduction.value.size > 1
+    registers = real_bytes // 4 * (4 if has_own_shifts or reduction.kind == "smallest" else 1)
+    chunks = -(-reduction.width * registers // _CHUNK_REGISTERS)
+    chunk = reduction.width if chunks == 1 else -(-reduction.width // (4 * chunks)) * 4  # keeps the loads aligned
+    return chunk, -(-reduction.width // chunk), chunk * registers + 4
+
+
+def _operations(roots: tuple[Node, ...], chunk: int) -> int:
+    """Roughly, the instructions that one pair takes."""
+    return chunk + sum(node.size for node in per_pair(roots))
+
+
+def _power_of_two(most: int, limit: int) -> int:
+    return 1 << max(min(most, limit), 1).bit_length() - 1

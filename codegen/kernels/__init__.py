@@ -1,0 +1,1 @@
+"""The CUDA headers, which hold every loop over pairs. The generated source includes and instantiates them."""

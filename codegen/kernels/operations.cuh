@@ -1,0 +1,74 @@
+// The element-wise primitives of formulas/operations.py, and the folds over features.
+// The generated source defines `real` first. No CUDA header is needed anywhere, so users need no toolkit.
+#pragma once
+
+#define INLINE __device__ __forceinline__
+#define OUTLINE __device__ __noinline__  // for long routines: a formula's body is repeated for several columns
+
+using u32 = unsigned int;
+using i64 = long long;
+
+constexpr bool IS_DOUBLE = sizeof(real) == 8;
+constexpr real LARGEST = real(IS_DOUBLE ? 1.7976931348623157e308 : 3.4028234663852886e38);
+INLINE real infinity() { return __int_as_float(0x7f800000); }
+INLINE real not_a_number() { return __int_as_float(0x7fffffff); }
+
+namespace op {
+
+// Results below 1e-38 are 0. The error is about that of rounding the argument.
+INLINE float exp(float a) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(a * 1.4426950408889634f));
+  return result;
+}
+INLINE double exp(double a) { return ::exp(a); }
+// For a divisor that many pairs share, so that its reciprocal is taken once.
+INLINE real divide_by_shared(real a, real b) { return IS_DOUBLE ? a / b : a * (1 / b); }
+INLINE real log(real a) { return ::log(a); }
+INLINE real sqrt(real a) { return ::sqrt(a); }
+INLINE real rsqrt(real a) { return a == 0 ? real(0) : ::rsqrt(a); }
+OUTLINE inline real sin(real a) { return ::sin(a); }
+OUTLINE inline real cos(real a) { return ::cos(a); }
+OUTLINE inline real pow(real a, real b) { return ::pow(a, b); }
+INLINE real abs(real a) { return ::fabs(a); }
+INLINE real neg(real a) { return -a; }
+INLINE real less(real a, real b) { return a < b ? 1 : 0; }
+INLINE real equal(real a, real b) { return a == b ? 1 : 0; }
+INLINE real where(real test, real a, real b) { return test != 0 ? a : b; }
+INLINE real minimum(real a, real b) { return (a < b) | (a != a) ? a : b; }
+
+template <int EXPONENT>
+INLINE real power(real a) {
+  if constexpr (EXPONENT == 1) return a;
+  else if constexpr (EXPONENT % 2) return a * power<EXPONENT - 1>(a);
+  else return power<EXPONENT / 2>(a * a);
+}
+
+}  // namespace op
+
+namespace fold {
+
+struct sum {
+  real total = 0;
+  INLINE void add(real value, int) { total += value; }
+  INLINE real result() const { return total; }
+};
+
+// The first feature wins a tie, and the first NaN wins over all.
+template <int SIGN, bool POSITION>
+struct Extreme {
+  real best = infinity();
+  int position = 0;
+  INLINE void add(real value, int k) {
+    const bool wins = !(SIGN * value >= best) & (best == best);
+    best = wins ? SIGN * value : best;
+    position = wins ? k : position;
+  }
+  INLINE real result() const { return POSITION ? real(position) : SIGN * best; }
+};
+using min = Extreme<1, false>;
+using max = Extreme<-1, false>;
+using argmin = Extreme<1, true>;
+using argmax = Extreme<-1, true>;
+
+}  // namespace fold

@@ -1,0 +1,1 @@
+"""Formulas as graphs, their derivatives, and their analysis into a `Plan`. Internal; knows no PyTorch and no CUDA."""

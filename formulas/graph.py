@@ -1,0 +1,169 @@
+"""The formula graph: immutable interned nodes, their constructors, and walks that never recurse."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+# Which indices a node depends on. They combine with `|`.
+PARAMETER, ROW, COLUMN, PAIR = 0, 1, 2, 3
+
+FOLDS = frozenset({"sum", "min", "max", "argmin", "argmax"})
+
+
+class Node:
+    """A vector of `size` features for each pair (i, j). Equal structures are one object, so `is` compares them."""
+
+    __slots__ = ("__weakref__", "args", "axes", "data", "op", "size")
+    op: str
+    args: tuple[Node, ...]
+    data: tuple[Any, ...]
+    size: int
+    axes: int
+
+    def __new__(cls, op: str, args: tuple[Node, ...], data: tuple[Any, ...], size: int, axes: int) -> Node:
+        key = (op, args, data, size, axes)
+        with _interning:
+            node = _interned.get(key)
+            if node is None:
+                node = _interned[key] = object.__new__(cls)
+                node.op, node.args, node.data, node.size, node.axes = key
+        return node
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        number = {node: n for n, node in enumerate(walk([self]))}
+        return _unflatten, ([(n.op, [number[a] for a in n.args], n.data, n.size, n.axes) for n in number],)
+
+    def __add__(self, other: Node | float) -> Node:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Node | float) -> Node:
+        return apply("sub", self, other)
+
+    def __mul__(self, other: Node | float) -> Node:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Node | float) -> Node:
+        return apply("div", self, other)
+
+    def __neg__(self) -> Node:
+        return apply("neg", self)
+
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+
+
+def _unflatten(rows: list[tuple[str, list[int], tuple[Any, ...], int, int]]) -> Node:
+    nodes: list[Node] = []
+    for op, args, data, size, axes in rows:
+        nodes.append(Node(op, tuple(nodes[a] for a in args), data, size, axes))
+    return nodes[-1]
+
+
+def derived(op: str, args: tuple[Node, ...], data: tuple[Any, ...], size: int) -> Node:
+    """A node that depends on whatever its arguments depend on."""
+    axes = PARAMETER
+    for arg in args:
+        axes |= arg.axes
+    return Node(op, args, data, size, axes)
+
+
+def variable(index: int, size: int, axes: int) -> Node:
+    """The caller's array number `index`."""
+    return Node("variable", (), (index,), size, axes)
+
+
+def supplied(name: str, index: int, axes: int) -> Node:
+    """A scalar that an engine computes by its own means, such as an entry of a matrix product."""
+    return Node("supplied", (), (name, index), 1, axes)
+
+
+def constant(value: float) -> Node:
+    return Node("constant", (), (float(value),), 1, PARAMETER)
+
+
+ZERO, ONE = constant(0), constant(1)
+
+
+def apply(op: str, *operands: Node | float, data: tuple[Any, ...] = ()) -> Node:
+    """An element-wise operation. Operands of size 1 broadcast."""
+    args = tuple(a if isinstance(a, Node) else constant(a) for a in operands)
+    size = max(a.size for a in args)
+    if any(a.size not in (1, size) for a in args):
+        sizes = " and ".join(str(a.size) for a in args)
+        raise ValueError(f"cannot combine vectors of sizes {sizes}: the last axes must be equal, or 1")
+    return derived(op, args, data, size)
+
+
+def fold(op: str, vector: Node) -> Node:
+    """One of FOLDS, over the features."""
+    return derived(op, (vector,), (), 1)
+
+
+def positions(size: int) -> Node:
+    """The vector 0, 1, ..., size - 1."""
+    return Node("positions", (), (), size, PARAMETER)
+
+
+def window(vector: Node, start: int, size: int) -> Node:
+    """out[k] = vector[start + k]."""
+    return vector if size == vector.size else derived("window", (vector,), (start,), size)
+
+
+def pad(vector: Node, start: int, size: int) -> Node:
+    """The adjoint of `window`: the vector at `start`, among zeros."""
+    return vector if size == vector.size else derived("pad", (vector,), (start,), size)
+
+
+def spread(vector: Node, size: int, stride: int = 1) -> Node:
+    """out[k] = vector[k // stride % vector.size]. It broadcasts a scalar, or a vector along one axis of a matrix."""
+    return vector if size == vector.size else derived("spread", (vector,), (stride,), size)
+
+
+def collect(vector: Node, size: int, stride: int = 1) -> Node:
+    """The adjoint of `spread`: out[m] is the sum of the vector[k] with k // stride % size == m."""
+    if size == vector.size:
+        return vector
+    return fold("sum", vector) if size == 1 else derived("collect", (vector,), (stride,), size)
+
+
+def concat(*vectors: Node) -> Node:
+    size = sum(v.size for v in vectors)
+    joined, start = pad(vectors[0], 0, size), vectors[0].size
+    for vector in vectors[1:]:
+        joined, start = joined + pad(vector, start, size), start + vector.size
+    return joined
+
+
+def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
+    """Every node once, arguments first. A node where `stop` holds is listed, but not entered."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if not stop(node):
+                stack.extend((arg, False) for arg in reversed(node.args))
+    return order
+
+
+def rewrite(roots: Iterable[Node], rule: Callable[[Node], Node]) -> tuple[Node, ...]:
+    """Rebuild from the leaves up, passing each node, with its new arguments, through `rule`."""
+    roots = tuple(roots)
+    new: dict[Node, Node] = {}
+    for node in walk(roots):
+        args = tuple(new[a] for a in node.args)
+        new[node] = rule(node if args == node.args else derived(node.op, args, node.data, node.size))
+    return tuple(new[root] for root in roots)
+
+
+def substitute(roots: Iterable[Node], leaves: Mapping[Node, Node]) -> tuple[Node, ...]:
+    return rewrite(roots, lambda node: leaves.get(node, node))

@@ -1,0 +1,96 @@
+"""The analysis of a reduction into a `Plan`, which every engine runs."""
+
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+from itertools import product as combinations
+from operator import mul
+
+from .graph import FOLDS, PAIR, Node, apply, rewrite, substitute, supplied, walk
+from .precisions import Precision
+from .reductions import Reduction
+from .separation import Product, separate
+
+_MAX_PRODUCTS = 4  # each costs an engine a tile of accumulators; further sums stay folds
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A pair's terms can be had in two ways: exactly, from `reduction.terms`, or from the products, by `estimates`.
+
+    In a sum, an estimate stands for the term wherever every product is trusted. For the smallest values it is a
+    lower bound, which only rules pairs out. All other pairs are evaluated exactly.
+    """
+
+    reduction: Reduction
+    precision: Precision
+    products: tuple[Product, ...]
+    estimates: tuple[Node, ...]
+
+    @property
+    def folds(self) -> list[Node]:
+        """The sums, minima and maxima over features that are left for each pair."""
+        return [node for node in per_pair(self.estimates) if node.op in FOLDS]
+
+
+def product_value(index: int) -> Node:
+    """What stands for the value of `products[index]` in the estimates."""
+    return supplied("product", index, PAIR)
+
+
+@lru_cache(maxsize=4096)
+def per_pair(roots: tuple[Node, ...]) -> tuple[Node, ...]:
+    """The nodes that must be computed for each pair, arguments first."""
+    return tuple(node for node in walk(roots, stop=_is_hoisted) if node.axes == PAIR)
+
+
+@lru_cache(maxsize=4096)
+def hoisted(roots: tuple[Node, ...]) -> tuple[Node, ...]:
+    """The largest subformulas that depend on i alone, on j alone or on neither: the inputs of the work per pair."""
+    return tuple(node for node in walk(roots, stop=_is_hoisted) if _is_hoisted(node) and node.op != "constant")
+
+
+def _is_hoisted(node: Node) -> bool:
+    return node.axes != PAIR
+
+
+@lru_cache(maxsize=1024)
+def as_written(reduction: Reduction, precision: Precision) -> Plan:
+    """The plan that takes no products: every sum over the features is a fold."""
+    return Plan(reduction, precision, (), reduction.terms)
+
+
+@lru_cache(maxsize=1024)
+def analyse(reduction: Reduction, precision: Precision) -> Plan:
+    products: list[Product] = []
+
+    def as_product(node: Node) -> Node:
+        found = separate(node.args[0]) if node.op == "sum" and node.axes == PAIR else None
+        if found is None:
+            return node
+        product, scalars = found
+        if product not in products:
+            if len(products) == _MAX_PRODUCTS:
+                return node
+            products.append(product)
+        return reduce(mul, scalars, product_value(products.index(product)))
+
+    value, weight = rewrite(reduction.terms, as_product)
+    if reduction.kind == "smallest" and products:
+        value = _lower_bound(value, products, precision)
+    return Plan(reduction, precision, tuple(products), (value, weight))
+
+
+def _lower_bound(value: Node, products: list[Product], precision: Precision) -> Node:
+    """The least of `value` at the corners of the box that the products' errors span; NaN if the box is not finite.
+
+    That bounds any formula that is monotone in each product across the box.
+    """
+    ends, slacks = [], []
+    for index, product in enumerate(products):
+        error = precision.error(product.left.size)
+        centre, slack = product_value(index), product.row_size * error + product.column_size * error
+        ends.append([(centre, centre - slack), (centre, centre + slack)])
+        slacks.append(slack)
+    corners = [substitute([value], dict(corner))[0] for corner in combinations(*ends)]
+    least = reduce(lambda a, b: apply("minimum", a, b), corners)
+    return reduce(lambda bound, slack: bound + slack * 0, slacks, least)

@@ -1,0 +1,135 @@
+"""Separation: Σ_k p(a_k, b_k) = ⟨left_i, right_j⟩ + row_i + column_j, for a polynomial p."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import sympy
+
+from .graph import COLUMN, ONE, PAIR, PARAMETER, ZERO, Node, apply, concat, constant, fold, spread
+from .operations import less, norm, squared_norm, where
+from .polynomials import Atoms, NotPolynomialError
+
+_MAX_RANK = 4  # pairs of vectors that one product may join
+
+# A product's error is a few roundings of |left| |right|. Below these shares of that, its value is in doubt.
+CANCELLATION = 1 / 64  # an expanded square: keeps the relative error within 64 times a product's
+_RANGE = 2.0**-18  # a plain product: features this far below a row's largest lose bits to fp16's range
+_UNDERFLOW = 2.0**-100  # float32 has lost no bits to underflow above this
+
+
+@dataclass(frozen=True)
+class Product:
+    """The value ⟨left, right⟩ + row + column, trusted where its magnitude exceeds row_limit · column_limit.
+
+    Data that is not finite makes the value or the limit fail that test, so it takes the exact path too.
+    """
+
+    features: int  # of the summand; `left` and `right` may join several vectors of that size
+    left: Node
+    right: Node
+    row: Node
+    column: Node
+    row_limit: Node
+    column_limit: Node
+    row_size: Node  # row_size + column_size bounds the summed magnitudes of all the terms
+    column_size: Node
+    is_distance: bool = False  # Σ (a - b)²: never negative, and its column_limit is 1
+    trusts_zero: bool = False  # nothing was expanded, so a zero is that of sparse data
+
+    def trusted(self, value: Node) -> Node:
+        above = less(self.row_limit * self.column_limit, apply("abs", value))
+        return where(apply("equal", value, 0), 1, above) if self.trusts_zero else above
+
+
+def separate(summand: Node) -> tuple[Product, list[Node]] | None:
+    """The sum of `summand` over its features, as a product and the scalars that multiply it; None for a fold."""
+    atoms = Atoms(summand.size)
+    try:
+        polynomial = atoms.polynomial(summand)
+    except NotPolynomialError:
+        return None
+    coefficient, factors = sympy.factor_list(polynomial)
+    scalars: list[Node] = []
+    vectors: list[sympy.Expr] = []
+    for factor, exponent in factors:
+        if factor.is_Symbol and atoms.is_scalar(atoms.nodes[factor]):
+            scalars += [atoms.nodes[factor]] * int(exponent)
+        elif -factor in atoms.differences:
+            coefficient *= (-1) ** exponent
+            vectors += [-factor] * int(exponent)
+        else:
+            vectors += [factor] * int(exponent)
+    if coefficient != 1:
+        scalars.append(constant(float(coefficient)))
+
+    is_distance = len(vectors) == 2 and vectors[0] == vectors[1] and vectors[0] in atoms.differences
+    product = _distance(atoms, vectors[0]) if is_distance else _expansion(atoms, vectors)
+    return None if product is None else (product, scalars)
+
+
+def _distance(atoms: Atoms, difference: sympy.Expr) -> Product:
+    """Σ (a - b)² = ⟨a, -2b⟩ + |a|² + |b|². It cancels only where |b| is near |a|, so the limit needs no b."""
+    a, b = (spread(atoms.nodes[s], atoms.width) for s in sorted(difference.free_symbols, key=atoms.axes))
+    row, column = squared_norm(a), _nan_unless_finite(squared_norm(b))
+    limit = row * (2 * CANCELLATION) + _UNDERFLOW
+    return Product(atoms.width, a, b * -2, row, column, limit, ONE, row * 2, column * 2, is_distance=True)
+
+
+def _expansion(atoms: Atoms, factors: list[sympy.Expr]) -> Product | None:
+    polynomial = sympy.expand(sympy.Mul(*factors))
+    if any(atoms.axes(symbol) == PAIR for symbol in polynomial.free_symbols):
+        return None
+    terms: dict[int, list[sympy.Expr]] = defaultdict(list)
+    for term in polynomial.as_ordered_terms():
+        terms[atoms.axes(term)].append(term)
+    pairs = _fewest_pairs(atoms, terms.pop(PAIR, []))
+    if not 0 < len(pairs) <= _MAX_RANK:
+        return None
+
+    def vector(expression: sympy.Expr) -> Node:
+        return spread(atoms.formula(expression), atoms.width)
+
+    def total_and_size(side: list[sympy.Expr]) -> tuple[Node, Node]:
+        if not side:
+            return ZERO, ZERO
+        features = vector(sympy.Add(*side))
+        return _nan_unless_finite(fold("sum", features)), fold("sum", apply("abs", features))
+
+    left, right = _balanced(concat(*(vector(f) for f, _ in pairs)), concat(*(vector(g) for _, g in pairs)))
+    column, column_size = total_and_size(terms.pop(COLUMN, []))
+    row, row_size = total_and_size([term for side in terms.values() for term in side])
+    sums = [factor for factor in factors if factor.is_Add]
+    if not sums:
+        share = _RANGE
+    elif len(sums) == 1 and sums[0] in atoms.differences:
+        share = CANCELLATION / math.sqrt(left.size)  # terms of either sign: the value and its error both walk randomly
+    else:
+        share = CANCELLATION
+    limits = (norm(left) + math.sqrt(_UNDERFLOW)) * share, norm(right) + math.sqrt(_UNDERFLOW)
+    sizes = squared_norm(left) * 0.5 + row_size, squared_norm(right) * 0.5 + column_size
+    return Product(atoms.width, left, right, row, column, *limits, *sizes, trusts_zero=not sums)
+
+
+def _fewest_pairs(atoms: Atoms, terms: list[sympy.Expr]) -> list[tuple[sympy.Expr, sympy.Expr]]:
+    """Write Σ terms as Σ_r f_r(i) g_r(j), by collecting on one side's monomials, whichever are fewer."""
+    columns = [symbol for symbol, node in atoms.nodes.items() if node.axes == COLUMN]
+    by_column: dict[sympy.Expr, sympy.Expr] = defaultdict(int)
+    by_row: dict[sympy.Expr, sympy.Expr] = defaultdict(int)
+    for term in terms:
+        f, g = term.as_independent(*columns, as_Add=False)
+        coefficient, monomial = f.as_coeff_Mul()
+        by_column[g] += f
+        by_row[monomial] += coefficient * g
+    return min([(f, g) for g, f in by_column.items()], list(by_row.items()), key=len)
+
+
+def _balanced(left: Node, right: Node) -> tuple[Node, Node]:
+    """⟨f, g⟩ = ⟨f s, g / s⟩, with s a power of two per feature that gives both sides the same typical size."""
+    scale = Node("balance", (left, right), (), left.size, PARAMETER)
+    return left * scale, right / scale
+
+
+def _nan_unless_finite(term: Node) -> Node:
+    """A term that overflowed must not pass for a large value: a scalar factor may bring the true one back in range."""
+    return term + term * 0

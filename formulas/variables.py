@@ -1,0 +1,27 @@
+"""Relabelling the variables of a formula. Every result is cached, so a warm call walks no graph."""
+
+from functools import lru_cache
+
+from .graph import COLUMN, PARAMETER, ROW, Node, rewrite, variable, walk
+
+
+@lru_cache(maxsize=4096)
+def variables(*formulas: Node) -> tuple[Node, ...]:
+    return tuple(node for node in walk(formulas) if node.op == "variable")
+
+
+@lru_cache(maxsize=4096)
+def renumber(formula: Node, numbers: tuple[int, ...]) -> Node:
+    """Variable k becomes variable numbers[k]."""
+    return rewrite([formula], lambda n: variable(numbers[n.data[0]], n.size, n.axes) if n.op == "variable" else n)[0]
+
+
+@lru_cache(maxsize=4096)
+def move(formula: Node, rows_to: int, columns_to: int) -> Node:
+    """Change the index that the row and the column variables carry."""
+    axes = {PARAMETER: PARAMETER, ROW: rows_to, COLUMN: columns_to}
+    return rewrite([formula], lambda n: variable(n.data[0], n.size, axes[n.axes]) if n.op == "variable" else n)[0]
+
+
+def transpose(formula: Node) -> Node:
+    return move(formula, COLUMN, ROW)

@@ -1,0 +1,173 @@
+"""The data behind a formula: what users may wrap, how shapes combine, and the tensors that the engines get."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .formulas.graph import COLUMN, PARAMETER, ROW, Node, constant, variable
+from .formulas.variables import renumber, transpose
+from .runtime.problem import Problem
+
+_AXES = {0: ROW, 1: COLUMN, 2: PARAMETER}
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """One variable's data, held by reference and read when a reduction runs."""
+
+    data: Tensor | tuple[float, ...]
+    batch: tuple[int, ...] = ()
+    points: int = 1
+
+
+class Bound(NamedTuple):
+    """A formula whose variable k is `bindings[k]`. It stands for an array (*batch, rows, columns, formula.size)."""
+
+    formula: Node
+    bindings: tuple[Binding, ...] = ()
+    batch: tuple[int, ...] = ()
+    rows: int | None = None
+    columns: int | None = None
+    device: torch.device | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.batch, *(1 if n is None else n for n in (self.rows, self.columns)), self.formula.size
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """As PyTorch promotes: a tensor with no axes counts only if no other holds floats."""
+        tensors = [b.data for b in self.bindings if isinstance(b.data, Tensor)]
+        floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+        dtypes = [tensor.dtype for tensor in floats if tensor.dim()] or [tensor.dtype for tensor in floats]
+        if dtypes:
+            return reduce(torch.promote_types, dtypes)
+        return torch.get_default_dtype() if tensors else None
+
+    def transposed(self) -> Bound:
+        """A variable that changes its index is a new variable: `K + K.T` holds both."""
+        bindings = tuple(Binding(b.data, b.batch, b.points) for b in self.bindings)
+        return Bound(transpose(self.formula), bindings, self.batch, self.columns, self.rows, self.device)
+
+    def problem(self, count: int = 0) -> Problem:
+        """The data in the engines' form, by differentiable steps. Half types are computed in float32."""
+        dtype = torch.promote_types(self.dtype or torch.get_default_dtype(), torch.float32)
+        tensors = [self._tensor(binding, dtype) for binding in self.bindings or (Binding((0.0,)),)]
+        return Problem(tensors, math.prod(self.batch), *self.shape[-3:-1], count)
+
+    def _tensor(self, binding: Binding, dtype: torch.dtype) -> Tensor:
+        data = binding.data
+        if not isinstance(data, Tensor):
+            if len(data) == 1:  # a fill, where a copy from the host would stall the stream
+                return torch.full((1, 1, 1), _in_range(data[0], dtype), dtype=dtype, device=self.device)
+            return torch.tensor([[data]], dtype=dtype, device=self.device)
+        shape = binding.points, data.shape[-1] if data.dim() else 1
+        data = data.to(self.device, dtype)
+        if math.prod(binding.batch) == 1:
+            return data.reshape(1, *shape)
+        return data.reshape(*binding.batch, *shape).expand(*self.batch, *shape).reshape(math.prod(self.batch), *shape)
+
+
+def _in_range(value: float, dtype: torch.dtype) -> float:
+    return math.copysign(math.inf, value) if abs(value) > torch.finfo(dtype).max else value
+
+
+def bind(x: Any, axis: int | None = None) -> Bound:
+    """Wrap a tensor, a number or a list of numbers."""
+    if axis is not None and axis not in _AXES:
+        raise ValueError(f"axis must be 0 (indexed by i), 1 (indexed by j) or 2 (a parameter), not {axis!r}")
+    if isinstance(x, Tensor):
+        return _bind_tensor(x, axis)
+    if isinstance(x, Integral):
+        return Bound(constant(int(x)))
+    numbers = x if isinstance(x, list) else [x]
+    if not numbers or not all(isinstance(number, Real) for number in numbers):
+        raise TypeError(
+            f"a LazyTensor holds a torch.Tensor, a real number or a list of real numbers, not this {type(x).__name__}"
+        )
+    if axis not in (None, 2):
+        raise ValueError(f"numbers and lists are parameters, so axis must be None or 2, not {axis}")
+    return Bound(variable(0, len(numbers), PARAMETER), (Binding(tuple(map(float, numbers))),))
+
+
+def _bind_tensor(x: Tensor, axis: int | None) -> Bound:
+    shape = tuple(x.shape)
+    if x.is_complex() or x.layout != torch.strided:
+        raise TypeError(f"a LazyTensor holds dense real data, not a tensor of dtype {x.dtype} and layout {x.layout}")
+    if shape[-1:] == (0,):
+        raise ValueError(f"a tensor of shape {shape} has no features: its last axis is empty")
+    if x.dim() >= 3:
+        rows, columns = shape[-3:-1]
+        if axis is not None:
+            raise ValueError(f"the shape {shape} already tells i from j: axis (and Vi, Vj) are for 2-D tensors")
+        if rows != 1 and columns != 1:
+            raise ValueError(f"the shape {shape} varies with both i and j: expected (..., M, 1, D) or (..., 1, N, D)")
+        axes, points = ROW if rows != 1 else COLUMN if columns != 1 else PARAMETER, rows * columns
+    elif x.dim() == 2:
+        if axis not in (0, 1):
+            raise ValueError(
+                f"a tensor of shape {shape} could be indexed by i or by j: use Vi(x) or Vj(x), axis=0 or axis=1, "
+                "or x[:, None] or x[None]"
+            )
+        axes, points = _AXES[axis], shape[0]
+    else:
+        if axis not in (None, 2):
+            raise ValueError(f"a tensor of shape {shape} is a parameter: to index it by i or j, pass x[:, None]")
+        axes, points = PARAMETER, 1
+    batch = shape[:-3]
+    return Bound(
+        variable(0, shape[-1] if shape else 1, axes),
+        (Binding(x, batch, points),),
+        batch,
+        points if axes == ROW else None,
+        points if axes == COLUMN else None,
+        None if x.is_cpu and not shape else x.device,  # as in PyTorch, a scalar on the host goes with any device
+    )
+
+
+def unite(*operands: Bound) -> tuple[Bound, list[Node]]:
+    """The operands' joint data and extent, and their formulas over it. The largest keeps its variables' numbers."""
+    joint = max(operands, key=lambda operand: len(operand.bindings))
+    numbers = {binding: number for number, binding in enumerate(joint.bindings)}
+    _, _, batch, rows, columns, device = joint
+    formulas = []
+    for operand in operands:
+        formula = operand.formula
+        if operand is not joint:
+            new = tuple(numbers.setdefault(binding, len(numbers)) for binding in operand.bindings)
+            formula = formula if new == tuple(range(len(new))) else renumber(formula, new)
+            batch = _broadcast(batch, operand.batch, operands)
+            rows = _same(rows, operand.rows, "rows (index i)", operands)
+            columns = _same(columns, operand.columns, "columns (index j)", operands)
+            if device and operand.device and device != operand.device:
+                raise ValueError(f"cannot combine data on {device} with data on {operand.device}: move one of them")
+            device = device or operand.device
+        formulas.append(formula)
+    return Bound(joint.formula, tuple(numbers), batch, rows, columns, device), formulas
+
+
+def _same(a: int | None, b: int | None, what: str, operands: tuple[Bound, ...]) -> int | None:
+    if a is not None and b is not None and a != b:
+        raise _mismatch(operands, f"they have {a} and {b} {what}")
+    return b if a is None else a
+
+
+def _broadcast(a: tuple[int, ...], b: tuple[int, ...], operands: tuple[Bound, ...]) -> tuple[int, ...]:
+    if a == b or not b:
+        return a
+    try:
+        return tuple(torch.broadcast_shapes(a, b))
+    except RuntimeError:
+        raise _mismatch(operands, f"their batch axes {a} and {b} do not broadcast") from None
+
+
+def _mismatch(operands: tuple[Bound, ...], reason: str) -> ValueError:
+    shapes = " and ".join(str(operand.shape) for operand in operands)
+    return ValueError(f"cannot combine LazyTensors of shapes {shapes}: {reason}")

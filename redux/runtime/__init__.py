@@ -1,0 +1,1 @@
+"""The engines that run a `Plan` on tensors. Internal."""

@@ -1,0 +1,53 @@
+"""CUDA source to a cubin, through NVRTC and a cache on disk. It needs no GPU, no toolkit and no C++ compiler."""
+
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from ..codegen.source import headers
+
+# float32 division and square root are then within 2 ulp, and have no slow path. Subnormal numbers are kept.
+_FLAGS = ("--std=c++17", "--prec-div=false", "--prec-sqrt=false")
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def cubin(source: str, capability: int) -> bytes:
+    """An entry of the cache opens with its own checksum. One that is damaged or cannot be written only costs time."""
+    from cupy.cuda import nvrtc
+
+    key = repr((source, headers(), _FLAGS, capability, nvrtc.getVersion()))
+    path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.cubin"
+    with suppress(OSError):
+        entry = path.read_bytes()
+        if hashlib.sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
+            return entry[_DIGEST_BYTES:]
+    binary, _ = compile_source(source, capability)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(hashlib.sha256(binary).digest() + binary)
+            draft.replace(path)
+    return binary
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("REDUX_CACHE_DIR") or os.path.expanduser("~/.cache/redux"))
+
+
+def compile_source(source: str, capability: int, *flags: str) -> tuple[bytes, str]:
+    """The cubin and the compiler's log."""
+    from cupy.cuda import nvrtc
+
+    names, texts = [name.encode() for name in headers()], [text.encode() for text in headers().values()]
+    program = nvrtc.createProgram(source, "redux.cu", texts, names)
+    try:
+        nvrtc.compileProgram(program, [f"--gpu-architecture=sm_{capability}", *_FLAGS, *flags])
+        # CuPy drops the last byte, a 0, as if it ended a string. Disassemblers need it back.
+        return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)
+    except nvrtc.NVRTCError as error:
+        raise RuntimeError(f"NVRTC could not compile for sm_{capability}:\n{nvrtc.getProgramLog(program)}") from error
+    finally:
+        nvrtc.destroyProgram(program)

@@ -1,0 +1,61 @@
+"""The tasks of a launch: which rows each block reduces, over which intervals of columns (kernels/work.cuh)."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Interval = tuple[int, int]  # half open
+
+_COLUMN_UNIT = 128  # a part ends on a tile's edge
+_MOST_WAVES = 16  # beyond this many waves of blocks, a ragged last one costs little
+
+
+class Band(NamedTuple):
+    """Some rows against ascending intervals of columns. Within a part, each row lies in exactly one band."""
+
+    rows: Interval
+    columns: Sequence[Interval]
+    part: int = 0
+
+
+class Schedule(NamedTuple):
+    tasks: Tensor
+    intervals: Tensor
+    parts: int
+
+
+def build(bands: Sequence[Band], block_rows: int, device: torch.device) -> Schedule:
+    tasks: list[tuple[int, ...]] = []
+    intervals: list[Interval] = []
+    for (first, end), columns, part in bands:
+        first_interval = len(intervals)
+        intervals += [interval for interval in columns if interval[0] < interval[1]]
+        rest = first_interval, len(intervals), part
+        tasks += [(row, min(row + block_rows, end), *rest) for row in range(first, end, block_rows)]
+    tensors = (torch.tensor(rows, dtype=torch.int32).to(device, non_blocking=True) for rows in (tasks, intervals))
+    return Schedule(next(tensors), next(tensors), max(band.part for band in bands) + 1)
+
+
+@lru_cache(maxsize=256)
+def dense(rows: int, columns: int, parts: int, block_rows: int, stream: torch.cuda.Stream) -> Schedule:
+    """All the pairs. A schedule belongs to the stream that it was copied on."""
+    step = -(-columns // (parts * _COLUMN_UNIT)) * _COLUMN_UNIT
+    bands = [Band((0, rows), [(j, min(j + step, columns))], n) for n, j in enumerate(range(0, columns, step))]
+    return build(bands, block_rows, stream.device)
+
+
+@lru_cache(maxsize=1024)
+def best_parts(blocks: int, columns: int, concurrent_blocks: int, overhead: int) -> int:
+    """Into how many parts to split the columns, so that the blocks fill the GPU in whole waves.
+
+    Each block costs its columns, and `overhead` columns' worth for starting and for its share of the merge.
+    """
+
+    def cost(parts: int) -> float:
+        return -(-blocks * parts // concurrent_blocks) * (columns / parts + overhead)
+
+    most = min(_MOST_WAVES * concurrent_blocks // blocks, columns // overhead)
+    return min(range(1, max(most, 1) + 1), key=cost)

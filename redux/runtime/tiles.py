@@ -1,0 +1,166 @@
+"""The pairs of a problem as cache-sized tiles of PyTorch operations: their products, estimates and exact terms."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formulas.graph import COLUMN, ROW, Node
+from ..formulas.plan import Plan, hoisted, per_pair, product_value
+from ..formulas.separation import Product
+from .evaluate import evaluate, hoist
+from .problem import Problem
+
+# Pairs in a tile of scalars. On a CPU it stays in the second-level cache; elsewhere it must outlast a launch.
+_CPU_PAIRS, _DEVICE_PAIRS = 2**18, 2**24
+_TILE_COLUMNS = 1024
+_NARROW = 4  # up to this many features, a tile is stored feature by feature, so that operations run along columns
+
+Pairs = tuple[Tensor, ...]  # the batches, rows and columns of some pairs of a tile
+
+
+class Block(NamedTuple):
+    """Some rows of some batches, with their share of each hoisted input as (batches, rows, columns, features)."""
+
+    batches: slice
+    rows: slice
+    shape: tuple[int, int]
+    inputs: dict[Node, Tensor]
+    operands: list[tuple[Tensor, Tensor]]
+
+
+class Tiling:
+    """Computes what is hoisted, once, and cuts the problem into blocks of rows and those into tiles."""
+
+    def __init__(self, plan: Plan, problem: Problem) -> None:
+        self.plan, self.problem = plan, problem
+        self.like = problem.tensors[0].new_empty(0, 0, 0, 0)
+        self.budget = _CPU_PAIRS if self.like.is_cpu else _DEVICE_PAIRS
+        limits = [limit for product in plan.products for limit in (product.row_limit, product.column_limit)]
+        self.exact_inputs = hoisted(plan.reduction.terms)
+        self.inputs = hoist(tuple({*self.exact_inputs, *hoisted(plan.estimates), *limits}), problem.tensors)
+        self.operands = [_operands(product, plan, problem) for product in plan.products]
+
+        pairs = max(self.budget // max(_widest(plan.estimates) // _NARROW, 1), 1)
+        self.rows = min(problem.rows, max(pairs // min(problem.columns, _TILE_COLUMNS), 1))
+        self.columns = min(problem.columns, pairs // self.rows)
+        self.batches = pairs // (self.rows * self.columns)
+
+    def blocks(self) -> Iterator[Block]:
+        for batches in _slices(self.problem.batches, self.batches):
+            for rows in _slices(self.problem.rows, self.rows):
+                shape = batches.stop - batches.start, rows.stop - rows.start
+                inputs = {}
+                for node, value in self.inputs.items():
+                    value = _of_batches(value, batches)
+                    inputs[node] = value[:, rows, None] if node.axes == ROW else value[:, None]
+                operands = [
+                    (_of_batches(left, batches)[:, rows].expand(*shape, -1), _of_batches(right, batches))
+                    for left, right in self.operands
+                ]
+                yield Block(batches, rows, shape, inputs, operands)
+
+    def tiles(self, block: Block) -> Iterator["Tile"]:
+        return (Tile(self, block, columns) for columns in _slices(self.problem.columns, self.columns))
+
+
+class Tile:
+    def __init__(self, tiling: Tiling, block: Block, columns: slice) -> None:
+        self.tiling, self.plan, self.first_column = tiling, tiling.plan, columns.start
+        self.shape = (*block.shape, columns.stop - columns.start)
+        self.inputs = {n: value[:, :, columns] if n.axes == COLUMN else value for n, value in block.inputs.items()}
+        self.products = [matmul(left, right[:, columns].mT) for left, right in block.operands]
+
+    def estimates(self) -> list[Tensor]:
+        """The plan's value and weight, each broadcastable to (batches, rows, columns, features)."""
+        known = {node: _by_feature(self.inputs[node]) for node in hoisted(self.plan.estimates)}
+        known.update((product_value(index), value[..., None]) for index, value in enumerate(self.products))
+        return evaluate(self.plan.estimates, known, self.tiling.like)
+
+    def doubtful(self) -> Pairs | None:
+        """The pairs where some product is not trusted."""
+        masks = [self._doubts(*both) for both in zip(self.plan.products, self.products, strict=True)]
+        found = [mask for mask in masks if mask is not None]
+        if not found:
+            return None
+        pairs = (found[0] if len(found) == 1 else torch.cat(found).unique(dim=0)).unbind(1)
+        return pairs if len(pairs[0]) else None
+
+    def _doubts(self, product: Product, value: Tensor) -> Tensor | None:
+        limit = self.inputs[product.row_limit][..., 0]
+        if product.is_distance:  # one cheap pass finds the rows that hold a close pair
+            limit = limit.expand(*self.shape[:2], 1)
+            suspects = (~(value.amin(-1) > limit[..., 0])).nonzero()
+            if not len(suspects):
+                return None
+            rows = suspects.unbind(1)
+            suspect, column = (~(value[rows] > limit[rows])).nonzero().unbind(1)
+            return torch.cat([suspects[suspect], column[:, None]], 1)
+        margin = torch.addcmul(value.abs(), limit, self.inputs[product.column_limit][..., 0], value=-1)
+        if margin.min() > 0:
+            return None
+        return (~(margin > 0) & (value != 0) if product.trusts_zero else ~(margin > 0)).nonzero()
+
+    def exact(self, terms: tuple[Node, ...], pairs: Pairs) -> list[Tensor]:
+        """Terms as the user wrote them, at some pairs: (pairs, features) each."""
+        like, pieces = self.tiling.like.flatten(1), []
+        step = max(self.tiling.budget // _widest(terms), 1)
+        for batch, row, column in zip(*(index.split(step) for index in pairs), strict=True):
+            known = {n: _at(self.inputs[n], batch, row if n.axes == ROW else column) for n in hoisted(terms)}
+            pieces.append([value.expand(len(row), -1) for value in evaluate(terms, known, like)])
+        return [torch.cat(piece) for piece in zip(*pieces, strict=True)]
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b with all its digits, also in a program that lets PyTorch's float32 products drop some."""
+    backend = torch.backends.cuda if a.is_cuda else torch.backends.mkldnn
+    if backend.matmul.fp32_precision in ("tf32", "bf16"):
+        return (a.double() @ b.double()).to(a.dtype)
+    return a @ b
+
+
+def _operands(product: Product, plan: Plan, problem: Problem) -> tuple[Tensor, Tensor]:
+    """Two matrices whose product holds the row and column terms too."""
+    sides = hoist((product.left, product.right, product.row, product.column), problem.tensors)
+
+    def side(*parts: Tensor) -> Tensor:
+        batches, points = (max(part.shape[axis] for part in parts) for axis in (0, 1))
+        return torch.cat([part.expand(batches, points, -1) for part in parts], -1)
+
+    left, right = sides[product.left], sides[product.right]
+    if plan.precision.name != "accurate":
+        left, right = _rounded(left, plan.precision.bits), _rounded(right, plan.precision.bits)
+    one = left.new_ones(1, 1, 1)
+    return side(left, sides[product.row], one), side(right, one, sides[product.column])
+
+
+def _rounded(values: Tensor, bits: int) -> Tensor:
+    """The operand that a tensor core would see: `bits` significant bits of each value."""
+    integers, stored = (torch.int32, 24) if values.dtype == torch.float32 else (torch.int64, 53)
+    unit = 1 << (stored - bits)
+    return torch.where(values.isnan(), values, ((values.view(integers) + unit // 2) & -unit).view(values.dtype))
+
+
+def _widest(terms: tuple[Node, ...]) -> int:
+    return max((node.size for pair in per_pair(terms) for node in (pair, *pair.args)), default=1)
+
+
+def _slices(length: int, step: int) -> Iterator[slice]:
+    return (slice(start, min(start + step, length)) for start in range(0, length, step))
+
+
+def _of_batches(value: Tensor, batches: slice) -> Tensor:
+    return value if len(value) == 1 else value[batches]
+
+
+def _by_feature(value: Tensor) -> Tensor:
+    return value.movedim(-1, 0).contiguous().movedim(0, -1) if 1 < value.shape[-1] <= _NARROW else value
+
+
+def _at(value: Tensor, batch: Tensor, point: Tensor) -> Tensor:
+    """From a tile's input (batches, rows, columns, features), the features at the given batches and points."""
+    value = value.flatten(1, 2)
+    if value.shape[1] == 1:
+        return value[0] if len(value) == 1 else value[batch, 0]
+    return value[0].index_select(0, point) if len(value) == 1 else value[batch, point]

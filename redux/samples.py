@@ -1,0 +1,34 @@
+"""Real data for the demo and the benchmarks, from what ships with scikit-learn."""
+
+import torch
+from torch import Tensor
+
+
+def digits() -> tuple[Tensor, Tensor]:
+    """The 1,797 images of 8 × 8 pixels in the UCI set of handwritten digits, and their labels."""
+    from sklearn.datasets import load_digits
+
+    images, labels = load_digits(return_X_y=True)
+    return torch.tensor(images, dtype=torch.float32), torch.tensor(labels)
+
+
+def photo_patches(count: int, device: torch.device) -> Tensor:
+    """Random 7 × 7 × 3 patches of china.jpg. Its sky gives many pairs that are close, and far from the centre."""
+    from sklearn.datasets import load_sample_image
+
+    photo = torch.tensor(load_sample_image("china.jpg"), dtype=torch.float32) / 255
+    patches = photo.unfold(0, 7, 1).unfold(1, 7, 1)
+    height, width = patches.shape[:2]
+    chosen = torch.randperm(height * width, generator=torch.Generator().manual_seed(0))[:count]
+    return patches[chosen // width, chosen % width].flatten(1).to(device)
+
+
+def exact_distances(x: Tensor, y: Tensor) -> Tensor:
+    """In float64, subtracting before squaring."""
+    return torch.cdist(x.double(), y.double(), compute_mode="donot_use_mm_for_euclid_dist")
+
+
+def neighbourhood_radius(points: Tensor, neighbour: int = 100) -> float:
+    """The median distance to the `neighbour`-th nearest point, from a sample of 128 points."""
+    distances = exact_distances(points[:: max(len(points) // 128, 1)], points)
+    return distances.kthvalue(min(neighbour, len(points)), dim=1).values.median().item()

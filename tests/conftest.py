@@ -1,0 +1,44 @@
+from typing import NamedTuple
+
+import pytest
+import torch
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+class Engine(NamedTuple):
+    name: str
+    device: str
+
+
+ENGINES = [
+    pytest.param(Engine("torch", "cpu"), id="torch-cpu"),
+    *(pytest.param(Engine(name, "cuda"), id=f"{name}-cuda", marks=needs_gpu) for name in ("torch", "direct", "wmma")),
+]
+
+
+@pytest.fixture(params=ENGINES)
+def engine(request):
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("REDUX_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # parallel workers share the cores
+        torch.set_num_threads(1)

@@ -1,0 +1,118 @@
+"""The reference: LazyTensor's interface on stored float64 arrays (*batch, M, N, D), with PyTorch's own autograd."""
+
+import operator
+
+import torch
+
+
+def _raw(x):
+    if isinstance(x, Dense):
+        return x.array
+    return x.double() if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=torch.float64)
+
+
+def _lift(function):
+    return lambda *operands: Dense(function(*map(_raw, operands)))
+
+
+def _sum(a):
+    return a.sum(-1, keepdim=True)
+
+
+def _root(a):
+    """With gradient 0 at 0."""
+    return torch.where(a == 0, 0, torch.where(a == 0, 1, a).sqrt())
+
+
+def _quadratic(a, s):
+    if s.shape[-1] in (1, a.shape[-1]):
+        return _sum(s * a * a)
+    return _sum(a * (s.unflatten(-1, (a.shape[-1], -1)) @ a[..., None])[..., 0])
+
+
+def _concat(a, b):
+    shape = torch.broadcast_shapes(a.shape[:-1], b.shape[:-1])
+    return torch.cat([a.expand(*shape, -1), b.expand(*shape, -1)], -1)
+
+
+class Dense:
+    def __init__(self, array):
+        self.array = array.double()
+
+    __add__ = __radd__ = _lift(operator.add)
+    __mul__ = __rmul__ = _lift(operator.mul)
+    __sub__, __rsub__ = _lift(operator.sub), _lift(lambda a, b: b - a)
+    __truediv__, __rtruediv__ = _lift(operator.truediv), _lift(lambda a, b: b / a)
+    __lt__, __gt__, __le__, __ge__ = map(_lift, (operator.lt, operator.gt, operator.le, operator.ge))
+    __neg__, __or__ = _lift(operator.neg), _lift(lambda a, b: _sum(a * b))
+    exp, log, sin, cos, abs, sign = map(_lift, (torch.exp, torch.log, torch.sin, torch.cos, torch.abs, torch.sign))
+    relu, rsqrt, square, sqrt, concat = map(_lift, (torch.relu, torch.rsqrt, torch.square, _root, _concat))
+    step, clamp = _lift(lambda a: a >= 0), _lift(lambda a, low, high: torch.minimum(torch.maximum(a, low), high))
+    sqnorm2, norm2 = _lift(lambda a: _sum(a * a)), _lift(lambda a: _root(_sum(a * a)))
+    sqdist, normalize = _lift(lambda a, b: _sum((a - b) ** 2)), _lift(lambda a: a / _root(_sum(a * a)))
+    weightedsqnorm, weightedsqdist = _lift(_quadratic), _lift(lambda a, b, s: _quadratic(a - b, s))
+
+    def __pow__(self, exponent):
+        return Dense(self.array ** (exponent.array if isinstance(exponent, Dense) else exponent))
+
+    def __getitem__(self, key):
+        return Dense(self.array[..., key if isinstance(key, slice) else slice(key, key + 1)])
+
+    def _reduced(self, function, axis):
+        return Dense(function(self.array, -1, keepdim=True)) if axis == -1 else function(self.array, axis)
+
+    def sum(self, axis):
+        return self._reduced(torch.sum, axis)
+
+    def min(self, axis):
+        return self._reduced(torch.amin, axis)
+
+    def max(self, axis):
+        return self._reduced(torch.amax, axis)
+
+    def argmin(self, axis):
+        return self._reduced(torch.argmin, axis)
+
+    def argmax(self, axis):
+        return self._reduced(torch.argmax, axis)
+
+    def min_argmin(self, axis):
+        return tuple(self.array.min(axis))
+
+    def max_argmax(self, axis):
+        return tuple(self.array.max(axis))
+
+    def logsumexp(self, axis, weight=1):
+        return (self.array + _raw(weight).log()).logsumexp(axis)
+
+    def sumsoftmaxweight(self, weight, axis):
+        return (self.array.softmax(axis) * weight.array).sum(axis)
+
+    def Kmin_argKmin(self, K, axis):
+        return tuple(t[..., :K, :].squeeze(-1) for t in self.array.movedim(axis, -2).sort(dim=-2, stable=True))
+
+    def Kmin(self, K, axis):
+        return self.Kmin_argKmin(K, axis)[0]
+
+    def argKmin(self, K, axis):
+        return self.Kmin_argKmin(K, axis)[1]
+
+
+# The contract: the relative error of a result, and of a gradient.
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 8e-3}
+GRADIENT_TOLERANCE = {**TOLERANCE, torch.float32: 1e-4}
+
+
+def error(got, want):
+    assert got.shape == want.shape
+    return ((got.detach().cpu().double() - want.detach()).norm() / want.detach().norm().clamp(min=1e-300)).item()
+
+
+def assert_matches(got, want, tolerance):
+    """Values within the relative tolerance, and indices equal."""
+    for one, wanted in zip(*((r if isinstance(r, tuple) else (r,)) for r in (got, want)), strict=True):
+        if wanted.is_floating_point():
+            assert error(one, wanted) <= tolerance
+        else:
+            assert one.dtype == torch.int64
+            assert torch.equal(one.cpu(), wanted)

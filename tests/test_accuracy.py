@@ -1,0 +1,168 @@
+"""The accuracy contract on data where an expanded square loses its digits, and the other precisions."""
+
+import pytest
+import torch
+
+import redux
+from redux import LazyTensor, Vi, Vj
+
+from .dense import Dense, assert_matches, error
+from .table import FORMULAS, data, dense, lazy
+
+N, D = 600, 40
+
+
+def clusters(spread, features=D):
+    return torch.randn(N, features) + spread * torch.randn(5, features)[torch.randint(5, (N,))]
+
+
+CLOUDS = {
+    "far-from-0": lambda: torch.randn(N, D) - 3e4,
+    "far-clusters": lambda: clusters(500),
+    # Pairs within these clusters lie on either side of the limit of repair, where the error is largest.
+    **{f"clusters-{spread}": lambda spread=spread: clusters(spread) for spread in (2, 3, 4, 6, 8, 11)},
+    **{f"wide-clusters-{spread}": lambda spread=spread: clusters(spread, 400) for spread in (3, 4, 6, 8)},
+    "duplicates": lambda: torch.randn(N // 3, D).repeat(3, 1),
+    "twins": lambda: torch.randn(N // 2, D).repeat(2, 1) + 1e-4 * torch.randn(N, D),
+    "curve": lambda: (torch.linspace(0, 9, N)[:, None] * torch.rand(D)).sin(),
+    "units": lambda: torch.randn(N, D) * torch.logspace(-5, 5, D),
+    "outlier": lambda: torch.randn(N, D).index_fill(0, torch.tensor(7), 1e7),
+    "small": lambda: 1e-12 * clusters(30),
+    "large": lambda: 1e12 * clusters(30),
+}
+
+
+@pytest.mark.parametrize("name", CLOUDS)
+def test_hard_clouds(engine, name):
+    points = CLOUDS[name]().requires_grad_()
+    fixed, signal = points.detach(), torch.rand(1, N, 1)
+    square = Vi(points.to(engine.device)).sqdist(Vj(fixed.to(engine.device)))
+    exact = Dense(
+        torch.cdist(points.double(), fixed.double(), compute_mode="donot_use_mm_for_euclid_dist")[..., None] ** 2
+    )
+    nearest = exact.Kmin(8, 1).detach()
+    width = nearest[:, -1].median().sqrt().item()
+
+    for kernel in (lambda d2: (-d2 / width**2).exp(), lambda d2: (-d2.sqrt() / width).exp()):
+        got = (kernel(square) * signal.to(engine.device)).sum(1, engine=engine.name)
+        want = (kernel(exact) * signal).sum(1)
+        assert error(got, want) <= 1e-5
+        gradients = (torch.autograd.grad(result.sum(), points, retain_graph=True)[0] for result in (got, want))
+        assert error(next(gradients), next(gradients).double()) <= 1e-4
+
+    values, indices = square.Kmin_argKmin(8, 1, engine=engine.name)
+    assert (values[:, 0] == 0).all()
+    assert (exact.array[..., 0].gather(1, indices.cpu()) <= nearest[:, -1:] * (1 + 2e-6)).all()
+
+
+# The Poincaré formula is left out: its own z · z - 1 cancels in float32, however exact the distance.
+@pytest.mark.parametrize(
+    "name", [name for name, formula in FORMULAS.items() if formula.products and name != "poincare"]
+)
+def test_every_product_survives_close_pairs_far_from_0(engine, name):
+    """Each pair's value is checked, so no large one can hide the error of a small one."""
+    tensors = {key: tensor.detach() for key, tensor in data(64, 64, 19).items()}
+    offset = 0 if name == "dot" else 3  # its exponential would overflow
+    tensors["x"] = tensors["x"] + offset
+    tensors["y"] = tensors["x"].transpose(0, 1) + 0.02 * tensors["y"]
+    tensors["q"] = tensors["p"].transpose(0, 1) * (1 + 0.1 * tensors["q"])
+    diagonal = Vi(torch.arange(64.0, device=engine.device)[:, None]) == Vj(
+        torch.arange(64.0, device=engine.device)[:, None]
+    )
+    formula = FORMULAS[name]
+    got = (lazy(formula, tensors, engine.device) * diagonal).sum(1, engine=engine.name).cpu()
+    torch.testing.assert_close(got.double(), dense(formula, tensors).array.diagonal().T, rtol=1e-4, atol=1e-6)
+
+
+def test_equal_points_are_at_distance_0_in_sums(engine):
+    points = (torch.randn(300, D) + 50).to(engine.device)
+    square = Vi(points).sqdist(Vj(points))
+    assert ((square == 0).sum(1, engine=engine.name) == 1).all()
+    assert ((square < 0).sum(1, engine=engine.name) == 0).all()
+
+
+@pytest.mark.parametrize("precision", ["accurate", "fast", "bf16"])
+def test_neighbours_of_integers_are_exact_with_ties(engine, precision):
+    if engine.name == "direct" and precision != "accurate":
+        pytest.skip("the direct engine takes no product")
+    x, y = torch.randint(3, (200, 1, 12)).float(), torch.randint(3, (1, 3000, 12)).float()
+    square = LazyTensor(x.to(engine.device)).sqdist(y.to(engine.device))
+    got = square.Kmin_argKmin(40, 1, engine=engine.name, precision=precision)
+    assert_matches(got, Dense(x).sqdist(y).Kmin_argKmin(40, 1), 0)
+
+
+def test_features_of_opposite_scales(engine):
+    scales = torch.logspace(-9, 9, 32)
+    x, y = torch.rand(100, 1, 32) * scales, torch.rand(1, 200, 32) / scales
+    x[::2] *= scales.flip(0) / scales  # half of the rows turn the scales round, which no balance can undo
+    y[:, ::2] *= scales / scales.flip(0)
+    got = (1 / (LazyTensor(x.to(engine.device)) | y.to(engine.device))).sum(1, engine=engine.name)
+    assert error(got, (1 / (Dense(x) | y)).sum(1)) <= 1e-5
+
+
+def test_sparse_products_are_exactly_0(engine):
+    x = torch.eye(32, device=engine.device)
+    assert ((Vi(x) | Vj(x)) == 0).sum(1, engine=engine.name).tolist() == [[31]] * 32
+
+
+def test_a_scalar_factor_cannot_overflow_or_underflow_a_product(engine):
+    for size in (1e-24, 1e24):
+        x, y = torch.randn(40, 1, D) * size, torch.randn(1, 50, D) * size
+        got = (((LazyTensor(x.to(engine.device)) - y.to(engine.device)) / size) ** 2).sum(-1).sum(1, engine=engine.name)
+        assert error(got, (((Dense(x) - y) / size) ** 2).sum(-1).sum(1)) <= 1e-5
+
+
+def test_long_sums(engine):
+    ones = torch.ones(2**25, 1, device=engine.device)
+    assert (Vi(ones[:1]) | Vj(ones)).sum(1, engine=engine.name).item() == 2**25
+
+
+@pytest.mark.parametrize("features", [48, 300])
+@pytest.mark.parametrize(
+    ("precision", "least", "most"),
+    [("accurate", 0, 1e-5), ("3xtf32", 0, 1e-5), ("fast", 1e-5, 2e-3), ("tf32", 1e-5, 2e-3), ("bf16", 1e-4, 1e-2)],
+)
+def test_precisions_have_their_error(device, features, precision, least, most):
+    """The lower bound shows that the precision was used."""
+    x, y = torch.randn(2, 300, features) / features**0.5
+    b = torch.randn(300, 1)
+    kernel = (-Vi(x.to(device)).sqdist(Vj(y.to(device)))).exp()
+    got = kernel.matvec(b.to(device), precision=precision)
+    assert least < error(got, ((-Dense(x[:, None]).sqdist(y[None])).exp() * b[None]).sum(1)) <= most
+    with redux.precision(precision):
+        assert torch.equal(kernel @ b.to(device), got)
+
+
+def test_float64_takes_a_lower_precision_if_asked(device):
+    x = torch.randn(100, 32, dtype=torch.float64) / 6 + 1e9
+    got = (-Vi(x.to(device)).sqdist(Vj(x.to(device)))).exp().sum(1, precision="fast")
+    assert got.dtype == torch.float64
+    assert 1e-7 < error(got, (-Dense(x[:, None]).sqdist(x[None])).exp().sum(1)) <= 2e-3
+
+
+def test_the_backward_pass_keeps_the_forward_precision(device):
+    x = torch.randn(100, 32, device=device).div(6).requires_grad_()
+    kernel = (-Vi(x).sqdist(Vj(x.detach()))).exp()
+
+    def gradient(result):
+        return torch.autograd.grad(result.sum(), x)[0]
+
+    with redux.precision("bf16"):
+        rough = kernel.sum(1)
+        fine = kernel.sum(1, precision="accurate")
+        fine_gradient = gradient(fine)
+    assert torch.equal(fine_gradient, gradient(kernel.sum(1)))
+    assert torch.equal(gradient(rough), gradient(kernel.sum(1, precision="bf16")))
+    assert not torch.equal(fine_gradient, gradient(kernel.sum(1, precision="bf16")))
+
+
+def test_pytorch_settings_do_not_lower_the_precision(engine):
+    x, y = torch.randn(2, 300, 64) / 8
+    kernel = (-Vi(x.to(engine.device)).sqdist(Vj(y.to(engine.device)))).exp()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast(engine.device):
+            got = kernel.sum(1, engine=engine.name)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert error(got, (-Dense(x[:, None]).sqdist(y[None])).exp().sum(1)) <= 1e-6

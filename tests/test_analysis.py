@@ -1,0 +1,112 @@
+"""What the analysis finds, with no engine involved."""
+
+import pytest
+import torch
+
+from redux import LazyTensor, Vi, Vj
+from redux.codegen.source import headers
+from redux.formulas import graph, operations
+from redux.formulas.plan import analyse, hoisted, per_pair
+from redux.formulas.precisions import PRECISIONS
+from redux.formulas.reductions import adjoint, summation
+from redux.formulas.text import INFIX, describe
+from redux.formulas.variables import variables
+from redux.runtime import evaluate
+
+from .table import FORMULAS, data, lazy
+
+
+def plan_of(expression):
+    return analyse(summation(expression._bound.formula), PRECISIONS["accurate"])
+
+
+def points():
+    return Vi(torch.randn(5, 16)), Vj(torch.randn(7, 16))
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_products_and_folds(name):
+    plan = plan_of(lazy(FORMULAS[name], data(5, 7, 16)))
+    assert (len(plan.products), len(plan.folds)) == FORMULAS[name][1:]
+
+
+@pytest.mark.parametrize("name", [name for name, formula in FORMULAS.items() if formula.products])
+def test_sides_depend_on_one_index(name):
+    for product in plan_of(lazy(FORMULAS[name], data(5, 7, 16))).products:
+        assert (product.left.axes, product.right.axes) == (graph.ROW, graph.COLUMN)
+        assert not product.row.axes & graph.COLUMN
+        assert not product.column.axes & graph.ROW
+
+
+def test_spellings_of_a_distance_share_one_product():
+    x, y = points()
+    spellings = [
+        x.sqdist(y),
+        y.sqdist(x),
+        ((x - y) * (y - x)).sum(-1),
+        (x - y) | (x - y),
+        (((x - y) / 2.5) ** 2).sum(-1),
+    ]
+    (product,) = plan_of(sum([*spellings, (x - y).norm2(), ((x - y) ** 2.0).sum(-1), (-y + x).sqnorm2()])).products
+    assert product.is_distance
+    assert product.left.size == 16
+
+
+def test_what_depends_on_one_index_is_hoisted():
+    x, y = points()
+    terms = plan_of((x.normalize() * y.exp().sqrt()).sum(-1)).reduction.terms
+    assert [node.op for node in per_pair(terms)] == ["mul", "sum"]
+    assert [node.axes for node in hoisted(terms)] == [graph.ROW, graph.COLUMN]
+
+
+@pytest.mark.parametrize("name", ["gauss", "laplace", "cosine", "lengthscales", "poincare"])
+def test_gradients_keep_their_products(name):
+    bound = lazy(FORMULAS[name], data(5, 7, 16))._bound
+    for variable in variables(bound.formula):
+        plan = analyse(adjoint(summation(bound.formula), variable, len(bound.bindings)), PRECISIONS["accurate"])
+        assert (len(plan.products), plan.folds) == (1, [])
+
+
+@pytest.mark.parametrize(
+    "summand",
+    [
+        lambda x, y: (x - y) ** 40,
+        lambda x, y: x / (x + y),
+        lambda x, y: x - y,
+        lambda x, y: (x - y * (x - y).abs().sum(-1)) ** 2,  # its terms would cancel outside any product
+    ],
+)
+def test_what_does_not_separate_stays_a_fold(summand):
+    plan = plan_of(summand(*points()).sum(-1))
+    assert not plan.products
+    assert plan.folds
+
+
+def test_products_past_the_fourth_stay_folds():
+    x, y = points()
+    plan = plan_of(sum((x**k | y) for k in range(1, 7)))
+    assert (len(plan.products), len(plan.folds)) == (4, 2)
+
+
+def test_the_rest_of_the_arithmetic_is_not_simplified():
+    zero = Vi(torch.zeros(2, 16)) | Vj(torch.ones(3, 16))
+    assert (zero / zero).sum(1).isnan().all()
+
+
+def test_data_and_floats_do_not_change_the_plan():
+    def gauss(rows, width):
+        return (-Vi(torch.randn(rows, 16)).sqdist(Vj(torch.randn(rows + 1, 16))) / width).exp()
+
+    assert plan_of(gauss(5, 1.0)) is plan_of(gauss(9, 0.37))
+
+
+def test_text_is_linear_in_the_nodes():
+    f = LazyTensor(torch.zeros(2, 1, 1))
+    for _ in range(30):
+        f = f.sin() + f.cos()
+    assert len(describe(f._bound.formula)) < 2000
+
+
+def test_every_primitive_is_spelled_for_both_targets():
+    assert evaluate.ELEMENTWISE.keys() == operations.ELEMENTWISE.keys()
+    assert all(name in INFIX or f" {name}(" in headers()["operations.cuh"] for name in operations.ELEMENTWISE)

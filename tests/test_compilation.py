@@ -1,0 +1,139 @@
+"""The generated kernels compile for every architecture. This needs NVRTC, and no GPU."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+
+from redux import LazyTensor
+from redux.codegen import geometry
+from redux.codegen.gpus import Gpu
+from redux.codegen.instructions import INSTRUCTIONS
+from redux.codegen.source import source
+from redux.formulas.plan import analyse
+from redux.formulas.precisions import PRECISIONS, resolve
+from redux.formulas.reductions import Reduction, adjoint, summation
+from redux.formulas.variables import variables
+from redux.runtime import compiler
+
+from .table import FORMULAS, data, lazy
+
+pytest.importorskip("cupy")
+
+# The shared memory that a block may ask for, from the CUDA programming guide's table of compute capabilities.
+GPUS = {sm: Gpu(sm, kib * 1024) for sm, kib in {75: 64, 80: 163, 89: 99, 90: 227, 120: 99}.items()}
+
+
+def reduction_of(name, features, kind="sum"):
+    bound = lazy(FORMULAS[name], data(2, 3, features))._bound
+    if kind == "gradient":
+        return adjoint(summation(bound.formula), variables(bound.formula)[0], len(bound.bindings))
+    return summation(bound.formula) if kind == "sum" else Reduction(kind, bound.formula)
+
+
+def generate(engine, reduction, sm, precision="accurate", real_bytes=4):
+    plan = analyse(reduction, resolve(precision, real_bytes == 8))
+    shape = geometry.wmma(plan, real_bytes, GPUS[sm]) if engine == "wmma" else geometry.direct(plan, real_bytes)
+    assert shape.shared_bytes <= GPUS[sm].shared_bytes
+    return source(plan, shape, real_bytes)
+
+
+def spilled_bytes(text, sm):
+    binary, log = compiler.compile_source(text, sm, "--ptxas-options=-v")
+    assert binary.startswith(b"\x7fELF")
+    return max(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+
+
+@pytest.mark.parametrize("sm", GPUS)
+@pytest.mark.parametrize("engine", ["direct", "wmma"])
+@pytest.mark.parametrize(
+    ("name", "features", "kind"),
+    [
+        *(("gauss", features, "sum") for features in (3, 64, 128, 784)),
+        ("gauss", 32, "gradient"),
+        ("sqdist", 64, "exp_sum"),
+        ("sqdist", 64, "smallest"),
+    ],
+)
+def test_common_kernels_compile_without_spills(sm, engine, name, features, kind):
+    assert spilled_bytes(generate(engine, reduction_of(name, features, kind), sm), sm) == 0
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_the_table_compiles(name):
+    """The architectures and the reductions take turns."""
+    number = list(FORMULAS).index(name)
+    sm, kind = list(GPUS)[number % 5], ["sum", "exp_sum", "smallest", "gradient"][number % 4]
+    reduction = reduction_of(name, 19, kind)
+    for engine in ["direct", "wmma"] if analyse(reduction, PRECISIONS["accurate"]).products else ["direct"]:
+        assert compiler.compile_source(generate(engine, reduction, sm), sm)[0].startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("sm", GPUS)
+@pytest.mark.parametrize(
+    ("precision", "real_bytes", "instruction"),
+    [
+        ("accurate", 4, r"HMMA\.\d+\.F32 "),
+        ("fast", 4, r"HMMA\.\d+\.F32 "),
+        ("tf32", 4, r"HMMA\.\d+\.F32\.TF32"),
+        ("3xtf32", 4, r"HMMA\.\d+\.F32\.TF32"),
+        ("bf16", 4, r"HMMA\.\d+\.F32\.BF16"),
+        ("accurate", 8, r"DMMA"),
+    ],
+)
+def test_the_disassembly_shows_tensor_cores(sm, precision, real_bytes, instruction, tmp_path):
+    if sm < INSTRUCTIONS[resolve(precision, real_bytes == 8).format].capability:
+        pytest.skip("this architecture lacks the instruction")
+    nvdisasm = pytest.importorskip("cuda.pathfinder").find_nvidia_binary_utility("nvdisasm")
+    if nvdisasm is None:
+        pytest.skip("needs nvdisasm")
+    path = tmp_path / "kernel.cubin"
+    path.write_bytes(compiler.cubin(generate("wmma", reduction_of("gauss", 64), sm, precision, real_bytes), sm))
+    assert re.search(instruction, subprocess.run([nvdisasm, path], capture_output=True, text=True, check=True).stdout)
+
+
+@pytest.mark.parametrize("sm", GPUS)
+@pytest.mark.parametrize("real_bytes", [4, 8])
+@pytest.mark.parametrize("features", [1, 64, 250, 4096])
+@pytest.mark.parametrize("name", ["three-products", "wide-columns", "weights-on-both-sides"])
+def test_some_tile_fits_every_gpu(sm, real_bytes, features, name):
+    assert "WmmaBlock" in generate("wmma", reduction_of(name, features), sm, real_bytes=real_bytes)
+
+
+def test_deep_formulas_compile():
+    f = LazyTensor(torch.zeros(2, 1, 4)) - LazyTensor(torch.zeros(1, 2, 4))
+    for _ in range(1000):
+        f = f.sin()
+    assert compiler.compile_source(generate("direct", summation(f.sum(-1)._bound.formula), 90), 90)[0]
+
+
+class TestDiskCache:
+    @pytest.fixture
+    def text(self):
+        return generate("direct", reduction_of("gauss", 3), 80)
+
+    @pytest.fixture
+    def folder(self, tmp_path, monkeypatch):
+        monkeypatch.setenv("REDUX_CACHE_DIR", str(tmp_path / "a cache"))
+        return tmp_path / "a cache"
+
+    def test_a_second_request_compiles_nothing(self, text, folder, monkeypatch):
+        first = compiler.cubin(text, 80)
+        monkeypatch.delattr(compiler, "compile_source")
+        assert compiler.cubin(text, 80) == first
+
+    def test_the_architecture_is_part_of_the_key(self, text, folder):
+        assert compiler.cubin(text, 80) != compiler.cubin(text, 90)
+
+    def test_a_truncated_entry_is_rebuilt(self, text, folder):
+        first = compiler.cubin(text, 80)
+        (entry,) = folder.iterdir()
+        whole = entry.read_bytes()
+        entry.write_bytes(whole[:1000])
+        assert compiler.cubin(text, 80) == first
+        assert entry.read_bytes() == whole
+
+    def test_a_folder_that_cannot_be_written_only_costs_time(self, text, folder):
+        folder.write_text("a file in its place")
+        assert compiler.cubin(text, 80).startswith(b"\x7fELF")

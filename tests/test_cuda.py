@@ -1,0 +1,113 @@
+"""What only the compiled engines have: streams, intervals of columns, tile shapes, and the choice between them."""
+
+import pytest
+import torch
+
+from redux import Vi, Vj
+from redux.codegen.gpus import Gpu
+from redux.formulas.plan import analyse
+from redux.formulas.precisions import PRECISIONS
+from redux.formulas.reductions import Reduction, summation
+from redux.runtime import compiler, cuda_engines, driver, engines
+from redux.runtime.schedule import Band
+
+from .conftest import Engine, needs_gpu
+from .dense import Dense, assert_matches
+from .table import FORMULAS, data, lazy
+from .test_engines import check
+
+pytestmark = needs_gpu
+compiled = pytest.mark.parametrize("name", ["direct", "wmma"])
+
+
+def gauss(x, y, width=1.0):
+    return (-Vi(x).sqdist(Vj(y)) / width).exp()
+
+
+@pytest.mark.parametrize(
+    ("name", "features", "precision", "want"),
+    [
+        ("gauss", 3, "accurate", "direct"),
+        ("gauss", 3, "fast", "wmma"),
+        ("gauss", 16, "accurate", "wmma"),
+        ("poincare", 64, "accurate", "wmma"),
+        ("manhattan", 64, "accurate", "direct"),
+    ],
+)
+def test_automatic_choice(name, features, precision, want):
+    reduction = summation(lazy(FORMULAS[name], data(2, 3, features))._bound.formula)
+    assert (
+        engines.choose(reduction, torch.float32, torch.device("cuda", 0), engines.Options("auto", precision))[0] == want
+    )
+
+
+@compiled
+@pytest.mark.parametrize("features", [20, 300])
+def test_intervals_of_columns_are_data(name, features):
+    x, y = torch.randn(700, features), torch.randn(900, features)
+    bands = [Band((0, 5), [(3, 4), (4, 4), (17, 400), (899, 900)]), Band((5, 41), []), Band((41, 700), [(131, 777)])]
+    kept = torch.zeros(700, 900, 1, dtype=torch.bool)
+    for rows, intervals, _ in bands:
+        for interval in intervals:
+            kept[slice(*rows), slice(*interval)] = True
+    bound, exact = Vi(x.cuda()).sqdist(Vj(y.cuda()))._bound, Dense(x[:, None]).sqdist(y[None]).array
+
+    def run(reduction):
+        return cuda_engines.run(name, analyse(reduction, PRECISIONS["accurate"]), bound.problem(count=1), bands)
+
+    assert_matches(run(summation(bound.formula))[0][0], (exact * kept).sum(1), 1e-5)
+    nearest = exact.masked_fill(~kept, torch.inf).argmin(1).masked_fill(~kept.any(1), -1)
+    assert_matches(run(Reduction("smallest", bound.formula))[1][0, :, 0], nearest, 0)
+
+
+@pytest.mark.parametrize("shared_kib", [64, 99])
+@pytest.mark.parametrize(
+    ("formula", "features"), [("gauss", 64), ("gauss", 128), ("gauss", 300), ("three-products", 70)]
+)
+def test_the_tiles_of_smaller_gpus(monkeypatch, shared_kib, formula, features):
+    capability = driver.gpu(torch.device("cuda", 0)).capability
+    monkeypatch.setattr(driver, "gpu", lambda device: Gpu(capability, shared_kib * 1024))
+    monkeypatch.setattr(cuda_engines, "_kernel", cuda_engines._kernel.__wrapped__)
+    check(Engine("wmma", "cuda"), formula, "sum", data(300, 270, features), axis=1)
+
+
+@compiled
+def test_kernels_run_on_the_current_stream(name):
+    x = torch.randn(500, 32, device="cuda") / 6
+    want = gauss(x, x).sum(1, engine=name)
+    late, side = torch.zeros_like(x), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(200_000_000)
+        got = gauss(late.copy_(x), late).sum(1, engine=name)
+    side.synchronize()
+    assert torch.equal(got, want)
+
+
+@compiled
+def test_a_warm_call_compiles_nothing_and_reads_nothing_back(name, monkeypatch):
+    gauss(*torch.randn(2, 50, 32, device="cuda")).sum(1, engine=name)
+    x, y = torch.randn(333, 32) / 6, torch.randn(4000, 32) / 6
+    kernel = gauss(x.cuda(), y.cuda(), width=0.7)
+    monkeypatch.delattr(compiler, "cubin")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        got = kernel.sum(1, engine=name)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_matches(got, (-Dense(x[:, None]).sqdist(y[None]) / 0.7).exp().sum(1), 1e-5)
+
+
+def test_the_engines_find_the_same_neighbours():
+    points = torch.randn(20_000, 3, device="cuda") @ torch.randn(3, 50, device="cuda")
+    square = Vi(points).sqdist(Vj(points))
+    assert all(map(torch.equal, *(square.Kmin_argKmin(30, 1, engine=name) for name in ("direct", "wmma"))))
+
+
+def test_without_cupy_the_torch_engine_serves_with_a_warning(monkeypatch):
+    monkeypatch.setattr(engines, "_has_cupy", lambda: False)
+    kernel = gauss(*torch.randn(2, 50, 32, device="cuda") / 6)
+    with pytest.warns(UserWarning, match=r"redux-kernels\[cuda13\]"):
+        assert torch.equal(kernel.sum(1), kernel.sum(1, engine="torch"))
+    with pytest.raises(ImportError, match="needs CuPy"):
+        kernel.sum(1, engine="wmma")
