@@ -13,16 +13,22 @@ from .tables import Tables, arrange, in_place
 
 # A thread has 255 registers. These shares of them leave room for addresses, fragments in flight and the formula.
 _CHUNK_REGISTERS = 68  # a softmax over 64 features, and its mass, are one chunk
-_DIRECT_REGISTERS = 200
-_WMMA_REGISTERS = 176
+_REGISTERS = 200  # for the rows' inputs and states, and fragments
+_FRAGMENT_REGISTERS = 160
 _WMMA_ROW_REGISTERS = 72
+_LOADS_IN_FLIGHT = 32  # for a row that is not held
 
 _UNROLLED_OPERATIONS = 512  # per pass of the loop over columns: more only lengthens the compilation
 _STAGED_LINE_BYTES = 1024  # longer lines of columns are read through the first-level cache
 _DIRECT_STAGE_BYTES = 16384
 _STREAMED_LINE_BYTES = 128
 _STRIP = 16
-_GROUP = 4  # steps summed in the truncating accumulator, where the precision is that of float32
+_SYSTEM_SHARED_BYTES = 1024  # that each block takes besides its own
+_MODES = (True, 2), (True, 1), (False, 1)  # whether the rows stay in registers, and how many a thread has
+
+# Steps summed in the truncating accumulator, by the number of planes. On clusters whose pairs lie just above the
+# limit of repair, a Gaussian product's error was 1.1e-5 with groups of 4 split steps, and 4.9e-6 with 2 (H200).
+_GROUP = {1: 8, 2: 2}
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ class WmmaGeometry(Geometry):
 
 def direct(plan: Plan, real_bytes: int) -> Geometry:
     terms, (chunk, chunks, state) = plan.reduction.terms, _chunks(plan.reduction, real_bytes)
-    tables = arrange(terms, real_bytes, _DIRECT_REGISTERS - state, chunks > 1)
+    tables = arrange(terms, real_bytes, _REGISTERS - state, chunks > 1)
     # A thread's rows share each load of a column.
     per_row = state + tables.rows.width * real_bytes // 4
     rows = _power_of_two(min(64 // per_row, _UNROLLED_OPERATIONS // _operations(terms, chunk)), 4)
@@ -69,8 +75,14 @@ def direct(plan: Plan, real_bytes: int) -> Geometry:
 
 
 def wmma(plan: Plan, real_bytes: int, gpu: Gpu) -> WmmaGeometry:
-    """The first candidate that fits in shared memory."""
-    return next(c for c in wmma_candidates(plan, real_bytes) if c.shared_bytes <= gpu.shared_bytes)
+    """The best candidate that fits in shared memory; or, with fewer columns, one of which two blocks fit.
+
+    On an H200, from D = 16 to 784, two blocks of four warps ran between 3% slower and 10% faster than one of eight.
+    """
+    fitting = [c for c in wmma_candidates(plan, real_bytes) if c.shared_bytes <= gpu.shared_bytes]
+    best = fitting[0]
+    alike = (c for c in fitting if (c.is_resident, c.rows, c.threads) == (best.is_resident, best.rows, best.threads))
+    return next((c for c in alike if 2 * c.shared_bytes + _SYSTEM_SHARED_BYTES <= gpu.shared_bytes), best)
 
 
 def wmma_candidates(plan: Plan, real_bytes: int) -> list[WmmaGeometry]:
@@ -79,7 +91,7 @@ def wmma_candidates(plan: Plan, real_bytes: int) -> list[WmmaGeometry]:
     chunk, chunks, state = _chunks(plan.reduction, real_bytes)
     estimate = arrange(roots, real_bytes, _WMMA_ROW_REGISTERS, chunks > 1)
     exact = in_place(plan.reduction.terms, real_bytes)
-    per_row = state + (estimate.rows.width * real_bytes // 4 if estimate.rows.access == "Held" else 0)
+    per_row = state + (estimate.rows.width * real_bytes // 4 if estimate.rows.access == "Held" else _LOADS_IN_FLIGHT)
     table_line = estimate.columns.width * real_bytes
     staged = table_line <= _STAGED_LINE_BYTES
     step_bytes, padding = planes * STEP_BYTES, max(16, 4 * instruction.element_bytes)
@@ -87,12 +99,13 @@ def wmma_candidates(plan: Plan, real_bytes: int) -> list[WmmaGeometry]:
     sums = len(steps) * instruction.accumulator_bytes  # bytes per pair
 
     candidates = []
-    for is_resident, rows, threads, columns in product((True, False), (2, 1), (256, 128, 64), (128, 64, 32, 16)):
+    for threads, (is_resident, rows), columns in product((128, 64), _MODES, (128, 64, 32, 16)):
         stage_steps = sum(steps) if is_resident else _STREAMED_LINE_BYTES // step_bytes
         whole = 1 if is_resident else stage_steps
         first_steps = tuple(accumulate((-(-n // whole) * whole for n in steps), initial=0))
-        registers = rows * (per_row + (stage_steps * step_bytes + (0 if is_resident else columns * sums)) // 4)
-        if registers > _WMMA_REGISTERS and (is_resident, rows, columns) != (False, 1, _STRIP):
+        fragments = (stage_steps * step_bytes + (0 if is_resident else columns * sums)) // 4
+        fits = rows * fragments <= _FRAGMENT_REGISTERS and rows * (fragments + per_row) <= _REGISTERS
+        if not fits and (is_resident or columns > _STRIP):  # the smallest streamed tile serves, even if it spills
             continue
         lines = columns + (0 if is_resident else threads * rows)
         stage = lines * (stage_steps * step_bytes + padding) + staged * columns * table_line
@@ -105,7 +118,7 @@ def wmma_candidates(plan: Plan, real_bytes: int) -> list[WmmaGeometry]:
                 first_steps=first_steps,
                 stage_steps=stage_steps,
                 is_resident=is_resident,
-                group=_GROUP if planes == 2 else 2 * _GROUP,
+                group=_GROUP[planes],
                 padding=padding,
                 line_bytes=first_steps[-1] * step_bytes,
             )

@@ -39,7 +39,10 @@ INSTRUCTIONS = {
 
 
 def wrapper(instruction: Instruction) -> str:
-    """`struct Mma`. Both operands lie a point to a line, and their pitch is in bytes."""
+    """`struct Mma`. Both operands lie a point to a line, and a result lies column by column.
+
+    Offsets and pitches are bytes, and compile-time constants: the assembler then derives each lane's address once.
+    """
     form, side, types = instruction.format, instruction.side, instruction.types
     shape = f"m{side}n{side}k{instruction.depth}"
     operand, operand_class = ("double", "d") if form == "f64" else ("u32", "r")
@@ -49,10 +52,11 @@ def wrapper(instruction: Instruction) -> str:
     def load(fragment: str, layout: str, space: str) -> str:
         address, address_class = ("const char*", "l") if space == "global" else ("u32", "r")
         name, places, outputs = fragment.lower(), _places(0, n), _operands(f"={operand_class}", "to", n)
-        return f"""static INLINE void load({fragment}& to, {address} from, int pitch) {{
-    asm volatile("wmma.load.{name}.sync.aligned.{layout}.{shape}.{space}.{form} {places}, [%{n}], %{n + 1};"
+        return f"""template <int OFFSET, int PITCH>
+  static INLINE void load({fragment}& to, {address} from) {{
+    asm volatile("wmma.load.{name}.sync.aligned.{layout}.{shape}.{space}.{form} {places}, [%{n}+%{n + 1}], %{n + 2};"
                  : {outputs}
-                 : "{address_class}"(from), "r"(pitch / {instruction.element_bytes}) : "memory");
+                 : "{address_class}"(from), "n"(OFFSET), "n"(PITCH / {instruction.element_bytes}) : "memory");
   }}"""
 
     loads = "\n  ".join([load("A", "row", "global"), load("A", "row", "shared"), load("B", "col", "shared")])
@@ -73,9 +77,10 @@ def wrapper(instruction: Instruction) -> str:
                  : {rows},
                    {columns});
   }}
-  static INLINE void store(u32 to, const D& d, int elements_per_column) {{
-    asm volatile("wmma.store.d.sync.aligned.col.{shape}.shared.{stored} [%0], {result}, %{m + 1};"
-                 :: "r"(to), {results}, "r"(elements_per_column) : "memory");
+  template <int OFFSET, int PITCH>
+  static INLINE void store(u32 to, const D& d) {{
+    asm volatile("wmma.store.d.sync.aligned.col.{shape}.shared.{stored} [%0+%{m + 1}], {result}, %{m + 2};"
+                 :: "r"(to), {results}, "n"(OFFSET), "n"(PITCH / {instruction.accumulator_bytes}) : "memory");
   }}
 }};"""
 

@@ -28,7 +28,8 @@ def formula_struct(name: str, roots: tuple[Node, ...], tables: Tables, chunk: in
   using Parameters = {parameters.access}<{parameters.width}>;
   static constexpr int COLUMN_WIDTH = {columns.width};
 
-  static INLINE bool evaluate(const Row& row, Line column, const Parameters& parameter, const real* dot,
+  template <class Column>
+  static INLINE bool evaluate(const Row& row, const Column& column, const Parameters& parameter, const real* dot,
                               int first, PairTerms& out) {{
 {body}
   }}

@@ -52,6 +52,24 @@ struct Transposed {
 
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
+// Four floats from shared memory in one instruction. The compiler would take two if the formula needs only three.
+INLINE Held<4> read_four(const char* shared) {
+  float4 v;
+  asm volatile("ld.shared.v4.f32 {%0,%1,%2,%3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "r"(shared_address(shared)));
+  return {v.x, v.y, v.z, v.w};
+}
+
+// The block's dynamic shared memory. Hiding its origin stops the compiler from deriving it anew in hot loops.
+INLINE char* shared_memory() {
+  extern __shared__ __align__(128) char shared[];
+  return (char*)__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(shared), 0));
+}
+
+// Through a shuffle, so that the compiler knows it to be the same in every lane.
+INLINE int warp_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
 INLINE void start_copy_of_16_bytes(char* shared, const char* global) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
@@ -63,7 +81,8 @@ INLINE void start_copy_of_16_bytes(char* shared, const char* global) {
 // The whole block copies BYTES of each of `lines` lines. They have arrived after the next finish_copies().
 template <int THREADS, int BYTES, int SHARED_PITCH = BYTES, int GLOBAL_PITCH = BYTES>
 INLINE void start_copy(char* shared, const char* global, int lines) {
-  static_assert(BYTES % 16 == 0 && SHARED_PITCH % 16 == 0 && BYTES <= 16 * THREADS, "a thread copies 16 bytes of a line");
+  static_assert(BYTES % 16 == 0 && SHARED_PITCH % 16 == 0 && BYTES <= 16 * THREADS,
+                "a thread copies 16 bytes of a line");
   if constexpr (BYTES > 0) {
     constexpr u32 PIECES = BYTES / 16, LINES_AT_ONCE = THREADS / PIECES;
     const u32 first = threadIdx.x / PIECES, offset = threadIdx.x % PIECES * 16;

@@ -13,6 +13,16 @@ constexpr real LARGEST = real(IS_DOUBLE ? 1.7976931348623157e308 : 3.40282346638
 INLINE real infinity() { return __int_as_float(0x7f800000); }
 INLINE real not_a_number() { return __int_as_float(0x7fffffff); }
 
+// body(Number<0>{}), ..., body(Number<COUNT - 1>{}): a loop whose counter may be a template argument.
+template <int VALUE>
+struct Number {
+  static constexpr int value = VALUE;
+};
+template <int COUNT, class Body>
+INLINE void repeat(Body body) {
+  if constexpr (COUNT > 0) repeat<COUNT - 1>(body), body(Number<COUNT - 1>{});
+}
+
 namespace op {
 
 // Results below 1e-38 are 0. The error is about that of rounding the argument.
@@ -39,9 +49,12 @@ INLINE real minimum(real a, real b) { return (a < b) | (a != a) ? a : b; }
 
 template <int EXPONENT>
 INLINE real power(real a) {
-  if constexpr (EXPONENT == 1) return a;
-  else if constexpr (EXPONENT % 2) return a * power<EXPONENT - 1>(a);
-  else return power<EXPONENT / 2>(a * a);
+  if constexpr (EXPONENT == 1)
+    return a;
+  else if constexpr (EXPONENT % 2)
+    return a * power<EXPONENT - 1>(a);
+  else
+    return power<EXPONENT / 2>(a * a);
 }
 
 }  // namespace op

@@ -82,7 +82,8 @@ INLINE void pack_points(const PackArguments& arguments) {
   Stored* line = (Stored*)(arguments.packed + point * (C::STEPS * C::PLANES * STEP_BYTES));
   for (int k = lane; k < arguments.steps * PER_STEP; k += 32) {
     const real value = k < features ? values[k] : 0;
-    const real scaled = value != 0 && fabs(value * gain) < Format::FLOOR ? copysign(Format::FLOOR, value) : value * gain;
+    const real scaled =
+        value != 0 && fabs(value * gain) < Format::FLOOR ? copysign(Format::FLOOR, value) : value * gain;
     Stored* place = line + k / PER_STEP * C::PLANES * PER_STEP + k % PER_STEP;
     const Stored high = Format::round(scaled);
     place[0] = high;

@@ -1,7 +1,7 @@
 // A warp's products on wmma: its 32 · C::ROWS rows against a tile of columns, a strip of 16 columns at a time.
 //
 // Both classes below take a tile through `clear` and one `absorb` for each stage of features, and then `store`
-// any strip to shared memory. Nothing here depends on which thread holds which element of a fragment.
+// its strips to shared memory, in order. Nothing here depends on which thread holds which element of a fragment.
 #pragma once
 #include "memory.cuh"
 #include "pack.cuh"
@@ -13,7 +13,8 @@ template <class C>
 struct Layout {
   using Accumulator = typename C::Mma::Accumulator;
   static constexpr int WARP_ROWS = 32 * C::ROWS, BLOCK_ROWS = C::THREADS * C::ROWS;
-  static constexpr int STEP = C::PLANES * STEP_BYTES, LINE = C::STEPS * STEP, STAGES_PER_TILE = C::STEPS / C::STAGE_STEPS;
+  static constexpr int STEP = C::PLANES * STEP_BYTES, LINE = C::STEPS * STEP,
+                       STAGES_PER_TILE = C::STEPS / C::STAGE_STEPS;
   static constexpr int PITCH = C::STAGE_STEPS * STEP + C::PADDING;  // the padding spreads 8 lines over all banks
   static constexpr int TABLE_LINE = C::Estimate::COLUMN_WIDTH * sizeof(real);
 
@@ -36,13 +37,12 @@ struct RowStep {
   static constexpr int FRAGMENTS = 32 * C::ROWS / Mma::SIDE;
   typename Mma::A fragments[C::PLANES][FRAGMENTS];
 
-  template <class Address>
-  INLINE void load(Address first_row, int pitch) {
-#pragma unroll
-    for (int f = 0; f < C::PLANES * FRAGMENTS; f++) {
-      const int plane = f / FRAGMENTS, m = f % FRAGMENTS;
-      Mma::load(fragments[plane][m], first_row + m * Mma::SIDE * pitch + plane * STEP_BYTES, pitch);
-    }
+  template <int OFFSET, int PITCH, class Address>
+  INLINE void load(Address first_row) {
+    repeat<C::PLANES * FRAGMENTS>([&](auto f) {
+      constexpr int PLANE = f.value / FRAGMENTS, M = f.value % FRAGMENTS;
+      Mma::template load<OFFSET + M * Mma::SIDE * PITCH + PLANE * STEP_BYTES, PITCH>(fragments[PLANE][M], first_row);
+    });
   }
 };
 
@@ -56,24 +56,23 @@ struct Strip {
 
   // Tensor cores truncate each addition to the accumulator's last bit. So the small terms of a split go in
   // first, and a long product is cut into groups of steps, which `add` joins with rounding.
-  template <int STEPS>
+  template <int STEPS, int OFFSET>
   INLINE void multiply(const RowStep<C>* rows, u32 columns) {
-#pragma unroll
-    for (int n = 0; n < ACROSS; n++) {
+    __syncwarp();  // keeps the assembler from loading all groups at once, which spills
+    repeat<ACROSS>([&](auto n) {
+      constexpr int FIRST = OFFSET + n.value * Mma::SIDE * L::PITCH;
       typename Mma::B high[STEPS], low;
-#pragma unroll
-      for (int s = 0; s < STEPS; s++) {
-        const u32 address = columns + n * Mma::SIDE * L::PITCH + s * L::STEP;
-        Mma::load(high[s], address, L::PITCH);
+      repeat<STEPS>([&](auto s) {
+        Mma::template load<FIRST + s.value * L::STEP, L::PITCH>(high[s.value], columns);
         if constexpr (C::PLANES == 2) {
-          Mma::load(low, address + STEP_BYTES, L::PITCH);
-          accumulate(n, rows[s].fragments[1], high[s]);
-          accumulate(n, rows[s].fragments[0], low);
+          Mma::template load<FIRST + s.value * L::STEP + STEP_BYTES, L::PITCH>(low, columns);
+          accumulate(n.value, rows[s.value].fragments[1], high[s.value]);
+          accumulate(n.value, rows[s.value].fragments[0], low);
         }
-      }
+      });
 #pragma unroll
-      for (int s = 0; s < STEPS; s++) accumulate(n, rows[s].fragments[0], high[s]);
-    }
+      for (int s = 0; s < STEPS; s++) accumulate(n.value, rows[s].fragments[0], high[s]);
+    });
   }
   INLINE void accumulate(int n, const typename Mma::A (&rows)[DOWN], const typename Mma::B& columns) {
 #pragma unroll
@@ -86,12 +85,14 @@ struct Strip {
       for (int e = 0; e < Mma::SIDE * Mma::SIDE / 32; e++)
         fragments[f / DOWN][f % DOWN].r[e] += other.fragments[f / DOWN][f % DOWN].r[e];
   }
-  INLINE void store(typename Mma::Accumulator* strips, int product) const {
-#pragma unroll
-    for (int f = 0; f < ACROSS * DOWN; f++) {
-      const int corner = (f / DOWN * L::STRIP_PITCH + f % DOWN) * Mma::SIDE;
-      Mma::store(shared_address(strips + product * L::STRIP_SIZE + corner), fragments[f / DOWN][f % DOWN], L::STRIP_PITCH);
-    }
+  template <int PRODUCT>
+  INLINE void store(u32 strips) const {
+    constexpr int BYTES = sizeof(typename Mma::Accumulator);
+    repeat<ACROSS * DOWN>([&](auto f) {
+      constexpr int N = f.value / DOWN, M = f.value % DOWN;
+      constexpr int CORNER = PRODUCT * L::STRIP_SIZE + (N * L::STRIP_PITCH + M) * Mma::SIDE;
+      Mma::template store<CORNER * BYTES, L::STRIP_PITCH * BYTES>(strips, fragments[N][M]);
+    });
   }
 };
 
@@ -103,26 +104,25 @@ struct ResidentProducts {
 
   // Reads a whole warp's rows, past the last one too: the packed rows end in that much slack.
   INLINE void open(const char* first_row) {
-#pragma unroll
-    for (int s = 0; s < C::STEPS; s++) rows[s].load(first_row + s * L::STEP, L::LINE);
+    repeat<C::STEPS>([&](auto s) { rows[s.value].template load<s.value * L::STEP, L::LINE>(first_row); });
   }
   INLINE void clear() {}
-  INLINE void absorb(int, u32) {}
+  INLINE void absorb(int, u32, int) {}
 
-  template <int P = 0>
-  INLINE void store(int strip, u32 stage, typename L::Accumulator* strips) const {
-    if constexpr (P < C::PRODUCTS) {
-      over_steps<C::first_step(P), C::first_step(P + 1)>(stage + strip * STRIP * L::PITCH).store(strips, P);
-      store<P + 1>(strip, stage, strips);
-    }
+  INLINE void store(u32 columns, u32 strips) const {
+    repeat<C::PRODUCTS>([&](auto p) {
+      constexpr int FIRST = C::first_step(p.value), END = C::first_step(p.value + 1);
+      Strip<C> total = group<FIRST, END>(columns);
+      repeat<(END - FIRST - 1) / C::GROUP>(
+          [&](auto g) { total.add(group<FIRST + (g.value + 1) * C::GROUP, END>(columns)); });
+      total.template store<p.value>(strips);
+    });
   }
   template <int FIRST, int END>
-  INLINE Strip<C> over_steps(u32 columns) const {
-    constexpr int STEPS = END - FIRST < C::GROUP ? END - FIRST : C::GROUP;
-    Strip<C> group;
-    group.template multiply<STEPS>(rows + FIRST, columns + FIRST * L::STEP);
-    if constexpr (FIRST + STEPS < END) group.add(over_steps<FIRST + STEPS, END>(columns));
-    return group;
+  INLINE Strip<C> group(u32 columns) const {
+    Strip<C> sums;
+    sums.template multiply<(END - FIRST < C::GROUP ? END - FIRST : C::GROUP), FIRST * L::STEP>(rows + FIRST, columns);
+    return sums;
   }
 };
 
@@ -131,37 +131,35 @@ template <class C>
 struct StreamedProducts {
   using L = Layout<C>;
   static constexpr int STRIPS = C::COLUMNS / STRIP;
-  Strip<C> totals[C::PRODUCTS][STRIPS];
+  Strip<C> totals[STRIPS][C::PRODUCTS];
 
   INLINE void open(const char*) {}
   INLINE void clear() {
 #pragma unroll
-    for (int k = 0; k < C::PRODUCTS * STRIPS; k++) totals[k / STRIPS][k % STRIPS] = Strip<C>();
+    for (int k = 0; k < STRIPS * C::PRODUCTS; k++) totals[k / C::PRODUCTS][k % C::PRODUCTS] = Strip<C>();
   }
-  INLINE void absorb(int number, u32 stage) {
+  INLINE void absorb(int number, u32 stage, int warp) {
     RowStep<C> rows[C::STAGE_STEPS];
-    const u32 first_row = stage + L::LEFT + threadIdx.x / 32 * L::WARP_ROWS * L::PITCH;
-#pragma unroll
-    for (int s = 0; s < C::STAGE_STEPS; s++) rows[s].load(first_row + s * L::STEP, L::PITCH);
+    const u32 first_row = stage + L::LEFT + warp * L::WARP_ROWS * L::PITCH;
+    repeat<C::STAGE_STEPS>([&](auto s) { rows[s.value].template load<s.value * L::STEP, L::PITCH>(first_row); });
     const int step = number * C::STAGE_STEPS;
 #pragma unroll
     for (int p = 0; p < C::PRODUCTS; p++) {
       if (C::PRODUCTS > 1 && (step < C::first_step(p) || step >= C::first_step(p + 1))) continue;
-#pragma unroll
-      for (int strip = 0; strip < STRIPS; strip++) {
+      repeat<STRIPS>([&](auto strip) {
         Strip<C> group;
-        group.template multiply<C::STAGE_STEPS>(rows, stage + strip * STRIP * L::PITCH);
-        totals[p][strip].add(group);
-      }
+        group.template multiply<C::STAGE_STEPS, strip.value * STRIP * L::PITCH>(rows, stage);
+        totals[strip.value][p].add(group);
+      });
     }
   }
-  // Strips are asked for in order. Moving the rest up keeps every index into the registers a constant.
-  INLINE void store(int, u32, typename L::Accumulator* strips) {
+
+  // Moving the remaining strips up keeps every index into the registers a constant.
+  INLINE void store(u32, u32 strips) {
+    repeat<C::PRODUCTS>([&](auto p) {
+      totals[0][p.value].template store<p.value>(strips);
 #pragma unroll
-    for (int p = 0; p < C::PRODUCTS; p++) {
-      totals[p][0].store(strips, p);
-#pragma unroll
-      for (int strip = 1; strip < STRIPS; strip++) totals[p][strip - 1] = totals[p][strip];
-    }
+      for (int strip = 1; strip < STRIPS; strip++) totals[strip - 1][p.value] = totals[strip][p.value];
+    });
   }
 };

@@ -155,7 +155,9 @@ struct Smallest {
   real bound[C::CHUNK];  // NaN, which rules nothing out, until the heap is full
   Kept first;            // of size 0 unless the row is live
 
-  INLINE Kept heap(int c) const { return {first.values + (i64)c * first.size, first.columns + (i64)c * first.size, first.size}; }
+  INLINE Kept heap(int c) const {
+    return {first.values + (i64)c * first.size, first.columns + (i64)c * first.size, first.size};
+  }
 
   INLINE void open(const Output& output, i64 slot, bool is_live) {
     const i64 start = slot * C::CHUNK * output.count;

@@ -43,8 +43,7 @@ struct Share {
   static_assert(SETTLE_TILES > 0, "a tile's terms are summed without settling");
 
   Task task;
-  i64 batch;
-  int first_feature, warp_row, unsettled = 0;
+  int batch, first_feature, warp_row, unsettled = 0;
   typename Formula::Row rows[C::ROWS];
   typename Formula::Parameters parameters;
   typename C::template State<C> states[C::ROWS];
@@ -53,7 +52,7 @@ struct Share {
     task = job.tasks[blockIdx.x % (u32)job.task_count];
     batch = blockIdx.x / (u32)job.task_count;
     first_feature = C::CHUNKS == 1 ? 0 : blockIdx.y * C::CHUNK;
-    warp_row = task.first_row + threadIdx.x / 32 * 32 * C::ROWS;
+    warp_row = task.first_row + warp_number() * 32 * C::ROWS;
     parameters.open(tables.parameters.reals(batch), 0, 1);
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {

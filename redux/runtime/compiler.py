@@ -9,7 +9,7 @@ from pathlib import Path
 from ..codegen.source import headers
 
 # float32 division and square root are then within 2 ulp, and have no slow path. Subnormal numbers are kept.
-_FLAGS = ("--std=c++17", "--prec-div=false", "--prec-sqrt=false")
+_FLAGS = ("--std=c++17", "-default-device", "--prec-div=false", "--prec-sqrt=false")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 

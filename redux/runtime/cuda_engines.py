@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..codegen import geometry as geometries
-from ..codegen.estimates import scale
+from ..codegen.estimates import before_packing, scale
 from ..codegen.geometry import Geometry, WmmaGeometry
 from ..codegen.source import source
 from ..formulas.graph import COLUMN, ROW, Node
@@ -16,7 +16,7 @@ from ..formulas.plan import Plan
 from ..formulas.reductions import Reduction
 from . import compiler, driver, operands, schedule, states
 from .driver import Function
-from .evaluate import hoist
+from .evaluate import evaluate, hoist
 from .operands import Operand
 from .problem import Problem
 from .schedule import Band, Schedule
@@ -43,7 +43,7 @@ def run(engine: str, plan: Plan, problem: Problem, bands: Sequence[Band] | None 
         inputs = _operands(kernel, plan, problem)
         output = _output(plan.reduction, geometry, problem, work.parts)
         job = work.tasks.data_ptr(), work.intervals.data_ptr(), len(work.tasks), problem.batches, problem.rows
-        fields = [*job, output[0].data_ptr(), output[-1].data_ptr(), problem.count]
+        fields = [*job, output[0].data_ptr(), output[-1].data_ptr(), problem.kept]
         fields += [field for operand in inputs for field in operand.fields]
         kernel.reduce((len(work.tasks) * problem.batches, geometry.chunks), fields)
         del inputs
@@ -67,7 +67,7 @@ def _module(text: str, device: torch.device) -> int:
 def _dense(kernel: Kernel, problem: Problem) -> Schedule:
     geometry = kernel.geometry
     blocks = -(-problem.rows // geometry.block_rows) * problem.batches * geometry.chunks
-    overhead = 256 + 512 * problem.count  # each part finds its own smallest values from nothing
+    overhead = 256 + 512 * problem.kept  # each part finds its own smallest values from nothing
     parts = schedule.best_parts(blocks, problem.columns, kernel.reduce.concurrent_blocks, overhead)
     return schedule.dense(problem.rows, problem.columns, parts, geometry.block_rows, torch.cuda.current_stream())
 
@@ -79,11 +79,13 @@ def _operands(kernel: Kernel, plan: Plan, problem: Problem) -> list[Operand]:
     if isinstance(geometry, WmmaGeometry):
         tables += geometry.estimate
         sides = [(ROW, [p.left for p in plan.products]), (COLUMN, [p.right for p in plan.products])]
-    inputs = [node for table in tables for node in table.inputs if node.op != "supplied"]
-    values = hoist((*inputs, *(node for _, nodes in sides for node in nodes)), problem.tensors)
+    inputs = tuple(node for table in tables for node in table.inputs)
+    ready = before_packing(inputs)
+    values = hoist((*ready, *(node for _, nodes in sides for node in nodes)), problem.tensors)
     packed = [_pack(kernel, axes, nodes, values) for axes, nodes in sides]
-    for node in {node for _, nodes in sides for node in nodes}.difference(inputs):
+    for node in {node for _, nodes in sides for node in nodes}.difference(ready):
         del values[node]
+    values.update(zip(inputs, evaluate(inputs, values, problem.tensors[0]), strict=True))
     return [*(operands.table(table, values) for table in tables), *packed]
 
 
@@ -99,7 +101,7 @@ def _output(reduction: Reduction, geometry: Geometry, problem: Problem, parts: i
     """A state for each part, with its features padded to whole chunks (kernels/reductions.cuh)."""
     like, lines, width = problem.tensors[0], (parts, problem.batches, problem.rows), geometry.chunks * geometry.chunk
     if reduction.kind == "smallest":
-        shape = *lines, width, problem.count
+        shape = *lines, width, problem.kept
         return like.new_empty(shape), like.new_empty(shape, dtype=torch.int64)
     totals = like.new_empty(*lines, width, dtype=torch.float64)
     if reduction.kind == "exp_sum":
@@ -110,4 +112,4 @@ def _output(reduction: Reduction, geometry: Geometry, problem: Problem, parts: i
 def _merged(reduction: Reduction, output: State, dtype: torch.dtype) -> State:
     widths = reduction.width, reduction.value.size
     first, *rest = states.merge(reduction, tuple(t.narrow(3, 0, w) for t, w in zip(output, widths, strict=False)))
-    return first.to(dtype), *rest
+    return first.to(dtype, copy=True), *rest  # autograd forbids editing a view that a custom function returned
