@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from functools import lru_cache, reduce
-from itertools import product as combinations
 from operator import mul
 
-from .graph import FOLDS, PAIR, Node, apply, rewrite, substitute, supplied, walk
+from .graph import FOLDS, PAIR, Node, rewrite, supplied, walk
+from .intervals import Interval, enclosure
 from .precisions import Precision
 from .reductions import Reduction
 from .separation import Product, separate
@@ -81,16 +81,10 @@ def analyse(reduction: Reduction, precision: Precision) -> Plan:
 
 
 def _lower_bound(value: Node, products: list[Product], precision: Precision) -> Node:
-    """The least of `value` at the corners of the box that the products' errors span; NaN if the box is not finite.
-
-    That bounds any formula that is monotone in each product across the box.
-    """
-    ends, slacks = [], []
+    """At most what direct evaluation gives, wherever each product lies within its error; or NaN."""
+    known = {}
     for index, product in enumerate(products):
         error = precision.error(product.left.size)
         centre, slack = product_value(index), product.row_size * error + product.column_size * error
-        ends.append([(centre, centre - slack), (centre, centre + slack)])
-        slacks.append(slack)
-    corners = [substitute([value], dict(corner))[0] for corner in combinations(*ends)]
-    least = reduce(lambda a, b: apply("minimum", a, b), corners)
-    return reduce(lambda bound, slack: bound + slack * 0, slacks, least)
+        known[centre] = Interval(centre - slack, centre + slack)
+    return enclosure(value, known).low

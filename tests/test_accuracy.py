@@ -91,6 +91,28 @@ def test_neighbours_of_integers_are_exact_with_ties(engine, precision):
     assert_matches(got, Dense(x).sqdist(y).Kmin_argKmin(40, 1), 0)
 
 
+@pytest.mark.parametrize(
+    "score",
+    [
+        lambda d2: -1 / d2,
+        lambda d2: -d2.rsqrt(),
+        lambda d2: (d2 - 70).abs(),
+        lambda d2: (d2 - 70) ** 2 * d2 / 70,
+        lambda d2: d2.sqrt() - 50 * (d2 < 1e-9),
+        lambda d2: (d2 - 70).relu() + (70 - d2).relu(),
+        lambda d2: (d2 / 50).cos() + d2**0.7,
+    ],
+)
+def test_neighbours_are_exact_under_formulas_that_are_not_monotone(device, score):
+    """The roughest precision gives the widest intervals. The absolute tolerance is float32's rounding of 70."""
+    x = torch.randn(100, D, device=device)
+    y = torch.cat([torch.randn(3000, D, device=device), *(x + 10.0**-k * torch.randn_like(x) for k in range(1, 7))])
+    f = score(Vi(x).sqdist(Vj(y)))
+    want = score(Dense(x[:, None].cpu()).sqdist(y[None].cpu())).Kmin(3, 1)
+    for precision in ("accurate", "bf16"):
+        torch.testing.assert_close(f.Kmin(3, 1, precision=precision).cpu().double(), want, rtol=1e-5, atol=4e-5)
+
+
 def test_features_of_opposite_scales(engine):
     scales = torch.logspace(-9, 9, 32)
     x, y = torch.rand(100, 1, 32) * scales, torch.rand(1, 200, 32) / scales

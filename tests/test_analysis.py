@@ -6,6 +6,7 @@ import torch
 from redux import LazyTensor, Vi, Vj
 from redux.codegen.source import headers
 from redux.formulas import graph, operations
+from redux.formulas.intervals import Interval, enclosure
 from redux.formulas.plan import analyse, hoisted, per_pair
 from redux.formulas.precisions import PRECISIONS
 from redux.formulas.reductions import adjoint, summation
@@ -110,3 +111,33 @@ def test_text_is_linear_in_the_nodes():
 def test_every_primitive_is_spelled_for_both_targets():
     assert evaluate.ELEMENTWISE.keys() == operations.ELEMENTWISE.keys()
     assert all(name in INFIX or f" {name}(" in headers()["operations.cuh"] for name in operations.ELEMENTWISE)
+
+
+ENCLOSED = {
+    **{name: lambda a, b, name=name: graph.apply(name, a, b) for name in (*INFIX, "pow", "minimum", "less", "equal")},
+    **{
+        name: lambda a, b, name=name: graph.apply(name, a)
+        for name in ("neg", "exp", "log", "sqrt", "rsqrt", "sin", "cos", "abs")
+    },
+    **{name: lambda a, b, name=name: graph.fold(name, graph.concat(a, b)) for name in sorted(graph.FOLDS)},
+    "power": lambda a, b: operations.power(a, 2) + operations.power(b, 3),
+    "where": lambda a, b: operations.where(a, b, a - 1),
+    "unknown-ends": lambda a, b: operations.sign(graph.apply("sqrt", a) - b) + operations.step(graph.ONE / b),
+}
+
+
+@pytest.mark.parametrize("name", ENCLOSED)
+def test_intervals_enclose_every_value(name):
+    a, b, *ends = nodes = [graph.variable(index, 1, graph.ROW) for index in range(6)]
+    formula = ENCLOSED[name](a, b)
+    bounds = enclosure(formula, {a: Interval(*ends[:2]), b: Interval(*ends[2:])})
+    # Multiples of 1/2 land on every pole, kink and tie.
+    draws = (torch.randint(-6, 7, (2, 3, 1, 20_000, 1)) / 2).double().sort(1).values
+    tensors = [draws[0, 1], draws[1, 1], draws[0, 0], draws[0, 2], draws[1, 0], draws[1, 2]]
+    value, low, high = evaluate.evaluate((formula, *bounds), dict(zip(nodes, tensors, strict=True)), tensors[0])
+    assert not ((low > value + 1e-12) | (high < value - 1e-12) | (value.isnan() & ~low.isnan())).any()
+    assert low.isfinite().any()
+
+
+def test_every_primitive_has_an_interval_test():
+    assert operations.ELEMENTWISE.keys() <= ENCLOSED.keys()

@@ -1,0 +1,87 @@
+"""Interval arithmetic: from bounds on some nodes of a formula, formulas that bound the whole.
+
+An end that is NaN is unknown. Every rule keeps to that, so a bound that is a number can be relied on.
+"""
+
+from collections.abc import Mapping
+from functools import reduce
+from typing import NamedTuple
+
+from .graph import ONE, ZERO, Node, apply, constant, derived, spread, walk
+from .operations import at_most, less, relu, where
+
+_INCREASING = {"add", "exp", "minimum", "sum", "min", "max", "window", "pad", "spread", "collect"}
+
+
+class Interval(NamedTuple):
+    low: Node
+    high: Node
+
+    @property
+    def ends(self) -> tuple[Node, ...]:
+        return (self.low,) if self.low is self.high else (self.low, self.high)
+
+
+def enclosure(formula: Node, known: Mapping[Node, Interval]) -> Interval:
+    found = dict(known)
+    for node in walk([formula]):
+        if not found.keys().isdisjoint(node.args):
+            ends = _enclose(node, [found.get(arg, Interval(arg, arg)) for arg in node.args])
+            found[node] = Interval(*(spread(end, node.size) for end in ends))
+    return found.get(formula, Interval(formula, formula))
+
+
+def _enclose(node: Node, args: list[Interval]) -> tuple[Node, Node]:
+    def at(*operands: Node) -> Node:
+        return derived(node.op, operands, node.data, node.size)
+
+    a, b = args[0], args[-1]
+    if node.op in _INCREASING or (node.op == "power" and node.data[0] % 2):
+        return at(*(arg.low for arg in args)), at(*(arg.high for arg in args))
+    match node.op:
+        case "neg":
+            return -a.high, -a.low
+        case "sub":
+            return a.low - b.high, a.high - b.low
+        case "mul" | "div" | "pow":  # monotone in each argument, away from a pole and from a negative base
+            hull = _hull([at(x, y) for x in a.ends for y in b.ends])
+            if node.op == "div" and len(b.ends) == 2:
+                return _unknown_unless(_excludes_zero(b), hull)
+            return _unknown_unless(less(0, a.low), hull) if node.op == "pow" else hull
+        case "log" | "sqrt":
+            return _unknown_unless(at_most(ZERO, a.low), (at(a.low), at(a.high)))
+        case "rsqrt":
+            return _unknown_unless(less(0, a.low), (at(a.high), at(a.low)))
+        case "abs" | "power":
+            return at(relu(a.low) + relu(-a.high)), _hull([at(a.low), at(a.high)])[1]
+        case "sin" | "cos":  # their slope is at most 1
+            return at(a.low) - (a.high - a.low), at(a.low) + (a.high - a.low)
+        case "less":
+            return less(a.high, b.low), ONE - at_most(b.high, a.low)
+        case "equal":
+            return at_most(a.high, b.low) * at_most(b.high, a.low), ONE - less(a.high, b.low) - less(b.high, a.low)
+        case "where":
+            test, yes, no = args
+            is_no = apply("equal", test.low, 0) * apply("equal", test.high, 0)
+            either = _hull([*yes.ends, *no.ends])
+            low, high = (where(_excludes_zero(test), yes[k], where(is_no, no[k], either[k])) for k in (0, 1))
+            return low, high
+        case "argmin" | "argmax":
+            return ZERO, constant(node.args[0].size - 1)
+    raise NotImplementedError(f"{node.op} has no interval form")
+
+
+def _hull(values: list[Node]) -> tuple[Node, Node]:
+    def least(nodes: list[Node]) -> Node:
+        return reduce(lambda a, b: apply("minimum", a, b), nodes)
+
+    return least(values), -least([-value for value in values])
+
+
+def _excludes_zero(interval: Interval) -> Node:
+    return less(0, interval.low) + less(interval.high, 0)
+
+
+def _unknown_unless(test: Node, ends: tuple[Node, Node]) -> tuple[Node, Node]:
+    unknown = ZERO / ZERO
+    return where(test, ends[0], unknown), where(test, ends[1], unknown)
