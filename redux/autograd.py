@@ -24,7 +24,7 @@ def reduce(reduction: Reduction, problem: Problem, options: Options) -> State:
 
 
 def differentiable_selection(values: Tensor, columns: Tensor, formula: Node, problem: Problem) -> Tensor:
-    """Give selected values (B, M, E, K) the gradient of `formula` at their columns, at a cost linear in their number."""
+    """Give selected values (B, M, E, K) the gradient of `formula` at their columns, at a cost linear in K."""
     if not _needs_gradient(problem) or problem.columns == 0:
         return values
     batches, rows, width, count = values.shape
@@ -56,7 +56,7 @@ class _Total(torch.autograd.Function):
         ctx.call = reduction, sizes, replace(options, is_gradient=True), len(tensors)
         ctx.mark_non_differentiable(*shift)
         ctx.save_for_backward(*tensors, *shift)
-        return total.clone() if total._is_view() else total, *shift
+        return total, *shift
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:

@@ -56,11 +56,12 @@ class Bound(NamedTuple):
         bindings = tuple(Binding(b.data, b.batch, b.points) for b in self.bindings)
         return Bound(transpose(self.formula), bindings, self.batch, self.columns, self.rows, self.device)
 
-    def problem(self, count: int = 0) -> Problem:
+    def problem(self, kept: int = 0) -> Problem:
         """The data in the engines' form, by differentiable steps. Half types are computed in float32."""
         dtype = torch.promote_types(self.dtype or torch.get_default_dtype(), torch.float32)
         tensors = [self._tensor(binding, dtype) for binding in self.bindings or (Binding((0.0,)),)]
-        return Problem(tensors, math.prod(self.batch), *self.shape[-3:-1], count)
+        rows, columns = self.shape[-3:-1]
+        return Problem(tensors, math.prod(self.batch), rows, columns, kept)
 
     def _tensor(self, binding: Binding, dtype: torch.dtype) -> Tensor:
         data = binding.data

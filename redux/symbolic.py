@@ -156,7 +156,7 @@ class Symbolic:
         return self._apply("equal", other)
 
     def __ne__(self, other: Any) -> Self:  # type: ignore[override]
-        return 1 - (self == other)
+        return self._apply("equal", other)._apply("equal", 0)
 
     # Element-wise functions
 
@@ -250,7 +250,7 @@ class Symbolic:
         return self._map(operations.normalize)
 
     def sqdist(self, other: Any) -> Self:
-        return (self - other).sqnorm2()
+        return self._apply("sub", other).sqnorm2()
 
     def weightedsqnorm(self, other: Any) -> Self:
         """The quadratic form with weights `other`, of size 1, D (a diagonal) or D · D (a matrix, row by row)."""
@@ -258,7 +258,7 @@ class Symbolic:
 
     def weightedsqdist(self, g: Any, s: Any) -> Self:
         """`weightedsqnorm` of the difference with `g`, with weights `s`."""
-        return (self - g).weightedsqnorm(s)
+        return self._apply("sub", g).weightedsqnorm(s)
 
 
 def _is_integer(operand: Any, value: int) -> bool:

@@ -26,7 +26,13 @@ def elementwise(x, y, s):
     d = x.sqdist(y)
     smooth = d.sin() * d.cos() + d.rsqrt() + d**1.5 + d**-2 + d**s + d.square() / 3
     kinked = (d - 2).abs() + (d - 2).relu() + d.clamp(1, 2.5)
-    return smooth + kinked + (d - 2) * (d - 2).sign() + (d - 2) * (d - 2).step() + (d - 2) * ((d <= 2) + 2 * (d > 2))
+    return (
+        smooth
+        + kinked
+        + (d - 2) * (d - 2).sign()
+        + (d - 2) * (d - 2).step()
+        + (d - 2) * ((d <= 2) + 2 * (d > 2) + (d < 1) - (d >= 3))
+    )
 
 
 FORMULAS = {

@@ -53,7 +53,7 @@ def test_intervals_of_columns_are_data(name, features):
     bound, exact = Vi(x.cuda()).sqdist(Vj(y.cuda()))._bound, Dense(x[:, None]).sqdist(y[None]).array
 
     def run(reduction):
-        return cuda_engines.run(name, analyse(reduction, PRECISIONS["accurate"]), bound.problem(count=1), bands)
+        return cuda_engines.run(name, analyse(reduction, PRECISIONS["accurate"]), bound.problem(kept=1), bands)
 
     assert_matches(run(summation(bound.formula))[0][0], (exact * kept).sum(1), 1e-5)
     nearest = exact.masked_fill(~kept, torch.inf).argmin(1).masked_fill(~kept.any(1), -1)
@@ -85,6 +85,7 @@ def test_kernels_run_on_the_current_stream(name):
 
 
 @compiled
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_a_warm_call_compiles_nothing_and_reads_nothing_back(name, monkeypatch):
     gauss(*torch.randn(2, 50, 32, device="cuda")).sum(1, engine=name)
     x, y = torch.randn(333, 32) / 6, torch.randn(4000, 32) / 6

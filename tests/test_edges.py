@@ -124,7 +124,7 @@ def test_empty_axes(engine):
     same(square.max(1, engine=engine.name), [-INF] * 3)
     assert square.sum(0, engine=engine.name).shape == (0, 1)
     assert square.Kmin(2, 0, engine=engine.name).shape == (0, 2)
-    assert LazyTensor(none[:, None, None]).sqdist(Vj(some)).sum(2, engine=engine.name).shape == (0, 1, 1)
+    assert LazyTensor(some.expand(0, 3, 16)[:, :, None]).sqdist(Vj(some)).sum(2, engine=engine.name).shape == (0, 3, 1)
 
 
 def test_gradients_of_extrema(engine, column):
@@ -161,6 +161,13 @@ def test_singular_points(engine, column, scores, function, value, slope):
     result = function(scores([0]) + Vj(zero)).sum(1, engine=engine.name)
     same(result, [value])
     same(torch.autograd.grad(result, zero)[0], [slope])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_results_may_be_edited_in_place(engine, dtype):
+    x = torch.ones(2, 16, dtype=dtype, device=engine.device, requires_grad=True)
+    result = (Vi(x) | Vj(x.detach())).sum(1, engine=engine.name)
+    same(torch.autograd.grad(result.mul_(3).sum(), x)[0], [6] * 32)
 
 
 def test_layouts_do_not_matter(engine):

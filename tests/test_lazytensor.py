@@ -187,7 +187,9 @@ def test_errors_on_a_gpu():
 
 
 def test_work_on_the_cpu_never_imports_cupy():
-    script = "import sys, torch, redux; (redux.Vi(torch.ones(2, 9)) | redux.Vj(torch.ones(3, 9))).sum(1); print(*sys.modules)"
-    assert (
-        "cupy" not in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    )
+    script = """
+import sys, torch, redux
+(redux.Vi(torch.ones(2, 9)) | redux.Vj(torch.ones(3, 9))).sum(1)
+print("cupy" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -12,7 +13,7 @@ from ..codegen.gpus import Gpu
 
 @cache
 def gpu(device: torch.device) -> Gpu:
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return Gpu(10 * properties.major + properties.minor, properties.shared_memory_per_block_optin)
 
 

@@ -33,10 +33,8 @@ class Options:
 def run(reduction: Reduction, problem: Problem, options: Options) -> State:
     like = problem.tensors[0]
     engine, plan = choose(reduction, like.dtype, like.device, options)
-    is_empty = 0 in (problem.batches, problem.rows, problem.columns) or (
-        reduction.kind == "smallest" and not problem.count
-    )
-    if is_empty or like.is_meta:
+    keeps_nothing = reduction.kind == "smallest" and problem.kept == 0
+    if keeps_nothing or like.is_meta or 0 in (problem.batches, problem.rows, problem.columns):
         return states.initial(reduction, problem)
     with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
         return torch_engine.run(plan, problem) if engine == "torch" else cuda_engines.run(engine, plan, problem)
@@ -50,6 +48,8 @@ def choose(reduction: Reduction, dtype: torch.dtype, device: torch.device, optio
         engine = _automatic(plan, device)
     elif engine == "wmma" and options.is_gradient and not plan.products:
         engine = "direct"  # the gradient of a product may hold none
+    elif engine == "direct" and options.is_gradient:
+        plan = as_written(reduction, plan.precision)  # and a fold's gradient may hold one
     _check(engine, plan, device)
     if engine == "direct" or (engine == "torch" and not _products_pay(plan, engine)):
         plan = as_written(reduction, plan.precision)

@@ -1,16 +1,20 @@
 """Formulas as PyTorch operations, on tensors whose last axis holds the features."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..formulas.graph import Node, walk
+from ..formulas.text import INFIX
 from ..formulas.variables import variables
 
 _SAMPLE = 255  # points that a centre or a balance is estimated from
 
+# Each takes `out`, a tensor or None.
 ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
     "sub": torch.sub,
@@ -22,22 +26,43 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "exp": torch.exp,
     "log": torch.log,
     "sqrt": torch.sqrt,
-    "rsqrt": lambda a: a.rsqrt().masked_fill_(a == 0, 0),
+    "rsqrt": lambda a, out: torch.rsqrt(a, out=out).masked_fill_(a == 0, 0),
     "sin": torch.sin,
     "cos": torch.cos,
     "abs": torch.abs,
     "minimum": torch.minimum,
-    "less": lambda a, b: (a < b).to(a.dtype),
-    "equal": lambda a, b: (a == b).to(a.dtype),
-    "where": lambda test, a, b: torch.where(test != 0, a, b),
+    "less": lambda a, b, out: torch.lt(a, b, out=out).to(a.dtype),
+    "equal": lambda a, b, out: torch.eq(a, b, out=out).to(a.dtype),
+    "where": lambda test, a, b, out: torch.where(test != 0, a, b, out=out),
 }
+_WITH_OUT: dict[str, Callable[..., Tensor]] = {**ELEMENTWISE, "sum": partial(torch.sum, dim=-1, keepdim=True)}
 
 
-def evaluate(roots: tuple[Node, ...], known: Mapping[Node, Tensor], like: Tensor) -> list[Tensor]:
-    """The values of `roots`, from the `known` nodes. Constants take their dtype, device and rank from `like`."""
+class Scratch:
+    """Memory that lasts from tile to tile. On a CPU, faulting in fresh pages takes longer than the arithmetic."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._buffers: dict[Hashable, Tensor] = defaultdict(lambda: like.new_empty(0))
+
+    def __getitem__(self, key: Hashable) -> Tensor:
+        """An empty `out` tensor, over the memory that this key gave before."""
+        return self._buffers[key].resize_(0)
+
+
+def evaluate(
+    roots: tuple[Node, ...], known: Mapping[Node, Tensor], like: Tensor, scratch: Scratch | None = None
+) -> list[Tensor]:
+    """The values of `roots`, from the `known` nodes. Constants take their dtype, device and rank from `like`.
+
+    The results may live in `scratch`, until its next use.
+    """
     values = dict(known)
-    for node, dead in _steps(roots, frozenset(known)):
-        values[node] = _compute(node, [values[arg] for arg in node.args], like)
+    for node, operands, numbers, dead, slot in _steps(roots, frozenset(known)):
+        args = [values[operand] for operand in operands]
+        if node.op in _WITH_OUT:
+            values[node] = _WITH_OUT[node.op](*args, *numbers, out=scratch[slot] if scratch else None)
+        else:
+            values[node] = _compute(node, args, like)
         for arg in dead:
             del values[arg]
     return [values[root] for root in roots]
@@ -49,26 +74,48 @@ def hoist(nodes: tuple[Node, ...], tensors: Sequence[Tensor]) -> dict[Node, Tens
     return dict(zip(nodes, evaluate(nodes, known, tensors[0]), strict=True))
 
 
+class _Step(NamedTuple):
+    node: Node
+    operands: tuple[Node, ...]
+    numbers: tuple[float, ...]  # further arguments of an element-wise function
+    dead: list[Node]  # their memory can go after this step
+    slot: int = 0  # its key in a Scratch
+
+
 @lru_cache(maxsize=4096)
-def _steps(roots: tuple[Node, ...], known: frozenset[Node]) -> list[tuple[Node, list[Node]]]:
-    """Each node to compute, with the nodes whose memory can go after it."""
-    steps: dict[Node, list[Node]] = {node: [] for node in walk(roots, known.__contains__) if node not in known}
-    last_use = {arg: node for node in steps for arg in node.args if arg not in roots}
-    for arg, node in last_use.items():
-        steps[node].append(arg)
-    return list(steps.items())
+def _steps(roots: tuple[Node, ...], known: frozenset[Node]) -> list[_Step]:
+    steps: list[_Step] = []
+    needed = set(roots)
+    for node in reversed(walk(roots, known.__contains__)):
+        if node in needed and node not in known:
+            operands, numbers = node.args, node.data
+            if node.op in INFIX and node.args[1].op == "constant":  # as a Python number, it takes no launch
+                operands, numbers = node.args[:1], node.args[1].data
+            steps.append(_Step(node, operands, numbers, [n for n in dict.fromkeys(operands) if n not in needed]))
+            needed.update(operands)
+    return list(_with_slots(steps[::-1]))
+
+
+def _with_slots(steps: list[_Step]) -> Iterator[_Step]:
+    """A step takes the slot of its size that was freed last: each core then finds its share in its own cache."""
+    viewed = {step.operands[0] for step in steps if step.node.op in ("window", "spread")}
+    slots: dict[Node, int] = {}
+    free: dict[int, list[int]] = defaultdict(list)
+    for step in steps:
+        if step.node.op in _WITH_OUT:
+            slots[step.node] = free[step.node.size].pop() if free[step.node.size] else len(slots)
+        yield step._replace(slot=slots.get(step.node, 0))
+        for node in step.dead:
+            if node in slots and node not in viewed:
+                free[node.size].append(slots[node])
 
 
 def _compute(node: Node, args: list[Tensor], like: Tensor) -> Tensor:
-    if node.op in ELEMENTWISE:
-        return ELEMENTWISE[node.op](*args, *node.data)
     match node.op, args:
         case "constant", []:
             return like.new_full((1,) * like.dim(), node.data[0])
         case "positions", []:
             return torch.arange(node.size, dtype=like.dtype, device=like.device).view(*(1,) * (like.dim() - 1), -1)
-        case "sum", [a]:
-            return a.sum(-1, keepdim=True)
         case "min" | "max", [a]:
             return (torch.amin if node.op == "min" else torch.amax)(a, -1, keepdim=True)
         case "argmin" | "argmax", [a]:
@@ -82,7 +129,7 @@ def _compute(node: Node, args: list[Tensor], like: Tensor) -> Tensor:
             repeats = node.size // (stride * a.shape[-1])
             return a[..., None, :, None].expand(*a.shape[:-1], repeats, -1, stride).flatten(-3)
         case "collect", [a]:
-            return a.unflatten(-1, (-1, node.size, node.data[0])).sum((-3, -1))
+            return torch.unflatten(a, -1, (-1, node.size, node.data[0])).sum((-3, -1))
         case "median", [a]:
             ordered = _sample(a).nan_to_num(0, 0, 0).sort(1).values
             return ordered.narrow(1, ordered.shape[1] // 2, 1)

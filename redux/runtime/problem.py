@@ -17,4 +17,4 @@ class Problem(NamedTuple):
     batches: int
     rows: int
     columns: int
-    count: int = 0  # how many smallest values a row keeps
+    kept: int = 0  # how many smallest values a row keeps

@@ -20,7 +20,7 @@ def initial(reduction: Reduction, problem: Problem) -> State:
     """The state of no columns at all."""
     like, shape = problem.tensors[0], (problem.batches, problem.rows, reduction.width)
     if reduction.kind == "smallest":
-        values = like.new_full((*shape, problem.count), torch.nan)
+        values = like.new_full((*shape, problem.kept), torch.nan)
         return values, torch.full_like(values, -1, dtype=torch.int64)
     if reduction.kind == "exp_sum":
         return like.new_zeros(shape), like.new_full((*shape[:2], reduction.value.size), torch.finfo(like.dtype).min)

@@ -9,13 +9,15 @@ from torch import Tensor
 from ..formulas.graph import COLUMN, ROW, Node
 from ..formulas.plan import Plan, hoisted, per_pair, product_value
 from ..formulas.separation import Product
-from .evaluate import evaluate, hoist
+from .evaluate import Scratch, evaluate, hoist
 from .problem import Problem
 
 # Pairs in a tile of scalars. On a CPU it stays in the second-level cache; elsewhere it must outlast a launch.
-_CPU_PAIRS, _DEVICE_PAIRS = 2**18, 2**24
+_CPU_PAIRS, _DEVICE_PAIRS = 2**19, 2**24
 _TILE_COLUMNS = 1024
-_NARROW = 4  # up to this many features, a tile is stored feature by feature, so that operations run along columns
+_NARROW = (
+    4  # up to this many features, a tile's columns are stored feature by feature, so that operations run along columns
+)
 
 Pairs = tuple[Tensor, ...]  # the batches, rows and columns of some pairs of a tile
 
@@ -38,8 +40,8 @@ class Tiling:
         self.like = problem.tensors[0].new_empty(0, 0, 0, 0)
         self.budget = _CPU_PAIRS if self.like.is_cpu else _DEVICE_PAIRS
         limits = [limit for product in plan.products for limit in (product.row_limit, product.column_limit)]
-        self.exact_inputs = hoisted(plan.reduction.terms)
-        self.inputs = hoist(tuple({*self.exact_inputs, *hoisted(plan.estimates), *limits}), problem.tensors)
+        self.inputs = hoist(hoisted((*plan.reduction.terms, *plan.estimates, *limits)), problem.tensors)
+        self.scratch, self.exact_scratch = Scratch(self.like), Scratch(self.like)
         self.operands = [_operands(product, plan, problem) for product in plan.products]
 
         pairs = max(self.budget // max(_widest(plan.estimates) // _NARROW, 1), 1)
@@ -70,13 +72,18 @@ class Tile:
         self.tiling, self.plan, self.first_column = tiling, tiling.plan, columns.start
         self.shape = (*block.shape, columns.stop - columns.start)
         self.inputs = {n: value[:, :, columns] if n.axes == COLUMN else value for n, value in block.inputs.items()}
-        self.products = [matmul(left, right[:, columns].mT) for left, right in block.operands]
+        self.products = [
+            matmul(left, right[:, columns].mT, tiling.scratch["product", index])
+            for index, (left, right) in enumerate(block.operands)
+        ]
 
     def estimates(self) -> list[Tensor]:
         """The plan's value and weight, each broadcastable to (batches, rows, columns, features)."""
-        known = {node: _by_feature(self.inputs[node]) for node in hoisted(self.plan.estimates)}
+        known = {
+            n: _by_feature(self.inputs[n]) if n.axes == COLUMN else self.inputs[n] for n in hoisted(self.plan.estimates)
+        }
         known.update((product_value(index), value[..., None]) for index, value in enumerate(self.products))
-        return evaluate(self.plan.estimates, known, self.tiling.like)
+        return evaluate(self.plan.estimates, known, self.tiling.like, self.tiling.scratch)
 
     def doubtful(self) -> Pairs | None:
         """The pairs where some product is not trusted."""
@@ -97,27 +104,32 @@ class Tile:
             rows = suspects.unbind(1)
             suspect, column = (~(value[rows] > limit[rows])).nonzero().unbind(1)
             return torch.cat([suspects[suspect], column[:, None]], 1)
-        margin = torch.addcmul(value.abs(), limit, self.inputs[product.column_limit][..., 0], value=-1)
+        margin = torch.abs(value, out=self.tiling.scratch["margin"])
+        margin.addcmul_(limit, self.inputs[product.column_limit][..., 0], value=-1)
         if margin.min() > 0:
             return None
         return (~(margin > 0) & (value != 0) if product.trusts_zero else ~(margin > 0)).nonzero()
 
-    def exact(self, terms: tuple[Node, ...], pairs: Pairs) -> list[Tensor]:
-        """Terms as the user wrote them, at some pairs: (pairs, features) each."""
-        like, pieces = self.tiling.like.flatten(1), []
-        step = max(self.tiling.budget // _widest(terms), 1)
-        for batch, row, column in zip(*(index.split(step) for index in pairs), strict=True):
-            known = {n: _at(self.inputs[n], batch, row if n.axes == ROW else column) for n in hoisted(terms)}
-            pieces.append([value.expand(len(row), -1) for value in evaluate(terms, known, like)])
-        return [torch.cat(piece) for piece in zip(*pieces, strict=True)]
+    def exact(self, term: Node, pairs: Pairs) -> Tensor:
+        """A term as the user wrote it, at some pairs: (pairs, features)."""
+        like, scratch = self.tiling.like.flatten(1), self.tiling.exact_scratch
+        result, step = like.new_empty(len(pairs[0]), term.size), max(self.tiling.budget // _widest((term,)), 1)
+        for part, batch, row, column in zip(*(tensor.split(step) for tensor in (result, *pairs)), strict=True):
+            known = {
+                n: _at(self.inputs[n], batch, row if n.axes == ROW else column, scratch[n]) for n in hoisted((term,))
+            }
+            part.copy_(evaluate((term,), known, like, scratch)[0])
+        return result
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """a @ b with all its digits, also in a program that lets PyTorch's float32 products drop some."""
     backend = torch.backends.cuda if a.is_cuda else torch.backends.mkldnn
     if backend.matmul.fp32_precision in ("tf32", "bf16"):
         return (a.double() @ b.double()).to(a.dtype)
-    return a @ b
+    if a.shape[:-2] == b.shape[:-2] == (1,):  # the batched routine is several times slower for a thin b
+        return torch.mm(a[0], b[0], out=out)[None]
+    return torch.matmul(a, b, out=out)
 
 
 def _operands(product: Product, plan: Plan, problem: Problem) -> tuple[Tensor, Tensor]:
@@ -158,9 +170,9 @@ def _by_feature(value: Tensor) -> Tensor:
     return value.movedim(-1, 0).contiguous().movedim(0, -1) if 1 < value.shape[-1] <= _NARROW else value
 
 
-def _at(value: Tensor, batch: Tensor, point: Tensor) -> Tensor:
+def _at(value: Tensor, batch: Tensor, point: Tensor, out: Tensor) -> Tensor:
     """From a tile's input (batches, rows, columns, features), the features at the given batches and points."""
     value = value.flatten(1, 2)
     if value.shape[1] == 1:
         return value[0] if len(value) == 1 else value[batch, 0]
-    return value[0].index_select(0, point) if len(value) == 1 else value[batch, point]
+    return torch.index_select(value[0], 0, point, out=out) if len(value) == 1 else value[batch, point]

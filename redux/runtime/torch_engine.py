@@ -8,6 +8,7 @@ from torch import Tensor
 from ..formulas.plan import Plan
 from ..formulas.reductions import Reduction
 from . import states
+from .evaluate import Scratch
 from .problem import Problem
 from .states import State
 from .tiles import Tile, Tiling, matmul
@@ -22,13 +23,14 @@ def run(plan: Plan, problem: Problem) -> State:
     for block in tiling.blocks():
         targets = tuple(tensor[block.batches, block.rows] for tensor in result)
         tiles = tiling.tiles(block)
-        found = _smallest(tiles, targets) if plan.reduction.kind == "smallest" else _total(plan.reduction, tiles)
+        is_sum = plan.reduction.kind != "smallest"
+        found = _total(plan.reduction, tiles, tiling.scratch) if is_sum else _smallest(tiles, targets)
         for target, tensor in zip(targets, found, strict=True):
             target.copy_(tensor)
     return result
 
 
-def _total(reduction: Reduction, tiles: Iterator[Tile]) -> State:
+def _total(reduction: Reduction, tiles: Iterator[Tile], scratch: Scratch) -> State:
     def merged(parts: list[State]) -> State:
         return states.merge(reduction, tuple(torch.stack(tensors) for tensors in zip(*parts, strict=True)))
 
@@ -39,11 +41,12 @@ def _total(reduction: Reduction, tiles: Iterator[Tile]) -> State:
         value, weight = _repaired_terms(tile)
         value = value.expand(*tile.shape, -1)
         if reduction.kind == "sum":
-            parts.append((_contract(value, weight),))
+            parts.append((_contract(value, weight, scratch),))
         else:
             largest = torch.finfo(value.dtype).max
             shift = value.amax(2).nan_to_num(0, largest, -largest)
-            parts.append((_contract((value - shift[:, :, None]).exp_(), weight), shift))
+            exponentials = torch.sub(value, shift[:, :, None], out=scratch["exponentials"]).exp_()
+            parts.append((_contract(exponentials, weight, scratch), shift))
     return merged(parts)
 
 
@@ -53,16 +56,16 @@ def _repaired_terms(tile: Tile) -> list[Tensor]:
     if pairs is not None:
         for n, (estimate, exact) in enumerate(zip(tile.plan.estimates, tile.plan.reduction.terms, strict=True)):
             if estimate is not exact:
-                terms[n] = terms[n].contiguous().index_put_(pairs, tile.exact((exact,), pairs)[0])
+                terms[n] = terms[n].contiguous().index_put_(pairs, tile.exact(exact, pairs))
     return terms
 
 
-def _contract(value: Tensor, weight: Tensor) -> Tensor:
-    """Σ_j value · weight, as a matrix product where the value is a scalar."""
-    if weight.numel() == 1:
+def _contract(value: Tensor, weight: Tensor, scratch: Scratch) -> Tensor:
+    """Σ_j value · weight. A scalar times a vector is a matrix product."""
+    if weight.shape[2] == 1:
         return value.sum(2) * weight[:, :, 0]
-    if value.shape[-1] > 1 or weight.shape[2] != value.shape[2]:
-        return (value * weight).sum(2)
+    if value.shape[-1] == weight.shape[-1] or weight.shape[-1] == 1:
+        return torch.mul(value, weight, out=scratch["weighted"]).sum(2)
     if weight.shape[1] == 1:
         return matmul(value[..., 0], weight[:, 0])
     return matmul(value.mT, weight)[:, :, 0]
@@ -89,7 +92,7 @@ def _exact_values(tile: Tile, lower: Tensor, place: tuple[Tensor, ...]) -> Tenso
     if not tile.plan.products:
         return lower[place]
     batch, row, feature, column = place
-    return tile.exact((tile.plan.reduction.value,), (batch, row, column))[0].gather(1, feature[:, None])[:, 0]
+    return tile.exact(tile.plan.reduction.value, (batch, row, column)).gather(1, feature[:, None])[:, 0]
 
 
 def _reached(tile: Tile, lower: Tensor, count: int) -> Tensor:
