@@ -49,6 +49,11 @@ class Geometry:
     def block_rows(self) -> int:
         return self.threads * self.rows
 
+    @property
+    def tables(self) -> tuple[Tables, ...]:
+        """In the order of the kernel's arguments."""
+        return (self.exact,)
+
 
 @dataclass(frozen=True)
 class WmmaGeometry(Geometry):
@@ -60,15 +65,19 @@ class WmmaGeometry(Geometry):
     padding: int
     line_bytes: int
 
+    @property
+    def tables(self) -> tuple[Tables, ...]:
+        return self.exact, self.estimate
+
 
 def direct(plan: Plan, real_bytes: int) -> Geometry:
-    terms, (chunk, chunks, state) = plan.reduction.terms, _chunks(plan.reduction, real_bytes)
+    terms = plan.reduction.terms
+    line, staged = _column_line(terms, real_bytes)
+    chunk, chunks, state = _chunks(plan.reduction, real_bytes, staged)
     tables = arrange(terms, real_bytes, _REGISTERS - state, chunks > 1)
     # A thread's rows share each load of a column.
     per_row = state + tables.rows.width * real_bytes // 4
     rows = _power_of_two(min(64 // per_row, _UNROLLED_OPERATIONS // _operations(terms, chunk)), 4)
-    line = tables.columns.width * real_bytes
-    staged = line <= _STAGED_LINE_BYTES
     columns = _power_of_two(_DIRECT_STAGE_BYTES // max(line, 1), 256) if staged else 256
     unroll = _power_of_two(_UNROLLED_OPERATIONS // (rows * _operations(terms, chunk)), 4)
     return Geometry(128, rows, columns, unroll, chunk, chunks, staged, staged * columns * line, tables)
@@ -88,12 +97,11 @@ def wmma(plan: Plan, real_bytes: int, gpu: Gpu) -> WmmaGeometry:
 def wmma_candidates(plan: Plan, real_bytes: int) -> list[WmmaGeometry]:
     """Every shape that fits in the registers, best first."""
     instruction, planes, roots = INSTRUCTIONS[plan.precision.format], plan.precision.planes, from_packed(plan)
-    chunk, chunks, state = _chunks(plan.reduction, real_bytes)
+    table_line, staged = _column_line(roots, real_bytes)
+    chunk, chunks, state = _chunks(plan.reduction, real_bytes, staged)
     estimate = arrange(roots, real_bytes, _WMMA_ROW_REGISTERS, chunks > 1)
     exact = in_place(plan.reduction.terms, real_bytes)
     per_row = state + (estimate.rows.width * real_bytes // 4 if estimate.rows.access == "Held" else _LOADS_IN_FLIGHT)
-    table_line = estimate.columns.width * real_bytes
-    staged = table_line <= _STAGED_LINE_BYTES
     step_bytes, padding = planes * STEP_BYTES, max(16, 4 * instruction.element_bytes)
     steps = [-(-p.left.size // instruction.depth) for p in plan.products]
     sums = len(steps) * instruction.accumulator_bytes  # bytes per pair
@@ -126,18 +134,25 @@ def wmma_candidates(plan: Plan, real_bytes: int) -> list[WmmaGeometry]:
     return candidates
 
 
-def _chunks(reduction: Reduction, real_bytes: int) -> tuple[int, int, int]:
+def _column_line(roots: tuple[Node, ...], real_bytes: int) -> tuple[int, bool]:
+    """The bytes that the formula reads of a column, and whether they are staged in shared memory."""
+    line = in_place(roots, real_bytes).columns.width * real_bytes
+    return line, line <= _STAGED_LINE_BYTES
+
+
+def _chunks(reduction: Reduction, real_bytes: int, staged: bool) -> tuple[int, int, int]:
     """The features in a chunk of the result, the number of chunks, and the registers of one row's state."""
     has_own_shifts = reduction.kind == "exp_sum" and reduction.value.size > 1
     registers = real_bytes // 4 * (4 if has_own_shifts or reduction.kind == "smallest" else 1)
-    chunks = -(-reduction.width * registers // _CHUNK_REGISTERS)
+    # Loads from global memory stay in flight for longer, and take as many registers again.
+    chunks = -(-reduction.width * registers * (1 if staged else 2) // _CHUNK_REGISTERS)
     chunk = reduction.width if chunks == 1 else -(-reduction.width // (4 * chunks)) * 4  # keeps the loads aligned
     return chunk, -(-reduction.width // chunk), chunk * registers + 4
 
 
 def _operations(roots: tuple[Node, ...], chunk: int) -> int:
     """Roughly, the instructions that one pair takes."""
-    return chunk + sum(node.size for node in per_pair(roots))
+    return 2 * chunk + sum(node.size for node in per_pair(roots))
 
 
 def _power_of_two(most: int, limit: int) -> int:

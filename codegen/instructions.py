@@ -64,7 +64,6 @@ def wrapper(instruction: Instruction) -> str:
     sums, results = _operands(f"+{accumulator_class}", "d", m), _operands(accumulator_class, "d", m)
     rows, columns = _operands(operand_class, "a", n), _operands(operand_class, "b", n)
     return f"""struct Mma {{
-  using Format = {form};
   using Accumulator = {accumulator};
   static constexpr int SIDE = {side};
   struct A {{ {operand} r[{n}]; }};

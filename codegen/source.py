@@ -4,13 +4,16 @@ import textwrap
 from functools import cache
 from importlib.resources import files
 
+from ..formulas.graph import Node
 from ..formulas.plan import Plan
 from ..formulas.text import describe
 from .estimates import from_packed
 from .geometry import Geometry, WmmaGeometry
 from .instructions import INSTRUCTIONS, wrapper
-from .printer import formula_struct
+from .printer import Body
+from .tables import Tables
 
+REALS = {4: "float", 8: "double"}
 _STATES = {"sum": "Sum", "exp_sum": "ExpSum", "smallest": "Smallest"}
 
 
@@ -21,13 +24,13 @@ def headers() -> dict[str, str]:
 
 
 def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
-    """Defines the kernel `reduce`, and for the wmma engine also `pack`."""
+    """Defines the kernel `reduce`."""
     reduction, is_wmma = plan.reduction, isinstance(geometry, WmmaGeometry)
     title = f"{reduction.kind} over j of {describe(reduction.value)}, with weight {describe(reduction.weight)}"
     comment = textwrap.fill(title, 120, initial_indent="// ", subsequent_indent="// ")
-    real, header = "double" if real_bytes == 8 else "float", "wmma" if is_wmma else "direct"
+    real, header = REALS[real_bytes], "wmma" if is_wmma else "direct"
     values, weights = (1 if term.size == 1 else geometry.chunk for term in reduction.terms)
-    exact = formula_struct("ExactFormula", reduction.terms, geometry.exact, geometry.chunk)
+    exact = _formula("ExactFormula", reduction.terms, geometry.exact, geometry.chunk)
     state = _STATES[reduction.kind]
     constants = _constants(
         THREADS=geometry.threads,
@@ -67,7 +70,7 @@ _DIRECT = """extern "C" __global__ __launch_bounds__(Config::THREADS) void reduc
 
 def _wmma(plan: Plan, geometry: WmmaGeometry) -> str:
     instruction = wrapper(INSTRUCTIONS[plan.precision.format])
-    estimate = formula_struct("EstimateFormula", from_packed(plan), geometry.estimate, geometry.chunk)
+    estimate = _formula("EstimateFormula", from_packed(plan), geometry.estimate, geometry.chunk)
     products = "ResidentProducts" if geometry.is_resident else "StreamedProducts"
     *starts, steps = geometry.first_steps
     first_step = "".join(f"product == {index} ? {start} : " for index, start in enumerate(starts)) + "STEPS"
@@ -93,11 +96,45 @@ struct WmmaConfig : Config {{
   static INLINE constexpr int first_step(int product) {{ return {first_step}; }}
 }};
 
-extern "C" __global__ void pack(const PackArguments arguments) {{ pack_points<WmmaConfig>(arguments); }}
-
 extern "C" __global__ __launch_bounds__(Config::THREADS, 1) void reduce(const WmmaArguments arguments) {{
   WmmaBlock<WmmaConfig>(arguments).reduce();
 }}"""
+
+
+def _formula(name: str, roots: tuple[Node, ...], tables: Tables, chunk: int) -> str:
+    """`roots` are the value, the weight, and any tests that make the function return false if one is 0."""
+    rows, columns, parameters = tables
+    places = rows.places("row") | columns.places("column") | parameters.places("parameter")
+    body = Body(places, depth=2, unrolls_fully=tables.holds_vectors)
+    body.compute_scalars(roots)
+    value, weight, *tests = roots
+    _assign(body, "out.values", value, chunk)
+    _assign(body, "out.weights", weight, chunk)
+    result = " & ".join(f"({body.value(test, '0')} != 0)" for test in tests) or "true"
+    return f"""struct {name} {{
+  using Row = {rows.access}<{rows.width}>;
+  using Parameters = {parameters.access}<{parameters.width}>;
+  static constexpr int COLUMN_WIDTH = {columns.width};
+
+  template <class Column>
+  static INLINE bool evaluate(const Row& row, const Column& column, const Parameters& parameter, const real* dot,
+                              int first, PairTerms& out) {{
+{body}
+    return {result};
+  }}
+}};"""
+
+
+def _assign(body: Body, array: str, term: Node, chunk: int) -> None:
+    """A scalar, or the chunk of a vector that starts at feature `first`."""
+    if term.size == 1:
+        body.emit(f"{array}[0] = {body.value(term, '0')};")
+        return
+    with body.loop(chunk, unrolled=True) as c:
+        feature = c if chunk == term.size else f"(first + {c})"
+        if term.size % chunk:  # the last chunk repeats the last feature, into the output's padding
+            feature = f"min({feature}, {term.size - 1})"
+        body.emit(f"{array}[{c}] = {body.value(term, feature)};")
 
 
 def _constants(**values: int) -> str:

@@ -1,6 +1,7 @@
 """Where a kernel finds the hoisted inputs of a formula: side by side, in one table for each of i, j and neither."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
@@ -20,6 +21,14 @@ class Table:
     width: int  # of a line, with its padding
     access: Access
 
+    def places(self, array: str) -> dict[Node, tuple[str, int]]:
+        return {node: (array, offset) for node, offset in zip(self.inputs, self.offsets, strict=True)}
+
+    @property
+    def is_one_input(self) -> bool:
+        """Whether its only input, as it stands, is the table."""
+        return bool(self.inputs) and self.inputs[0].size == self.width and self.access != "Transposed"
+
 
 class Tables(NamedTuple):
     rows: Table
@@ -38,23 +47,22 @@ def arrange(roots: tuple[Node, ...], real_bytes: int, row_registers: int, is_chu
     A result cut into chunks reads its vectors at an offset known only at run time, which rules registers out.
     """
 
-    def table(axes: int, registers: int, otherwise: Access) -> Table:
-        inputs, offsets, width = _line(roots, axes, real_bytes)
-        fits = width * real_bytes <= 4 * registers and not (is_chunked and any(n.size > 1 for n in inputs))
-        return Table(inputs, offsets, width, "Held" if fits else otherwise)
+    def held(table: Table, registers: int, otherwise: Access) -> Table:
+        fits = table.width * real_bytes <= 4 * registers and not (is_chunked and any(n.size > 1 for n in table.inputs))
+        return replace(table, access="Held" if fits else otherwise)
 
-    columns = Table(*_line(roots, COLUMN, real_bytes), "InPlace")
-    return Tables(table(ROW, row_registers, "Transposed"), columns, table(PARAMETER, _HELD_PARAMETERS, "InPlace"))
+    rows, columns, parameters = in_place(roots, real_bytes)
+    return Tables(held(rows, row_registers, "Transposed"), columns, held(parameters, _HELD_PARAMETERS, "InPlace"))
 
 
 def in_place(roots: tuple[Node, ...], real_bytes: int) -> Tables:
     """Tables for scattered pairs, which take no registers."""
-    return Tables(*(Table(*_line(roots, axes, real_bytes), "InPlace") for axes in (ROW, COLUMN, PARAMETER)))
+    return Tables(*(table_of(hoisted(roots), axes, real_bytes) for axes in (ROW, COLUMN, PARAMETER)))
 
 
-def _line(roots: tuple[Node, ...], axes: int, real_bytes: int) -> tuple[tuple[Node, ...], tuple[int, ...], int]:
-    """Vectors that keep the alignment come first, then the longest."""
+def table_of(nodes: Iterable[Node], axes: int, real_bytes: int) -> Table:
+    """Those of the nodes that have these axes. Vectors that keep the alignment come first, then the longest."""
     unit = _LINE_ALIGNMENT // real_bytes
-    inputs = sorted((n for n in hoisted(roots) if n.axes == axes), key=lambda n: (n.size % unit > 0, -n.size))
+    inputs = sorted((n for n in nodes if n.axes == axes), key=lambda n: (n.size % unit > 0, -n.size))
     *offsets, width = accumulate((node.size for node in inputs), initial=0)
-    return tuple(inputs), tuple(offsets), -(-width // unit) * unit
+    return Table(tuple(inputs), tuple(offsets), -(-width // unit) * unit, "InPlace")

@@ -46,7 +46,7 @@ class Bound(NamedTuple):
         """As PyTorch promotes: a tensor with no axes counts only if no other holds floats."""
         tensors = [b.data for b in self.bindings if isinstance(b.data, Tensor)]
         floats = [tensor for tensor in tensors if tensor.is_floating_point()]
-        dtypes = [tensor.dtype for tensor in floats if tensor.dim()] or [tensor.dtype for tensor in floats]
+        dtypes = {tensor.dtype for tensor in floats if tensor.dim()} or {tensor.dtype for tensor in floats}
         if dtypes:
             return reduce(torch.promote_types, dtypes)
         return torch.get_default_dtype() if tensors else None

@@ -35,6 +35,11 @@ def elementwise(x, y, s):
     )
 
 
+def hoisted_folds(x, y, matrix):
+    rows = x.max(-1) + x.argmin(-1) / 64 + x[:3].weightedsqnorm(matrix) + x.step().argmax(-1) / 64
+    return (x[1:].concat(x[0]) | y.sin()) + rows * (y.min(-1) + y.argmax(-1) / 64)
+
+
 FORMULAS = {
     "gauss": Formula(lambda x, y, s, b: (-((x - y) ** 2).sum(-1) / (2 * s**2)).exp() * b, 1),
     "sqdist": Formula(lambda x, y: x.sqdist(y), 1),
@@ -70,6 +75,7 @@ FORMULAS = {
     "chebyshev": Formula(lambda x, y: (x - y).abs().max(-1), 0, 1),
     "min-plus": Formula(lambda x, y: (x + y).min(-1) + (x + y).argmin(-1) / 64 + (x - y).argmax(-1) / 32, 0, 3),
     "periodic": Formula(lambda x, y: (-((x - y).sin() ** 2).sum(-1)).exp(), 0, 1),
+    "hoisted-folds": Formula(hoisted_folds, 1),
     "rows-only": Formula(lambda x, y: x.sqnorm2() + y[0], 0),
 }
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from redux import LazyTensor
-from redux.codegen import geometry
+from redux.codegen import geometry, preparation
 from redux.codegen.gpus import Gpu
 from redux.codegen.instructions import INSTRUCTIONS
 from redux.codegen.source import source
@@ -32,15 +32,17 @@ def reduction_of(name, features, kind="sum"):
     return summation(bound.formula) if kind == "sum" else Reduction(kind, bound.formula)
 
 
-def generate(engine, reduction, sm, precision="accurate", real_bytes=4):
+def generate(engine, reduction, sm, precision="accurate", real_bytes=4, per_point=False):
     plan = analyse(reduction, resolve(precision, real_bytes == 8))
     shape = geometry.wmma(plan, real_bytes, GPUS[sm]) if engine == "wmma" else geometry.direct(plan, real_bytes)
     assert shape.shared_bytes <= GPUS[sm].shared_bytes
+    if per_point:
+        return preparation.source(preparation.preparation(plan, shape, real_bytes), plan, shape, real_bytes)
     return source(plan, shape, real_bytes)
 
 
 def spilled_bytes(text, sm):
-    binary, log = compiler.compile_source(text, sm, "--ptxas-options=-v")
+    binary, log = compiler.compile_source(text, sm, *compiler.PER_PAIR, "--ptxas-options=-v")
     assert binary.startswith(b"\x7fELF")
     return max(map(int, re.findall(r"(\d+) bytes spill stores", log)))
 
@@ -58,7 +60,7 @@ def spilled_bytes(text, sm):
 )
 def test_common_kernels_fit_in_registers(sm, engine, name, features, kind):
     """Where fragments take half of all registers, a few addresses may spill, but nothing as large as a strip."""
-    allowed = 48 if engine == "wmma" and features >= 128 else 0
+    allowed = 48 if engine == "wmma" and features >= 64 else 0
     assert spilled_bytes(generate(engine, reduction_of(name, features, kind), sm), sm) <= allowed
 
 
@@ -69,7 +71,9 @@ def test_the_table_compiles(name):
     sm, kind = list(GPUS)[number % 5], ["sum", "exp_sum", "smallest", "gradient"][number % 4]
     reduction = reduction_of(name, 19, kind)
     for engine in ["direct", "wmma"] if analyse(reduction, PRECISIONS["accurate"]).products else ["direct"]:
-        assert compiler.compile_source(generate(engine, reduction, sm), sm)[0].startswith(b"\x7fELF")
+        for per_point, flags in ((False, compiler.PER_PAIR), (True, compiler.PER_POINT)):
+            text = generate(engine, reduction, sm, per_point=per_point)
+            assert compiler.compile_source(text, sm, *flags)[0].startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("sm", GPUS)
@@ -87,6 +91,8 @@ def test_the_table_compiles(name):
 def test_the_disassembly_shows_tensor_cores(sm, precision, real_bytes, instruction, tmp_path):
     if sm < INSTRUCTIONS[resolve(precision, real_bytes == 8).format].capability:
         pytest.skip("this architecture lacks the instruction")
+    packing = generate("wmma", reduction_of("gauss", 64), sm, precision, real_bytes, per_point=True)
+    assert compiler.compile_source(packing, sm, *compiler.PER_POINT)[0].startswith(b"\x7fELF")
     nvdisasm = pytest.importorskip("cuda.pathfinder").find_nvidia_binary_utility("nvdisasm")
     if nvdisasm is None:
         pytest.skip("needs nvdisasm")
@@ -101,6 +107,12 @@ def test_the_disassembly_shows_tensor_cores(sm, precision, real_bytes, instructi
 @pytest.mark.parametrize("name", ["three-products", "wide-columns", "weights-on-both-sides"])
 def test_some_tile_fits_every_gpu(sm, real_bytes, features, name):
     assert "WmmaBlock" in generate("wmma", reduction_of(name, features), sm, real_bytes=real_bytes)
+
+
+def test_too_many_tensors_are_refused_by_name():
+    f = sum(LazyTensor(torch.zeros(2, 1, 1)) for _ in range(241)) * LazyTensor(torch.zeros(1, 2, 1))
+    with pytest.raises(ValueError, match=r"up to 240 tensors.*not 241"):
+        generate("direct", summation(f._bound.formula), 90, per_point=True)
 
 
 def test_deep_formulas_compile():

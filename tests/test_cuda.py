@@ -67,7 +67,7 @@ def test_intervals_of_columns_are_data(name, features):
 def test_the_tiles_of_smaller_gpus(monkeypatch, shared_kib, formula, features):
     capability = driver.gpu(torch.device("cuda", 0)).capability
     monkeypatch.setattr(driver, "gpu", lambda device: Gpu(capability, shared_kib * 1024))
-    monkeypatch.setattr(cuda_engines, "_kernel", cuda_engines._kernel.__wrapped__)
+    monkeypatch.setattr(cuda_engines, "kernels", cuda_engines.kernels.__wrapped__)
     check(Engine("wmma", "cuda"), formula, "sum", data(300, 270, features), axis=1)
 
 

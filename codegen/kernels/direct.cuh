@@ -34,7 +34,7 @@ INLINE void reduce_directly(const DirectArguments& arguments) {
         share.states[r].update(terms, tile.first + q);
       }
     }
-    share.end_tile();
+    share.end_tile(tile);
   }
   share.finish();
 }

@@ -64,6 +64,7 @@ namespace fold {
 struct sum {
   real total = 0;
   INLINE void add(real value, int) { total += value; }
+  INLINE void merge_lane(int distance) { total += __shfl_xor_sync(~0u, total, distance); }
   INLINE real result() const { return total; }
 };
 
@@ -76,6 +77,14 @@ struct Extreme {
     const bool wins = !(SIGN * value >= best) & (best == best);
     best = wins ? SIGN * value : best;
     position = wins ? k : position;
+  }
+  INLINE void merge_lane(int distance) {
+    const real other = __shfl_xor_sync(~0u, best, distance);
+    const int k = __shfl_xor_sync(~0u, position, distance);
+    if (other == best || (other != other && best != best))
+      position = ::min(position, k);
+    else
+      add(SIGN * other, k);
   }
   INLINE real result() const { return POSITION ? real(position) : SIGN * best; }
 };

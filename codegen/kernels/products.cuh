@@ -3,8 +3,8 @@
 // Both classes below take a tile through `clear` and one `absorb` for each stage of features, and then `store`
 // its strips to shared memory, in order. Nothing here depends on which thread holds which element of a fragment.
 #pragma once
+#include "formats.cuh"
 #include "memory.cuh"
-#include "pack.cuh"
 
 constexpr int STRIP = 16;
 
@@ -58,7 +58,6 @@ struct Strip {
   // first, and a long product is cut into groups of steps, which `add` joins with rounding.
   template <int STEPS, int OFFSET>
   INLINE void multiply(const RowStep<C>* rows, u32 columns) {
-    __syncwarp();  // keeps the assembler from loading all groups at once, which spills
     repeat<ACROSS>([&](auto n) {
       constexpr int FIRST = OFFSET + n.value * Mma::SIDE * L::PITCH;
       typename Mma::B high[STEPS], low;

@@ -3,7 +3,7 @@
 //   open     starts with no columns. A row that is not live writes nothing.
 //   update   takes a pair's exact terms.
 //   offer    takes a pair's estimate, and says whether that has dealt with the pair.
-//   settle   is called every SETTLE_COLUMNS columns or sooner.
+//   settle   is called every SETTLE_COLUMNS columns or sooner, and after the last.
 //   finish   leaves the state in the output, where redux/runtime/states.py merges the parts.
 #pragma once
 #include "operations.cuh"
@@ -32,10 +32,9 @@ struct Sum {
   INLINE void open(const Output& output, i64 slot, bool is_live) {
     totals = is_live ? (double*)output.first + slot * C::CHUNK : nullptr;
 #pragma unroll
-    for (int c = 0; c < C::CHUNK; c++) {
-      recent[c] = 0;
-      if (totals) totals[c] = 0;
-    }
+    for (int c = 0; c < C::CHUNK; c++) recent[c] = 0;
+#pragma unroll 1
+    for (int c = 0; totals && c < C::CHUNK; c++) totals[c] = 0;
   }
   INLINE void update(const typename C::Terms& terms, int) { offer(terms, true); }
   INLINE bool offer(const typename C::Terms& terms, bool is_trusted) {
@@ -47,13 +46,11 @@ struct Sum {
     return is_trusted;
   }
   INLINE void settle() {
+    if (!totals) return;
 #pragma unroll
-    for (int c = 0; c < C::CHUNK; c++) {
-      if (totals) totals[c] += recent[c];
-      recent[c] = 0;
-    }
+    for (int c = 0; c < C::CHUNK; c++) totals[c] += recent[c], recent[c] = 0;
   }
-  INLINE void finish() { settle(); }
+  INLINE void finish() {}
 };
 
 // The shift stays finite, so scores of -inf and inf need no case of their own: they add 0 and inf.
@@ -101,7 +98,7 @@ struct ExpSum {
     }
     sum.settle();
   }
-  INLINE void finish() { settle(); }
+  INLINE void finish() {}
 };
 
 // The entries that one feature of one row keeps, in the output: a heap with the worst on top.

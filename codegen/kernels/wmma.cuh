@@ -92,7 +92,7 @@ struct WmmaBlock {
       for (int r = 0; r < C::ROWS; r++)
         if (open[r] && share.is_live(r)) evaluate_exactly(r, tile.first + first, open[r] & ((1u << count) - 1));
     }
-    share.end_tile();
+    share.end_tile(tile);
   }
 
   // Sets a bit of open[r] for each column of the strip that row r's estimate does not deal with. It has no branch.

@@ -69,8 +69,9 @@ struct Share {
     return Tile<C::COLUMNS>::of_interval(job, task, task.first_interval);
   }
 
-  INLINE void end_tile() {
-    if (++unsettled < SETTLE_TILES) return;
+  INLINE void end_tile(const Tile<C::COLUMNS>& tile) {
+    const bool is_last = tile.left == tile.count && tile.interval + 1 == task.end_interval;
+    if (++unsettled < SETTLE_TILES && !is_last) return;
     unsettled = 0;
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) states[r].settle();

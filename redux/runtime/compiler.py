@@ -8,22 +8,25 @@ from pathlib import Path
 
 from ..codegen.source import headers
 
-# float32 division and square root are then within 2 ulp, and have no slow path. Subnormal numbers are kept.
-_FLAGS = ("--std=c++17", "-default-device", "--prec-div=false", "--prec-sqrt=false")
+# Per pair, float32 division and square root are within 2 ulp, and have no slow path. Subnormal numbers are kept.
+PER_PAIR = ("--prec-div=false", "--prec-sqrt=false")
+# Per point, each operation is rounded by itself: a value that is both tabulated and centred is then one number.
+PER_POINT = ("--fmad=false",)
+_COMMON = ("--std=c++17", "-default-device")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-def cubin(source: str, capability: int) -> bytes:
+def cubin(source: str, capability: int, *flags: str) -> bytes:
     """An entry of the cache opens with its own checksum. One that is damaged or cannot be written only costs time."""
     from cupy.cuda import nvrtc
 
-    key = repr((source, headers(), _FLAGS, capability, nvrtc.getVersion()))
+    key = repr((source, headers(), _COMMON, flags, capability, nvrtc.getVersion()))
     path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.cubin"
     with suppress(OSError):
         entry = path.read_bytes()
         if hashlib.sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
             return entry[_DIGEST_BYTES:]
-    binary, _ = compile_source(source, capability)
+    binary, _ = compile_source(source, capability, *flags)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -44,7 +47,7 @@ def compile_source(source: str, capability: int, *flags: str) -> tuple[bytes, st
     names, texts = [name.encode() for name in headers()], [text.encode() for text in headers().values()]
     program = nvrtc.createProgram(source, "redux.cu", texts, names)
     try:
-        nvrtc.compileProgram(program, [f"--gpu-architecture=sm_{capability}", *_FLAGS, *flags])
+        nvrtc.compileProgram(program, [f"--gpu-architecture=sm_{capability}", *_COMMON, *flags])
         # CuPy drops the last byte, a 0, as if it ended a string. Disassemblers need it back.
         return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError as error:

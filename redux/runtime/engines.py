@@ -36,7 +36,7 @@ def run(reduction: Reduction, problem: Problem, options: Options) -> State:
     keeps_nothing = reduction.kind == "smallest" and problem.kept == 0
     if keeps_nothing or like.is_meta or 0 in (problem.batches, problem.rows, problem.columns):
         return states.initial(reduction, problem)
-    with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
+    with torch.no_grad():
         return torch_engine.run(plan, problem) if engine == "torch" else cuda_engines.run(engine, plan, problem)
 
 

@@ -1,62 +1,81 @@
-"""Hoisted values in the layouts that the kernels read: tables (codegen/tables.py) and packed points."""
+"""The inputs of the kernel over the pairs: its tables (codegen/tables.py), and the packed points."""
 
-from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..codegen.geometry import WmmaGeometry
+from ..codegen.geometry import Geometry, WmmaGeometry
+from ..codegen.preparation import THREADS, Side
 from ..codegen.tables import Table
 from ..formulas.graph import Node
 from .driver import Function
-
-PACK_THREADS = 256
+from .evaluate import hoist_parameters
+from .kernels import Kernels
+from .problem import Problem
 
 
 class Operand(NamedTuple):
     """The struct of kernels/memory.cuh. It keeps its memory alive."""
 
-    data: Tensor | None
+    data: Tensor | None = None
     batch_bytes: int = 0
 
-    @property
-    def fields(self) -> tuple[int, int]:
-        return 0 if self.data is None else self.data.data_ptr(), self.batch_bytes
+
+def fields(operands: list[Operand]) -> list[int]:
+    return [field for data, stride in operands for field in (0 if data is None else data.data_ptr(), stride)]
 
 
-def table(layout: Table, values: Mapping[Node, Tensor]) -> Operand:
+def prepare(kernels: Kernels, problem: Problem, stream: torch.cuda.Stream) -> list[Operand]:
+    """In the order of the kernel's arguments."""
+    geometry, preparation = kernels.geometry, kernels.preparation
+    layouts = dict.fromkeys([preparation.parameters, *(tables.parameters for tables in geometry.tables)])
+    values = hoist_parameters(tuple(node for layout in layouts for node in layout.inputs), problem.tensors)
+    made = {layout: _parameters(layout, values) for layout in layouts}
+    packed = []
+    for side, function in zip(preparation.sides, kernels.prepare, strict=True):
+        outputs = _prepare_side(side, function, made[preparation.parameters], geometry, problem, stream)
+        made.update(zip(side.tables, outputs, strict=False))
+        packed += outputs[len(side.tables) :]
+    return [made.get(table) or _variable(table, problem) for tables in geometry.tables for table in tables] + packed
+
+
+def _prepare_side(
+    side: Side, function: Function, parameters: Operand, geometry: Geometry, problem: Problem, stream: torch.cuda.Stream
+) -> list[Operand]:
+    tensors = [problem.tensors[node.data[0]] for node in side.variables]
+    inputs, points = [_as_it_lies(tensor) for tensor in tensors], tensors[0].shape[1]
+    batches = problem.batches if any(operand.batch_bytes for operand in (parameters, *inputs)) else 1
+
+    def lines(line_bytes: int, slack: int = 0) -> Operand:
+        data = torch.empty((batches * points + slack) * line_bytes, dtype=torch.uint8, device=tensors[0].device)
+        return Operand(data, 0 if batches == 1 else points * line_bytes)
+
+    outputs = [lines(table.width * tensors[0].element_size()) for table in side.tables]
+    if isinstance(geometry, WmmaGeometry):
+        outputs.append(lines(geometry.line_bytes, slack=32 * geometry.rows))  # a warp loads all its rows, live or not
+    blocks = -(-batches * points * side.lanes // THREADS)
+    function((blocks, 1), [batches, points, *fields([parameters]), *fields(outputs)[::2], *fields(inputs)], stream)
+    return outputs
+
+
+def _parameters(layout: Table, values: dict[Node, Tensor]) -> Operand:
     parts = [values[node] for node in layout.inputs]
     if not parts:
-        return Operand(None)
-    first, batches = parts[0], max(len(part) for part in parts)
-    points = first.shape[1]
-    if layout.access != "Transposed" and first.shape[2] == layout.width and _is_plain(first):
-        data = first
-    else:
-        if layout.access == "Transposed":
-            data = first.new_empty(batches, layout.width, points).mT
-        else:
-            data = first.new_empty(batches, points, layout.width)
-        for part, offset in zip(parts, layout.offsets, strict=True):
-            data.narrow(2, offset, part.shape[2]).copy_(part)
-    return Operand(data, 0 if batches == 1 else points * layout.width * data.element_size())
+        return Operand()
+    if layout.is_one_input:
+        return _as_it_lies(parts[0])
+    batches = max(len(part) for part in parts)
+    parts.append(parts[0].new_empty(1, 1, layout.width - sum(node.size for node in layout.inputs)))
+    return _as_it_lies(torch.cat([part.expand(batches, 1, -1) for part in parts], 2))
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 and not tensor.is_neg()
+def _variable(table: Table, problem: Problem) -> Operand:
+    """A table that needs no copy: it is empty, or one of the caller's tensors."""
+    return _as_it_lies(problem.tensors[table.inputs[0].data[0]]) if table.inputs else Operand()
 
 
-def packed(sides: Sequence[Tensor], geometry: WmmaGeometry, pack: Function) -> tuple[Operand, list[Tensor]]:
-    """One side of every product, packed into shared lines (kernels/pack.cuh), and each product's scales."""
-    batches, points = max(len(side) for side in sides), sides[0].shape[1]
-    count, slack = batches * points, 32 * geometry.rows  # a warp loads all its rows, live or not
-    data = torch.empty(count + slack, geometry.line_bytes, dtype=torch.uint8, device=sides[0].device)
-    steps, scales = geometry.first_steps, []
-    for side, first, end in zip(sides, steps, steps[1:], strict=False):
-        side, scale = side.expand(batches, -1, -1).resolve_neg().contiguous(), side.new_empty(batches, points, 1)
-        start = data.data_ptr() + first * geometry.line_bytes // steps[-1]
-        blocks = -(-count * 32 // PACK_THREADS)
-        pack((blocks, 1), (side.data_ptr(), start, scale.data_ptr(), count, side.shape[2], end - first))
-        scales.append(scale)
-    return Operand(data, 0 if batches == 1 else points * geometry.line_bytes), scales
+def _as_it_lies(tensor: Tensor) -> Operand:
+    if not tensor.is_contiguous() or tensor.data_ptr() % 16 or tensor.is_neg():
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    return Operand(tensor, 0 if len(tensor) == 1 else tensor.nbytes // len(tensor))

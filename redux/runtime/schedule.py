@@ -11,6 +11,7 @@ Interval = tuple[int, int]  # half open
 
 _COLUMN_UNIT = 128  # a part ends on a tile's edge
 _MOST_WAVES = 16  # beyond this many waves of blocks, a ragged last one costs little
+_TAIL = 0.25  # blocks drift apart, so the last of several waves takes this much longer (gauss-d64 on an H200)
 
 
 class Band(NamedTuple):
@@ -55,7 +56,8 @@ def best_parts(blocks: int, columns: int, concurrent_blocks: int, overhead: int)
     """
 
     def cost(parts: int) -> float:
-        return -(-blocks * parts // concurrent_blocks) * (columns / parts + overhead)
+        waves = -(-blocks * parts // concurrent_blocks)
+        return (waves + _TAIL * (waves > 1)) * (columns / parts + overhead)
 
     most = min(_MOST_WAVES * concurrent_blocks // blocks, columns // overhead)
     return min(range(1, max(most, 1) + 1), key=cost)

@@ -18,6 +18,11 @@ _CANDIDATES_PER_KEPT = 4  # beyond this many in a tile, it pays to tighten the b
 
 
 def run(plan: Plan, problem: Problem) -> State:
+    with torch.autocast(problem.tensors[0].device.type, enabled=False):
+        return _run(plan, problem)
+
+
+def _run(plan: Plan, problem: Problem) -> State:
     tiling = Tiling(plan, problem)
     result = states.initial(plan.reduction, problem)
     for block in tiling.blocks():
