@@ -15,8 +15,7 @@ from .measure import measure
 from .peers import peer_of
 from .workloads import Workload
 
-_COLUMNS = "Work", "ms", "Error", "Extra MB", "× inputs", "Of floor", "First call, s", "Peer", "Peer ms", "Peer error"
-_COLUMNS += "Ratio", "Target"
+_HEADER = "| Work | ms | Error | Extra MB | × inputs | Of floor | First s | Peer | ms | Error | Ratio | Target |"
 
 
 def main() -> None:
@@ -32,7 +31,7 @@ def main() -> None:
 
     device = torch.device(arguments.device)
     name = torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
-    print(f"{name}, PyTorch {torch.__version__}\n\n| {' | '.join(_COLUMNS)} |\n{'|---' * len(_COLUMNS)}|")
+    print(f"{name}, PyTorch {torch.__version__}\n\n{_HEADER}\n{'|---' * (_HEADER.count('|') - 1)}|")
     with tempfile.TemporaryDirectory() as cold_cache:
         os.environ["REDUX_CACHE_DIR"] = cold_cache  # so that a first call includes the compilation
         for workload in offered:

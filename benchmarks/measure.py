@@ -42,10 +42,10 @@ def measure(call: Callable[..., Tensor], workload: Workload, data: Data) -> Meas
         extra = torch.cuda.max_memory_allocated() - before
     else:
         result, extra = call(*data), None
-    return Measurement(first, statistics.median(times), _error(result, workload, data), extra)
+    return Measurement(first, statistics.median(times), error(result, workload, data), extra)
 
 
-def _error(result: Tensor, workload: Workload, data: Data) -> float:
+def error(result: Tensor, workload: Workload, data: Data) -> float:
     """Against float64, on evenly spaced rows."""
     rows = slice(None, None, max(data[0].shape[-2] // _CHECKED_ROWS, 1))
     exact = workload.exact(data[0][..., rows, :].double(), *(tensor.double() for tensor in data[1:]))
