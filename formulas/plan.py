@@ -1,6 +1,6 @@
 """The analysis of a reduction into a `Plan`, which every engine runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from operator import mul
 
@@ -8,6 +8,7 @@ from .graph import FOLDS, PAIR, Node, rewrite, supplied, walk
 from .intervals import Interval, enclosure
 from .precisions import Precision
 from .reductions import Reduction
+from .rewrites import unrolled_sum
 from .separation import Product, separate
 
 _MAX_PRODUCTS = 4  # each costs an engine a tile of accumulators; further sums stay folds
@@ -57,6 +58,12 @@ def _is_hoisted(node: Node) -> bool:
 def as_written(reduction: Reduction, precision: Precision) -> Plan:
     """The plan that takes no products: every sum over the features is a fold."""
     return Plan(reduction, precision, (), reduction.terms)
+
+
+@lru_cache(maxsize=1024)
+def with_unrolled_sums(plan: Plan, most: int) -> Plan:
+    """The same plan, with each fold that sums up to `most` features written out as scalars."""
+    return replace(plan, estimates=rewrite(plan.estimates, lambda node: unrolled_sum(node, most)))
 
 
 @lru_cache(maxsize=1024)

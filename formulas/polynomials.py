@@ -8,8 +8,9 @@ from operator import add, mul
 
 import sympy
 
-from .graph import COLUMN, ONE, PAIR, PARAMETER, ROW, Node, constant, derived, rewrite, walk, window
-from .operations import ELEMENTWISE, power
+from .graph import COLUMN, ONE, PAIR, PARAMETER, ROW, Node, constant, rewrite, walk
+from .operations import power
+from .rewrites import window_of_operands
 
 # Beyond these a summand stays a fold: its products would be too many to pay, and factoring it slow.
 _MAX_NODES, _MAX_TERMS, _MAX_DEGREE = 128, 24, 12
@@ -38,7 +39,7 @@ class Atoms:
         def is_atom(node: Node) -> bool:
             return node.axes != PAIR or self.is_scalar(node)
 
-        (summand,) = rewrite([summand], _window_of_operands)
+        (summand,) = rewrite([summand], window_of_operands)
         order = walk([summand], stop=is_atom)
         if len(order) > _MAX_NODES:
             raise NotPolynomialError
@@ -107,20 +108,3 @@ class Atoms:
         difference = self._atom(a - centre) - self._atom(b - centre)
         self.differences.add(difference)
         return sign * difference
-
-
-def _window_of_operands(node: Node) -> Node:
-    """f(a, b)[s:t] = f(a[s:t], b[s:t]) for an element-wise f."""
-    if node.op != "window" or node.axes != PAIR:
-        return node
-
-    def is_operand(inner: Node) -> bool:
-        return inner.op not in ELEMENTWISE or inner.axes != PAIR or inner.size == 1
-
-    cut: dict[Node, Node] = {}
-    for inner in walk(node.args, stop=is_operand):
-        if is_operand(inner):
-            cut[inner] = inner if inner.size == 1 else window(inner, node.data[0], node.size)
-        else:
-            cut[inner] = derived(inner.op, tuple(cut[a] for a in inner.args), inner.data, node.size)
-    return cut[node.args[0]]

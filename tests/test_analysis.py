@@ -7,7 +7,7 @@ from redux import LazyTensor, Vi, Vj
 from redux.codegen.source import headers
 from redux.formulas import graph, operations
 from redux.formulas.intervals import Interval, enclosure
-from redux.formulas.plan import analyse, hoisted, per_pair
+from redux.formulas.plan import analyse, hoisted, per_pair, with_unrolled_sums
 from redux.formulas.precisions import PRECISIONS
 from redux.formulas.reductions import adjoint, summation
 from redux.formulas.text import INFIX, describe
@@ -141,3 +141,9 @@ def test_intervals_enclose_every_value(name):
 
 def test_every_primitive_has_an_interval_test():
     assert operations.ELEMENTWISE.keys() <= ENCLOSED.keys()
+
+
+def test_short_sums_unroll_into_scalars():
+    x, y = Vi(torch.randn(5, 3)), Vj(torch.randn(7, 3))
+    plan = plan_of(((x - y).abs() * (x - y).max(-1).exp()).sum(-1) + (x - y).concat(x).abs().sum(-1))
+    assert [(node.op, node.args[0].size) for node in with_unrolled_sums(plan, 4).folds] == [("max", 3), ("sum", 6)]

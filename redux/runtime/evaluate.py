@@ -14,7 +14,7 @@ from ..formulas.variables import variables
 
 _SAMPLE = 255  # points that a centre or a balance is estimated from
 
-# Each takes `out`, a tensor or None.
+# Each takes `out`: None, a tensor to resize, or one of its operands.
 ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
     "sub": torch.sub,
@@ -26,7 +26,7 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "exp": torch.exp,
     "log": torch.log,
     "sqrt": torch.sqrt,
-    "rsqrt": lambda a, out: torch.rsqrt(a, out=out).masked_fill_(a == 0, 0),
+    "rsqrt": lambda a, out: torch.rsqrt(a.masked_fill(a == 0, torch.inf), out=out),
     "sin": torch.sin,
     "cos": torch.cos,
     "abs": torch.abs,
@@ -57,12 +57,15 @@ def evaluate(
     The results may live in `scratch`, until its next use.
     """
     values = dict(known)
-    for node, operands, numbers, dead, slot in _steps(roots, frozenset(known)):
+    for node, operands, numbers, dead, slot, overwrites in _steps(roots, frozenset(known)):
         args = [values[operand] for operand in operands]
-        if node.op in _WITH_OUT:
+        if node.op not in _WITH_OUT:
+            values[node] = _compute(node, args, like)
+        elif overwrites is None:
             values[node] = _WITH_OUT[node.op](*args, *numbers, out=scratch[slot] if scratch else None)
         else:
-            values[node] = _compute(node, args, like)
+            has_every_batch = all(arg.shape[0] <= values[overwrites].shape[0] for arg in args)
+            values[node] = _WITH_OUT[node.op](*args, *numbers, out=values[overwrites] if has_every_batch else None)
         for arg in dead:
             del values[arg]
     return [values[root] for root in roots]
@@ -86,6 +89,7 @@ class _Step(NamedTuple):
     numbers: tuple[float, ...]  # further arguments of an element-wise function
     dead: list[Node]  # their memory can go after this step
     slot: int = 0  # its key in a Scratch
+    overwrites: Node | None = None  # or else the dead operand whose memory it takes
 
 
 @lru_cache(maxsize=4096)
@@ -103,17 +107,23 @@ def _steps(roots: tuple[Node, ...], known: frozenset[Node]) -> list[_Step]:
 
 
 def _with_slots(steps: list[_Step]) -> Iterator[_Step]:
-    """A step takes the slot of its size that was freed last: each core then finds its share in its own cache."""
+    """A step works in place, or in the slot of its size that was freed last: each core finds its share in its cache."""
     viewed = {step.operands[0] for step in steps if step.node.op in ("window", "spread")}
     slots: dict[Node, int] = {}
     free: dict[int, list[int]] = defaultdict(list)
     for step in steps:
-        if step.node.op in _WITH_OUT:
-            slots[step.node] = free[step.node.size].pop() if free[step.node.size] else len(slots)
-        yield step._replace(slot=slots.get(step.node, 0))
-        for node in step.dead:
-            if node in slots and node not in viewed:
-                free[node.size].append(slots[node])
+        node, overwrites = step.node, None
+        freed = [dead for dead in step.dead if dead in slots and dead not in viewed]
+        alike = [dead for dead in freed if (dead.size, dead.axes) == (node.size, node.axes)]
+        if alike and node.op in ELEMENTWISE:
+            overwrites = alike[0]
+            slots[node] = slots[overwrites]
+            freed.remove(overwrites)
+        elif node.op in _WITH_OUT:
+            slots[node] = free[node.size].pop() if free[node.size] else len(slots)
+        yield step._replace(slot=slots.get(node, 0), overwrites=overwrites)
+        for dead in freed:
+            free[dead.size].append(slots[dead])
 
 
 def _compute(node: Node, args: list[Tensor], like: Tensor) -> Tensor:

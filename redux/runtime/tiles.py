@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..formulas.graph import COLUMN, ROW, Node
-from ..formulas.plan import Plan, hoisted, per_pair, product_value
+from ..formulas.plan import Plan, hoisted, per_pair, product_value, with_unrolled_sums
 from ..formulas.separation import Product
 from .evaluate import Scratch, evaluate, hoist
 from .problem import Problem
@@ -15,9 +15,9 @@ from .problem import Problem
 # Pairs in a tile of scalars. On a CPU it stays in the second-level cache; elsewhere it must outlast a launch.
 _CPU_PAIRS, _DEVICE_PAIRS = 2**19, 2**24
 _TILE_COLUMNS = 1024
-_NARROW = (
-    4  # up to this many features, a tile's columns are stored feature by feature, so that operations run along columns
-)
+# PyTorch's loops are fast along a long contiguous axis. So sums of up to this many features are written out, and
+# columns of so few are stored feature by feature.
+_NARROW = 4
 
 Pairs = tuple[Tensor, ...]  # the batches, rows and columns of some pairs of a tile
 
@@ -36,7 +36,8 @@ class Tiling:
     """Computes what is hoisted, once, and cuts the problem into blocks of rows and those into tiles."""
 
     def __init__(self, plan: Plan, problem: Problem) -> None:
-        self.plan, self.problem = plan, problem
+        self.plan = plan = with_unrolled_sums(plan, _NARROW)
+        self.problem = problem
         self.like = problem.tensors[0].new_empty(0, 0, 0, 0)
         self.budget = _CPU_PAIRS if self.like.is_cpu else _DEVICE_PAIRS
         limits = [limit for product in plan.products for limit in (product.row_limit, product.column_limit)]
@@ -167,7 +168,7 @@ def _of_batches(value: Tensor, batches: slice) -> Tensor:
 
 
 def _by_feature(value: Tensor) -> Tensor:
-    return value.movedim(-1, 0).contiguous().movedim(0, -1) if 1 < value.shape[-1] <= _NARROW else value
+    return value.movedim(-1, 0).contiguous().movedim(0, -1) if value.shape[-1] <= _NARROW else value
 
 
 def _at(value: Tensor, batch: Tensor, point: Tensor, out: Tensor) -> Tensor:

@@ -1,0 +1,32 @@
+"""Identities on single nodes, as rules for `graph.rewrite`."""
+
+from functools import reduce
+from operator import add
+
+from .graph import PAIR, Node, derived, walk, window
+from .operations import ELEMENTWISE
+
+
+def window_of_operands(node: Node) -> Node:
+    """f(a, b)[s:t] = f(a[s:t], b[s:t]) for an element-wise f."""
+    if node.op != "window" or node.axes != PAIR:
+        return node
+
+    def is_operand(inner: Node) -> bool:
+        return inner.op not in ELEMENTWISE or inner.axes != PAIR or inner.size == 1
+
+    cut: dict[Node, Node] = {}
+    for inner in walk(node.args, stop=is_operand):
+        if is_operand(inner):
+            cut[inner] = inner if inner.size == 1 else window(inner, node.data[0], node.size)
+        else:
+            cut[inner] = derived(inner.op, tuple(cut[a] for a in inner.args), inner.data, node.size)
+    return cut[node.args[0]]
+
+
+def unrolled_sum(node: Node, most: int) -> Node:
+    """Σ_k f(a, b)[k] = f(a[0], b[0]) + f(a[1], b[1]) + ..., for up to `most` features."""
+    if node.op != "sum" or node.axes != PAIR or node.args[0].size > most:
+        return node
+    (summand,) = node.args
+    return reduce(add, (window_of_operands(window(summand, k, 1)) for k in range(summand.size)))
