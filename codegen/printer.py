@@ -44,9 +44,9 @@ class Body:
     def emit(self, line: str) -> None:
         self.lines.append("  " * self.depth + line)
 
-    def define(self, kind: str, letter: str, expression: str) -> str:
+    def define(self, letter: str, expression: str) -> str:
         name = f"{letter}{next(self.numbers)}"
-        self.emit(f"const {kind} {name} = {expression};")
+        self.emit(f"const real {name} = {expression};")
         return name
 
     @contextmanager
@@ -100,7 +100,7 @@ class Body:
             return f"real({node.data[0]!r})"
         if node in self.places:
             array, offset = self.places[node]
-            return self.define("real", array[0], f"{array}[{offset}]" if k == "0" else f"{array}[{offset} + {k}]")
+            return self.define(array[0], f"{array}[{offset}]" if k == "0" else f"{array}[{offset} + {k}]")
         if node.op in FOLDS or node.op == "collect":
             return self.fold(node, k)
         if node.op in ("window", "spread"):
@@ -117,7 +117,7 @@ class Body:
         else:
             template = f"<{node.data[0]}>" if node.data else ""
             expression = f"op::{node.op}{template}({', '.join(args)})"
-        return self.define("real", "v", expression)
+        return self.define("v", expression)
 
     def fold(self, node: Node, k: str) -> str:
         (arg,), state = node.args, f"state{next(self.numbers)}"
@@ -131,7 +131,7 @@ class Body:
             self.emit(f"{state}.add({self.value(arg, feature)}, {m});")
         if shared:
             self.emit(f"point.join({state});")
-        return self.define("real", "v", f"{state}.result()")
+        return self.define("v", f"{state}.result()")
 
 
 def _element(node: Node, k: str) -> Element:

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from redux import LazyTensor
+from redux.runtime import tiles
 
+from .conftest import Engine
 from .dense import GRADIENT_TOLERANCE, TOLERANCE, Dense, assert_matches
 from .table import FORMULAS, REDUCTIONS, arguments, data, dense, lazy
 
@@ -108,6 +110,16 @@ def test_wide_formulas(engine, name, reduction):
 def test_batches_broadcast(engine, reduction, row_batch, column_batch):
     tensors = data(33, 50, 19, torch.float32, row_batch, column_batch)
     check(engine, "two-products", reduction, tensors, axis=max(len(row_batch), len(column_batch)) + 1, orders=1)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "weighted-logsumexp", "Kmin_argKmin"])
+@pytest.mark.parametrize(("name", "features"), [("two-products", 19), ("wide-difference", 3)])
+def test_the_torch_engine_joins_many_tiles(monkeypatch, reduction, name, features):
+    monkeypatch.setattr(tiles, "_CPU_PAIRS", 28)
+    monkeypatch.setattr(tiles, "_TILE_COLUMNS", 7)
+    tensors = data(6, 500, features, torch.float32, (2,), ())
+    tensors["w"] = tensors["b"]
+    check(Engine("torch", "cpu"), name, reduction, tensors, axis=2)
 
 
 def test_batched_parameters(engine):
