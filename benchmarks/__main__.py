@@ -3,12 +3,12 @@
 import argparse
 import os
 import tempfile
-from fnmatch import fnmatch
 from functools import partial
 
 import torch
 
 import redux
+from redux.runtime.engines import ENGINES
 
 from . import workloads
 from .measure import measure
@@ -22,28 +22,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="which workloads, such as 'gauss-*' (default: all)")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--engine", choices=ENGINES, default="auto")
     parser.add_argument("--no-peers", action="store_true", help="time redux alone")
     arguments = parser.parse_args()
     offered = workloads.GPU if arguments.device == "cuda" else workloads.CPU
-    for pattern in arguments.patterns:
-        if not any(fnmatch(workload.label, pattern) for workload in offered):
-            parser.error(f"{pattern!r} matches none of {', '.join(workload.label for workload in offered)}")
+    chosen = workloads.matching(offered, arguments.patterns, parser.error)
 
     device = torch.device(arguments.device)
     name = torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(f"{name}, PyTorch {torch.__version__}\n\n{_HEADER}\n{'|---' * (_HEADER.count('|') - 1)}|")
     with tempfile.TemporaryDirectory() as cold_cache:
         os.environ["REDUX_CACHE_DIR"] = cold_cache  # so that a first call includes the compilation
-        for workload in offered:
-            if any(fnmatch(workload.label, pattern) for pattern in arguments.patterns):
-                print(f"| {' | '.join(_row(workload, device, not arguments.no_peers))} |", flush=True)
+        for workload in chosen:
+            print(f"| {' | '.join(_row(workload, device, arguments.engine, not arguments.no_peers))} |", flush=True)
 
 
-def _row(workload: Workload, device: torch.device, with_peer: bool) -> list[str]:
+def _row(workload: Workload, device: torch.device, engine: str, with_peer: bool) -> list[str]:
     torch.manual_seed(0)
     data = workload.data(device)
     with redux.precision(workload.precision):
-        ours = measure(partial(workload.run, redux.LazyTensor), workload, data)
+        ours = measure(partial(workload.run, workloads.on_engine(engine)), workload, data)
     inputs = sum(tensor.nbytes for tensor in data)
     row = [workload.label, _figure(ours.seconds * 1e3), f"{ours.error:.0e}"]
     row += (

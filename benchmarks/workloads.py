@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+from fnmatch import fnmatch
+from functools import partial, partialmethod
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from redux import samples
+from redux import LazyTensor, samples
 
 Data = tuple[Tensor, ...]  # the first tensor holds the rows, on its last axis but one
 Maker = Callable[[torch.device], Data]
@@ -33,6 +34,20 @@ class Workload:
     @property
     def label(self) -> str:
         return self.name if self.precision == "accurate" else f"{self.name}-{self.precision}"
+
+
+def matching(offered: list[Workload], patterns: list[str], fail: Callable[[str], NoReturn]) -> list[Workload]:
+    for pattern in patterns:
+        if not any(fnmatch(workload.label, pattern) for workload in offered):
+            fail(f"{pattern!r} matches none of {', '.join(workload.label for workload in offered)}")
+    return [workload for workload in offered if any(fnmatch(workload.label, pattern) for pattern in patterns)]
+
+
+def on_engine(engine: str) -> type:
+    """A LazyTensor class whose reductions ask for this engine."""
+    names = "__matmul__", "logsumexp", "sumsoftmaxweight", "argmin", "argKmin"
+    forced = {name: partialmethod(getattr(LazyTensor, name), engine=engine) for name in names}
+    return LazyTensor if engine == "auto" else type("LazyTensor", (LazyTensor,), forced)
 
 
 # Data

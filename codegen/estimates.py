@@ -1,29 +1,102 @@
 """A plan's estimates in terms of what the tensor cores give: the dot products of packed, scaled points."""
 
-from ..formulas.graph import PAIR, ZERO, Node, apply, fold, substitute, supplied
+from typing import NamedTuple
+
+from ..formulas.graph import ONE, PAIR, PARAMETER, ZERO, Node, apply, fold, spread, substitute, supplied
+from ..formulas.operations import less, where
 from ..formulas.plan import Plan, product_value
+from ..formulas.precisions import Precision
 from ..formulas.separation import Product
 
-
-def scale(side: Node) -> Node:
-    """A point of one side of a product is its packed line times this power of two (kernels/prepare.cuh)."""
-    return apply("scale", fold("max", apply("abs", side)))
-
-
-def from_packed(plan: Plan) -> tuple[Node, ...]:
-    """The value, the weight, and then the tests that must all hold for the two to be trusted."""
-    values = [_value(index, product) for index, product in enumerate(plan.products)]
-    terms = substitute(plan.estimates, {product_value(index): value for index, value in enumerate(values)})
-    if plan.reduction.kind == "smallest":
-        return terms
-    return *terms, *(product.trusted(value) for product, value in zip(plan.products, values, strict=True))
+_TOP = 2.0**14  # a packed point's largest feature is at least this, and less than twice it (kernels/formats.cuh)
+_SCALABLE = 2.0**110
+_NAN = ZERO / ZERO
 
 
-def _value(index: int, product: Product) -> Node:
-    value, row_scale = supplied("dot", index, PAIR) * scale(product.right), scale(product.left)
+class SecondProduct(NamedTuple):
+    """A factor's right side as it is packed, what multiplies each of its columns, and its other sides to match."""
+
+    packed: Node
+    scale: Node
+    poison: Node  # NaN for a column that cannot be packed, and else 0
+    left: Node
+    row: Node
+
+
+def packed(side: Node) -> Node:
+    return side * (ONE / _scale(side))
+
+
+def second_product(plan: Plan) -> SecondProduct | None:
+    """Each feature is brought to a typical size of 1, and then each column to the top of fp16's range."""
+    if plan.factor is None:
+        return None
+    left, right, is_scaled = plan.factor.left, plan.factor.right, plan.precision.format != "f64"
+    if is_scaled:
+        typical = Node("balance", (ONE / right, right), (), right.size, PARAMETER)
+        left, right = left * typical, right * (ONE / typical)
+    fits = less(_largest(right), _SCALABLE)
+    return SecondProduct(
+        where(fits, packed(right) if is_scaled else right, 0),
+        where(fits, _scale(right) * _TOP, 0) if is_scaled else ONE,
+        where(fits, 0, _NAN),
+        spread(left, right.size),
+        spread(plan.factor.row, right.size),
+    )
+
+
+def from_packed(plan: Plan, caution: float = 1) -> tuple[Node, ...]:
+    """The value, the weight, and then the tests that must all hold for the two to be trusted.
+
+    `caution` multiplies the limits of cancellation. Under a second product the weight is that product's scale.
+    """
+    second = second_product(plan)
+    values, tests = {}, []
+    for index, product in enumerate(plan.products):
+        poison = second.poison if second and index == 0 else ZERO
+        value, test = _value_and_test(supplied("dot", index, PAIR), product, plan.precision, caution, poison)
+        values[product_value(index)] = value
+        tests.append(test)
+    value, weight = substitute(plan.estimates, values)
+    return value, second.scale if second else weight, *([] if plan.reduction.kind == "smallest" else tests)
+
+
+def _value_and_test(
+    dot: Node, product: Product, precision: Precision, caution: float, poison: Node
+) -> tuple[Node, Node]:
+    value, row_scale, row_limit = dot * _scale(product.right), _scale(product.left), product.row_limit * caution
     if product.is_distance:  # two fused multiply-adds; |a|² over the scale of a cannot overflow
-        return (value + product.row / row_scale) * row_scale + product.column
-    value = value * row_scale
-    for term in (product.row, product.column):
-        value = value if term is ZERO else value + term
-    return value
+        value = (value + product.row / row_scale) * row_scale + _plus(product.column, poison)
+        return value, less(row_limit, value)
+    value = _plus(_plus(value * row_scale, product.row), product.column)
+    if product.trusts_zero:
+        limit = _range_limit(product.left, precision) + _plus(_range_limit(product.right, precision), poison)
+        return value, less(limit, apply("abs", dot))
+    return value, less(row_limit * _plus(product.column_limit, poison), apply("abs", value))
+
+
+def _range_limit(side: Node, precision: Precision) -> Node:
+    """A point's share of the limit on a packed product that cannot cancel more than the formula as written.
+
+    It is negative unless some feature is so far below the largest that it loses bits to fp16's range. Each such
+    feature is off by 2^-25 at most, against one of 2^15. A point whose products could leave the range of its type
+    has the limit NaN.
+    """
+    smallest, reach = 2.0**-3 if precision.planes == 2 else 2.0**-14, 2.0 ** (480 if precision.format == "f64" else 48)
+    size, largest = apply("abs", side), _largest(side)
+    loses_bits = fold("max", less(0, size) * less(size, _scale(side) * smallest))
+    is_in_range = less(largest, reach) * (less(1 / reach, largest) + apply("equal", largest, 0))
+    return where(is_in_range, where(loses_bits, 2.0**12 * side.size, -1), _NAN)
+
+
+def _plus(value: Node, term: Node) -> Node:
+    return value if term is ZERO else value + term
+
+
+def _largest(side: Node) -> Node:
+    return fold("max", apply("abs", side))
+
+
+def _scale(side: Node) -> Node:
+    """A point is its packed line times this power of two."""
+    return apply("scale", _largest(side))

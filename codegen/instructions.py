@@ -1,17 +1,15 @@
-"""The table of wmma instructions, and the inline PTX that wraps one."""
+"""The table of tensor-core instructions, and the inline PTX that wraps a wgmma of any width."""
 
 from dataclasses import dataclass
 
 STEP_BYTES = 32  # the depth of every instruction below
+WGMMA_CAPABILITY = 90  # no other architecture has it
 
 
 @dataclass(frozen=True)
 class Instruction:
     format: str
     element_bytes: int
-    side: int  # it multiplies (side, depth) by (depth, side)
-    operand_registers: int  # of a fragment of either operand, as PTX counts them
-    types: str  # the suffix of wmma.mma
     capability: int  # the first architecture that has it
 
     @property
@@ -30,63 +28,33 @@ class Instruction:
 INSTRUCTIONS = {
     instruction.format: instruction
     for instruction in (
-        Instruction("f16", element_bytes=2, side=16, operand_registers=8, types="f32.f32", capability=70),
-        Instruction("bf16", element_bytes=2, side=16, operand_registers=4, types="f32.bf16.bf16.f32", capability=80),
-        Instruction("tf32", element_bytes=4, side=16, operand_registers=4, types="f32.tf32.tf32.f32", capability=80),
-        Instruction("f64", element_bytes=8, side=8, operand_registers=1, types="f64.f64.f64.f64", capability=80),
+        Instruction("f16", element_bytes=2, capability=75),
+        Instruction("bf16", element_bytes=2, capability=80),
+        Instruction("tf32", element_bytes=4, capability=80),
+        Instruction("f64", element_bytes=8, capability=80),
     )
 }
 
 
-def wrapper(instruction: Instruction) -> str:
-    """`struct Mma`. Both operands lie a point to a line, and a result lies column by column.
+def wgmma_wrapper(name: str, instruction: Instruction, columns: int) -> str:
+    """A struct whose `run` takes 64 rows, from registers or from a descriptor, against a descriptor of columns."""
+    form, count = instruction.format, columns // 2
+    opcode = f"wgmma.mma_async.sync.aligned.m64n{columns}k{instruction.depth}.f32.{form}.{form}"
 
-    Offsets and pitches are bytes, and compile-time constants: the assembler then derives each lane's address once.
-    """
-    form, side, types = instruction.format, instruction.side, instruction.types
-    shape = f"m{side}n{side}k{instruction.depth}"
-    operand, operand_class = ("double", "d") if form == "f64" else ("u32", "r")
-    accumulator, accumulator_class, stored = ("double", "d", "f64") if form == "f64" else ("float", "f", "f32")
-    n, m = instruction.operand_registers, side * side // 32
-
-    def load(fragment: str, layout: str, space: str) -> str:
-        address, address_class = ("const char*", "l") if space == "global" else ("u32", "r")
-        name, places, outputs = fragment.lower(), _places(0, n), _operands(f"={operand_class}", "to", n)
-        return f"""template <int OFFSET, int PITCH>
-  static INLINE void load({fragment}& to, {address} from) {{
-    asm volatile("wmma.load.{name}.sync.aligned.{layout}.{shape}.{space}.{form} {places}, [%{n}+%{n + 1}], %{n + 2};"
-                 : {outputs}
-                 : "{address_class}"(from), "n"(OFFSET), "n"(PITCH / {instruction.element_bytes}) : "memory");
+    def run(adds: bool, is_held: bool) -> str:
+        sums = ", ".join(f'"{"+" if adds else "="}f"(sums[{k}])' for k in range(count))
+        rows = ", ".join(f'"r"(rows[{k}])' for k in range(4)) if is_held else '"l"(rows)'
+        operands = f"{_places(0, count)}, {_places(count + 1, 4) if is_held else f'%{count + 1}'}, %{count}"
+        untransposed = "" if form == "tf32" else ", 0" if is_held else ", 0, 0"
+        return f"""  static INLINE void run(Number<{adds:d}>, float* sums, {"const u32*" if is_held else "i64"} rows, i64 columns) {{
+    asm volatile("{opcode} {operands}, {adds:d}, 1, 1{untransposed};"
+                 : {sums}
+                 : "l"(columns), {rows});
   }}"""
 
-    loads = "\n  ".join([load("A", "row", "global"), load("A", "row", "shared"), load("B", "col", "shared")])
-    d, a, b, result = _places(0, m), _places(m, n), _places(m + n, n), _places(1, m)
-    sums, results = _operands(f"+{accumulator_class}", "d", m), _operands(accumulator_class, "d", m)
-    rows, columns = _operands(operand_class, "a", n), _operands(operand_class, "b", n)
-    return f"""struct Mma {{
-  using Accumulator = {accumulator};
-  static constexpr int SIDE = {side};
-  struct A {{ {operand} r[{n}]; }};
-  struct B {{ {operand} r[{n}]; }};
-  struct D {{ {accumulator} r[{m}]; }};
-  {loads}
-  static INLINE void multiply(D& d, const A& a, const B& b) {{
-    asm volatile("wmma.mma.sync.aligned.row.col.{shape}.{types} {d}, {a}, {b}, {d};"
-                 : {sums}
-                 : {rows},
-                   {columns});
-  }}
-  template <int OFFSET, int PITCH>
-  static INLINE void store(u32 to, const D& d) {{
-    asm volatile("wmma.store.d.sync.aligned.col.{shape}.shared.{stored} [%0+%{m + 1}], {result}, %{m + 2};"
-                 :: "r"(to), {results}, "n"(OFFSET), "n"(PITCH / {instruction.accumulator_bytes}) : "memory");
-  }}
-}};"""
+    runs = "\n".join(run(adds, is_held) for adds in (False, True) for is_held in (False, True))
+    return f"struct {name} {{\n  static constexpr int COLUMNS = {columns};\n{runs}\n}};"
 
 
 def _places(first: int, count: int) -> str:
     return "{" + ",".join(f"%{k}" for k in range(first, first + count)) + "}"
-
-
-def _operands(constraint: str, fragment: str, count: int) -> str:
-    return ", ".join(f'"{constraint}"({fragment}.r[{k}])' for k in range(count))

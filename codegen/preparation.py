@@ -1,103 +1,184 @@
-"""The kernels that run before the pairs (kernels/prepare.cuh): what each reads and writes, and their source."""
+"""The kernels that run before the pairs (kernels/prepare.cuh): what they read and write, and their source."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..formulas.graph import COLUMN, ONE, PARAMETER, ROW, Node, pad, walk
+from ..formulas.graph import COLUMN, PAIR, PARAMETER, ROW, STATISTICS, Node, pad, walk
 from ..formulas.plan import Plan
-from .estimates import scale
-from .geometry import Geometry, WmmaGeometry
+from ..formulas.variables import variables
+from .estimates import packed, second_product
+from .geometry import Geometry, power_of_two
 from .instructions import INSTRUCTIONS
 from .printer import Body
-from .source import REALS
+from .source import REALS, second_format
 from .tables import Table, table_of
+from .tiling import Tiling
 
 THREADS = 256
-_MOST_VARIABLES = 240  # a kernel's arguments take 4,096 bytes at most
+SAMPLED = PAIR  # the statistics' place among the sides
+_MOST_VARIABLES = 2000  # a kernel's arguments take 32,764 bytes at most
 
 
-@dataclass(frozen=True)
-class Side:
-    """The kernel for the rows, or for the columns. It writes its tables, and then the packed lines if there are any."""
+class Store(NamedTuple):
+    """A vector of a point, with the call that writes its feature `start + k`; {} stands for the output's number."""
 
-    name: str
-    variables: tuple[Node, ...]
-    tables: tuple[Table, ...]
-    packed: tuple[Node, ...]  # this side of each product
-    lanes: int
+    node: Node
+    call: str
+    start: int
+
+
+class Output(NamedTuple):
+    axes: int
+    line_bytes: int
+    stores: tuple[Store, ...]
+
+
+class Side(NamedTuple):
+    lanes: int  # that share a point; 0 if there is nothing to write
+    tile: int  # the points are padded to a multiple of this
+    variables: tuple[int, ...]  # if any of these has batches, the side has
 
 
 @dataclass(frozen=True)
 class Preparation:
-    sides: tuple[Side, ...]  # those that have anything to write
-    parameters: Table  # what they need of the parameters, centres and balances included
-
-
-def needs_no_copy(table: Table) -> bool:
-    return not table.inputs or (table.is_one_input and table.inputs[0].op == "variable")
+    variables: tuple[Node, ...]
+    outputs: tuple[Output, ...]  # the first holds the statistics
+    operands: tuple[Output | Node | None, ...]  # of the kernel over the pairs; a variable serves as it lies
+    sides: tuple[Side, ...]  # by their axes, and then SAMPLED
+    statistics: Table
+    levels: tuple[tuple[Node, ...], ...]  # the statistics, each after those that it needs
 
 
 def preparation(plan: Plan, geometry: Geometry, real_bytes: int) -> Preparation:
-    products = plan.products if isinstance(geometry, WmmaGeometry) else ()
-    sides, needed = [], []
-    for name, axes, tables, packed in (
-        ("rows", ROW, [group.rows for group in geometry.tables], tuple(p.left for p in products)),
-        ("columns", COLUMN, [group.columns for group in geometry.tables], tuple(p.right for p in products)),
-    ):
-        written = tuple(dict.fromkeys(table for table in tables if not needs_no_copy(table)))
-        nodes = walk(_roots(written, packed), stop=lambda node: node.axes == PARAMETER)
-        variables = tuple(node for node in nodes if node.op == "variable" and node.axes == axes)
-        if len(variables) > _MOST_VARIABLES:
-            raise ValueError(
-                f"on a GPU a formula takes up to {_MOST_VARIABLES} tensors for each of i and j, not {len(variables)}: "
-                "join them, and index their features"
-            )
-        if variables:
-            widest = max(node.size for node in nodes)
-            sides.append(Side(name, variables, written, packed, min(1 << (widest - 1).bit_length(), 32)))
-            needed += [node for node in nodes if node.op != "constant"]
-    return Preparation(tuple(sides), table_of(dict.fromkeys(needed), PARAMETER, real_bytes))
+    operands = [_tabulated(table, real_bytes) for tables in geometry.tables for table in tables]
+    tiles = {PARAMETER: 1, ROW: 1, COLUMN: 1, SAMPLED: 1}
+    if isinstance(geometry, Tiling):
+        tiles |= {ROW: geometry.team_rows, COLUMN: geometry.columns}
+        operands += _packed(plan, geometry)
+    outputs = list(dict.fromkeys(operand for operand in operands if isinstance(operand, Output)))
+    roots = [store.node for output in outputs for store in output.stores]
+    inputs = variables(*roots)
+    if len(inputs) > _MOST_VARIABLES:
+        raise ValueError(
+            f"on a GPU a formula takes up to {_MOST_VARIABLES:,} tensors and numbers, not {len(inputs):,}: "
+            "join them, and index their features"
+        )
+
+    depths: dict[Node, int] = {}
+    for node in walk(roots):
+        depths[node] = max((depths[arg] for arg in node.args), default=0) + (node.op in STATISTICS)
+    sampled = [node for node in depths if node.op in STATISTICS]
+    levels = (tuple(n for n in sampled if depths[n] == depth + 1) for depth in range(max(depths.values(), default=0)))
+    statistics = table_of(sampled, PARAMETER, real_bytes)
+
+    def side(axes: int) -> Side:
+        nodes = sampled if axes == SAMPLED else _written(outputs, axes)
+        widest = max((node.size for node in walk(nodes, _is_statistic)), default=0)
+        lanes = power_of_two(widest, 8 if axes else 32) if nodes else 0
+        return Side(lanes, tiles[axes], tuple(node.data[0] for node in variables(*nodes)))
+
+    outputs.insert(0, Output(SAMPLED, statistics.width * real_bytes, ()))
+    return Preparation(inputs, tuple(outputs), tuple(operands), tuple(map(side, tiles)), statistics, tuple(levels))
 
 
-def source(preparation: Preparation, plan: Plan, geometry: Geometry, real_bytes: int) -> str:
-    """Defines a kernel for each side, under its name."""
-    kernels = "\n\n".join(_kernel(side, preparation.parameters, plan, geometry) for side in preparation.sides)
-    return f'using real = {REALS[real_bytes]};\n#include "prepare.cuh"\n\n{kernels}\n'
+def _is_statistic(node: Node) -> bool:
+    return node.op in STATISTICS
 
 
-def _roots(tables: tuple[Table, ...], packed: tuple[Node, ...]) -> list[Node]:
-    return [*(node for table in tables for node in table.inputs), *(ONE / scale(node) for node in packed)]
+def _written(outputs: list[Output] | tuple[Output, ...], axes: int) -> list[Node]:
+    return [store.node for output in outputs if output.axes == axes for store in output.stores]
 
 
-def _kernel(side: Side, parameters: Table, plan: Plan, geometry: Geometry) -> str:
-    arrays = {node: (f"input{index}", 0) for index, node in enumerate(side.variables)}
-    body = Body(parameters.places("parameter") | arrays, depth=1, lanes=side.lanes)
-    for index, node in enumerate(side.variables):
-        body.emit(f"const real* input{index} = point.variable({index}, {node.size});")
-    body.compute_scalars(_roots(side.tables, side.packed))
-    for output, table in enumerate(side.tables):
-        tabulate = f"point.tabulate<{output}, {table.width}, {str(table.access == 'Transposed').lower()}>"
-        for node, offset in zip(table.inputs, table.offsets, strict=True):
-            with body.loop(node.size, shared=True) as k:
-                body.emit(f"{tabulate}({offset} + {k}, {body.value(node, k)});")
-    if isinstance(geometry, WmmaGeometry):
-        _pack(body, side, plan, geometry)
-    struct, outputs = side.name.title(), len(side.tables) + bool(side.packed)
-    return f"""struct {struct} {{
-  static constexpr int LANES = {side.lanes}, OUTPUTS = {outputs}, VARIABLES = {len(side.variables)};
-}};
+def _tabulated(table: Table, real_bytes: int) -> Output | Node | None:
+    if not table.inputs:
+        return None
+    if table.is_one_input and table.inputs[0].op == "variable":
+        return table.inputs[0]
+    call = f"tabulate<{{}}, {table.width}, {str(table.access == 'Transposed').lower()}>"
+    stores = tuple(Store(node, call, offset) for node, offset in zip(table.inputs, table.offsets, strict=True))
+    return Output(table.inputs[0].axes, table.width * real_bytes, stores)
 
-extern "C" __global__ void {side.name}(const PrepareArguments<{struct}> arguments) {{
-  const Point<{struct}> point(arguments);
-  const real* parameter = point.parameters();
+
+def _packed(plan: Plan, tiling: Tiling) -> list[Output | None]:
+    """The rows, the columns, and a second product's factor."""
+    form, planes, steps = plan.precision.format, plan.precision.planes, tiling.first_steps
+    depth = INSTRUCTIONS[form].depth
+
+    def side(axes: int, points: int, nodes: list[Node]) -> Output:
+        call = f"pack<{{}}, {form}, {planes}, {points}, {steps[-1]}>"
+        stores = (
+            Store(pad(packed(node), 0, (end - first) * depth), call, first * depth)
+            for node, first, end in zip(nodes, steps, steps[1:], strict=False)
+        )
+        return Output(axes, tiling.line_bytes, tuple(stores))
+
+    factor = None
+    if second := second_product(plan):
+        call = f"pack_factor<{{}}, {second_format(plan)}, {planes}, {tiling.columns}, {tiling.chunk}, {tiling.chunks}>"
+        store = Store(pad(second.packed, 0, tiling.chunk * tiling.chunks), call, 0)
+        factor = Output(COLUMN, tiling.factor_bytes * tiling.block_chunks, (store,))
+    return [
+        side(ROW, tiling.team_rows, [product.left for product in plan.products]),
+        side(COLUMN, tiling.columns, [product.right for product in plan.products]),
+        factor,
+    ]
+
+
+def source(preparation: Preparation, real_bytes: int) -> str:
+    """Defines the kernels `sample0`, `sample1`, ..., one for each level of statistics, and `prepare`."""
+    sampling = "".join(_sampling(number, level, preparation) for number, level in enumerate(preparation.levels))
+    sides = "".join(_side(axes, preparation) for axes in (COLUMN, ROW, PARAMETER) if preparation.sides[axes].lanes)
+    return f"""using real = {REALS[real_bytes]};
+#include "prepare.cuh"
+
+using Arguments = PrepareArguments<{len(preparation.outputs) + len(preparation.variables)}>;
+{sampling}
+extern "C" __global__ void prepare(const __grid_constant__ Arguments arguments) {{{sides}
+}}
+"""
+
+
+def _body(roots: list[Node], preparation: Preparation, lanes: int) -> Body:
+    needed = set(walk(roots, _is_statistic))
+    inputs = {node: len(preparation.outputs) + n for n, node in enumerate(preparation.variables) if node in needed}
+    places = preparation.statistics.places("statistics") | {node: (f"input{n}", 0) for node, n in inputs.items()}
+    body = Body(places, depth=2, lanes=lanes)
+    for node, number in inputs.items():
+        body.emit(f"const real* __restrict__ input{number} = point.variable({number}, {node.size}, {node.axes});")
+    body.compute_scalars(roots)
+    return body
+
+
+def _sampling(number: int, level: tuple[Node, ...], preparation: Preparation) -> str:
+    cases = []
+    for node in level:
+        body = _body(list(node.args), preparation, lanes=0)
+        values = ", ".join(body.value(arg, "k") for arg in node.args)
+        _, offset = preparation.statistics.places("")[node]
+        body.emit(f"statistics[{offset} + k] = point.{node.op}({values});")
+        cases.append(f"  if (k >= 0 && k < {node.size}) {{\n{body}\n  }}\n  k -= {node.size};\n")
+    return f"""
+extern "C" __global__ void sample{number}(const __grid_constant__ Arguments arguments) {{
+  const Sample<Arguments> point(arguments, {sum(node.size for node in level)});
+  if (point.batch >= arguments.sides[{SAMPLED}].batches) return;
+  real* statistics = point.statistics();
+  int k = point.feature;
+{"".join(cases)}}}
+"""
+
+
+def _side(axes: int, preparation: Preparation) -> str:
+    lanes = preparation.sides[axes].lanes
+    body = _body(_written(preparation.outputs, axes), preparation, lanes)
+    for number, output in enumerate(preparation.outputs):
+        for node, call, start in output.stores if output.axes == axes else ():
+            for k in body.shares(node.size):
+                body.emit(f"point.{call.format(number)}({start} + {k}, {body.value(node, k)});")
+    return f"""
+  if (blockIdx.x >= arguments.sides[{axes}].first_block) {{
+    const Point<Arguments, {axes}, {lanes}> point(arguments);
+    const real* __restrict__ statistics = point.statistics();
+    const int lane = threadIdx.x % {lanes};
 {body}
-}}"""
-
-
-def _pack(body: Body, side: Side, plan: Plan, geometry: WmmaGeometry) -> None:
-    precision, steps = plan.precision, geometry.first_steps
-    depth = INSTRUCTIONS[precision.format].depth
-    pack = f"point.pack<{len(side.tables)}, {precision.format}, {precision.planes}, {geometry.line_bytes}>"
-    for node, first, end in zip(side.packed, steps, steps[1:], strict=False):
-        padded, gain = pad(node, 0, (end - first) * depth), body.value(ONE / scale(node), "0")
-        with body.loop(padded.size, shared=True) as k:
-            body.emit(f"{pack}({first * depth} + {k}, {body.value(padded, k)}, {gain});")
+    return;
+  }}"""

@@ -13,6 +13,7 @@ from ..formulas.text import INFIX
 
 _LONGEST_UNROLLED = 256
 _PARTIAL_UNROLL = 16
+_UNROLLED_ROUNDS = 4
 
 Element = tuple[Node, str]  # a node, and the C expression of a feature's number; "0" for a scalar
 
@@ -20,13 +21,19 @@ Element = tuple[Node, str]  # a node, and the C expression of a feature's number
 class Body:
     """`places` gives each input's array and its offset there, and `depth` the indentation.
 
-    With `unrolls_fully`, inputs may be in registers. With `lanes`, that many lanes of a `point` share the loops.
+    With `unrolls_fully`, inputs may be in registers. With `lanes`, that many lanes share the folds, each
+    taking `piece` features in a row; `lane` says which one is running.
     """
 
     def __init__(
-        self, places: Mapping[Node, tuple[str, int]], depth: int, unrolls_fully: bool = False, lanes: int = 0
+        self,
+        places: Mapping[Node, tuple[str, int]],
+        depth: int,
+        unrolls_fully: bool = False,
+        lanes: int = 0,
+        piece: int = 1,
     ) -> None:
-        self.places, self.unrolls_fully, self.lanes = places, unrolls_fully, lanes
+        self.places, self.unrolls_fully, self.lanes, self.piece = places, unrolls_fully, lanes, piece
         self.lines: list[str] = []
         self.depth = depth
         self.names: dict[Element, str] = {}  # of what is in scope
@@ -50,20 +57,42 @@ class Body:
         return name
 
     @contextmanager
-    def loop(self, length: int, unrolled: bool = False, shared: bool = False) -> Iterator[str]:
-        k, outside = f"k{next(self.numbers)}", dict(self.names)
-        if shared:
-            self.emit("#pragma unroll 2")
-            self.emit(f"for (int {k} = point.lane; {k} < {length}; {k} += {self.lanes}) {{")
-        else:
-            is_whole = unrolled or length <= (_LONGEST_UNROLLED if self.unrolls_fully else _PARTIAL_UNROLL)
-            self.emit("#pragma unroll" if is_whole else f"#pragma unroll {_PARTIAL_UNROLL}")
-            self.emit(f"for (int {k} = 0; {k} < {length}; {k}++) {{")
+    def block(self, opening: str) -> Iterator[None]:
+        outside = dict(self.names)
+        self.emit(f"{opening} {{")
         self.depth += 1
-        yield k
+        yield
         self.depth -= 1
         self.emit("}")
         self.names = outside
+
+    @contextmanager
+    def loop(self, length: int, unrolled: bool = False) -> Iterator[str]:
+        k = f"k{next(self.numbers)}"
+        is_whole = unrolled or length <= (_LONGEST_UNROLLED if self.unrolls_fully else _PARTIAL_UNROLL)
+        self.emit("#pragma unroll" if is_whole else f"#pragma unroll {_PARTIAL_UNROLL}")
+        with self.block(f"for (int {k} = 0; {k} < {length}; {k}++)"):
+            yield k
+
+    def features(self, length: int) -> Iterator[str]:
+        with self.loop(length) as k:
+            yield k
+
+    def shares(self, length: int) -> Iterator[str]:
+        """This lane's features in ascending order, in up to three blocks: whole rounds, whole pieces and the rest."""
+        lanes, piece = self.lanes, self.piece
+        rounds, pieces, rest = length // (lanes * piece), length // piece % lanes, length % piece
+        if rounds:
+            k = f"k{next(self.numbers)}"
+            self.emit(f"#pragma unroll {min(rounds, _UNROLLED_ROUNDS)}")
+            with self.block(f"for (int {k} = 0; {k} < {rounds}; {k}++)"), self.loop(piece) as m:
+                yield f"(({k} * {lanes} + lane) * {piece} + {m})"
+        if pieces:
+            with self.block(f"if (lane < {pieces})"), self.loop(piece) as m:
+                yield f"(({rounds * lanes} + lane) * {piece} + {m})"
+        if rest:
+            with self.block(f"if (lane == {pieces})"), self.loop(rest) as m:
+                yield f"({length - rest} + {m})"
 
     def value(self, node: Node, k: str) -> str:
         """The name of feature k of the node. Whatever that needs is emitted first, without recursion."""
@@ -106,7 +135,9 @@ class Body:
         if node.op in ("window", "spread"):
             return args[0]
         if node.op == "supplied":
-            return f"dot[{node.data[1]}]"
+            return f"given[{node.data[1]}]"
+        if node.op == "positions":
+            return f"real({k})"
         if node.op == "pad":
             start = node.data[0]
             expression = f"{k} >= {start} && {k} < {start + node.args[0].size} ? {args[0]} : real(0)"
@@ -123,14 +154,14 @@ class Body:
         (arg,), state = node.args, f"state{next(self.numbers)}"
         self.emit(f"fold::{'sum' if node.op == 'collect' else node.op} {state};")
         shared = bool(self.lanes) and node.op in FOLDS
-        with self.loop(arg.size // node.size, shared=shared) as m:
+        for m in (self.shares if shared else self.features)(arg.size // node.size):
             feature = m
             if node.op == "collect":
                 stride = node.data[0]
                 feature = f"(({m} / {stride} * {node.size} + {k}) * {stride} + {m} % {stride})"
             self.emit(f"{state}.add({self.value(arg, feature)}, {m});")
         if shared:
-            self.emit(f"point.join({state});")
+            self.emit(f"fold::join<{self.lanes}>({state});")
         return self.define("v", f"{state}.result()")
 
 

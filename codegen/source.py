@@ -1,20 +1,23 @@
-"""The CUDA source of a plan: its constants, its formula and its entry points. The rest is in kernels/*.cuh."""
+"""The CUDA source of a plan: its constants, its formulas and its entry point. The rest is in kernels/*.cuh."""
 
 import textwrap
 from functools import cache
 from importlib.resources import files
 
-from ..formulas.graph import Node
-from ..formulas.plan import Plan
+from ..formulas.graph import FOLDS, ONE, ZERO, Node
+from ..formulas.plan import Plan, per_pair
 from ..formulas.text import describe
-from .estimates import from_packed
-from .geometry import Geometry, WmmaGeometry
-from .instructions import INSTRUCTIONS, wrapper
+from .estimates import second_product
+from .geometry import Geometry, power_of_two
+from .instructions import INSTRUCTIONS, wgmma_wrapper
 from .printer import Body
 from .tables import Tables
+from .tiling import TEAM_REGISTERS, Tiling
 
 REALS = {4: "float", 8: "double"}
 _STATES = {"sum": "Sum", "exp_sum": "ExpSum", "smallest": "Smallest"}
+_SETTLED_TERMS = 512  # that a thread adds up before they join the total
+_SETTLED_TILES = 128  # the same, where a second product has summed each tile
 
 
 @cache
@@ -25,87 +28,113 @@ def headers() -> dict[str, str]:
 
 def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
     """Defines the kernel `reduce`."""
-    reduction, is_wmma = plan.reduction, isinstance(geometry, WmmaGeometry)
+    reduction = plan.reduction
     title = f"{reduction.kind} over j of {describe(reduction.value)}, with weight {describe(reduction.weight)}"
-    comment = textwrap.fill(title, 120, initial_indent="// ", subsequent_indent="// ")
-    real, header = REALS[real_bytes], "wmma" if is_wmma else "direct"
     values, weights = (1 if term.size == 1 else geometry.chunk for term in reduction.terms)
-    exact = _formula("ExactFormula", reduction.terms, geometry.exact, geometry.chunk)
-    state = _STATES[reduction.kind]
+    formulas, members = _tiled(plan, geometry, real_bytes) if isinstance(geometry, Tiling) else _direct(geometry)
     constants = _constants(
-        THREADS=geometry.threads,
         ROWS=geometry.rows,
         COLUMNS=geometry.columns,
-        UNROLL=geometry.unroll,
+        BATCH=geometry.batch,
         CHUNK=geometry.chunk,
         CHUNKS=geometry.chunks,
         VALUES=values,
+        HAS_WEIGHT=reduction.weight is not ONE,
         STAGES_COLUMNS=geometry.stages_columns,
         NAN_FIRST=reduction.nan_first,
     )
-    engine = _wmma(plan, geometry) if isinstance(geometry, WmmaGeometry) else _DIRECT
-    return f"""{comment}
-using real = {real};
-#include "{header}.cuh"
+    bounds = f"{geometry.threads(geometry.teams)}{', 1' if isinstance(geometry, Tiling) else ''}"
+    return f"""{textwrap.fill(title, 120, initial_indent="// ", subsequent_indent="// ")}
+using real = {REALS[real_bytes]};
+#include "{geometry.engine}.cuh"
 
-using PairTerms = Terms<{values}, {weights}>;
+{formulas}
 
-{exact}
-
-struct Config {{
-  using Terms = PairTerms;
+struct Config : Engine {{
+  using Terms = ::Terms<{values}, {weights}>;
+  using Total = {REALS[geometry.total_bytes or real_bytes]};
   using Exact = ExactFormula;
-  template <class C> using State = {state}<C>;
+  template <class C> using State = {_STATES[reduction.kind]}<C>;
 {constants}
+{members}
 }};
 
-{engine}
+extern "C" __global__ __launch_bounds__({bounds}) void reduce(const __grid_constant__ Arguments arguments) {{
+  reduce_block<Config>(arguments);
+}}
 """
 
 
-_DIRECT = """extern "C" __global__ __launch_bounds__(Config::THREADS) void reduce(const DirectArguments arguments) {
-  reduce_directly<Config>(arguments);
-}"""
+def _direct(geometry: Geometry) -> tuple[str, str]:
+    formula = _formula("ExactFormula", geometry.terms, geometry.exact, geometry.chunk)
+    return formula, _constants(LANES=1, SETTLE_TILES=_SETTLED_TERMS // geometry.columns)
 
 
-def _wmma(plan: Plan, geometry: WmmaGeometry) -> str:
-    instruction = wrapper(INSTRUCTIONS[plan.precision.format])
-    estimate = _formula("EstimateFormula", from_packed(plan), geometry.estimate, geometry.chunk)
-    products = "ResidentProducts" if geometry.is_resident else "StreamedProducts"
-    *starts, steps = geometry.first_steps
-    first_step = "".join(f"product == {index} ? {start} : " for index, start in enumerate(starts)) + "STEPS"
+def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> tuple[str, str]:
+    """What precedes the configuration, and its members."""
+    kind, second = plan.reduction.kind, second_product(plan)
+    formulas = [
+        _formula("ExactFormula", tiling.terms, tiling.exact, tiling.chunk),
+        _folds(tiling, real_bytes, in_order=kind == "smallest"),
+        _formula("EstimateFormula", tiling.estimates, tiling.estimate, tiling.chunk),
+        _mma("FirstMma", plan.precision.format, tiling.columns, tiling),
+    ]
+    types = {"Mma": "FirstMma", "Estimate": "EstimateFormula", "Folds": "FoldFormula"}
+    if second:
+        width = 4 * tiling.chunk if tiling.chunk <= 20 else 2 * tiling.chunk
+        formulas.append(_formula("OuterFormula", (second.left, second.row), tiling.outer, tiling.chunk))
+        formulas.append(_mma("FactorMma", second_format(plan), width, tiling))
+        types |= {"SecondMma": "FactorMma", "Outer": "OuterFormula"}
+    *starts, steps = tiling.first_steps
+    registers, producer_registers = TEAM_REGISTERS[tiling.teams] if tiling.engine == "wgmma" else (0, 0)
     constants = _constants(
+        LANES=1 if second else 4,
+        SETTLE_TILES=_SETTLED_TILES if second else 4 * _SETTLED_TERMS // tiling.columns,
+        IS_EXP_SUM=kind == "exp_sum",
+        HAS_ROW_TERM=plan.factor is not None and plan.factor.row is not ZERO,
+        TEAMS=tiling.teams,
+        REGISTERS=registers,
+        PRODUCER_REGISTERS=producer_registers,
         PRODUCTS=len(starts),
         PLANES=plan.precision.planes,
         STEPS=steps,
-        STAGE_STEPS=geometry.stage_steps,
-        GROUP=geometry.group,
-        PADDING=geometry.padding,
-        SHARED_BYTES=geometry.shared_bytes,
-        IS_RESIDENT=geometry.is_resident,
+        STAGE_STEPS=tiling.shape.stage_steps or steps,
+        IS_RESIDENT=not tiling.shape.stage_steps,
+        GROUP=tiling.shape.group,
+        LISTED=tiling.listed,
+        LIST_BYTES=tiling.list_bytes,
+        FACTOR_BYTES=tiling.factor_bytes * tiling.columns,
+        SLOTS=tiling.slots,
+        SLOT_BYTES=tiling.slot_bytes,
+        SHARED_BYTES=tiling.shared_bytes,
     )
-    return f"""{estimate}
+    finisher = "WideSums" if second else "Neighbours" if kind == "smallest" else "NarrowSums"
+    first_step = "".join(f"product == {index} ? {start} : " for index, start in enumerate(starts)) + "STEPS"
+    members = [
+        *(f"  using {name} = {meaning};" for name, meaning in types.items()),
+        f"  template <class C> using Finisher = {finisher}<C>;",
+        constants,
+        f"  static INLINE constexpr int first_step(int product) {{ return {first_step}; }}",
+    ]
+    return "\n\n".join(formulas), "\n".join(members)
 
-{instruction}
 
-struct WmmaConfig : Config {{
-  using Mma = ::Mma;
-  using Estimate = EstimateFormula;
-  template <class C> using Products = {products}<C>;
-{constants}
-  static INLINE constexpr int first_step(int product) {{ return {first_step}; }}
-}};
+def second_format(plan: Plan) -> str:
+    """Scaling gives fp16 the range of the other formats, and it has their bits at least."""
+    return "f64" if plan.precision.format == "f64" else "f16"
 
-extern "C" __global__ __launch_bounds__(Config::THREADS, 1) void reduce(const WmmaArguments arguments) {{
-  WmmaBlock<WmmaConfig>(arguments).reduce();
-}}"""
+
+def _mma(name: str, form: str, columns: int, tiling: Tiling) -> str:
+    if tiling.engine == "wmma":
+        return f"using {name} = WarpMma<{form}, {REALS[INSTRUCTIONS[form].accumulator_bytes]}, {columns}>;"
+    wrapper = wgmma_wrapper(f"{name}Instruction", INSTRUCTIONS[form], columns)
+    return f"{wrapper}\nusing {name} = TeamMma<{name}Instruction, {tiling.team_rows}>;"
 
 
 def _formula(name: str, roots: tuple[Node, ...], tables: Tables, chunk: int) -> str:
     """`roots` are the value, the weight, and any tests that make the function return false if one is 0."""
     rows, columns, parameters = tables
-    places = rows.places("row") | columns.places("column") | parameters.places("parameter")
-    body = Body(places, depth=2, unrolls_fully=tables.holds_vectors)
+    body = Body(tables.places, depth=2, unrolls_fully=tables.holds_vectors)
     body.compute_scalars(roots)
     value, weight, *tests = roots
     _assign(body, "out.values", value, chunk)
@@ -114,13 +143,32 @@ def _formula(name: str, roots: tuple[Node, ...], tables: Tables, chunk: int) -> 
     return f"""struct {name} {{
   using Row = {rows.access}<{rows.width}>;
   using Parameters = {parameters.access}<{parameters.width}>;
-  static constexpr int COLUMN_WIDTH = {columns.width};
+  static constexpr int ROW_WIDTH = {rows.width}, COLUMN_WIDTH = {columns.width};
 
-  template <class Column>
-  static INLINE bool evaluate(const Row& row, const Column& column, const Parameters& parameter, const real* dot,
-                              int first, PairTerms& out) {{
+  template <class R, class C, class P, class Out>
+  static INLINE bool evaluate(const R& row, const C& column, const P& parameter, const real* given, int first, Out& out) {{
 {body}
     return {result};
+  }}
+}};"""
+
+
+def _folds(tiling: Tiling, real_bytes: int, in_order: bool) -> str:
+    """Neighbours are ranked by sums in the order of their features, which one lane takes alone."""
+    piece = 16 // real_bytes
+    longest = max((node.args[0].size for node in per_pair(tiling.folds) if node.op in FOLDS), default=1)
+    lanes = 1 if in_order else power_of_two(longest // (2 * piece), 8)
+    body = Body(tiling.folded.places, depth=2, lanes=0 if lanes == 1 else lanes, piece=piece)
+    body.compute_scalars(tiling.folds)
+    for index, node in enumerate(tiling.folds):
+        body.emit(f"out[{index}] = {body.value(node, '0')};")
+    batch = 1 if lanes == 1 else power_of_two(32 * lanes // longest, 4)
+    return f"""struct FoldFormula {{
+  static constexpr int COUNT = {len(tiling.folds)}, LANES = {lanes}, BATCH = {batch};
+  static constexpr int ROW_WIDTH = {tiling.folded.rows.width}, COLUMN_WIDTH = {tiling.folded.columns.width};
+
+  static INLINE void evaluate(Pieces row, Pieces column, Pieces parameter, int lane, real* out) {{
+{body}
   }}
 }};"""
 
@@ -131,8 +179,8 @@ def _assign(body: Body, array: str, term: Node, chunk: int) -> None:
         body.emit(f"{array}[0] = {body.value(term, '0')};")
         return
     with body.loop(chunk, unrolled=True) as c:
-        feature = c if chunk == term.size else f"(first + {c})"
-        if term.size % chunk:  # the last chunk repeats the last feature, into the output's padding
+        feature = f"(first + {c})"
+        if term.size % (4 * chunk) and term.size != chunk:  # the last feature is repeated into the output's padding
             feature = f"min({feature}, {term.size - 1})"
         body.emit(f"{array}[{c}] = {body.value(term, feature)};")
 

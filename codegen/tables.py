@@ -9,9 +9,10 @@ from ..formulas.graph import COLUMN, PARAMETER, ROW, Node
 from ..formulas.plan import hoisted
 
 _LINE_ALIGNMENT = 16  # bytes: the widest load, and the unit of a copy to shared memory
+_CACHE_LINE = 128  # bytes
 _HELD_PARAMETERS = 16  # registers
 
-Access = Literal["Held", "InPlace", "Transposed"]  # the classes of kernels/memory.cuh
+Access = Literal["Held", "InPlace", "Transposed", "Tiled"]  # the first three are classes of kernels/memory.cuh
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,17 @@ class Table:
     @property
     def is_one_input(self) -> bool:
         """Whether its only input, as it stands, is the table."""
-        return bool(self.inputs) and self.inputs[0].size == self.width and self.access != "Transposed"
+        return bool(self.inputs) and self.inputs[0].size == self.width and self.access in ("Held", "InPlace")
 
 
 class Tables(NamedTuple):
     rows: Table
     columns: Table
     parameters: Table
+
+    @property
+    def places(self) -> dict[Node, tuple[str, int]]:
+        return self.rows.places("row") | self.columns.places("column") | self.parameters.places("parameter")
 
     @property
     def holds_vectors(self) -> bool:
@@ -58,6 +63,17 @@ def arrange(roots: tuple[Node, ...], real_bytes: int, row_registers: int, is_chu
 def in_place(roots: tuple[Node, ...], real_bytes: int) -> Tables:
     """Tables for scattered pairs, which take no registers."""
     return Tables(*(table_of(hoisted(roots), axes, real_bytes) for axes in (ROW, COLUMN, PARAMETER)))
+
+
+def unpadded(table: Table) -> Table:
+    """The table in whole tiles, of which a thread reads two lines at once. Every word that it loads takes time."""
+    return replace(table, width=sum(node.size for node in table.inputs), access="Tiled")
+
+
+def in_whole_lines(table: Table, real_bytes: int) -> Table:
+    """A long line that is copied anyway starts a line of the cache."""
+    unit = _CACHE_LINE // real_bytes
+    return table if table.is_one_input or table.width < unit else replace(table, width=-(-table.width // unit) * unit)
 
 
 def table_of(nodes: Iterable[Node], axes: int, real_bytes: int) -> Table:

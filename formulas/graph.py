@@ -11,6 +11,7 @@ from typing import Any
 PARAMETER, ROW, COLUMN, PAIR = 0, 1, 2, 3
 
 FOLDS = frozenset({"sum", "min", "max", "argmin", "argmax"})
+STATISTICS = frozenset({"median", "balance"})  # parameters that the engines estimate from a sample of the points
 
 
 class Node:
@@ -165,5 +166,11 @@ def rewrite(roots: Iterable[Node], rule: Callable[[Node], Node]) -> tuple[Node, 
     return tuple(new[root] for root in roots)
 
 
-def substitute(roots: Iterable[Node], leaves: Mapping[Node, Node]) -> tuple[Node, ...]:
-    return rewrite(roots, lambda node: leaves.get(node, node))
+def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> tuple[Node, ...]:
+    """Of two nested nodes that have replacements, the outer one counts."""
+    roots, new = tuple(roots), dict(replacements)
+    for node in walk(roots, stop=replacements.__contains__):
+        if node not in replacements:
+            args = tuple(new[a] for a in node.args)
+            new[node] = node if args == node.args else derived(node.op, args, node.data, node.size)
+    return tuple(new[root] for root in roots)

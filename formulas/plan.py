@@ -4,14 +4,16 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from operator import mul
 
-from .graph import FOLDS, PAIR, Node, rewrite, supplied, walk
+from .factors import Factor, factor, scalars_times_vectors
+from .graph import COLUMN, FOLDS, ONE, PAIR, Node, rewrite, supplied, walk
 from .intervals import Interval, enclosure
-from .precisions import Precision
+from .precisions import ACCURATE_HALF, Precision
 from .reductions import Reduction
 from .rewrites import unrolled_sum
-from .separation import Product, separate
+from .separation import Product, distance, separate
 
 _MAX_PRODUCTS = 4  # each costs an engine a tile of accumulators; further sums stay folds
+_NARROW = 4  # a result of so few features is cheaper pair by pair than as a second product
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +28,7 @@ class Plan:
     precision: Precision
     products: tuple[Product, ...]
     estimates: tuple[Node, ...]
+    factor: Factor | None = None  # the weight, if a second product is to take it
 
     @property
     def folds(self) -> list[Node]:
@@ -85,6 +88,40 @@ def analyse(reduction: Reduction, precision: Precision) -> Plan:
     if reduction.kind == "smallest" and products:
         value = _lower_bound(value, products, precision)
     return Plan(reduction, precision, tuple(products), (value, weight))
+
+
+def on_half_data(plan: Plan) -> Plan:
+    """Half types have no bits for a low plane. Products of the data as it stands are then exact without one."""
+    is_exact = plan.precision.name == "accurate" and all(product.is_of_variables for product in plan.products)
+    return analyse(plan.reduction, ACCURATE_HALF) if is_exact else plan
+
+
+@lru_cache(maxsize=1024)
+def with_second_products(plan: Plan) -> tuple[Plan, ...]:
+    """Plans whose results add up to this one's, and that take a wide result as second products where they can.
+
+    A weight that the columns do not enter needs no product: it multiplies the sum of the values.
+    """
+    reduction = plan.reduction
+    if reduction.width <= _NARROW or reduction.kind == "smallest" or reduction.is_logged:
+        return (plan,)
+    if reduction.kind == "exp_sum":
+        return (_with_factor(plan) if reduction.value.size == 1 else plan,)
+    terms = scalars_times_vectors(reduction.value if reduction.weight is ONE else reduction.value * reduction.weight)
+    if terms is None or not all(factor(vector) for vector in terms if vector.axes & COLUMN):
+        return (plan,)
+    return tuple(_with_factor(analyse(Reduction("sum", s, vector), plan.precision)) for vector, s in terms.items())
+
+
+def _with_factor(plan: Plan) -> Plan:
+    """An expanded difference cancels for close pairs. Unless some product is in doubt for those, one is added that is."""
+    weight = plan.reduction.weight
+    found = factor(weight) if plan.products and weight.axes & COLUMN else None
+    if found is None:
+        return plan
+    guards = [distance(*d) for d in found.differences if not any(d in p.squares for p in plan.products)]
+    products = (*plan.products, *guards)
+    return replace(plan, products=products, factor=found) if len(products) <= _MAX_PRODUCTS else plan
 
 
 def _lower_bound(value: Node, products: list[Product], precision: Precision) -> Node:

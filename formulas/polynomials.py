@@ -8,12 +8,14 @@ from operator import add, mul
 
 import sympy
 
-from .graph import COLUMN, ONE, PAIR, PARAMETER, ROW, Node, constant, rewrite, walk
+from .graph import COLUMN, ONE, PAIR, PARAMETER, ROW, Node, constant, rewrite, spread, walk
 from .operations import power
 from .rewrites import window_of_operands
 
 # Beyond these a summand stays a fold: its products would be too many to pay, and factoring it slow.
 _MAX_NODES, _MAX_TERMS, _MAX_DEGREE = 128, 24, 12
+
+Difference = tuple[Node, Node]  # a_i and b_j, centred
 
 
 class NotPolynomialError(Exception):
@@ -26,7 +28,7 @@ class Atoms:
     def __init__(self, width: int) -> None:
         self.width = width
         self.nodes: dict[sympy.Symbol, Node] = {}
-        self.differences: set[sympy.Expr] = set()  # the centred a_i - b_j
+        self.differences: dict[sympy.Expr, Difference] = {}
         self._symbols: dict[Node, sympy.Symbol] = {}
 
     def is_scalar(self, node: Node) -> bool:
@@ -59,6 +61,9 @@ class Atoms:
                 factors.append(constant(float(coefficient)))
             terms.append(reduce(mul, factors))
         return reduce(add, terms)
+
+    def vector(self, expression: sympy.Expr) -> Node:
+        return spread(self.formula(expression), self.width)
 
     def _atom(self, node: Node) -> sympy.Expr:
         if node.op == "constant" and node.data[0].is_integer():
@@ -106,5 +111,5 @@ class Atoms:
         a, b = self.formula(sign * row), self.formula(-sign * column)
         centre = Node("median", (b,), (), b.size, PARAMETER)
         difference = self._atom(a - centre) - self._atom(b - centre)
-        self.differences.add(difference)
+        self.differences[difference] = spread(a - centre, self.width), spread(b - centre, self.width)
         return sign * difference

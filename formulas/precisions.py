@@ -31,6 +31,7 @@ PRECISIONS = {
         Precision("bf16", "bf16", planes=1, bits=8),
     )
 }
+ACCURATE_HALF = Precision("accurate", "f16", planes=1, bits=11)
 _ACCURATE_FLOAT64 = Precision("accurate", "f64", planes=1, bits=53)
 
 

@@ -23,6 +23,7 @@ class Reduction:
     value: Node
     weight: Node = ONE
     nan_first: bool = False
+    is_logged: bool = False  # each feature's logarithm is taken, so even the smallest needs all its digits
 
     @property
     def terms(self) -> tuple[Node, Node]:

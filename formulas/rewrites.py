@@ -1,9 +1,10 @@
 """Identities on single nodes, as rules for `graph.rewrite`."""
 
+import math
 from functools import reduce
 from operator import add
 
-from .graph import PAIR, Node, derived, walk, window
+from .graph import COLUMN, PAIR, Node, apply, constant, derived, walk, window
 from .operations import ELEMENTWISE
 
 
@@ -30,3 +31,18 @@ def unrolled_sum(node: Node, most: int) -> Node:
         return node
     (summand,) = node.args
     return reduce(add, (window_of_operands(window(summand, k, 1)) for k in range(summand.size)))
+
+
+def base_two(node: Node) -> Node:
+    """exp(a · s) = 2^(a · (s / ln 2)) for a parameter or a row's scalar s, which saves each pair a multiplication."""
+    if node.op != "exp" or node.axes != PAIR:
+        return node
+    (argument,), coefficient = node.args, 1 / math.log(2)
+    if argument.op == "neg":
+        (argument,), coefficient = argument.args, -coefficient
+    if argument.op not in ("mul", "div"):
+        return node
+    for rest, scalar in (argument.args, argument.args[::-1])[: 2 if argument.op == "mul" else 1]:
+        if scalar.size == 1 and not scalar.axes & COLUMN:
+            return apply("exp2", rest * apply(argument.op, constant(coefficient), scalar))
+    return node

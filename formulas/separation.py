@@ -3,14 +3,15 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import lru_cache
 
 import sympy
 
-from .graph import COLUMN, ONE, PAIR, PARAMETER, ZERO, Node, apply, concat, constant, fold, spread
-from .operations import less, norm, squared_norm, where
-from .polynomials import Atoms, NotPolynomialError
+from .graph import COLUMN, ONE, PAIR, PARAMETER, ZERO, Node, apply, concat, constant, fold
+from .operations import norm, squared_norm
+from .polynomials import Atoms, Difference, NotPolynomialError
 
-_MAX_RANK = 4  # pairs of vectors that one product may join
+MAX_RANK = 4  # pairs of vectors that one product may join
 
 # A product's error is a few roundings of |left| |right|. Below these shares of that, its value is in doubt.
 CANCELLATION = 1 / 64  # an expanded square: keeps the relative error within 64 times a product's
@@ -36,12 +37,15 @@ class Product:
     column_size: Node
     is_distance: bool = False  # Σ (a - b)²: never negative, and its column_limit is 1
     trusts_zero: bool = False  # nothing was expanded, so a zero is that of sparse data
+    squares: frozenset[Difference] = frozenset()  # it is in doubt where the two sides of these are close
 
-    def trusted(self, value: Node) -> Node:
-        above = less(self.row_limit * self.column_limit, apply("abs", value))
-        return where(apply("equal", value, 0), 1, above) if self.trusts_zero else above
+    @property
+    def is_of_variables(self) -> bool:
+        """Whether each side is one of the caller's tensors, but for its balance."""
+        return self.trusts_zero and all(side.args[0].op == "variable" for side in (self.left, self.right))
 
 
+@lru_cache(maxsize=1024)
 def separate(summand: Node) -> tuple[Product, list[Node]] | None:
     """The sum of `summand` over its features, as a product and the scalars that multiply it; None for a fold."""
     atoms = Atoms(summand.size)
@@ -64,16 +68,16 @@ def separate(summand: Node) -> tuple[Product, list[Node]] | None:
         scalars.append(constant(float(coefficient)))
 
     is_distance = len(vectors) == 2 and vectors[0] == vectors[1] and vectors[0] in atoms.differences
-    product = _distance(atoms, vectors[0]) if is_distance else _expansion(atoms, vectors)
+    product = distance(*atoms.differences[vectors[0]]) if is_distance else _expansion(atoms, vectors)
     return None if product is None else (product, scalars)
 
 
-def _distance(atoms: Atoms, difference: sympy.Expr) -> Product:
+def distance(a: Node, b: Node) -> Product:
     """Σ (a - b)² = ⟨a, -2b⟩ + |a|² + |b|². It cancels only where |b| is near |a|, so the limit needs no b."""
-    a, b = (spread(atoms.nodes[s], atoms.width) for s in sorted(difference.free_symbols, key=atoms.axes))
     row, column = squared_norm(a), _nan_unless_finite(squared_norm(b))
     limit = row * (2 * CANCELLATION) + _UNDERFLOW
-    return Product(atoms.width, a, b * -2, row, column, limit, ONE, row * 2, column * 2, is_distance=True)
+    sizes = row * 2, column * 2
+    return Product(a.size, a, b * -2, row, column, limit, ONE, *sizes, is_distance=True, squares=frozenset([(a, b)]))
 
 
 def _expansion(atoms: Atoms, factors: list[sympy.Expr]) -> Product | None:
@@ -83,20 +87,17 @@ def _expansion(atoms: Atoms, factors: list[sympy.Expr]) -> Product | None:
     terms: dict[int, list[sympy.Expr]] = defaultdict(list)
     for term in polynomial.as_ordered_terms():
         terms[atoms.axes(term)].append(term)
-    pairs = _fewest_pairs(atoms, terms.pop(PAIR, []))
-    if not 0 < len(pairs) <= _MAX_RANK:
+    pairs = fewest_pairs(atoms, terms.pop(PAIR, []))
+    if not 0 < len(pairs) <= MAX_RANK:
         return None
-
-    def vector(expression: sympy.Expr) -> Node:
-        return spread(atoms.formula(expression), atoms.width)
 
     def total_and_size(side: list[sympy.Expr]) -> tuple[Node, Node]:
         if not side:
             return ZERO, ZERO
-        features = vector(sympy.Add(*side))
+        features = atoms.vector(sympy.Add(*side))
         return _nan_unless_finite(fold("sum", features)), fold("sum", apply("abs", features))
 
-    left, right = _balanced(concat(*(vector(f) for f, _ in pairs)), concat(*(vector(g) for _, g in pairs)))
+    left, right = _balanced(*(concat(*map(atoms.vector, side)) for side in zip(*pairs, strict=True)))
     column, column_size = total_and_size(terms.pop(COLUMN, []))
     row, row_size = total_and_size([term for side in terms.values() for term in side])
     sums = [factor for factor in factors if factor.is_Add]
@@ -108,10 +109,11 @@ def _expansion(atoms: Atoms, factors: list[sympy.Expr]) -> Product | None:
         share = CANCELLATION
     limits = (norm(left) + math.sqrt(_UNDERFLOW)) * share, norm(right) + math.sqrt(_UNDERFLOW)
     sizes = squared_norm(left) * 0.5 + row_size, squared_norm(right) * 0.5 + column_size
-    return Product(atoms.width, left, right, row, column, *limits, *sizes, trusts_zero=not sums)
+    squares = frozenset(atoms.differences[s] for s in sums if s in atoms.differences and sums.count(s) > 1)
+    return Product(atoms.width, left, right, row, column, *limits, *sizes, trusts_zero=not sums, squares=squares)
 
 
-def _fewest_pairs(atoms: Atoms, terms: list[sympy.Expr]) -> list[tuple[sympy.Expr, sympy.Expr]]:
+def fewest_pairs(atoms: Atoms, terms: list[sympy.Expr]) -> list[tuple[sympy.Expr, sympy.Expr]]:
     """Write Σ terms as Σ_r f_r(i) g_r(j), by collecting on one side's monomials, whichever are fewer."""
     columns = [symbol for symbol, node in atoms.nodes.items() if node.axes == COLUMN]
     by_column: dict[sympy.Expr, sympy.Expr] = defaultdict(int)
@@ -127,7 +129,7 @@ def _fewest_pairs(atoms: Atoms, terms: list[sympy.Expr]) -> list[tuple[sympy.Exp
 def _balanced(left: Node, right: Node) -> tuple[Node, Node]:
     """⟨f, g⟩ = ⟨f s, g / s⟩, with s a power of two per feature that gives both sides the same typical size."""
     scale = Node("balance", (left, right), (), left.size, PARAMETER)
-    return left * scale, right / scale
+    return left * scale, right * (ONE / scale)
 
 
 def _nan_unless_finite(term: Node) -> Node:

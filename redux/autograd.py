@@ -1,6 +1,5 @@
 """Reductions under PyTorch's autograd. A gradient is another reduction, so every order is differentiable."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -53,7 +52,7 @@ class _Total(torch.autograd.Function):
     def forward(ctx: Any, reduction: Reduction, sizes: Problem, options: Options, *tensors: Tensor) -> State:
         total, *shift = engines.run(reduction, sizes._replace(tensors=tensors), options)
         # The backward pass runs on another thread, outside any `redux.precision`: the options go with the graph.
-        ctx.call = reduction, sizes, replace(options, is_gradient=True), len(tensors)
+        ctx.call = reduction, sizes, options._replace(is_gradient=True), len(tensors)
         ctx.mark_non_differentiable(*shift)
         ctx.save_for_backward(*tensors, *shift)
         return total, *shift

@@ -58,10 +58,11 @@ class Bound(NamedTuple):
 
     def problem(self, kept: int = 0) -> Problem:
         """The data in the engines' form, by differentiable steps. Half types are computed in float32."""
-        dtype = torch.promote_types(self.dtype or torch.get_default_dtype(), torch.float32)
+        given = self.dtype or torch.get_default_dtype()
+        dtype = torch.float64 if given == torch.float64 else torch.float32
         tensors = [self._tensor(binding, dtype) for binding in self.bindings or (Binding((0.0,)),)]
         rows, columns = self.shape[-3:-1]
-        return Problem(tensors, math.prod(self.batch), rows, columns, kept)
+        return Problem(tensors, math.prod(self.batch), rows, columns, kept, is_half=given != dtype)
 
     def _tensor(self, binding: Binding, dtype: torch.dtype) -> Tensor:
         data = binding.data

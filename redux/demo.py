@@ -10,7 +10,7 @@ from . import samples
 from .formulas.reductions import Reduction, summation
 from .lazytensor import LazyTensor, Vi, Vj
 from .options import resolve
-from .runtime.engines import choose
+from .runtime.engines import passes
 
 _NEIGHBOURS = 5
 _TOLERANCE = 1e-5
@@ -56,7 +56,7 @@ def _smooth_patches(device: torch.device) -> bool:
 
 
 def _engine(reduction: Reduction, device: torch.device) -> str:
-    return choose(reduction, torch.float32, device, resolve({}))[0]
+    return passes(reduction, torch.float32, device, resolve({}))[0].engine
 
 
 def _timed(call: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, float]:

@@ -17,7 +17,7 @@ def total(bound: Bound, options: Options) -> Tensor:
 
 
 def logsumexp(bound: Bound, weight: Node, options: Options) -> Tensor:
-    sums, shift = autograd.reduce(_exp_sum(bound.formula, weight), bound.problem(), options)
+    sums, shift = autograd.reduce(_exp_sum(bound.formula, weight, is_logged=True), bound.problem(), options)
     empty = sums == 0  # the logarithm never sees a 0, whose gradient would be NaN
     return _delivered((shift + sums.masked_fill(empty, 1).log()).masked_fill(empty, -torch.inf), bound)
 
@@ -30,10 +30,10 @@ def softmax_mean(bound: Bound, weight: Node, options: Options) -> Tensor:
     return _delivered(weighted / mass.masked_fill(mass == 0, 1), bound)
 
 
-def _exp_sum(score: Node, weight: Node) -> Reduction:
+def _exp_sum(score: Node, weight: Node, is_logged: bool = False) -> Reduction:
     if 1 not in (score.size, weight.size) and score.size != weight.size:
         raise ValueError(f"scores of size {score.size} do not go with weights of size {weight.size}")
-    return Reduction("exp_sum", score, weight)
+    return Reduction("exp_sum", score, weight, is_logged=is_logged)
 
 
 def extremes(

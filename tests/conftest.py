@@ -5,6 +5,11 @@ import torch
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
+is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+needs_hopper = pytest.mark.skipif(not is_hopper, reason="needs a Hopper GPU")
+TENSOR_ENGINE = "wgmma" if is_hopper else "wmma"  # the automatic choice
+TENSOR_ENGINES = ["wmma", pytest.param("wgmma", marks=needs_hopper)]
+
 
 class Engine(NamedTuple):
     name: str
@@ -14,6 +19,7 @@ class Engine(NamedTuple):
 ENGINES = [
     pytest.param(Engine("torch", "cpu"), id="torch-cpu"),
     *(pytest.param(Engine(name, "cuda"), id=f"{name}-cuda", marks=needs_gpu) for name in ("torch", "direct", "wmma")),
+    pytest.param(Engine("wgmma", "cuda"), id="wgmma-cuda", marks=needs_hopper),
 ]
 
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from redux import LazyTensor
-from redux.codegen import geometry, preparation
+from redux.codegen import geometry, preparation, tiling
 from redux.codegen.gpus import Gpu
 from redux.codegen.instructions import INSTRUCTIONS
 from redux.codegen.source import source
-from redux.formulas.plan import analyse
+from redux.formulas.plan import analyse, with_second_products
 from redux.formulas.precisions import PRECISIONS, resolve
 from redux.formulas.reductions import Reduction, adjoint, summation
 from redux.formulas.variables import variables
@@ -34,21 +34,29 @@ def reduction_of(name, features, kind="sum"):
 
 def generate(engine, reduction, sm, precision="accurate", real_bytes=4, per_point=False):
     plan = analyse(reduction, resolve(precision, real_bytes == 8))
-    shape = geometry.wmma(plan, real_bytes, GPUS[sm]) if engine == "wmma" else geometry.direct(plan, real_bytes)
+    if engine == "direct":
+        shape = geometry.direct(plan, real_bytes)
+    else:
+        plan = next(part for part in with_second_products(plan) if part.products)
+        shape = tiling.choose(engine, plan, real_bytes, GPUS[sm])
     assert shape.shared_bytes <= GPUS[sm].shared_bytes
     if per_point:
-        return preparation.source(preparation.preparation(plan, shape, real_bytes), plan, shape, real_bytes)
+        return preparation.source(preparation.preparation(plan, shape, real_bytes), real_bytes)
     return source(plan, shape, real_bytes)
 
 
-def spilled_bytes(text, sm):
+def engines_on(sm):
+    return ["direct", "wmma", "wgmma"][: 3 if sm == 90 else 2]
+
+
+def compiler_report(text, sm):
     binary, log = compiler.compile_source(text, sm, *compiler.PER_PAIR, "--ptxas-options=-v")
     assert binary.startswith(b"\x7fELF")
-    return max(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+    assert "Performance Loss" not in log  # wgmma instructions run one by one, or registers are not handed over
+    return log
 
 
-@pytest.mark.parametrize("sm", GPUS)
-@pytest.mark.parametrize("engine", ["direct", "wmma"])
+@pytest.mark.parametrize(("sm", "engine"), [(sm, engine) for sm in GPUS for engine in engines_on(sm)])
 @pytest.mark.parametrize(
     ("name", "features", "kind"),
     [
@@ -59,9 +67,8 @@ def spilled_bytes(text, sm):
     ],
 )
 def test_common_kernels_fit_in_registers(sm, engine, name, features, kind):
-    """Where fragments take half of all registers, a few addresses may spill, but nothing as large as a strip."""
-    allowed = 48 if engine == "wmma" and features >= 64 else 0
-    assert spilled_bytes(generate(engine, reduction_of(name, features, kind), sm), sm) <= allowed
+    log = compiler_report(generate(engine, reduction_of(name, features, kind), sm), sm)
+    assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
 
 
 @pytest.mark.parametrize("name", FORMULAS)
@@ -70,10 +77,10 @@ def test_the_table_compiles(name):
     number = list(FORMULAS).index(name)
     sm, kind = list(GPUS)[number % 5], ["sum", "exp_sum", "smallest", "gradient"][number % 4]
     reduction = reduction_of(name, 19, kind)
-    for engine in ["direct", "wmma"] if analyse(reduction, PRECISIONS["accurate"]).products else ["direct"]:
-        for per_point, flags in ((False, compiler.PER_PAIR), (True, compiler.PER_POINT)):
-            text = generate(engine, reduction, sm, per_point=per_point)
-            assert compiler.compile_source(text, sm, *flags)[0].startswith(b"\x7fELF")
+    for engine in engines_on(sm) if analyse(reduction, PRECISIONS["accurate"]).products else ["direct"]:
+        compiler_report(generate(engine, reduction, sm), sm)
+        packing = generate(engine, reduction, sm, per_point=True)
+        assert compiler.compile_source(packing, sm, *compiler.PER_POINT)[0].startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("sm", GPUS)
@@ -106,12 +113,12 @@ def test_the_disassembly_shows_tensor_cores(sm, precision, real_bytes, instructi
 @pytest.mark.parametrize("features", [1, 64, 250, 4096])
 @pytest.mark.parametrize("name", ["three-products", "wide-columns", "weights-on-both-sides"])
 def test_some_tile_fits_every_gpu(sm, real_bytes, features, name):
-    assert "WmmaBlock" in generate("wmma", reduction_of(name, features), sm, real_bytes=real_bytes)
+    assert "wmma.cuh" in generate("wmma", reduction_of(name, features), sm, real_bytes=real_bytes)
 
 
 def test_too_many_tensors_are_refused_by_name():
-    f = sum(LazyTensor(torch.zeros(2, 1, 1)) for _ in range(241)) * LazyTensor(torch.zeros(1, 2, 1))
-    with pytest.raises(ValueError, match=r"up to 240 tensors.*not 241"):
+    f = sum(LazyTensor(torch.zeros(2, 1, 1)) for _ in range(2001)) * LazyTensor(torch.zeros(1, 2, 1))
+    with pytest.raises(ValueError, match=r"up to 2,000 tensors.*not 2,001"):
         generate("direct", summation(f._bound.formula), 90, per_point=True)
 
 

@@ -8,16 +8,16 @@ from redux.codegen.gpus import Gpu
 from redux.formulas.plan import analyse
 from redux.formulas.precisions import PRECISIONS
 from redux.formulas.reductions import Reduction, summation
-from redux.runtime import compiler, cuda_engines, driver, engines
+from redux.runtime import compiler, cuda_engines, driver, engines, kernels
 from redux.runtime.schedule import Band
 
-from .conftest import Engine, needs_gpu
+from .conftest import TENSOR_ENGINE, TENSOR_ENGINES, Engine, needs_gpu
 from .dense import Dense, assert_matches
 from .table import FORMULAS, data, lazy
 from .test_engines import check
 
 pytestmark = needs_gpu
-compiled = pytest.mark.parametrize("name", ["direct", "wmma"])
+compiled = pytest.mark.parametrize("name", ["direct", *TENSOR_ENGINES])
 
 
 def gauss(x, y, width=1.0):
@@ -28,17 +28,16 @@ def gauss(x, y, width=1.0):
     ("name", "features", "precision", "want"),
     [
         ("gauss", 3, "accurate", "direct"),
-        ("gauss", 3, "fast", "wmma"),
-        ("gauss", 16, "accurate", "wmma"),
-        ("poincare", 64, "accurate", "wmma"),
+        ("gauss", 3, "fast", TENSOR_ENGINE),
+        ("gauss", 16, "accurate", TENSOR_ENGINE),
+        ("poincare", 64, "accurate", TENSOR_ENGINE),
         ("manhattan", 64, "accurate", "direct"),
     ],
 )
 def test_automatic_choice(name, features, precision, want):
     reduction = summation(lazy(FORMULAS[name], data(2, 3, features))._bound.formula)
-    assert (
-        engines.choose(reduction, torch.float32, torch.device("cuda", 0), engines.Options("auto", precision))[0] == want
-    )
+    (only,) = engines.passes(reduction, torch.float32, torch.device("cuda", 0), engines.Options("auto", precision))
+    assert only.engine == want
 
 
 @compiled
@@ -53,7 +52,8 @@ def test_intervals_of_columns_are_data(name, features):
     bound, exact = Vi(x.cuda()).sqdist(Vj(y.cuda()))._bound, Dense(x[:, None]).sqdist(y[None]).array
 
     def run(reduction):
-        return cuda_engines.run(name, analyse(reduction, PRECISIONS["accurate"]), bound.problem(kept=1), bands)
+        loaded = kernels.kernels(name, analyse(reduction, PRECISIONS["accurate"]), 4, bound.device)
+        return cuda_engines.run(loaded, bound.problem(kept=1), bands)
 
     assert_matches(run(summation(bound.formula))[0][0], (exact * kept).sum(1), 1e-5)
     nearest = exact.masked_fill(~kept, torch.inf).argmin(1).masked_fill(~kept.any(1), -1)
@@ -67,7 +67,7 @@ def test_intervals_of_columns_are_data(name, features):
 def test_the_tiles_of_smaller_gpus(monkeypatch, shared_kib, formula, features):
     capability = driver.gpu(torch.device("cuda", 0)).capability
     monkeypatch.setattr(driver, "gpu", lambda device: Gpu(capability, shared_kib * 1024))
-    monkeypatch.setattr(cuda_engines, "kernels", cuda_engines.kernels.__wrapped__)
+    monkeypatch.setattr(engines, "kernels", kernels.kernels.__wrapped__)
     check(Engine("wmma", "cuda"), formula, "sum", data(300, 270, features), axis=1)
 
 
@@ -99,14 +99,16 @@ def test_a_warm_call_compiles_nothing_and_reads_nothing_back(name, monkeypatch):
     assert_matches(got, (-Dense(x[:, None]).sqdist(y[None]) / 0.7).exp().sum(1), 1e-5)
 
 
-def test_the_engines_find_the_same_neighbours():
+@pytest.mark.parametrize("tensor_engine", TENSOR_ENGINES)
+def test_the_engines_find_the_same_neighbours(tensor_engine):
     points = torch.randn(20_000, 3, device="cuda") @ torch.randn(3, 50, device="cuda")
     square = Vi(points).sqdist(Vj(points))
-    assert all(map(torch.equal, *(square.Kmin_argKmin(30, 1, engine=name) for name in ("direct", "wmma"))))
+    assert all(map(torch.equal, *(square.Kmin_argKmin(30, 1, engine=name) for name in ("direct", tensor_engine))))
 
 
 def test_without_cupy_the_torch_engine_serves_with_a_warning(monkeypatch):
     monkeypatch.setattr(engines, "_has_cupy", lambda: False)
+    monkeypatch.setattr(engines, "passes", engines.passes.__wrapped__)
     kernel = gauss(*torch.randn(2, 50, 32, device="cuda") / 6)
     with pytest.warns(UserWarning, match=r"redux-kernels\[cuda13\]"):
         assert torch.equal(kernel.sum(1), kernel.sum(1, engine="torch"))

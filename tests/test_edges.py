@@ -165,6 +165,8 @@ def test_singular_points(engine, column, scores, function, value, slope):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_results_may_be_edited_in_place(engine, dtype):
+    if (engine.name, dtype) == ("wgmma", torch.float64):
+        pytest.skip("wgmma has no float64 instruction")
     x = torch.ones(2, 16, dtype=dtype, device=engine.device, requires_grad=True)
     result = (Vi(x) | Vj(x.detach())).sum(1, engine=engine.name)
     same(torch.autograd.grad(result.mul_(3).sum(), x)[0], [6] * 32)

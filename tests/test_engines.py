@@ -17,9 +17,14 @@ def check(engine, name, reduction, tensors, axis, orders=0):
     """The result, and `orders` orders of gradients for every argument."""
     formula, reduce, dtype = FORMULAS[name], REDUCTIONS[reduction], tensors["x"].dtype
     expression, weight = lazy(formula, tensors, engine.device), LazyTensor(tensors["w"].to(engine.device))
-    if engine.name == "wmma" and not formula.products:
-        with pytest.raises(ValueError, match="separates into a matrix product"):
-            reduce(expression, weight, axis, engine="wmma")
+    refusal = None
+    if engine.name in ("wmma", "wgmma") and not formula.products:
+        refusal = "separates into a matrix product"
+    elif engine.name == "wgmma" and dtype == torch.float64:
+        refusal = "no float64 instruction"
+    if refusal:
+        with pytest.raises(ValueError, match=refusal):
+            reduce(expression, weight, axis, engine=engine.name)
         return
     got = reduce(expression, weight, axis, engine=engine.name)
     want = reduce(dense(formula, tensors), Dense(tensors["w"]), axis)

@@ -14,12 +14,14 @@ from benchmarks import measure, workloads
 from redux import LazyTensor, results
 from redux.__main__ import main
 
+from .conftest import TENSOR_ENGINE
+
 ROOT = Path(__file__).parents[1]
 
 
 def test_the_demo_passes():
     output = subprocess.check_output([sys.executable, "-m", "redux", "demo"], cwd=ROOT, text=True)
-    assert output.count("engine wmma" if torch.cuda.is_available() else "engine torch") == 2
+    assert output.count(f"engine {TENSOR_ENGINE}" if torch.cuda.is_available() else "engine torch") == 2
     assert "All results are right" in output
 
 

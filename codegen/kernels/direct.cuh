@@ -2,39 +2,54 @@
 #pragma once
 #include "work.cuh"
 
-struct DirectArguments {
+struct Arguments {
   Job job;
   Tables exact;
 };
 
-template <class C>
-INLINE void reduce_directly(const DirectArguments& arguments) {
-  using Exact = typename C::Exact;
-  constexpr int LINE_BYTES = Exact::COLUMN_WIDTH * sizeof(real);
-  extern __shared__ __align__(128) char shared[];
+struct Engine {
+  static INLINE constexpr int row_offset(int r) { return 32 * r; }
+};
 
-  const Job& job = arguments.job;
-  Share<C, Exact> share(job, arguments.exact);
-  for (auto tile = share.first_tile(job); tile.count; tile = tile.next(job, share.task)) {
-    const char* lines = arguments.exact.columns.bytes(share.batch) + (i64)tile.first * LINE_BYTES;
+template <class C, int COUNT>
+INLINE void take_columns(Share<C, typename C::Exact>& share, const real* lines, int first_column) {
+  typename C::Terms terms[C::ROWS][COUNT];
+#pragma unroll
+  for (int k = 0; k < COUNT; k++) {
+    const Line column{lines + k * C::Exact::COLUMN_WIDTH};
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++)
+      C::Exact::evaluate(share.rows[r], column, share.parameters, nullptr, share.first_feature(), terms[r][k]);
+  }
+#pragma unroll
+  for (int r = 0; r < C::ROWS; r++) share.states[r].update(terms[r], first_column, share.slot(r));
+}
+
+template <class C>
+INLINE void reduce_block(const Arguments& arguments) {
+  constexpr int WIDTH = C::Exact::COLUMN_WIDTH;
+  extern __shared__ __align__(128) real staged[];
+
+  const Assignment task(arguments.job);
+  const int warp_row = task.first_row + warp_number() * 32 * C::ROWS;
+  Share<C, typename C::Exact> share(task, arguments.exact, warp_row + lane_number(), blockIdx.y);
+  for (auto tile = Tile<C::COLUMNS>::first_of(task); tile.exists();) {
+    const real* lines = arguments.exact.columns.reals(task.batch) + (i64)tile.first * WIDTH;
+    const int first = tile.first, count = tile.count();
     if constexpr (C::STAGES_COLUMNS) {
       __syncthreads();
-      start_copy<C::THREADS, LINE_BYTES>(shared, lines, tile.count);
-      finish_copies();
-      lines = shared;
+      start_copy(shared_address(staged), (const char*)lines, count * WIDTH * sizeof(real), blockDim.x);
+      finish_copies(blockDim.x);
+      lines = staged;
     }
-    if (!share.warp_is_live()) continue;
-#pragma unroll C::UNROLL
-    for (int q = 0; q < tile.count; q++) {
-      const Line column{(const real*)(lines + (i64)q * LINE_BYTES)};
-#pragma unroll
-      for (int r = 0; r < C::ROWS; r++) {
-        typename C::Terms terms;
-        Exact::evaluate(share.rows[r], column, share.parameters, nullptr, share.first_feature, terms);
-        share.states[r].update(terms, tile.first + q);
-      }
-    }
-    share.end_tile(tile);
+    tile = tile.next(task);
+    if (warp_row >= task.end_row) continue;
+    int q = 0;
+#pragma unroll 1
+    for (; q + C::BATCH <= count; q += C::BATCH) take_columns<C, C::BATCH>(share, lines + (i64)q * WIDTH, first + q);
+#pragma unroll 1
+    for (; C::BATCH > 1 && q < count; q++) take_columns<C, 1>(share, lines + (i64)q * WIDTH, first + q);
+    if (share.ends_run(tile)) share.settle();
   }
   share.finish();
 }

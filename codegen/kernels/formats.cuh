@@ -1,16 +1,35 @@
-// One side of the products as the tensor cores read it.
+// One side of a product as the tensor cores read it.
 //
-// A packed line holds a point's features in steps of 32 bytes, the depth of one instruction in every format.
-// A split precision follows each step's high plane with its low plane. All products share the line.
+// Points are packed a tile at a time, and features in steps of 32 bytes, the depth of one instruction in every format.
+// A tile is [step][plane][half of the step][point][16 bytes]: any run of its steps is one contiguous copy, and 8 points
+// of a half are the 128-byte matrix that both ldmatrix and wgmma read. A split precision has a high and a low plane.
 #pragma once
 #include "operations.cuh"
 
-constexpr int STEP_BYTES = 32;
+constexpr int STEP_BYTES = 32, HALF_BYTES = 16;
 
-// Operand formats. A value that is not 0 is never stored as less than FLOOR, so a product of 0 means sparse data.
+template <int POINTS, int PLANES>
+INLINE constexpr int plane_offset(int step, int plane = 0) {
+  return (step * PLANES + plane) * POINTS * STEP_BYTES;
+}
+
+// Values are scaled so that the largest lies in [2^TOP, 2^(TOP + 1)), the top of fp16's range.
+constexpr int TOP = 14;
+
+namespace op {
+
+// The power of two that does so. Beyond SCALABLE it is too small, and the value overflows.
+constexpr real SCALABLE = real(IS_DOUBLE ? 0x1p1000 : 0x1p110);
+INLINE real scale(real largest) {
+  const real held = fmin(fmax(largest, 1 / SCALABLE), SCALABLE) * (real(1) / (1 << TOP));
+  return IS_DOUBLE ? __hiloint2double(__double2hiint(held) & 0x7ff00000, 0)
+                   : real(__int_as_float(__float_as_int(held) & 0x7f800000));
+}
+
+}  // namespace op
+
 struct f16 {
   using Stored = unsigned short;
-  static constexpr real FLOOR = 1.0 / (1 << 24);
   static INLINE Stored round(float value) {
     Stored stored;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(stored) : "f"(value));
@@ -25,7 +44,6 @@ struct f16 {
 
 struct bf16 {
   using Stored = unsigned short;
-  static constexpr real FLOOR = 1.0 / (1ll << 60);
   static INLINE Stored round(float value) {
     Stored stored;
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(stored) : "f"(value));
@@ -36,7 +54,6 @@ struct bf16 {
 
 struct tf32 {
   using Stored = u32;
-  static constexpr real FLOOR = 1.0 / (1ll << 60);
   static INLINE Stored round(float value) {
     Stored stored;
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(stored) : "f"(value));
@@ -45,9 +62,36 @@ struct tf32 {
   static INLINE float widen(Stored stored) { return __uint_as_float(stored); }
 };
 
+// The first half of a step holds the low words of its four doubles, and the second their high words.
 struct f64 {
   using Stored = double;
-  static constexpr real FLOOR = 0;
-  static INLINE Stored round(double value) { return value; }
-  static INLINE double widen(Stored stored) { return stored; }
+};
+
+template <class Format, int PLANES, int POINTS>
+INLINE void store_packed(char* tile, int point, u32 k, real value) {
+  using Stored = typename Format::Stored;
+  constexpr u32 DEPTH = STEP_BYTES / sizeof(Stored);
+  char* step = tile + plane_offset<POINTS, PLANES>(k / DEPTH) + point * HALF_BYTES;
+  if constexpr (sizeof(Stored) == 8) {
+    ((int*)step)[k % DEPTH] = __double2loint(value);
+    ((int*)(step + POINTS * HALF_BYTES))[k % DEPTH] = __double2hiint(value);
+  } else {
+    char* place = step + k % DEPTH / (DEPTH / 2) * POINTS * HALF_BYTES + k % (DEPTH / 2) * sizeof(Stored);
+    const Stored high = *(Stored*)place = Format::round(value);
+    if constexpr (PLANES == 2) *(Stored*)(place + POINTS * STEP_BYTES) = Format::round(value - Format::widen(high));
+  }
+}
+
+// A step of 16 rows in a warp's registers. Lane l has word l % 4 of rows l / 4 and l / 4 + 8, first in one half, then
+// in the other. Of a product, it has the same rows, and columns 2 (l % 4) and the next of every 8.
+struct Fragment {
+  u32 words[4];
+};
+
+// Four warps are a team. Its rows are C::ROWS / 2 layers of 64, and each warp has 16 of every layer.
+constexpr int TEAM_THREADS = 128, LAYER_ROWS = 64;
+
+// A step of a team's rows in shared memory.
+struct Staged {
+  u32 address;
 };

@@ -10,17 +10,31 @@ struct Operand {
   INLINE const real* reals(i64 batch) const { return (const real*)bytes(batch); }
 };
 
-// The hoisted inputs of a formula, side by side: a line for each point. Lines are multiples of 16 bytes.
+// The hoisted inputs of a formula, side by side: a line for each point.
 struct Tables {
   Operand rows, columns, parameters;
 };
 
-// A line in global or shared memory. Naming each 16-byte piece lets the compiler load it with one instruction.
+// A line of whole 16-byte pieces. Naming each piece lets the compiler load it with one instruction.
 struct Line {
   static constexpr int PER_PIECE = 16 / sizeof(real);
   const real* values;
   INLINE real operator[](int k) const {
     return ((const real*)__builtin_assume_aligned(values + (k & -PER_PIECE), 16))[k & (PER_PIECE - 1)];
+  }
+};
+
+// The same in global memory, for features whose numbers are known only at run time, a piece at a time.
+struct Pieces {
+  const real* values;
+  INLINE real operator[](u32 k) const {
+    if constexpr (IS_DOUBLE) {
+      const double2 piece = __ldg((const double2*)values + k / 2);
+      return k % 2 ? piece.y : piece.x;
+    } else {
+      const float4 piece = __ldg((const float4*)values + k / 4);
+      return k % 4 < 2 ? (k % 2 ? piece.y : piece.x) : (k % 2 ? piece.w : piece.z);
+    }
   }
 };
 
@@ -52,53 +66,36 @@ struct Transposed {
 
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-// Four floats from shared memory in one instruction. The compiler would take two if the formula needs only three.
-INLINE Held<4> read_four(const char* shared) {
-  float4 v;
-  asm volatile("ld.shared.v4.f32 {%0,%1,%2,%3}, [%4];"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-               : "r"(shared_address(shared)));
-  return {v.x, v.y, v.z, v.w};
+template <class T>
+INLINE T* at_shared(u32 address) {
+  return (T*)__cvta_shared_to_generic(address);
 }
 
 // The block's dynamic shared memory. Hiding its origin stops the compiler from deriving it anew in hot loops.
-INLINE char* shared_memory() {
+INLINE u32 shared_memory() {
   extern __shared__ __align__(128) char shared[];
-  return (char*)__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(shared), 0));
+  return __shfl_sync(~0u, shared_address(shared), 0);
 }
 
 // Through a shuffle, so that the compiler knows it to be the same in every lane.
 INLINE int warp_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+INLINE int lane_number() { return threadIdx.x % 32; }
 
-INLINE void start_copy_of_16_bytes(char* shared, const char* global) {
+// The block's first `threads` threads copy a multiple of 16 bytes. They have arrived after finish_copies().
+INLINE void start_copy(u32 shared, const char* global, int bytes, int threads) {
+#pragma unroll 2
+  for (int offset = threadIdx.x * 16; offset < bytes; offset += threads * 16) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared + offset), "l"(global + offset) : "memory");
 #else
-  *(int4*)shared = *(const int4*)global;
+    *at_shared<int4>(shared + offset) = *(const int4*)(global + offset);
 #endif
-}
-
-// The whole block copies BYTES of each of `lines` lines. They have arrived after the next finish_copies().
-template <int THREADS, int BYTES, int SHARED_PITCH = BYTES, int GLOBAL_PITCH = BYTES>
-INLINE void start_copy(char* shared, const char* global, int lines) {
-  static_assert(BYTES % 16 == 0 && SHARED_PITCH % 16 == 0 && BYTES <= 16 * THREADS,
-                "a thread copies 16 bytes of a line");
-  if constexpr (BYTES > 0) {
-    constexpr u32 PIECES = BYTES / 16, LINES_AT_ONCE = THREADS / PIECES;
-    const u32 first = threadIdx.x / PIECES, offset = threadIdx.x % PIECES * 16;
-    if (first >= LINES_AT_ONCE) return;
-    shared += first * SHARED_PITCH + offset, global += (i64)first * GLOBAL_PITCH + offset;
-#pragma unroll 4
-    for (int line = first; line < lines; line += LINES_AT_ONCE) {
-      start_copy_of_16_bytes(shared, global);
-      shared += LINES_AT_ONCE * SHARED_PITCH, global += (i64)LINES_AT_ONCE * GLOBAL_PITCH;
-    }
   }
 }
 
-INLINE void finish_copies() {
+INLINE void finish_copies(int threads) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
-  __syncthreads();
+  asm volatile("bar.sync 0, %0;" ::"r"(threads) : "memory");
 }

@@ -26,11 +26,12 @@ INLINE void repeat(Body body) {
 namespace op {
 
 // Results below 1e-38 are 0. The error is about that of rounding the argument.
-INLINE float exp(float a) {
+INLINE float exp2(float a) {
   float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(a * 1.4426950408889634f));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(a));
   return result;
 }
+INLINE float exp(float a) { return exp2(a * 1.4426950408889634f); }
 INLINE double exp(double a) { return ::exp(a); }
 // For a divisor that many pairs share, so that its reciprocal is taken once.
 INLINE real divide_by_shared(real a, real b) { return IS_DOUBLE ? a / b : a * (1 / b); }
@@ -93,4 +94,26 @@ using max = Extreme<-1, false>;
 using argmin = Extreme<1, true>;
 using argmax = Extreme<-1, true>;
 
+// The fold of LANES neighbouring lanes, in each of them. The whole warp must call it.
+template <int LANES, class Fold>
+INLINE void join(Fold& fold) {
+#pragma unroll
+  for (int distance = LANES / 2; distance; distance /= 2) fold.merge_lane(distance);
+}
+
 }  // namespace fold
+
+template <int LANES>
+INLINE real sum_of_lanes(real value) {
+  fold::sum sum{value};
+  fold::join<LANES>(sum);
+  return sum.total;
+}
+
+// A NaN counts for nothing.
+template <int LANES>
+INLINE real largest_of_lanes(real value) {
+#pragma unroll
+  for (int distance = LANES / 2; distance; distance /= 2) value = fmax(value, __shfl_xor_sync(~0u, value, distance));
+  return value;
+}

@@ -1,68 +1,99 @@
-// Before the pairs: one kernel for the rows and one for the columns compute what is hoisted, fill the tables and
-// pack the products' sides. A few lanes share each point, and stride over its features.
+// Before the pairs: the kernels that estimate centres and balances from a sample, and the one that computes what is
+// hoisted, fills the tables and packs the products' sides. They all take the same arguments.
 #pragma once
 #include "formats.cuh"
 #include "memory.cuh"
 
-namespace op {
-
-// The power of two that brings a point's largest feature to [2^14, 2^15), the top of fp16's range.
-INLINE real scale(real largest) {
-  constexpr int EXPONENTS = IS_DOUBLE ? 1000 : 110;
-  return ldexp(real(1), max(-EXPONENTS, min(ilogb(largest), EXPONENTS)) - 14);
-}
-
-}  // namespace op
-
-template <class Side>
-struct PrepareArguments {
-  i64 batches, points;
-  Operand parameters;
-  char* outputs[Side::OUTPUTS];  // each has all the batches
-  Operand variables[Side::VARIABLES];
+// The work on the parameters, the rows or the columns. `padded` counts the points in whole tiles.
+struct Side {
+  i64 first_block, batches, points, padded;
 };
 
-template <class Side>
-struct Point {
-  const PrepareArguments<Side>& arguments;
-  i64 line, batch, number;
-  int lane;
+template <int ARRAYS>
+struct PrepareArguments {
+  Side sides[4];           // by the axes of formulas/graph.py, and then the sampling
+  Operand arrays[ARRAYS];  // the centres and balances, the other outputs, and the variables
+};
 
-  // Lanes past the last point repeat it, so that every lane of a warp takes part in its shuffles.
-  INLINE Point(const PrepareArguments<Side>& arguments) : arguments(arguments), lane(threadIdx.x % Side::LANES) {
-    line = min(((i64)blockIdx.x * blockDim.x + threadIdx.x) / Side::LANES, arguments.batches * arguments.points - 1);
-    batch = arguments.batches == 1 ? 0 : line / arguments.points;
-    number = line - batch * arguments.points;
+// A warp takes one feature of a batch. Its lanes are evenly spaced points.
+template <class Arguments>
+struct Sample {
+  const Arguments& arguments;
+  i64 batch;
+  int feature;
+
+  INLINE Sample(const Arguments& arguments, int features) : arguments(arguments) {
+    const i64 warp = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / 32;
+    batch = warp / features, feature = warp % features;
   }
-
-  INLINE const real* parameters() const { return arguments.parameters.reals(batch); }
-  INLINE const real* variable(int index, int size) const {
-    return arguments.variables[index].reals(batch) + number * size;
+  INLINE const real* variable(int index, int size, int axes) const {
+    const i64 number = (2 * lane_number() + 1) * arguments.sides[axes].points / 64;
+    return arguments.arrays[index].reals(batch) + number * size;
   }
+  INLINE real* statistics() const { return (real*)arguments.arrays[0].reals(batch); }
 
-  // The fold of all the point's lanes, in each of them.
-  template <class Fold>
-  static INLINE void join(Fold& fold) {
+  // A value that is not finite counts as 0.
+  static INLINE real median(real value) {
+    value = fabs(value) <= LARGEST ? value : 0;
+    int below = 0;
 #pragma unroll
-    for (int distance = Side::LANES / 2; distance; distance /= 2) fold.merge_lane(distance);
+    for (int lane = 0; lane < 32; lane++) below += __shfl_sync(~0u, value, lane) < value;
+    return largest_of_lanes<32>(below <= 16 ? value : -infinity());
   }
+  // The mean of log2 |value| over the finite values other than 0; NaN if there is none.
+  static INLINE float typical_exponent(real value) {
+    const bool counts = value != 0 && fabs(value) <= LARGEST;
+    return sum_of_lanes<32>(counts ? logb(value) + real(0.5) : 0) / __popc(__ballot_sync(~0u, counts));
+  }
+  static INLINE real balance(real left, real right) {
+    const float exponent = (typical_exponent(right) - typical_exponent(left)) / 2, most = logb(op::SCALABLE);
+    return exponent == exponent ? ldexp(real(1), (int)rintf(fmaxf(-most, fminf(exponent, most)))) : 1;
+  }
+};
+
+// LANES lanes share a point, and stride over its features. The padding of a tile repeats the last point, and so do
+// the lanes past the end: every lane of a warp takes part in its shuffles.
+template <class Arguments, int AXES, int LANES>
+struct Point {
+  const Arguments& arguments;
+  i64 batch;
+  u32 place, number;
+
+  INLINE Point(const Arguments& arguments) : arguments(arguments) {
+    const Side& side = arguments.sides[AXES];
+    const i64 line =
+        min(((blockIdx.x - side.first_block) * blockDim.x + threadIdx.x) / LANES, side.batches * side.padded - 1);
+    batch = side.batches == 1 ? 0 : line / side.padded;
+    place = line - batch * side.padded;
+    number = min((i64)place, side.points - 1);
+  }
+
+  INLINE const real* variable(int index, int size, int axes) const {
+    return arguments.arrays[index].reals(batch) + (axes ? (i64)number * size : 0);
+  }
+  INLINE char* output(int index) const { return (char*)arguments.arrays[index].bytes(batch); }
+  INLINE const real* statistics() const { return (const real*)output(0); }
 
   template <int OUTPUT, int WIDTH, bool IS_TRANSPOSED>
   INLINE void tabulate(int k, real value) const {
-    const i64 place = IS_TRANSPOSED ? (batch * WIDTH + k) * arguments.points + number : line * WIDTH + k;
-    ((real*)arguments.outputs[OUTPUT])[place] = value;
+    ((real*)output(OUTPUT))[IS_TRANSPOSED ? k * arguments.sides[AXES].points + number : (i64)place * WIDTH + k] = value;
   }
 
-  // Feature k of the packed line, counted over all the products. `gain` is one over the point's scale.
-  template <int OUTPUT, class Format, int PLANES, int LINE_BYTES>
-  INLINE void pack(int k, real value, real gain) const {
-    using Stored = typename Format::Stored;
-    constexpr int PER_STEP = STEP_BYTES / sizeof(Stored);
-    const bool vanishes = value != 0 && fabs(value * gain) < Format::FLOOR;
-    const real scaled = vanishes ? copysign(Format::FLOOR, value) : value * gain;
-    Stored* step = (Stored*)(arguments.outputs[OUTPUT] + line * LINE_BYTES) + k / PER_STEP * PLANES * PER_STEP;
-    const Stored high = Format::round(scaled);
-    step[k % PER_STEP] = high;
-    if constexpr (PLANES == 2) step[PER_STEP + k % PER_STEP] = Format::round(scaled - Format::widen(high));
+  // Feature k of a side, counted over all the products.
+  template <int OUTPUT, class Format, int PLANES, int POINTS, int STEPS>
+  INLINE void pack(int k, real value) const {
+    char* tile = output(OUTPUT) + (i64)(place / POINTS) * plane_offset<POINTS, PLANES>(STEPS);
+    store_packed<Format, PLANES, POINTS>(tile, place % POINTS, k, value);
+  }
+
+  // Feature k of a second product's factor, where columns are the depth. Features are placed so that each lane of a
+  // quad receives a whole chunk, and columns so that the first product's registers serve as they lie.
+  template <int OUTPUT, class Format, int PLANES, int COLUMNS, int CHUNK, int CHUNKS>
+  INLINE void pack_factor(u32 k, real value) const {
+    constexpr int BYTES = sizeof(typename Format::Stored), WIDTH = 4 * CHUNK;
+    const u32 c = k % CHUNK, j = place % COLUMNS;
+    char* tile = output(OUTPUT) + ((i64)(place / COLUMNS) * (CHUNKS / 4) + k / WIDTH) * WIDTH * COLUMNS * PLANES * BYTES;
+    const u32 depth = BYTES == 8 ? j / 8 * 8 + j % 2 * 4 + j % 8 / 2 : j;
+    store_packed<Format, PLANES, WIDTH>(tile, c / 2 * 8 + k / CHUNK % 4 * 2 + c % 2, depth, value);
   }
 };

@@ -1,164 +1,115 @@
-// A warp's products on wmma: its 32 · C::ROWS rows against a tile of columns, a strip of 16 columns at a time.
+// A team's products with a tile of columns, in the registers of its threads.
 //
-// Both classes below take a tile through `clear` and one `absorb` for each stage of features, and then `store`
-// its strips to shared memory, in order. Nothing here depends on which thread holds which element of a fragment.
+// An engine gives the instruction: Mma::multiply<ADDS, LAYERS, POINTS>(sums, rows, columns) takes one plane of one
+// step, for some layers of rows against the tile of POINTS points at the shared address `columns`. The sums may be read
+// after Mma::finish. It also gives the feed, whose `acquire` waits for the next stage, and whose `release` frees it.
 #pragma once
-#include "formats.cuh"
-#include "memory.cuh"
+#include "stages.cuh"
 
-constexpr int STRIP = 16;
+// Some steps of a product; rows(step, plane) gives the left operands. Tensor cores truncate each addition to the
+// accumulator's last bit, so the small terms of a split go in first.
+template <class Mma, int PLANES, int STEPS, bool ADDS, int LAYERS, int POINTS, class Sums, class Rows>
+INLINE void multiply_steps(Sums* sums, Rows rows, u32 columns) {
+  const auto multiply = [&](auto is_first, int step, int row_plane, int column_plane) {
+    const u32 address = columns + plane_offset<POINTS, PLANES>(step, column_plane);
+    Mma::template multiply<ADDS || !is_first.value, LAYERS, POINTS>(sums, rows(step, row_plane), address);
+  };
+  if constexpr (PLANES == 2)
+    repeat<STEPS>([&](auto s) {
+      multiply(Number<s.value == 0>{}, s.value, 1, 0);
+      multiply(Number<false>{}, s.value, 0, 1);
+    });
+  repeat<STEPS>([&](auto s) { multiply(Number < s.value == 0 && PLANES == 1 > {}, s.value, 0, 0); });
+}
 
-// Shared memory: two stages, then each warp's strips. codegen/geometry.py computes the same size.
 template <class C>
-struct Layout {
-  using Accumulator = typename C::Mma::Accumulator;
-  static constexpr int WARP_ROWS = 32 * C::ROWS, BLOCK_ROWS = C::THREADS * C::ROWS;
-  static constexpr int STEP = C::PLANES * STEP_BYTES, LINE = C::STEPS * STEP,
-                       STAGES_PER_TILE = C::STEPS / C::STAGE_STEPS;
-  static constexpr int PITCH = C::STAGE_STEPS * STEP + C::PADDING;  // the padding spreads 8 lines over all banks
-  static constexpr int TABLE_LINE = C::Estimate::COLUMN_WIDTH * sizeof(real);
-
-  // A stage: some steps of the columns, the same of the rows unless registers hold them, and the columns' table.
-  static constexpr int LEFT = C::COLUMNS * PITCH, TABLE = LEFT + (C::IS_RESIDENT ? 0 : BLOCK_ROWS * PITCH);
-  static constexpr int STAGE = TABLE + (C::STAGES_COLUMNS ? C::COLUMNS * TABLE_LINE : 0);
-
-  // A strip lies column by column, so that a warp reads 32 rows of a column without a bank conflict.
-  static constexpr int STRIP_PITCH = WARP_ROWS + 4, STRIP_SIZE = STRIP * STRIP_PITCH;
-  static constexpr int WARP_STRIPS = C::PRODUCTS * STRIP_SIZE * sizeof(Accumulator);
-
-  static_assert(C::STEPS % C::STAGE_STEPS == 0 && C::COLUMNS % STRIP == 0, "stages and strips are whole");
-  static_assert(2 * STAGE + C::THREADS / 32 * WARP_STRIPS == C::SHARED_BYTES, "the launch provides this layout");
-};
-
-// One step of a warp's rows.
-template <class C>
-struct RowStep {
+struct Products {
+  using L = Layout<C>;
   using Mma = typename C::Mma;
-  static constexpr int FRAGMENTS = 32 * C::ROWS / Mma::SIDE;
-  typename Mma::A fragments[C::PLANES][FRAGMENTS];
+  using Sums = typename Mma::Accumulator[C::COLUMNS / 2];
+  Fragment held[C::IS_RESIDENT ? C::STEPS : 1][C::PLANES][L::LAYERS];
 
-  template <int OFFSET, int PITCH, class Address>
-  INLINE void load(Address first_row) {
-    repeat<C::PLANES * FRAGMENTS>([&](auto f) {
-      constexpr int PLANE = f.value / FRAGMENTS, M = f.value % FRAGMENTS;
-      Mma::template load<OFFSET + M * Mma::SIDE * PITCH + PLANE * STEP_BYTES, PITCH>(fragments[PLANE][M], first_row);
-    });
-  }
-};
+  // What a thread has of a tile: C::ROWS rows, and COLUMNS columns.
+  struct Dots {
+    static constexpr int COLUMNS = C::COLUMNS / 4;
+    Sums sums[C::PRODUCTS][L::LAYERS];
+    static INLINE int column(int k) { return k / 2 * 8 + lane_number() % 4 * 2 + k % 2; }
+    INLINE auto& at(int product, int r, int k) { return sums[product][r / 2][k / 2 * 4 + r % 2 * 2 + k % 2]; }
+  };
 
-// One product of a warp's rows with a strip of columns.
-template <class C>
-struct Strip {
-  using Mma = typename C::Mma;
-  using L = Layout<C>;
-  static constexpr int DOWN = RowStep<C>::FRAGMENTS, ACROSS = STRIP / Mma::SIDE;
-  typename Mma::D fragments[ACROSS][DOWN] = {};
-
-  // Tensor cores truncate each addition to the accumulator's last bit. So the small terms of a split go in
-  // first, and a long product is cut into groups of steps, which `add` joins with rounding.
-  template <int STEPS, int OFFSET>
-  INLINE void multiply(const RowStep<C>* rows, u32 columns) {
-    repeat<ACROSS>([&](auto n) {
-      constexpr int FIRST = OFFSET + n.value * Mma::SIDE * L::PITCH;
-      typename Mma::B high[STEPS], low;
-      repeat<STEPS>([&](auto s) {
-        Mma::template load<FIRST + s.value * L::STEP, L::PITCH>(high[s.value], columns);
-        if constexpr (C::PLANES == 2) {
-          Mma::template load<FIRST + s.value * L::STEP + STEP_BYTES, L::PITCH>(low, columns);
-          accumulate(n.value, rows[s.value].fragments[1], high[s.value]);
-          accumulate(n.value, rows[s.value].fragments[0], low);
-        }
-      });
+  INLINE Products(const char* rows) {
+    if constexpr (C::IS_RESIDENT) {
+      rows += threadIdx.x % TEAM_THREADS / 32 * 16 * HALF_BYTES + lane_number() * 4;
 #pragma unroll
-      for (int s = 0; s < STEPS; s++) accumulate(n.value, rows[s].fragments[0], high[s]);
-    });
-  }
-  INLINE void accumulate(int n, const typename Mma::A (&rows)[DOWN], const typename Mma::B& columns) {
-#pragma unroll
-    for (int m = 0; m < DOWN; m++) Mma::multiply(fragments[n][m], rows[m], columns);
-  }
-  INLINE void add(const Strip& other) {
-#pragma unroll
-    for (int f = 0; f < ACROSS * DOWN; f++)
-#pragma unroll
-      for (int e = 0; e < Mma::SIDE * Mma::SIDE / 32; e++)
-        fragments[f / DOWN][f % DOWN].r[e] += other.fragments[f / DOWN][f % DOWN].r[e];
-  }
-  template <int PRODUCT>
-  INLINE void store(u32 strips) const {
-    constexpr int BYTES = sizeof(typename Mma::Accumulator);
-    repeat<ACROSS * DOWN>([&](auto f) {
-      constexpr int N = f.value / DOWN, M = f.value % DOWN;
-      constexpr int CORNER = PRODUCT * L::STRIP_SIZE + (N * L::STRIP_PITCH + M) * Mma::SIDE;
-      Mma::template store<CORNER * BYTES, L::STRIP_PITCH * BYTES>(strips, fragments[N][M]);
-    });
-  }
-};
-
-// The rows stay in registers, and one stage holds all the features of a tile.
-template <class C>
-struct ResidentProducts {
-  using L = Layout<C>;
-  RowStep<C> rows[C::STEPS];
-
-  // Reads a whole warp's rows, past the last one too: the packed rows end in that much slack.
-  INLINE void open(const char* first_row) {
-    repeat<C::STEPS>([&](auto s) { rows[s.value].template load<s.value * L::STEP, L::LINE>(first_row); });
-  }
-  INLINE void clear() {}
-  INLINE void absorb(int, u32, int) {}
-
-  INLINE void store(u32 columns, u32 strips) const {
-    repeat<C::PRODUCTS>([&](auto p) {
-      constexpr int FIRST = C::first_step(p.value), END = C::first_step(p.value + 1);
-      Strip<C> total = group<FIRST, END>(columns);
-      repeat<(END - FIRST - 1) / C::GROUP>(
-          [&](auto g) { total.add(group<FIRST + (g.value + 1) * C::GROUP, END>(columns)); });
-      total.template store<p.value>(strips);
-    });
-  }
-  template <int FIRST, int END>
-  INLINE Strip<C> group(u32 columns) const {
-    Strip<C> sums;
-    sums.template multiply<(END - FIRST < C::GROUP ? END - FIRST : C::GROUP), FIRST * L::STEP>(rows + FIRST, columns);
-    return sums;
-  }
-};
-
-// Any number of features: both sides pass through the stages, and the whole tile's sums stay in registers.
-template <class C>
-struct StreamedProducts {
-  using L = Layout<C>;
-  static constexpr int STRIPS = C::COLUMNS / STRIP;
-  Strip<C> totals[STRIPS][C::PRODUCTS];
-
-  INLINE void open(const char*) {}
-  INLINE void clear() {
-#pragma unroll
-    for (int k = 0; k < STRIPS * C::PRODUCTS; k++) totals[k / C::PRODUCTS][k % C::PRODUCTS] = Strip<C>();
-  }
-  INLINE void absorb(int number, u32 stage, int warp) {
-    RowStep<C> rows[C::STAGE_STEPS];
-    const u32 first_row = stage + L::LEFT + warp * L::WARP_ROWS * L::PITCH;
-    repeat<C::STAGE_STEPS>([&](auto s) { rows[s.value].template load<s.value * L::STEP, L::PITCH>(first_row); });
-    const int step = number * C::STAGE_STEPS;
-#pragma unroll
-    for (int p = 0; p < C::PRODUCTS; p++) {
-      if (C::PRODUCTS > 1 && (step < C::first_step(p) || step >= C::first_step(p + 1))) continue;
-      repeat<STRIPS>([&](auto strip) {
-        Strip<C> group;
-        group.template multiply<C::STAGE_STEPS, strip.value * STRIP * L::PITCH>(rows, stage);
-        totals[strip.value][p].add(group);
-      });
+      for (int n = 0; n < C::STEPS * C::PLANES * L::LAYERS * 4; n++) {
+        const int word = n % 4, layer = n / 4 % L::LAYERS, plane = n / 4 / L::LAYERS;
+        const int point = word / 2 * L::TEAM_ROWS + layer * LAYER_ROWS + word % 2 * 8;
+        held[plane / C::PLANES][plane % C::PLANES][layer].words[word] =
+            *(const u32*)(rows + plane_offset<L::TEAM_ROWS, 1>(plane) + point * HALF_BYTES);
+      }
     }
   }
 
-  // Moving the remaining strips up keeps every index into the registers a constant.
-  INLINE void store(u32, u32 strips) {
-    repeat<C::PRODUCTS>([&](auto p) {
-      totals[0][p.value].template store<p.value>(strips);
+  // Returns the stage that holds the tile's tail.
+  template <class Feed>
+  INLINE u32 take(Dots& dots, Feed& feed, int team) const {
+    if constexpr (C::IS_RESIDENT) {
+      const u32 stage = feed.acquire();
+      repeat<C::PRODUCTS>([&](auto p) {
+        constexpr int FIRST = C::first_step(p.value), STEPS = C::first_step(p.value + 1) - FIRST;
+        const auto rows = [&](int step, int plane, int layer) { return &held[FIRST + step][plane][layer]; };
+        absorb<STEPS, false>(dots.sums[p.value], rows, stage + FIRST * L::COLUMN_STEP);
+      });
+      return stage;
+    } else {
+      repeat<C::PRODUCTS>([&](auto p) {
+        constexpr int STEPS = C::first_step(p.value + 1) - C::first_step(p.value);
 #pragma unroll
-      for (int strip = 1; strip < STRIPS; strip++) totals[strip - 1][p.value] = totals[strip][p.value];
-    });
+        for (int e = 0; e < L::LAYERS * C::COLUMNS / 2; e++) dots.sums[p.value][e / (C::COLUMNS / 2)][e % (C::COLUMNS / 2)] = 0;
+#pragma unroll 1
+        for (int n = 0; n < STEPS / C::STAGE_STEPS; n++) absorb_stage<C::STAGE_STEPS>(dots.sums[p.value], feed, team);
+        if constexpr (STEPS % C::STAGE_STEPS > 0) absorb_stage<STEPS % C::STAGE_STEPS>(dots.sums[p.value], feed, team);
+      });
+      return feed.acquire();
+    }
+  }
+
+  template <int STEPS, class Feed>
+  static INLINE void absorb_stage(Sums* sums, Feed& feed, int team) {
+    const u32 stage = feed.acquire(), left = stage + L::LEFT + team * L::TEAM_BYTES;
+    const auto rows = [&](int step, int plane, int layer) {
+      return Staged{left + plane_offset<L::TEAM_ROWS, C::PLANES>(step, plane) + layer * LAYER_ROWS * HALF_BYTES};
+    };
+    absorb<STEPS, true>(sums, rows, stage);
+    feed.release();
+  }
+
+  // Unless C::GROUP is 0, the sums leave the accumulator after that many steps, and are joined with rounding.
+  template <int STEPS, bool ADDS, class Rows>
+  static INLINE void absorb(Sums* sums, Rows rows, u32 columns) {
+    constexpr int DIRECTLY = C::GROUP == 0 ? STEPS : ADDS ? 0 : C::GROUP < STEPS ? C::GROUP : STEPS;
+    if constexpr (DIRECTLY > 0) multiply<DIRECTLY, ADDS, L::LAYERS>(sums, rows, columns, 0, 0);
+    if constexpr (DIRECTLY < STEPS)
+      repeat<(STEPS - DIRECTLY - 1) / C::GROUP + 1>([&](auto g) {
+        constexpr int FIRST = DIRECTLY + g.value * C::GROUP, LAYERS = Mma::SHARES_COLUMNS ? L::LAYERS : 1;
+#pragma unroll
+        for (int layer = 0; layer < L::LAYERS; layer += LAYERS) {
+          Sums group[LAYERS];
+          multiply<(STEPS - FIRST < C::GROUP ? STEPS - FIRST : C::GROUP), false, LAYERS>(group, rows, columns, FIRST, layer);
+#pragma unroll
+          for (int m = 0; m < LAYERS; m++)
+#pragma unroll
+            for (int e = 0; e < C::COLUMNS / 2; e++) sums[layer + m][e] += group[m][e];
+        }
+      });
+  }
+
+  template <int STEPS, bool ADDS, int LAYERS, class Rows>
+  static INLINE void multiply(Sums* sums, Rows rows, u32 columns, int first_step, int first_layer) {
+    Mma::template start<ADDS, LAYERS>(sums);
+    multiply_steps<Mma, C::PLANES, STEPS, ADDS, LAYERS, C::COLUMNS>(
+        sums, [&](int step, int plane) { return rows(first_step + step, plane, first_layer); },
+        columns + first_step * L::COLUMN_STEP);
+    Mma::template finish<LAYERS>(sums);
   }
 };

@@ -1,19 +1,24 @@
-// One row's state under each reduction of formulas/reductions.py, for one chunk of C::CHUNK features.
+// One row's state under the sums of formulas/reductions.py, for one chunk of C::CHUNK features.
 //
-//   open     starts with no columns. A row that is not live writes nothing.
-//   update   takes a pair's exact terms.
+//   open     starts with no columns.
+//   update   takes the exact terms of some pairs.
+//   expect   sees the estimates of some pairs, before each of them is offered.
 //   offer    takes a pair's estimate, and says whether that has dealt with the pair.
-//   settle   is called every SETTLE_COLUMNS columns or sooner, and after the last.
-//   finish   leaves the state in the output, where redux/runtime/states.py merges the parts.
+//   settle   adds what C::LANES lanes have gathered to the output. It is called now and then, and after the last column.
+//   finish   leaves the output as redux/runtime/states.py merges it.
 #pragma once
 #include "operations.cuh"
-
-// Sums run in `real` over this many columns, and in double beyond: their error does not grow with their length.
-constexpr int SETTLE_COLUMNS = 512;
 
 struct Output {
   void *first, *second;  // the two tensors of the state
   i64 count;             // how many smallest values a row keeps
+};
+
+// Where a state lies in the output. One thread writes it, and none if the row is not live.
+struct Slot {
+  const Output& output;
+  i64 index;
+  bool writes;
 };
 
 // A pair's value and weight. Each is a scalar, or has an entry for each feature of the chunk.
@@ -26,18 +31,25 @@ struct Terms {
 
 template <class C>
 struct Sum {
-  real recent[C::CHUNK];
-  double* totals;  // null unless the row is live
+  using Terms = typename C::Terms;
+  using Total = typename C::Total;
+  real recent[C::CHUNK] = {};
 
-  INLINE void open(const Output& output, i64 slot, bool is_live) {
-    totals = is_live ? (double*)output.first + slot * C::CHUNK : nullptr;
+  static INLINE Total* totals(const Slot& slot) { return (Total*)slot.output.first + slot.index * C::CHUNK; }
+
+  INLINE void open(const Slot& slot) {
+    if (!slot.writes) return;
 #pragma unroll
-    for (int c = 0; c < C::CHUNK; c++) recent[c] = 0;
-#pragma unroll 1
-    for (int c = 0; totals && c < C::CHUNK; c++) totals[c] = 0;
+    for (int c = 0; c < C::CHUNK; c++) totals(slot)[c] = 0;
   }
-  INLINE void update(const typename C::Terms& terms, int) { offer(terms, true); }
-  INLINE bool offer(const typename C::Terms& terms, bool is_trusted) {
+  template <int COUNT>
+  INLINE void update(const Terms (&terms)[COUNT], int, const Slot&) {
+#pragma unroll
+    for (int k = 0; k < COUNT; k++) offer(terms[k], true);
+  }
+  template <int COUNT>
+  INLINE void expect(const Terms (&)[COUNT], const bool (&)[COUNT]) {}
+  INLINE bool offer(const Terms& terms, bool is_trusted) {
 #pragma unroll
     for (int c = 0; c < C::CHUNK; c++) {
       const real sum = recent[c] + terms.value(c) * terms.weight(c);
@@ -45,138 +57,82 @@ struct Sum {
     }
     return is_trusted;
   }
-  INLINE void settle() {
-    if (!totals) return;
+  INLINE void settle(const Slot& slot) { settle_features<C::CHUNK>(slot, 0, 1); }
+  template <int COUNT>
+  INLINE void settle_features(const Slot& slot, int first, real old_factor) {
 #pragma unroll
-    for (int c = 0; c < C::CHUNK; c++) totals[c] += recent[c], recent[c] = 0;
+    for (int c = first; c < first + COUNT; c++) recent[c] = sum_of_lanes<C::LANES>(recent[c]);
+    if (slot.writes) {
+      Total* total = (Total*)__builtin_assume_aligned(totals(slot), C::CHUNK % 2 ? sizeof(Total) : 2 * sizeof(Total));
+#pragma unroll
+      for (int c = first; c < first + COUNT; c++) total[c] = total[c] * old_factor + recent[c];
+    }
+#pragma unroll
+    for (int c = first; c < first + COUNT; c++) recent[c] = 0;
   }
-  INLINE void finish() {}
+  INLINE void finish(const Slot&) {}
 };
 
 // The shift stays finite, so scores of -inf and inf need no case of their own: they add 0 and inf.
 template <class C>
-struct ExpSum {
-  static constexpr int SHIFTS = C::VALUES;
-  Sum<C> sum;
+struct ExpSum : Sum<C> {
+  using Terms = typename C::Terms;
+  static constexpr int SHIFTS = C::VALUES, PER_SHIFT = C::CHUNK / SHIFTS;
   real shift[SHIFTS];
-  real* settled_shift;
 
-  INLINE void open(const Output& output, i64 slot, bool is_live) {
-    sum.open(output, slot, is_live);
-    settled_shift = (real*)output.second + slot * SHIFTS;
+  INLINE ExpSum() {
 #pragma unroll
-    for (int s = 0; s < SHIFTS; s++) {
-      shift[s] = -LARGEST;
-      if (is_live) settled_shift[s] = -LARGEST;
-    }
+    for (int s = 0; s < SHIFTS; s++) shift[s] = -LARGEST;
   }
-  INLINE void update(const typename C::Terms& terms, int) { offer(terms, true); }
-  INLINE bool offer(typename C::Terms terms, bool is_trusted) {
+  static INLINE real* settled(const Slot& slot) { return (real*)slot.output.second + slot.index * SHIFTS; }
+
+  INLINE void open(const Slot& slot) {
+    Sum<C>::open(slot);
+#pragma unroll 1
+    for (int s = 0; slot.writes && s < SHIFTS; s++) settled(slot)[s] = -LARGEST;
+  }
+  template <int COUNT>
+  INLINE void update(const Terms (&terms)[COUNT], int, const Slot&) {
+    bool is_trusted[COUNT];
+#pragma unroll
+    for (int k = 0; k < COUNT; k++) is_trusted[k] = true;
+    expect(terms, is_trusted);
+#pragma unroll
+    for (int k = 0; k < COUNT; k++) offer(terms[k], true);
+  }
+  template <int COUNT>
+  INLINE void expect(const Terms (&terms)[COUNT], const bool (&is_trusted)[COUNT]) {
 #pragma unroll
     for (int s = 0; s < SHIFTS; s++) {
-      const real score = is_trusted ? terms.values[s] : -infinity();
+      real top = shift[s];
+#pragma unroll
+      for (int k = 0; k < COUNT; k++) top = fmax(top, is_trusted[k] ? terms[k].values[s] : -infinity());
       // A branch keeps the columns from overlapping, which only pays if there is much to rescale.
-      if (C::CHUNK / SHIFTS <= 4 || score > shift[s]) raise(s, fmin(fmax(shift[s], score), LARGEST));
-      terms.values[s] = op::exp(score - shift[s]);
+      if (PER_SHIFT <= 4 || top > shift[s]) raise(s, top);
     }
-    return sum.offer(terms, is_trusted);
   }
-  INLINE void raise(int s, real to) {
+  INLINE bool offer(Terms terms, bool is_trusted) {
+#pragma unroll
+    for (int s = 0; s < SHIFTS; s++) terms.values[s] = op::exp((is_trusted ? terms.values[s] : -infinity()) - shift[s]);
+    Sum<C>::offer(terms, is_trusted || !C::HAS_WEIGHT);
+    return is_trusted;
+  }
+  // Returns the factor that it gives the sums.
+  INLINE real raise(int s, real to) {
+    to = fmin(to, LARGEST);
     const real factor = op::exp(shift[s] - to);
     shift[s] = to;
 #pragma unroll
-    for (int c = 0; c < C::CHUNK / SHIFTS; c++) sum.recent[s + c] *= factor;
+    for (int c = 0; c < PER_SHIFT; c++) this->recent[s + c] *= factor;
+    return factor;
   }
-  INLINE void settle() {
+  INLINE void settle(const Slot& slot) {
 #pragma unroll
     for (int s = 0; s < SHIFTS; s++) {
-      if (!sum.totals || settled_shift[s] == shift[s]) continue;
-      const real factor = op::exp(settled_shift[s] - shift[s]);
-      settled_shift[s] = shift[s];
-#pragma unroll 1
-      for (int c = 0; c < C::CHUNK / SHIFTS; c++) sum.totals[s + c] *= factor;
+      const real old = slot.writes ? settled(slot)[s] : -LARGEST;
+      raise(s, largest_of_lanes<C::LANES>(fmax(shift[s], old)));
+      if (slot.writes) settled(slot)[s] = shift[s];
+      this->template settle_features<PER_SHIFT>(slot, s, op::exp(old - shift[s]));
     }
-    sum.settle();
-  }
-  INLINE void finish() {}
-};
-
-// The entries that one feature of one row keeps, in the output: a heap with the worst on top.
-// Few columns ever enter it, so only its top lives in a register, and its size need not be compiled in.
-template <bool NAN_FIRST>
-struct Heap {
-  struct Entry {
-    real value;
-    i64 column;
-    INLINE int grade() const { return column < 0 ? 2 : value == value ? 0 : NAN_FIRST ? -1 : 1; }
-    INLINE bool is_worse_than(const Entry& other) const {
-      if (grade() != other.grade()) return grade() > other.grade();
-      return grade() == 0 && value != other.value ? value > other.value : column > other.column;
-    }
-  };
-  real* values;
-  i64* columns;
-  int size;
-
-  INLINE Entry at(int k) const { return {values[k], columns[k]}; }
-  INLINE void put(int k, Entry entry) const { values[k] = entry.value, columns[k] = entry.column; }
-  INLINE void replace_top(Entry entry) const {
-    int k = 0;
-    for (int child = 1; child < size; k = child, child = 2 * k + 1) {
-      Entry worse = at(child);
-      const Entry sibling = at(min(child + 1, size - 1));
-      if (sibling.is_worse_than(worse)) worse = sibling, child++;
-      if (!worse.is_worse_than(entry)) break;
-      put(k, worse);
-    }
-    put(k, entry);
-  }
-  // Returns the new top's value.
-  static OUTLINE real admit(Heap heap, real value, int column) {
-    if (heap.at(0).is_worse_than({value, column})) heap.replace_top({value, column});
-    return heap.values[0];
-  }
-  static OUTLINE void sort(Heap heap) {
-    while (--heap.size > 0) {
-      const Entry last = heap.at(heap.size);
-      heap.put(heap.size, heap.at(0));
-      heap.replace_top(last);
-    }
-  }
-};
-
-// Columns arrive in ascending order, so one that equals the bound cannot enter.
-template <class C>
-struct Smallest {
-  using Kept = Heap<C::NAN_FIRST>;
-  real bound[C::CHUNK];  // NaN, which rules nothing out, until the heap is full
-  Kept first;            // of size 0 unless the row is live
-
-  INLINE Kept heap(int c) const {
-    return {first.values + (i64)c * first.size, first.columns + (i64)c * first.size, first.size};
-  }
-
-  INLINE void open(const Output& output, i64 slot, bool is_live) {
-    const i64 start = slot * C::CHUNK * output.count;
-    first = {(real*)output.first + start, (i64*)output.second + start, is_live ? (int)output.count : 0};
-    for (int k = 0; k < C::CHUNK * first.size; k++) first.put(k, {not_a_number(), -1});
-#pragma unroll
-    for (int c = 0; c < C::CHUNK; c++) bound[c] = is_live ? not_a_number() : -infinity();
-  }
-  INLINE void update(const typename C::Terms& terms, int column) {
-#pragma unroll
-    for (int c = 0; c < C::CHUNK; c++)
-      if (!(terms.value(c) >= bound[c]) && first.size) bound[c] = Kept::admit(heap(c), terms.value(c), column);
-  }
-  INLINE bool offer(const typename C::Terms& lower_bounds, bool) const {
-    bool is_ruled_out = true;
-#pragma unroll
-    for (int c = 0; c < C::CHUNK; c++) is_ruled_out &= lower_bounds.value(c) >= bound[c];
-    return is_ruled_out;
-  }
-  INLINE void settle() {}
-  INLINE void finish() {
-#pragma unroll 1
-    for (int c = 0; c < C::CHUNK; c++) Kept::sort(heap(c));
   }
 };

@@ -1,138 +1,124 @@
-// The wmma engine: warps take the products on tensor cores, and each thread finishes the reduction of its rows.
+// The wmma engine: each warp multiplies by itself, and all of them copy the stages.
 #pragma once
-#include "products.cuh"
-#include "work.cuh"
+#include "team.cuh"
 
-struct WmmaArguments {
-  Job job;
-  Tables exact, estimate;
-  Operand left, right;  // packed
-};
+// sums += 16 rows × 8 columns, over one step. `columns` has a word of each half.
+#define REDUX_MMA(SHAPE_AND_TYPES)                                                                         \
+  asm("mma.sync.aligned." SHAPE_AND_TYPES " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"         \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                         \
+      : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "r"(columns[0]), "r"(columns[1]))
 
-// One predicated instruction, where the compiler would select and add.
-INLINE void set_unless(bool condition, u32& mask, u32 bit) {
-  asm("{.reg .pred p; setp.eq.u32 p, %1, 0; @p or.b32 %0, %0, %2;}" : "+r"(mask) : "r"((u32)condition), "r"(bit));
+INLINE void mma(f16, float* sums, const u32* rows, const u32* columns) {
+#if __CUDA_ARCH__ >= 800
+  REDUX_MMA("m16n8k16.row.col.f32.f16.f16.f32");
+#else
+#pragma unroll
+  for (int half = 0; half < 2; half++)
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(rows[2 * half]), "r"(rows[2 * half + 1]), "r"(columns[half]));
+#endif
+}
+INLINE void mma(bf16, float* sums, const u32* rows, const u32* columns) {
+  REDUX_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+}
+INLINE void mma(tf32, float* sums, const u32* rows, const u32* columns) {
+  REDUX_MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
+}
+INLINE void mma(f64, double* sums, const u32* rows, const u32* columns) {
+  const double a[] = {__hiloint2double(rows[2], rows[0]), __hiloint2double(rows[3], rows[1])};
+  const double b = __hiloint2double(columns[1], columns[0]);
+#if __CUDA_ARCH__ >= 900
+  asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+      : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3])
+      : "d"(a[0]), "d"(a[1]), "d"(b));
+#else
+#pragma unroll
+  for (int h = 0; h < 2; h++)
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
+        : "+d"(sums[2 * h]), "+d"(sums[2 * h + 1])
+        : "d"(a[h]), "d"(b));
+#endif
 }
 
-template <class C>
-struct WmmaBlock {
-  using L = Layout<C>;
-  using Exact = typename C::Exact;
-  using Estimate = typename C::Estimate;
-  using Columns = Tile<C::COLUMNS>;
+// Four matrices of 8 points × 16 bytes. Lanes 8 m to 8 m + 7 give the addresses of matrix m's points.
+INLINE Fragment load_matrices(u32 address) {
+  Fragment to;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(to.words[0]), "=r"(to.words[1]), "=r"(to.words[2]), "=r"(to.words[3])
+               : "r"(address)
+               : "memory");
+  return to;
+}
 
-  const WmmaArguments& arguments;
-  Share<C, Estimate> share;
-  typename C::template Products<C> products;
+template <class Format, class Sum, int WIDTH>
+struct WarpMma {
+  using Accumulator = Sum;
+  using Sums = Sum[WIDTH / 2];
+  static constexpr int COLUMNS = WIDTH;
+  static constexpr bool SHARES_COLUMNS = true;  // layers that are multiplied together load them once
 
-  INLINE WmmaBlock(const WmmaArguments& arguments) : arguments(arguments), share(arguments.job, arguments.estimate) {}
-
-  // While one stage is multiplied, the next one arrives in the other half of the buffer.
-  INLINE void reduce() {
-    char* shared = shared_memory();
-    const int warp = warp_number();
-    auto* strips = (const typename L::Accumulator*)(shared + 2 * L::STAGE + warp * L::WARP_STRIPS);
-    int current = L::STAGE;
-
-    Columns tile = share.first_tile(arguments.job);
-    fetch(tile, 0, shared);
-    if (share.warp_is_live()) products.open(packed_row(share.warp_row));
-    while (tile.count) {
-      products.clear();
-#pragma unroll 1
-      for (int number = 0; number < L::STAGES_PER_TILE; number++) {
-        finish_copies();
-        const bool is_last = number + 1 == L::STAGES_PER_TILE;
-        fetch(is_last ? tile.next(arguments.job, share.task) : tile, is_last ? 0 : number + 1, shared + current);
-        current = L::STAGE - current;
-        if (share.warp_is_live()) products.absorb(number, shared_address(shared + current), warp);
-      }
-      if (share.warp_is_live()) finish_tile(tile, shared + current, strips);
-      tile = tile.next(arguments.job, share.task);
-    }
-    share.finish();
-  }
-
-  INLINE const char* packed_row(i64 row) const { return arguments.left.bytes(share.batch) + row * L::LINE; }
-  INLINE const char* table_line(i64 column) const {
-    return arguments.estimate.columns.bytes(share.batch) + column * L::TABLE_LINE;
-  }
-
-  INLINE void fetch(const Columns tile, int number, char* stage) const {
-    constexpr int BYTES = C::STAGE_STEPS * L::STEP;
-    if (!tile.count) return;
-    const char* columns = arguments.right.bytes(share.batch) + (i64)tile.first * L::LINE;
-    start_copy<C::THREADS, BYTES, L::PITCH, L::LINE>(stage, columns + number * BYTES, tile.count);
-    if constexpr (!C::IS_RESIDENT) {
-      const int first = share.task.first_row, rows = share.task.end_row - first;
-      start_copy<C::THREADS, BYTES, L::PITCH, L::LINE>(stage + L::LEFT, packed_row(first) + number * BYTES, rows);
-    }
-    if constexpr (C::STAGES_COLUMNS) {
-      if (number + 1 < L::STAGES_PER_TILE) return;
-      start_copy<C::THREADS, L::TABLE_LINE>(stage + L::TABLE, table_line(tile.first), tile.count);
-      // No estimate trusts a NaN, so the columns past a ragged end need no test of their own.
-      constexpr int WIDTH = Estimate::COLUMN_WIDTH;
-#pragma unroll 1
-      for (int k = tile.count * WIDTH + threadIdx.x; k < C::COLUMNS * WIDTH; k += C::THREADS)
-        ((real*)(stage + L::TABLE))[k] = not_a_number();
-    }
-  }
-
-  INLINE void finish_tile(const Columns tile, const char* stage, const typename L::Accumulator* strips) {
-#pragma unroll 1
-    for (int first = 0; first < tile.count; first += STRIP) {
-      const int count = min(tile.count - first, STRIP);
-      const char* lines = C::STAGES_COLUMNS ? stage + L::TABLE + first * L::TABLE_LINE : table_line(tile.first + first);
-      u32 open[C::ROWS] = {};
-      products.store(shared_address(stage) + first * L::PITCH, shared_address(strips));
-      __syncwarp();
-      offer_estimates(strips + threadIdx.x % 32, lines, count, open);
-      __syncwarp();
+  template <class Operands>
+  static INLINE void pin(Operands&) {}
+  template <bool ADDS, int LAYERS>
+  static INLINE void start(Sums* sums) {
 #pragma unroll
-      for (int r = 0; r < C::ROWS; r++)
-        if (open[r] && share.is_live(r)) evaluate_exactly(r, tile.first + first, open[r] & ((1u << count) - 1));
-    }
-    share.end_tile(tile);
+    for (int e = 0; !ADDS && e < LAYERS * WIDTH / 2; e++) sums[e / (WIDTH / 2)][e % (WIDTH / 2)] = 0;
   }
+  template <int LAYERS>
+  static INLINE void finish(Sums*) {}
 
-  // Sets a bit of open[r] for each column of the strip that row r's estimate does not deal with. It has no branch.
-  INLINE void offer_estimates(const typename L::Accumulator* dots, const char* lines, int count, u32 (&open)[C::ROWS]) {
-#pragma unroll C::UNROLL
-    for (int q = 0; q < STRIP; q++) {
-      const auto column = column_line(lines, C::STAGES_COLUMNS ? q : min(q, count - 1));
+  template <bool ADDS, int LAYERS, int POINTS>
+  static INLINE void multiply(Sums* sums, const Fragment* rows, u32 columns) {
+    const int lane = lane_number();
+    columns += (lane / 8 % 2 * POINTS + lane / 16 * 8 + lane % 8) * HALF_BYTES;
 #pragma unroll
-      for (int r = 0; r < C::ROWS; r++) {
-        real dot[C::PRODUCTS];
+    for (int first = 0; first < WIDTH; first += 16) {
+      const Fragment both = load_matrices(columns + first * HALF_BYTES);
 #pragma unroll
-        for (int p = 0; p < C::PRODUCTS; p++) dot[p] = dots[p * L::STRIP_SIZE + q * L::STRIP_PITCH + r * 32];
-        typename C::Terms terms;
-        bool is_trusted = Estimate::evaluate(share.rows[r], column, share.parameters, dot, share.first_feature, terms);
-        is_trusted &= C::STAGES_COLUMNS || q < count;
-        set_unless(share.states[r].offer(terms, is_trusted), open[r], 1u << q);
-      }
+      for (int k = 0; k < 2 * LAYERS; k++)
+        mma(Format{}, &sums[k / 2][first / 2 + k % 2 * 4], rows[k / 2].words, both.words + k % 2 * 2);
     }
   }
-
-  static INLINE auto column_line(const char* lines, int q) {
-    if constexpr (C::STAGES_COLUMNS && L::TABLE_LINE == 16 && !IS_DOUBLE)
-      return read_four(lines + q * 16);
-    else
-      return Line{(const real*)(lines + (i64)q * L::TABLE_LINE)};
-  }
-
-  // The repair of close pairs, and the ranking of candidate neighbours: the formula as written, on the original values.
-  INLINE void evaluate_exactly(int r, int first_column, u32 open) {
-    typename Exact::Row row;
-    typename Exact::Parameters parameters;
-    row.open(arguments.exact.rows.reals(share.batch), share.row(r), arguments.job.rows);
-    parameters.open(arguments.exact.parameters.reals(share.batch), 0, 1);
-#pragma unroll 1
-    for (; open; open &= open - 1) {
-      const int j = first_column + __ffs(open) - 1;
-      const Line column{arguments.exact.columns.reals(share.batch) + (i64)j * Exact::COLUMN_WIDTH};
-      typename C::Terms terms;
-      Exact::evaluate(row, column, parameters, nullptr, share.first_feature, terms);
-      share.states[r].update(terms, j);
-    }
+  template <bool ADDS, int LAYERS, int POINTS>
+  static INLINE void multiply(Sums* sums, Staged rows, u32 columns) {
+    const int point = lane_number() / 16 * LAYERS * LAYER_ROWS + threadIdx.x % TEAM_THREADS / 32 * 16 + lane_number() % 16;
+    Fragment loaded[LAYERS];
+#pragma unroll
+    for (int m = 0; m < LAYERS; m++) loaded[m] = load_matrices(rows.address + (point + m * LAYER_ROWS) * HALF_BYTES);
+    multiply<ADDS, LAYERS, POINTS>(sums, loaded, columns);
   }
 };
+
+// While one stage is in use, the next one arrives in the other slot.
+template <class C>
+struct SharedFeed {
+  static_assert(C::SLOTS == 2, "one barrier for each stage guards two slots");
+  Stages<C> stages;
+  u32 slots, arriving;
+  int threads;
+
+  INLINE void fetch() {
+    if (!stages.tile.exists()) return;
+    stages.fetch([&](int offset, const char* from, int bytes) { start_copy(slots + arriving + offset, from, bytes, threads); });
+  }
+  INLINE u32 acquire() {
+    finish_copies(threads);
+    const u32 stage = slots + arriving;
+    arriving = C::SLOT_BYTES - arriving;
+    fetch();
+    return stage;
+  }
+  INLINE void release() {}
+};
+
+template <class C>
+INLINE void reduce_block(const Arguments& arguments) {
+  const Assignment task(arguments.job);
+  const u32 shared = shared_memory();
+  const int warp = warp_number(), teams = C::TEAMS == 1 ? 1 : Layout<C>::live_teams(task);
+  if (warp / 4 >= teams) return;
+  SharedFeed<C> feed{{arguments, task}, shared + Layout<C>::SLOTS, 0, teams * TEAM_THREADS};
+  feed.fetch();
+  reduce_team<C>(arguments, task, feed, shared, warp);
+}

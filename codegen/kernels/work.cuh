@@ -1,7 +1,7 @@
 // Which pairs a block reduces. Its rows and its intervals of columns are data, from redux/runtime/schedule.py.
 #pragma once
 #include "memory.cuh"
-#include "reductions.cuh"
+#include "smallest.cuh"
 
 struct Interval {
   int first, end;
@@ -19,65 +19,80 @@ struct Job {
   Output output;
 };
 
-// Up to WIDTH columns of one interval. Past the last interval, count is 0.
+// A block's task. The grid's x axis runs over tasks and batches, and its y axis over chunks of the result's features.
+struct Assignment : Task {
+  const Job& job;
+  int batch;
+  INLINE Assignment(const Job& job)
+      : Task(job.tasks[blockIdx.x % (u32)job.task_count]), job(job), batch(blockIdx.x / (u32)job.task_count) {}
+};
+
+// The columns of one interval between two multiples of WIDTH. Past the last interval there are none.
 template <int WIDTH>
 struct Tile {
-  int interval, first, count, left;  // `left` counts from `first` to the interval's end
+  int interval, first, interval_end;
 
-  static INLINE Tile of_interval(const Job& job, const Task& task, int interval) {
-    if (interval == task.end_interval) return {interval, 0, 0, 0};
-    const Interval columns = job.intervals[interval];
-    return {interval, columns.first, min(columns.end - columns.first, WIDTH), columns.end - columns.first};
+  static INLINE Tile of_interval(const Assignment& task, int interval) {
+    if (interval == task.end_interval) return {interval, 0, 0};
+    const Interval columns = task.job.intervals[interval];
+    return {interval, columns.first, columns.end};
   }
-  INLINE Tile next(const Job& job, const Task& task) const {
-    if (left <= WIDTH) return of_interval(job, task, interval + 1);
-    return {interval, first + WIDTH, min(left - WIDTH, WIDTH), left - WIDTH};
+  static INLINE Tile first_of(const Assignment& task) { return of_interval(task, task.first_interval); }
+
+  INLINE bool exists() const { return first < interval_end; }
+  INLINE int corner() const { return first & -WIDTH; }
+  INLINE int end() const { return min(corner() + WIDTH, interval_end); }
+  INLINE int count() const { return end() - first; }
+  INLINE Tile next(const Assignment& task) const {
+    return corner() + WIDTH < interval_end ? Tile{interval, corner() + WIDTH, interval_end}
+                                           : of_interval(task, interval + 1);
   }
 };
 
-// A thread's share of a task: C::ROWS rows, 32 apart, each with the state of its reduction.
-// The grid's x axis runs over tasks and batches, and its y axis over chunks of the result's features.
+// A thread's share of a task: C::ROWS rows, each with the state of one chunk of its reduction.
 template <class C, class Formula>
 struct Share {
-  static constexpr int SETTLE_TILES = SETTLE_COLUMNS / C::COLUMNS;
-  static_assert(SETTLE_TILES > 0, "a tile's terms are summed without settling");
-
-  Task task;
-  int batch, first_feature, warp_row, unsettled = 0;
+  using State = typename C::template State<C>;
+  const Assignment& task;
+  int first_row, chunk, unsettled = 0;
   typename Formula::Row rows[C::ROWS];
   typename Formula::Parameters parameters;
-  typename C::template State<C> states[C::ROWS];
+  State states[C::ROWS];
 
-  INLINE Share(const Job& job, const Tables& tables) {
-    task = job.tasks[blockIdx.x % (u32)job.task_count];
-    batch = blockIdx.x / (u32)job.task_count;
-    first_feature = C::CHUNKS == 1 ? 0 : blockIdx.y * C::CHUNK;
-    warp_row = task.first_row + warp_number() * 32 * C::ROWS;
-    parameters.open(tables.parameters.reals(batch), 0, 1);
+  INLINE Share(const Assignment& task, const Tables& tables, int first_row, int chunk)
+      : task(task), first_row(first_row), chunk(C::CHUNKS == 1 ? 0 : chunk) {
+    parameters.open(tables.parameters.reals(task.batch), 0, 1);
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
-      rows[r].open(tables.rows.reals(batch), min(row(r), task.end_row - 1), job.rows);
-      const i64 line = (task.part * job.batches + batch) * job.rows + row(r);
-      states[r].open(job.output, line * C::CHUNKS + blockIdx.y, is_live(r));
+      rows[r].open(tables.rows.reals(task.batch), min(row(r), task.end_row - 1), task.job.rows);
+      states[r].open(slot(r));
     }
   }
 
-  INLINE int row(int r) const { return warp_row + r * 32 + threadIdx.x % 32; }
-  INLINE bool is_live(int r) const { return row(r) < task.end_row; }
-  INLINE bool warp_is_live() const { return warp_row < task.end_row; }
-  INLINE Tile<C::COLUMNS> first_tile(const Job& job) const {
-    return Tile<C::COLUMNS>::of_interval(job, task, task.first_interval);
+  INLINE int first_feature() const { return chunk * C::CHUNK; }
+  INLINE int row(int r) const { return first_row + C::row_offset(r); }
+  INLINE bool is_live(int r) const { return row(r) >= task.first_row && row(r) < task.end_row; }
+  // Of the lanes that share a row, each writes another of its rows.
+  INLINE Slot slot(int r) const {
+    int number = row(r);
+    asm volatile("" : "+r"(number));  // or the addresses would be computed once, and fill registers all the while
+    const i64 line = (task.part * task.job.batches + task.batch) * task.job.rows + number;
+    const bool is_own = number >= task.first_row && number < task.end_row && lane_number() % C::LANES == r % C::LANES;
+    return {task.job.output, line * C::CHUNKS + chunk, is_own};
   }
 
-  INLINE void end_tile(const Tile<C::COLUMNS>& tile) {
-    const bool is_last = tile.left == tile.count && tile.interval + 1 == task.end_interval;
-    if (++unsettled < SETTLE_TILES && !is_last) return;
+  // Whether the states must settle after this tile. So the error of a sum does not grow with its length.
+  INLINE bool ends_run(const Tile<C::COLUMNS>& next) {
+    if (++unsettled < C::SETTLE_TILES && next.exists()) return false;
     unsettled = 0;
+    return true;
+  }
+  INLINE void settle() {
 #pragma unroll
-    for (int r = 0; r < C::ROWS; r++) states[r].settle();
+    for (int r = 0; r < C::ROWS; r++) states[r].settle(slot(r));
   }
   INLINE void finish() {
 #pragma unroll
-    for (int r = 0; r < C::ROWS; r++) states[r].finish();
+    for (int r = 0; r < C::ROWS; r++) states[r].finish(slot(r));
   }
 };

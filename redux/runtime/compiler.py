@@ -3,9 +3,12 @@
 import hashlib
 import os
 import tempfile
+import threading
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
+from ..codegen.instructions import WGMMA_CAPABILITY
 from ..codegen.source import headers
 
 # Per pair, float32 division and square root are within 2 ulp, and have no slow path. Subnormal numbers are kept.
@@ -14,6 +17,7 @@ PER_PAIR = ("--prec-div=false", "--prec-sqrt=false")
 PER_POINT = ("--fmad=false",)
 _COMMON = ("--std=c++17", "-default-device")
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_starting = threading.Lock()
 
 
 def cubin(source: str, capability: int, *flags: str) -> bytes:
@@ -42,12 +46,25 @@ def cache_folder() -> Path:
 
 def compile_source(source: str, capability: int, *flags: str) -> tuple[bytes, str]:
     """The cubin and the compiler's log."""
+    with _starting:
+        _start(capability)
+    return _compile(source, capability, *flags)
+
+
+@cache
+def _start(capability: int) -> None:
+    """NVRTC finds its built-ins during its first compilation, and at times fails to if a second one runs beside it."""
+    _compile("", capability)
+
+
+def _compile(source: str, capability: int, *flags: str) -> tuple[bytes, str]:
     from cupy.cuda import nvrtc
 
     names, texts = [name.encode() for name in headers()], [text.encode() for text in headers().values()]
+    architecture = f"sm_{capability}a" if capability == WGMMA_CAPABILITY else f"sm_{capability}"
     program = nvrtc.createProgram(source, "redux.cu", texts, names)
     try:
-        nvrtc.compileProgram(program, [f"--gpu-architecture=sm_{capability}", *_COMMON, *flags])
+        nvrtc.compileProgram(program, [f"--gpu-architecture={architecture}", *_COMMON, *flags])
         # CuPy drops the last byte, a 0, as if it ended a string. Disassemblers need it back.
         return nvrtc.getCUBIN(program) + b"\0", nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError as error:

@@ -1,8 +1,7 @@
 """Loading and launching kernels through CuPy's driver binding. PyTorch owns the memory and the stream."""
 
-import ctypes
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from array import array
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -17,39 +16,59 @@ def gpu(device: torch.device) -> Gpu:
     return Gpu(10 * properties.major + properties.minor, properties.shared_memory_per_block_optin)
 
 
-@contextmanager
-def current(device: torch.device) -> Iterator[torch.cuda.Stream]:
-    """PyTorch's stream, with the device's context current: on a thread that has launched nothing, it may not be."""
-    from cupy.cuda import runtime
+class Current:
+    """Makes a device and its context current, and gives PyTorch's stream there.
 
-    with torch.cuda.device(device.index):
-        runtime.setDevice(device.index)
-        yield torch.cuda.current_stream(device.index)
+    On a thread that has launched nothing, the context may not be current although the device is.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._index = device.index
+
+    def __enter__(self) -> int:
+        runtime = _cupy().runtime
+        self._before = runtime.getDevice()
+        runtime.setDevice(self._index)
+        return torch._C._cuda_getCurrentRawStream(self._index)
+
+    def __exit__(self, *_: object) -> None:
+        if self._before != self._index:
+            _cupy().runtime.setDevice(self._before)
+
+
+def struct(fields: Sequence[int]) -> "array[int]":
+    """A kernel's one argument: a struct of 8-byte fields."""
+    return array("q", fields)
 
 
 class Function:
-    """A kernel on the current device. Its one argument is a struct of 8-byte fields."""
+    """A kernel on the current device."""
 
-    def __init__(self, cubin: bytes, name: str, threads: int, shared_bytes: int, device: torch.device) -> None:
-        from cupy.cuda import driver
-
+    def __init__(self, cubin: bytes, name: str, device: torch.device, shared_bytes: int = 0) -> None:
+        driver = _cupy().driver
         self._handle, self._launch = driver.moduleGetFunction(_module(cubin, device), name), driver.launchKernel
-        self._threads, self._shared_bytes = threads, shared_bytes
+        self._shared_bytes = shared_bytes
+        self._processors: int = torch.cuda.get_device_properties(device).multi_processor_count
         driver.funcSetAttribute(self._handle, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
-        per_processor = driver.occupancyMaxActiveBlocksPerMultiprocessor(self._handle, threads, shared_bytes)
-        self.concurrent_blocks: int = per_processor * torch.cuda.get_device_properties(device).multi_processor_count
 
-    def __call__(self, grid: tuple[int, int], fields: Sequence[int], stream: torch.cuda.Stream) -> None:
-        struct = (ctypes.c_int64 * len(fields))(*fields)
-        arguments = ctypes.c_void_p(ctypes.addressof(struct))
-        geometry = *grid, 1, self._threads, 1, 1, self._shared_bytes
-        self._launch(self._handle, *geometry, stream.cuda_stream, ctypes.addressof(arguments), 0)
+    def concurrent_blocks(self, threads: int) -> int:
+        each: int = _cupy().driver.occupancyMaxActiveBlocksPerMultiprocessor(self._handle, threads, self._shared_bytes)
+        return each * self._processors
+
+    def __call__(self, x: int, y: int, threads: int, argument: "array[int]", stream: int) -> None:
+        pointers = array("Q", argument.buffer_info()[:1])
+        self._launch(self._handle, x, y, 1, threads, 1, 1, self._shared_bytes, stream, pointers.buffer_info()[0], 0)
+
+
+@cache
+def _cupy() -> Any:
+    import cupy.cuda
+
+    return cupy.cuda
 
 
 @cache
 def _module(cubin: bytes, device: torch.device) -> int:
     """A module on the current device. It stays loaded, since a launch may still be queued."""
-    from cupy.cuda import driver
-
-    module: int = driver.moduleLoadData(cubin)
+    module: int = _cupy().driver.moduleLoadData(cubin)
     return module

@@ -2,58 +2,99 @@
 
 import importlib.util
 import warnings
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 import torch
 
-from ..codegen.instructions import INSTRUCTIONS
+from ..codegen.instructions import INSTRUCTIONS, WGMMA_CAPABILITY
 from ..formulas import precisions
-from ..formulas.plan import Plan, analyse, as_written
-from ..formulas.reductions import Reduction
+from ..formulas.graph import COLUMN, Node
+from ..formulas.plan import Plan, analyse, as_written, on_half_data, with_second_products
+from ..formulas.reductions import Reduction, summation
 from ..formulas.text import describe
 from . import cuda_engines, driver, states, torch_engine
+from .evaluate import hoist
+from .kernels import kernels
 from .problem import Problem
 from .states import State
 
-ENGINES = ("auto", "wmma", "direct", "torch")
+ENGINES = ("auto", "wgmma", "wmma", "direct", "torch")
+_TENSOR_ENGINES = ("wgmma", "wmma")
 
 # Up to this many features, direct evaluation beats a product and its repair.
-_NARROW = {"torch": 4, "wmma": 8}
+_NARROW = {"torch": 4, "tensor": 8}
+_NARROW_RESULT = 8  # and up to this many in the result, it beats a second product
 _INSTALL = 'install the extra that matches torch.version.cuda: "redux-kernels[cuda12]" or "redux-kernels[cuda13]"'
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     engine: str
     precision: str
     is_gradient: bool = False
 
 
+class Pass(NamedTuple):
+    """One pass over the pairs. The results of a reduction's passes add up."""
+
+    engine: str
+    plan: Plan
+    row_factor: Node | None = None  # multiplies the result
+
+
 def run(reduction: Reduction, problem: Problem, options: Options) -> State:
     like = problem.tensors[0]
-    engine, plan = choose(reduction, like.dtype, like.device, options)
+    first, *others = passes(reduction, like.dtype, like.device, options, problem.is_half)
     keeps_nothing = reduction.kind == "smallest" and problem.kept == 0
     if keeps_nothing or like.is_meta or 0 in (problem.batches, problem.rows, problem.columns):
         return states.initial(reduction, problem)
+    state = _run_pass(first, problem)
+    for other in others:
+        state[0].add_(_run_pass(other, problem)[0])
+    return state
+
+
+def _run_pass(step: Pass, problem: Problem) -> State:
+    engine, plan, row_factor = step
+    if engine == "torch":
+        with torch.no_grad():
+            return torch_engine.run(plan, problem)
+    like = problem.tensors[0]
+    state = cuda_engines.run(kernels(engine, plan, like.element_size(), like.device), problem)
+    if row_factor is None:
+        return state
     with torch.no_grad():
-        return torch_engine.run(plan, problem) if engine == "torch" else cuda_engines.run(engine, plan, problem)
+        return (state[0] * hoist((row_factor,), problem.tensors)[row_factor],)
 
 
-def choose(reduction: Reduction, dtype: torch.dtype, device: torch.device, options: Options) -> tuple[str, Plan]:
-    """The engine and the plan that it runs. Raises if what the options ask for cannot be had."""
+@lru_cache(maxsize=1024)
+def passes(
+    reduction: Reduction, dtype: torch.dtype, device: torch.device, options: Options, is_half: bool = False
+) -> tuple[Pass, ...]:
+    """Raises if what the options ask for cannot be had."""
     plan = analyse(reduction, precisions.resolve(options.precision, dtype == torch.float64))
     engine = options.engine
     if engine == "auto":
         engine = _automatic(plan, device)
-    elif engine == "wmma" and options.is_gradient and not plan.products:
+    elif engine in _TENSOR_ENGINES and options.is_gradient and not plan.products:
         engine = "direct"  # the gradient of a product may hold none
-    elif engine == "direct" and options.is_gradient:
-        plan = as_written(reduction, plan.precision)  # and a fold's gradient may hold one
-    _check(engine, plan, device)
-    if engine == "direct" or (engine == "torch" and not _products_pay(plan, engine)):
-        plan = as_written(reduction, plan.precision)
-    return engine, plan
+    # A fold's gradient may hold a product.
+    _check(
+        engine, as_written(reduction, plan.precision) if engine == "direct" and options.is_gradient else plan, device
+    )
+    if engine in _TENSOR_ENGINES:
+        plan = on_half_data(plan) if is_half and not options.is_gradient else plan
+        return tuple(_tensor_pass(engine, part) for part in with_second_products(plan))
+    takes_products = engine == "torch" and _products_pay(plan, engine)
+    return (Pass(engine, plan if takes_products else as_written(reduction, plan.precision)),)
+
+
+def _tensor_pass(engine: str, plan: Plan) -> Pass:
+    """A term of a wide sum may hold no product, or have a vector that the columns do not enter."""
+    reduction, row_factor = plan.reduction, None
+    if reduction.kind == "sum" and reduction.weight.size > 1 and not reduction.weight.axes & COLUMN:
+        plan, row_factor = analyse(summation(reduction.value), plan.precision), reduction.weight
+    return Pass(engine if plan.products else "direct", plan, row_factor)
 
 
 def _products_pay(plan: Plan, engine: str) -> bool:
@@ -67,8 +108,13 @@ def _automatic(plan: Plan, device: torch.device) -> str:
     if not _has_cupy():
         _warn_of_missing_cupy()
         return "torch"
-    is_fast = INSTRUCTIONS[plan.precision.format].is_fast_on(driver.gpu(device).capability)
-    return "wmma" if _products_pay(plan, "wmma") and (is_fast or plan.precision.name != "accurate") else "direct"
+    form, capability = plan.precision.format, driver.gpu(device).capability
+    if plan.precision.name == "accurate" and not INSTRUCTIONS[form].is_fast_on(capability):
+        return "direct"
+    is_wide = plan.reduction.width > _NARROW_RESULT and any(part.factor for part in with_second_products(plan))
+    if not (is_wide or _products_pay(plan, "tensor")):
+        return "direct"
+    return "wgmma" if capability == WGMMA_CAPABILITY and form != "f64" else "wmma"
 
 
 def _check(engine: str, plan: Plan, device: torch.device) -> None:
@@ -87,10 +133,14 @@ def _check(engine: str, plan: Plan, device: torch.device) -> None:
         return
     if not plan.products:
         raise ValueError(
-            f"engine='wmma' needs a sum over the features that separates into a matrix product, and "
+            f"engine={engine!r} needs a sum over the features that separates into a matrix product, and "
             f"{describe(plan.reduction.value)} has none: use engine='direct'"
         )
     needed, found = INSTRUCTIONS[plan.precision.format].capability, driver.gpu(device).capability
+    if engine == "wgmma" and found != WGMMA_CAPABILITY:
+        raise ValueError(f"engine='wgmma' needs a Hopper GPU (sm_90), and {device} is sm_{found}: use engine='wmma'")
+    if engine == "wgmma" and plan.precision.format == "f64":
+        raise ValueError("engine='wgmma' has no float64 instruction: use engine='wmma', or a lower precision")
     if found < needed:
         raise ValueError(
             f"precision={plan.precision.name!r} on engine='wmma' takes {plan.precision.format} tensor cores, "

@@ -77,12 +77,6 @@ def hoist(nodes: tuple[Node, ...], tensors: Sequence[Tensor]) -> dict[Node, Tens
     return dict(zip(nodes, evaluate(nodes, known, tensors[0]), strict=True))
 
 
-def hoist_parameters(nodes: tuple[Node, ...], tensors: Sequence[Tensor]) -> dict[Node, Tensor]:
-    """The same for nodes that depend on no index. Their centres and balances need only a sample of the points."""
-    known = {node: _sample(tensors[node.data[0]]) for node in variables(*nodes)}
-    return dict(zip(nodes, evaluate(nodes, known, tensors[0]), strict=True))
-
-
 class _Step(NamedTuple):
     node: Node
     operands: tuple[Node, ...]

@@ -1,81 +1,74 @@
-"""The inputs of the kernel over the pairs: its tables (codegen/tables.py), and the packed points."""
+"""The inputs of the kernel over the pairs: where they lie in a call's workspace, and the launches that fill it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..codegen.geometry import Geometry, WmmaGeometry
-from ..codegen.preparation import THREADS, Side
-from ..codegen.tables import Table
-from ..formulas.graph import Node
+from ..codegen.preparation import SAMPLED, THREADS, Output
+from . import driver
 from .driver import Function
-from .evaluate import hoist_parameters
 from .kernels import Kernels
-from .problem import Problem
+
+_ALIGNMENT = 256
 
 
-class Operand(NamedTuple):
-    """The struct of kernels/memory.cuh. It keeps its memory alive."""
+class Workspace(NamedTuple):
+    """All that depends on a problem's sizes alone."""
 
-    data: Tensor | None = None
-    batch_bytes: int = 0
-
-
-def fields(operands: list[Operand]) -> list[int]:
-    return [field for data, stride in operands for field in (0 if data is None else data.data_ptr(), stride)]
-
-
-def prepare(kernels: Kernels, problem: Problem, stream: torch.cuda.Stream) -> list[Operand]:
-    """In the order of the kernel's arguments."""
-    geometry, preparation = kernels.geometry, kernels.preparation
-    layouts = dict.fromkeys([preparation.parameters, *(tables.parameters for tables in geometry.tables)])
-    values = hoist_parameters(tuple(node for layout in layouts for node in layout.inputs), problem.tensors)
-    made = {layout: _parameters(layout, values) for layout in layouts}
-    packed = []
-    for side, function in zip(preparation.sides, kernels.prepare, strict=True):
-        outputs = _prepare_side(side, function, made[preparation.parameters], geometry, problem, stream)
-        made.update(zip(side.tables, outputs, strict=False))
-        packed += outputs[len(side.tables) :]
-    return [made.get(table) or _variable(table, problem) for tables in geometry.tables for table in tables] + packed
+    size: int
+    outputs: list[tuple[int, int]]  # the offset of each, and the bytes between its batches
+    sides: list[int]  # the fields of the structs `Side` (kernels/prepare.cuh)
+    launches: list[tuple[Function, int]]  # with their blocks
+    variables: list[int]  # that the preparation reads, and then those that serve as they lie
+    operands: list[int]  # where each one's fields are among those of the outputs and the variables; -2 for none
 
 
-def _prepare_side(
-    side: Side, function: Function, parameters: Operand, geometry: Geometry, problem: Problem, stream: torch.cuda.Stream
-) -> list[Operand]:
-    tensors = [problem.tensors[node.data[0]] for node in side.variables]
-    inputs, points = [_as_it_lies(tensor) for tensor in tensors], tensors[0].shape[1]
-    batches = problem.batches if any(operand.batch_bytes for operand in (parameters, *inputs)) else 1
+def lay_out(kernels: Kernels, batches: int, rows: int, columns: int, is_batched: tuple[bool, ...]) -> Workspace:
+    preparation = kernels.preparation
+    sides, blocks = [], 0
+    for axes, (side, points) in enumerate(zip(preparation.sides, (1, rows, columns, 1), strict=True)):
+        own_batches = batches if any(is_batched[index] for index in side.variables) else 1
+        padded = -(-points // side.tile) * side.tile
+        sides.append((blocks, own_batches, points, padded))
+        blocks += 0 if axes == SAMPLED else -(-own_batches * padded * side.lanes // THREADS)
 
-    def lines(line_bytes: int, slack: int = 0) -> Operand:
-        data = torch.empty((batches * points + slack) * line_bytes, dtype=torch.uint8, device=tensors[0].device)
-        return Operand(data, 0 if batches == 1 else points * line_bytes)
+    outputs, size = [], 0
+    for output in preparation.outputs:
+        _, own_batches, _, padded = sides[output.axes]
+        outputs.append((size, padded * output.line_bytes * (own_batches > 1)))
+        size += -(-own_batches * padded * output.line_bytes // _ALIGNMENT) * _ALIGNMENT
 
-    outputs = [lines(table.width * tensors[0].element_size()) for table in side.tables]
-    if isinstance(geometry, WmmaGeometry):
-        outputs.append(lines(geometry.line_bytes, slack=32 * geometry.rows))  # a warp loads all its rows, live or not
-    blocks = -(-batches * points * side.lanes // THREADS)
-    function((blocks, 1), [batches, points, *fields([parameters]), *fields(outputs)[::2], *fields(inputs)], stream)
-    return outputs
-
-
-def _parameters(layout: Table, values: dict[Node, Tensor]) -> Operand:
-    parts = [values[node] for node in layout.inputs]
-    if not parts:
-        return Operand()
-    if layout.is_one_input:
-        return _as_it_lies(parts[0])
-    batches = max(len(part) for part in parts)
-    parts.append(parts[0].new_empty(1, 1, layout.width - sum(node.size for node in layout.inputs)))
-    return _as_it_lies(torch.cat([part.expand(batches, 1, -1) for part in parts], 2))
+    warps = [sides[SAMPLED][1] * sum(node.size for node in level) for level in preparation.levels]
+    launches = [(function, -(-32 * count // THREADS)) for function, count in zip(kernels.sample, warps, strict=True)]
+    launches += [(kernels.prepare, blocks)] * (blocks > 0)
+    lying = [operand for operand in preparation.operands if operand and not isinstance(operand, Output)]
+    variables = list(dict.fromkeys([*preparation.variables, *lying]))
+    arrays = [*preparation.outputs, *variables]
+    operands = [-2 if operand is None else 2 * arrays.index(operand) for operand in preparation.operands]
+    fields = [field for side in sides for field in side]
+    return Workspace(size, outputs, fields, launches, [node.data[0] for node in variables], operands)
 
 
-def _variable(table: Table, problem: Problem) -> Operand:
-    """A table that needs no copy: it is empty, or one of the caller's tensors."""
-    return _as_it_lies(problem.tensors[table.inputs[0].data[0]]) if table.inputs else Operand()
+def prepare(workspace: Workspace, tensors: Sequence[Tensor], stream: int) -> tuple[list[int], list[Tensor]]:
+    """The operands' fields in the order of the kernel's arguments, and the memory that they point to."""
+    memory = [_as_it_lies(tensors[index]) for index in workspace.variables]
+    scratch = torch.empty(workspace.size, dtype=torch.uint8, device=tensors[0].device)
+    base, fields = scratch.data_ptr(), []
+    for offset, batch_bytes in workspace.outputs:
+        fields += base + offset, batch_bytes
+    for tensor in memory:
+        batches = tensor.shape[0]
+        fields += tensor.data_ptr(), 0 if batches == 1 else tensor.nbytes // batches
+    arguments = driver.struct(workspace.sides + fields)
+    for function, blocks in workspace.launches:
+        function(blocks, 1, THREADS, arguments, stream)
+    fields += 0, 0
+    return [fields[place + k] for place in workspace.operands for k in (0, 1)], [*memory, scratch]
 
 
-def _as_it_lies(tensor: Tensor) -> Operand:
-    if not tensor.is_contiguous() or tensor.data_ptr() % 16 or tensor.is_neg():
-        tensor = tensor.clone(memory_format=torch.contiguous_format)
-    return Operand(tensor, 0 if len(tensor) == 1 else tensor.nbytes // len(tensor))
+def _as_it_lies(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous() and not tensor.data_ptr() % 16 and not tensor.is_neg():
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -18,3 +18,4 @@ class Problem(NamedTuple):
     rows: int
     columns: int
     kept: int = 0  # how many smallest values a row keeps
+    is_half: bool = False  # the user's data was of a half type

@@ -1,7 +1,6 @@
 """The tasks of a launch: which rows each block reduces, over which intervals of columns (kernels/work.cuh)."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -29,27 +28,26 @@ class Schedule(NamedTuple):
 
 
 def build(bands: Sequence[Band], block_rows: int, device: torch.device) -> Schedule:
+    """A task's rows lie between two multiples of `block_rows`. Tasks that share rows run at about the same time."""
     tasks: list[tuple[int, ...]] = []
     intervals: list[Interval] = []
     for (first, end), columns, part in bands:
         first_interval = len(intervals)
         intervals += [interval for interval in columns if interval[0] < interval[1]]
-        rest = first_interval, len(intervals), part
-        tasks += [(row, min(row + block_rows, end), *rest) for row in range(first, end, block_rows)]
+        rest, corners = (first_interval, len(intervals), part), range(first - first % block_rows, end, block_rows)
+        tasks += [(max(row, first), min(row + block_rows, end), *rest) for row in corners]
+    tasks.sort()
     tensors = (torch.tensor(rows, dtype=torch.int32).to(device, non_blocking=True) for rows in (tasks, intervals))
     return Schedule(next(tensors), next(tensors), max(band.part for band in bands) + 1)
 
 
-@lru_cache(maxsize=256)
-def dense(rows: int, columns: int, parts: int, block_rows: int, stream: torch.cuda.Stream) -> Schedule:
-    """All the pairs. A schedule belongs to the stream that it was copied on."""
+def dense(rows: int, columns: int, parts: int) -> list[Band]:
+    """All the pairs."""
     step = -(-columns // (parts * _COLUMN_UNIT)) * _COLUMN_UNIT
-    bands = [Band((0, rows), [(j, min(j + step, columns))], n) for n, j in enumerate(range(0, columns, step))]
-    return build(bands, block_rows, stream.device)
+    return [Band((0, rows), [(j, min(j + step, columns))], n) for n, j in enumerate(range(0, columns, step))]
 
 
-@lru_cache(maxsize=1024)
-def best_parts(blocks: int, columns: int, concurrent_blocks: int, overhead: int) -> int:
+def best_parts(blocks: int, columns: int, concurrent_blocks: int, overhead: int, least: int) -> int:
     """Into how many parts to split the columns, so that the blocks fill the GPU in whole waves.
 
     Each block costs its columns, and `overhead` columns' worth for starting and for its share of the merge.
@@ -59,5 +57,6 @@ def best_parts(blocks: int, columns: int, concurrent_blocks: int, overhead: int)
         waves = -(-blocks * parts // concurrent_blocks)
         return (waves + _TAIL * (waves > 1)) * (columns / parts + overhead)
 
-    most = min(_MOST_WAVES * concurrent_blocks // blocks, columns // overhead)
-    return min(range(1, max(most, 1) + 1), key=cost)
+    useful = max(columns // overhead, 1)
+    least = min(max(least, 1), useful)
+    return min(range(least, min(least + _MOST_WAVES * concurrent_blocks // blocks, useful) + 1), key=cost)

@@ -1,0 +1,76 @@
+"""Time every tile shape that fits, and show how far the chosen one is from the best. Needs a GPU."""
+
+import argparse
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import torch
+
+import redux
+from redux.codegen import tiling
+from redux.codegen.tiling import Shape, Tiling
+from redux.runtime import cuda_engines, driver, kernels
+from redux.runtime.kernels import Kernels
+from redux.runtime.problem import Problem
+
+from . import workloads
+from .workloads import Workload
+
+_HEADER = "| Work | Shapes | Chosen | ms | Best | ms | Chosen / best |"
+_CALLS = 3
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["gauss-d64"], help="which workloads (default: gauss-d64)")
+    parser.add_argument("--engine", choices=["auto", "wgmma", "wmma"], default="auto")
+    parser.add_argument("--show", type=int, default=0, metavar="N", help="list the N best shapes too")
+    arguments = parser.parse_args()
+    chosen = workloads.matching(workloads.GPU, arguments.patterns, parser.error)
+    if not torch.cuda.is_available():
+        parser.error("tile shapes are timed on an NVIDIA GPU, and there is none")
+    print(f"{torch.cuda.get_device_name()}; a shape is ({', '.join(Shape._fields)})\n\n{_HEADER}\n{'|---' * 7}|")
+    for workload in chosen:
+        loaded, problem = last_pass(workload, arguments.engine)
+        if not isinstance(loaded.geometry, Tiling):
+            continue
+        times, shape = sweep(loaded, problem), loaded.geometry.shape
+        best, *_ = ranked = sorted(times, key=times.__getitem__)
+        row = workload.label, len(times), tuple(shape), f"{times[shape]:.2f}", tuple(best), f"{times[best]:.2f}"
+        print(f"| {' | '.join(map(str, row))} | {times[shape] / times[best]:.2f} |", flush=True)
+        for other in ranked[: arguments.show]:
+            print(f"| | | | | {tuple(other)} | {times[other]:.2f} | |")
+
+
+def last_pass(workload: Workload, engine: str) -> tuple[Kernels, Problem]:
+    """What the workload runs last: its gradient, if it has one."""
+    with redux.precision(workload.precision), mock.patch.object(cuda_engines, "run", wraps=cuda_engines.run) as run:
+        workload.run(workloads.on_engine(engine), *workload.data(torch.device("cuda")))
+    loaded, problem = run.call_args.args
+    return loaded, problem
+
+
+def sweep(loaded: Kernels, problem: Problem) -> dict[Shape, float]:
+    like = problem.tensors[0]
+    shapes = tiling.candidates(loaded.geometry.engine, loaded.plan, like.element_size(), driver.gpu(like.device))
+    with ThreadPoolExecutor() as pool:
+        others = list(
+            pool.map(lambda shape: kernels.load(loaded.plan, shape, like.element_size(), like.device), shapes)
+        )
+    return {shape.shape: milliseconds(other, problem) for shape, other in zip(shapes, others, strict=True)}
+
+
+def milliseconds(loaded: Kernels, problem: Problem) -> float:
+    """On the GPU, with the packing and the merge. Each call is queued while the one before it runs."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    cuda_engines.run(loaded, problem)
+    start.record()
+    for _ in range(_CALLS):
+        cuda_engines.run(loaded, problem)
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / _CALLS
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+// From a tile's products to the rows' states, a pair at a time. The four lanes of a quad share their rows.
+//
+//   take     deals with the pairs whose estimates suffice, and sets a bit of open[r] for each other column of row r.
+//   repair   takes a list of those.
+//   settle   is called before the states settle.
+#pragma once
+#include "repair.cuh"
+
+// One predicated instruction, where the compiler would select and add.
+INLINE void set_unless(bool condition, u32& mask, u32 bit) {
+  asm("{.reg .pred p; setp.eq.u32 p, %1, 0; @p or.b32 %0, %0, %2;}" : "+r"(mask) : "r"((u32)condition), "r"(bit));
+}
+
+template <class C>
+struct Estimates {
+  using Estimate = typename C::Estimate;
+  using Dots = typename Products<C>::Dots;
+  Share<C, Estimate>& share;
+
+  // The terms of this thread's row r and column k, and whether they are trusted. `table` has the tile's columns.
+  template <class Terms>
+  INLINE bool estimate(Dots& dots, const real* table, int r, int k, Terms& terms) const {
+    constexpr int WIDTH = Estimate::COLUMN_WIDTH, ALIGNMENT = WIDTH % 2 && !IS_DOUBLE ? 8 : 16;
+    const real* both = (const real*)__builtin_assume_aligned(table + Dots::column(k & -2) * WIDTH, ALIGNMENT);
+    real dot[C::PRODUCTS];
+#pragma unroll
+    for (int p = 0; p < C::PRODUCTS; p++) dot[p] = dots.at(p, r, k);
+    return Estimate::evaluate(share.rows[r], both + k % 2 * WIDTH, share.parameters, dot, share.first_feature(), terms);
+  }
+};
+
+template <class C>
+struct NarrowSums : Estimates<C> {
+  using Dots = typename Products<C>::Dots;
+  using Estimates<C>::share;
+
+  INLINE void take(Dots& dots, const real* table, u32, u32 (&open)[C::ROWS]) {
+#pragma unroll
+    for (int first = 0; first < Dots::COLUMNS; first += C::BATCH) {
+#pragma unroll
+      for (int r = 0; r < C::ROWS; r++) {
+        typename C::Terms terms[C::BATCH];
+        bool is_trusted[C::BATCH];
+#pragma unroll
+        for (int b = 0; b < C::BATCH; b++) is_trusted[b] = this->estimate(dots, table, r, first + b, terms[b]);
+        share.states[r].expect(terms, is_trusted);
+#pragma unroll
+        for (int b = 0; b < C::BATCH; b++)
+          set_unless(share.states[r].offer(terms[b], is_trusted[b]), open[r], 1u << (first + b));
+      }
+    }
+  }
+
+  INLINE void repair(Repair<C>& list) {
+#pragma unroll 1
+    for (int n = list.first; n < list.end; n++) {
+      typename C::Terms terms[1];
+      list.evaluate(n, share.first_feature(), terms[0]);
+#pragma unroll
+      for (int r = 0; r < C::ROWS; r++) {
+        const bool is_in_row[] = {list.is_in_row(n, r)};
+        share.states[r].expect(terms, is_in_row);
+        share.states[r].offer(terms[0], is_in_row[0]);
+      }
+    }
+  }
+
+  INLINE void settle(const Tables&) {}
+};
+
+// Lane r of a quad keeps the heap of its row r, and tells the others its bound.
+template <class C>
+struct Neighbours : NarrowSums<C> {
+  using Estimates<C>::share;
+
+  INLINE void repair(Repair<C>& list) {
+    const int own = lane_number() % 4;
+    auto state = share.states[0];
+#pragma unroll
+    for (int r = 1; r < C::ROWS; r++) state = r == own ? share.states[r] : state;
+    list.widen_to_quad();
+#pragma unroll 1
+    for (int n = list.find(list.first, own); n < list.end; n = list.find(n + 1, own)) {
+      typename C::Terms terms;
+      list.evaluate(n, share.first_feature(), terms);
+      state.template admit<false>(terms, list.column_number(n), share.slot(own));
+    }
+#pragma unroll
+    for (int k = 0; k < C::ROWS * C::CHUNK; k++)
+      share.states[k / C::CHUNK].bound[k % C::CHUNK] = __shfl_sync(~0u, state.bound[k % C::CHUNK], k / C::CHUNK, 4);
+  }
+
+  // Until the first repair, the lanes that do not write a row rule nothing out either.
+  INLINE Neighbours(Share<C, typename C::Estimate>& share) : NarrowSums<C>{{share}} {
+#pragma unroll
+    for (int k = 0; k < C::ROWS * C::CHUNK; k++) share.states[k / C::CHUNK].bound[k % C::CHUNK] = not_a_number();
+  }
+};

@@ -1,0 +1,96 @@
+// One row's smallest values. The state has the methods that reductions.cuh describes.
+#pragma once
+#include "reductions.cuh"
+
+// The entries that one feature of one row keeps, in the output: a heap with the worst on top.
+// Few columns ever enter it, so only its top lives in a register, and its size need not be compiled in.
+template <bool NAN_FIRST>
+struct Heap {
+  struct Entry {
+    real value;
+    i64 column;
+    INLINE int grade() const { return column < 0 ? 2 : value == value ? 0 : NAN_FIRST ? -1 : 1; }
+    INLINE bool is_worse_than(const Entry& other) const {
+      if (grade() != other.grade()) return grade() > other.grade();
+      return grade() == 0 && value != other.value ? value > other.value : column > other.column;
+    }
+  };
+  real* values;
+  i64* columns;
+  int size;
+
+  INLINE Entry at(int k) const { return {values[k], columns[k]}; }
+  INLINE void put(int k, Entry entry) const { values[k] = entry.value, columns[k] = entry.column; }
+  INLINE void replace_top(Entry entry) const {
+    int k = 0;
+    for (int child = 1; child < size; k = child, child = 2 * k + 1) {
+      Entry worse = at(child);
+      const Entry sibling = at(min(child + 1, size - 1));
+      if (sibling.is_worse_than(worse)) worse = sibling, child++;
+      if (!worse.is_worse_than(entry)) break;
+      put(k, worse);
+    }
+    put(k, entry);
+  }
+  // Returns the new top's value.
+  static OUTLINE real admit(Heap heap, real value, int column) {
+    if (heap.at(0).is_worse_than({value, column})) heap.replace_top({value, column});
+    return heap.values[0];
+  }
+  static OUTLINE void sort(Heap heap) {
+    while (--heap.size > 0) {
+      const Entry last = heap.at(heap.size);
+      heap.put(heap.size, heap.at(0));
+      heap.replace_top(last);
+    }
+  }
+};
+
+template <class C>
+struct Smallest {
+  using Kept = Heap<C::NAN_FIRST>;
+  using Terms = typename C::Terms;
+  real bound[C::CHUNK];  // NaN, which rules nothing out, until the heap is full
+
+  static INLINE Kept heap(const Slot& slot, int c) {
+    const i64 start = (slot.index * C::CHUNK + c) * slot.output.count;
+    return {(real*)slot.output.first + start, (i64*)slot.output.second + start, (int)slot.output.count};
+  }
+
+  INLINE void open(const Slot& slot) {
+    const Kept first = heap(slot, 0);
+    for (int k = 0; slot.writes && k < C::CHUNK * first.size; k++) first.put(k, {not_a_number(), -1});
+#pragma unroll
+    for (int c = 0; c < C::CHUNK; c++) bound[c] = slot.writes ? not_a_number() : -infinity();
+  }
+  // Where columns arrive in ascending order, one that equals the bound cannot enter.
+  template <bool ASCENDS>
+  INLINE void admit(const Terms& terms, int column, const Slot& slot) {
+#pragma unroll
+    for (int c = 0; c < C::CHUNK; c++)
+      if (!(ASCENDS ? terms.value(c) >= bound[c] : terms.value(c) > bound[c]) && slot.writes)
+        bound[c] = Kept::admit(heap(slot, c), terms.value(c), column);
+  }
+  template <int COUNT>
+  INLINE void update(const Terms (&terms)[COUNT], int first_column, const Slot& slot) {
+    bool is_ruled_out = true;
+#pragma unroll
+    for (int k = 0; k < COUNT; k++) is_ruled_out &= offer(terms[k], true);
+    if (is_ruled_out) return;
+#pragma unroll
+    for (int k = 0; k < COUNT; k++) admit<true>(terms[k], first_column + k, slot);
+  }
+  template <int COUNT>
+  INLINE void expect(const Terms (&)[COUNT], const bool (&)[COUNT]) {}
+  INLINE bool offer(const Terms& lower_bounds, bool) const {
+    bool is_ruled_out = true;
+#pragma unroll
+    for (int c = 0; c < C::CHUNK; c++) is_ruled_out &= lower_bounds.value(c) >= bound[c];
+    return is_ruled_out;
+  }
+  INLINE void settle(const Slot&) {}
+  INLINE void finish(const Slot& slot) {
+#pragma unroll 1
+    for (int c = 0; slot.writes && c < C::CHUNK; c++) Kept::sort(heap(slot, c));
+  }
+};

@@ -1,0 +1,82 @@
+// What the tensor-core engines read, and how it passes through shared memory.
+#pragma once
+#include "formats.cuh"
+#include "work.cuh"
+
+struct Arguments {
+  Job job;
+  Tables exact, estimate, outer, folded;
+  Operand left, right, factor;  // packed
+};
+
+// Shared memory holds the barriers, a list for each warp (repair.cuh), and a ring of slots, each for one stage.
+//
+// Where the rows stay in registers, a tile is one stage: its columns' steps, and then its tail, which is their table
+// and the second product's factor. Otherwise it is several stages with a few steps of the columns and of each team's
+// rows, and a last one with the tail. codegen/tiling.py computes the same sizes.
+template <class C>
+struct Layout {
+  static constexpr int LAYERS = C::ROWS / 2, TEAM_ROWS = LAYERS * LAYER_ROWS;
+  static constexpr int COLUMN_STEP = C::PLANES * C::COLUMNS * STEP_BYTES, ROW_STEP = C::PLANES * TEAM_ROWS * STEP_BYTES;
+  static constexpr int TABLE_BYTES = C::STAGES_COLUMNS * C::COLUMNS * C::Estimate::COLUMN_WIDTH * sizeof(real);
+
+  static constexpr int LEFT = C::STAGE_STEPS * COLUMN_STEP, TEAM_BYTES = C::STAGE_STEPS * ROW_STEP;
+  static constexpr int FACTOR = C::IS_RESIDENT ? LEFT : 0, TABLE = FACTOR + C::FACTOR_BYTES;
+  static constexpr int LISTS = 128, SLOTS = LISTS + 4 * C::TEAMS * C::LIST_BYTES;
+
+  static_assert(TABLE + TABLE_BYTES <= C::SLOT_BYTES, "a slot holds a tail");
+  static_assert(C::IS_RESIDENT || LEFT + C::TEAMS * TEAM_BYTES <= C::SLOT_BYTES, "a slot holds both sides' steps");
+  static_assert(SLOTS % 128 == 0 && C::SLOT_BYTES % 128 == 0, "slots are aligned");
+  static_assert(SLOTS + C::SLOTS * C::SLOT_BYTES == C::SHARED_BYTES, "the launch provides this layout");
+
+  // A block starts at the team that holds its first row. Teams past its last row do nothing.
+  static INLINE int first_team(const Task& task) { return task.first_row / TEAM_ROWS; }
+  static INLINE int live_teams(const Task& task) { return (task.end_row - 1) / TEAM_ROWS + 1 - first_team(task); }
+  static INLINE const char* packed_rows(const Arguments& arguments, const Assignment& task, int team) {
+    return arguments.left.bytes(task.batch) + (i64)(first_team(task) + team) * C::STEPS * ROW_STEP;
+  }
+};
+
+// A block's stages, in the order in which it takes them.
+template <class C>
+struct Stages {
+  using L = Layout<C>;
+  const Arguments& arguments;
+  const Assignment& task;
+  Tile<C::COLUMNS> tile;
+  int step = 0;
+
+  INLINE Stages(const Arguments& arguments, const Assignment& task)
+      : arguments(arguments), task(task), tile(Tile<C::COLUMNS>::first_of(task)) {}
+
+  // Calls copy(offset in the slot, source, bytes) for each part of the next stage.
+  template <class Copy>
+  INLINE void fetch(Copy copy) {
+    const i64 number = (u32)tile.first / C::COLUMNS;
+    const char* columns = arguments.right.bytes(task.batch) + number * C::STEPS * L::COLUMN_STEP;
+    if constexpr (C::IS_RESIDENT) {
+      copy(0, columns, L::LEFT);
+    } else if (step < C::STEPS) {
+      int steps = C::STAGE_STEPS;
+      repeat<C::PRODUCTS>([&](auto p) {
+        constexpr int END = C::first_step(p.value + 1);
+        steps = step < END ? min(steps, END - step) : steps;
+      });
+      copy(0, columns + step * L::COLUMN_STEP, steps * L::COLUMN_STEP);
+#pragma unroll 1
+      for (int team = 0; team < L::live_teams(task); team++) {
+        const char* rows = L::packed_rows(arguments, task, team) + step * L::ROW_STEP;
+        copy(L::LEFT + team * L::TEAM_BYTES, rows, steps * L::ROW_STEP);
+      }
+      step += steps;
+      return;
+    }
+    if constexpr (C::FACTOR_BYTES > 0) {
+      const i64 piece = number * gridDim.y + blockIdx.y;
+      copy(L::FACTOR, arguments.factor.bytes(task.batch) + piece * C::FACTOR_BYTES, C::FACTOR_BYTES);
+    }
+    if constexpr (L::TABLE_BYTES > 0)
+      copy(L::TABLE, arguments.estimate.columns.bytes(task.batch) + number * L::TABLE_BYTES, L::TABLE_BYTES);
+    step = 0, tile = tile.next(task);
+  }
+};
