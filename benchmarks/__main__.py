@@ -11,11 +11,11 @@ import redux
 from redux.runtime.engines import ENGINES
 
 from . import workloads
-from .measure import measure
+from .measure import figure, measure, print_header, print_row
 from .peers import peer_of
 from .workloads import Workload
 
-_HEADER = "| Work | ms | Error | Extra MB | × inputs | Of floor | First s | Peer | ms | Error | Ratio | Target |"
+_OURS = "Work", "ms", "Error", "Extra MB", "× inputs", "Of floor", "First s"
 
 
 def main() -> None:
@@ -30,20 +30,21 @@ def main() -> None:
 
     device = torch.device(arguments.device)
     name = torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
-    print(f"{name}, PyTorch {torch.__version__}\n\n{_HEADER}\n{'|---' * (_HEADER.count('|') - 1)}|")
+    print(f"{name}, PyTorch {torch.__version__}\n")
+    print_header(*_OURS, "Peer", "ms", "Error", "Ratio", "Target")
     with tempfile.TemporaryDirectory() as cold_cache:
         os.environ["REDUX_CACHE_DIR"] = cold_cache  # so that a first call includes the compilation
         for workload in chosen:
-            print(f"| {' | '.join(_row(workload, device, arguments.engine, not arguments.no_peers))} |", flush=True)
+            print_row(*_row(workload, device, arguments.engine, not arguments.no_peers))
 
 
 def _row(workload: Workload, device: torch.device, engine: str, with_peer: bool) -> list[str]:
     torch.manual_seed(0)
     data = workload.data(device)
     with redux.precision(workload.precision):
-        ours = measure(partial(workload.run, workloads.on_engine(engine)), workload, data)
+        ours = measure(partial(workload.formula.run, workloads.on_engine(engine)), workload.formula, data)
     inputs = sum(tensor.nbytes for tensor in data)
-    row = [workload.label, _figure(ours.seconds * 1e3), f"{ours.error:.0e}"]
+    row = [workload.label, figure(ours.seconds * 1e3), f"{ours.error:.0e}"]
     row += (
         ["", ""] if ours.extra_bytes is None else [f"{ours.extra_bytes / 1e6:.0f}", f"{ours.extra_bytes / inputs:.1f}"]
     )
@@ -52,18 +53,14 @@ def _row(workload: Workload, device: torch.device, engine: str, with_peer: bool)
     if peer is None:
         row += [""] * 4
     else:
-        theirs = measure(peer, workload, data)
+        theirs = measure(peer, workload.formula, data)
         row += [
             workload.peer,
-            _figure(theirs.seconds * 1e3),
+            figure(theirs.seconds * 1e3),
             f"{theirs.error:.0e}",
             f"{theirs.seconds / ours.seconds:.2f}",
         ]
     return [*row, f"{workload.target:.3g}" if workload.target else ""]
-
-
-def _figure(value: float) -> str:
-    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
 if __name__ == "__main__":

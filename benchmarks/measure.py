@@ -1,4 +1,4 @@
-"""Time, error and memory of one call."""
+"""Time, error and memory of one call, and their place in a Markdown table."""
 
 import statistics
 import time
@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .workloads import Data, Workload
+from .data import Data
+from .formulas import Formula
 
 _CHECKED_ROWS = 256
 _TIMED_SECONDS, _LEAST_CALLS, _MOST_CALLS = 0.5, 3, 200
@@ -21,7 +22,7 @@ class Measurement(NamedTuple):
     extra_bytes: int | None  # at the peak, beyond the inputs; on a GPU only
 
 
-def measure(call: Callable[..., Tensor], workload: Workload, data: Data) -> Measurement:
+def measure(call: Callable[..., Tensor], formula: Formula, data: Data) -> Measurement:
     device = data[0].device
     synchronize = torch.get_device_module(device).synchronize
 
@@ -42,17 +43,30 @@ def measure(call: Callable[..., Tensor], workload: Workload, data: Data) -> Meas
         extra = torch.cuda.max_memory_allocated() - before
     else:
         result, extra = call(*data), None
-    return Measurement(first, statistics.median(times), error(result, workload, data), extra)
+    return Measurement(first, statistics.median(times), error(result, formula, data), extra)
 
 
-def error(result: Tensor, workload: Workload, data: Data) -> float:
+def error(result: Tensor, formula: Formula, data: Data) -> float:
     """Against float64, on evenly spaced rows."""
-    rows = slice(None, None, max(data[0].shape[-2] // _CHECKED_ROWS, 1))
-    exact = workload.exact(data[0][..., rows, :].double(), *(tensor.double() for tensor in data[1:]))
+    batches = data[0].shape[:-2].numel()
+    rows = slice(None, None, max(data[0].shape[-2] // max(_CHECKED_ROWS // batches, 16), 1))
+    exact = formula.exact(data[0][..., rows, :].double(), *(tensor.double() for tensor in data[1:]))
     result = result[..., rows, :]
     if result.is_floating_point():
         return float((result - exact).norm() / exact.norm())
     last = exact.topk(result.shape[1], largest=False).values[:, -1:]
-    return float(
-        (exact.gather(1, result.long()) > last + 2e-6 * last.abs()).double().mean()
-    )  # beyond float32's rounding
+    is_false = exact.gather(1, result.long()) > last + 2e-6 * last.abs()  # beyond float32's rounding
+    return float(is_false.double().mean())
+
+
+def figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def print_header(*titles: str) -> None:
+    print_row(*titles)
+    print("|---" * len(titles) + "|")
+
+
+def print_row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .formulas import Formula
 from .workloads import Workload
 
 
@@ -43,10 +44,14 @@ _PEERS: dict[str, tuple[str, Callable[..., Any]]] = {
 }
 
 
+def keops(formula: Formula) -> Callable[..., Tensor] | None:
+    return partial(formula.run, import_module("pykeops.torch").LazyTensor) if find_spec("pykeops") else None
+
+
 def peer_of(workload: Workload) -> Callable[..., Tensor] | None:
     """A function of the workload's data, if the workload has a peer and that is installed."""
     if workload.peer == "keops":
-        return partial(workload.run, import_module("pykeops.torch").LazyTensor) if find_spec("pykeops") else None
+        return keops(workload.formula)
     if workload.peer not in _PEERS:
         return None
     module, call = _PEERS[workload.peer]

@@ -14,9 +14,9 @@ from redux.runtime.kernels import Kernels
 from redux.runtime.problem import Problem
 
 from . import workloads
+from .measure import figure, print_header, print_row
 from .workloads import Workload
 
-_HEADER = "| Work | Shapes | Chosen | ms | Best | ms | Chosen / best |"
 _CALLS = 3
 
 
@@ -29,23 +29,24 @@ def main() -> None:
     chosen = workloads.matching(workloads.GPU, arguments.patterns, parser.error)
     if not torch.cuda.is_available():
         parser.error("tile shapes are timed on an NVIDIA GPU, and there is none")
-    print(f"{torch.cuda.get_device_name()}; a shape is ({', '.join(Shape._fields)})\n\n{_HEADER}\n{'|---' * 7}|")
+    print(f"{torch.cuda.get_device_name()}; a shape is ({', '.join(Shape._fields)})\n")
+    print_header("Work", "Shapes", "Chosen", "ms", "Best", "ms", "Chosen / best")
     for workload in chosen:
         loaded, problem = last_pass(workload, arguments.engine)
         if not isinstance(loaded.geometry, Tiling):
             continue
         times, shape = sweep(loaded, problem), loaded.geometry.shape
         best, *_ = ranked = sorted(times, key=times.__getitem__)
-        row = workload.label, len(times), tuple(shape), f"{times[shape]:.2f}", tuple(best), f"{times[best]:.2f}"
-        print(f"| {' | '.join(map(str, row))} | {times[shape] / times[best]:.2f} |", flush=True)
+        both = tuple(shape), figure(times[shape]), tuple(best), figure(times[best])
+        print_row(workload.label, len(times), *both, f"{times[shape] / times[best]:.2f}")
         for other in ranked[: arguments.show]:
-            print(f"| | | | | {tuple(other)} | {times[other]:.2f} | |")
+            print_row("", "", "", "", tuple(other), figure(times[other]), "")
 
 
 def last_pass(workload: Workload, engine: str) -> tuple[Kernels, Problem]:
     """What the workload runs last: its gradient, if it has one."""
     with redux.precision(workload.precision), mock.patch.object(cuda_engines, "run", wraps=cuda_engines.run) as run:
-        workload.run(workloads.on_engine(engine), *workload.data(torch.device("cuda")))
+        workload.formula.run(workloads.on_engine(engine), *workload.data(torch.device("cuda")))
     loaded, problem = run.call_args.args
     return loaded, problem
 

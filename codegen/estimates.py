@@ -23,6 +23,13 @@ class SecondProduct(NamedTuple):
     row: Node
 
 
+class Estimates(NamedTuple):
+    """Under a second product, the weight is that product's scale."""
+
+    unpacked: tuple[Node, ...]  # of each dot product: what the terms take in its place
+    terms: tuple[Node, ...]  # the value, the weight, and the tests that must all hold for the two to be trusted
+
+
 def packed(side: Node) -> Node:
     return side * (ONE / _scale(side))
 
@@ -45,34 +52,35 @@ def second_product(plan: Plan) -> SecondProduct | None:
     )
 
 
-def from_packed(plan: Plan, caution: float = 1) -> tuple[Node, ...]:
-    """The value, the weight, and then the tests that must all hold for the two to be trusted.
-
-    `caution` multiplies the limits of cancellation. Under a second product the weight is that product's scale.
-    """
+def from_packed(plan: Plan, caution: float = 1) -> Estimates:
+    """`caution` multiplies the limits of cancellation."""
     second = second_product(plan)
-    values, tests = {}, []
+    unpacked, values, tests = [], {}, []
     for index, product in enumerate(plan.products):
         poison = second.poison if second and index == 0 else ZERO
-        value, test = _value_and_test(supplied("dot", index, PAIR), product, plan.precision, caution, poison)
-        values[product_value(index)] = value
-        tests.append(test)
+        dot, given = supplied("dot", index, PAIR), supplied("unpacked", index, PAIR)
+        if product.trusts_zero:  # its test is on the packed product
+            limit = _range_limit(product.left, plan.precision) + _plus(
+                _range_limit(product.right, plan.precision), poison
+            )
+            unpacked.append(dot)
+            values[product_value(index)] = _value(given, product, ZERO)
+        else:
+            limit = product.row_limit * caution
+            limit = limit if product.is_distance else limit * product.column_limit
+            unpacked.append(_value(dot, product, poison))
+            values[product_value(index)] = given
+        tests.append(less(limit, given if product.is_distance else apply("abs", given)))
     value, weight = substitute(plan.estimates, values)
-    return value, second.scale if second else weight, *([] if plan.reduction.kind == "smallest" else tests)
+    tests = [] if plan.reduction.kind == "smallest" else tests
+    return Estimates(tuple(unpacked), (value, second.scale if second else weight, *tests))
 
 
-def _value_and_test(
-    dot: Node, product: Product, precision: Precision, caution: float, poison: Node
-) -> tuple[Node, Node]:
-    value, row_scale, row_limit = dot * _scale(product.right), _scale(product.left), product.row_limit * caution
+def _value(dot: Node, product: Product, poison: Node) -> Node:
+    value, row_scale = dot * _scale(product.right), _scale(product.left)
     if product.is_distance:  # two fused multiply-adds; |a|² over the scale of a cannot overflow
-        value = (value + product.row / row_scale) * row_scale + _plus(product.column, poison)
-        return value, less(row_limit, value)
-    value = _plus(_plus(value * row_scale, product.row), product.column)
-    if product.trusts_zero:
-        limit = _range_limit(product.left, precision) + _plus(_range_limit(product.right, precision), poison)
-        return value, less(limit, apply("abs", dot))
-    return value, less(row_limit * _plus(product.column_limit, poison), apply("abs", value))
+        return (value + product.row / row_scale) * row_scale + _plus(product.column, poison)
+    return _plus(_plus(value * row_scale, product.row), _plus(product.column, poison))
 
 
 def _range_limit(side: Node, precision: Precision) -> Node:

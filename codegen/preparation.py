@@ -94,7 +94,8 @@ def _tabulated(table: Table, real_bytes: int) -> Output | Node | None:
         return None
     if table.is_one_input and table.inputs[0].op == "variable":
         return table.inputs[0]
-    call = f"tabulate<{{}}, {table.width}, {str(table.access == 'Transposed').lower()}>"
+    order = {"Transposed": "_transposed", "Tiled": "_tiled"}.get(table.access, "")
+    call = f"tabulate{order}<{{}}, {table.width}>"
     stores = tuple(Store(node, call, offset) for node, offset in zip(table.inputs, table.offsets, strict=True))
     return Output(table.inputs[0].axes, table.width * real_bytes, stores)
 

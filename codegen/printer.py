@@ -4,7 +4,7 @@ No vector is ever stored. A scalar is computed once; a vector is an expression o
 inside each loop that needs it. So a formula of any width takes few registers.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 
@@ -13,7 +13,7 @@ from ..formulas.text import INFIX
 
 _LONGEST_UNROLLED = 256
 _PARTIAL_UNROLL = 16
-_UNROLLED_ROUNDS = 4
+_UNROLLED_ROUNDS = 2
 
 Element = tuple[Node, str]  # a node, and the C expression of a feature's number; "0" for a scalar
 
@@ -79,20 +79,29 @@ class Body:
             yield k
 
     def shares(self, length: int) -> Iterator[str]:
-        """This lane's features in ascending order, in up to three blocks: whole rounds, whole pieces and the rest."""
+        """This lane's features in ascending order, in up to two blocks: the whole rounds, and the rest."""
         lanes, piece = self.lanes, self.piece
-        rounds, pieces, rest = length // (lanes * piece), length // piece % lanes, length % piece
+        rounds, rest = divmod(length, lanes * piece)
         if rounds:
             k = f"k{next(self.numbers)}"
             self.emit(f"#pragma unroll {min(rounds, _UNROLLED_ROUNDS)}")
             with self.block(f"for (int {k} = 0; {k} < {rounds}; {k}++)"), self.loop(piece) as m:
                 yield f"(({k} * {lanes} + lane) * {piece} + {m})"
-        if pieces:
-            with self.block(f"if (lane < {pieces})"), self.loop(piece) as m:
-                yield f"(({rounds * lanes} + lane) * {piece} + {m})"
         if rest:
-            with self.block(f"if (lane == {pieces})"), self.loop(rest) as m:
-                yield f"({length - rest} + {m})"
+            with self.block(f"if (lane < {-(-rest // piece)})"), self.loop(piece) as m:
+                is_inside = f"{m} < {rest % piece or piece} || lane < {rest // piece}"
+                with self.block(f"if ({is_inside})"):
+                    yield f"(({rounds * lanes} + lane) * {piece} + {m})"
+
+    def scatter(self, folds: Sequence[Node]) -> str:
+        """Folds of one kind and length, in one loop. Each lane receives one of them (kernels/operations.cuh)."""
+        summands, states = [node.args[0] for node in folds], f"states{next(self.numbers)}"
+        self.compute_scalars(summands)
+        self.emit(f"fold::{folds[0].op} {states}[{len(folds)}];")
+        for k in self.shares(summands[0].size):
+            for number, summand in enumerate(summands):
+                self.emit(f"{states}[{number}].add({self.value(summand, k)}, {k});")
+        return f"fold::scatter<{self.lanes}, {len(folds)}>({states})"
 
     def value(self, node: Node, k: str) -> str:
         """The name of feature k of the node. Whatever that needs is emitted first, without recursion."""

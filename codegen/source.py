@@ -4,11 +4,11 @@ import textwrap
 from functools import cache
 from importlib.resources import files
 
-from ..formulas.graph import FOLDS, ONE, ZERO, Node
-from ..formulas.plan import Plan, per_pair
+from ..formulas.graph import COLUMN, ONE, ZERO, Node, substitute, supplied
+from ..formulas.plan import Plan
 from ..formulas.text import describe
 from .estimates import second_product
-from .geometry import Geometry, power_of_two
+from .geometry import Geometry
 from .instructions import INSTRUCTIONS, wgmma_wrapper
 from .printer import Body
 from .tables import Tables
@@ -43,7 +43,7 @@ def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
         STAGES_COLUMNS=geometry.stages_columns,
         NAN_FIRST=reduction.nan_first,
     )
-    bounds = f"{geometry.threads(geometry.teams)}{', 1' if isinstance(geometry, Tiling) else ''}"
+    bounds = f"{geometry.threads(geometry.teams)}, {1 if isinstance(geometry, Tiling) else 2}"
     return f"""{textwrap.fill(title, 120, initial_indent="// ", subsequent_indent="// ")}
 using real = {REALS[real_bytes]};
 #include "{geometry.engine}.cuh"
@@ -75,8 +75,8 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> tuple[str, str]:
     kind, second = plan.reduction.kind, second_product(plan)
     formulas = [
         _formula("ExactFormula", tiling.terms, tiling.exact, tiling.chunk),
-        _folds(tiling, real_bytes, in_order=kind == "smallest"),
-        _formula("EstimateFormula", tiling.estimates, tiling.estimate, tiling.chunk),
+        _folds(tiling, real_bytes),
+        _formula("EstimateFormula", tiling.estimates, tiling.estimate, tiling.chunk, _unpack(tiling)),
         _mma("FirstMma", plan.precision.format, tiling.columns, tiling),
     ]
     types = {"Mma": "FirstMma", "Estimate": "EstimateFormula", "Folds": "FoldFormula"}
@@ -92,6 +92,7 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> tuple[str, str]:
         SETTLE_TILES=_SETTLED_TILES if second else 4 * _SETTLED_TERMS // tiling.columns,
         IS_EXP_SUM=kind == "exp_sum",
         HAS_ROW_TERM=plan.factor is not None and plan.factor.row is not ZERO,
+        SCREENS=tiling.screens,
         TEAMS=tiling.teams,
         REGISTERS=registers,
         PRODUCER_REGISTERS=producer_registers,
@@ -131,7 +132,7 @@ def _mma(name: str, form: str, columns: int, tiling: Tiling) -> str:
     return f"{wrapper}\nusing {name} = TeamMma<{name}Instruction, {tiling.team_rows}>;"
 
 
-def _formula(name: str, roots: tuple[Node, ...], tables: Tables, chunk: int) -> str:
+def _formula(name: str, roots: tuple[Node, ...], tables: Tables, chunk: int, methods: str = "") -> str:
     """`roots` are the value, the weight, and any tests that make the function return false if one is 0."""
     rows, columns, parameters = tables
     body = Body(tables.places, depth=2, unrolls_fully=tables.holds_vectors)
@@ -149,25 +150,38 @@ def _formula(name: str, roots: tuple[Node, ...], tables: Tables, chunk: int) -> 
   static INLINE bool evaluate(const R& row, const C& column, const P& parameter, const real* given, int first, Out& out) {{
 {body}
     return {result};
-  }}
+  }}{methods}
 }};"""
 
 
-def _folds(tiling: Tiling, real_bytes: int, in_order: bool) -> str:
-    """Neighbours are ranked by sums in the order of their features, which one lane takes alone."""
-    piece = 16 // real_bytes
-    longest = max((node.args[0].size for node in per_pair(tiling.folds) if node.op in FOLDS), default=1)
-    lanes = 1 if in_order else power_of_two(longest // (2 * piece), 8)
-    body = Body(tiling.folded.places, depth=2, lanes=0 if lanes == 1 else lanes, piece=piece)
-    body.compute_scalars(tiling.folds)
-    for index, node in enumerate(tiling.folds):
+def _unpack(tiling: Tiling) -> str:
+    body = Body(tiling.estimate.places, depth=2)
+    for index, node in enumerate(tiling.unpacked):
         body.emit(f"out[{index}] = {body.value(node, '0')};")
-    batch = 1 if lanes == 1 else power_of_two(32 * lanes // longest, 4)
-    return f"""struct FoldFormula {{
-  static constexpr int COUNT = {len(tiling.folds)}, LANES = {lanes}, BATCH = {batch};
-  static constexpr int ROW_WIDTH = {tiling.folded.rows.width}, COLUMN_WIDTH = {tiling.folded.columns.width};
+    return f"""
 
-  static INLINE void evaluate(Pieces row, Pieces column, Pieces parameter, int lane, real* out) {{
+  template <class R, class C, class P>
+  static INLINE void unpack(const R& row, const C& column, const P& parameter, const real* given, real* out) {{
+{body}
+  }}"""
+
+
+def _folds(tiling: Tiling, real_bytes: int) -> str:
+    """Each fold, for one row against a unit of columns."""
+    rows, columns, parameters = tiling.folded
+    places, copies = rows.places("row") | parameters.places("parameter"), []
+    for number in range(tiling.unit):
+        own = {node: supplied(f"column {number}", n, COLUMN, node.size) for n, node in enumerate(columns.inputs)}
+        places |= {own[node]: place for node, place in columns.places(f"columns[{number}]").items()}
+        copies.append(substitute(tiling.folds, own))
+    body = Body(places, depth=2, lanes=tiling.fold_lanes, piece=16 // real_bytes)
+    for index, folds in enumerate(zip(*copies, strict=True)):
+        body.emit(f"out[{index}] = {body.scatter(folds)};")
+    return f"""struct FoldFormula {{
+  static constexpr int COUNT = {len(tiling.folds)}, LANES = {tiling.fold_lanes}, UNIT = {tiling.unit};
+  static constexpr int ROW_WIDTH = {rows.width}, COLUMN_WIDTH = {columns.width};
+
+  static INLINE void evaluate(Pieces row, const Pieces* columns, Pieces parameter, int lane, real* out) {{
 {body}
   }}
 }};"""

@@ -11,8 +11,9 @@ from ..formulas.plan import hoisted
 _LINE_ALIGNMENT = 16  # bytes: the widest load, and the unit of a copy to shared memory
 _CACHE_LINE = 128  # bytes
 _HELD_PARAMETERS = 16  # registers
+_SHORT_LINE = 8  # features, as in kernels/memory.cuh
 
-Access = Literal["Held", "InPlace", "Transposed", "Tiled"]  # the first three are classes of kernels/memory.cuh
+Access = Literal["Held", "InPlace", "Transposed", "Tiled"]  # classes of kernels/memory.cuh
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,10 @@ def in_place(roots: tuple[Node, ...], real_bytes: int) -> Tables:
     return Tables(*(table_of(hoisted(roots), axes, real_bytes) for axes in (ROW, COLUMN, PARAMETER)))
 
 
-def unpadded(table: Table) -> Table:
-    """The table in whole tiles, of which a thread reads two lines at once. Every word that it loads takes time."""
-    return replace(table, width=sum(node.size for node in table.inputs), access="Tiled")
+def tiled(table: Table) -> Table:
+    """The table in whole tiles of columns. Short lines need no padding there."""
+    width = sum(node.size for node in table.inputs)
+    return replace(table, width=width if width <= _SHORT_LINE else table.width, access="Tiled")
 
 
 def in_whole_lines(table: Table, real_bytes: int) -> Table:

@@ -5,22 +5,23 @@ from dataclasses import dataclass
 from itertools import accumulate, product
 from typing import NamedTuple
 
-from ..formulas.graph import FOLDS, PAIR, Node, pad, substitute, supplied, walk
+from ..formulas.graph import FOLDS, ONE, PAIR, Node, pad, substitute, supplied, walk
 from ..formulas.plan import Plan
 from .estimates import from_packed, second_product
 from .geometry import Geometry, cut, lowered, operations, power_of_two
 from .gpus import Gpu
 from .instructions import INSTRUCTIONS, STEP_BYTES
-from .tables import Tables, arrange, in_place, in_whole_lines, unpadded
+from .tables import Tables, arrange, in_place, in_whole_lines, tiled
 
 # The registers of a thread and of the producer's, by the number of teams. A block has 65,536.
 TEAM_REGISTERS = {2: (232, 40), 3: (160, 32), 4: (112, 32)}
 _WARP_REGISTERS = 255
-_OTHER_REGISTERS = 36  # addresses, counters and the formula's values
+_OTHER_REGISTERS = {"wgmma": 18, "wmma": 64}  # addresses, counters and the formula's values
 _ROW_REGISTERS = 12  # a row with more inputs reads them from global memory
 _CHUNK_REGISTERS = 16
 
 _UNROLLED_OPERATIONS = 2400  # a thread's share of a tile is one run of code: more only lengthens the compilation
+_SCREENED_OPERATIONS = 20  # in a longer formula, the masks hardly count
 _STAGED_LINE_BYTES = 512  # longer lines of the columns' table are read through the first-level cache
 _BARRIER_BYTES = 128
 _RING_BYTES = 72 * 1024  # what is left of the shared memory is the cache that repairs read through
@@ -39,11 +40,15 @@ class Shape(NamedTuple):
 @dataclass(frozen=True)
 class Tiling(Geometry):
     shape: Shape
+    unpacked: tuple[Node, ...]
     estimates: tuple[Node, ...]
+    screens: bool  # whether a tile without doubt has code of its own
     estimate: Tables
     outer: Tables  # for the other sides of a second product
     folds: tuple[Node, ...]  # a warp shares their repair, and gives them to the terms
     folded: Tables
+    fold_lanes: int  # that share a fold
+    unit: int  # the pairs of a row that they take at once
     listed: int
     list_bytes: int
     first_steps: tuple[int, ...]  # where each product starts among the packed steps, and where the last one ends
@@ -82,11 +87,16 @@ class Tiling(Geometry):
 
 
 def choose(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Tiling:
-    """The candidate that fits, with rows that stay in registers if possible, and then the largest tile."""
+    """The fewest passes over the pairs, and then the most warps that have a tile of some size."""
 
     def merit(tiling: Tiling) -> tuple[int, ...]:
-        teams, layers, columns, stage_steps, group, _ = tiling.shape
-        return -tiling.chunks, not stage_steps, min(layers * columns, 256), teams, layers, stage_steps, group
+        teams, layers, columns, stage_steps, group, width = tiling.shape
+        if engine == "wmma":  # a warp loads every column itself, so it wants rows; several blocks share a processor
+            size = layers * columns
+            return -tiling.chunks, size >= 64, not stage_steps, min(size, 128), layers, -teams, stage_steps, group or 8
+        is_resident = not stage_steps and (teams > 2 or width > 0)
+        busy = teams * columns if stage_steps else teams * min(columns, 64)
+        return -tiling.chunks, columns >= 64, is_resident, -layers, busy, columns, stage_steps, group or 8
 
     return max(candidates(engine, plan, real_bytes, gpu), key=merit)
 
@@ -95,7 +105,7 @@ def candidates(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> list[Tilin
     """The tilings that fit in shared memory and in the registers. If none does, the one that spills least."""
     tilings = (_tiling(engine, plan, real_bytes, gpu, shape) for shape in _shapes(engine, plan))
     fitting = [tiling for tiling in tilings if tiling.shared_bytes <= gpu.shared_bytes]
-    cost = operations(fitting[0].estimates, 1 if plan.factor else fitting[0].chunk)
+    cost = operations(fitting[0].unpacked + fitting[0].estimates, 1 if plan.factor else fitting[0].chunk)
 
     def is_comfortable(tiling: Tiling) -> bool:
         registers = TEAM_REGISTERS[tiling.teams][0] if engine == "wgmma" else _WARP_REGISTERS
@@ -131,7 +141,8 @@ def _tiling(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) ->
     # The accumulator truncates at each step. On clusters whose pairs lie just above the limit of repair, a Gaussian
     # product's error was 4.9e-6 with groups of 2 split steps, and 1.1e-5 with 4: the limit grows with the group.
     caution = max(min(group or max(steps), max(steps)) / 2, 1) if planes == 2 else 1
-    estimates, second = lowered(from_packed(plan, caution), plan.reduction, real_bytes), second_product(plan)
+    (unpacked, estimates), second = from_packed(plan, caution), second_product(plan)
+    estimates, is_ranked = lowered(estimates, plan.reduction, real_bytes), plan.reduction.kind == "smallest"
     value, weight = plan.reduction.terms
     if second:
         weight = pad(weight, 0, second.packed.size)
@@ -139,8 +150,8 @@ def _tiling(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) ->
         state, factor_bytes = (chunk + 2) * words, 4 * chunk * (8 if sum_words == 2 else 2 * planes)
     else:
         (chunk, chunks, state), factor_bytes = cut(plan.reduction, real_bytes, _CHUNK_REGISTERS), 0
-    estimate = arrange(estimates, real_bytes, _ROW_REGISTERS * words, chunks > 1 and not second)
-    estimate = estimate._replace(columns=unpadded(estimate.columns))
+    estimate = arrange(unpacked + estimates, real_bytes, _ROW_REGISTERS * words, chunks > 1 and not second)
+    estimate = estimate._replace(columns=tiled(estimate.columns))
     table_line = estimate.columns.width * real_bytes
     staged = table_line <= _STAGED_LINE_BYTES
 
@@ -148,7 +159,11 @@ def _tiling(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) ->
     folds = folds if len(folds) <= _MOST_FOLDS else ()
     terms = substitute((value, weight), {node: supplied("fold", n, PAIR) for n, node in enumerate(folds)})
     listed = 16 // power_of_two(max(len(folds), 1) * words, 8)
-    list_bytes = 32 * listed * (len(folds) * real_bytes + 2)
+    # Neighbours are ranked by sums in the order of their features, which one lane takes alone.
+    longest = max((node.args[0].size for node in folds), default=1)
+    fold_lanes = 1 if is_ranked else power_of_two(longest * real_bytes // 16, 8)
+    unit = min(fold_lanes, 4)
+    list_bytes = 32 * (listed + unit - 1) * (len(folds) * real_bytes + 2)
 
     step_bytes, tail = planes * STEP_BYTES, columns * (factor_bytes + staged * table_line)
     if stage_steps:
@@ -163,25 +178,32 @@ def _tiling(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) ->
     sums = columns // 2 * sum_words
     regrouped = (1 if engine == "wgmma" else layers) * sums if group and (stage_steps or group < max(steps)) else 0
     passing = len(steps) * layers * sums + regrouped
+    if engine == "wmma":  # it loads the columns' high plane once, for two products
+        passing += columns // 4 * (min(stage_steps or max(steps), 4) if planes == 2 else 1)
     if second:
         second_sums = 2 * chunk // (1 if chunk <= 20 else 2) * sum_words
         passing = max(passing + columns // 4, layers * (columns // 4 * planes * sum_words**2 + second_sums))
     held = sum(steps) * planes * 4 * layers if not stage_steps else 0 if engine == "wgmma" else 8 * layers
     inputs = sum(node.size for node in estimate.rows.inputs) * words if estimate.rows.access == "Held" else 8
-    registers = held + passing + rows * (state + inputs + 1) + _OTHER_REGISTERS * (1 + words) // 2
-    registers += 16 * (engine == "wmma") + min(operations(estimates, 0 if second else chunk) // 16, 6) * 8
+    registers = held + passing + rows * (state + inputs + 1) + _OTHER_REGISTERS[engine] + 18 * (words - 1)
+    cost = operations(unpacked + estimates, 0 if second else chunk)
+    registers += 32 * bool(second and plan.reduction.kind == "exp_sum") + min(cost // 16, 6) * 8
 
-    batch = power_of_two(8 // chunk, columns // 4) if plan.reduction.kind == "exp_sum" else 1
+    batch = power_of_two((32 if weight is ONE else 8) // chunk, columns // 4) if plan.reduction.kind == "exp_sum" else 1
     return Tiling(
         *(engine, teams, rows, columns, batch, chunk, chunks, staged, fixed_bytes + slots * slot_bytes),
         shape=shape,
+        unpacked=unpacked,
         estimates=estimates,
+        screens=not is_ranked and real_bytes == 4 and cost <= _SCREENED_OPERATIONS,
         estimate=estimate,
         outer=in_place((second.left, second.row) if second else (), real_bytes),
         terms=terms,
         exact=in_place(terms, real_bytes),
         folds=folds,
         folded=Tables(*(in_whole_lines(table, real_bytes) for table in in_place(folds, real_bytes))),
+        fold_lanes=fold_lanes,
+        unit=unit,
         listed=listed,
         list_bytes=list_bytes,
         first_steps=tuple(accumulate(steps, initial=0)),

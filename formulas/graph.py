@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 # Which indices a node depends on. They combine with `|`.
@@ -72,14 +73,15 @@ def derived(op: str, args: tuple[Node, ...], data: tuple[Any, ...], size: int) -
     return Node(op, args, data, size, axes)
 
 
+@lru_cache(maxsize=4096)
 def variable(index: int, size: int, axes: int) -> Node:
     """The caller's array number `index`."""
     return Node("variable", (), (index,), size, axes)
 
 
-def supplied(name: str, index: int, axes: int) -> Node:
-    """A scalar that an engine computes by its own means, such as an entry of a matrix product."""
-    return Node("supplied", (), (name, index), 1, axes)
+def supplied(name: str, index: int, axes: int, size: int = 1) -> Node:
+    """A value that an engine has by its own means, such as an entry of a matrix product."""
+    return Node("supplied", (), (name, index), size, axes)
 
 
 def constant(value: float) -> Node:
@@ -89,6 +91,7 @@ def constant(value: float) -> Node:
 ZERO, ONE = constant(0), constant(1)
 
 
+@lru_cache(maxsize=4096)
 def apply(op: str, *operands: Node | float, data: tuple[Any, ...] = ()) -> Node:
     """An element-wise operation. Operands of size 1 broadcast."""
     args = tuple(a if isinstance(a, Node) else constant(a) for a in operands)
@@ -99,6 +102,7 @@ def apply(op: str, *operands: Node | float, data: tuple[Any, ...] = ()) -> Node:
     return derived(op, args, data, size)
 
 
+@lru_cache(maxsize=4096)
 def fold(op: str, vector: Node) -> Node:
     """One of FOLDS, over the features."""
     return derived(op, (vector,), (), 1)

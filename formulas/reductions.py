@@ -34,6 +34,7 @@ class Reduction:
         return max(self.value.size, self.weight.size)
 
 
+@lru_cache(maxsize=1024)
 def summation(formula: Node) -> Reduction:
     """Σ_j formula. A scalar times a vector or a column's factor stays apart: the sum is then a matrix product."""
     negated = formula.op == "neg"

@@ -13,6 +13,8 @@ def variables(*formulas: Node) -> tuple[Node, ...]:
 @lru_cache(maxsize=4096)
 def renumber(formula: Node, numbers: tuple[int, ...]) -> Node:
     """Variable k becomes variable numbers[k]."""
+    if numbers == tuple(range(len(numbers))):
+        return formula
     return rewrite([formula], lambda n: variable(numbers[n.data[0]], n.size, n.axes) if n.op == "variable" else n)[0]
 
 

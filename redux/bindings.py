@@ -18,7 +18,7 @@ from .runtime.problem import Problem
 _AXES = {0: ROW, 1: COLUMN, 2: PARAMETER}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Binding:
     """One variable's data, held by reference and read when a reduction runs."""
 
@@ -39,12 +39,15 @@ class Bound(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return *self.batch, *(1 if n is None else n for n in (self.rows, self.columns)), self.formula.size
+        formula, _, batch, rows, columns, _ = self
+        return *batch, 1 if rows is None else rows, 1 if columns is None else columns, formula.size
 
     @property
     def dtype(self) -> torch.dtype | None:
         """As PyTorch promotes: a tensor with no axes counts only if no other holds floats."""
         tensors = [b.data for b in self.bindings if isinstance(b.data, Tensor)]
+        if len({tensor.dtype for tensor in tensors}) == 1 and tensors[0].is_floating_point():
+            return tensors[0].dtype
         floats = [tensor for tensor in tensors if tensor.is_floating_point()]
         dtypes = {tensor.dtype for tensor in floats if tensor.dim()} or {tensor.dtype for tensor in floats}
         if dtypes:
@@ -61,7 +64,7 @@ class Bound(NamedTuple):
         given = self.dtype or torch.get_default_dtype()
         dtype = torch.float64 if given == torch.float64 else torch.float32
         tensors = [self._tensor(binding, dtype) for binding in self.bindings or (Binding((0.0,)),)]
-        rows, columns = self.shape[-3:-1]
+        *_, rows, columns, _ = self.shape
         return Problem(tensors, math.prod(self.batch), rows, columns, kept, is_half=given != dtype)
 
     def _tensor(self, binding: Binding, dtype: torch.dtype) -> Tensor:
@@ -71,7 +74,8 @@ class Bound(NamedTuple):
                 return torch.full((1, 1, 1), _in_range(data[0], dtype), dtype=dtype, device=self.device)
             return torch.tensor([[data]], dtype=dtype, device=self.device)
         shape = binding.points, data.shape[-1] if data.dim() else 1
-        data = data.to(self.device, dtype)
+        if data.dtype != dtype or data.device != self.device:
+            data = data.to(self.device, dtype)
         if math.prod(binding.batch) == 1:
             return data.reshape(1, *shape)
         return data.reshape(*binding.batch, *shape).expand(*self.batch, *shape).reshape(math.prod(self.batch), *shape)
@@ -105,14 +109,14 @@ def _bind_tensor(x: Tensor, axis: int | None) -> Bound:
         raise TypeError(f"a LazyTensor holds dense real data, not a tensor of dtype {x.dtype} and layout {x.layout}")
     if shape[-1:] == (0,):
         raise ValueError(f"a tensor of shape {shape} has no features: its last axis is empty")
-    if x.dim() >= 3:
+    if len(shape) >= 3:
         rows, columns = shape[-3:-1]
         if axis is not None:
             raise ValueError(f"the shape {shape} already tells i from j: axis (and Vi, Vj) are for 2-D tensors")
         if rows != 1 and columns != 1:
             raise ValueError(f"the shape {shape} varies with both i and j: expected (..., M, 1, D) or (..., 1, N, D)")
         axes, points = ROW if rows != 1 else COLUMN if columns != 1 else PARAMETER, rows * columns
-    elif x.dim() == 2:
+    elif len(shape) == 2:
         if axis not in (0, 1):
             raise ValueError(
                 f"a tensor of shape {shape} could be indexed by i or by j: use Vi(x) or Vj(x), axis=0 or axis=1, "
@@ -130,21 +134,22 @@ def _bind_tensor(x: Tensor, axis: int | None) -> Bound:
         batch,
         points if axes == ROW else None,
         points if axes == COLUMN else None,
-        None if x.is_cpu and not shape else x.device,  # as in PyTorch, a scalar on the host goes with any device
+        x.device if shape or not x.is_cpu else None,  # as in PyTorch, a scalar on the host goes with any device
     )
 
 
 def unite(*operands: Bound) -> tuple[Bound, list[Node]]:
     """The operands' joint data and extent, and their formulas over it. The largest keeps its variables' numbers."""
-    joint = max(operands, key=lambda operand: len(operand.bindings))
-    numbers = {binding: number for number, binding in enumerate(joint.bindings)}
-    _, _, batch, rows, columns, device = joint
+    joint = operands[0]
+    for operand in operands:
+        joint = operand if len(operand.bindings) > len(joint.bindings) else joint
+    own, bindings, batch, rows, columns, device = joint
     formulas = []
     for operand in operands:
         formula = operand.formula
-        if operand is not joint:
-            new = tuple(numbers.setdefault(binding, len(numbers)) for binding in operand.bindings)
-            formula = formula if new == tuple(range(len(new))) else renumber(formula, new)
+        if operand is not joint and operand.bindings:
+            bindings += tuple([binding for binding in operand.bindings if binding not in bindings])
+            formula = renumber(formula, tuple(map(bindings.index, operand.bindings)))
             batch = _broadcast(batch, operand.batch, operands)
             rows = _same(rows, operand.rows, "rows (index i)", operands)
             columns = _same(columns, operand.columns, "columns (index j)", operands)
@@ -152,7 +157,7 @@ def unite(*operands: Bound) -> tuple[Bound, list[Node]]:
                 raise ValueError(f"cannot combine data on {device} with data on {operand.device}: move one of them")
             device = device or operand.device
         formulas.append(formula)
-    return Bound(joint.formula, tuple(numbers), batch, rows, columns, device), formulas
+    return Bound(own, bindings, batch, rows, columns, device), formulas
 
 
 def _same(a: int | None, b: int | None, what: str, operands: tuple[Bound, ...]) -> int | None:

@@ -90,7 +90,7 @@ class LazyTensor(Symbolic):
             raise ValueError(f"K @ v needs one number per pair, and K has shape {self.shape}: sum its features first")
         if v.dim() == 0 or self.nj not in (None, v.shape[max(v.dim() - 2, 0)]):
             raise ValueError(f"K @ v: K of shape {self.shape} does not go with v of shape {tuple(v.shape)}")
-        factor = bind((v[:, None] if v.dim() == 1 else v)[..., None, :, :])
+        factor = bind(v.unsqueeze(-3)) if v.dim() > 2 else bind(v if v.dim() == 2 else v[:, None], axis=1)
         product = results.total(self._apply("mul", self._of(factor))._bound, resolve(options))
         return product.flatten() if v.dim() == 1 else product
 

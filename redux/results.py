@@ -53,5 +53,6 @@ def extremes(
 
 def _delivered(result: Tensor, bound: Bound) -> Tensor:
     """With the formula's batch axes, contiguous, and in the data's dtype."""
+    result = result.reshape(*bound.batch, *result.shape[1:])
     dtype = bound.dtype if result.is_floating_point() else None
-    return result.reshape(*bound.batch, *result.shape[1:]).to(dtype=dtype).contiguous()
+    return (result if dtype in (None, result.dtype) else result.to(dtype)).contiguous()

@@ -28,7 +28,7 @@ class Symbolic:
         return made
 
     def _unite(self, *others: Any) -> tuple[Bound, list[Node]]:
-        return unite(self._bound, *(other._bound if isinstance(other, Symbolic) else bind(other) for other in others))
+        return unite(self._bound, *[other._bound if isinstance(other, Symbolic) else bind(other) for other in others])
 
     def _map(self, build: Callable[..., Node], *others: Any) -> Self:
         joint, formulas = self._unite(*others) if others else (self._bound, [self._bound.formula])
@@ -121,7 +121,7 @@ class Symbolic:
         return self._apply("neg")
 
     def power(self, other: Any) -> Self:
-        if isinstance(other, Real):
+        if isinstance(other, int | Real):
             exponent = float(other)
             if exponent.is_integer() and abs(exponent) < 2**31:
                 return self._map(lambda a: operations.power(a, int(exponent)))

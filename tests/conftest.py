@@ -34,9 +34,11 @@ def device(request):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def private_cache(tmp_path_factory):
+def private_cache(tmp_path_factory, pytestconfig):
+    """Parallel workers share it."""
+    base = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("REDUX_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("REDUX_CACHE_DIR", str((base.parent if hasattr(pytestconfig, "workerinput") else base) / "cache"))
         yield
 
 

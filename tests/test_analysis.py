@@ -7,7 +7,7 @@ from redux import LazyTensor, Vi, Vj
 from redux.codegen.source import headers
 from redux.formulas import graph, operations
 from redux.formulas.intervals import Interval, enclosure
-from redux.formulas.plan import analyse, hoisted, per_pair, with_unrolled_sums
+from redux.formulas.plan import analyse, hoisted, per_pair, with_second_products, with_unrolled_sums
 from redux.formulas.precisions import PRECISIONS
 from redux.formulas.reductions import adjoint, summation
 from redux.formulas.text import INFIX, describe
@@ -66,6 +66,24 @@ def test_gradients_keep_their_products(name):
     for variable in variables(bound.formula):
         plan = analyse(adjoint(summation(bound.formula), variable, len(bound.bindings)), PRECISIONS["accurate"])
         assert (len(plan.products), plan.folds) == (1, [])
+
+
+@pytest.mark.parametrize("name", ["gauss", "laplace", "dot", "lengthscales", "poincare", "wide-columns"])
+def test_wide_gradients_are_second_products(name):
+    """Or their vector is the same for all the columns, and needs no product."""
+    bound = lazy(FORMULAS[name], data(5, 7, 16))._bound
+    for variable in (variable for variable in variables(bound.formula) if variable.size > 1):
+        plan = analyse(adjoint(summation(bound.formula), variable, len(bound.bindings)), PRECISIONS["accurate"])
+        parts = with_second_products(plan)
+        assert all(part.factor or not part.reduction.weight.axes & graph.COLUMN for part in parts)
+        assert all(part.reduction.value.size == 1 for part in parts)
+
+
+@pytest.mark.parametrize("vector", [lambda x, y: (x - y).sin(), lambda x, y: (x - y) ** 9])
+def test_vectors_that_do_not_separate_take_no_second_product(vector):
+    x, y = points()
+    plan = plan_of(x.sqdist(y) * vector(x, y))
+    assert with_second_products(plan) == (plan,)
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,19 @@ def compiler_report(text, sm):
     return log
 
 
+@pytest.fixture
+def disassembly(tmp_path):
+    nvdisasm = pytest.importorskip("cuda.pathfinder").find_nvidia_binary_utility("nvdisasm")
+    if nvdisasm is None:
+        pytest.skip("needs nvdisasm")
+
+    def disassemble(text, sm):
+        (tmp_path / "kernel.cubin").write_bytes(compiler.cubin(text, sm))
+        return subprocess.check_output([nvdisasm, tmp_path / "kernel.cubin"], text=True)
+
+    return disassemble
+
+
 @pytest.mark.parametrize(("sm", "engine"), [(sm, engine) for sm in GPUS for engine in engines_on(sm)])
 @pytest.mark.parametrize(
     ("name", "features", "kind"),
@@ -95,17 +108,22 @@ def test_the_table_compiles(name):
         ("accurate", 8, r"DMMA"),
     ],
 )
-def test_the_disassembly_shows_tensor_cores(sm, precision, real_bytes, instruction, tmp_path):
+def test_the_disassembly_shows_tensor_cores(sm, precision, real_bytes, instruction, disassembly):
     if sm < INSTRUCTIONS[resolve(precision, real_bytes == 8).format].capability:
         pytest.skip("this architecture lacks the instruction")
     packing = generate("wmma", reduction_of("gauss", 64), sm, precision, real_bytes, per_point=True)
     assert compiler.compile_source(packing, sm, *compiler.PER_POINT)[0].startswith(b"\x7fELF")
-    nvdisasm = pytest.importorskip("cuda.pathfinder").find_nvidia_binary_utility("nvdisasm")
-    if nvdisasm is None:
-        pytest.skip("needs nvdisasm")
-    path = tmp_path / "kernel.cubin"
-    path.write_bytes(compiler.cubin(generate("wmma", reduction_of("gauss", 64), sm, precision, real_bytes), sm))
-    assert re.search(instruction, subprocess.run([nvdisasm, path], capture_output=True, text=True, check=True).stdout)
+    assert re.search(
+        instruction, disassembly(generate("wmma", reduction_of("gauss", 64), sm, precision, real_bytes), sm)
+    )
+
+
+@pytest.mark.parametrize(("precision", "types"), [("accurate", "F32"), ("tf32", "F32.TF32"), ("bf16", "F32.BF16")])
+def test_the_disassembly_shows_both_products_of_a_gradient(precision, types, disassembly):
+    text = disassembly(generate("wgmma", reduction_of("gauss", 40, "gradient"), 90, precision), 90)
+    assert re.search(rf"HGMMA\.64x(64|128)x\d+\.{types} ", text)
+    assert "HGMMA.64x40x16.F32 " in text
+    assert "UBLKCP" in text  # a bulk copy
 
 
 @pytest.mark.parametrize("sm", GPUS)
@@ -117,7 +135,7 @@ def test_some_tile_fits_every_gpu(sm, real_bytes, features, name):
 
 
 def test_too_many_tensors_are_refused_by_name():
-    f = sum(LazyTensor(torch.zeros(2, 1, 1)) for _ in range(2001)) * LazyTensor(torch.zeros(1, 2, 1))
+    f = sum(LazyTensor(torch.zeros(2, 1, 1)) for _ in range(2000)) * LazyTensor(torch.zeros(1, 2, 1))
     with pytest.raises(ValueError, match=r"up to 2,000 tensors.*not 2,001"):
         generate("direct", summation(f._bound.formula), 90, per_point=True)
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from redux import Vi, Vj
+from redux.codegen import tiling
 from redux.codegen.gpus import Gpu
 from redux.formulas.plan import analyse
 from redux.formulas.precisions import PRECISIONS
@@ -13,7 +14,7 @@ from redux.runtime.schedule import Band
 
 from .conftest import TENSOR_ENGINE, TENSOR_ENGINES, Engine, needs_gpu
 from .dense import Dense, assert_matches
-from .table import FORMULAS, data, lazy
+from .table import FORMULAS, data, dense, lazy
 from .test_engines import check
 
 pytestmark = needs_gpu
@@ -69,6 +70,37 @@ def test_the_tiles_of_smaller_gpus(monkeypatch, shared_kib, formula, features):
     monkeypatch.setattr(driver, "gpu", lambda device: Gpu(capability, shared_kib * 1024))
     monkeypatch.setattr(engines, "kernels", kernels.kernels.__wrapped__)
     check(Engine("wmma", "cuda"), formula, "sum", data(300, 270, features), axis=1)
+
+
+@pytest.mark.parametrize("tensor_engine", TENSOR_ENGINES)
+@pytest.mark.parametrize(("formula", "features"), [("gauss", 40), ("gauss", 147), ("wide-columns", 40)])
+@pytest.mark.parametrize("share", range(4))
+def test_every_tile_shape(monkeypatch, tensor_engine, formula, features, share):
+    """In shares, which parallel workers compile side by side."""
+    tensors = data(700, 450, features)
+    tensors["y"].detach()[0, :300] = tensors["x"].detach()[:300, 0]
+    expression, want = lazy(FORMULAS[formula], tensors, "cuda"), dense(FORMULAS[formula], tensors).sum(1)
+    bound = expression._bound
+    options = engines.Options(tensor_engine, "accurate")
+    ((_, plan, _),) = engines.passes(summation(bound.formula), torch.float32, bound.device, options)
+    for shape in tiling.candidates(tensor_engine, plan, 4, driver.gpu(bound.device))[share::4]:
+        monkeypatch.setattr(engines, "kernels", lambda *_, shape=shape: kernels.load(plan, shape, 4, bound.device))
+        assert_matches(expression.sum(1, engine=tensor_engine), want, 1e-5)
+
+
+@compiled
+def test_thousands_of_small_batches(name):
+    check(Engine(name, "cuda"), "gauss", "sum", data(9, 14, 19, torch.float32, (3000,), (3000,)), axis=2, orders=1)
+
+
+@pytest.mark.parametrize("tensor_engine", TENSOR_ENGINES)
+@pytest.mark.parametrize("features", [48, 147])
+def test_equal_inputs_give_equal_bits_when_warps_drift_apart(tensor_engine, features):
+    """Some warps repair most of their pairs, and others none."""
+    x = torch.randn(30_000, features, device="cuda") / features**0.5
+    x[torch.arange(30_000) % 100 < 30] += 10
+    first, *others = (gauss(x, x).matvec(x[:, :1], engine=tensor_engine) for _ in range(20))
+    assert all(torch.equal(first, other) for other in others)
 
 
 @compiled

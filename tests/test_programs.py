@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import redux
-from benchmarks import measure, workloads
+from benchmarks import data, features, hard, measure, peers, sweep, workloads
 from redux import LazyTensor, results
 from redux.__main__ import main
 
-from .conftest import TENSOR_ENGINE
+from .conftest import TENSOR_ENGINE, needs_gpu
 
 ROOT = Path(__file__).parents[1]
 
@@ -51,13 +51,45 @@ def test_the_code_in_the_manual_runs(page):
     assert all(tensor.isfinite().all() for tensor in tensors)
 
 
-@pytest.mark.parametrize("workload", workloads.GPU, ids=lambda workload: workload.label)
-def test_benchmarks_agree_with_their_references(workload, monkeypatch):
+@pytest.fixture
+def few_points(monkeypatch):
     monkeypatch.setattr(
-        workloads, "_noise", lambda points, features, device: torch.randn(150, features) / features**0.5
+        data, "noise", lambda points, features, device: torch.randn(500, features).to(device) / features**0.5
     )
-    monkeypatch.setattr(workloads, "POINTS", 150)
-    data = tuple(tensor[..., :100, :] for tensor in workload.data(torch.device("cpu")))
+    monkeypatch.setattr(data, "POINTS", 500)
+
+
+@pytest.mark.parametrize("workload", workloads.GPU, ids=lambda workload: workload.label)
+def test_benchmarks_agree_with_their_references(workload, few_points):
+    tensors = tuple(tensor[..., :100, :] for tensor in workload.data(torch.device("cpu")))
     with redux.precision(workload.precision):
-        error = measure.error(workload.run(LazyTensor, *data), workload, data)
-    assert error <= (1e-5 if workload.precision == "accurate" and data[0].dtype != torch.float16 else 2e-3)
+        error = measure.error(workload.formula.run(LazyTensor, *tensors), workload.formula, tensors)
+    assert error <= (1e-5 if workload.precision == "accurate" and tensors[0].dtype != torch.float16 else 2e-3)
+
+
+def printed_rows(monkeypatch, capsys, command, *arguments):
+    monkeypatch.setattr(sys, "argv", ["benchmark", *arguments])
+    monkeypatch.setattr(measure, "_TIMED_SECONDS", 0)
+    monkeypatch.setattr(peers, "keops", lambda formula: None)
+    command.main()
+    return [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][1:]
+
+
+def test_the_benchmark_of_hard_data(monkeypatch, capsys):
+    rows = printed_rows(monkeypatch, capsys, hard, "--points", "200")
+    assert [row[0] for row in rows] == list(data.HARD)
+    assert all(float(row[-1]) <= 1e-4 for row in rows)
+
+
+def test_the_plot_against_the_features(monkeypatch, capsys, tmp_path):
+    rows = printed_rows(monkeypatch, capsys, features, "--points", "50", "--plot", str(tmp_path / "plot.svg"))
+    assert [rows[0][0], rows[-1][0]] == ["1", "1024"]
+    assert "dense PyTorch" in (tmp_path / "plot.svg").read_text(encoding="utf-8")
+
+
+@needs_gpu
+def test_the_sweep_of_tiles(monkeypatch, capsys, few_points):
+    ((label, shapes, *_, ratio),) = printed_rows(monkeypatch, capsys, sweep, "gauss-d3", "gauss-d16")
+    assert label == "gauss-d16"
+    assert int(shapes) > 1
+    assert float(ratio) >= 1

@@ -64,6 +64,25 @@ struct Transposed {
   INLINE real operator[](int k) const { return values[k * stride]; }
 };
 
+// A line of the table that comes with a tile of columns. Short lines lie in groups of 16, feature by feature, and the
+// four that one thread has of a group are adjacent: one load takes a feature of them all.
+template <int WIDTH>
+struct Tiled {
+  static constexpr bool IS_SHORT = WIDTH <= 8;
+  const real* values;
+  int place;
+
+  static INLINE i64 index(u32 line, int k) {
+    if constexpr (!IS_SHORT) return (i64)line * WIDTH + k;
+    return ((i64)(line / 16) * WIDTH + k) * 16 + line % 8 / 2 * 4 + line / 8 % 2 * 2 + line % 2;
+  }
+  // Column k of the lane that is number `lane` in its quad (formats.cuh).
+  INLINE Tiled(const real* table, int lane, int k) : place(k % 4) {
+    values = IS_SHORT ? table + k / 4 * 16 * WIDTH + 4 * lane : table + (k / 2 * 8 + 2 * lane + k % 2) * WIDTH;
+  }
+  INLINE real operator[](int k) const { return IS_SHORT ? Line{values + 16 * k}[place] : Line{values}[k]; }
+};
+
 INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
 template <class T>

@@ -15,17 +15,51 @@ template <class C>
 struct Estimates {
   using Estimate = typename C::Estimate;
   using Dots = typename Products<C>::Dots;
+  using Column = Tiled<Estimate::COLUMN_WIDTH>;
   Share<C, Estimate>& share;
 
-  // The terms of this thread's row r and column k, and whether they are trusted. `table` has the tile's columns.
-  template <class Terms>
-  INLINE bool estimate(Dots& dots, const real* table, int r, int k, Terms& terms) const {
-    constexpr int WIDTH = Estimate::COLUMN_WIDTH, ALIGNMENT = WIDTH % 2 && !IS_DOUBLE ? 8 : 16;
-    const real* both = (const real*)__builtin_assume_aligned(table + Dots::column(k & -2) * WIDTH, ALIGNMENT);
+  // From the dot products of packed points to what the estimates take, for this thread's row r and column k.
+  INLINE void unpack(Dots& dots, const Column& column, int r, int k, real* values) const {
     real dot[C::PRODUCTS];
 #pragma unroll
     for (int p = 0; p < C::PRODUCTS; p++) dot[p] = dots.at(p, r, k);
-    return Estimate::evaluate(share.rows[r], both + k % 2 * WIDTH, share.parameters, dot, share.first_feature(), terms);
+    Estimate::unpack(share.rows[r], column, share.parameters, dot, values);
+  }
+
+  // That pair's terms, and whether they are trusted. `table` has the tile's columns.
+  template <class Terms>
+  INLINE bool estimate(Dots& dots, const real* table, int r, int k, Terms& terms) const {
+    const Column column(table, lane_number() % 4, k);
+    real values[C::PRODUCTS];
+#pragma unroll
+    for (int p = 0; p < C::PRODUCTS; p++) values[p] = dots.at(p, r, k);
+    if constexpr (!C::SCREENS) unpack(dots, column, r, k, values);
+    return Estimate::evaluate(share.rows[r], column, share.parameters, values, share.first_feature(), terms);
+  }
+
+  // Calls take(Number<true>{}) if the warp trusts every pair, which spares a short formula its masks, and else
+  // take(Number<false>{}). To find out, it unpacks the products in place.
+  template <class Take>
+  INLINE void screen(Dots& dots, const real* table, Take take) const {
+    if constexpr (C::SCREENS) {
+      bool trusts_all = true;
+#pragma unroll
+      for (int n = 0; n < Dots::COLUMNS * C::ROWS; n++) {
+        const int k = n / C::ROWS, r = n % C::ROWS;
+        real values[C::PRODUCTS];
+        unpack(dots, Column(table, lane_number() % 4, k), r, k, values);
+#pragma unroll
+        for (int p = 0; p < C::PRODUCTS; p++) dots.at(p, r, k) = values[p];
+        Terms<C::CHUNK, C::CHUNK> unused;
+        trusts_all &= estimate(dots, table, r, k, unused);
+      }
+      if (__all_sync(~0u, trusts_all)) return take(Number<true>{});
+      // Or the compiler would keep each test's outcome in a register.
+#pragma unroll
+      for (int n = 0; n < C::PRODUCTS * C::ROWS * Dots::COLUMNS; n++)
+        asm volatile("" : "+f"(dots.at(n % C::PRODUCTS, n / C::PRODUCTS % C::ROWS, n / C::PRODUCTS / C::ROWS))::"memory");
+    }
+    take(Number<false>{});
   }
 };
 
@@ -35,25 +69,32 @@ struct NarrowSums : Estimates<C> {
   using Estimates<C>::share;
 
   INLINE void take(Dots& dots, const real* table, u32, u32 (&open)[C::ROWS]) {
+    this->screen(dots, table, [&](auto trusts_all) {
 #pragma unroll
-    for (int first = 0; first < Dots::COLUMNS; first += C::BATCH) {
-#pragma unroll
-      for (int r = 0; r < C::ROWS; r++) {
-        typename C::Terms terms[C::BATCH];
-        bool is_trusted[C::BATCH];
-#pragma unroll
-        for (int b = 0; b < C::BATCH; b++) is_trusted[b] = this->estimate(dots, table, r, first + b, terms[b]);
-        share.states[r].expect(terms, is_trusted);
+      for (int first = 0; first < Dots::COLUMNS; first += C::BATCH) {
+        typename C::Terms terms[C::ROWS][C::BATCH];
+        bool is_trusted[C::ROWS][C::BATCH];
 #pragma unroll
         for (int b = 0; b < C::BATCH; b++)
-          set_unless(share.states[r].offer(terms[b], is_trusted[b]), open[r], 1u << (first + b));
+#pragma unroll
+          for (int r = 0; r < C::ROWS; r++)
+            is_trusted[r][b] = this->estimate(dots, table, r, first + b, terms[r][b]) || trusts_all.value;
+#pragma unroll
+        for (int r = 0; r < C::ROWS; r++) {
+          share.states[r].expect(terms[r], is_trusted[r]);
+#pragma unroll
+          for (int b = 0; b < C::BATCH; b++) {
+            const bool is_dealt_with = share.states[r].offer(terms[r][b], is_trusted[r][b]);
+            if (!trusts_all.value) set_unless(is_dealt_with, open[r], 1u << (first + b));
+          }
+        }
       }
-    }
+    });
   }
 
   INLINE void repair(Repair<C>& list) {
 #pragma unroll 1
-    for (int n = list.first; n < list.end; n++) {
+    for (int n = list.quad_first + lane_number() % 4; n < list.quad_end; n += 4) {
       typename C::Terms terms[1];
       list.evaluate(n, share.first_feature(), terms[0]);
 #pragma unroll
@@ -78,9 +119,8 @@ struct Neighbours : NarrowSums<C> {
     auto state = share.states[0];
 #pragma unroll
     for (int r = 1; r < C::ROWS; r++) state = r == own ? share.states[r] : state;
-    list.widen_to_quad();
 #pragma unroll 1
-    for (int n = list.find(list.first, own); n < list.end; n = list.find(n + 1, own)) {
+    for (int n = list.first(own); n < list.end(own); n++) {
       typename C::Terms terms;
       list.evaluate(n, share.first_feature(), terms);
       state.template admit<false>(terms, list.column_number(n), share.slot(own));

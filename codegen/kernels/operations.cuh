@@ -65,7 +65,8 @@ namespace fold {
 struct sum {
   real total = 0;
   INLINE void add(real value, int) { total += value; }
-  INLINE void merge_lane(int distance) { total += __shfl_xor_sync(~0u, total, distance); }
+  INLINE sum of_lane(int distance) const { return {__shfl_xor_sync(~0u, total, distance)}; }
+  INLINE void merge(sum other) { total += other.total; }
   INLINE real result() const { return total; }
 };
 
@@ -79,13 +80,14 @@ struct Extreme {
     best = wins ? SIGN * value : best;
     position = wins ? k : position;
   }
-  INLINE void merge_lane(int distance) {
-    const real other = __shfl_xor_sync(~0u, best, distance);
-    const int k = __shfl_xor_sync(~0u, position, distance);
-    if (other == best || (other != other && best != best))
-      position = ::min(position, k);
+  INLINE Extreme of_lane(int distance) const {
+    return {__shfl_xor_sync(~0u, best, distance), __shfl_xor_sync(~0u, position, distance)};
+  }
+  INLINE void merge(Extreme other) {
+    if (other.best == best || (other.best != other.best && best != best))
+      position = ::min(position, other.position);
     else
-      add(SIGN * other, k);
+      add(SIGN * other.best, other.position);
   }
   INLINE real result() const { return POSITION ? real(position) : SIGN * best; }
 };
@@ -98,7 +100,25 @@ using argmax = Extreme<-1, true>;
 template <int LANES, class Fold>
 INLINE void join(Fold& fold) {
 #pragma unroll
-  for (int distance = LANES / 2; distance; distance /= 2) fold.merge_lane(distance);
+  for (int distance = LANES / 2; distance; distance /= 2) fold.merge(fold.of_lane(distance));
+}
+
+// The same for COUNT folds, in fewer shuffles: lane l receives only number l / (LANES / COUNT).
+template <int LANES, int COUNT, class Fold>
+INLINE real scatter(Fold* folds) {
+  if constexpr (COUNT == 1) {
+    join<LANES>(folds[0]);
+    return folds[0].result();
+  } else {
+    const bool is_upper = threadIdx.x & LANES / 2;
+#pragma unroll
+    for (int c = 0; c < COUNT / 2; c++) {
+      const Fold lower = folds[c], upper = folds[c + COUNT / 2];
+      folds[c] = is_upper ? upper : lower;
+      folds[c].merge((is_upper ? lower : upper).of_lane(LANES / 2));
+    }
+    return scatter<LANES / 2, COUNT / 2>(folds);
+  }
 }
 
 }  // namespace fold

@@ -74,9 +74,17 @@ struct Point {
   INLINE char* output(int index) const { return (char*)arguments.arrays[index].bytes(batch); }
   INLINE const real* statistics() const { return (const real*)output(0); }
 
-  template <int OUTPUT, int WIDTH, bool IS_TRANSPOSED>
+  template <int OUTPUT, int WIDTH>
   INLINE void tabulate(int k, real value) const {
-    ((real*)output(OUTPUT))[IS_TRANSPOSED ? k * arguments.sides[AXES].points + number : (i64)place * WIDTH + k] = value;
+    ((real*)output(OUTPUT))[(i64)place * WIDTH + k] = value;
+  }
+  template <int OUTPUT, int WIDTH>
+  INLINE void tabulate_transposed(int k, real value) const {
+    ((real*)output(OUTPUT))[k * arguments.sides[AXES].points + number] = value;
+  }
+  template <int OUTPUT, int WIDTH>
+  INLINE void tabulate_tiled(int k, real value) const {
+    ((real*)output(OUTPUT))[Tiled<WIDTH>::index(place, k)] = value;
   }
 
   // Feature k of a side, counted over all the products.

@@ -1,7 +1,8 @@
 // The pairs of a tile that their estimates left open: the formula as written, on the original values.
 //
-// Such pairs crowd into few rows, so a warp lists them, and shares the sums over their features evenly: a few lanes
-// read each pair in whole lines of the cache. What is left of the formula falls to the threads that own the rows.
+// Such pairs crowd into few rows, so a warp lists them, and shares the sums over their features evenly. A few lanes
+// take a unit: some pairs of one row, which they read once, in whole lines of the cache. What is left of the formula
+// falls to the quad that owns the row.
 #pragma once
 #include "products.cuh"
 
@@ -9,20 +10,24 @@ template <class C>
 struct Repair {
   using Folds = typename C::Folds;
   using Exact = typename C::Exact;
-  static constexpr int CAPACITY = 32 * C::LISTED;
-  static_assert(CAPACITY * (Folds::COUNT * sizeof(real) + 2) <= C::LIST_BYTES, "a warp's list fits");
+  using Entry = unsigned short;  // a row among the warp's, and a column of the tile
+  static constexpr Entry FILLER = 0x8000;
+  static constexpr int UNIT = Folds::UNIT, CAPACITY = 32 * (C::LISTED + UNIT - 1);
+  static_assert(CAPACITY * (Folds::COUNT * sizeof(real) + sizeof(Entry)) <= C::LIST_BYTES, "a warp's list fits");
 
   const Arguments& arguments;
   const Assignment& task;
+  const Tile<C::COLUMNS>& tile;
   real* folds;
-  unsigned short* entries;  // a row among the warp's, and a column of the tile
-  int warp_row, corner;
-  int first, end;  // this thread's entries
+  Entry* entries;
+  int warp_row;
+  int quad_first, quad_end;
+  u32 starts, counts;  // a byte for each of the quad's rows
 
-  INLINE Repair(const Arguments& arguments, const Assignment& task, u32 list, int thread_row, int corner)
-      : arguments(arguments), task(task), warp_row(thread_row - lane_number() / 4), corner(corner) {
+  INLINE Repair(const Arguments& arguments, const Assignment& task, const Tile<C::COLUMNS>& tile, u32 list, int thread_row)
+      : arguments(arguments), task(task), tile(tile), warp_row(anew(thread_row) - lane_number() / 4) {
     folds = at_shared<real>(list);
-    entries = (unsigned short*)(folds + CAPACITY * Folds::COUNT);
+    entries = (Entry*)(folds + CAPACITY * Folds::COUNT);
   }
 
   static INLINE bool is_needed(const u32 (&open)[C::ROWS]) {
@@ -32,71 +37,89 @@ struct Repair {
     return __any_sync(~0u, any);
   }
 
+  static INLINE int byte(u32 bytes, int r) { return bytes >> 8 * r & 255; }
+  INLINE int first(int r) const { return quad_first + byte(starts, r); }
+  INLINE int end(int r) const { return first(r) + byte(counts, r); }
+  INLINE bool is_in_row(int n, int r) const { return entries[n] >> 11 == C::row_offset(r) / 8; }
+  INLINE int column_number(int n) const { return tile.corner() + entries[n] % 256; }
+
+  // The sum over this lane and those a multiple of STRIDE before it, in its group of WIDTH.
+  template <int STRIDE, int WIDTH>
+  static INLINE u32 running_sum(u32 value) {
+#pragma unroll
+    for (int distance = STRIDE; distance < WIDTH; distance *= 2) {
+      const u32 before = __shfl_up_sync(~0u, value, distance, WIDTH);
+      value += lane_number() % WIDTH >= distance ? before : 0;
+    }
+    return value;
+  }
+
   // Takes up to C::LISTED bits out of each thread's masks, and computes the folds of those pairs.
   INLINE void list(u32 (&open)[C::ROWS]) {
-    int count = 0;
+    constexpr u32 EACH = 0x01010101;
+    u32 own = 0;
 #pragma unroll
-    for (int r = 0; r < C::ROWS; r++) count += __popc(open[r]);
-    end = count = min(count, C::LISTED);
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int before = __shfl_up_sync(~0u, end, distance);
-      end += lane_number() >= distance ? before : 0;
+    for (int r = 0, room = C::LISTED; r < C::ROWS; r++) {
+      const int count = min(__popc(open[r]), room);
+      own |= count << 8 * r, room -= count;
     }
-    int n = first = end - count;
+    const u32 through = running_sum<1, 4>(own);
+    counts = __shfl_sync(~0u, through, 3, 4);
+    const u32 filled = (counts + (UNIT - 1) * EACH) & ~((UNIT - 1) * EACH), size = filled * EACH >> 24;
+    starts = filled * EACH << 8, quad_end = running_sum<4, 32>(size), quad_first = quad_end - size;
     __syncwarp();
 #pragma unroll
-    for (int r = 0; r < C::ROWS; r++)
+    for (int r = 0; r < C::ROWS; r++) {
+      const int row = C::row_offset(r) + lane_number() / 4, own_end = first(r) + byte(through, r);
 #pragma unroll 1
-      for (; open[r] && n < end; open[r] &= open[r] - 1)
-        entries[n++] = (C::row_offset(r) + lane_number() / 4) << 8 | Products<C>::Dots::column(__ffs(open[r]) - 1);
+      for (int n = own_end - byte(own, r); n < own_end; n++, open[r] &= open[r] - 1)
+        entries[n] = row << 8 | Products<C>::Dots::column(__ffs(open[r]) - 1);
+      if (lane_number() % 4 < byte(filled - counts, r))
+        entries[end(r) + lane_number() % 4] = FILLER | (tile.first - tile.corner());
+    }
     __syncwarp();
-    if constexpr (Folds::COUNT > 0) compute_folds(__shfl_sync(~0u, end, 31));
+    if constexpr (Folds::COUNT > 0) compute_folds(__shfl_sync(~0u, quad_end, 31));
     __syncwarp();
   }
 
   INLINE void compute_folds(int count) const {
-    constexpr int AT_ONCE = 32 / Folds::LANES;
+    struct alignas(UNIT * sizeof(Entry)) Unit {
+      Entry entries[UNIT];
+    };
+    const int lane = lane_number() % Folds::LANES;
 #pragma unroll 1
-    for (int next = 0; next < count; next += AT_ONCE * Folds::BATCH) {
-      real found[Folds::BATCH][Folds::COUNT];
-      const int n = next + lane_number() / Folds::LANES;
+    for (int next = 0; next < count; next += 32 / Folds::LANES * UNIT) {
+      const int n = next + lane_number() / Folds::LANES * UNIT;
+      const Unit unit = *(const Unit*)(entries + min(n, count - UNIT));
+      Pieces columns[UNIT];
 #pragma unroll
-      for (int b = 0; b < Folds::BATCH; b++) {
-        const auto [row, column, parameters] = lines<Folds>(arguments.folded, min(n + b * AT_ONCE, count - 1));
-        Folds::evaluate(row, column, parameters, lane_number() % Folds::LANES, found[b]);
-      }
+      for (int u = 0; u < UNIT; u++) columns[u] = column<Folds>(arguments.folded, unit.entries[u]);
+      real found[Folds::COUNT];
+      const Pieces shared = row<Folds>(arguments.folded, unit.entries[0] >> 8);
+      Folds::evaluate(shared, columns, parameters(arguments.folded), lane, found);
 #pragma unroll
-      for (int b = 0; b < Folds::BATCH; b++)
-#pragma unroll
-        for (int s = 0; s < Folds::COUNT; s++)
-          if (n + b * AT_ONCE < count) folds[(n + b * AT_ONCE) * Folds::COUNT + s] = found[b][s];
+      for (int s = 0; s < Folds::COUNT; s++)
+        if (n < count) folds[(n + lane / (Folds::LANES / UNIT)) * Folds::COUNT + s] = found[s];
     }
   }
 
-  // From this thread's entries to those of the four lanes that share its rows.
-  INLINE void widen_to_quad() { first = __shfl_sync(~0u, first, 0, 4), end = __shfl_sync(~0u, end, 3, 4); }
-  // The first entry from n on that is in this thread's row r, or else `end`.
-  INLINE int find(int n, int r) const {
-    while (n < end && !is_in_row(n, r)) n++;
-    return n;
-  }
-  INLINE bool is_in_row(int n, int r) const { return entries[n] >> 11 == C::row_offset(r) / 8; }
-  INLINE int column_number(int n) const { return corner + entries[n] % 256; }
-
   INLINE void evaluate(int n, int first_feature, typename C::Terms& terms) const {
-    const auto [row, column, parameters] = lines<Exact>(arguments.exact, n);
-    Exact::evaluate(row, column, parameters, folds + n * Folds::COUNT, first_feature, terms);
+    evaluate(n, entries[n] % FILLER >> 8, first_feature, terms);
+  }
+  // For a loop over one row, which then reads it once.
+  INLINE void evaluate(int n, int number, int first_feature, typename C::Terms& terms) const {
+    const Tables& tables = arguments.exact;
+    Exact::evaluate(row<Exact>(tables, number), column<Exact>(tables, entries[n]), parameters(tables),
+                    folds + n * Folds::COUNT, first_feature, terms);
   }
 
-  struct Lines {
-    Pieces row, column, parameters;
-  };
   template <class Formula>
-  INLINE Lines lines(const Tables& tables, int n) const {
-    const u32 entry = entries[n], row = warp_row + entry / 256, column = corner + entry % 256;
-    return {{tables.rows.reals(task.batch) + (unsigned long long)row * Formula::ROW_WIDTH},
-            {tables.columns.reals(task.batch) + (unsigned long long)column * Formula::COLUMN_WIDTH},
-            {tables.parameters.reals(task.batch)}};
+  INLINE Pieces row(const Tables& tables, u32 number) const {
+    return {tables.rows.reals(task.batch) + (unsigned long long)(warp_row + number) * Formula::ROW_WIDTH};
   }
+  template <class Formula>
+  INLINE Pieces column(const Tables& tables, u32 entry) const {
+    return {tables.columns.reals(task.batch) + (unsigned long long)(tile.corner() + entry % 256) * Formula::COLUMN_WIDTH};
+  }
+  INLINE Pieces parameters(const Tables& tables) const { return {tables.parameters.reals(task.batch)}; }
 };

@@ -6,21 +6,25 @@ struct Engine {
   static INLINE constexpr int row_offset(int r) { return r / 2 * LAYER_ROWS + r % 2 * 8; }
 };
 
-// No estimate trusts a NaN, so that is the product of the columns outside a ragged tile. Returns those inside.
+// A bit for each of this thread's columns that the tile holds.
 template <class C>
-INLINE u32 blank_outside(typename Products<C>::Dots& dots, const Tile<C::COLUMNS>& tile) {
+INLINE u32 columns_inside(const Tile<C::COLUMNS>& tile) {
   using Dots = typename Products<C>::Dots;
-  u32 inside = ~0u >> (32 - Dots::COLUMNS);
-  if (tile.count() == C::COLUMNS) return inside;
-  const u32 skipped = tile.first - tile.corner(), count = tile.count();
+  const auto before = [](int column) {
+    const int count = column / 8 * 2 + min(max(column % 8 - Dots::column(0), 0), 2);
+    return (u32)((1ull << count) - 1);
+  };
+  return before(tile.end() - tile.corner()) & ~before(tile.first - tile.corner());
+}
+
+// No estimate trusts a NaN, so that is the product of the columns outside a ragged tile.
+template <class C>
+INLINE void blank_outside(typename Products<C>::Dots& dots, const Tile<C::COLUMNS>& tile) {
+  const u32 inside = columns_inside<C>(tile);
 #pragma unroll
-  for (int k = 0; k < Dots::COLUMNS; k++) {
-    if (Dots::column(k) - skipped < count) continue;
-    inside &= ~(1u << k);
+  for (int k = 0; k < Products<C>::Dots::COLUMNS; k++)
 #pragma unroll
-    for (int r = 0; r < C::ROWS; r++) dots.at(0, r, k) = not_a_number();
-  }
-  return inside;
+    for (int r = 0; r < C::ROWS; r++) dots.at(0, r, k) = inside >> k & 1 ? dots.at(0, r, k) : not_a_number();
 }
 
 // `warp` counts among the warps of all the teams.
@@ -35,18 +39,19 @@ INLINE void reduce_team(const Arguments& arguments, const Assignment& task, Feed
 
   for (auto tile = Tile<C::COLUMNS>::first_of(task); tile.exists();) {
     typename Products<C>::Dots dots;
-    const u32 stage = products.take(dots, feed, team), inside = blank_outside<C>(dots, tile);
+    const u32 stage = products.take(dots, feed, team);
+    if (tile.count() < C::COLUMNS) blank_outside<C>(dots, tile);
     const real* table = C::STAGES_COLUMNS ? at_shared<real>(stage + L::TABLE)
                                           : arguments.estimate.columns.reals(task.batch) +
                                                 (i64)tile.corner() * C::Estimate::COLUMN_WIDTH;
     u32 open[C::ROWS] = {};
     finisher.take(dots, table, stage + L::FACTOR, open);
-    feed.release();
+    feed.release_tail();
 
     if (Repair<C>::is_needed(open)) {
 #pragma unroll
-      for (int r = 0; r < C::ROWS; r++) open[r] &= share.is_live(r) ? inside : 0;
-      Repair<C> list(arguments, task, shared + L::LISTS + warp * C::LIST_BYTES, first_row, tile.corner());
+      for (int r = 0; r < C::ROWS; r++) open[r] &= share.is_live(r) ? columns_inside<C>(tile) : 0;
+      Repair<C> list(arguments, task, tile, shared + L::LISTS + warp * C::LIST_BYTES, first_row);
       while (Repair<C>::is_needed(open)) list.list(open), finisher.repair(list);
     }
     tile = tile.next(task);

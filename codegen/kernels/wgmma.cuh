@@ -105,6 +105,13 @@ struct Ring {
     if (lane_number() == 0) arrive(empty());
     advance();
   }
+  // Threads read a tail with ordinary loads, which the next bulk copy could overtake without the fence.
+  INLINE void release_tail() {
+#ifndef NOFENCE
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    release();
+  }
 };
 
 // Registers are handed over by the team, so the producer has one of its own: the first.

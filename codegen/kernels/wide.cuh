@@ -19,16 +19,19 @@ struct WideSums : Estimates<C> {
 
   INLINE void take(Dots& dots, const real* table, u32 factor, u32 (&open)[C::ROWS]) {
     real scalars[C::ROWS][Dots::COLUMNS], scales[Dots::COLUMNS], units[C::ROWS];
+    Terms<1, 1> terms;
+    this->screen(dots, table, [&](auto trusts_all) {
 #pragma unroll
-    for (int k = 0; k < Dots::COLUMNS; k++)
+      for (int k = 0; k < Dots::COLUMNS; k++)
 #pragma unroll
-      for (int r = 0; r < C::ROWS; r++) {
-        Terms<1, 1> terms;
-        const bool is_trusted = this->estimate(dots, table, r, k, terms);
-        scalars[r][k] = is_trusted ? terms.values[0] : C::IS_EXP_SUM ? -infinity() : 0;
-        scales[k] = terms.weights[0];
-        set_unless(is_trusted, open[r], 1u << k);
-      }
+        for (int r = 0; r < C::ROWS; r++) {
+          const bool is_trusted = this->estimate(dots, table, r, k, terms) || trusts_all.value;
+          scalars[r][k] = is_trusted ? terms.values[0] : C::IS_EXP_SUM ? -infinity() : 0;
+          if (!trusts_all.value) set_unless(is_trusted, open[r], 1u << k);
+        }
+    });
+#pragma unroll
+    for (int k = 0; k < Dots::COLUMNS; k++) this->estimate(dots, table, 0, k, terms), scales[k] = terms.weights[0];
     Operands operands;
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
@@ -122,17 +125,16 @@ struct WideSums : Estimates<C> {
 
   // A close pair's weight is not expanded, so it goes straight to the output.
   INLINE void repair(Repair<C>& list) {
-    list.widen_to_quad();
 #pragma unroll 1
     for (int r = 0; r < C::ROWS; r++) {
-      int n = list.find(list.first, r);
-      if (n == list.end) continue;
+      if (list.first(r) == list.end(r)) continue;
       const Slot slot = share.slot(r);
+      const int first_feature = anew(share.chunk) * C::CHUNK;
       typename C::template State<C> state;
 #pragma unroll 1
-      for (; n < list.end; n = list.find(n + 1, r)) {
+      for (int n = list.first(r); n < list.end(r); n++) {
         typename C::Terms terms[1];
-        list.evaluate(n, share.first_feature(), terms[0]);
+        list.evaluate(n, C::row_offset(r) + lane_number() / 4, first_feature, terms[0]);
         state.update(terms, 0, slot);
       }
       state.settle(slot);
@@ -144,11 +146,11 @@ struct WideSums : Estimates<C> {
     using Outer = typename C::Outer;
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
-      const i64 row = min(share.row(r), share.task.end_row - 1);
+      const i64 row = min(anew(share.row(r)), share.task.end_row - 1);
       const Line line{tables.rows.reals(share.task.batch) + row * Outer::ROW_WIDTH};
       const Line parameters{tables.parameters.reals(share.task.batch)};
       Terms<C::CHUNK, C::CHUNK> outer;
-      Outer::evaluate(line, line, parameters, nullptr, share.first_feature(), outer);
+      Outer::evaluate(line, line, parameters, nullptr, anew(share.chunk) * C::CHUNK, outer);
       const real mass = C::HAS_ROW_TERM ? sum_of_lanes<4>(masses[r]) : 0;
       masses[r] = 0;
 #pragma unroll

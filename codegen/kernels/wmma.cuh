@@ -110,6 +110,7 @@ struct SharedFeed {
     return stage;
   }
   INLINE void release() {}
+  INLINE void release_tail() {}
 };
 
 template <class C>

@@ -49,6 +49,12 @@ struct Tile {
   }
 };
 
+// For rare paths: the addresses that follow from a value would be computed once, and fill registers all the while.
+INLINE int anew(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // A thread's share of a task: C::ROWS rows, each with the state of one chunk of its reduction.
 template <class C, class Formula>
 struct Share {
@@ -74,8 +80,7 @@ struct Share {
   INLINE bool is_live(int r) const { return row(r) >= task.first_row && row(r) < task.end_row; }
   // Of the lanes that share a row, each writes another of its rows.
   INLINE Slot slot(int r) const {
-    int number = row(r);
-    asm volatile("" : "+r"(number));  // or the addresses would be computed once, and fill registers all the while
+    const int number = anew(row(r));
     const i64 line = (task.part * task.job.batches + task.batch) * task.job.rows + number;
     const bool is_own = number >= task.first_row && number < task.end_row && lane_number() % C::LANES == r % C::LANES;
     return {task.job.output, line * C::CHUNKS + chunk, is_own};

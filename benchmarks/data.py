@@ -1,0 +1,73 @@
+"""The data of the workloads."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from redux import samples
+
+Data = tuple[Tensor, ...]  # the first tensor holds the rows, on its last axis but one
+Maker = Callable[[torch.device], Data]
+
+POINTS = 100_000
+
+
+def noise(points: int, features: int, device: torch.device) -> Tensor:
+    return torch.randn(points, features, device=device).div_(features**0.5)
+
+
+def clouds(features: int, rows: int, columns: int, width: int = 0, dtype: torch.dtype = torch.float32) -> Maker:
+    def make(device: torch.device) -> Data:
+        x, y = noise(rows, features, device), noise(columns, features, device)
+        signal = [torch.randn(len(y), width, device=device)] if width else []
+        return tuple(tensor.to(dtype) for tensor in (x, y, *signal))
+
+    return make
+
+
+def batches(count: int, points: int, features: int) -> Maker:
+    whole = clouds(features, count * points, count * points, 1)
+    return lambda device: tuple(torch.unflatten(tensor, 0, (-1, points)) for tensor in whole(device))
+
+
+def against_itself(points: Tensor, neighbour: int | None = None) -> Data:
+    """With `neighbour`, the unit of length is the median distance to that neighbour."""
+    points = points / samples.neighbourhood_radius(points, neighbour) if neighbour else points
+    return points, points, torch.randn(len(points), 1, device=points.device)
+
+
+def patches(device: torch.device) -> Data:
+    return against_itself(samples.photo_patches(POINTS, device), 100)
+
+
+def clusters(device: torch.device) -> Data:
+    centres = 100 * noise(10, 64, device)
+    return against_itself(centres[torch.randint(10, (POINTS,))] + noise(POINTS, 64, device), 100)
+
+
+def heads(dtype: torch.dtype, device: torch.device) -> Data:
+    return tuple(torch.randn(3, 16, 8192, 64, device=device, dtype=dtype))
+
+
+def unit_vectors(device: torch.device) -> Data:
+    return tuple(torch.nn.functional.normalize(t) for t in clouds(100, 10_000, 1_000_000)(device))
+
+
+def half_space(device: torch.device) -> Data:
+    return tuple(torch.cat([t[:, :1].abs() + 0.1, t[:, 1:]], 1) for t in clouds(64, POINTS, POINTS)(device))
+
+
+# Ways to reshape a standard normal cloud so that an expanded square loses its digits, or its range.
+HARD: dict[str, Callable[[Tensor], Tensor]] = {
+    "plain": lambda z: z,
+    "offset": lambda z: z + 1e4,
+    "far-clusters": lambda z: z + 300 * torch.randn_like(z[:7])[torch.arange(len(z)) % 7],
+    "near-duplicates": lambda z: z[torch.arange(len(z)) % (len(z) // 4)] + 1e-3 * torch.randn_like(z),
+    "thin-sheet": lambda z: torch.randn(len(z), 2) @ torch.randn_like(z[:2]) + 1e-3 * z,
+    "mixed-units": lambda z: z * torch.logspace(-3, 4, z.shape[1]),
+    "one-outlier": lambda z: z.index_fill(0, torch.tensor(len(z) - 1), 1e6),
+    "tiny": lambda z: 1e-9 * z,
+    "huge": lambda z: 1e9 * z,
+    "sorted-line": lambda z: torch.outer(torch.linspace(0, 100, len(z)), torch.randn_like(z[0])) + 0.01 * z,
+}

@@ -1,0 +1,81 @@
+"""What the workloads compute: each formula for any LazyTensor class, and its dense reference."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from redux.samples import exact_distances
+
+
+class Formula(NamedTuple):
+    run: Callable[..., Any]  # (a LazyTensor class, *data)
+    exact: Callable[..., Tensor]  # (*data in float64); for neighbours, the scores that rank them
+
+
+def _square(lazy: Any, x: Tensor, y: Tensor, area: Tensor | None = None) -> Any:
+    """In units of `area`, if the data has one."""
+    square = ((lazy(x[..., None, :]) - lazy(y[..., None, :, :])) ** 2).sum(-1)
+    return square if area is None else square / lazy(area)
+
+
+def _exact_square(x: Tensor, y: Tensor, area: Tensor | float = 1) -> Tensor:
+    return exact_distances(x, y) ** 2 / area
+
+
+def _product(kernel: Callable[[Any], Any]) -> Formula:
+    """`kernel` takes the squared distances, lazy or dense."""
+    return Formula(
+        lambda lazy, x, y, b, *area: kernel(_square(lazy, x, y, *area)) @ b,
+        lambda x, y, b, *area: kernel(_exact_square(x, y, *area)) @ b,
+    )
+
+
+def _matern(square: Any) -> Any:
+    r = square.sqrt()
+    return (1 + r) * (-r).exp()
+
+
+def _attention(lazy: Any, q: Tensor, k: Tensor, v: Tensor) -> Any:
+    return ((lazy(q[:, :, None]) | lazy(k[:, None])) / 8).sumsoftmaxweight(lazy(v[:, None]), dim=2)
+
+
+GAUSS, MATERN = _product(lambda square: (-square).exp()), _product(_matern)
+SOFTMIN = Formula(
+    lambda lazy, x, y, g, *area: (lazy(g[None]) - _square(lazy, x, y, *area) / 0.05).logsumexp(1),
+    lambda x, y, g, *area: (g.T - _exact_square(x, y, *area) / 0.05).logsumexp(1, keepdim=True),
+)
+ATTENTION = Formula(_attention, lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v)
+
+
+def with_gradient(formula: Formula) -> Formula:
+    """The gradient of the result's sum, for the rows."""
+
+    def gradient(function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(function(x, *others).sum(), x)[0]
+
+    def exact(x: Tensor, *others: Tensor) -> Tensor:
+        return torch.cat([gradient(formula.exact, rows, *others) for rows in x.split(32)])
+
+    return Formula(lambda lazy, *data: gradient(partial(formula.run, lazy), *data), exact)
+
+
+_METRICS = {
+    "euclidean": Formula(lambda x, y: x.sqdist(y), _exact_square),
+    "cosine": Formula(lambda x, y: -(x | y), lambda x, y: -x @ y.T),
+    "l1": Formula(lambda x, y: (x - y).abs().sum(-1), partial(torch.cdist, p=1)),
+    "hyperbolic": Formula(
+        lambda x, y: x.sqdist(y) / (x[0] * y[0]), lambda x, y: _exact_square(x, y) / (x[:, :1] * y[:, 0])
+    ),
+}
+
+
+def neighbours(k: int, metric: str) -> Formula:
+    def run(lazy: Any, x: Tensor, y: Tensor) -> Any:
+        scores = _METRICS[metric].run(lazy(x[:, None]), lazy(y[None]))
+        return scores.argmin(dim=1) if k == 1 else scores.argKmin(k, dim=1)
+
+    return Formula(run, _METRICS[metric].exact)

@@ -1,0 +1,42 @@
+"""Time redux beside PyKeOps on clouds whose close pairs an expanded square would lose, each against itself."""
+
+import argparse
+from functools import partial
+
+import torch
+
+from redux import LazyTensor, samples
+
+from . import peers
+from .data import HARD, POINTS, Data
+from .formulas import GAUSS, MATERN, SOFTMIN, Formula, with_gradient
+from .measure import figure, measure, print_header, print_row
+
+_FEATURES, _NEIGHBOUR = 48, 8
+_FORMULAS = {"gauss": GAUSS, "matern": MATERN, "softmin": SOFTMIN, "gauss-grad": with_gradient(GAUSS)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.hard", description=__doc__)
+    parser.add_argument("--points", type=int, default=POINTS)
+    arguments = parser.parse_args()
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    print("Milliseconds, and in brackets PyKeOps's time over ours\n")
+    print_header("Cloud", *_FORMULAS, "Largest error")
+    for name, reshape in HARD.items():
+        torch.manual_seed(0)
+        points = reshape(torch.randn(arguments.points, _FEATURES)).to(device)
+        area = points.new_tensor([samples.neighbourhood_radius(points, _NEIGHBOUR) ** 2])
+        data = points, points, 0.5 + torch.rand(len(points), 1, device=device), area
+        cells, errors = zip(*(_cell(formula, data) for formula in _FORMULAS.values()), strict=True)
+        print_row(name, *cells, f"{torch.tensor(errors).max():.0e}")
+
+
+def _cell(formula: Formula, data: Data) -> tuple[str, float]:
+    ours, peer = measure(partial(formula.run, LazyTensor), formula, data), peers.keops(formula)
+    ratio = f" ({measure(peer, formula, data).seconds / ours.seconds:.1f})" if peer else ""
+    return figure(ours.seconds * 1e3) + ratio, ours.error
+
+
+if __name__ == "__main__":
+    main()
