@@ -70,7 +70,7 @@ def milliseconds(loaded: Kernels, problem: Problem) -> float:
         cuda_engines.run(loaded, problem)
     end.record()
     end.synchronize()
-    return start.elapsed_time(end) / _CALLS
+    return float(start.elapsed_time(end)) / _CALLS
 
 
 if __name__ == "__main__":

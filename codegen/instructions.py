@@ -45,8 +45,9 @@ def wgmma_wrapper(name: str, instruction: Instruction, columns: int) -> str:
         sums = ", ".join(f'"{"+" if adds else "="}f"(sums[{k}])' for k in range(count))
         rows = ", ".join(f'"r"(rows[{k}])' for k in range(4)) if is_held else '"l"(rows)'
         operands = f"{_places(0, count)}, {_places(count + 1, 4) if is_held else f'%{count + 1}'}, %{count}"
+        kind = "const u32*" if is_held else "i64"
         untransposed = "" if form == "tf32" else ", 0" if is_held else ", 0, 0"
-        return f"""  static INLINE void run(Number<{adds:d}>, float* sums, {"const u32*" if is_held else "i64"} rows, i64 columns) {{
+        return f"""  static INLINE void run(Number<{adds:d}>, float* sums, {kind} rows, i64 columns) {{
     asm volatile("{opcode} {operands}, {adds:d}, 1, 1{untransposed};"
                  : {sums}
                  : "l"(columns), {rows});

@@ -11,6 +11,7 @@ from .estimates import second_product
 from .geometry import Geometry
 from .instructions import INSTRUCTIONS, wgmma_wrapper
 from .printer import Body
+from .repairs import Repair
 from .tables import Tables
 from .tiling import TEAM_REGISTERS, Tiling
 
@@ -75,15 +76,14 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> tuple[str, str]:
     kind, second = plan.reduction.kind, second_product(plan)
     formulas = [
         _formula("ExactFormula", tiling.terms, tiling.exact, tiling.chunk),
-        _folds(tiling, real_bytes),
+        _folds(tiling.repair, real_bytes),
         _formula("EstimateFormula", tiling.estimates, tiling.estimate, tiling.chunk, _unpack(tiling)),
         _mma("FirstMma", plan.precision.format, tiling.columns, tiling),
     ]
     types = {"Mma": "FirstMma", "Estimate": "EstimateFormula", "Folds": "FoldFormula"}
     if second:
-        width = 4 * tiling.chunk if tiling.chunk <= 20 else 2 * tiling.chunk
         formulas.append(_formula("OuterFormula", (second.left, second.row), tiling.outer, tiling.chunk))
-        formulas.append(_mma("FactorMma", second_format(plan), width, tiling))
+        formulas.append(_mma("FactorMma", second_format(plan), tiling.second_columns, tiling))
         types |= {"SecondMma": "FactorMma", "Outer": "OuterFormula"}
     *starts, steps = tiling.first_steps
     registers, producer_registers = TEAM_REGISTERS[tiling.teams] if tiling.engine == "wgmma" else (0, 0)
@@ -102,8 +102,8 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> tuple[str, str]:
         STAGE_STEPS=tiling.shape.stage_steps or steps,
         IS_RESIDENT=not tiling.shape.stage_steps,
         GROUP=tiling.shape.group,
-        LISTED=tiling.listed,
-        LIST_BYTES=tiling.list_bytes,
+        LISTED=tiling.repair.listed,
+        LIST_BYTES=tiling.repair.list_bytes,
         FACTOR_BYTES=tiling.factor_bytes * tiling.columns,
         SLOTS=tiling.slots,
         SLOT_BYTES=tiling.slot_bytes,
@@ -147,7 +147,8 @@ def _formula(name: str, roots: tuple[Node, ...], tables: Tables, chunk: int, met
   static constexpr int ROW_WIDTH = {rows.width}, COLUMN_WIDTH = {columns.width};
 
   template <class R, class C, class P, class Out>
-  static INLINE bool evaluate(const R& row, const C& column, const P& parameter, const real* given, int first, Out& out) {{
+  static INLINE bool evaluate(const R& row, const C& column, const P& parameter, const real* given, int first,
+                              Out& out) {{
 {body}
     return {result};
   }}{methods}
@@ -166,19 +167,19 @@ def _unpack(tiling: Tiling) -> str:
   }}"""
 
 
-def _folds(tiling: Tiling, real_bytes: int) -> str:
+def _folds(repair: Repair, real_bytes: int) -> str:
     """Each fold, for one row against a unit of columns."""
-    rows, columns, parameters = tiling.folded
+    rows, columns, parameters = repair.tables
     places, copies = rows.places("row") | parameters.places("parameter"), []
-    for number in range(tiling.unit):
+    for number in range(repair.unit):
         own = {node: supplied(f"column {number}", n, COLUMN, node.size) for n, node in enumerate(columns.inputs)}
         places |= {own[node]: place for node, place in columns.places(f"columns[{number}]").items()}
-        copies.append(substitute(tiling.folds, own))
-    body = Body(places, depth=2, lanes=tiling.fold_lanes, piece=16 // real_bytes)
+        copies.append(substitute(repair.folds, own))
+    body = Body(places, depth=2, lanes=repair.lanes, piece=16 // real_bytes)
     for index, folds in enumerate(zip(*copies, strict=True)):
         body.emit(f"out[{index}] = {body.scatter(folds)};")
     return f"""struct FoldFormula {{
-  static constexpr int COUNT = {len(tiling.folds)}, LANES = {tiling.fold_lanes}, UNIT = {tiling.unit};
+  static constexpr int COUNT = {len(repair.folds)}, LANES = {repair.lanes}, UNIT = {repair.unit};
   static constexpr int ROW_WIDTH = {rows.width}, COLUMN_WIDTH = {columns.width};
 
   static INLINE void evaluate(Pieces row, const Pieces* columns, Pieces parameter, int lane, real* out) {{

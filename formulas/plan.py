@@ -114,7 +114,7 @@ def with_second_products(plan: Plan) -> tuple[Plan, ...]:
 
 
 def _with_factor(plan: Plan) -> Plan:
-    """An expanded difference cancels for close pairs. Unless some product is in doubt for those, one is added that is."""
+    """An expanded difference loses close pairs. Unless a product is in doubt for those, their distance is added."""
     weight = plan.reduction.weight
     found = factor(weight) if plan.products and weight.axes & COLUMN else None
     if found is None:

@@ -57,7 +57,8 @@ struct Estimates {
       // Or the compiler would keep each test's outcome in a register.
 #pragma unroll
       for (int n = 0; n < C::PRODUCTS * C::ROWS * Dots::COLUMNS; n++)
-        asm volatile("" : "+f"(dots.at(n % C::PRODUCTS, n / C::PRODUCTS % C::ROWS, n / C::PRODUCTS / C::ROWS))::"memory");
+        asm volatile(""
+                     : "+f"(dots.at(n % C::PRODUCTS, n / C::PRODUCTS % C::ROWS, n / C::PRODUCTS / C::ROWS))::"memory");
     }
     take(Number<false>{});
   }

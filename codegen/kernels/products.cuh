@@ -2,7 +2,8 @@
 //
 // An engine gives the instruction: Mma::multiply<ADDS, LAYERS, POINTS>(sums, rows, columns) takes one plane of one
 // step, for some layers of rows against the tile of POINTS points at the shared address `columns`. The sums may be read
-// after Mma::finish. It also gives the feed, whose `acquire` waits for the next stage, and whose `release` frees it.
+// after Mma::finish. It also gives the feed, whose `acquire` waits for the next stage, and whose `release` frees it
+// (`release_tail`, once the threads have read a tile's tail).
 #pragma once
 #include "stages.cuh"
 
@@ -65,7 +66,8 @@ struct Products {
       repeat<C::PRODUCTS>([&](auto p) {
         constexpr int STEPS = C::first_step(p.value + 1) - C::first_step(p.value);
 #pragma unroll
-        for (int e = 0; e < L::LAYERS * C::COLUMNS / 2; e++) dots.sums[p.value][e / (C::COLUMNS / 2)][e % (C::COLUMNS / 2)] = 0;
+        for (int e = 0; e < L::LAYERS * C::COLUMNS / 2; e++)
+          dots.sums[p.value][e / (C::COLUMNS / 2)][e % (C::COLUMNS / 2)] = 0;
 #pragma unroll 1
         for (int n = 0; n < STEPS / C::STAGE_STEPS; n++) absorb_stage<C::STAGE_STEPS>(dots.sums[p.value], feed, team);
         if constexpr (STEPS % C::STAGE_STEPS > 0) absorb_stage<STEPS % C::STAGE_STEPS>(dots.sums[p.value], feed, team);
@@ -95,7 +97,8 @@ struct Products {
 #pragma unroll
         for (int layer = 0; layer < L::LAYERS; layer += LAYERS) {
           Sums group[LAYERS];
-          multiply<(STEPS - FIRST < C::GROUP ? STEPS - FIRST : C::GROUP), false, LAYERS>(group, rows, columns, FIRST, layer);
+          multiply<(STEPS - FIRST < C::GROUP ? STEPS - FIRST : C::GROUP), false, LAYERS>(group, rows, columns, FIRST,
+                                                                                         layer);
 #pragma unroll
           for (int m = 0; m < LAYERS; m++)
 #pragma unroll

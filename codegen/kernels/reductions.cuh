@@ -4,8 +4,8 @@
 //   update   takes the exact terms of some pairs.
 //   expect   sees the estimates of some pairs, before each of them is offered.
 //   offer    takes a pair's estimate, and says whether that has dealt with the pair.
-//   settle   adds what C::LANES lanes have gathered to the output. It is called now and then, and after the last column.
-//   finish   leaves the output as redux/runtime/states.py merges it.
+//   settle   adds what C::LANES lanes have gathered to the output. It is called now and then, and after the last
+//   column. finish   leaves the output as redux/runtime/states.py merges it.
 #pragma once
 #include "operations.cuh"
 

@@ -24,7 +24,8 @@ struct Repair {
   int quad_first, quad_end;
   u32 starts, counts;  // a byte for each of the quad's rows
 
-  INLINE Repair(const Arguments& arguments, const Assignment& task, const Tile<C::COLUMNS>& tile, u32 list, int thread_row)
+  INLINE Repair(const Arguments& arguments, const Assignment& task, const Tile<C::COLUMNS>& tile, u32 list,
+                int thread_row)
       : arguments(arguments), task(task), tile(tile), warp_row(anew(thread_row) - lane_number() / 4) {
     folds = at_shared<real>(list);
     entries = (Entry*)(folds + CAPACITY * Folds::COUNT);
@@ -119,7 +120,8 @@ struct Repair {
   }
   template <class Formula>
   INLINE Pieces column(const Tables& tables, u32 entry) const {
-    return {tables.columns.reals(task.batch) + (unsigned long long)(tile.corner() + entry % 256) * Formula::COLUMN_WIDTH};
+    return {tables.columns.reals(task.batch) +
+            (unsigned long long)(tile.corner() + entry % 256) * Formula::COLUMN_WIDTH};
   }
   INLINE Pieces parameters(const Tables& tables) const { return {tables.parameters.reals(task.batch)}; }
 };

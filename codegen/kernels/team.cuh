@@ -31,7 +31,8 @@ INLINE void blank_outside(typename Products<C>::Dots& dots, const Tile<C::COLUMN
 template <class C, class Feed>
 INLINE void reduce_team(const Arguments& arguments, const Assignment& task, Feed& feed, u32 shared, int warp) {
   using L = Layout<C>;
-  const int team = warp / 4, first_row = (L::first_team(task) + team) * L::TEAM_ROWS + warp % 4 * 16 + lane_number() / 4;
+  const int team = warp / 4,
+            first_row = (L::first_team(task) + team) * L::TEAM_ROWS + warp % 4 * 16 + lane_number() / 4;
   const int chunk = C::FACTOR_BYTES ? blockIdx.y * 4 + lane_number() % 4 : blockIdx.y;
   const Products<C> products(L::packed_rows(arguments, task, team));
   Share<C, typename C::Estimate> share(task, arguments.estimate, first_row, chunk);

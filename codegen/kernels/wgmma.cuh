@@ -42,7 +42,8 @@ struct TeamMma {
   template <bool ADDS, int LAYERS, int POINTS>
   static INLINE void multiply(Sums* sums, const Fragment* rows, u32 columns) {
 #pragma unroll
-    for (int m = 0; m < LAYERS; m++) Instruction::run(Number<ADDS>{}, sums[m], rows[m].words, describe<POINTS>(columns));
+    for (int m = 0; m < LAYERS; m++)
+      Instruction::run(Number<ADDS>{}, sums[m], rows[m].words, describe<POINTS>(columns));
   }
   template <bool ADDS, int LAYERS, int POINTS>
   static INLINE void multiply(Sums* sums, Staged rows, u32 columns) {
@@ -67,9 +68,10 @@ struct Ring {
     if (++slot == C::SLOTS) slot = 0, parity ^= 1;
   }
   static INLINE void wait(u32 barrier, u32 parity) {
-    asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(barrier),
-                 "r"(parity)
-                 : "memory");
+    asm volatile(
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(barrier),
+        "r"(parity)
+        : "memory");
   }
   static INLINE void arrive(u32 barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
@@ -88,7 +90,8 @@ struct Ring {
       stages.fetch([&](int offset, const char* from, int bytes) {
         asm volatile(
             "mbarrier.expect_tx.shared::cta.b64 [%3], %2;"
-            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(stage() + offset),
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(stage() +
+                                                                                                            offset),
             "l"(from), "r"(bytes), "r"(full())
             : "memory");
       });
@@ -107,9 +110,7 @@ struct Ring {
   }
   // Threads read a tail with ordinary loads, which the next bulk copy could overtake without the fence.
   INLINE void release_tail() {
-#ifndef NOFENCE
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
     release();
   }
 };

@@ -86,7 +86,9 @@ struct WideSums : Estimates<C> {
   }
 
   // Of a power of two.
-  static INLINE real inverse(real a) { return IS_DOUBLE ? 1 / a : real(__int_as_float(0x7f000000 - __float_as_int(a))); }
+  static INLINE real inverse(real a) {
+    return IS_DOUBLE ? 1 / a : real(__int_as_float(0x7f000000 - __float_as_int(a)));
+  }
 
   // Two values rounded to fp16. What the rounding missed stays behind.
   static INLINE u32 take_halves(float (&both)[2]) {

@@ -3,9 +3,9 @@
 #include "team.cuh"
 
 // sums += 16 rows × 8 columns, over one step. `columns` has a word of each half.
-#define REDUX_MMA(SHAPE_AND_TYPES)                                                                         \
-  asm("mma.sync.aligned." SHAPE_AND_TYPES " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"         \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                         \
+#define REDUX_MMA(SHAPE_AND_TYPES)                                                                 \
+  asm("mma.sync.aligned." SHAPE_AND_TYPES " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                 \
       : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "r"(columns[0]), "r"(columns[1]))
 
 INLINE void mma(f16, float* sums, const u32* rows, const u32* columns) {
@@ -82,7 +82,8 @@ struct WarpMma {
   }
   template <bool ADDS, int LAYERS, int POINTS>
   static INLINE void multiply(Sums* sums, Staged rows, u32 columns) {
-    const int point = lane_number() / 16 * LAYERS * LAYER_ROWS + threadIdx.x % TEAM_THREADS / 32 * 16 + lane_number() % 16;
+    const int point =
+        lane_number() / 16 * LAYERS * LAYER_ROWS + threadIdx.x % TEAM_THREADS / 32 * 16 + lane_number() % 16;
     Fragment loaded[LAYERS];
 #pragma unroll
     for (int m = 0; m < LAYERS; m++) loaded[m] = load_matrices(rows.address + (point + m * LAYER_ROWS) * HALF_BYTES);
@@ -100,7 +101,8 @@ struct SharedFeed {
 
   INLINE void fetch() {
     if (!stages.tile.exists()) return;
-    stages.fetch([&](int offset, const char* from, int bytes) { start_copy(slots + arriving + offset, from, bytes, threads); });
+    stages.fetch(
+        [&](int offset, const char* from, int bytes) { start_copy(slots + arriving + offset, from, bytes, threads); });
   }
   INLINE u32 acquire() {
     finish_copies(threads);

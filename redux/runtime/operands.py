@@ -55,7 +55,7 @@ def prepare(workspace: Workspace, tensors: Sequence[Tensor], stream: int) -> tup
     """The operands' fields in the order of the kernel's arguments, and the memory that they point to."""
     memory = [_as_it_lies(tensors[index]) for index in workspace.variables]
     scratch = torch.empty(workspace.size, dtype=torch.uint8, device=tensors[0].device)
-    base, fields = scratch.data_ptr(), []
+    base, fields = scratch.data_ptr(), list[int]()
     for offset, batch_bytes in workspace.outputs:
         fields += base + offset, batch_bytes
     for tensor in memory:
