@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -145,6 +146,15 @@ def test_deep_formulas_compile():
     for _ in range(1000):
         f = f.sin()
     assert compiler.compile_source(generate("direct", summation(f.sum(-1)._bound.formula), 90), 90)[0]
+
+
+def test_the_first_two_compilations_may_run_side_by_side():
+    program = """
+from concurrent.futures import ThreadPoolExecutor
+from redux.runtime.compiler import cubin
+print(*(binary[1:4].decode() for binary in ThreadPoolExecutor(2).map(cubin, ["// one", "// two"], [80, 80])))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["ELF", "ELF"]
 
 
 class TestDiskCache:

@@ -41,18 +41,33 @@ def random_formula(seed, leaves):
     return scalar * vector(1) if rng.random() < 0.3 else scalar
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_formulas(engine, seed):
-    """In float64, where a wrong identity cannot hide behind a formula's own cancellation."""
+def random_case(engine, seed, dtype):
+    """A result, its reference, and a leaf."""
     rng = random.Random(seed)
-    tensors = data(rng.randint(2, 90), rng.randint(2, 300), rng.choice([2, 5, 16, 21]), torch.float64)
+    tensors = data(rng.randint(2, 90), rng.randint(2, 300), rng.choice([2, 5, 16, 21]), dtype)
     lazy = random_formula(seed, {name: LazyTensor(tensor.to(engine.device)) for name, tensor in tensors.items()})
     dense = random_formula(seed, {name: Dense(tensor) for name, tensor in tensors.items()})
     reduction, axis = rng.choice(["sum", "logsumexp", "max"]), rng.randrange(2)
     got, want = getattr(lazy, reduction)(axis, engine=engine.name), getattr(dense, reduction)(axis)
+    return got, want, tensors[rng.choice("xy")]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_formulas(engine, seed):
+    """In float64, where a wrong identity cannot hide behind a formula's own cancellation."""
+    if engine.name == "wgmma":
+        pytest.skip("wgmma has no float64 instruction")
+    got, want, leaf = random_case(engine, seed, torch.float64)
     assert_matches(got, want, 1e-12)
-    leaf = tensors[rng.choice("xy")]
     assert error(*(torch.autograd.grad(result.sin().sum(), leaf)[0] for result in (got, want))) <= 1e-8
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_formulas_in_float32(engine, seed):
+    got, want, leaf = random_case(engine, seed, torch.float32)
+    assert_matches(got, want, 1e-5)
+    gradient, exact = (torch.autograd.grad(result.sum(), leaf)[0] for result in (got, want))
+    assert error(gradient, exact.double()) <= 1e-4
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -5,8 +5,8 @@ import os
 import tempfile
 import threading
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
+from typing import Any
 
 from ..codegen.instructions import WGMMA_CAPABILITY
 from ..codegen.source import headers
@@ -17,14 +17,12 @@ PER_PAIR = ("--prec-div=false", "--prec-sqrt=false")
 PER_POINT = ("--fmad=false",)
 _COMMON = ("--std=c++17", "-default-device")
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_starting = threading.Lock()
+_loading = threading.Lock()
 
 
 def cubin(source: str, capability: int, *flags: str) -> bytes:
     """An entry of the cache opens with its own checksum. One that is damaged or cannot be written only costs time."""
-    from cupy.cuda import nvrtc
-
-    key = repr((source, headers(), _COMMON, flags, capability, nvrtc.getVersion()))
+    key = repr((source, headers(), _COMMON, flags, capability, _nvrtc().getVersion()))
     path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.cubin"
     with suppress(OSError):
         entry = path.read_bytes()
@@ -46,20 +44,7 @@ def cache_folder() -> Path:
 
 def compile_source(source: str, capability: int, *flags: str) -> tuple[bytes, str]:
     """The cubin and the compiler's log."""
-    with _starting:
-        _start(capability)
-    return _compile(source, capability, *flags)
-
-
-@cache
-def _start(capability: int) -> None:
-    """NVRTC finds its built-ins during its first compilation, and at times fails to if a second one runs beside it."""
-    _compile("", capability)
-
-
-def _compile(source: str, capability: int, *flags: str) -> tuple[bytes, str]:
-    from cupy.cuda import nvrtc
-
+    nvrtc = _nvrtc()
     names, texts = [name.encode() for name in headers()], [text.encode() for text in headers().values()]
     architecture = f"sm_{capability}a" if capability == WGMMA_CAPABILITY else f"sm_{capability}"
     program = nvrtc.createProgram(source, "redux.cu", texts, names)
@@ -71,3 +56,12 @@ def _compile(source: str, capability: int, *flags: str) -> tuple[bytes, str]:
         raise RuntimeError(f"NVRTC could not compile for sm_{capability}:\n{nvrtc.getProgramLog(program)}") from error
     finally:
         nvrtc.destroyProgram(program)
+
+
+def _nvrtc() -> Any:
+    """The first call loads the library. If two threads do that at once, it never finds its built-ins."""
+    with _loading:
+        from cupy.cuda import nvrtc
+
+        nvrtc.getVersion()
+    return nvrtc
