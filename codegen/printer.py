@@ -5,15 +5,14 @@ inside each loop that needs it. So a formula of any width takes few registers.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import count
 
-from ..formulas.graph import FOLDS, PAIR, Node, walk
+from ..formulas.graph import FOLDS, ONE, PAIR, Node, walk
 from ..formulas.text import INFIX
 
 _LONGEST_UNROLLED = 256
 _PARTIAL_UNROLL = 16
-_UNROLLED_ROUNDS = 2
 
 Element = tuple[Node, str]  # a node, and the C expression of a feature's number; "0" for a scalar
 
@@ -22,7 +21,7 @@ class Body:
     """`places` gives each input's array and its offset there, and `depth` the indentation.
 
     With `unrolls_fully`, inputs may be in registers. With `lanes`, that many lanes share the folds, each
-    taking `piece` features in a row; `lane` says which one is running.
+    taking `piece` features in a round; `lane` says which one is running.
     """
 
     def __init__(
@@ -32,8 +31,10 @@ class Body:
         unrolls_fully: bool = False,
         lanes: int = 0,
         piece: int = 1,
+        unrolled_rounds: int = 8,
     ) -> None:
         self.places, self.unrolls_fully, self.lanes, self.piece = places, unrolls_fully, lanes, piece
+        self.unrolled_rounds = unrolled_rounds
         self.lines: list[str] = []
         self.depth = depth
         self.names: dict[Element, str] = {}  # of what is in scope
@@ -84,14 +85,21 @@ class Body:
         rounds, rest = divmod(length, lanes * piece)
         if rounds:
             k = f"k{next(self.numbers)}"
-            self.emit(f"#pragma unroll {min(rounds, _UNROLLED_ROUNDS)}")
-            with self.block(f"for (int {k} = 0; {k} < {rounds}; {k}++)"), self.loop(piece) as m:
-                yield f"(({k} * {lanes} + lane) * {piece} + {m})"
+            self.emit(f"#pragma unroll {min(rounds, self.unrolled_rounds)}")
+            with self.block(f"for (int {k} = 0; {k} < {rounds}; {k}++)"):
+                yield from self._piece(f"({k} * {lanes} + lane)", piece)
         if rest:
-            with self.block(f"if (lane < {-(-rest // piece)})"), self.loop(piece) as m:
-                is_inside = f"{m} < {rest % piece or piece} || lane < {rest // piece}"
-                with self.block(f"if ({is_inside})"):
-                    yield f"(({rounds * lanes} + lane) * {piece} + {m})"
+            with self.block(f"if (lane < {-(-rest // piece)})"):
+                yield from self._piece(f"({rounds * lanes} + lane)", rest)
+
+    def _piece(self, number: str, left: int) -> Iterator[str]:
+        """The features of one piece, where `left` features remain for the lanes."""
+        if self.piece == 1:
+            yield number
+            return
+        whole, part = divmod(left, self.piece)
+        with self.loop(self.piece) as m, self.block(f"if ({m} < {part} || lane < {whole})") if part else nullcontext():
+            yield f"({number} * {self.piece} + {m})"
 
     def scatter(self, folds: Sequence[Node]) -> str:
         """Folds of one kind and length, in one loop. Each lane receives one of them (kernels/operations.cuh)."""
@@ -150,6 +158,8 @@ class Body:
         if node.op == "pad":
             start = node.data[0]
             expression = f"{k} >= {start} && {k} < {start + node.args[0].size} ? {args[0]} : real(0)"
+        elif node.op == "div" and node.args[0] is ONE and node.args[1].op in ("scale", "balance"):
+            expression = f"op::inverse({args[1]})"
         elif node.op == "div" and node.axes == PAIR and node.args[1].axes != PAIR:
             expression = f"op::divide_by_shared({args[0]}, {args[1]})"
         elif node.op in INFIX:

@@ -17,6 +17,7 @@ from .tiling import TEAM_REGISTERS, Tiling
 
 REALS = {4: "float", 8: "double"}
 _STATES = {"sum": "Sum", "exp_sum": "ExpSum", "smallest": "Smallest"}
+_LOADS_IN_FLIGHT = 10  # in a repair, of 16 bytes each; more would spill registers
 _SETTLED_TERMS = 512  # that a thread adds up before they join the total
 _SETTLED_TILES = 128  # the same, where a second product has summed each tile
 
@@ -175,7 +176,8 @@ def _folds(repair: Repair, real_bytes: int) -> str:
         own = {node: supplied(f"column {number}", n, COLUMN, node.size) for n, node in enumerate(columns.inputs)}
         places |= {own[node]: place for node, place in columns.places(f"columns[{number}]").items()}
         copies.append(substitute(repair.folds, own))
-    body = Body(places, depth=2, lanes=repair.lanes, piece=16 // real_bytes)
+    rounds = _LOADS_IN_FLIGHT // (repair.unit + 1)
+    body = Body(places, depth=2, lanes=repair.lanes, piece=16 // real_bytes, unrolled_rounds=rounds)
     for index, folds in enumerate(zip(*copies, strict=True)):
         body.emit(f"out[{index}] = {body.scatter(folds)};")
     return f"""struct FoldFormula {{

@@ -51,6 +51,7 @@ class _Total(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, reduction: Reduction, sizes: Problem, options: Options, *tensors: Tensor) -> State:
         total, *shift = engines.run(reduction, sizes._replace(tensors=tensors), options)
+        total = total.clone() if total._is_view() else total  # autograd forbids editing a view returned from here
         # The backward pass runs on another thread, outside any `redux.precision`: the options go with the graph.
         ctx.call = reduction, sizes, options._replace(is_gradient=True), len(tensors)
         ctx.mark_non_differentiable(*shift)

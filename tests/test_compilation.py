@@ -149,10 +149,16 @@ def test_deep_formulas_compile():
 
 
 def test_the_first_two_compilations_may_run_side_by_side():
+    """The hook delays NVRTC's second library, so that the other thread finds it half loaded."""
     program = """
+import sys, time
 from concurrent.futures import ThreadPoolExecutor
+import cupy
 from redux.runtime.compiler import cubin
-print(*(binary[1:4].decode() for binary in ThreadPoolExecutor(2).map(cubin, ["// one", "// two"], [80, 80])))
+sys.addaudithook(lambda event, details: event == "ctypes.dlopen" and "builtins" in str(details) and time.sleep(1))
+beside = ThreadPoolExecutor(1).submit(cubin, "// one", 90)
+time.sleep(0.9)
+print(cubin("// two", 90)[1:4].decode(), beside.result()[1:4].decode())
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["ELF", "ELF"]
 

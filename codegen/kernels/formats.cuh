@@ -26,6 +26,9 @@ INLINE real scale(real largest) {
                    : real(__int_as_float(__float_as_int(held) & 0x7f800000));
 }
 
+// Of such a power of two.
+INLINE real inverse(real a) { return IS_DOUBLE ? 1 / a : real(__int_as_float(0x7f000000 - __float_as_int(a))); }
+
 }  // namespace op
 
 struct f16 {

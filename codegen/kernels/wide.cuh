@@ -64,7 +64,7 @@ struct WideSums : Estimates<C> {
     }
     largest = largest_of_lanes<4>(largest);
     if constexpr (IS_SCALED) {
-      const real scale = op::scale(largest), gain = inverse(scale);
+      const real scale = op::scale(largest), gain = op::inverse(scale);
       unit = scale * (real(1) / (1 << TOP));
 #pragma unroll
       for (int k = 0; k < Dots::COLUMNS; k += 2) {
@@ -83,11 +83,6 @@ struct WideSums : Estimates<C> {
     const bool fits = largest < op::SCALABLE;
     if constexpr (C::HAS_ROW_TERM) masses[r] += fits ? mass : 0;
     return fits ? unit : 0;
-  }
-
-  // Of a power of two.
-  static INLINE real inverse(real a) {
-    return IS_DOUBLE ? 1 / a : real(__int_as_float(0x7f000000 - __float_as_int(a)));
   }
 
   // Two values rounded to fp16. What the rounding missed stays behind.

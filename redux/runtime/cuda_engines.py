@@ -92,5 +92,4 @@ def _merged(kernels: Kernels, output: State, dtype: torch.dtype) -> State:
     first, *rest = states.merge(reduction, state) if output[0].dim() + axis > 2 else state
     if blocks > 1:
         first = torch.unflatten(first, -1, (blocks, -1)).sum(-2)
-    # Autograd forbids editing a view that a custom function returned.
-    return first.to(dtype, copy=first._is_view()), *rest
+    return first.to(dtype), *rest
