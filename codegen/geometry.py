@@ -12,7 +12,7 @@ from .tables import Tables, arrange, in_place
 _CHUNK_REGISTERS = 68  # a softmax over 64 features, and its mass, are one chunk
 _REGISTERS = 200  # for the rows' inputs and states
 
-_UNROLLED_OPERATIONS = 512  # per pass of the loop over columns: more only lengthens the compilation
+_UNROLLED_OPERATIONS = 768  # per pass of the loop over columns: more only lengthens the compilation
 _STAGED_LINE_BYTES = 1024  # longer lines of columns are read through the first-level cache
 _STAGE_BYTES = 16384
 
@@ -72,7 +72,7 @@ def direct(plan: Plan, real_bytes: int) -> Geometry:
     per_row, cost = state + 4 + tables.rows.width * real_bytes // 4, operations(terms, chunk)
     rows = power_of_two(min(64 // per_row, _UNROLLED_OPERATIONS // cost), 4)
     columns = power_of_two(_STAGE_BYTES // max(line, 1), 256) if staged else 256
-    batch = power_of_two(min(_UNROLLED_OPERATIONS // (rows * cost), 64 // (rows * state)), 8)
+    batch = power_of_two(min(_UNROLLED_OPERATIONS // (rows * cost), 64 // (rows * state)), 16)
     return Geometry("direct", 4, rows, columns, batch, chunk, chunks, staged, staged * columns * line, terms, tables)
 
 

@@ -96,7 +96,9 @@ def choose(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Tiling:
             return -tiling.chunks, size >= 64, not stage_steps, min(size, 128), layers, -teams, stage_steps, group or 8
         is_resident = not stage_steps and (teams > 2 or width > 0)
         busy = teams * columns if stage_steps else teams * min(columns, 64)
-        return -tiling.chunks, columns >= 64, is_resident, -layers, busy, columns, stage_steps, group or 8
+        # Streamed rows are long, so repairs are dear, and short groups halve their limit.
+        grouping = -group if stage_steps else group or 8
+        return -tiling.chunks, columns >= 64, is_resident, -layers, busy, columns, stage_steps, grouping
 
     return max(candidates(engine, plan, real_bytes, gpu), key=merit)
 
