@@ -1,6 +1,8 @@
 """Time every tile shape that fits, and show how far the chosen one is from the best. Needs a GPU."""
 
 import argparse
+import random
+import statistics
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -17,7 +19,7 @@ from . import workloads
 from .measure import figure, print_header, print_row
 from .workloads import Workload
 
-_CALLS = 3
+_ROUNDS = 3
 
 
 def main() -> None:
@@ -58,19 +60,23 @@ def sweep(loaded: Kernels, problem: Problem) -> dict[Shape, float]:
         others = list(
             pool.map(lambda shape: kernels.load(loaded.plan, shape, like.element_size(), like.device), shapes)
         )
-    return {shape.shape: milliseconds(other, problem) for shape, other in zip(shapes, others, strict=True)}
+    # At its power limit a GPU's clock depends on what ran before, so the order changes from round to round.
+    times: dict[Shape, list[float]] = {shape.shape: [] for shape in shapes}
+    for number in range(_ROUNDS):
+        for shape, other in random.Random(number).sample(list(zip(times, others, strict=True)), len(others)):
+            times[shape].append(milliseconds(other, problem))
+    return {shape: statistics.median(series) for shape, series in times.items()}
 
 
 def milliseconds(loaded: Kernels, problem: Problem) -> float:
-    """On the GPU, with the packing and the merge. Each call is queued while the one before it runs."""
+    """On the GPU, with the packing and the merge. The call is queued while another one runs."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     cuda_engines.run(loaded, problem)
     start.record()
-    for _ in range(_CALLS):
-        cuda_engines.run(loaded, problem)
+    cuda_engines.run(loaded, problem)
     end.record()
     end.synchronize()
-    return float(start.elapsed_time(end)) / _CALLS
+    return float(start.elapsed_time(end))
 
 
 if __name__ == "__main__":

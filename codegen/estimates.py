@@ -1,12 +1,14 @@
 """A plan's estimates in terms of what the tensor cores give: the dot products of packed, scaled points."""
 
+import math
 from typing import NamedTuple
 
 from ..formulas.graph import ONE, PAIR, PARAMETER, ZERO, Node, apply, fold, spread, substitute, supplied
 from ..formulas.operations import less, where
 from ..formulas.plan import Plan, product_value
 from ..formulas.precisions import Precision
-from ..formulas.separation import Product
+from ..formulas.rewrites import only_exponential
+from ..formulas.separation import Product, nan_unless_finite
 
 _TOP = 2.0**14  # a packed point's largest feature is at least this, and less than twice it (kernels/formats.cuh)
 _SCALABLE = 2.0**110
@@ -21,13 +23,6 @@ class SecondProduct(NamedTuple):
     poison: Node  # NaN for a column that cannot be packed, and else 0
     left: Node
     row: Node
-
-
-class Estimates(NamedTuple):
-    """Under a second product, the weight is that product's scale."""
-
-    unpacked: tuple[Node, ...]  # of each dot product: what the terms take in its place
-    terms: tuple[Node, ...]  # the value, the weight, and the tests that must all hold for the two to be trusted
 
 
 def packed(side: Node) -> Node:
@@ -52,35 +47,45 @@ def second_product(plan: Plan) -> SecondProduct | None:
     )
 
 
-def from_packed(plan: Plan, caution: float = 1) -> Estimates:
-    """`caution` multiplies the limits of cancellation."""
-    second = second_product(plan)
-    unpacked, values, tests = [], {}, []
+def from_packed(plan: Plan, caution: float, real_bytes: int) -> tuple[Node, ...]:
+    """The value, the weight, and the tests that must all hold for the two to be trusted.
+
+    Under a second product, the weight is that product's scale. `caution` multiplies the limits of cancellation.
+    """
+    second, is_ranked = second_product(plan), plan.reduction.kind == "smallest"
+    values, tests = {}, []
     for index, product in enumerate(plan.products):
         poison = second.poison if second and index == 0 else ZERO
-        dot, given = supplied("dot", index, PAIR), supplied("unpacked", index, PAIR)
+        dot, stand_in = supplied("dot", index, PAIR), product_value(index)
+        limit = product.row_limit * caution
         if product.trusts_zero:  # its test is on the packed product
-            limit = _range_limit(product.left, plan.precision) + _plus(
-                _range_limit(product.right, plan.precision), poison
-            )
-            unpacked.append(dot)
-            values[product_value(index)] = _value(given, product, ZERO)
+            column_limit = _plus(_range_limit(product.right, plan.precision), poison)
+            limit, tested = _range_limit(product.left, plan.precision) + column_limit, apply("abs", dot)
+            values[stand_in] = _value(dot, product, ZERO)
+        elif not product.is_distance:
+            values[stand_in] = _value(dot, product, poison)
+            limit, tested = limit * product.column_limit, apply("abs", values[stand_in])
+        elif real_bytes == 4 and not is_ranked and (found := only_exponential(plan.estimates, stand_in)):
+            gain = found[1] * (1 / math.log(2))  # goes into the tables, which spares each pair a multiplication
+            exponent = _distance(dot, product, poison, gain)
+            values[found[0]] = apply("exp2", exponent)
+            limit, tested = limit * apply("abs", gain), apply("abs", exponent)
         else:
-            limit = product.row_limit * caution
-            limit = limit if product.is_distance else limit * product.column_limit
-            unpacked.append(_value(dot, product, poison))
-            values[product_value(index)] = given
-        tests.append(less(limit, given if product.is_distance else apply("abs", given)))
+            tested = values[stand_in] = _distance(dot, product, poison, ONE)
+        tests.append(less(limit, tested))
     value, weight = substitute(plan.estimates, values)
-    tests = [] if plan.reduction.kind == "smallest" else tests
-    return Estimates(tuple(unpacked), (value, second.scale if second else weight, *tests))
+    return value, second.scale if second else weight, *(() if is_ranked else tests)
 
 
 def _value(dot: Node, product: Product, poison: Node) -> Node:
-    value, row_scale = dot * _scale(product.right), _scale(product.left)
-    if product.is_distance:  # two fused multiply-adds; |a|² over the scale of a cannot overflow
-        return (value + product.row / row_scale) * row_scale + _plus(product.column, poison)
-    return _plus(_plus(value * row_scale, product.row), _plus(product.column, poison))
+    return _plus(_plus(dot * _scale(product.right) * _scale(product.left), product.row), _plus(product.column, poison))
+
+
+def _distance(dot: Node, product: Product, poison: Node, gain: Node) -> Node:
+    """Times `gain`, in two fused multiply-adds. |a|² over the scale of a cannot overflow."""
+    row_scale, column = _scale(product.left), _plus(product.column, poison)
+    inner = dot * _scale(product.right) + product.row / row_scale
+    return inner * row_scale + column if gain is ONE else inner * (row_scale * gain) + nan_unless_finite(column * gain)
 
 
 def _range_limit(side: Node, precision: Precision) -> Node:

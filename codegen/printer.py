@@ -21,7 +21,8 @@ class Body:
     """`places` gives each input's array and its offset there, and `depth` the indentation.
 
     With `unrolls_fully`, inputs may be in registers. With `lanes`, that many lanes share the folds, each
-    taking `piece` features in a round; `lane` says which one is running.
+    taking `piece` features in a round; `lane` says which one is running. With longer pieces than 1, the inputs are
+    each a `SharedLine` (kernels/memory.cuh).
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class Body:
         self.lines: list[str] = []
         self.depth = depth
         self.names: dict[Element, str] = {}  # of what is in scope
+        self.own: dict[str, tuple[str, str]] = {}  # of this lane's features: the round's first piece, and the place
         self.numbers = count()
 
     def __str__(self) -> str:
@@ -87,19 +89,21 @@ class Body:
             k = f"k{next(self.numbers)}"
             self.emit(f"#pragma unroll {min(rounds, self.unrolled_rounds)}")
             with self.block(f"for (int {k} = 0; {k} < {rounds}; {k}++)"):
-                yield from self._piece(f"({k} * {lanes} + lane)", piece)
+                yield from self._piece(f"{k} * {lanes}", piece)
         if rest:
             with self.block(f"if (lane < {-(-rest // piece)})"):
-                yield from self._piece(f"({rounds * lanes} + lane)", rest)
+                yield from self._piece(f"{rounds * lanes}", rest)
 
-    def _piece(self, number: str, left: int) -> Iterator[str]:
-        """The features of one piece, where `left` features remain for the lanes."""
+    def _piece(self, first: str, left: int) -> Iterator[str]:
+        """The features of this lane's piece in a round that starts at piece `first`, where `left` features remain."""
         if self.piece == 1:
-            yield number
+            yield f"({first} + lane)"
             return
         whole, part = divmod(left, self.piece)
         with self.loop(self.piece) as m, self.block(f"if ({m} < {part} || lane < {whole})") if part else nullcontext():
-            yield f"({number} * {self.piece} + {m})"
+            feature = f"(({first} + lane) * {self.piece} + {m})"
+            self.own[feature] = first, m
+            yield feature
 
     def scatter(self, folds: Sequence[Node]) -> str:
         """Folds of one kind and length, in one loop. Each lane receives one of them (kernels/operations.cuh)."""
@@ -146,6 +150,9 @@ class Body:
             return f"real({node.data[0]!r})"
         if node in self.places:
             array, offset = self.places[node]
+            if k in self.own:
+                first, k = self.own[k]
+                array += f".after({first})"
             return self.define(array[0], f"{array}[{offset}]" if k == "0" else f"{array}[{offset} + {k}]")
         if node.op in FOLDS or node.op == "collect":
             return self.fold(node, k)

@@ -17,7 +17,7 @@ from .tiling import TEAM_REGISTERS, Tiling
 
 REALS = {4: "float", 8: "double"}
 _STATES = {"sum": "Sum", "exp_sum": "ExpSum", "smallest": "Smallest"}
-_LOADS_IN_FLIGHT = 10  # in a repair, of 16 bytes each; more would spill registers
+_LOADS_IN_FLIGHT = 25  # in a repair, of 16 bytes each
 _SETTLED_TERMS = 512  # that a thread adds up before they join the total
 _SETTLED_TILES = 128  # the same, where a second product has summed each tile
 
@@ -78,7 +78,7 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> tuple[str, str]:
     formulas = [
         _formula("ExactFormula", tiling.terms, tiling.exact, tiling.chunk),
         _folds(tiling.repair, real_bytes),
-        _formula("EstimateFormula", tiling.estimates, tiling.estimate, tiling.chunk, _unpack(tiling)),
+        _formula("EstimateFormula", tiling.estimates, tiling.estimate, tiling.chunk),
         _mma("FirstMma", plan.precision.format, tiling.columns, tiling),
     ]
     types = {"Mma": "FirstMma", "Estimate": "EstimateFormula", "Folds": "FoldFormula"}
@@ -93,7 +93,7 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> tuple[str, str]:
         SETTLE_TILES=_SETTLED_TILES if second else 4 * _SETTLED_TERMS // tiling.columns,
         IS_EXP_SUM=kind == "exp_sum",
         HAS_ROW_TERM=plan.factor is not None and plan.factor.row is not ZERO,
-        SCREENS=tiling.screens,
+        SPECULATES=tiling.speculates,
         TEAMS=tiling.teams,
         REGISTERS=registers,
         PRODUCER_REGISTERS=producer_registers,
@@ -133,7 +133,7 @@ def _mma(name: str, form: str, columns: int, tiling: Tiling) -> str:
     return f"{wrapper}\nusing {name} = TeamMma<{name}Instruction, {tiling.team_rows}>;"
 
 
-def _formula(name: str, roots: tuple[Node, ...], tables: Tables, chunk: int, methods: str = "") -> str:
+def _formula(name: str, roots: tuple[Node, ...], tables: Tables, chunk: int) -> str:
     """`roots` are the value, the weight, and any tests that make the function return false if one is 0."""
     rows, columns, parameters = tables
     body = Body(tables.places, depth=2, unrolls_fully=tables.holds_vectors)
@@ -152,20 +152,8 @@ def _formula(name: str, roots: tuple[Node, ...], tables: Tables, chunk: int, met
                               Out& out) {{
 {body}
     return {result};
-  }}{methods}
+  }}
 }};"""
-
-
-def _unpack(tiling: Tiling) -> str:
-    body = Body(tiling.estimate.places, depth=2)
-    for index, node in enumerate(tiling.unpacked):
-        body.emit(f"out[{index}] = {body.value(node, '0')};")
-    return f"""
-
-  template <class R, class C, class P>
-  static INLINE void unpack(const R& row, const C& column, const P& parameter, const real* given, real* out) {{
-{body}
-  }}"""
 
 
 def _folds(repair: Repair, real_bytes: int) -> str:
@@ -184,7 +172,7 @@ def _folds(repair: Repair, real_bytes: int) -> str:
   static constexpr int COUNT = {len(repair.folds)}, LANES = {repair.lanes}, UNIT = {repair.unit};
   static constexpr int ROW_WIDTH = {rows.width}, COLUMN_WIDTH = {columns.width};
 
-  static INLINE void evaluate(Pieces row, const Pieces* columns, Pieces parameter, int lane, real* out) {{
+  static INLINE void evaluate(SharedLine row, const SharedLine* columns, SharedLine parameter, int lane, real* out) {{
 {body}
   }}
 }};"""
@@ -196,9 +184,9 @@ def _assign(body: Body, array: str, term: Node, chunk: int) -> None:
         body.emit(f"{array}[0] = {body.value(term, '0')};")
         return
     with body.loop(chunk, unrolled=True) as c:
-        feature = f"(first + {c})"
+        feature = f"((first / 4u + {c} / 4) * 4 + {c} % 4)" if chunk % 4 == 0 else f"(first + {c})"  # whole loads
         if term.size % (4 * chunk) and term.size != chunk:  # the last feature is repeated into the output's padding
-            feature = f"min({feature}, {term.size - 1})"
+            feature = f"min(first + {c}, {term.size - 1})"
         body.emit(f"{array}[{c}] = {body.value(term, feature)};")
 
 

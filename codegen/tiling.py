@@ -22,8 +22,10 @@ _ROW_REGISTERS = 12  # a row with more inputs reads them from global memory
 _CHUNK_REGISTERS = 16
 
 _UNROLLED_OPERATIONS = 2400  # a thread's share of a tile is one run of code: more only lengthens the compilation
-_SCREENED_OPERATIONS = 20  # in a longer formula, the masks hardly count
+_SPECULATED_OPERATIONS = 20  # in a longer formula, the masks hardly count
 _STAGED_LINE_BYTES = 512  # longer lines of the columns' table are read through the first-level cache
+_SHORT_LINE_BYTES = 1024  # of a packed point: up to here, small stages cost no time, and leave more cache
+_RESIDENT_LINE_BYTES = 512  # longer ones leave a warp of `wmma` too few registers for its tile
 _BARRIER_BYTES = 128
 _RING_BYTES = 72 * 1024  # what is left of the shared memory is the cache that repairs read through
 
@@ -40,10 +42,9 @@ class Shape(NamedTuple):
 @dataclass(frozen=True)
 class Tiling(Geometry):
     shape: Shape
-    unpacked: tuple[Node, ...]
     estimates: tuple[Node, ...]
     operations: int  # of an estimate
-    screens: bool  # whether a tile without doubt has code of its own
+    speculates: bool  # whether a tile is first tried without masks (kernels/narrow.cuh)
     estimate: Tables
     outer: Tables  # for the other sides of a second product
     repair: Repair
@@ -92,13 +93,15 @@ def choose(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Tiling:
     def merit(tiling: Tiling) -> tuple[int, ...]:
         teams, layers, columns, stage_steps, group, width = tiling.shape
         if engine == "wmma":  # a warp loads every column itself, so it wants rows; several blocks share a processor
-            size = layers * columns
-            return -tiling.chunks, size >= 64, not stage_steps, min(size, 128), layers, -teams, stage_steps, group or 8
+            is_resident, size = not stage_steps and tiling.line_bytes <= _RESIDENT_LINE_BYTES, layers * columns
+            fit = -abs(size - 128), layers, -teams
+            return -tiling.chunks, columns >= 32, is_resident, *fit, stage_steps, group or 8
         is_resident = not stage_steps and (teams > 2 or width > 0)
-        busy = teams * columns if stage_steps else teams * min(columns, 64)
+        busy = teams * (columns if stage_steps or tiling.speculates else min(columns, 64))
         # Streamed rows are long, so repairs are dear, and short groups halve their limit.
         grouping = -group if stage_steps else group or 8
-        return -tiling.chunks, columns >= 64, is_resident, -layers, busy, columns, stage_steps, grouping
+        stage = stage_steps if tiling.line_bytes > _SHORT_LINE_BYTES else -stage_steps
+        return -tiling.chunks, columns >= 64, is_resident, -layers, busy, columns, stage, grouping
 
     return max(candidates(engine, plan, real_bytes, gpu), key=merit)
 
@@ -142,8 +145,8 @@ def _tiling(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) ->
     # The accumulator truncates at each step. On clusters whose pairs lie just above the limit of repair, a Gaussian
     # product's error was 4.9e-6 with groups of 2 split steps, and 1.1e-5 with 4: the limit grows with the group.
     caution = max(min(group or max(steps), max(steps)) / 2, 1) if planes == 2 else 1
-    (unpacked, estimates), second = from_packed(plan, caution), second_product(plan)
-    estimates, is_ranked = lowered(estimates, plan.reduction, real_bytes), plan.reduction.kind == "smallest"
+    estimates = lowered(from_packed(plan, caution, real_bytes), plan.reduction, real_bytes)
+    second, kind = second_product(plan), plan.reduction.kind
     value, weight = plan.reduction.terms
     if second:
         weight = pad(weight, 0, second.packed.size)
@@ -151,12 +154,12 @@ def _tiling(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) ->
         factor_bytes = 4 * chunk * (8 if plan.precision.format == "f64" else 2 * planes)
     else:
         (chunk, chunks, _), factor_bytes = cut(plan.reduction, real_bytes, _CHUNK_REGISTERS), 0
-    estimate = arrange(unpacked + estimates, real_bytes, _ROW_REGISTERS * words, chunks > 1 and not second)
+    estimate = arrange(estimates, real_bytes, _ROW_REGISTERS * words, chunks > 1 and not second)
     estimate = estimate._replace(columns=tiled(estimate.columns))
     table_line = estimate.columns.width * real_bytes
     staged = table_line <= _STAGED_LINE_BYTES
 
-    repairs = repair((value, weight), real_bytes, is_ranked)
+    repairs = repair((value, weight), real_bytes, is_ranked=kind == "smallest")
     step_bytes, tail = planes * STEP_BYTES, columns * (factor_bytes + staged * table_line)
     if stage_steps:
         slot_bytes = max((columns + teams * layers * 64) * stage_steps * step_bytes, tail)
@@ -165,17 +168,17 @@ def _tiling(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) ->
     slot_bytes = -(-slot_bytes // 128) * 128
     fixed_bytes = _BARRIER_BYTES + 4 * teams * repairs.list_bytes
     room = (gpu.shared_bytes - fixed_bytes) // slot_bytes
-    slots = 2 if engine == "wmma" else max(min(room, 4 if stage_steps else max(_RING_BYTES // slot_bytes, 3), 4), 2)
+    slots = 2 if engine == "wmma" else max(min(room, max(_RING_BYTES // slot_bytes, 3), 4), 2)
 
-    cost = operations(unpacked + estimates, 1 if second else chunk)
-    batch = power_of_two((32 if weight is ONE else 8) // chunk, columns // 4) if plan.reduction.kind == "exp_sum" else 1
+    cost = operations(estimates, 1 if second else chunk)
+    batch = power_of_two((32 if weight is ONE else 8) // chunk, columns // 4) if kind == "exp_sum" else 1
+    is_plain_sum = not second and (kind == "sum" or (kind == "exp_sum" and weight is ONE))
     return Tiling(
         *(engine, teams, rows, columns, batch, chunk, chunks, staged, fixed_bytes + slots * slot_bytes),
         shape=shape,
-        unpacked=unpacked,
         estimates=estimates,
         operations=cost,
-        screens=not is_ranked and real_bytes == 4 and cost <= _SCREENED_OPERATIONS,
+        speculates=is_plain_sum and real_bytes == 4 and cost <= _SPECULATED_OPERATIONS,
         estimate=estimate,
         outer=in_place((second.left, second.row) if second else (), real_bytes),
         terms=repairs.terms,
@@ -199,7 +202,7 @@ def registers(tiling: Tiling, plan: Plan, real_bytes: int) -> int:
     if group and (stage_steps or group < max(steps)):
         passing += (layers if is_wmma else 1) * sums
     if is_wmma:  # it loads the columns' high plane once, for two products
-        passing += columns // 4 * (min(stage_steps or max(steps), 4) if planes == 2 else 1)
+        passing += columns // 4 * (max(min(stage_steps or max(steps), 4) - 1, 1) if planes == 2 else 1)
     if plan.factor:
         state = (tiling.chunk + 2) * words + 16 * (plan.reduction.kind == "exp_sum")
         second_sums = tiling.second_columns // 2 * sum_words

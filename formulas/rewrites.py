@@ -1,10 +1,10 @@
-"""Identities on single nodes, as rules for `graph.rewrite`."""
+"""Identities that make a formula cheaper. Those on single nodes are rules for `graph.rewrite`."""
 
 import math
 from functools import reduce
 from operator import add
 
-from .graph import COLUMN, PAIR, Node, apply, constant, derived, walk, window
+from .graph import COLUMN, ONE, PAIR, PARAMETER, Node, apply, constant, derived, walk, window
 from .operations import ELEMENTWISE
 
 
@@ -46,3 +46,19 @@ def base_two(node: Node) -> Node:
         if scalar.size == 1 and not scalar.axes & COLUMN:
             return apply("exp2", rest * apply(argument.op, constant(coefficient), scalar))
     return node
+
+
+def only_exponential(roots: tuple[Node, ...], scalar: Node) -> tuple[Node, Node] | None:
+    """The node exp(g · scalar) and its parameter g, if the roots use the scalar in no other way."""
+    gains, found = {scalar: ONE}, []
+    for node in walk(roots):
+        if not any(arg in gains for arg in node.args):
+            continue
+        multiple, *others = node.args[::-1] if node.op == "mul" and node.args[1] in gains else node.args
+        if node.op == "exp":
+            found.append((node, gains[multiple]))
+        elif node.op in ("neg", "mul", "div") and node.size == 1 and all(arg.axes == PARAMETER for arg in others):
+            gains[node] = apply(node.op, gains[multiple], *others)
+        else:
+            return None
+    return found[0] if len(found) == 1 and not any(root in gains for root in roots) else None

@@ -74,7 +74,7 @@ def separate(summand: Node) -> tuple[Product, list[Node]] | None:
 
 def distance(a: Node, b: Node) -> Product:
     """Σ (a - b)² = ⟨a, -2b⟩ + |a|² + |b|². It cancels only where |b| is near |a|, so the limit needs no b."""
-    row, column = squared_norm(a), _nan_unless_finite(squared_norm(b))
+    row, column = squared_norm(a), nan_unless_finite(squared_norm(b))
     limit = row * (2 * CANCELLATION) + _UNDERFLOW
     sizes = row * 2, column * 2
     return Product(a.size, a, b * -2, row, column, limit, ONE, *sizes, is_distance=True, squares=frozenset([(a, b)]))
@@ -95,7 +95,7 @@ def _expansion(atoms: Atoms, factors: list[sympy.Expr]) -> Product | None:
         if not side:
             return ZERO, ZERO
         features = atoms.vector(sympy.Add(*side))
-        return _nan_unless_finite(fold("sum", features)), fold("sum", apply("abs", features))
+        return nan_unless_finite(fold("sum", features)), fold("sum", apply("abs", features))
 
     left, right = _balanced(*(concat(*map(atoms.vector, side)) for side in zip(*pairs, strict=True)))
     column, column_size = total_and_size(terms.pop(COLUMN, []))
@@ -132,6 +132,6 @@ def _balanced(left: Node, right: Node) -> tuple[Node, Node]:
     return left * scale, right * (ONE / scale)
 
 
-def _nan_unless_finite(term: Node) -> Node:
+def nan_unless_finite(term: Node) -> Node:
     """A term that overflowed must not pass for a large value: a scalar factor may bring the true one back in range."""
     return term + term * 0

@@ -134,6 +134,26 @@ def test_a_scalar_factor_cannot_overflow_or_underflow_a_product(engine):
         assert error(got, (((Dense(x) - y) / size) ** 2).sum(-1).sum(1)) <= 1e-5
 
 
+@pytest.mark.parametrize(("size", "gain"), [(1, 0.0), (1, 0.1), (1, -3), (1e-15, -1e30), (1e15, -1e-30), (1e-3, -1e6)])
+def test_a_gaussian_of_any_width(engine, size, gain):
+    """The last points are equal, and so far out that their squared norm times a large gain overflows."""
+    x, y = torch.randn(70, 1, D) * size / D**0.5, torch.randn(1, 900, D) * size / D**0.5
+    if gain < 0:
+        x[-1] = y[:, -1] = 4e15
+    got = (LazyTensor(x.to(engine.device)).sqdist(y.to(engine.device)) * gain).exp().sum(1, engine=engine.name)
+    torch.testing.assert_close(got.cpu().double(), (Dense(x).sqdist(y) * gain).exp().sum(1), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("step", [0.5, 8, 12, 200, 1e30])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_logsumexp_of_scores_that_jump_along_the_columns(engine, step, sign):
+    x, y = torch.randn(70, 1, D) / D**0.5, torch.randn(1, 9000, D) / D**0.5
+    g = (sign * step * (torch.arange(9000) // 170 % 11))[None, :, None].float()
+    g[0, :300] = -torch.inf
+    scores = LazyTensor(g.to(engine.device)) - LazyTensor(x.to(engine.device)).sqdist(y.to(engine.device))
+    assert_matches(scores.logsumexp(1, engine=engine.name), (Dense(g) - Dense(x).sqdist(y)).logsumexp(1), 1e-6)
+
+
 def test_long_sums(engine):
     ones = torch.ones(2**25, 1, device=engine.device)
     assert (Vi(ones[:1]) | Vj(ones)).sum(1, engine=engine.name).item() == 2**25

@@ -7,12 +7,13 @@ from redux import LazyTensor, Vi, Vj
 from redux.codegen.source import headers
 from redux.formulas import graph, operations
 from redux.formulas.intervals import Interval, enclosure
-from redux.formulas.plan import analyse, hoisted, per_pair, with_second_products, with_unrolled_sums
+from redux.formulas.plan import analyse, hoisted, per_pair, product_value, with_second_products, with_unrolled_sums
 from redux.formulas.precisions import PRECISIONS
 from redux.formulas.reductions import adjoint, summation
+from redux.formulas.rewrites import only_exponential
 from redux.formulas.text import INFIX, describe
 from redux.formulas.variables import variables
-from redux.runtime import evaluate
+from redux.runtime import evaluate, schedule
 
 from .table import FORMULAS, data, lazy
 
@@ -165,3 +166,33 @@ def test_short_sums_unroll_into_scalars():
     x, y = Vi(torch.randn(5, 3)), Vj(torch.randn(7, 3))
     plan = plan_of(((x - y).abs() * (x - y).max(-1).exp()).sum(-1) + (x - y).concat(x).abs().sum(-1))
     assert [(node.op, node.args[0].size) for node in with_unrolled_sums(plan, 4).folds] == [("max", 3), ("sum", 6)]
+
+
+@pytest.mark.parametrize(
+    ("formula", "gain"),
+    [
+        (lambda d2, x: (-d2).exp(), -1),
+        (lambda d2, x: (-0.5 * d2 / 4).exp() * x[0], -0.125),
+        (lambda d2, x: (d2 * 3).exp() ** 2, 3),
+        (lambda d2, x: (-d2).exp() * d2, None),
+        (lambda d2, x: (-d2).exp() + (-d2 / 2).exp(), None),
+        (lambda d2, x: (-1 / d2).exp(), None),
+        (lambda d2, x: (-d2 * d2).exp(), None),
+        (lambda d2, x: (-d2 * x[0]).exp(), None),
+        (lambda d2, x: (1 - d2).exp(), None),
+        (lambda d2, x: -d2, None),
+    ],
+)
+def test_a_distance_that_only_an_exponential_uses(formula, gain):
+    x, y = points()
+    expression = formula(x.sqdist(y), x)
+    found = only_exponential(plan_of(expression).estimates, product_value(0))
+    assert (found and evaluate.hoist(found[1:], expression._bound.problem().tensors)[found[1]].item()) == gain
+
+
+@pytest.mark.parametrize("kept", [1, 10, 500])
+@pytest.mark.parametrize("columns", [(0, 1), (0, 4), (256, 300), (128, 10**6)])
+def test_a_ramp_keeps_every_column_once(kept, columns):
+    pieces = schedule.ramped(schedule.Band((0, 9), [columns]), kept).columns
+    assert [columns[0], *(end for _, end in pieces)] == [*(first for first, _ in pieces), columns[1]]
+    assert all(first < end for first, end in pieces)

@@ -38,6 +38,30 @@ struct Pieces {
   }
 };
 
+// A line whose pieces some lanes share. It is addressed from this lane's first piece, so the others are at constant
+// offsets.
+struct SharedLine {
+  const real* own;
+  int lane;
+  INLINE real operator[](u32 k) const { return Pieces{own - lane * Line::PER_PIECE}[k]; }
+  // The line from piece number `piece + lane` on.
+  INLINE Pieces after(i64 piece) const { return {own + piece * Line::PER_PIECE}; }
+};
+
+// Such lines of a table. The compiler may not take the first one's address apart, so another's takes one instruction.
+template <int WIDTH>
+struct SharedLines {
+  const char* first;
+  int lane;
+  INLINE SharedLines(const real* table, i64 line, int lane)
+      : first((const char*)(table + line * WIDTH + lane * Line::PER_PIECE)), lane(lane) {
+    asm volatile("" : "+l"(first));
+  }
+  INLINE SharedLine operator[](u32 line) const {
+    return {(const real*)(first + (unsigned long long)line * (WIDTH * sizeof(real))), lane};
+  }
+};
+
 // A line copied to registers.
 template <int WIDTH>
 struct Held {

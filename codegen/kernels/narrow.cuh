@@ -15,52 +15,16 @@ template <class C>
 struct Estimates {
   using Estimate = typename C::Estimate;
   using Dots = typename Products<C>::Dots;
-  using Column = Tiled<Estimate::COLUMN_WIDTH>;
   Share<C, Estimate>& share;
 
-  // From the dot products of packed points to what the estimates take, for this thread's row r and column k.
-  INLINE void unpack(Dots& dots, const Column& column, int r, int k, real* values) const {
+  // The terms of this thread's row r and column k, and whether they are trusted. `table` has the tile's columns.
+  template <class Terms>
+  INLINE bool estimate(Dots& dots, const real* table, int r, int k, Terms& terms) const {
+    const Tiled<Estimate::COLUMN_WIDTH> column(table, lane_number() % 4, k);
     real dot[C::PRODUCTS];
 #pragma unroll
     for (int p = 0; p < C::PRODUCTS; p++) dot[p] = dots.at(p, r, k);
-    Estimate::unpack(share.rows[r], column, share.parameters, dot, values);
-  }
-
-  // That pair's terms, and whether they are trusted. `table` has the tile's columns.
-  template <class Terms>
-  INLINE bool estimate(Dots& dots, const real* table, int r, int k, Terms& terms) const {
-    const Column column(table, lane_number() % 4, k);
-    real values[C::PRODUCTS];
-#pragma unroll
-    for (int p = 0; p < C::PRODUCTS; p++) values[p] = dots.at(p, r, k);
-    if constexpr (!C::SCREENS) unpack(dots, column, r, k, values);
-    return Estimate::evaluate(share.rows[r], column, share.parameters, values, share.first_feature(), terms);
-  }
-
-  // Calls take(Number<true>{}) if the warp trusts every pair, which spares a short formula its masks, and else
-  // take(Number<false>{}). To find out, it unpacks the products in place.
-  template <class Take>
-  INLINE void screen(Dots& dots, const real* table, Take take) const {
-    if constexpr (C::SCREENS) {
-      bool trusts_all = true;
-#pragma unroll
-      for (int n = 0; n < Dots::COLUMNS * C::ROWS; n++) {
-        const int k = n / C::ROWS, r = n % C::ROWS;
-        real values[C::PRODUCTS];
-        unpack(dots, Column(table, lane_number() % 4, k), r, k, values);
-#pragma unroll
-        for (int p = 0; p < C::PRODUCTS; p++) dots.at(p, r, k) = values[p];
-        Terms<C::CHUNK, C::CHUNK> unused;
-        trusts_all &= estimate(dots, table, r, k, unused);
-      }
-      if (__all_sync(~0u, trusts_all)) return take(Number<true>{});
-      // Or the compiler would keep each test's outcome in a register.
-#pragma unroll
-      for (int n = 0; n < C::PRODUCTS * C::ROWS * Dots::COLUMNS; n++)
-        asm volatile(""
-                     : "+f"(dots.at(n % C::PRODUCTS, n / C::PRODUCTS % C::ROWS, n / C::PRODUCTS / C::ROWS))::"memory");
-    }
-    take(Number<false>{});
+    return Estimate::evaluate(share.rows[r], column, share.parameters, dot, share.first_feature(), terms);
   }
 };
 
@@ -68,29 +32,56 @@ template <class C>
 struct NarrowSums : Estimates<C> {
   using Dots = typename Products<C>::Dots;
   using Estimates<C>::share;
+  static constexpr int PAUSE = 8;  // the tiles that follow a failed speculation often fail too
+  int pause = C::IS_EXP_SUM;       // the first tile finds the shifts
 
   INLINE void take(Dots& dots, const real* table, u32, u32 (&open)[C::ROWS]) {
-    this->screen(dots, table, [&](auto trusts_all) {
+    if constexpr (C::SPECULATES) {
+      if (pause == 0 && speculate(dots, table)) return;
+      pause = pause == 0 ? PAUSE : pause - 1;
+    }
 #pragma unroll
-      for (int first = 0; first < Dots::COLUMNS; first += C::BATCH) {
-        typename C::Terms terms[C::ROWS][C::BATCH];
-        bool is_trusted[C::ROWS][C::BATCH];
+    for (int first = 0; first < Dots::COLUMNS; first += C::BATCH) {
+      typename C::Terms terms[C::ROWS][C::BATCH];
+      bool is_trusted[C::ROWS][C::BATCH];
+#pragma unroll
+      for (int b = 0; b < C::BATCH; b++)
+#pragma unroll
+        for (int r = 0; r < C::ROWS; r++) is_trusted[r][b] = this->estimate(dots, table, r, first + b, terms[r][b]);
+#pragma unroll
+      for (int r = 0; r < C::ROWS; r++) {
+        share.states[r].expect(terms[r], is_trusted[r]);
 #pragma unroll
         for (int b = 0; b < C::BATCH; b++)
-#pragma unroll
-          for (int r = 0; r < C::ROWS; r++)
-            is_trusted[r][b] = this->estimate(dots, table, r, first + b, terms[r][b]) || trusts_all.value;
-#pragma unroll
-        for (int r = 0; r < C::ROWS; r++) {
-          share.states[r].expect(terms[r], is_trusted[r]);
-#pragma unroll
-          for (int b = 0; b < C::BATCH; b++) {
-            const bool is_dealt_with = share.states[r].offer(terms[r][b], is_trusted[r][b]);
-            if (!trusts_all.value) set_unless(is_dealt_with, open[r], 1u << (first + b));
-          }
-        }
+          set_unless(share.states[r].offer(terms[r][b], is_trusted[r][b]), open[r], 1u << (first + b));
       }
-    });
+    }
+  }
+
+  // Adds every pair, with no mask and no new shift. If that was wrong for any lane, it undoes it and returns false.
+  INLINE bool speculate(Dots& dots, const real* table) {
+    typename C::template State<C> after[C::ROWS];
+    bool holds = true;
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++) after[r] = share.states[r];
+#pragma unroll
+    for (int n = 0; n < Dots::COLUMNS * C::ROWS; n++) {
+      typename C::Terms terms;
+      holds &= this->estimate(dots, table, n % C::ROWS, n / C::ROWS, terms);
+      after[n % C::ROWS].offer(terms, true);
+    }
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++) holds &= after[r].is_near_shift();
+    if (__all_sync(~0u, holds)) {
+#pragma unroll
+      for (int r = 0; r < C::ROWS; r++) share.states[r] = after[r];
+      return true;
+    }
+    // Or the compiler would keep each pair's terms for the second attempt.
+#pragma unroll
+    for (int n = 0; n < C::PRODUCTS * C::ROWS * Dots::COLUMNS; n++)
+      asm volatile("" : "+f"(dots.at(n % C::PRODUCTS, n / C::PRODUCTS % C::ROWS, n / C::PRODUCTS / C::ROWS))::"memory");
+    return false;
   }
 
   INLINE void repair(Repair<C>& list) {

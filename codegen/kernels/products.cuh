@@ -34,7 +34,7 @@ struct Products {
   struct Dots {
     static constexpr int COLUMNS = C::COLUMNS / 4;
     Sums sums[C::PRODUCTS][L::LAYERS];
-    static INLINE int column(int k) { return k / 2 * 8 + lane_number() % 4 * 2 + k % 2; }
+    static INLINE int column(u32 k) { return k / 2 * 8 + lane_number() % 4 * 2 + k % 2; }
     INLINE auto& at(int product, int r, int k) { return sums[product][r / 2][k / 2 * 4 + r % 2 * 2 + k % 2]; }
   };
 

@@ -4,8 +4,8 @@
 //   update   takes the exact terms of some pairs.
 //   expect   sees the estimates of some pairs, before each of them is offered.
 //   offer    takes a pair's estimate, and says whether that has dealt with the pair.
-//   settle   adds what C::LANES lanes have gathered to the output. It is called now and then, and after the last
-//   column. finish   leaves the output as redux/runtime/states.py merges it.
+//   settle   adds what C::LANES lanes have gathered to the output: now and then, and after the last column.
+//   finish   leaves the output as redux/runtime/states.py merges it.
 #pragma once
 #include "operations.cuh"
 
@@ -35,12 +35,16 @@ struct Sum {
   using Total = typename C::Total;
   real recent[C::CHUNK] = {};
 
-  static INLINE Total* totals(const Slot& slot) { return (Total*)slot.output.first + slot.index * C::CHUNK; }
+  static INLINE Total* totals(const Slot& slot) {
+    constexpr int ALIGNMENT = C::CHUNK * sizeof(Total) % 16 ? (C::CHUNK % 2 ? sizeof(Total) : 8) : 16;
+    return (Total*)__builtin_assume_aligned((Total*)slot.output.first + slot.index * C::CHUNK, ALIGNMENT);
+  }
 
   INLINE void open(const Slot& slot) {
     if (!slot.writes) return;
+    Total* total = totals(slot);
 #pragma unroll
-    for (int c = 0; c < C::CHUNK; c++) totals(slot)[c] = 0;
+    for (int c = 0; c < C::CHUNK; c++) total[c] = 0;
   }
   template <int COUNT>
   INLINE void update(const Terms (&terms)[COUNT], int, const Slot&) {
@@ -57,13 +61,14 @@ struct Sum {
     }
     return is_trusted;
   }
+  INLINE bool is_near_shift() const { return true; }
   INLINE void settle(const Slot& slot) { settle_features<C::CHUNK>(slot, 0, 1); }
   template <int COUNT>
   INLINE void settle_features(const Slot& slot, int first, real old_factor) {
 #pragma unroll
     for (int c = first; c < first + COUNT; c++) recent[c] = sum_of_lanes<C::LANES>(recent[c]);
     if (slot.writes) {
-      Total* total = (Total*)__builtin_assume_aligned(totals(slot), C::CHUNK % 2 ? sizeof(Total) : 2 * sizeof(Total));
+      Total* total = totals(slot);
 #pragma unroll
       for (int c = first; c < first + COUNT; c++) total[c] = total[c] * old_factor + recent[c];
     }
@@ -116,6 +121,13 @@ struct ExpSum : Sum<C> {
     for (int s = 0; s < SHIFTS; s++) terms.values[s] = op::exp((is_trusted ? terms.values[s] : -infinity()) - shift[s]);
     Sum<C>::offer(terms, is_trusted || !C::HAS_WEIGHT);
     return is_trusted;
+  }
+  // Without weights, `expect` may be left out as long as this holds: no score has then passed its shift by more than 9.
+  INLINE bool is_near_shift() const {
+    bool is_near = true;
+#pragma unroll
+    for (int c = 0; c < C::CHUNK; c++) is_near &= this->recent[c] < 0x1p13f;
+    return is_near;
   }
   // Returns the factor that it gives the sums.
   INLINE real raise(int s, real to) {

@@ -73,8 +73,11 @@ struct Repair {
     for (int r = 0; r < C::ROWS; r++) {
       const int row = C::row_offset(r) + lane_number() / 4, own_end = first(r) + byte(through, r);
 #pragma unroll 1
-      for (int n = own_end - byte(own, r); n < own_end; n++, open[r] &= open[r] - 1)
-        entries[n] = row << 8 | Products<C>::Dots::column(__ffs(open[r]) - 1);
+      for (int n = own_end - byte(own, r); n < own_end; n++) {
+        u32 k;
+        asm("bfind.u32 %0, %1;" : "=r"(k) : "r"(open[r]));
+        entries[n] = (row << 8) + Products<C>::Dots::column(k), open[r] ^= 1u << k;
+      }
       if (lane_number() % 4 < byte(filled - counts, r))
         entries[end(r) + lane_number() % 4] = FILLER | (tile.first - tile.corner());
     }
@@ -88,16 +91,19 @@ struct Repair {
       Entry entries[UNIT];
     };
     const int lane = lane_number() % Folds::LANES;
+    const Tables& tables = arguments.folded;
+    const SharedLines<Folds::ROW_WIDTH> rows(tables.rows.reals(task.batch), warp_row, lane);
+    const SharedLines<Folds::COLUMN_WIDTH> lines(tables.columns.reals(task.batch), tile.corner(), lane);
+    const SharedLine parameters{tables.parameters.reals(task.batch) + lane * Line::PER_PIECE, lane};
 #pragma unroll 1
     for (int next = 0; next < count; next += 32 / Folds::LANES * UNIT) {
       const int n = next + lane_number() / Folds::LANES * UNIT;
       const Unit unit = *(const Unit*)(entries + min(n, count - UNIT));
-      Pieces columns[UNIT];
+      SharedLine columns[UNIT];
 #pragma unroll
-      for (int u = 0; u < UNIT; u++) columns[u] = column<Folds>(arguments.folded, unit.entries[u]);
+      for (int u = 0; u < UNIT; u++) columns[u] = lines[anew(unit.entries[u] % 256)];
       real found[Folds::COUNT];
-      const Pieces shared = row<Folds>(arguments.folded, unit.entries[0] >> 8);
-      Folds::evaluate(shared, columns, parameters(arguments.folded), lane, found);
+      Folds::evaluate(rows[anew(unit.entries[0] >> 8)], columns, parameters, lane, found);
 #pragma unroll
       for (int s = 0; s < Folds::COUNT; s++)
         if (n < count) folds[(n + lane / (Folds::LANES / UNIT)) * Folds::COUNT + s] = found[s];
@@ -110,18 +116,11 @@ struct Repair {
   // For a loop over one row, which then reads it once.
   INLINE void evaluate(int n, int number, int first_feature, typename C::Terms& terms) const {
     const Tables& tables = arguments.exact;
-    Exact::evaluate(row<Exact>(tables, number), column<Exact>(tables, entries[n]), parameters(tables),
+    const auto line = [&](const Operand& table, u32 point, int width) {
+      return Pieces{table.reals(task.batch) + (unsigned long long)point * width};
+    };
+    Exact::evaluate(line(tables.rows, warp_row + number, Exact::ROW_WIDTH),
+                    line(tables.columns, column_number(n), Exact::COLUMN_WIDTH), line(tables.parameters, 0, 0),
                     folds + n * Folds::COUNT, first_feature, terms);
   }
-
-  template <class Formula>
-  INLINE Pieces row(const Tables& tables, u32 number) const {
-    return {tables.rows.reals(task.batch) + (unsigned long long)(warp_row + number) * Formula::ROW_WIDTH};
-  }
-  template <class Formula>
-  INLINE Pieces column(const Tables& tables, u32 entry) const {
-    return {tables.columns.reals(task.batch) +
-            (unsigned long long)(tile.corner() + entry % 256) * Formula::COLUMN_WIDTH};
-  }
-  INLINE Pieces parameters(const Tables& tables) const { return {tables.parameters.reals(task.batch)}; }
 };

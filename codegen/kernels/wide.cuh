@@ -20,16 +20,14 @@ struct WideSums : Estimates<C> {
   INLINE void take(Dots& dots, const real* table, u32 factor, u32 (&open)[C::ROWS]) {
     real scalars[C::ROWS][Dots::COLUMNS], scales[Dots::COLUMNS], units[C::ROWS];
     Terms<1, 1> terms;
-    this->screen(dots, table, [&](auto trusts_all) {
 #pragma unroll
-      for (int k = 0; k < Dots::COLUMNS; k++)
+    for (int k = 0; k < Dots::COLUMNS; k++)
 #pragma unroll
-        for (int r = 0; r < C::ROWS; r++) {
-          const bool is_trusted = this->estimate(dots, table, r, k, terms) || trusts_all.value;
-          scalars[r][k] = is_trusted ? terms.values[0] : C::IS_EXP_SUM ? -infinity() : 0;
-          if (!trusts_all.value) set_unless(is_trusted, open[r], 1u << k);
-        }
-    });
+      for (int r = 0; r < C::ROWS; r++) {
+        const bool is_trusted = this->estimate(dots, table, r, k, terms);
+        scalars[r][k] = is_trusted ? terms.values[0] : C::IS_EXP_SUM ? -infinity() : 0;
+        set_unless(is_trusted, open[r], 1u << k);
+      }
 #pragma unroll
     for (int k = 0; k < Dots::COLUMNS; k++) this->estimate(dots, table, 0, k, terms), scales[k] = terms.weights[0];
     Operands operands;

@@ -64,6 +64,7 @@ def _launch(
         overhead = 256 + 32 * geometry.chunk + 512 * kept
         least = min(concurrent * block_rows, rows * batches) * geometry.streamed_row_bytes // _CACHED_ROW_BYTES
         bands = schedule.dense(rows, columns, schedule.best_parts(blocks, columns, concurrent, overhead, least))
+        bands = [schedule.ramped(band, kept) for band in bands] if kept and kernels.plan.products else bands
     work = schedule.build(bands, block_rows, device)
     job = [work.tasks.data_ptr(), work.intervals.data_ptr(), len(work.tasks), batches, rows]
     workspace = operands.lay_out(kernels, batches, rows, columns, is_batched)

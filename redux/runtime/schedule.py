@@ -1,6 +1,7 @@
 """The tasks of a launch: which rows each block reduces, over which intervals of columns (kernels/work.cuh)."""
 
 from collections.abc import Sequence
+from itertools import count, pairwise, takewhile
 from typing import NamedTuple
 
 import torch
@@ -45,6 +46,16 @@ def dense(rows: int, columns: int, parts: int) -> list[Band]:
     """All the pairs."""
     step = -(-columns // (parts * _COLUMN_UNIT)) * _COLUMN_UNIT
     return [Band((0, rows), [(j, min(j + step, columns))], n) for n, j in enumerate(range(0, columns, step))]
+
+
+def ramped(band: Band, kept: int) -> Band:
+    """The band's one interval, cut so that its first pieces double in length.
+
+    A tile is filtered with the bounds from before it, and the first has none: all its pairs would be evaluated.
+    """
+    ((first, end),) = band.columns
+    lengths = takewhile(lambda length: length < min(_COLUMN_UNIT, end - first), (max(kept, 4) << n for n in count()))
+    return band._replace(columns=list(pairwise([first, *(first + length for length in lengths), end])))
 
 
 def best_parts(blocks: int, columns: int, concurrent_blocks: int, overhead: int, least: int) -> int:
