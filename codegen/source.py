@@ -11,13 +11,12 @@ from .estimates import second_product
 from .geometry import Geometry
 from .instructions import INSTRUCTIONS, wgmma_wrapper
 from .printer import Body
-from .repairs import Repair
 from .tables import Tables
 from .tiling import TEAM_REGISTERS, Tiling
 
 REALS = {4: "float", 8: "double"}
 _STATES = {"sum": "Sum", "exp_sum": "ExpSum", "smallest": "Smallest"}
-_LOADS_IN_FLIGHT = 25  # in a repair, of 16 bytes each
+_REPAIR_REGISTERS = 104  # for a repair's loads in flight, and the rows that are held meanwhile
 _SETTLED_TERMS = 512  # that a thread adds up before they join the total
 _SETTLED_TILES = 128  # the same, where a second product has summed each tile
 
@@ -77,7 +76,7 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> tuple[str, str]:
     kind, second = plan.reduction.kind, second_product(plan)
     formulas = [
         _formula("ExactFormula", tiling.terms, tiling.exact, tiling.chunk),
-        _folds(tiling.repair, real_bytes),
+        _folds(tiling, real_bytes),
         _formula("EstimateFormula", tiling.estimates, tiling.estimate, tiling.chunk),
         _mma("FirstMma", plan.precision.format, tiling.columns, tiling),
     ]
@@ -156,15 +155,16 @@ def _formula(name: str, roots: tuple[Node, ...], tables: Tables, chunk: int) -> 
 }};"""
 
 
-def _folds(repair: Repair, real_bytes: int) -> str:
+def _folds(tiling: Tiling, real_bytes: int) -> str:
     """Each fold, for one row against a unit of columns."""
+    repair = tiling.repair
     rows, columns, parameters = repair.tables
     places, copies = rows.places("row") | parameters.places("parameter"), []
     for number in range(repair.unit):
         own = {node: supplied(f"column {number}", n, COLUMN, node.size) for n, node in enumerate(columns.inputs)}
         places |= {own[node]: place for node, place in columns.places(f"columns[{number}]").items()}
         copies.append(substitute(repair.folds, own))
-    rounds = _LOADS_IN_FLIGHT // (repair.unit + 1)
+    rounds = max((_REPAIR_REGISTERS - tiling.held_registers) // (4 * (repair.unit + 1)), 2)
     body = Body(places, depth=2, lanes=repair.lanes, piece=16 // real_bytes, unrolled_rounds=rounds)
     for index, folds in enumerate(zip(*copies, strict=True)):
         body.emit(f"out[{index}] = {body.scatter(folds)};")

@@ -83,6 +83,11 @@ class Tiling(Geometry):
         return self.line_bytes if self.shape.stage_steps else 0
 
     @property
+    def held_registers(self) -> int:
+        """Of a thread, for the packed rows."""
+        return 0 if self.shape.stage_steps else self.line_bytes * self.shape.layers // 8
+
+    @property
     def tables(self) -> tuple[Tables, ...]:
         return self.exact, self.estimate, self.outer, self.repair.tables
 
@@ -202,14 +207,15 @@ def registers(tiling: Tiling, plan: Plan, real_bytes: int) -> int:
     if group and (stage_steps or group < max(steps)):
         passing += (layers if is_wmma else 1) * sums
     if is_wmma:  # it loads the columns' high plane once, for two products
-        passing += columns // 4 * (max(min(stage_steps or max(steps), 4) - 1, 1) if planes == 2 else 1)
+        loaded = stage_steps - 1 if stage_steps else min(max(steps), 4)
+        passing += columns // 4 * (loaded if planes == 2 else 1)
     if plan.factor:
         state = (tiling.chunk + 2) * words + 16 * (plan.reduction.kind == "exp_sum")
         second_sums = tiling.second_columns // 2 * sum_words
         passing = max(passing + columns // 4, layers * (columns // 4 * planes * sum_words**2 + second_sums))
     else:
         *_, state = cut(plan.reduction, real_bytes, _CHUNK_REGISTERS)
-    held = 8 * layers * is_wmma if stage_steps else sum(steps) * planes * 4 * layers
+    held = 8 * layers * is_wmma if stage_steps else tiling.held_registers
     row = tiling.estimate.rows
     inputs = sum(node.size for node in row.inputs) * words if row.access == "Held" else 8
     others = _OTHER_REGISTERS[tiling.engine] + 18 * (words - 1) + 8 * min((tiling.operations - 2) // 16, 6)

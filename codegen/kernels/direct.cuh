@@ -49,7 +49,7 @@ INLINE void reduce_block(const Arguments& arguments) {
     for (; q + C::BATCH <= count; q += C::BATCH) take_columns<C, C::BATCH>(share, lines + (i64)q * WIDTH, first + q);
 #pragma unroll 1
     for (; C::BATCH > 1 && q < count; q++) take_columns<C, 1>(share, lines + (i64)q * WIDTH, first + q);
-    if (share.ends_run(tile)) share.settle();
+    if (tile.template starts_run<C::SETTLE_TILES>(first)) share.settle();
   }
   share.finish();
 }

@@ -124,6 +124,9 @@ INLINE u32 shared_memory() {
 INLINE int warp_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 INLINE int lane_number() { return threadIdx.x % 32; }
 
+// Later loads from shared memory stay behind this point. The assembler would start so many early that registers spill.
+INLINE void hold_back_loads() { __syncwarp(); }
+
 // The block's first `threads` threads copy a multiple of 16 bytes. They have arrived after finish_copies().
 INLINE void start_copy(u32 shared, const char* global, int bytes, int threads) {
 #pragma unroll 2

@@ -44,6 +44,7 @@ struct NarrowSums : Estimates<C> {
     for (int first = 0; first < Dots::COLUMNS; first += C::BATCH) {
       typename C::Terms terms[C::ROWS][C::BATCH];
       bool is_trusted[C::ROWS][C::BATCH];
+      if (C::SPECULATES && first == 16) hold_back_loads();
 #pragma unroll
       for (int b = 0; b < C::BATCH; b++)
 #pragma unroll

@@ -52,11 +52,12 @@ INLINE void reduce_team(const Arguments& arguments, const Assignment& task, Feed
     if (Repair<C>::is_needed(open)) {
 #pragma unroll
       for (int r = 0; r < C::ROWS; r++) open[r] &= share.is_live(r) ? columns_inside<C>(tile) : 0;
-      Repair<C> list(arguments, task, tile, shared + L::LISTS + warp * C::LIST_BYTES, first_row);
+      Repair<C> list(arguments, task, tile, shared + L::LISTS + warp * C::LIST_BYTES, share.first_row);
       while (Repair<C>::is_needed(open)) list.list(open), finisher.repair(list);
     }
+    const int previous = tile.first;
     tile = tile.next(task);
-    if (share.ends_run(tile)) finisher.settle(arguments.outer), share.settle();
+    if (tile.template starts_run<C::SETTLE_TILES>(previous)) finisher.settle(arguments.outer), share.settle();
   }
   share.finish();
 }

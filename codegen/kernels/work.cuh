@@ -7,9 +7,9 @@ struct Interval {
   int first, end;
 };
 
-// Some rows, against intervals that ascend and are not empty. Tasks that share rows write to different parts.
+// Some rows, against ascending intervals, up to the first empty one. Tasks that share rows write to different parts.
 struct Task {
-  int first_row, end_row, first_interval, end_interval, part;
+  int first_row, end_row, first_interval, part;
 };
 
 struct Job {
@@ -33,7 +33,6 @@ struct Tile {
   int interval, first, interval_end;
 
   static INLINE Tile of_interval(const Assignment& task, int interval) {
-    if (interval == task.end_interval) return {interval, 0, 0};
     const Interval columns = task.job.intervals[interval];
     return {interval, columns.first, columns.end};
   }
@@ -46,6 +45,12 @@ struct Tile {
   INLINE Tile next(const Assignment& task) const {
     return corner() + WIDTH < interval_end ? Tile{interval, corner() + WIDTH, interval_end}
                                            : of_interval(task, interval + 1);
+  }
+  // Whether the states must settle before this tile, which follows one that starts at column `previous`. They do after
+  // each run of TILES, so the error of a sum does not grow with its length.
+  template <u32 TILES>
+  INLINE bool starts_run(int previous) const {
+    return !exists() || first / (TILES * WIDTH) != previous / (TILES * WIDTH);
   }
 };
 
@@ -60,7 +65,7 @@ template <class C, class Formula>
 struct Share {
   using State = typename C::template State<C>;
   const Assignment& task;
-  int first_row, chunk, unsettled = 0;
+  int first_row, chunk;
   typename Formula::Row rows[C::ROWS];
   typename Formula::Parameters parameters;
   State states[C::ROWS];
@@ -86,13 +91,9 @@ struct Share {
     return {task.job.output, line * C::CHUNKS + chunk, is_own};
   }
 
-  // Whether the states must settle after this tile. So the error of a sum does not grow with its length.
-  INLINE bool ends_run(const Tile<C::COLUMNS>& next) {
-    if (++unsettled < C::SETTLE_TILES && next.exists()) return false;
-    unsettled = 0;
-    return true;
-  }
   INLINE void settle() {
+    // The assembler sees through `anew`, but not through a shuffle from the same lane.
+    first_row = __shfl_sync(~0u, first_row, lane_number());
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) states[r].settle(slot(r));
   }

@@ -34,9 +34,9 @@ def build(bands: Sequence[Band], block_rows: int, device: torch.device) -> Sched
     intervals: list[Interval] = []
     for (first, end), columns, part in bands:
         first_interval = len(intervals)
-        intervals += [interval for interval in columns if interval[0] < interval[1]]
-        rest, corners = (first_interval, len(intervals), part), range(first - first % block_rows, end, block_rows)
-        tasks += [(max(row, first), min(row + block_rows, end), *rest) for row in corners]
+        intervals += [interval for interval in columns if interval[0] < interval[1]] + [(0, 0)]
+        corners = range(first - first % block_rows, end, block_rows)
+        tasks += [(max(row, first), min(row + block_rows, end), first_interval, part) for row in corners]
     tasks.sort()
     tensors = (torch.tensor(rows, dtype=torch.int32).to(device, non_blocking=True) for rows in (tasks, intervals))
     return Schedule(next(tensors), next(tensors), max(band.part for band in bands) + 1)
