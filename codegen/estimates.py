@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from ..formulas.bounds import bounded
 from ..formulas.graph import ONE, PAIR, PARAMETER, ZERO, Node, apply, fold, spread, substitute, supplied
 from ..formulas.operations import less, where
 from ..formulas.plan import Plan, product_value
@@ -73,7 +74,7 @@ def from_packed(plan: Plan, caution: float, real_bytes: int) -> tuple[Node, ...]
         else:
             tested = values[stand_in] = _distance(dot, product, poison, ONE)
         tests.append(less(limit, tested))
-    value, weight = substitute(plan.estimates, values)
+    value, weight = substitute((bounded(plan) if is_ranked else plan).estimates, values)
     return value, second.scale if second else weight, *(() if is_ranked else tests)
 
 

@@ -11,6 +11,7 @@ from .graph import ONE, ZERO, Node, apply, constant, derived, spread, walk
 from .operations import at_most, less, relu, where
 
 _INCREASING = {"add", "exp", "minimum", "sum", "min", "max", "window", "pad", "spread", "collect"}
+_UNKNOWN = ZERO / ZERO
 
 
 class Interval(NamedTuple):
@@ -49,7 +50,7 @@ def _enclose(node: Node, args: list[Interval]) -> tuple[Node, Node]:
                 return _unknown_unless(_excludes_zero(b), hull)
             return _unknown_unless(less(0, a.low), hull) if node.op == "pow" else hull
         case "log" | "sqrt":
-            return _unknown_unless(at_most(ZERO, a.low), (at(a.low), at(a.high)))
+            return at(a.low), where(at_most(ZERO, a.low), at(a.high), _UNKNOWN)
         case "rsqrt":
             return _unknown_unless(less(0, a.low), (at(a.high), at(a.low)))
         case "abs" | "power":
@@ -83,5 +84,4 @@ def _excludes_zero(interval: Interval) -> Node:
 
 
 def _unknown_unless(test: Node, ends: tuple[Node, Node]) -> tuple[Node, Node]:
-    unknown = ZERO / ZERO
-    return where(test, ends[0], unknown), where(test, ends[1], unknown)
+    return where(test, ends[0], _UNKNOWN), where(test, ends[1], _UNKNOWN)

@@ -6,7 +6,6 @@ from operator import mul
 
 from .factors import Factor, factor, scalars_times_vectors
 from .graph import COLUMN, FOLDS, ONE, PAIR, Node, rewrite, supplied, walk
-from .intervals import Interval, enclosure
 from .precisions import ACCURATE_HALF, Precision
 from .reductions import Reduction
 from .rewrites import unrolled_sum
@@ -20,8 +19,8 @@ _NARROW = 4  # a result of so few features is cheaper pair by pair than as a sec
 class Plan:
     """A pair's terms can be had in two ways: exactly, from `reduction.terms`, or from the products, by `estimates`.
 
-    In a sum, an estimate stands for the term wherever every product is trusted. For the smallest values it is a
-    lower bound, which only rules pairs out. All other pairs are evaluated exactly.
+    In a sum, an estimate stands for the term wherever every product is trusted. For the smallest values it only
+    rules pairs out (bounds.py). All other pairs are evaluated exactly.
     """
 
     reduction: Reduction
@@ -84,10 +83,8 @@ def analyse(reduction: Reduction, precision: Precision) -> Plan:
             products.append(product)
         return reduce(mul, scalars, product_value(products.index(product)))
 
-    value, weight = rewrite(reduction.terms, as_product)
-    if reduction.kind == "smallest" and products:
-        value = _lower_bound(value, products, precision)
-    return Plan(reduction, precision, tuple(products), (value, weight))
+    estimates = rewrite(reduction.terms, as_product)
+    return Plan(reduction, precision, tuple(products), estimates)
 
 
 def on_half_data(plan: Plan) -> Plan:
@@ -122,13 +119,3 @@ def _with_factor(plan: Plan) -> Plan:
     guards = [distance(*d) for d in found.differences if not any(d in p.squares for p in plan.products)]
     products = (*plan.products, *guards)
     return replace(plan, products=products, factor=found) if len(products) <= _MAX_PRODUCTS else plan
-
-
-def _lower_bound(value: Node, products: list[Product], precision: Precision) -> Node:
-    """At most what direct evaluation gives, wherever each product lies within its error; or NaN."""
-    known = {}
-    for index, product in enumerate(products):
-        error = precision.error(product.left.size)
-        centre, slack = product_value(index), product.row_size * error + product.column_size * error
-        known[centre] = Interval(centre - slack, centre + slack)
-    return enclosure(value, known).low

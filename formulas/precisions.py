@@ -10,15 +10,18 @@ class Precision:
     planes: int  # 2 splits each operand into a high and a low part, and takes three products
     bits: int  # significant bits of an operand, over all its planes
 
-    def error(self, features: int) -> float:
-        """A bound on |product - direct evaluation|, as a share of the summed magnitudes of the terms.
+    @property
+    def _rounding(self) -> float:
+        return 2.0**-53 if self.format == "f64" else 2.0**-24
 
-        Rounding both operands and dropping the product of the low planes cost under 4 · 2^-bits. Each feature
-        then costs at most one truncated addition in the product (2 units of rounding) and one rounded
-        addition in each of the direct evaluation and the row and column terms.
-        """
-        rounding = 2.0**-53 if self.format == "f64" else 2.0**-24
-        return 4 * 2.0**-self.bits + 4 * (features + 8) * rounding
+    def product_error(self, features: int) -> float:
+        """A bound on the error of ⟨left, right⟩, as a share of |left| |right|: from operands, and from truncations."""
+        terms = (2 * self.planes - 1) * (features + 2)
+        return 1.01 * (self.planes + 1) * 2.0**-self.bits + 2.5 * terms * self._rounding
+
+    def evaluation_error(self, features: int) -> float:
+        """Likewise for direct evaluation and the row and column terms, as a share of all the terms' magnitudes."""
+        return 2 * (features + 16) * self._rounding
 
 
 PRECISIONS = {

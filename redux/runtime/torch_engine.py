@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..formulas.bounds import bounded
 from ..formulas.plan import Plan
 from ..formulas.reductions import Reduction
 from . import states
@@ -23,7 +24,7 @@ def run(plan: Plan, problem: Problem) -> State:
 
 
 def _run(plan: Plan, problem: Problem) -> State:
-    tiling = Tiling(plan, problem)
+    tiling = Tiling(bounded(plan) if plan.reduction.kind == "smallest" else plan, problem)
     result = states.initial(plan.reduction, problem)
     for block in tiling.blocks():
         targets = tuple(tensor[block.batches, block.rows] for tensor in result)
