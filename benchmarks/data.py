@@ -54,6 +54,15 @@ def unit_vectors(device: torch.device) -> Data:
     return tuple(torch.nn.functional.normalize(t) for t in clouds(100, 10_000, 1_000_000)(device))
 
 
+def quantised(make: Maker, dtype: torch.dtype) -> Maker:
+    """Bytes that span their range, or the signs as bits."""
+
+    def convert(points: Tensor) -> Tensor:
+        return points > 0 if dtype == torch.bool else (128 + 40 * points / points.std()).clamp(0, 255).to(dtype)
+
+    return lambda device: tuple(map(convert, make(device)))
+
+
 def half_space(device: torch.device) -> Data:
     return tuple(torch.cat([t[:, :1].abs() + 0.1, t[:, 1:]], 1) for t in clouds(64, POINTS, POINTS)(device))
 
@@ -70,4 +79,9 @@ HARD: dict[str, Callable[[Tensor], Tensor]] = {
     "tiny": lambda z: 1e-9 * z,
     "huge": lambda z: 1e9 * z,
     "sorted-line": lambda z: torch.outer(torch.linspace(0, 100, len(z)), torch.randn_like(z[0])) + 0.01 * z,
+}
+# And ways to tie its neighbours.
+TIED: dict[str, Callable[[Tensor], Tensor]] = {
+    "duplicates": lambda z: z[torch.randint(20, (len(z),))],
+    "all-equal": lambda z: z[:1].repeat(len(z), 1),
 }

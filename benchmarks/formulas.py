@@ -67,6 +67,9 @@ _METRICS = {
     "euclidean": Formula(lambda x, y: x.sqdist(y), _exact_square),
     "cosine": Formula(lambda x, y: -(x | y), lambda x, y: -x @ y.T),
     "l1": Formula(lambda x, y: (x - y).abs().sum(-1), partial(torch.cdist, p=1)),
+    "chebyshev": Formula(lambda x, y: (x - y).abs().max(-1), partial(torch.cdist, p=torch.inf)),
+    "minkowski3": Formula(lambda x, y: ((x - y).abs() ** 3).sum(-1), lambda x, y: torch.cdist(x, y, p=3) ** 3),
+    "min-plus": Formula(lambda x, y: (x + y).min(-1), lambda x, y: torch.stack([(row + y).amin(1) for row in x])),
     "hyperbolic": Formula(
         lambda x, y: x.sqdist(y) / (x[0] * y[0]), lambda x, y: _exact_square(x, y) / (x[:, :1] * y[:, 0])
     ),
@@ -74,8 +77,16 @@ _METRICS = {
 
 
 def neighbours(k: int, metric: str) -> Formula:
-    def run(lazy: Any, x: Tensor, y: Tensor) -> Any:
+    def run(lazy: Any, x: Tensor, y: Tensor, *_: Tensor) -> Any:
         scores = _METRICS[metric].run(lazy(x[:, None]), lazy(y[None]))
         return scores.argmin(dim=1) if k == 1 else scores.argKmin(k, dim=1)
 
-    return Formula(run, _METRICS[metric].exact)
+    return Formula(run, lambda x, y, *_: _METRICS[metric].exact(x, y))
+
+
+def laplace(metric: str) -> Formula:
+    run, exact = _METRICS[metric]
+    return Formula(
+        lambda lazy, x, y, b: (-run(lazy(x[:, None]), lazy(y[None]))).exp() @ b,
+        lambda x, y, b: (-exact(x, y)).exp() @ b,
+    )

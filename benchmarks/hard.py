@@ -8,27 +8,31 @@ import torch
 from redux import LazyTensor, samples
 
 from . import peers
-from .data import HARD, POINTS, Data
-from .formulas import GAUSS, MATERN, SOFTMIN, Formula, with_gradient
+from .data import HARD, POINTS, TIED, Data
+from .formulas import GAUSS, MATERN, SOFTMIN, Formula, neighbours, with_gradient
 from .measure import figure, measure, print_header, print_row
 
 _FEATURES, _NEIGHBOUR = 48, 8
 _FORMULAS = {"gauss": GAUSS, "matern": MATERN, "softmin": SOFTMIN, "gauss-grad": with_gradient(GAUSS)}
+_SEARCHES = {"argmin": neighbours(1, "euclidean"), "knn-k10": neighbours(10, "euclidean")}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.hard", description=__doc__)
     parser.add_argument("--points", type=int, default=POINTS)
+    parser.add_argument("--features", type=int, default=_FEATURES)
+    parser.add_argument("--neighbours", action="store_true", help="time searches, and not sums")
     arguments = parser.parse_args()
+    formulas = _SEARCHES if arguments.neighbours else _FORMULAS
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     print("Milliseconds, and in brackets PyKeOps's time over ours\n")
-    print_header("Cloud", *_FORMULAS, "Largest error")
-    for name, reshape in HARD.items():
+    print_header("Cloud", *formulas, "Largest error")
+    for name, reshape in (HARD | TIED if arguments.neighbours else HARD).items():
         torch.manual_seed(0)
-        points = reshape(torch.randn(arguments.points, _FEATURES)).to(device)
+        points = reshape(torch.randn(arguments.points, arguments.features)).to(device)
         area = points.new_tensor([samples.neighbourhood_radius(points, _NEIGHBOUR) ** 2])
         data = points, points, 0.5 + torch.rand(len(points), 1, device=device), area
-        cells, errors = zip(*(_cell(formula, data) for formula in _FORMULAS.values()), strict=True)
+        cells, errors = zip(*(_cell(formula, data) for formula in formulas.values()), strict=True)
         print_row(name, *cells, f"{torch.tensor(errors).max():.0e}")
 
 

@@ -45,7 +45,11 @@ _PEERS: dict[str, tuple[str, Callable[..., Any]]] = {
 
 
 def keops(formula: Formula) -> Callable[..., Tensor] | None:
-    return partial(formula.run, import_module("pykeops.torch").LazyTensor) if find_spec("pykeops") else None
+    """It takes only floats."""
+    if not find_spec("pykeops"):
+        return None
+    lazy = import_module("pykeops.torch").LazyTensor
+    return lambda *data: formula.run(lazy, *(t if t.is_floating_point() else t.float() for t in data))
 
 
 def peer_of(workload: Workload) -> Callable[..., Tensor] | None:

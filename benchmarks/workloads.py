@@ -16,6 +16,7 @@ from .formulas import ATTENTION, GAUSS, MATERN, SOFTMIN, Formula, with_gradient
 
 # An H100's or H200's rates per second: fp16 and fp64 tensor-core operations, exponentials, float32 instructions.
 FP16, FP64, EXPONENTIALS, INSTRUCTIONS = 756e12, 57e12, 4.2e12, 3.3e13
+BYTES = 3.35e12  # an H100's memory
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,13 @@ def _low_dimension(features: int) -> list[Workload]:
 
 
 def _neighbours(
-    name: str, points: Maker, k: int, floor: float | None, target: float, peer: str, metric: str
+    name: str,
+    points: Maker,
+    k: int,
+    floor: float | None,
+    target: float | None = None,
+    peer: str = "keops",
+    metric: str = "euclidean",
 ) -> Workload:
     arguments = {"k": k} if peer != "keops" else {}
     return Workload(name, points, formulas.neighbours(k, metric), floor, target, peer, peer_arguments=arguments)
@@ -78,6 +85,7 @@ def _neighbours(
 
 _D64, _FLOOR_64, _FLOOR_128 = gaussian(64, 18), _tensor_floor(64, 3), _tensor_floor(128, 1)
 _QUERIES, _CENTRES = partial(clouds, rows=10_000, columns=1_000_000), clouds(128, 10**6, 4096)
+_FOLD_FLOOR = 128 * 50_000 * POINTS / INSTRUCTIONS  # of each instruction that a feature takes
 _ATTENTION_FLOOR = _tensor_floor(128, 1, 16 * 8192**2)
 
 GPU = [
@@ -101,18 +109,33 @@ GPU = [
     replace(gaussian(64, rows=100, columns=10**6), name="gauss-d64-100x1m"),
     Workload("gauss-d64-batches", data.batches(4000, 500, 64), GAUSS, _tensor_floor(64, 3, 4000 * 500**2)),
     replace(gaussian(64, rows=10**6, columns=10**6), name="gauss-d64-million", peer="none"),
-    _neighbours("knn-d3-k10", _QUERIES(3), 10, 7e10 / INSTRUCTIONS, 10, "keops", "euclidean"),
-    _neighbours("knn-d128-k10", _QUERIES(128), 10, _FLOOR_128, 3, "flashlib-fp16", "euclidean"),
-    _neighbours("knn-d128-k100", _QUERIES(128), 100, _FLOOR_128, 5, "flashlib-fp16", "euclidean"),
+    _neighbours("knn-d3-k10", _QUERIES(3), 10, 7e10 / INSTRUCTIONS, 10, "keops"),
+    _neighbours("knn-d128-k10", _QUERIES(128), 10, _FLOOR_128, 3, "flashlib-fp16"),
+    _neighbours("knn-d128-k100", _QUERIES(128), 100, _FLOOR_128, 5, "flashlib-fp16"),
     _neighbours("knn-cosine-d100", data.unit_vectors, 10, _tensor_floor(100, 1), 8, "flashlib-fp16", "cosine"),
-    _neighbours("knn-patches", lambda d: data.patches(d)[:2], 10, _tensor_floor(147, 1), 8, "keops", "euclidean"),
-    _neighbours("knn-l1-d128", clouds(128, 50_000, POINTS), 10, 256 * 5e9 / INSTRUCTIONS, 2.2, "keops", "l1"),
+    _neighbours("knn-patches", lambda d: data.patches(d)[:2], 10, _tensor_floor(147, 1), 8, "keops"),
+    _neighbours("knn-l1-d128", clouds(128, 50_000, POINTS), 10, 2 * _FOLD_FLOOR, 2.2, "keops", "l1"),
     _neighbours("knn-hyperbolic-d64", data.half_space, 10, _tensor_floor(64, 1), 10, "keops", "hyperbolic"),
-    _neighbours("kmeans-d128", _CENTRES, 1, _tensor_floor(128, 1, 4096e6), 1.1, "flash-kmeans-fp16", "euclidean"),
+    _neighbours("kmeans-d128", _CENTRES, 1, _tensor_floor(128, 1, 4096e6), 1.1, "flash-kmeans-fp16"),
+    _neighbours("knn-patches-fp16", lambda d: data.patches(d)[:2], 10, _tensor_floor(147, 1), peer="flashlib-fp16"),
+    *(_neighbours(f"knn-d128-k{k}", _QUERIES(128), k, _FLOOR_128, peer="none") for k in (1, 2048)),
+    *(_neighbours(f"knn-d{d}-k10", _QUERIES(d), 10, _tensor_floor(d, 1), peer="none") for d in (8, 37, 784)),
+    _neighbours("argmin-d3", clouds(3, POINTS, POINTS), 1, 7e10 / INSTRUCTIONS),
+    *(
+        _neighbours(f"knn-one-query-d{d}-k{k}", clouds(d, 1, 10**7), k, 4e7 * d / BYTES, peer="none")
+        for d, k in ((128, 10), (128, 2048), (37, 10))
+    ),
+    _neighbours("knn-uint8-d128", data.quantised(_QUERIES(128), torch.uint8), 10, _FLOOR_128 / 2, peer="none"),
+    _neighbours("knn-hamming-d256", data.quantised(_QUERIES(256), torch.bool), 10, _FLOOR_128, None, "none", "l1"),
+    *(
+        _neighbours(f"knn-{metric}-d128", clouds(128, 50_000, POINTS), 10, count * _FOLD_FLOOR, metric=metric)
+        for metric, count in {"chebyshev": 2, "minkowski3": 3, "min-plus": 2}.items()
+    ),
+    Workload("laplace-l1-d128", clouds(128, 50_000, POINTS, 1), formulas.laplace("l1"), 2 * _FOLD_FLOOR),
 ]
 
 CPU = [
     replace(gaussian(3, 1.5, rows=10_000, columns=10_000), floor=None),
     replace(gaussian(64, 6, rows=10_000, columns=10_000), floor=None),
-    _neighbours("knn-d64-k10", clouds(64, 10_000, 10_000), 10, None, 1 / 1.5, "faiss", "euclidean"),
+    _neighbours("knn-d64-k10", clouds(64, 10_000, 10_000), 10, None, 1 / 1.5, "faiss"),
 ]

@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
-from ..formulas.bounds import bounded
+from ..formulas.bounds import lower_bound, slacks
 from ..formulas.graph import ONE, PAIR, PARAMETER, ZERO, Node, apply, fold, spread, substitute, supplied
+from ..formulas.intervals import Interval
 from ..formulas.operations import less, where
 from ..formulas.plan import Plan, product_value
 from ..formulas.precisions import Precision
@@ -26,8 +27,13 @@ class SecondProduct(NamedTuple):
     row: Node
 
 
-def packed(side: Node) -> Node:
-    return side * (ONE / _scale(side))
+def packed(side: Node, precision: Precision) -> Node:
+    return _integer_side(side)[0] if precision.is_integer else side * (ONE / _scale(side))
+
+
+def _integer_side(side: Node) -> tuple[Node, ...]:
+    """A variable, and the constant that multiplies it."""
+    return side.args or (side, ONE)
 
 
 def second_product(plan: Plan) -> SecondProduct | None:
@@ -40,7 +46,7 @@ def second_product(plan: Plan) -> SecondProduct | None:
         left, right = left * typical, right * (ONE / typical)
     fits = less(_largest(right), _SCALABLE)
     return SecondProduct(
-        where(fits, packed(right) if is_scaled else right, 0),
+        where(fits, packed(right, plan.precision) if is_scaled else right, 0),
         where(fits, _scale(right) * _TOP, 0) if is_scaled else ONE,
         where(fits, 0, _NAN),
         spread(left, right.size),
@@ -52,9 +58,13 @@ def from_packed(plan: Plan, caution: float, real_bytes: int) -> tuple[Node, ...]
     """The value, the weight, and the tests that must all hold for the two to be trusted.
 
     Under a second product, the weight is that product's scale. `caution` multiplies the limits of cancellation.
+    For the smallest values, the value is a lower bound, and there are no tests.
     """
-    second, is_ranked = second_product(plan), plan.reduction.kind == "smallest"
-    values, tests = {}, []
+    if plan.reduction.kind == "smallest":
+        ends = [_ends(supplied("dot", n, PAIR), product, plan.precision) for n, product in enumerate(plan.products)]
+        return (lower_bound(plan, ends) if ends else plan.estimates[0]), ONE
+    second, values = second_product(plan), {}
+    tests = [apply("equal", product_value(0), product_value(0))] if plan.tiled else []  # NaN marks a tile's padding
     for index, product in enumerate(plan.products):
         poison = second.poison if second and index == 0 else ZERO
         dot, stand_in = supplied("dot", index, PAIR), product_value(index)
@@ -66,7 +76,7 @@ def from_packed(plan: Plan, caution: float, real_bytes: int) -> tuple[Node, ...]
         elif not product.is_distance:
             values[stand_in] = _value(dot, product, poison)
             limit, tested = limit * product.column_limit, apply("abs", values[stand_in])
-        elif real_bytes == 4 and not is_ranked and (found := only_exponential(plan.estimates, stand_in)):
+        elif real_bytes == 4 and (found := only_exponential(plan.estimates, stand_in)):
             gain = found[1] * (1 / math.log(2))  # goes into the tables, which spares each pair a multiplication
             exponent = _distance(dot, product, poison, gain)
             values[found[0]] = apply("exp2", exponent)
@@ -74,8 +84,21 @@ def from_packed(plan: Plan, caution: float, real_bytes: int) -> tuple[Node, ...]
         else:
             tested = values[stand_in] = _distance(dot, product, poison, ONE)
         tests.append(less(limit, tested))
-    value, weight = substitute((bounded(plan) if is_ranked else plan).estimates, values)
-    return value, second.scale if second else weight, *(() if is_ranked else tests)
+    value, weight = substitute(plan.estimates, values)
+    return value, second.scale if second else weight, *tests
+
+
+def _ends(dot: Node, product: Product, precision: Precision) -> Interval:
+    """The product less and plus its slack, each in two fused multiply-adds."""
+    sides = product.left, product.right
+    row_scale, column_scale = (_integer_side(side)[1] if precision.is_integer else _scale(side) for side in sides)
+    row_slack, column_slack = slacks(product, precision)
+
+    def end(op: str) -> Node:
+        inner = apply("fma", dot, column_scale, nan_unless_finite(apply(op, product.row, row_slack) / row_scale))
+        return apply("fma", inner, row_scale, apply(op, product.column, column_slack))
+
+    return Interval(end("sub"), end("add"))
 
 
 def _value(dot: Node, product: Product, poison: Node) -> Node:

@@ -1,4 +1,4 @@
-"""What the launch of any engine's kernel depends on, and the shape of the `direct` engine's tiles."""
+"""What the launch of any engine's kernel depends on, and the shapes of the kernels that take no tiles of products."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from ..formulas.graph import Node, rewrite
 from ..formulas.plan import Plan, per_pair
 from ..formulas.reductions import Reduction
 from ..formulas.rewrites import base_two
-from .tables import Tables, arrange, in_place
+from .tables import Tables, arrange, in_place, unpadded
 
 # A thread has 255 registers. These shares of them leave room for addresses and the formula.
 _CHUNK_REGISTERS = 68  # a softmax over 64 features, and its mass, are one chunk
@@ -15,6 +15,7 @@ _REGISTERS = 200  # for the rows' inputs and states
 _UNROLLED_OPERATIONS = 768  # per pass of the loop over columns: more only lengthens the compilation
 _STAGED_LINE_BYTES = 1024  # longer lines of columns are read through the first-level cache
 _STAGE_BYTES = 16384
+_RANKING_BYTES = 32768  # a block's buffer for 2,048 float32 values; larger ones lie in global memory
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,14 @@ def direct(plan: Plan, real_bytes: int) -> Geometry:
     columns = power_of_two(_STAGE_BYTES // max(line, 1), 256) if staged else 256
     batch = power_of_two(min(_UNROLLED_OPERATIONS // (rows * cost), 64 // (rows * state)), 16)
     return Geometry("direct", 4, rows, columns, batch, chunk, chunks, staged, staged * columns * line, terms, tables)
+
+
+def ranking(kernel: str, plan: Plan, real_bytes: int) -> Geometry:
+    """For kernels/rank.cuh and confirm.cuh, whose threads take single pairs."""
+    terms = plan.reduction.terms
+    rows, columns, parameters = in_place(terms, real_bytes)
+    tables = Tables(unpadded(rows), unpadded(columns), parameters)
+    return Geometry(kernel, 8, 1, 1, 1, 1, plan.reduction.width, False, _RANKING_BYTES, terms, tables)
 
 
 def lowered(roots: tuple[Node, ...], reduction: Reduction, real_bytes: int) -> tuple[Node, ...]:

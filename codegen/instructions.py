@@ -17,8 +17,12 @@ class Instruction:
         return STEP_BYTES // self.element_bytes
 
     @property
+    def accumulator(self) -> str:
+        return {1: "int", 8: "double"}.get(self.element_bytes, "float")
+
+    @property
     def accumulator_bytes(self) -> int:
-        return 8 if self.format == "f64" else 4
+        return max(self.element_bytes, 4)
 
     def is_fast_on(self, capability: int) -> bool:
         """Outside the data-centre chips, fp64 tensor cores are no faster than the ordinary units."""
@@ -32,29 +36,35 @@ INSTRUCTIONS = {
         Instruction("bf16", element_bytes=2, capability=80),
         Instruction("tf32", element_bytes=4, capability=80),
         Instruction("f64", element_bytes=8, capability=80),
+        Instruction("u8", element_bytes=1, capability=80),
+        Instruction("s8", element_bytes=1, capability=80),
+        Instruction("float", element_bytes=4, capability=0),  # these two are no tensor cores': kernels/fma.cuh
+        Instruction("double", element_bytes=8, capability=0),
     )
 }
 
 
 def wgmma_wrapper(name: str, instruction: Instruction, columns: int) -> str:
     """A struct whose `run` takes 64 rows, from registers or from a descriptor, against a descriptor of columns."""
-    form, count = instruction.format, columns // 2
-    opcode = f"wgmma.mma_async.sync.aligned.m64n{columns}k{instruction.depth}.f32.{form}.{form}"
+    form, count, total = instruction.format, columns // 2, instruction.accumulator
+    result, register = ("s32", "r") if total == "int" else ("f32", "f")
+    opcode = f"wgmma.mma_async.sync.aligned.m64n{columns}k{instruction.depth}.{result}.{form}.{form}"
 
     def run(adds: bool, is_held: bool) -> str:
-        sums = ", ".join(f'"{"+" if adds else "="}f"(sums[{k}])' for k in range(count))
+        sums = ", ".join(f'"{"+" if adds else "="}{register}"(sums[{k}])' for k in range(count))
         rows = ", ".join(f'"r"(rows[{k}])' for k in range(4)) if is_held else '"l"(rows)'
         operands = f"{_places(0, count)}, {_places(count + 1, 4) if is_held else f'%{count + 1}'}, %{count}"
         kind = "const u32*" if is_held else "i64"
         untransposed = "" if form == "tf32" else ", 0" if is_held else ", 0, 0"
-        return f"""  static INLINE void run(Number<{adds:d}>, float* sums, {kind} rows, i64 columns) {{
-    asm volatile("{opcode} {operands}, {adds:d}, 1, 1{untransposed};"
+        options = "" if total == "int" else f", 1, 1{untransposed}"
+        return f"""  static INLINE void run(Number<{adds:d}>, Sum* sums, {kind} rows, i64 columns) {{
+    asm volatile("{opcode} {operands}, {adds:d}{options};"
                  : {sums}
                  : "l"(columns), {rows});
   }}"""
 
     runs = "\n".join(run(adds, is_held) for adds in (False, True) for is_held in (False, True))
-    return f"struct {name} {{\n  static constexpr int COLUMNS = {columns};\n{runs}\n}};"
+    return f"struct {name} {{\n  using Sum = {total};\n  static constexpr int COLUMNS = {columns};\n{runs}\n}};"
 
 
 def _places(first: int, count: int) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..formulas.graph import COLUMN, PAIR, PARAMETER, ROW, STATISTICS, Node, pad, walk
+from ..formulas.graph import COLUMN, PAIR, PARAMETER, ROW, STATISTICS, Node, pad, spread, walk
 from ..formulas.plan import Plan
 from ..formulas.variables import variables
 from .estimates import packed, second_product
@@ -47,6 +47,7 @@ class Preparation:
     sides: tuple[Side, ...]  # by their axes, and then SAMPLED
     statistics: Table
     levels: tuple[tuple[Node, ...], ...]  # the statistics, each after those that it needs
+    scrambles: bool  # whether the columns are in the order of a search (kernels/order.cuh)
 
 
 def preparation(plan: Plan, geometry: Geometry, real_bytes: int) -> Preparation:
@@ -54,7 +55,7 @@ def preparation(plan: Plan, geometry: Geometry, real_bytes: int) -> Preparation:
     tiles = {PARAMETER: 1, ROW: 1, COLUMN: 1, SAMPLED: 1}
     if isinstance(geometry, Tiling):
         tiles |= {ROW: geometry.team_rows, COLUMN: geometry.columns}
-        operands += _packed(plan, geometry)
+        operands += _operands(plan, geometry) if plan.tiled else _packed(plan, geometry)
     outputs = list(dict.fromkeys(operand for operand in operands if isinstance(operand, Output)))
     roots = [store.node for output in outputs for store in output.stores]
     inputs = variables(*roots)
@@ -78,7 +79,9 @@ def preparation(plan: Plan, geometry: Geometry, real_bytes: int) -> Preparation:
         return Side(lanes, tiles[axes], tuple(node.data[0] for node in variables(*nodes)))
 
     outputs.insert(0, Output(SAMPLED, statistics.width * real_bytes, ()))
-    return Preparation(inputs, tuple(outputs), tuple(operands), tuple(map(side, tiles)), statistics, tuple(levels))
+    scrambles = isinstance(geometry, Tiling) and plan.reduction.kind == "smallest"
+    sides = tuple(map(side, tiles))
+    return Preparation(inputs, tuple(outputs), tuple(operands), sides, statistics, tuple(levels), scrambles)
 
 
 def _is_statistic(node: Node) -> bool:
@@ -108,7 +111,7 @@ def _packed(plan: Plan, tiling: Tiling) -> list[Output | None]:
     def side(axes: int, points: int, nodes: list[Node]) -> Output:
         call = f"pack<{{}}, {form}, {planes}, {points}, {steps[-1]}>"
         stores = (
-            Store(pad(packed(node), 0, (end - first) * depth), call, first * depth)
+            Store(pad(packed(node, plan.precision), 0, (end - first) * depth), call, first * depth)
             for node, first, end in zip(nodes, steps, steps[1:], strict=False)
         )
         return Output(axes, tiling.line_bytes, tuple(stores))
@@ -123,6 +126,24 @@ def _packed(plan: Plan, tiling: Tiling) -> list[Output | None]:
         side(COLUMN, tiling.columns, [product.right for product in plan.products]),
         factor,
     ]
+
+
+def _operands(plan: Plan, tiling: Tiling) -> list[Output | None]:
+    """Likewise for folds, with each operand in a plane of its own."""
+    planes, steps, depth = plan.precision.planes, tiling.first_steps, INSTRUCTIONS[plan.precision.format].depth
+
+    def side(axes: int, points: int, operands: list[tuple[Node, ...]]) -> Output:
+        stores = (
+            Store(
+                spread(node, fold.features), f"pack<{{}}, plain, {planes}, {points}, {steps[-1]}, {n}>", first * depth
+            )
+            for fold, nodes, first in zip(plan.tiled, operands, steps, strict=False)
+            for n, node in enumerate(nodes)
+        )
+        return Output(axes, tiling.line_bytes, tuple(stores))
+
+    lefts, rights = [fold.left for fold in plan.tiled], [fold.right for fold in plan.tiled]
+    return [side(ROW, tiling.team_rows, lefts), side(COLUMN, tiling.columns, rights), None]
 
 
 def source(preparation: Preparation, real_bytes: int) -> str:
@@ -177,7 +198,7 @@ def _side(axes: int, preparation: Preparation) -> str:
                 body.emit(f"point.{call.format(number)}({start} + {k}, {body.value(node, k)});")
     return f"""
   if (blockIdx.x >= arguments.sides[{axes}].first_block) {{
-    const Point<Arguments, {axes}, {lanes}> point(arguments);
+    const Point<Arguments, {axes}, {lanes}, {int(preparation.scrambles and axes == COLUMN)}> point(arguments);
     const real* __restrict__ statistics = point.statistics();
     const int lane = threadIdx.x % {lanes};
 {body}

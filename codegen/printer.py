@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 from itertools import count
 
 from ..formulas.graph import FOLDS, ONE, PAIR, Node, walk
+from ..formulas.operations import power
 from ..formulas.text import INFIX
 
 _LONGEST_UNROLLED = 256
@@ -176,6 +177,16 @@ class Body:
             expression = f"op::{node.op}{template}({', '.join(args)})"
         return self.define("v", expression)
 
+    def add(self, state: str, node: Node, feature: str, position: str) -> None:
+        """One feature into a fold's state. A pair's sum fuses its last product by name: alike in every kernel."""
+        (summand,) = node.args
+        if node.op == "sum" and node.axes == PAIR and summand.op in ("mul", "power") and summand not in self.places:
+            first = summand.args[0]
+            factors = summand.args if summand.op == "mul" else (first, power(first, summand.data[0] - 1))
+            self.emit(f"{state}.add_product({', '.join([self.value(factor, feature) for factor in factors])});")
+        else:
+            self.emit(f"{state}.add({self.value(summand, feature)}, {position});")
+
     def fold(self, node: Node, k: str) -> str:
         (arg,), state = node.args, f"state{next(self.numbers)}"
         self.emit(f"fold::{'sum' if node.op == 'collect' else node.op} {state};")
@@ -185,7 +196,7 @@ class Body:
             if node.op == "collect":
                 stride = node.data[0]
                 feature = f"(({m} / {stride} * {node.size} + {k}) * {stride} + {m} % {stride})"
-            self.emit(f"{state}.add({self.value(arg, feature)}, {m});")
+            self.add(state, node, feature, m)
         if shared:
             self.emit(f"fold::join<{self.lanes}>({state});")
         return self.define("v", f"{state}.result()")

@@ -20,13 +20,12 @@ class Repair:
     list_bytes: int  # of a warp
 
 
-def repair(terms: tuple[Node, ...], real_bytes: int, is_ranked: bool) -> Repair:
+def repair(terms: tuple[Node, ...], real_bytes: int) -> Repair:
     reached = walk(terms, stop=lambda node: node.op in FOLDS or node.axes != PAIR)
     folds = tuple(node for node in reached if node.op in FOLDS and node.axes == PAIR)
     folds = folds if len(folds) <= _MOST_FOLDS else ()
     longest = max((node.args[0].size for node in folds), default=1)
-    # Neighbours are ranked by sums in the order of their features, which one lane takes alone.
-    lanes = 1 if is_ranked else power_of_two(longest * real_bytes // 16, 8)
+    lanes = power_of_two(longest * real_bytes // 16, 8)
     unit, listed = min(lanes, 4), 16 // power_of_two(len(folds) * real_bytes // 4, 8)
     return Repair(
         folds=folds,

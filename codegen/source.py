@@ -3,9 +3,10 @@
 import textwrap
 from functools import cache
 from importlib.resources import files
+from typing import NamedTuple
 
-from ..formulas.graph import COLUMN, ONE, ZERO, Node, substitute, supplied
-from ..formulas.plan import Plan
+from ..formulas.graph import COLUMN, ONE, ROW, ZERO, Node, fold, substitute, supplied
+from ..formulas.plan import Fold, Plan
 from ..formulas.text import describe
 from .estimates import second_product
 from .geometry import Geometry
@@ -21,6 +22,16 @@ _SETTLED_TERMS = 512  # that a thread adds up before they join the total
 _SETTLED_TILES = 128  # the same, where a second product has summed each tile
 
 
+class _Parts(NamedTuple):
+    """What precedes the configuration, and its members."""
+
+    headers: list[str]
+    formulas: list[str]
+    types: dict[str, str]
+    templates: dict[str, str]
+    constants: str
+
+
 @cache
 def headers() -> dict[str, str]:
     entries = sorted(files(f"{__package__}.kernels").iterdir(), key=lambda entry: entry.name)
@@ -32,7 +43,16 @@ def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
     reduction = plan.reduction
     title = f"{reduction.kind} over j of {describe(reduction.value)}, with weight {describe(reduction.weight)}"
     values, weights = (1 if term.size == 1 else geometry.chunk for term in reduction.terms)
-    formulas, members = _tiled(plan, geometry, real_bytes) if isinstance(geometry, Tiling) else _direct(geometry)
+    parts = _tiled(plan, geometry, real_bytes) if isinstance(geometry, Tiling) else _direct(plan, geometry)
+    includes = "\n".join(f'#include "{name}.cuh"' for name in (geometry.engine, *parts.headers))
+    formulas = "\n\n".join(parts.formulas)
+    members = "\n".join(
+        [
+            *(f"  using {name} = {meaning};" for name, meaning in ({"Arguments": "::Arguments"} | parts.types).items()),
+            *(f"  template <class C> using {name} = {meaning}<C>;" for name, meaning in parts.templates.items()),
+            parts.constants,
+        ]
+    )
     constants = _constants(
         ROWS=geometry.rows,
         COLUMNS=geometry.columns,
@@ -47,52 +67,39 @@ def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
     bounds = f"{geometry.threads(geometry.teams)}, {1 if isinstance(geometry, Tiling) else 2}"
     return f"""{textwrap.fill(title, 120, initial_indent="// ", subsequent_indent="// ")}
 using real = {REALS[real_bytes]};
-#include "{geometry.engine}.cuh"
+{includes}
 
 {formulas}
 
 struct Config : Engine {{
   using Terms = ::Terms<{values}, {weights}>;
   using Total = {REALS[geometry.total_bytes or real_bytes]};
-  using Exact = ExactFormula;
-  template <class C> using State = {_STATES[reduction.kind]}<C>;
 {constants}
 {members}
 }};
 
-extern "C" __global__ __launch_bounds__({bounds}) void reduce(const __grid_constant__ Arguments arguments) {{
+extern "C" __global__ __launch_bounds__({bounds}) void reduce(const __grid_constant__ Config::Arguments arguments) {{
   reduce_block<Config>(arguments);
 }}
 """
 
 
-def _direct(geometry: Geometry) -> tuple[str, str]:
+def _direct(plan: Plan, geometry: Geometry) -> _Parts:
     formula = _formula("ExactFormula", geometry.terms, geometry.exact, geometry.chunk)
-    return formula, _constants(LANES=1, SETTLE_TILES=_SETTLED_TERMS // geometry.columns)
+    templates = {"State": _STATES[plan.reduction.kind]} if geometry.engine == "direct" else {}
+    constants = _constants(LANES=1, SETTLE_TILES=_SETTLED_TERMS // geometry.columns)
+    return _Parts([], [formula], {"Exact": "ExactFormula"}, templates, constants)
 
 
-def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> tuple[str, str]:
-    """What precedes the configuration, and its members."""
-    kind, second = plan.reduction.kind, second_product(plan)
+def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
+    own = _sieve(plan) if plan.reduction.kind == "smallest" else _sums(plan, tiling, real_bytes)
     formulas = [
-        _formula("ExactFormula", tiling.terms, tiling.exact, tiling.chunk),
-        _folds(tiling, real_bytes),
         _formula("EstimateFormula", tiling.estimates, tiling.estimate, tiling.chunk),
-        _mma("FirstMma", plan.precision.format, tiling.columns, tiling),
+        _tiled_folds(plan.tiled) if plan.tiled else _mma("FirstMma", plan.precision.format, tiling.columns, tiling),
     ]
-    types = {"Mma": "FirstMma", "Estimate": "EstimateFormula", "Folds": "FoldFormula"}
-    if second:
-        formulas.append(_formula("OuterFormula", (second.left, second.row), tiling.outer, tiling.chunk))
-        formulas.append(_mma("FactorMma", second_format(plan), tiling.second_columns, tiling))
-        types |= {"SecondMma": "FactorMma", "Outer": "OuterFormula"}
     *starts, steps = tiling.first_steps
     registers, producer_registers = TEAM_REGISTERS[tiling.teams] if tiling.engine == "wgmma" else (0, 0)
     constants = _constants(
-        LANES=1 if second else 4,
-        SETTLE_TILES=_SETTLED_TILES if second else 4 * _SETTLED_TERMS // tiling.columns,
-        IS_EXP_SUM=kind == "exp_sum",
-        HAS_ROW_TERM=plan.factor is not None and plan.factor.row is not ZERO,
-        SPECULATES=tiling.speculates,
         TEAMS=tiling.teams,
         REGISTERS=registers,
         PRODUCER_REGISTERS=producer_registers,
@@ -102,22 +109,66 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> tuple[str, str]:
         STAGE_STEPS=tiling.shape.stage_steps or steps,
         IS_RESIDENT=not tiling.shape.stage_steps,
         GROUP=tiling.shape.group,
-        LISTED=tiling.repair.listed,
-        LIST_BYTES=tiling.repair.list_bytes,
+        LIST_BYTES=tiling.list_bytes,
         FACTOR_BYTES=tiling.factor_bytes * tiling.columns,
         SLOTS=tiling.slots,
         SLOT_BYTES=tiling.slot_bytes,
         SHARED_BYTES=tiling.shared_bytes,
     )
-    finisher = "WideSums" if second else "Neighbours" if kind == "smallest" else "NarrowSums"
     first_step = "".join(f"product == {index} ? {start} : " for index, start in enumerate(starts)) + "STEPS"
-    members = [
-        *(f"  using {name} = {meaning};" for name, meaning in types.items()),
-        f"  template <class C> using Finisher = {finisher}<C>;",
-        constants,
-        f"  static INLINE constexpr int first_step(int product) {{ return {first_step}; }}",
-    ]
-    return "\n\n".join(formulas), "\n".join(members)
+    function = f"  static INLINE constexpr int first_step(int product) {{ return {first_step}; }}"
+    return _Parts(
+        own.headers,
+        own.formulas + formulas,
+        own.types | {"Mma": "FirstMma", "Estimate": "EstimateFormula"},
+        own.templates | {"Multiplier": "FoldedTiles" if plan.tiled else "Products"},
+        f"{own.constants}\n{constants}\n{function}",
+    )
+
+
+def _sieve(plan: Plan) -> _Parts:
+    if plan.keeps_one:
+        return _Parts(["nearest"], [], {}, {"State": "LeastTwo", "Finisher": "Nearest"}, _constants(LANES=1))
+    templates = {"State": "Threshold", "Finisher": "Filter"}
+    return _Parts(["filter"], [], {"Arguments": "FilterArguments"}, templates, _constants(LANES=1))
+
+
+def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
+    kind, second = plan.reduction.kind, second_product(plan)
+    formulas = [_formula("ExactFormula", tiling.terms, tiling.exact, tiling.chunk), _folds(tiling, real_bytes)]
+    types = {"Exact": "ExactFormula", "Folds": "FoldFormula"}
+    if second:
+        formulas.append(_formula("OuterFormula", (second.left, second.row), tiling.outer, tiling.chunk))
+        formulas.append(_mma("FactorMma", second_format(plan), tiling.second_columns, tiling))
+        types |= {"SecondMma": "FactorMma", "Outer": "OuterFormula"}
+    constants = _constants(
+        LANES=1 if second else 4,
+        SETTLE_TILES=_SETTLED_TILES if second else 4 * _SETTLED_TERMS // tiling.columns,
+        IS_EXP_SUM=kind == "exp_sum",
+        HAS_ROW_TERM=plan.factor is not None and plan.factor.row is not ZERO,
+        SPECULATES=tiling.speculates,
+        LISTED=tiling.repair.listed,
+    )
+    templates = {"State": _STATES[kind], "Finisher": "WideSums" if second else "NarrowSums"}
+    return _Parts(["team"], formulas, types, templates, constants)
+
+
+def _tiled_folds(folds: tuple[Fold, ...]) -> str:
+    """What kernels/fma.cuh takes in the place of an instruction."""
+    members = []
+    for number, (op, features, summand, left, right) in enumerate(folds):
+        places = {supplied("left", n, ROW): ("row", n) for n in range(len(left))}
+        body = Body(places | {supplied("right", n, COLUMN): ("column", n) for n in range(len(right))}, depth=2)
+        body.add("state", fold(op, summand), "0", "0")
+        members.append(f"""
+  static INLINE constexpr int features(Number<{number}>) {{ return {features}; }}
+  static INLINE real start(Number<{number}>) {{ return fold::{op}{{}}.result(); }}
+  static INLINE real add(Number<{number}>, real before, const real* row, const real* column) {{
+    fold::{op} state{{before}};
+{body}
+    return state.result();
+  }}""")
+    return f"struct FirstMma {{\n  using Accumulator = real;{''.join(members)}\n}};"
 
 
 def second_format(plan: Plan) -> str:
@@ -127,7 +178,7 @@ def second_format(plan: Plan) -> str:
 
 def _mma(name: str, form: str, columns: int, tiling: Tiling) -> str:
     if tiling.engine == "wmma":
-        return f"using {name} = WarpMma<{form}, {REALS[INSTRUCTIONS[form].accumulator_bytes]}, {columns}>;"
+        return f"using {name} = WarpMma<{form}, {INSTRUCTIONS[form].accumulator}, {columns}>;"
     wrapper = wgmma_wrapper(f"{name}Instruction", INSTRUCTIONS[form], columns)
     return f"{wrapper}\nusing {name} = TeamMma<{name}Instruction, {tiling.team_rows}>;"
 

@@ -66,6 +66,11 @@ def in_place(roots: tuple[Node, ...], real_bytes: int) -> Tables:
     return Tables(*(table_of(hoisted(roots), axes, real_bytes) for axes in (ROW, COLUMN, PARAMETER)))
 
 
+def unpadded(table: Table) -> Table:
+    """A lone input needs no copy, for a kernel that reads lines at any alignment."""
+    return replace(table, width=table.inputs[0].size) if len(table.inputs) == 1 else table
+
+
 def tiled(table: Table) -> Table:
     """The table in whole tiles of columns. Short lines need no padding there."""
     width = sum(node.size for node in table.inputs)

@@ -1,4 +1,4 @@
-"""The tiles of the tensor-core engines: every shape that fits a GPU, and the choice among them."""
+"""The tiles of the tensor-core and `fma` engines: every shape that fits a GPU, and the choice among them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,9 +17,10 @@ from .tables import Tables, arrange, in_place, tiled
 # The registers of a thread and of the producer's, by the number of teams. A block has 65,536.
 TEAM_REGISTERS = {2: (232, 40), 3: (160, 32), 4: (112, 32)}
 _WARP_REGISTERS = 255
-_OTHER_REGISTERS = {"wgmma": 18, "wmma": 64}  # addresses, counters and the formula's values
+_OTHER_REGISTERS = {"wgmma": 18, "wmma": 64, "fma": 40}  # addresses, counters and the formula's values
 _ROW_REGISTERS = 12  # a row with more inputs reads them from global memory
 _CHUNK_REGISTERS = 16
+_HELD_FOLD_WORDS = 8  # a row's operands stay in registers if they take no more
 
 _UNROLLED_OPERATIONS = 2400  # a thread's share of a tile is one run of code: more only lengthens the compilation
 _SPECULATED_OPERATIONS = 20  # in a longer formula, the masks hardly count
@@ -27,6 +28,7 @@ _STAGED_LINE_BYTES = 512  # longer lines of the columns' table are read through 
 _SHORT_LINE_BYTES = 1024  # of a packed point: up to here, small stages cost no time, and leave more cache
 _RESIDENT_LINE_BYTES = 512  # longer ones leave a warp of `wmma` too few registers for its tile
 _BARRIER_BYTES = 128
+_QUEUE_ENTRY_BYTES = 12  # kernels/filter.cuh
 _RING_BYTES = 72 * 1024  # what is left of the shared memory is the cache that repairs read through
 
 
@@ -48,6 +50,7 @@ class Tiling(Geometry):
     estimate: Tables
     outer: Tables  # for the other sides of a second product
     repair: Repair
+    list_bytes: int  # of a warp
     first_steps: tuple[int, ...]  # where each product starts among the packed steps, and where the last one ends
     step_bytes: int
     factor_bytes: int  # of a column, in one block's chunks
@@ -97,10 +100,14 @@ def choose(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Tiling:
 
     def merit(tiling: Tiling) -> tuple[int, ...]:
         teams, layers, columns, stage_steps, group, width = tiling.shape
+        if engine == "fma":  # a column's load serves more rows, and small blocks hide each other's barriers
+            return -tiling.chunks, not stage_steps, layers * columns, layers, -teams, stage_steps
         if engine == "wmma":  # a warp loads every column itself, so it wants rows; several blocks share a processor
             is_resident, size = not stage_steps and tiling.line_bytes <= _RESIDENT_LINE_BYTES, layers * columns
             fit = -abs(size - 128), layers, -teams
             return -tiling.chunks, columns >= 32, is_resident, *fit, stage_steps, group or 8
+        if plan.reduction.kind == "smallest":
+            return columns >= 64, not stage_steps, columns, teams, layers, stage_steps
         is_resident = not stage_steps and (teams > 2 or width > 0)
         busy = teams * (columns if stage_steps or tiling.speculates else min(columns, 64))
         # Streamed rows are long, so repairs are dear, and short groups halve their limit.
@@ -113,13 +120,15 @@ def choose(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Tiling:
 
 def candidates(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> list[Tiling]:
     """The tilings that fit in shared memory and in the registers. If none does, the one that spills least."""
-    tilings = (_tiling(engine, plan, real_bytes, gpu, shape) for shape in _shapes(engine, plan))
+    tilings = (_tiling(engine, plan, real_bytes, gpu, shape) for shape in _shapes(engine, plan, real_bytes))
     fitting = [tiling for tiling in tilings if tiling.shared_bytes <= gpu.shared_bytes]
 
     def is_comfortable(tiling: Tiling) -> bool:
         most = TEAM_REGISTERS[tiling.teams][0] if engine == "wgmma" else _WARP_REGISTERS
         pairs = tiling.rows * tiling.columns // 4
-        is_short = pairs * tiling.operations <= _UNROLLED_OPERATIONS or tiling.rows * tiling.columns == 32
+        is_short = (
+            pairs * (tiling.operations + _fold_operations(plan, real_bytes)) <= _UNROLLED_OPERATIONS or pairs == 8
+        )
         return is_short and registers(tiling, plan, real_bytes) <= most
 
     comfortable = [*filter(is_comfortable, fitting)]
@@ -129,18 +138,36 @@ def candidates(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> list[Tilin
 
 
 def _steps(plan: Plan) -> list[int]:
-    return [-(-product.left.size // INSTRUCTIONS[plan.precision.format].depth) for product in plan.products]
+    widths = [product.left.size for product in plan.products] + [fold.features for fold in plan.tiled]
+    return [-(-width // INSTRUCTIONS[plan.precision.format].depth) for width in widths]
 
 
-def _shapes(engine: str, plan: Plan) -> Iterator[Shape]:
-    is_split, longest = plan.precision.planes == 2, max(_steps(plan))
-    stages = (0,) if sum(_steps(plan)) * plan.precision.planes <= 8 else (0, 2, 4) if is_split else (0, 4, 8)
-    groups = (0,) if not is_split or longest <= 2 else (2, 0) if longest <= 4 else (2, 4)
+def _held_words(plan: Plan, real_bytes: int) -> int:
+    """The operands of one row's folds."""
+    return sum(fold.features * len(fold.left) for fold in plan.tiled) * real_bytes // 4
+
+
+def _fold_operations(plan: Plan, real_bytes: int) -> int:
+    """What one pair adds to the code: a piece of 16 bytes, or up to two where the rows are held."""
+    most = (32 if _held_words(plan, real_bytes) <= _HELD_FOLD_WORDS else 16) // real_bytes
+    return sum(min(fold.features, most) * operations((fold.summand,), 0) for fold in plan.tiled)
+
+
+def _shapes(engine: str, plan: Plan, real_bytes: int) -> Iterator[Shape]:
+    planes, longest = plan.precision.planes, max(_steps(plan))
+    if engine == "fma":
+        held = (0,) if _held_words(plan, real_bytes) <= _HELD_FOLD_WORDS else {1, max(4 // planes, 1)}
+        yield from map(Shape._make, product((1, 2), (1, 2), (64, 32, 16), held, [0], [0]))
+        return
+    # A search's bound allows for the accumulator's truncations.
+    is_grouped = plan.precision.is_split and longest > 2 and plan.reduction.kind != "smallest"
+    stages = (0,) if sum(_steps(plan)) * planes <= 8 else (0, 4 // planes, 8 // planes)
+    groups = (0,) if not is_grouped else (2, 0) if longest <= 4 else (2, 4)
     size = plan.factor.right.size if plan.factor else 0
     widths = [width for width, smaller in ((128, 80), (80, 32), (32, 0)) if size > smaller] or [0]
     teams = TEAM_REGISTERS if engine == "wgmma" else (1, 2)
     for shape in map(Shape._make, product(teams, (1, 2), (128, 64, 32, 16), stages, groups, widths)):
-        if not (is_split and shape.stage_steps) or 0 < shape.group <= shape.stage_steps or longest <= 2:
+        if not (is_grouped and shape.stage_steps) or 0 < shape.group <= shape.stage_steps:
             yield shape
 
 
@@ -149,7 +176,7 @@ def _tiling(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) ->
     planes, steps, words, rows = plan.precision.planes, _steps(plan), real_bytes // 4, 2 * layers
     # The accumulator truncates at each step. On clusters whose pairs lie just above the limit of repair, a Gaussian
     # product's error was 4.9e-6 with groups of 2 split steps, and 1.1e-5 with 4: the limit grows with the group.
-    caution = max(min(group or max(steps), max(steps)) / 2, 1) if planes == 2 else 1
+    caution = max(min(group or max(steps), max(steps)) / 2, 1) if plan.precision.is_split else 1
     estimates = lowered(from_packed(plan, caution, real_bytes), plan.reduction, real_bytes)
     second, kind = second_product(plan), plan.reduction.kind
     value, weight = plan.reduction.terms
@@ -157,6 +184,8 @@ def _tiling(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) ->
         weight = pad(weight, 0, second.packed.size)
         chunk, chunks = _wide_chunks(engine, weight.size, shape.width)
         factor_bytes = 4 * chunk * (8 if plan.precision.format == "f64" else 2 * planes)
+    elif kind == "smallest":
+        chunk, chunks, factor_bytes = 1, value.size, 0
     else:
         (chunk, chunks, _), factor_bytes = cut(plan.reduction, real_bytes, _CHUNK_REGISTERS), 0
     estimate = arrange(estimates, real_bytes, _ROW_REGISTERS * words, chunks > 1 and not second)
@@ -164,16 +193,19 @@ def _tiling(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) ->
     table_line = estimate.columns.width * real_bytes
     staged = table_line <= _STAGED_LINE_BYTES
 
-    repairs = repair((value, weight), real_bytes, is_ranked=kind == "smallest")
+    repairs = repair(() if kind == "smallest" else (value, weight), real_bytes)
+    list_bytes = 32 * (rows + 1) * _QUEUE_ENTRY_BYTES if kind == "smallest" else repairs.list_bytes
     step_bytes, tail = planes * STEP_BYTES, columns * (factor_bytes + staged * table_line)
     if stage_steps:
         slot_bytes = max((columns + teams * layers * 64) * stage_steps * step_bytes, tail)
     else:
         slot_bytes = columns * sum(steps) * step_bytes + tail
     slot_bytes = -(-slot_bytes // 128) * 128
-    fixed_bytes = _BARRIER_BYTES + 4 * teams * repairs.list_bytes
+    fixed_bytes = _BARRIER_BYTES + 4 * teams * list_bytes
     room = (gpu.shared_bytes - fixed_bytes) // slot_bytes
-    slots = 2 if engine == "wmma" else max(min(room, max(_RING_BYTES // slot_bytes, 3), 4), 2)
+    slots = (
+        max(min(room, 4 if kind == "smallest" else max(_RING_BYTES // slot_bytes, 3), 4), 2) if engine == "wgmma" else 2
+    )
 
     cost = operations(estimates, 1 if second else chunk)
     batch = power_of_two((32 if weight is ONE else 8) // chunk, columns // 4) if kind == "exp_sum" else 1
@@ -189,6 +221,7 @@ def _tiling(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) ->
         terms=repairs.terms,
         exact=in_place(repairs.terms, real_bytes),
         repair=repairs,
+        list_bytes=list_bytes,
         first_steps=tuple(accumulate(steps, initial=0)),
         step_bytes=step_bytes,
         factor_bytes=factor_bytes,
@@ -213,9 +246,13 @@ def registers(tiling: Tiling, plan: Plan, real_bytes: int) -> int:
         state = (tiling.chunk + 2) * words + 16 * (plan.reduction.kind == "exp_sum")
         second_sums = tiling.second_columns // 2 * sum_words
         passing = max(passing + columns // 4, layers * (columns // 4 * planes * sum_words**2 + second_sums))
+    elif plan.reduction.kind == "smallest":
+        state = words + 2
     else:
         *_, state = cut(plan.reduction, real_bytes, _CHUNK_REGISTERS)
     held = 8 * layers * is_wmma if stage_steps else tiling.held_registers
+    if plan.tiled:
+        held = (tiling.rows + 2) * (4 * planes if stage_steps else _held_words(plan, real_bytes))
     row = tiling.estimate.rows
     inputs = sum(node.size for node in row.inputs) * words if row.access == "Held" else 8
     others = _OTHER_REGISTERS[tiling.engine] + 18 * (words - 1) + 8 * min((tiling.operations - 2) // 16, 6)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from operator import mul
+from typing import NamedTuple
 
 from .factors import Factor, factor, scalars_times_vectors
 from .graph import COLUMN, FOLDS, ONE, PAIR, Node, rewrite, supplied, walk
@@ -11,8 +12,18 @@ from .reductions import Reduction
 from .rewrites import unrolled_sum
 from .separation import Product, distance, separate
 
-_MAX_PRODUCTS = 4  # each costs an engine a tile of accumulators; further sums stay folds
+MAX_PRODUCTS = 4  # each costs an engine a tile of accumulators; further sums stay folds
 _NARROW = 4  # a result of so few features is cheaper pair by pair than as a second product
+
+
+class Fold(NamedTuple):
+    """A sum, minimum or maximum over the features of `summand`, a scalar formula of one feature of each operand."""
+
+    op: str
+    features: int
+    summand: Node
+    left: tuple[Node, ...]  # the operands of a row, and the parameters
+    right: tuple[Node, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +39,8 @@ class Plan:
     products: tuple[Product, ...]
     estimates: tuple[Node, ...]
     factor: Factor | None = None  # the weight, if a second product is to take it
+    tiled: tuple[Fold, ...] = ()  # for the `fma` engine, in the place of products
+    keeps_one: bool = False  # its kernel is for the one smallest value
 
     @property
     def folds(self) -> list[Node]:
@@ -36,7 +49,7 @@ class Plan:
 
 
 def product_value(index: int) -> Node:
-    """What stands for the value of `products[index]` in the estimates."""
+    """What stands for the value of `products[index]`, or of `tiled[index]`, in the estimates."""
     return supplied("product", index, PAIR)
 
 
@@ -78,13 +91,18 @@ def analyse(reduction: Reduction, precision: Precision) -> Plan:
             return node
         product, scalars = found
         if product not in products:
-            if len(products) == _MAX_PRODUCTS:
+            if len(products) == MAX_PRODUCTS:
                 return node
             products.append(product)
         return reduce(mul, scalars, product_value(products.index(product)))
 
     estimates = rewrite(reduction.terms, as_product)
     return Plan(reduction, precision, tuple(products), estimates)
+
+
+@lru_cache(maxsize=1024)
+def keeping_one(plan: Plan) -> Plan:
+    return replace(plan, keeps_one=True)
 
 
 def on_half_data(plan: Plan) -> Plan:
@@ -118,4 +136,4 @@ def _with_factor(plan: Plan) -> Plan:
         return plan
     guards = [distance(*d) for d in found.differences if not any(d in p.squares for p in plan.products)]
     products = (*plan.products, *guards)
-    return replace(plan, products=products, factor=found) if len(products) <= _MAX_PRODUCTS else plan
+    return replace(plan, products=products, factor=found) if len(products) <= MAX_PRODUCTS else plan

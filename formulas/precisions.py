@@ -11,17 +11,28 @@ class Precision:
     bits: int  # significant bits of an operand, over all its planes
 
     @property
+    def is_split(self) -> bool:
+        return self.planes == 2 and self.format not in PLAIN.values()
+
+    @property
+    def is_integer(self) -> bool:
+        """Products and direct evaluation are then both exact."""
+        return self in INTEGERS.values()
+
+    @property
     def _rounding(self) -> float:
         return 2.0**-53 if self.format == "f64" else 2.0**-24
 
     def product_error(self, features: int) -> float:
         """A bound on the error of ⟨left, right⟩, as a share of |left| |right|: from operands, and from truncations."""
+        if self.is_integer:
+            return 0.0
         terms = (2 * self.planes - 1) * (features + 2)
         return 1.01 * (self.planes + 1) * 2.0**-self.bits + 2.5 * terms * self._rounding
 
     def evaluation_error(self, features: int) -> float:
         """Likewise for direct evaluation and the row and column terms, as a share of all the terms' magnitudes."""
-        return 2 * (features + 16) * self._rounding
+        return 2 * (16 + (0 if self.is_integer else features)) * self._rounding
 
 
 PRECISIONS = {
@@ -36,6 +47,11 @@ PRECISIONS = {
 }
 ACCURATE_HALF = Precision("accurate", "f16", planes=1, bits=11)
 _ACCURATE_FLOAT64 = Precision("accurate", "f64", planes=1, bits=53)
+INTEGERS = {
+    "uint8": Precision("accurate", "u8", planes=1, bits=8),
+    "int8": Precision("accurate", "s8", planes=1, bits=8),
+}
+PLAIN = {4: "float", 8: "double"}  # the formats of the `fma` engine, whose planes hold a fold's several operands
 
 
 def resolve(name: str, double: bool) -> Precision:

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from .formulas.graph import COLUMN, PARAMETER, ROW, Node, constant, variable
+from .formulas.integers import FLOAT32_FEATURES
 from .formulas.variables import renumber, transpose
 from .runtime.problem import Problem
 
 _AXES = {0: ROW, 1: COLUMN, 2: PARAMETER}
+_BYTES = (torch.uint8, torch.int8)
 
 
 @dataclass(eq=False, slots=True)
@@ -59,13 +61,28 @@ class Bound(NamedTuple):
         bindings = tuple(Binding(b.data, b.batch, b.points) for b in self.bindings)
         return Bound(transpose(self.formula), bindings, self.batch, self.columns, self.rows, self.device)
 
-    def problem(self, kept: int = 0) -> Problem:
+    @property
+    def ranked_dtype(self) -> torch.dtype | None:
+        """The same, but float64 for integer data whose 8-bit distances float32 could not hold."""
+        tensors = [b.data for b in self.bindings if isinstance(b.data, Tensor)]
+        if any(tensor.is_floating_point() for tensor in tensors):
+            return self.dtype
+        is_wide = any(t.dtype in _BYTES and t.dim() and t.shape[-1] > FLOAT32_FEATURES for t in tensors)
+        return torch.float64 if is_wide else self.dtype
+
+    def ranked_problem(self, kept: int) -> Problem:
+        dtypes = [b.data.dtype if isinstance(b.data, Tensor) else None for b in self.bindings]
+        has_bytes = any(dtype in (*_BYTES, torch.bool) for dtype in dtypes)
+        types = tuple(str(dtype).removeprefix("torch.") for dtype in dtypes) if has_bytes else ()
+        return self.problem(self.ranked_dtype)._replace(kept=kept, types=types)
+
+    def problem(self, given: torch.dtype | None = None) -> Problem:
         """The data in the engines' form, by differentiable steps. Half types are computed in float32."""
-        given = self.dtype or torch.get_default_dtype()
+        given = given or self.dtype or torch.get_default_dtype()
         dtype = torch.float64 if given == torch.float64 else torch.float32
         tensors = [self._tensor(binding, dtype) for binding in self.bindings or (Binding((0.0,)),)]
         *_, rows, columns, _ = self.shape
-        return Problem(tensors, math.prod(self.batch), rows, columns, kept, is_half=given != dtype)
+        return Problem(tensors, math.prod(self.batch), rows, columns, is_half=given != dtype)
 
     def _tensor(self, binding: Binding, dtype: torch.dtype) -> Tensor:
         data = binding.data

@@ -13,7 +13,7 @@ from . import results
 from .bindings import Bound, bind
 from .formulas import graph
 from .formulas.variables import transpose
-from .options import Keywords, check_choice, resolve
+from .options import Keywords, check_choice, check_count, resolve
 from .symbolic import Symbolic
 
 
@@ -156,9 +156,7 @@ class LazyTensor(Symbolic):
         self, K: int, axis: int | None = None, dim: int | None = None, **options: Unpack[Keywords]
     ) -> tuple[Tensor, Tensor]:
         """The K smallest values, ascending, and their indices: (*batch, M, K), with a last axis D unless that is 1."""
-        if not isinstance(K, Integral) or K < 0:
-            raise ValueError(f"K is a number of neighbours, an integer from 0, not {K!r}")
-        values, indices = results.extremes(self._columns_last(axis, dim), int(K), resolve(options))
+        values, indices = results.extremes(self._columns_last(axis, dim), check_count("K", K), resolve(options))
         return values.squeeze(-1), indices.squeeze(-1)
 
     def Kmin(self, K: int, axis: int | None = None, dim: int | None = None, **options: Unpack[Keywords]) -> Tensor:
@@ -167,6 +165,18 @@ class LazyTensor(Symbolic):
     def argKmin(self, K: int, axis: int | None = None, dim: int | None = None, **options: Unpack[Keywords]) -> Tensor:
         with torch.no_grad():
             return self.Kmin_argKmin(K, axis, dim, **options)[1]
+
+    def topk(
+        self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, **options: Unpack[Keywords]
+    ) -> torch.return_types.topk:
+        """As `torch.topk` on an array of this one's `shape`, over i or j. The result is always sorted."""
+        count, axis = check_count("k", k), dim + len(self.shape) if isinstance(dim, Integral) and dim < 0 else dim
+        bound = self._columns_last(axis, None)
+        if count > self.shape[axis]:
+            raise ValueError(f"topk takes k from 0 to {self.shape[axis]} on axis {axis} of {self.shape}, not {count}")
+        both = results.extremes(bound, count, resolve(options), largest=largest, nan="propagate" if largest else "last")
+        values, indices = (tensor.movedim(-2, axis).squeeze(-1).contiguous() for tensor in both)
+        return torch.return_types.topk((values, indices))
 
 
 def Vi(x: Any) -> LazyTensor:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from numbers import Integral
 from typing import TypedDict
 
 from .formulas.precisions import PRECISIONS
@@ -45,3 +46,9 @@ def check_choice(option: str, value: object, allowed: Collection[str]) -> str:
     if not isinstance(value, str) or value not in allowed:
         raise ValueError(f"unknown {option} {value!r}: use one of {', '.join(map(repr, allowed))}")
     return value
+
+
+def check_count(name: str, value: object) -> int:
+    if not isinstance(value, Integral) or int(value) < 0:
+        raise ValueError(f"{name} is a number of neighbours, an integer from 0, not {value!r}")
+    return int(value)

@@ -43,16 +43,17 @@ def extremes(
 
     A NaN ranks "last", or first if it is to "propagate", or is no candidate if it is to be left out ("omit").
     """
-    formula, problem = -bound.formula if largest else bound.formula, bound.problem(count)
+    formula, problem = -bound.formula if largest else bound.formula, bound.ranked_problem(count)
     values, columns = engines.run(Reduction("smallest", formula, nan_first=nan == "propagate"), problem, options)
     if nan == "omit":
         columns = columns.masked_fill(values.isnan(), -1)
     values = autograd.differentiable_selection(values.masked_fill(columns < 0, torch.inf), columns, formula, problem)
-    return _delivered((-values if largest else values).mT, bound), _delivered(columns.mT, bound)
+    values = 0 - values if largest else values  # never -0
+    return _delivered(values.mT, bound, bound.ranked_dtype), _delivered(columns.mT, bound)
 
 
-def _delivered(result: Tensor, bound: Bound) -> Tensor:
+def _delivered(result: Tensor, bound: Bound, dtype: torch.dtype | None = None) -> Tensor:
     """With the formula's batch axes, contiguous, and in the data's dtype."""
     result = result.reshape(*bound.batch, *result.shape[1:])
-    dtype = bound.dtype if result.is_floating_point() else None
+    dtype = dtype or bound.dtype if result.is_floating_point() else None
     return (result if dtype in (None, result.dtype) else result.to(dtype)).contiguous()

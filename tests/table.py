@@ -73,6 +73,8 @@ FORMULAS = {
     "full-metric": Formula(lambda x, y, matrix: x[:3].weightedsqdist(y[:3], matrix), 0, 1),
     "manhattan": Formula(lambda x, y: (x - y).abs().sum(-1), 0, 1),
     "chebyshev": Formula(lambda x, y: (x - y).abs().max(-1), 0, 1),
+    "weighted-minkowski": Formula(lambda x, y, q, scales, s: (q * ((x - y) / scales).abs() ** (1 + s)).sum(-1), 0, 1),
+    "max-plus": Formula(lambda x, y: (x + y).max(-1), 0, 1),
     "min-plus": Formula(lambda x, y: (x + y).min(-1) + (x + y).argmin(-1) / 64 + (x - y).argmax(-1) / 32, 0, 3),
     "periodic": Formula(lambda x, y: (-((x - y).sin() ** 2).sum(-1)).exp(), 0, 1),
     "hoisted-folds": Formula(hoisted_folds, 1),

@@ -190,9 +190,10 @@ def test_a_distance_that_only_an_exponential_uses(formula, gain):
     assert (found and evaluate.hoist(found[1:], expression._bound.problem().tensors)[found[1]].item()) == gain
 
 
-@pytest.mark.parametrize("kept", [1, 10, 500])
-@pytest.mark.parametrize("columns", [(0, 1), (0, 4), (256, 300), (128, 10**6)])
-def test_a_ramp_keeps_every_column_once(kept, columns):
-    pieces = schedule.ramped(schedule.Band((0, 9), [columns]), kept).columns
-    assert [columns[0], *(end for _, end in pieces)] == [*(first for first, _ in pieces), columns[1]]
-    assert all(first < end for first, end in pieces)
+@pytest.mark.parametrize("parts", [1, 3, 500])
+@pytest.mark.parametrize("columns", [(0, 1), (61, 244), (256, 300), (250_001, 10**6)])
+def test_the_parts_keep_every_column_once(parts, columns):
+    starts, ends = zip(*(band.columns[0] for band in schedule.dense(9, columns, parts)), strict=True)
+    assert (*starts, columns[1]) == (columns[0], *ends)
+    assert len(starts) <= parts
+    assert all(start < end for start, end in zip(starts, ends, strict=True))

@@ -6,8 +6,6 @@ import torch
 from redux import Vi, Vj
 from redux.codegen import tiling
 from redux.codegen.gpus import Gpu
-from redux.formulas.plan import analyse
-from redux.formulas.precisions import PRECISIONS
 from redux.formulas.reductions import Reduction, summation
 from redux.runtime import compiler, cuda_engines, driver, engines, kernels
 from redux.runtime.schedule import Band
@@ -18,7 +16,7 @@ from .table import FORMULAS, data, dense, lazy
 from .test_engines import check
 
 pytestmark = needs_gpu
-compiled = pytest.mark.parametrize("name", ["direct", *TENSOR_ENGINES])
+compiled = pytest.mark.parametrize("name", ["direct", "fma", *TENSOR_ENGINES])
 
 
 def gauss(x, y, width=1.0):
@@ -32,7 +30,10 @@ def gauss(x, y, width=1.0):
         ("gauss", 3, "fast", TENSOR_ENGINE),
         ("gauss", 16, "accurate", TENSOR_ENGINE),
         ("poincare", 64, "accurate", TENSOR_ENGINE),
-        ("manhattan", 64, "accurate", "direct"),
+        ("manhattan", 3, "accurate", "direct"),
+        ("manhattan", 64, "accurate", "fma"),
+        ("chebyshev", 64, "accurate", "fma"),
+        ("product-and-fold", 64, "accurate", "fma"),
     ],
 )
 def test_automatic_choice(name, features, precision, want):
@@ -53,12 +54,13 @@ def test_intervals_of_columns_are_data(name, features):
     bound, exact = Vi(x.cuda()).sqdist(Vj(y.cuda()))._bound, Dense(x[:, None]).sqdist(y[None]).array
 
     def run(reduction):
-        loaded = kernels.kernels(name, analyse(reduction, PRECISIONS["accurate"]), 4, bound.device)
-        return cuda_engines.run(loaded, bound.problem(kept=1), bands)
+        ((_, plan, _),) = engines.passes(reduction, torch.float32, bound.device, engines.Options(name, "accurate"))
+        return cuda_engines.run(kernels.kernels(name, plan, 4, bound.device), bound.ranked_problem(1), bands)
 
     assert_matches(run(summation(bound.formula))[0][0], (exact * kept).sum(1), 1e-5)
-    nearest = exact.masked_fill(~kept, torch.inf).argmin(1).masked_fill(~kept.any(1), -1)
-    assert_matches(run(Reduction("smallest", bound.formula))[1][0, :, 0], nearest, 0)
+    if name == "direct":
+        nearest = exact.masked_fill(~kept, torch.inf).argmin(1).masked_fill(~kept.any(1), -1)
+        assert_matches(run(Reduction("smallest", bound.formula))[1][0, :, 0], nearest, 0)
 
 
 @pytest.mark.parametrize("shared_kib", [64, 99])
@@ -72,7 +74,7 @@ def test_the_tiles_of_smaller_gpus(monkeypatch, shared_kib, formula, features):
     check(Engine("wmma", "cuda"), formula, "sum", data(300, 270, features), axis=1)
 
 
-@pytest.mark.parametrize("tensor_engine", TENSOR_ENGINES)
+@pytest.mark.parametrize("tensor_engine", ["fma", *TENSOR_ENGINES])
 @pytest.mark.parametrize(("formula", "features"), [("gauss", 40), ("gauss", 147), ("wide-columns", 40)])
 @pytest.mark.parametrize("share", range(4))
 def test_every_tile_shape(monkeypatch, tensor_engine, formula, features, share):
@@ -129,13 +131,6 @@ def test_a_warm_call_compiles_nothing_and_reads_nothing_back(name, monkeypatch):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_matches(got, (-Dense(x[:, None]).sqdist(y[None]) / 0.7).exp().sum(1), 1e-5)
-
-
-@pytest.mark.parametrize("tensor_engine", TENSOR_ENGINES)
-def test_the_engines_find_the_same_neighbours(tensor_engine):
-    points = torch.randn(20_000, 3, device="cuda") @ torch.randn(3, 50, device="cuda")
-    square = Vi(points).sqdist(Vj(points))
-    assert all(map(torch.equal, *(square.Kmin_argKmin(30, 1, engine=name) for name in ("direct", tensor_engine))))
 
 
 def test_without_cupy_the_torch_engine_serves_with_a_warning(monkeypatch):

@@ -20,7 +20,9 @@ def check(engine, name, reduction, tensors, axis, orders=0):
     refusal = None
     if engine.name in ("wmma", "wgmma") and not formula.products:
         refusal = "separates into a matrix product"
-    elif engine.name == "wgmma" and dtype == torch.float64:
+    elif engine.name == "fma" and name in ("full-metric", "rows-only"):
+        refusal = "sum, min or max over the features"
+    elif engine.name == "wgmma" and dtype == torch.float64 and "sum" in reduction:
         refusal = "no float64 instruction"
     if refusal:
         with pytest.raises(ValueError, match=refusal):

@@ -1,5 +1,6 @@
 // The direct engine: each thread evaluates the formula as written, for its rows against every column.
 #pragma once
+#include "smallest.cuh"
 #include "work.cuh"
 
 struct Arguments {

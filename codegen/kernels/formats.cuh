@@ -65,23 +65,42 @@ struct tf32 {
   static INLINE float widen(Stored stored) { return __uint_as_float(stored); }
 };
 
+struct u8 {
+  using Stored = unsigned char;
+  static INLINE Stored round(float value) { return (int)value; }
+};
+struct s8 : u8 {};
+
+// For the fma engine.
+struct plain {
+  using Stored = real;
+  static INLINE Stored round(real value) { return value; }
+};
+
 // The first half of a step holds the low words of its four doubles, and the second their high words.
 struct f64 {
   using Stored = double;
 };
 
-template <class Format, int PLANES, int POINTS>
+template <class Format>
+constexpr bool IS_F64 = false;
+template <>
+constexpr bool IS_F64<f64> = true;
+
+// Writes both planes of a split, or else only PLANE.
+template <class Format, int PLANES, int POINTS, int PLANE = -1>
 INLINE void store_packed(char* tile, int point, u32 k, real value) {
   using Stored = typename Format::Stored;
   constexpr u32 DEPTH = STEP_BYTES / sizeof(Stored);
-  char* step = tile + plane_offset<POINTS, PLANES>(k / DEPTH) + point * HALF_BYTES;
-  if constexpr (sizeof(Stored) == 8) {
+  char* step = tile + plane_offset<POINTS, PLANES>(k / DEPTH, PLANE < 0 ? 0 : PLANE) + point * HALF_BYTES;
+  if constexpr (IS_F64<Format>) {
     ((int*)step)[k % DEPTH] = __double2loint(value);
     ((int*)(step + POINTS * HALF_BYTES))[k % DEPTH] = __double2hiint(value);
   } else {
     char* place = step + k % DEPTH / (DEPTH / 2) * POINTS * HALF_BYTES + k % (DEPTH / 2) * sizeof(Stored);
     const Stored high = *(Stored*)place = Format::round(value);
-    if constexpr (PLANES == 2) *(Stored*)(place + POINTS * STEP_BYTES) = Format::round(value - Format::widen(high));
+    if constexpr (PLANES == 2 && PLANE < 0)
+      *(Stored*)(place + POINTS * STEP_BYTES) = Format::round(value - Format::widen(high));
   }
 }
 

@@ -24,17 +24,47 @@ struct Line {
   }
 };
 
+template <class Real>
+struct PieceOf {
+  using Type = float4;
+};
+template <>
+struct PieceOf<double> {
+  using Type = double2;
+};
+using Piece = PieceOf<real>::Type;
+
+INLINE double feature_of(double2 piece, u32 k) { return k % 2 ? piece.y : piece.x; }
+INLINE float feature_of(float4 piece, u32 k) {
+  return k % 4 < 2 ? (k % 2 ? piece.y : piece.x) : (k % 2 ? piece.w : piece.z);
+}
+
 // The same in global memory, for features whose numbers are known only at run time, a piece at a time.
 struct Pieces {
   const real* values;
+  INLINE real operator[](u32 k) const { return feature_of(__ldg((const Piece*)values + k / Line::PER_PIECE), k); }
+};
+
+// A line of a table without padding. Whole pieces are loaded all the same, and the features picked from them.
+template <int WIDTH>
+struct Unpadded {
+  static constexpr int PER_PIECE = Line::PER_PIECE;
+  Pieces pieces;
+  u32 shift;
+
+  INLINE Unpadded(const real* table, i64 line) : pieces{table + line * WIDTH}, shift(0) {
+    if constexpr (WIDTH % PER_PIECE) shift = (i64)pieces.values / sizeof(real) % PER_PIECE, pieces.values -= shift;
+  }
   INLINE real operator[](u32 k) const {
-    if constexpr (IS_DOUBLE) {
-      const double2 piece = __ldg((const double2*)values + k / 2);
-      return k % 2 ? piece.y : piece.x;
-    } else {
-      const float4 piece = __ldg((const float4*)values + k / 4);
-      return k % 4 < 2 ? (k % 2 ? piece.y : piece.x) : (k % 2 ? piece.w : piece.z);
-    }
+    if constexpr (WIDTH % PER_PIECE == 0) return pieces[k];
+    if constexpr (WIDTH < 2 * PER_PIECE) return __ldg(pieces.values + shift + k);
+    const auto at = [&](u32 m) {
+      const u32 piece = min(k / PER_PIECE + m / PER_PIECE, (WIDTH - 1 + shift) / PER_PIECE);
+      return feature_of(__ldg((const Piece*)pieces.values + piece), m % PER_PIECE);
+    };
+    const auto pick = [&](bool test, real yes, real no) { return test ? yes : no; };
+    const auto near = [&](u32 m) { return pick(shift & 1, at(m + 1), at(m)); };
+    return IS_DOUBLE ? near(k % PER_PIECE) : pick(shift & 2, near(k % PER_PIECE + 2), near(k % PER_PIECE));
   }
 };
 

@@ -12,23 +12,6 @@ INLINE void set_unless(bool condition, u32& mask, u32 bit) {
 }
 
 template <class C>
-struct Estimates {
-  using Estimate = typename C::Estimate;
-  using Dots = typename Products<C>::Dots;
-  Share<C, Estimate>& share;
-
-  // The terms of this thread's row r and column k, and whether they are trusted. `table` has the tile's columns.
-  template <class Terms>
-  INLINE bool estimate(Dots& dots, const real* table, int r, int k, Terms& terms) const {
-    const Tiled<Estimate::COLUMN_WIDTH> column(table, lane_number() % 4, k);
-    real dot[C::PRODUCTS];
-#pragma unroll
-    for (int p = 0; p < C::PRODUCTS; p++) dot[p] = dots.at(p, r, k);
-    return Estimate::evaluate(share.rows[r], column, share.parameters, dot, share.first_feature(), terms);
-  }
-};
-
-template <class C>
 struct NarrowSums : Estimates<C> {
   using Dots = typename Products<C>::Dots;
   using Estimates<C>::share;
@@ -100,32 +83,4 @@ struct NarrowSums : Estimates<C> {
   }
 
   INLINE void settle(const Tables&) {}
-};
-
-// Lane r of a quad keeps the heap of its row r, and tells the others its bound.
-template <class C>
-struct Neighbours : NarrowSums<C> {
-  using Estimates<C>::share;
-
-  INLINE void repair(Repair<C>& list) {
-    const int own = lane_number() % 4;
-    auto state = share.states[0];
-#pragma unroll
-    for (int r = 1; r < C::ROWS; r++) state = r == own ? share.states[r] : state;
-#pragma unroll 1
-    for (int n = list.first(own); n < list.end(own); n++) {
-      typename C::Terms terms;
-      list.evaluate(n, share.first_feature(), terms);
-      state.template admit<false>(terms, list.column_number(n), share.slot(own));
-    }
-#pragma unroll
-    for (int k = 0; k < C::ROWS * C::CHUNK; k++)
-      share.states[k / C::CHUNK].bound[k % C::CHUNK] = __shfl_sync(~0u, state.bound[k % C::CHUNK], k / C::CHUNK, 4);
-  }
-
-  // Until the first repair, the lanes that do not write a row rule nothing out either.
-  INLINE Neighbours(Share<C, typename C::Estimate>& share) : NarrowSums<C>{{share}} {
-#pragma unroll
-    for (int k = 0; k < C::ROWS * C::CHUNK; k++) share.states[k / C::CHUNK].bound[k % C::CHUNK] = not_a_number();
-  }
 };

@@ -46,7 +46,21 @@ INLINE real neg(real a) { return -a; }
 INLINE real less(real a, real b) { return a < b ? 1 : 0; }
 INLINE real equal(real a, real b) { return a == b ? 1 : 0; }
 INLINE real where(real test, real a, real b) { return test != 0 ? a : b; }
-INLINE real minimum(real a, real b) { return (a < b) | (a != a) ? a : b; }
+INLINE real fma(real a, real b, real c) { return ::fma(a, b, c); }
+
+// The lesser of two values, or with SIGN = -1 the greater. A NaN wins.
+template <int SIGN = 1, class T>
+INLINE T least(T a, T b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 4) {
+    if constexpr (SIGN > 0) asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    if constexpr (SIGN < 0) asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
+  return (SIGN > 0 ? a < b : a > b) | (a != a) ? a : b;
+}
+INLINE real minimum(real a, real b) { return least(a, b); }
 
 template <int EXPONENT>
 INLINE real power(real a) {
@@ -65,14 +79,26 @@ namespace fold {
 struct sum {
   real total = 0;
   INLINE void add(real value, int) { total += value; }
+  INLINE void add_product(real a, real b) { total = fma(a, b, total); }
   INLINE sum of_lane(int distance) const { return {__shfl_xor_sync(~0u, total, distance)}; }
   INLINE void merge(sum other) { total += other.total; }
   INLINE real result() const { return total; }
 };
 
-// The first feature wins a tie, and the first NaN wins over all.
-template <int SIGN, bool POSITION>
+template <int SIGN>
 struct Extreme {
+  real best = SIGN * infinity();
+  INLINE void add(real value, int) { best = op::least<SIGN>(best, value); }
+  INLINE Extreme of_lane(int distance) const { return {__shfl_xor_sync(~0u, best, distance)}; }
+  INLINE void merge(Extreme other) { add(other.best, 0); }
+  INLINE real result() const { return best; }
+};
+using min = Extreme<1>;
+using max = Extreme<-1>;
+
+// The first feature wins a tie, and the first NaN wins over all.
+template <int SIGN>
+struct Position {
   real best = infinity();
   int position = 0;
   INLINE void add(real value, int k) {
@@ -80,21 +106,19 @@ struct Extreme {
     best = wins ? SIGN * value : best;
     position = wins ? k : position;
   }
-  INLINE Extreme of_lane(int distance) const {
+  INLINE Position of_lane(int distance) const {
     return {__shfl_xor_sync(~0u, best, distance), __shfl_xor_sync(~0u, position, distance)};
   }
-  INLINE void merge(Extreme other) {
+  INLINE void merge(Position other) {
     if (other.best == best || (other.best != other.best && best != best))
       position = ::min(position, other.position);
     else
       add(SIGN * other.best, other.position);
   }
-  INLINE real result() const { return POSITION ? real(position) : SIGN * best; }
+  INLINE real result() const { return real(position); }
 };
-using min = Extreme<1, false>;
-using max = Extreme<-1, false>;
-using argmin = Extreme<1, true>;
-using argmax = Extreme<-1, true>;
+using argmin = Position<1>;
+using argmax = Position<-1>;
 
 // The fold of LANES neighbouring lanes, in each of them. The whole warp must call it.
 template <int LANES, class Fold>

@@ -3,6 +3,7 @@
 #pragma once
 #include "formats.cuh"
 #include "memory.cuh"
+#include "order.cuh"
 
 // The work on the parameters, the rows or the columns. `padded` counts the points in whole tiles.
 struct Side {
@@ -52,8 +53,8 @@ struct Sample {
 };
 
 // LANES lanes share a point, and stride over its features. The padding of a tile repeats the last point, and so do
-// the lanes past the end: every lane of a warp takes part in its shuffles.
-template <class Arguments, int AXES, int LANES>
+// the lanes past the end: every lane of a warp takes part in its shuffles. The columns of a search are SCRAMBLED.
+template <class Arguments, int AXES, int LANES, bool SCRAMBLED>
 struct Point {
   const Arguments& arguments;
   i64 batch;
@@ -66,6 +67,7 @@ struct Point {
     batch = side.batches == 1 ? 0 : line / side.padded;
     place = line - batch * side.padded;
     number = min((i64)place, side.points - 1);
+    if constexpr (SCRAMBLED) number = column_at(number, side.points);
   }
 
   INLINE const real* variable(int index, int size, int axes) const {
@@ -88,10 +90,10 @@ struct Point {
   }
 
   // Feature k of a side, counted over all the products.
-  template <int OUTPUT, class Format, int PLANES, int POINTS, int STEPS>
+  template <int OUTPUT, class Format, int PLANES, int POINTS, int STEPS, int PLANE = -1>
   INLINE void pack(int k, real value) const {
     char* tile = output(OUTPUT) + (i64)(place / POINTS) * plane_offset<POINTS, PLANES>(STEPS);
-    store_packed<Format, PLANES, POINTS>(tile, place % POINTS, k, value);
+    store_packed<Format, PLANES, POINTS, PLANE>(tile, place % POINTS, k, value);
   }
 
   // Feature k of a second product's factor, where columns are the depth. Features are placed so that each lane of a

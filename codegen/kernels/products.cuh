@@ -116,3 +116,35 @@ struct Products {
     Mma::template finish<LAYERS>(sums);
   }
 };
+
+struct Engine {
+  static INLINE constexpr int row_offset(int r) { return r / 2 * LAYER_ROWS + r % 2 * 8; }
+};
+
+// A bit for each of this thread's columns that the tile holds.
+template <class C>
+INLINE u32 columns_inside(const Tile<C::COLUMNS>& tile) {
+  using Dots = typename Products<C>::Dots;
+  const auto before = [](int column) {
+    const int count = column / 8 * 2 + min(max(column % 8 - Dots::column(0), 0), 2);
+    return (u32)((1ull << count) - 1);
+  };
+  return before(tile.end() - tile.corner()) & ~before(tile.first - tile.corner());
+}
+
+template <class C>
+struct Estimates {
+  using Estimate = typename C::Estimate;
+  using Dots = typename Products<C>::Dots;
+  Share<C, Estimate>& share;
+
+  // The terms of this thread's row r and column k, and whether they are trusted. `table` has the tile's columns.
+  template <class Terms>
+  INLINE bool estimate(Dots& dots, const real* table, int r, int k, Terms& terms) const {
+    const Tiled<Estimate::COLUMN_WIDTH> column(table, lane_number() % 4, k);
+    real dot[C::PRODUCTS];
+#pragma unroll
+    for (int p = 0; p < C::PRODUCTS; p++) dot[p] = dots.at(p, r, k);
+    return Estimate::evaluate(share.rows[r], column, share.parameters, dot, share.first_feature(), terms);
+  }
+};

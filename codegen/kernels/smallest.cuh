@@ -1,4 +1,4 @@
-// One row's smallest values. The state has the methods that reductions.cuh describes.
+// One row's smallest values, on the direct engine. reductions.cuh describes the state's methods.
 #pragma once
 #include "reductions.cuh"
 
@@ -63,30 +63,21 @@ struct Smallest {
 #pragma unroll
     for (int c = 0; c < C::CHUNK; c++) bound[c] = slot.writes ? not_a_number() : -infinity();
   }
-  // Where columns arrive in ascending order, one that equals the bound cannot enter.
-  template <bool ASCENDS>
+  // Columns arrive in ascending order, so one that equals the bound cannot enter.
   INLINE void admit(const Terms& terms, int column, const Slot& slot) {
 #pragma unroll
     for (int c = 0; c < C::CHUNK; c++)
-      if (!(ASCENDS ? terms.value(c) >= bound[c] : terms.value(c) > bound[c]) && slot.writes)
-        bound[c] = Kept::admit(heap(slot, c), terms.value(c), column);
+      if (!(terms.value(c) >= bound[c]) && slot.writes) bound[c] = Kept::admit(heap(slot, c), terms.value(c), column);
   }
   template <int COUNT>
   INLINE void update(const Terms (&terms)[COUNT], int first_column, const Slot& slot) {
     bool is_ruled_out = true;
 #pragma unroll
-    for (int k = 0; k < COUNT; k++) is_ruled_out &= offer(terms[k], true);
+    for (int n = 0; n < COUNT * C::CHUNK; n++)
+      is_ruled_out &= terms[n / C::CHUNK].value(n % C::CHUNK) >= bound[n % C::CHUNK];
     if (is_ruled_out) return;
 #pragma unroll
-    for (int k = 0; k < COUNT; k++) admit<true>(terms[k], first_column + k, slot);
-  }
-  template <int COUNT>
-  INLINE void expect(const Terms (&)[COUNT], const bool (&)[COUNT]) {}
-  INLINE bool offer(const Terms& lower_bounds, bool) const {
-    bool is_ruled_out = true;
-#pragma unroll
-    for (int c = 0; c < C::CHUNK; c++) is_ruled_out &= lower_bounds.value(c) >= bound[c];
-    return is_ruled_out;
+    for (int k = 0; k < COUNT; k++) admit(terms[k], first_column + k, slot);
   }
   INLINE void settle(const Slot&) {}
   INLINE void finish(const Slot& slot) {

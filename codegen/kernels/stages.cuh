@@ -1,4 +1,4 @@
-// What the tensor-core engines read, and how it passes through shared memory.
+// What the tiled engines read, and how it passes through shared memory.
 #pragma once
 #include "formats.cuh"
 #include "work.cuh"
@@ -9,7 +9,8 @@ struct Arguments {
   Operand left, right, factor;  // packed
 };
 
-// Shared memory holds the barriers, a list for each warp (repair.cuh), and a ring of slots, each for one stage.
+// Shared memory holds the barriers, a list for each warp (repair.cuh, filter.cuh), and a ring of slots, each for one
+// stage.
 //
 // Where the rows stay in registers, a tile is one stage: its columns' steps, and then its tail, which is their table
 // and the second product's factor. Otherwise it is several stages with a few steps of the columns and of each team's
@@ -35,7 +36,20 @@ struct Layout {
   static INLINE const char* packed_rows(const Arguments& arguments, const Assignment& task, int team) {
     return arguments.left.bytes(task.batch) + (i64)(first_team(task) + team) * C::STEPS * ROW_STEP;
   }
+  // This thread's, where `warp` counts among the warps of all the teams.
+  static INLINE int first_row(const Task& task, int warp) {
+    return (first_team(task) + warp / 4) * TEAM_ROWS + warp % 4 * 16 + lane_number() / 4;
+  }
+  static INLINE const real* table(const Arguments& arguments, const Assignment& task, Tile<C::COLUMNS> tile,
+                                  u32 stage) {
+    if constexpr (C::STAGES_COLUMNS) return at_shared<real>(stage + TABLE);
+    return arguments.estimate.columns.reals(task.batch) + (i64)tile.corner() * C::Estimate::COLUMN_WIDTH;
+  }
 };
+
+// From team.cuh or sieve.cuh. An engine's `reduce_block` calls it with its feed.
+template <class C, class Feed>
+INLINE void walk_team(const typename C::Arguments& arguments, const Assignment& task, Feed& feed, u32 shared, int warp);
 
 // A block's stages, in the order in which it takes them.
 template <class C>

@@ -1,14 +1,14 @@
 // The wgmma engine, for Hopper: a team multiplies as one, and a producer warp feeds the teams with bulk copies.
 // While one team applies the formula, the tensor cores work for another.
 #pragma once
-#include "team.cuh"
+#include "products.cuh"
 
 // `Instruction` is from codegen/instructions.py.
 template <class Instruction, int TEAM_ROWS>
 struct TeamMma {
-  using Accumulator = float;
+  using Accumulator = typename Instruction::Sum;
   static constexpr int COLUMNS = Instruction::COLUMNS;
-  using Sums = float[COLUMNS / 2];
+  using Sums = Accumulator[COLUMNS / 2];
   static constexpr bool SHARES_COLUMNS = false;
 
   // An unswizzled operand: its address, and the strides to the other half and to the next 8 points, in 16 bytes.
@@ -23,10 +23,12 @@ struct TeamMma {
 #pragma unroll
     for (int k = 0; k < sizeof(Operands) / 4; k++) asm volatile("" : "+r"(((u32*)operands)[k]));
   }
+  static INLINE void pin_sum(float& sum) { asm volatile("" : "+f"(sum)); }
+  static INLINE void pin_sum(int& sum) { asm volatile("" : "+r"(sum)); }
   template <int LAYERS>
   static INLINE void pin_sums(Sums* sums) {
 #pragma unroll
-    for (int e = 0; e < LAYERS * COLUMNS / 2; e++) asm volatile("" : "+f"(sums[e / (COLUMNS / 2)][e % (COLUMNS / 2)]));
+    for (int e = 0; e < LAYERS * COLUMNS / 2; e++) pin_sum(sums[e / (COLUMNS / 2)][e % (COLUMNS / 2)]);
   }
   template <bool ADDS, int LAYERS>
   static INLINE void start(Sums* sums) {
@@ -117,7 +119,7 @@ struct Ring {
 
 // Registers are handed over by the team, so the producer has one of its own: the first.
 template <class C>
-INLINE void reduce_block(const Arguments& arguments) {
+INLINE void reduce_block(const typename C::Arguments& arguments) {
   const Assignment task(arguments.job);
   const int warp = warp_number() - 4, warps = 4 * Layout<C>::live_teams(task);
   Ring<C> ring{shared_memory()};
@@ -128,6 +130,6 @@ INLINE void reduce_block(const Arguments& arguments) {
     if (threadIdx.x == 0) ring.produce({arguments, task});
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(C::REGISTERS));
-    if (warp < warps) reduce_team<C>(arguments, task, ring, ring.shared, warp);
+    if (warp < warps) walk_team<C>(arguments, task, ring, ring.shared, warp);
   }
 }

@@ -1,6 +1,7 @@
 // The wmma engine: each warp multiplies by itself, and all of them copy the stages.
 #pragma once
-#include "team.cuh"
+#include "feed.cuh"
+#include "products.cuh"
 
 // sums += 16 rows × 8 columns, over one step. `columns` has a word of each half.
 #define REDUX_MMA(SHAPE_AND_TYPES)                                                                 \
@@ -25,6 +26,15 @@ INLINE void mma(bf16, float* sums, const u32* rows, const u32* columns) {
 INLINE void mma(tf32, float* sums, const u32* rows, const u32* columns) {
   REDUX_MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
 }
+
+#define REDUX_INTEGER_MMA(TYPES)                                                                                  \
+  asm("mma.sync.aligned.m16n8k32.row.col.s32." TYPES ".s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])                                                \
+      : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "r"(columns[0]), "r"(columns[1]))
+
+INLINE void mma(u8, int* sums, const u32* rows, const u32* columns) { REDUX_INTEGER_MMA("u8.u8"); }
+INLINE void mma(s8, int* sums, const u32* rows, const u32* columns) { REDUX_INTEGER_MMA("s8.s8"); }
+
 INLINE void mma(f64, double* sums, const u32* rows, const u32* columns) {
   const double a[] = {__hiloint2double(rows[2], rows[0]), __hiloint2double(rows[3], rows[1])};
   const double b = __hiloint2double(columns[1], columns[0]);
@@ -90,38 +100,3 @@ struct WarpMma {
     multiply<ADDS, LAYERS, POINTS>(sums, loaded, columns);
   }
 };
-
-// While one stage is in use, the next one arrives in the other slot.
-template <class C>
-struct SharedFeed {
-  static_assert(C::SLOTS == 2, "one barrier for each stage guards two slots");
-  Stages<C> stages;
-  u32 slots, arriving;
-  int threads;
-
-  INLINE void fetch() {
-    if (!stages.tile.exists()) return;
-    stages.fetch(
-        [&](int offset, const char* from, int bytes) { start_copy(slots + arriving + offset, from, bytes, threads); });
-  }
-  INLINE u32 acquire() {
-    finish_copies(threads);
-    const u32 stage = slots + arriving;
-    arriving = C::SLOT_BYTES - arriving;
-    fetch();
-    return stage;
-  }
-  INLINE void release() {}
-  INLINE void release_tail() {}
-};
-
-template <class C>
-INLINE void reduce_block(const Arguments& arguments) {
-  const Assignment task(arguments.job);
-  const u32 shared = shared_memory();
-  const int warp = warp_number(), teams = C::TEAMS == 1 ? 1 : Layout<C>::live_teams(task);
-  if (warp / 4 >= teams) return;
-  SharedFeed<C> feed{{arguments, task}, shared + Layout<C>::SLOTS, 0, teams * TEAM_THREADS};
-  feed.fetch();
-  reduce_team<C>(arguments, task, feed, shared, warp);
-}

@@ -1,7 +1,7 @@
 // Which pairs a block reduces. Its rows and its intervals of columns are data, from redux/runtime/schedule.py.
 #pragma once
 #include "memory.cuh"
-#include "smallest.cuh"
+#include "reductions.cuh"
 
 struct Interval {
   int first, end;

@@ -13,6 +13,8 @@ from ..codegen.source import headers
 
 # Per pair, float32 division and square root are within 2 ulp, and have no slow path. Subnormal numbers are kept.
 PER_PAIR = ("--prec-div=false", "--prec-sqrt=false")
+# Values that are ranked have the same bits in every kernel, so nothing is fused but by name.
+PER_RANKED_PAIR = (*PER_PAIR, "--fmad=false")
 # Per point, each operation is rounded by itself: a value that is both tabulated and centred is then one number.
 PER_POINT = ("--fmad=false",)
 _COMMON = ("--std=c++17", "-default-device")

@@ -51,13 +51,17 @@ class Function:
         self._processors: int = torch.cuda.get_device_properties(device).multi_processor_count
         driver.funcSetAttribute(self._handle, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
 
-    def concurrent_blocks(self, threads: int) -> int:
-        each: int = _cupy().driver.occupancyMaxActiveBlocksPerMultiprocessor(self._handle, threads, self._shared_bytes)
+    def concurrent_blocks(self, threads: int, shared_bytes: int | None = None) -> int:
+        shared = self._shared_bytes if shared_bytes is None else shared_bytes
+        each: int = _cupy().driver.occupancyMaxActiveBlocksPerMultiprocessor(self._handle, threads, shared)
         return each * self._processors
 
-    def __call__(self, x: int, y: int, threads: int, argument: "array[int]", stream: int) -> None:
+    def __call__(
+        self, x: int, y: int, threads: int, argument: "array[int]", stream: int, shared_bytes: int | None = None
+    ) -> None:
+        shared = self._shared_bytes if shared_bytes is None else shared_bytes
         pointers = array("Q", argument.buffer_info()[:1])
-        self._launch(self._handle, x, y, 1, threads, 1, 1, self._shared_bytes, stream, pointers.buffer_info()[0], 0)
+        self._launch(self._handle, x, y, 1, threads, 1, 1, shared, stream, pointers.buffer_info()[0], 0)
 
 
 @cache

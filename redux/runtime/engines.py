@@ -2,6 +2,7 @@
 
 import importlib.util
 import warnings
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -9,21 +10,26 @@ import torch
 
 from ..codegen.instructions import INSTRUCTIONS, WGMMA_CAPABILITY
 from ..formulas import precisions
+from ..formulas.folds import on_tiles
 from ..formulas.graph import COLUMN, Node
-from ..formulas.plan import Plan, analyse, as_written, on_half_data, with_second_products
+from ..formulas.integers import on_integers
+from ..formulas.plan import Plan, analyse, as_written, keeping_one, on_half_data, with_second_products
+from ..formulas.precisions import ACCURATE_HALF, PRECISIONS
 from ..formulas.reductions import Reduction, summation
 from ..formulas.text import describe
-from . import cuda_engines, driver, states, torch_engine
+from . import cuda_engines, driver, search, states, torch_engine
 from .evaluate import hoist
 from .kernels import kernels
 from .problem import Problem
 from .states import State
 
-ENGINES = ("auto", "wgmma", "wmma", "direct", "torch")
+ENGINES = ("auto", "wgmma", "wmma", "fma", "direct", "torch")
 _TENSOR_ENGINES = ("wgmma", "wmma")
 
 # Up to this many features, direct evaluation beats a product and its repair.
-_NARROW = {"torch": 4, "tensor": 8}
+_NARROW = {"torch": 4, "tensor": 8, "search": 4}
+_NARROW_FOLD = 16  # and up to this many, a sum's folds on tiles
+_SPLIT_FILTER = 16  # up to this many, three products hide behind the comparisons as well as one does
 _NARROW_RESULT = 8  # and up to this many in the result, it beats a second product
 _INSTALL = 'install the extra that matches torch.version.cuda: "redux-kernels[cuda12]" or "redux-kernels[cuda13]"'
 
@@ -35,7 +41,7 @@ class Options(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """One pass over the pairs. The results of a reduction's passes add up."""
+    """One pass over the pairs. The results of a sum's passes add up, and a search's are its ladder of filters."""
 
     engine: str
     plan: Plan
@@ -44,10 +50,16 @@ class Pass(NamedTuple):
 
 def run(reduction: Reduction, problem: Problem, options: Options) -> State:
     like = problem.tensors[0]
-    first, *others = passes(reduction, like.dtype, like.device, options, problem.is_half)
+    first, *others = passes(reduction, like.dtype, like.device, options, problem.is_half, problem.types)
     keeps_nothing = reduction.kind == "smallest" and problem.kept == 0
     if keeps_nothing or like.is_meta or 0 in (problem.batches, problem.rows, problem.columns):
         return states.initial(reduction, problem)
+    if reduction.kind == "smallest" and first.engine != "torch":
+        if options.engine == "auto" and search.is_scanned(reduction, problem):
+            return search.run(reduction, (), problem)
+        if first.engine != "direct":
+            plan = keeping_one(first.plan) if problem.kept == 1 and first.plan.products else first.plan
+            return search.run(reduction, [(first.engine, plan), *(other[:2] for other in others)], problem)
     state = _run_pass(first, problem)
     for other in others:
         state[0].add_(_run_pass(other, problem)[0])
@@ -69,24 +81,54 @@ def _run_pass(step: Pass, problem: Problem) -> State:
 
 @lru_cache(maxsize=1024)
 def passes(
-    reduction: Reduction, dtype: torch.dtype, device: torch.device, options: Options, is_half: bool = False
+    reduction: Reduction,
+    dtype: torch.dtype,
+    device: torch.device,
+    options: Options,
+    is_half: bool = False,
+    types: tuple[str, ...] = (),
 ) -> tuple[Pass, ...]:
     """Raises if what the options ask for cannot be had."""
+    is_search = reduction.kind == "smallest"
     plan = analyse(reduction, precisions.resolve(options.precision, dtype == torch.float64))
-    engine = options.engine
+    folded, engine = on_tiles(reduction, dtype.itemsize), options.engine
+    integers = on_integers(reduction, types, dtype.itemsize) if types and options.precision == "accurate" else None
+    if is_search and engine != "torch" and _is_nvidia(device) and _has_cupy():
+        filters = _product_filters(plan, integers, driver.gpu(device).capability)
+        engine = _automatic(filters[0], folded, device) if engine == "auto" else engine
+        _check(engine, filters[0], folded, device)
+        if engine == "direct":
+            return (Pass(engine, as_written(reduction, plan.precision)),)
+        products = [Pass(engine, each) for each in filters if engine != "fma"]
+        return *products, *([Pass("fma", folded)] if folded.tiled else [])
+
     if engine == "auto":
-        engine = _automatic(plan, device)
-    elif engine in _TENSOR_ENGINES and options.is_gradient and not plan.products:
-        engine = "direct"  # the gradient of a product may hold none
+        engine = _automatic(plan, folded, device)
+    elif options.is_gradient and engine != "torch" and not (folded.tiled if engine == "fma" else plan.products):
+        engine = "direct"  # the gradient of a product or a fold may hold none
     # A fold's gradient may hold a product.
-    _check(
-        engine, as_written(reduction, plan.precision) if engine == "direct" and options.is_gradient else plan, device
-    )
+    is_unchecked = engine in ("direct", "fma") and options.is_gradient
+    _check(engine, as_written(reduction, plan.precision) if is_unchecked else plan, folded, device)
+    if engine == "fma":
+        return (Pass(engine, folded),)
     if engine in _TENSOR_ENGINES:
         plan = on_half_data(plan) if is_half and not options.is_gradient else plan
         return tuple(_tensor_pass(engine, part) for part in with_second_products(plan))
+    plan = replace(integers, precision=plan.precision) if integers and not plan.products else plan
     takes_products = engine == "torch" and _products_pay(plan, engine)
     return (Pass(engine, plan if takes_products else as_written(reduction, plan.precision)),)
+
+
+def _product_filters(plan: Plan, integers: Plan | None, capability: int) -> list[Plan]:
+    """The cheapest first. They only rule pairs out, so fp16 serves float64 data too."""
+    if integers and INSTRUCTIONS[integers.precision.format].is_fast_on(capability):
+        return [integers]
+    split, asked = analyse(plan.reduction, PRECISIONS["accurate"]), plan.precision
+    if asked.name != "accurate":
+        return [plan] if asked.is_split else [plan, split]
+    if all(product.left.size <= _SPLIT_FILTER for product in split.products):
+        return [split]
+    return [analyse(plan.reduction, ACCURATE_HALF), split]
 
 
 def _tensor_pass(engine: str, plan: Plan) -> Pass:
@@ -102,32 +144,43 @@ def _products_pay(plan: Plan, engine: str) -> bool:
     return any(plan.precision.name != "accurate" or p.features > _NARROW[engine] for p in plan.products)
 
 
-def _automatic(plan: Plan, device: torch.device) -> str:
+def _automatic(plan: Plan, folded: Plan, device: torch.device) -> str:
     if not _is_nvidia(device):
         return "torch"
     if not _has_cupy():
         _warn_of_missing_cupy()
         return "torch"
-    form, capability = plan.precision.format, driver.gpu(device).capability
-    if plan.precision.name == "accurate" and not INSTRUCTIONS[form].is_fast_on(capability):
-        return "direct"
-    is_wide = plan.reduction.width > _NARROW_RESULT and any(part.factor for part in with_second_products(plan))
-    if not (is_wide or _products_pay(plan, "tensor")):
-        return "direct"
-    return "wgmma" if capability == WGMMA_CAPABILITY and form != "f64" else "wmma"
+    form, capability, width = plan.precision.format, driver.gpu(device).capability, plan.reduction.width
+    tensor_engine = "wgmma" if capability == WGMMA_CAPABILITY and form != "f64" else "wmma"
+    if plan.products and plan.precision.name != "accurate":
+        return tensor_engine
+    is_search, has_instruction = plan.reduction.kind == "smallest", INSTRUCTIONS[form].is_fast_on(capability)
+    if has_instruction and width > _NARROW_RESULT and any(part.factor for part in with_second_products(plan)):
+        return tensor_engine
+    longest = max((fold.features for fold in folded.tiled), default=0)
+    folds_pay = (longest > _NARROW_FOLD and width <= _NARROW_RESULT) or (is_search and longest > 0 and width == 1)
+    leaves_folds = folds_pay and not folded.folds and any(fold.args[0].size > _NARROW_FOLD for fold in plan.folds)
+    if has_instruction and _products_pay(plan, "search" if is_search else "tensor") and not leaves_folds:
+        return tensor_engine
+    return "fma" if folds_pay else "direct"
 
 
-def _check(engine: str, plan: Plan, device: torch.device) -> None:
+def _check(engine: str, plan: Plan, folded: Plan, device: torch.device) -> None:
     if engine == "torch":
         return
     if not _is_nvidia(device):
         raise ValueError(f"engine={engine!r} needs an NVIDIA GPU, and the data is on {device}: move it, or use 'torch'")
     if not _has_cupy():
         raise ImportError(f"engine={engine!r} needs CuPy: {_INSTALL}")
-    if engine == "direct":
+    if engine == "fma" and not folded.tiled:
+        raise ValueError(
+            "engine='fma' needs a sum, min or max over the features of an element-wise formula of up to four "
+            f"operands a side, and {describe(plan.reduction.value)} has none: use engine='direct'"
+        )
+    if engine in ("direct", "fma"):
         if plan.products and plan.precision.name != "accurate":
             raise ValueError(
-                f"precision={plan.precision.name!r} describes a matrix product, and engine='direct' takes none: "
+                f"precision={plan.precision.name!r} describes a tensor-core product, and engine={engine!r} takes none: "
                 "use engine='wmma', or precision='accurate'"
             )
         return

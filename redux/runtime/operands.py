@@ -1,6 +1,7 @@
 """The inputs of the kernel over the pairs: where they lie in a call's workspace, and the launches that fill it."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -10,11 +11,13 @@ from ..codegen.preparation import SAMPLED, THREADS, Output
 from . import driver
 from .driver import Function
 from .kernels import Kernels
+from .problem import Problem
 
 _ALIGNMENT = 256
+_MOST_POINTS = 2**31 - 2**12  # a kernel numbers rows and columns with 32 bits, and runs a block past the end
 
 
-class Workspace(NamedTuple):
+class _Workspace(NamedTuple):
     """All that depends on a problem's sizes alone."""
 
     size: int
@@ -25,7 +28,17 @@ class Workspace(NamedTuple):
     operands: list[int]  # where each one's fields are among those of the outputs and the variables; -2 for none
 
 
-def lay_out(kernels: Kernels, batches: int, rows: int, columns: int, is_batched: tuple[bool, ...]) -> Workspace:
+def prepared(kernels: Kernels, problem: Problem, stream: int) -> tuple[list[int], list[Tensor]]:
+    """The operands' fields in the order of the kernel's arguments, and the memory that they point to."""
+    tensors, batches, rows, columns, *_ = problem
+    is_batched = tuple(batches > 1 and tensor.shape[0] > 1 for tensor in tensors)
+    return _fill(_lay_out(kernels, batches, rows, columns, is_batched), tensors, stream)
+
+
+@lru_cache(maxsize=256)
+def _lay_out(kernels: Kernels, batches: int, rows: int, columns: int, is_batched: tuple[bool, ...]) -> _Workspace:
+    if max(rows, columns) > _MOST_POINTS:
+        raise ValueError(f"a GPU reduction takes up to {_MOST_POINTS:,} points a side, not {(rows, columns)}")
     preparation = kernels.preparation
     sides, blocks = [], 0
     for axes, (side, points) in enumerate(zip(preparation.sides, (1, rows, columns, 1), strict=True)):
@@ -48,11 +61,10 @@ def lay_out(kernels: Kernels, batches: int, rows: int, columns: int, is_batched:
     arrays = [*preparation.outputs, *variables]
     operands = [-2 if operand is None else 2 * arrays.index(operand) for operand in preparation.operands]
     fields = [field for side in sides for field in side]
-    return Workspace(size, outputs, fields, launches, [node.data[0] for node in variables], operands)
+    return _Workspace(size, outputs, fields, launches, [node.data[0] for node in variables], operands)
 
 
-def prepare(workspace: Workspace, tensors: Sequence[Tensor], stream: int) -> tuple[list[int], list[Tensor]]:
-    """The operands' fields in the order of the kernel's arguments, and the memory that they point to."""
+def _fill(workspace: _Workspace, tensors: Sequence[Tensor], stream: int) -> tuple[list[int], list[Tensor]]:
     memory = [_as_it_lies(tensors[index]) for index in workspace.variables]
     scratch = torch.empty(workspace.size, dtype=torch.uint8, device=tensors[0].device)
     base, fields = scratch.data_ptr(), list[int]()

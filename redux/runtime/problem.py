@@ -19,3 +19,4 @@ class Problem(NamedTuple):
     columns: int
     kept: int = 0  # how many smallest values a row keeps
     is_half: bool = False  # the user's data was of a half type
+    types: tuple[str, ...] = ()  # for the smallest values, if any data was of 8 bits: the names of the user's dtypes

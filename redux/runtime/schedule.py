@@ -1,7 +1,6 @@
 """The tasks of a launch: which rows each block reduces, over which intervals of columns (kernels/work.cuh)."""
 
 from collections.abc import Sequence
-from itertools import count, pairwise, takewhile
 from typing import NamedTuple
 
 import torch
@@ -28,8 +27,11 @@ class Schedule(NamedTuple):
     parts: int
 
 
-def build(bands: Sequence[Band], block_rows: int, device: torch.device) -> Schedule:
-    """A task's rows lie between two multiples of `block_rows`. Tasks that share rows run at about the same time."""
+def build(bands: Sequence[Band], block_rows: int, is_by_rows: bool, device: torch.device) -> Schedule:
+    """A task's rows lie between two multiples of `block_rows`.
+
+    Tasks that share rows run at about the same time, or else those of one band.
+    """
     tasks: list[tuple[int, ...]] = []
     intervals: list[Interval] = []
     for (first, end), columns, part in bands:
@@ -37,25 +39,18 @@ def build(bands: Sequence[Band], block_rows: int, device: torch.device) -> Sched
         intervals += [interval for interval in columns if interval[0] < interval[1]] + [(0, 0)]
         corners = range(first - first % block_rows, end, block_rows)
         tasks += [(max(row, first), min(row + block_rows, end), first_interval, part) for row in corners]
-    tasks.sort()
+    if is_by_rows:
+        tasks.sort()
     tensors = (torch.tensor(rows, dtype=torch.int32).to(device, non_blocking=True) for rows in (tasks, intervals))
     return Schedule(next(tensors), next(tensors), max(band.part for band in bands) + 1)
 
 
-def dense(rows: int, columns: int, parts: int) -> list[Band]:
-    """All the pairs."""
-    step = -(-columns // (parts * _COLUMN_UNIT)) * _COLUMN_UNIT
-    return [Band((0, rows), [(j, min(j + step, columns))], n) for n, j in enumerate(range(0, columns, step))]
-
-
-def ramped(band: Band, kept: int) -> Band:
-    """The band's one interval, cut so that its first pieces double in length.
-
-    A tile is filtered with the bounds from before it, and the first has none: all its pairs would be evaluated.
-    """
-    ((first, end),) = band.columns
-    lengths = takewhile(lambda length: length < min(_COLUMN_UNIT, end - first), (max(kept, 4) << n for n in count()))
-    return band._replace(columns=list(pairwise([first, *(first + length for length in lengths), end])))
+def dense(rows: int, columns: Interval, parts: int) -> list[Band]:
+    """All the rows against those columns."""
+    first, end = columns
+    corner = first - first % _COLUMN_UNIT
+    step = -(-(end - corner) // (parts * _COLUMN_UNIT)) * _COLUMN_UNIT
+    return [Band((0, rows), [(max(j, first), min(j + step, end))], n) for n, j in enumerate(range(corner, end, step))]
 
 
 def best_parts(blocks: int, columns: int, concurrent_blocks: int, overhead: int, least: int) -> int:

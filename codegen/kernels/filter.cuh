@@ -1,0 +1,107 @@
+// One level of a search (order.cuh): lists the columns whose lower bounds do not rule them out, for rank.cuh.
+// The job's output is each row's best values so far, and is only read. So the loop does not depend on their number.
+#pragma once
+#include "order.cuh"
+#include "sieve.cuh"
+
+struct FilterArguments : Arguments {
+  u32 *places, *counts;  // a count beyond the capacity tells that the list has overflowed
+  i64 capacity, columns, level;
+};
+
+// What a column must beat: the last of a row's best.
+template <class C>
+struct Threshold {
+  real value = -infinity();
+  u32 column = 0;
+
+  INLINE void open(const Slot& slot) {
+    if (!slot.writes) return;
+    const i64 last = (slot.index + 1) * slot.output.count - 1;
+    value = ((const real*)slot.output.first)[last], column = ((const u32*)slot.output.second)[last];
+    if (C::NAN_FIRST && value != value) value = -infinity();
+  }
+};
+
+// Shifts in a bit that says whether low > threshold. A float32 difference that is NaN has no sign.
+INLINE u32 push_if_above(u32 bits, real low, real threshold) {
+  return IS_DOUBLE ? 2 * bits + (low > threshold) : __funnelshift_l(__float_as_uint(threshold - low), bits, 1);
+}
+
+template <class C>
+struct Filter : LowerBounds<C> {
+  using Dots = typename Products<C>::Dots;
+  using Estimates<C>::share;
+  // Survivors wait in a warp's queue, so that its lanes share the latency of their atomic additions.
+  struct Survivors {
+    u32 row, first_place, columns;
+  };
+  static constexpr int FLUSHED = 24;
+  static_assert((32 + 32 * C::ROWS) * sizeof(Survivors) <= C::LIST_BYTES, "a warp's queue fits");
+
+  const FilterArguments& arguments;
+  Survivors* queue;
+  int queued = 0;
+  u32 ties_end[C::ROWS], ruled_out[C::ROWS];
+
+  INLINE Filter(Share<C, typename C::Estimate>& share, const FilterArguments& arguments, u32 list)
+      : LowerBounds<C>{{share}}, arguments(arguments), queue(at_shared<Survivors>(list)) {
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++)
+      ties_end[r] = place_after(share.states[r].column, arguments.columns, arguments.level);
+  }
+
+  // Past its own column, a tie with the threshold cannot enter.
+  INLINE void expect(const Tile<C::COLUMNS>& tile) {
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++) {
+      real& threshold = share.states[r].value;
+      if (tile.first >= ties_end[r]) threshold = nextafter(threshold, -infinity()) + 0, ties_end[r] = ~0u;
+      ruled_out[r] = ~0u;
+    }
+  }
+
+  INLINE void take(Dots& dots, const real* table, const Tile<C::COLUMNS>&) {
+#pragma unroll
+    for (int k = 0; k < Dots::COLUMNS; k++)
+#pragma unroll
+      for (int r = 0; r < C::ROWS; r++)
+        ruled_out[r] = push_if_above(ruled_out[r], this->at(dots, table, r, k), share.states[r].value);
+  }
+
+  INLINE void record(const Tile<C::COLUMNS>& tile) {
+    u32 all = ~0u;
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++) all &= ruled_out[r];
+    if (__all_sync(~0u, all == ~0u)) return;
+    const u32 inside = tile.count() < C::COLUMNS ? columns_inside<C>(tile) : ~0u;
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++) {
+      const u32 columns = __brev(~ruled_out[r]) >> (32 - Dots::COLUMNS) & inside, lanes = __ballot_sync(~0u, columns);
+      if (columns)
+        queue[queued + __popc(lanes & ((1u << lane_number()) - 1))] = {(u32)share.row(r),
+                                                                       (u32)tile.corner() + Dots::column(0), columns};
+      queued += __popc(lanes);
+    }
+    if (queued >= FLUSHED) finish();
+  }
+
+  INLINE void finish() {
+    const Assignment& task = share.task;
+    __syncwarp();
+#pragma unroll 1
+    for (int n = lane_number(); n < queued; n += 32) {
+      auto [row, first_place, columns] = queue[n];
+      if (row < task.first_row || row >= task.end_row) continue;
+      const i64 line = (task.batch * task.job.rows + row) * C::CHUNKS + share.chunk;
+      u32* places = arguments.places + line * arguments.capacity;
+#pragma unroll 1
+      for (u32 at = atomicAdd(arguments.counts + line, __popc(columns)); columns && at < arguments.capacity; at++) {
+        const int k = __ffs(columns) - 1;
+        places[at] = first_place + k / 2 * 8 + k % 2, columns &= columns - 1;
+      }
+    }
+    __syncwarp();
+    queued = 0;
+  }
+};

@@ -1,0 +1,91 @@
+// The fma engine: folds over the features on the ordinary units, with a tile of their states in registers.
+//
+// A thread has the same rows and columns as under the tensor-core engines, and the stages are theirs too. The planes
+// of a step hold a fold's several operands. Features are taken in their order, so the values are those of direct.cuh.
+#pragma once
+#include "feed.cuh"
+#include "products.cuh"
+
+template <class C>
+struct FoldedTiles {
+  using L = Layout<C>;
+  using Dots = typename Products<C>::Dots;
+  using Folds = typename C::Mma;
+  static constexpr int PIECE = HALF_BYTES / sizeof(real);
+
+  // Half a step of one point.
+  struct Half {
+    real values[PIECE][C::PLANES];
+    template <int POINTS>
+    INLINE void load(const char* point, int half) {
+#pragma unroll
+      for (int plane = 0; plane < C::PLANES; plane++) {
+        const int offset = plane_offset<POINTS, C::PLANES>(half / 2, plane) + half % 2 * POINTS * HALF_BYTES;
+#pragma unroll
+        for (int m = 0; m < PIECE; m++) values[m][plane] = feature_of(*(const Piece*)(point + offset), m);
+      }
+    }
+  };
+  Half held[C::IS_RESIDENT ? 2 * C::STEPS : 1][C::ROWS];
+
+  static INLINE void load_rows(Half* rows, const char* team, u32 half) {
+    team += (threadIdx.x % TEAM_THREADS / 32 * 16 + lane_number() / 4) * HALF_BYTES;
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++) rows[r].template load<L::TEAM_ROWS>(team + C::row_offset(r) * HALF_BYTES, half);
+  }
+
+  INLINE FoldedTiles(const char* rows) {
+#pragma unroll
+    for (int half = 0; C::IS_RESIDENT && half < 2 * C::STEPS; half++) load_rows(held[half], rows, half);
+  }
+
+  // The first COUNT features of a half, under fold number P.
+  template <int P, int COUNT>
+  static INLINE void add(Dots& dots, const Half* rows, u32 stage, u32 half) {
+    const char* columns = at_shared<char>(stage + Dots::column(0) * HALF_BYTES);
+#pragma unroll
+    for (int k = 0; k < Dots::COLUMNS; k++) {
+      Half column;
+      column.template load<C::COLUMNS>(columns + (k / 2 * 8 + k % 2) * HALF_BYTES, half);
+#pragma unroll
+      for (int n = 0; n < COUNT * C::ROWS; n++) {
+        real& state = dots.at(P, n % C::ROWS, k);
+        state = Folds::add(Number<P>{}, state, rows[n % C::ROWS].values[n / C::ROWS], column.values[n / C::ROWS]);
+      }
+    }
+  }
+
+  template <int P, class Feed>
+  static INLINE void add_stages(Dots& dots, Feed& feed, int team) {
+    constexpr int FEATURES = Folds::features(Number<P>{}), HALVES = 2 * C::STAGE_STEPS;
+    Half rows[C::ROWS];
+#pragma unroll 1
+    for (int left = FEATURES; left > 0; left -= HALVES * PIECE) {
+      const u32 stage = feed.acquire(), whole = min(left / PIECE, HALVES);
+      const char* own = at_shared<char>(stage + L::LEFT + team * L::TEAM_BYTES);
+#pragma unroll 1
+      for (u32 half = 0; half < whole; half++) load_rows(rows, own, half), add<P, PIECE>(dots, rows, stage, half);
+      if (FEATURES % PIECE && whole < HALVES)
+        load_rows(rows, own, whole), add<P, FEATURES % PIECE>(dots, rows, stage, whole);
+    }
+  }
+
+  // Returns the stage that holds the tile's tail.
+  template <class Feed>
+  INLINE u32 take(Dots& dots, Feed& feed, int team) const {
+    const u32 stage = C::IS_RESIDENT ? feed.acquire() : 0;
+    repeat<C::PRODUCTS>([&](auto p) {
+      constexpr int P = p.value, FEATURES = Folds::features(Number<P>{});
+#pragma unroll
+      for (int n = 0; n < Dots::COLUMNS * C::ROWS; n++) dots.at(P, n % C::ROWS, n / C::ROWS) = Folds::start(p);
+      if constexpr (C::IS_RESIDENT)
+        repeat<(FEATURES + PIECE - 1) / PIECE>([&](auto h) {
+          constexpr int HALF = 2 * C::first_step(P) + h.value, LEFT = FEATURES - h.value * PIECE;
+          add<P, (LEFT < PIECE ? LEFT : PIECE)>(dots, held[HALF], stage, HALF);
+        });
+      else
+        add_stages<P>(dots, feed, team);
+    });
+    return C::IS_RESIDENT ? stage : feed.acquire();
+  }
+};

@@ -1,0 +1,27 @@
+// The order in which a search visits the columns: a place for each, so that every prefix is an even sample.
+//
+// Of each four columns, a hash promotes one to the next level, where the same happens again. Level l has the places
+// from columns / 4^(l + 1) up to columns / 4^l, and within a level the columns ascend.
+#pragma once
+#include "operations.cuh"
+
+INLINE u32 promoted(u32 group, int level) {
+  const u32 mixed = (group + level * 0x632be5abu) * 0x9e3779b1u;
+  return (mixed ^ mixed >> 15) * 0x85ebca6bu >> 30;
+}
+
+INLINE u32 column_at(u32 place, u32 columns) {
+  int level = 0;
+#pragma unroll 1
+  for (; place < columns / 4; level++) columns /= 4;
+  const u32 groups = columns / 4, group = (place - groups) / 3, digit = (place - groups) % 3;
+  u32 column = group < groups ? 4 * group + digit + (digit >= promoted(group, level)) : place;
+#pragma unroll 1
+  while (level-- > 0) column = 4 * column + promoted(column, level);
+  return column;
+}
+
+// From this place on, a level has only later columns than the given one.
+INLINE u32 place_after(u32 column, u32 columns, int level) {
+  return (columns >> 2 * level) / 4 + 3 * ((column >> 2 * level) / 4 + 1);
+}

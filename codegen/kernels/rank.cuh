@@ -1,0 +1,106 @@
+// A block evaluates some candidates of one line, and keeps the best. Their number is no constant of the kernel.
+#pragma once
+#include "entries.cuh"
+
+struct Arguments {
+  Search search;
+  i64 parts;    // of a line's candidates, each with its own results
+  i64 resumes;  // whether the results hold the best of earlier candidates
+  // A line's candidates are the numbers below `length`, or as many in its list, or the count that filter.cuh has left.
+  i64 length;
+  const u32* lists;
+  const real* known;  // the listed candidates' values, if an earlier launch has them
+  u32* counts;
+  i64 scrambled;  // 0 if candidates are columns; otherwise they are places among so many (order.cuh)
+  i64 room;       // entries in a block's buffer, a power of two
+  void* buffers;  // null if they are in shared memory
+  Tables exact;
+};
+
+// A bitonic network, for a power of two.
+template <class Entry>
+INLINE void sort(Entry* entries, u32 size) {
+  for (u32 run = 2; run <= size; run *= 2)
+    for (u32 distance = run / 2; distance; distance /= 2) {
+      __syncthreads();
+#pragma unroll 2
+      for (u32 n = threadIdx.x; n < size / 2; n += blockDim.x) {
+        const u32 first = 2 * n - (n & (distance - 1));
+        const Entry a = entries[first], b = entries[first + distance];
+        if ((b < a) == !(first & run)) entries[first] = b, entries[first + distance] = a;
+      }
+    }
+  __syncthreads();
+}
+
+// The entries that beat the last one kept gather behind the others, until the buffer needs sorting.
+template <class Entry>
+struct Selection {
+  Entry* entries;
+  u32& next;  // in shared memory
+  u32 kept, filled = 0;
+  Entry last = Entry::missing();
+
+  INLINE void restart(u32 size) {
+    __syncthreads();
+    if (threadIdx.x == 0) next = size;
+    filled = size, last = size ? entries[kept - 1] : Entry::missing();
+    __syncthreads();
+  }
+  INLINE void offer(Entry entry) {
+    if (entry < last) entries[atomicAdd(&next, 1)] = entry;
+    filled += __syncthreads_count(entry < last);
+  }
+  INLINE void settle() {
+    const u32 size = 1u << (32 - __clz(max(filled, kept) - 1));
+    for (u32 n = filled + threadIdx.x; n < size; n += blockDim.x) entries[n] = Entry::missing();
+    sort(entries, size);
+    restart(kept);
+  }
+};
+
+template <class C>
+INLINE void rank_part(const Arguments& arguments, i64 line, i64 part, Selection<Entry<C::NAN_FIRST>> best) {
+  using Entry = Entry<C::NAN_FIRST>;
+  const Search& search = arguments.search;
+  const Pairs<C> pairs(search, arguments.exact, line);
+  real* values = search.values + (line * arguments.parts + part) * search.kept;
+  u32* columns = search.columns + (line * arguments.parts + part) * search.kept;
+
+  u32 first = 0, end = arguments.resumes ? arguments.counts[line] : arguments.length;
+  if (end > arguments.length) {  // the count stays, and the threshold rules all else out
+    if (threadIdx.x == 0) values[search.kept - 1] = -infinity();
+    if (threadIdx.x == 0 && search.undecided) pairs.leave_undecided();
+    return;
+  }
+  if (arguments.parts > 1) first = end * part / arguments.parts, end = end * (part + 1) / arguments.parts;
+  for (u32 n = threadIdx.x; arguments.resumes && n < best.kept; n += blockDim.x)
+    best.entries[n] = Entry::of(values[n], columns[n]);
+  best.restart(arguments.resumes ? best.kept : 0);
+  if (arguments.counts && threadIdx.x == 0) arguments.counts[line] = 0;
+
+  for (; first < end; first += blockDim.x) {
+    Entry entry = Entry::missing();
+    if (const u32 n = first + threadIdx.x; n < end) {
+      const i64 listed = line * arguments.length + n;
+      const u32 candidate = arguments.lists ? arguments.lists[listed] : n;
+      entry = arguments.known ? Entry::of(arguments.known[listed], candidate)
+                              : pairs.at(arguments.scrambled ? column_at(candidate, arguments.scrambled) : candidate);
+    }
+    best.offer(entry);
+    if (best.filled + blockDim.x > arguments.room || first + blockDim.x >= end) best.settle();
+  }
+  for (u32 n = threadIdx.x; n < best.kept; n += blockDim.x)
+    values[n] = best.entries[n].value(), columns[n] = best.entries[n].column;
+}
+
+template <class C>
+INLINE void reduce_block(const Arguments& arguments) {
+  using Entry = Entry<C::NAN_FIRST>;
+  extern __shared__ __align__(16) char shared[];
+  __shared__ u32 next;
+  Entry* buffer = arguments.buffers ? (Entry*)arguments.buffers + blockIdx.x * arguments.room : (Entry*)shared;
+  for (i64 line = blockIdx.x % arguments.search.lines, part = blockIdx.x / arguments.search.lines;
+       line < arguments.search.lines; line += gridDim.x)
+    rank_part<C>(arguments, line, part, {buffer, next, (u32)arguments.search.kept});
+}

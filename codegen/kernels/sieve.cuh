@@ -1,0 +1,36 @@
+// A team's walk over the tiles of a search. It has only lower bounds, which C::Finisher sifts:
+//
+//   expect   precedes a tile's products.
+//   take     sees its bounds, while its stage is held.
+//   record   follows once the stage is free.
+//   finish   follows the last tile.
+#pragma once
+#include "products.cuh"
+
+template <class C>
+struct LowerBounds : Estimates<C> {
+  INLINE real at(typename Products<C>::Dots& dots, const real* table, int r, int k) const {
+    typename C::Terms terms;
+    this->estimate(dots, table, r, k, terms);
+    return terms.value(0);
+  }
+};
+
+template <class C, class Feed>
+INLINE void walk_team(const typename C::Arguments& arguments, const Assignment& task, Feed& feed, u32 shared,
+                      int warp) {
+  using L = Layout<C>;
+  const typename C::template Multiplier<C> products(L::packed_rows(arguments, task, warp / 4));
+  Share<C, typename C::Estimate> share(task, arguments.estimate, L::first_row(task, warp), blockIdx.y);
+  typename C::template Finisher<C> finisher(share, arguments, shared + L::LISTS + warp * C::LIST_BYTES);
+
+  for (auto tile = Tile<C::COLUMNS>::first_of(task); tile.exists(); tile = tile.next(task)) {
+    typename Products<C>::Dots dots;
+    finisher.expect(tile);
+    const u32 stage = products.take(dots, feed, warp / 4);
+    finisher.take(dots, L::table(arguments, task, tile, stage), tile);
+    feed.release_tail();
+    finisher.record(tile);
+  }
+  finisher.finish();
+}

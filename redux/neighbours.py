@@ -1,0 +1,100 @@
+"""`knn`: exact nearest neighbours under a named metric, as a thin layer over LazyTensor."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, NamedTuple, Unpack
+
+import torch
+from torch import Tensor
+
+from .lazytensor import LazyTensor
+from .options import Keywords, check_choice, check_count
+
+Metric = str | Callable[[LazyTensor, LazyTensor], LazyTensor]
+
+
+class Neighbours(NamedTuple):
+    distances: Tensor
+    indices: Tensor
+
+
+class _Metric(NamedTuple):
+    """Pairs are ranked by `score`, and the distance is `factor` · score^(1 / `root`)."""
+
+    score: Callable[[Any, Any], Any]
+    root: float = 1
+    factor: float = 1
+
+
+def _cosine(x: LazyTensor, y: LazyTensor) -> Any:
+    """Twice 1 - cos, without its cancellation. A zero vector is at right angles to everything, itself included."""
+    return x.normalize().sqdist(y.normalize()) + ((x.sqnorm2() == 0) + (y.sqnorm2() == 0))
+
+
+METRICS = {
+    "euclidean": _Metric(LazyTensor.sqdist, root=2),
+    "sqeuclidean": _Metric(LazyTensor.sqdist),
+    "cosine": _Metric(_cosine, factor=0.5),
+    "inner_product": _Metric(lambda x, y: -(x | y)),
+    "manhattan": _Metric(lambda x, y: (x - y).abs().sum(-1)),
+    "chebyshev": _Metric(lambda x, y: (x - y).abs().max(-1)),
+    "hamming": _Metric(lambda x, y: (x != y).sum(-1)),
+}
+NAMES = (*METRICS, "minkowski")
+
+
+def knn(
+    queries: Tensor,
+    points: Tensor,
+    k: int,
+    metric: Metric = "euclidean",
+    exclude_self: bool = False,
+    *,
+    p: float = 2,
+    **options: Unpack[Keywords],
+) -> Neighbours:
+    """For queries (*batch, M, D), the `k` nearest of the points (*batch, N, D): two tensors (*batch, M, k).
+
+    `metric` is a name, or a function from two LazyTensors to their distance. `p` is the order of "minkowski".
+    With `exclude_self`, query i is point i, and is not its own neighbour.
+    """
+    count, chosen = check_count("k", k), _metric(metric, p)
+    _check_shapes(queries, points, exclude_self)
+    axes = max(queries.dim(), points.dim()) - 2
+    score = chosen.score(LazyTensor(queries.unsqueeze(-2)), LazyTensor(points.unsqueeze(-3)))
+    if not isinstance(score, LazyTensor) or score.shape[axes:] != (queries.shape[-2], points.shape[-2]):
+        raise ValueError(f"a metric must give a LazyTensor with one number for each query and point, not {score!r}")
+    values, indices = score.Kmin_argKmin(count + exclude_self, axes + 1, **options)
+    if exclude_self:  # the own index is dropped; or the last, if so many points are as near
+        is_own = indices[..., :-1] == torch.arange(queries.shape[-2], device=indices.device)[:, None]
+        is_past = is_own.cumsum(-1) > 0
+        values, indices = (torch.where(is_past, t[..., 1:], t[..., :-1]) for t in (values, indices))
+    if chosen.root != 1:  # as elsewhere, the gradient at distance 0 is 0
+        is_flat = (values == 0) | values.isinf()
+        values = torch.where(is_flat, values.detach(), values.masked_fill(is_flat, 1) ** (1 / chosen.root))
+    return Neighbours(values if chosen.factor == 1 else values * chosen.factor, indices)
+
+
+def _metric(metric: Metric, p: float) -> _Metric:
+    if callable(metric):
+        return _Metric(metric)
+    if check_choice("metric", metric, NAMES) != "minkowski":
+        return METRICS[metric]
+    if not isinstance(p, Real) or not p > 0:
+        raise ValueError(f"p is the order of the Minkowski distance, a number above 0 or inf, not {p!r}")
+    named = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}.get(p)
+    return METRICS[named] if named else _Metric(lambda x, y: ((x - y).abs() ** p).sum(-1), root=p)
+
+
+def _check_shapes(queries: Tensor, points: Tensor, exclude_self: bool) -> None:
+    for name, tensor in (("queries", queries), ("points", points)):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, not this {type(tensor).__name__}")
+        if tensor.dim() < 2:
+            raise ValueError(f"{name} must have the shape (*batch, count, features), not {tuple(tensor.shape)}")
+    shapes = f"queries of shape {tuple(queries.shape)} and points of shape {tuple(points.shape)}"
+    if queries.shape[-1] != points.shape[-1]:
+        raise ValueError(f"{shapes} differ in their number of features")
+    if exclude_self and queries.shape[-2] != points.shape[-2]:
+        raise ValueError(f"exclude_self takes query i to be point i, but {shapes} differ in their count")

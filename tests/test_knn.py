@@ -1,0 +1,175 @@
+"""`redux.knn`, `topk` and the scikit-learn transformer."""
+
+import math
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import sklearn.neighbors
+import torch
+from sklearn.cluster import DBSCAN
+from sklearn.datasets import load_digits, make_blobs
+from sklearn.manifold import TSNE, trustworthiness
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import redux
+from redux import LazyTensor, Vi, Vj
+from redux.sklearn import KNeighborsTransformer
+
+from .dense import assert_matches
+
+
+def minkowski(p):
+    return lambda x, y: (x[..., None, :] - y[..., None, :, :]).norm(p, -1)
+
+
+REFERENCES = {
+    ("euclidean", 2): minkowski(2),
+    ("sqeuclidean", 2): lambda x, y: minkowski(2)(x, y) ** 2,
+    ("cosine", 2): lambda x, y: 1 - torch.cosine_similarity(x[..., None, :], y[..., None, :, :], -1),
+    ("inner_product", 2): lambda x, y: -x @ y.mT,
+    ("manhattan", 2): minkowski(1),
+    ("chebyshev", 2): minkowski(math.inf),
+    **{("minkowski", p): minkowski(p) for p in (0.5, 1, 2, 2.5, 3, math.inf)},
+}
+
+
+def nearest(distances, k):
+    return tuple(tensor[..., :k] for tensor in distances.sort(stable=True))
+
+
+@pytest.mark.parametrize(("metric", "p"), REFERENCES)
+def test_metrics_with_batches_and_gradients(device, metric, p):
+    x, y = torch.randn(2, 1, 30, 21, requires_grad=True), torch.randn(3, 200, 21, requires_grad=True)
+    got = redux.knn(x.to(device), y.to(device), 7, metric, p=p)
+    want = nearest(REFERENCES[metric, p](x.double(), y.double()), 7)
+    assert_matches(tuple(got), want, 1e-5)
+    got, want = (torch.autograd.grad(values.square().sum(), (x, y)) for values in (got.distances, want[0]))
+    assert_matches(got, tuple(gradient.double() for gradient in want), 1e-4)
+
+
+def test_a_metric_may_be_a_formula(device):
+    x, y = 1 + torch.rand(2, 40, 9)
+    got = redux.knn(x.to(device), y.to(device), 3, lambda x, y: x.sqdist(y) / (x[0] * y[0]))
+    assert_matches(tuple(got), nearest(minkowski(2)(x.double(), y.double()) ** 2 / (x[:, :1] * y[:, 0]), 3), 1e-5)
+
+
+def test_cosine_keeps_small_angles_and_takes_zero_vectors(device):
+    points = torch.tensor([[3, 0], [1, 1e-4], [0, 0], [-2, 0]], device=device)
+    distances, indices = redux.knn(points[[0, 2]], points, 4, "cosine")
+    assert indices.tolist() == [[0, 1, 2, 3]] * 2
+    torch.testing.assert_close(distances.cpu(), torch.tensor([[0, 5e-9, 1, 2], [1, 1, 1, 1]]), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("k", [0, 1, 3, 11, 14])
+@pytest.mark.parametrize("metric", ["euclidean", "inner_product"])
+def test_exclude_self_among_duplicates(device, metric, k):
+    points = torch.randint(4, (2, 5)).repeat(6, 1).float()
+    distances = REFERENCES[metric, 2](points.double(), points.double()).fill_diagonal_(math.inf)
+    values, indices = nearest(torch.nn.functional.pad(distances, (0, 2), value=math.inf), k)
+    got = redux.knn(points.to(device), points.to(device), k, metric, exclude_self=True)
+    assert torch.equal(got.indices.cpu(), indices.masked_fill(values.isinf(), -1))
+    torch.testing.assert_close(got.distances.cpu().double(), values, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (1, 9), (9, 1), (0, 9), (9, 0)])
+def test_few_points(device, rows, columns):
+    x, y = torch.randn(rows, 4), torch.randn(columns, 4)
+    distances, indices = redux.knn(x.to(device), y.to(device), 2)
+    values, wanted = nearest(torch.nn.functional.pad(minkowski(2)(x, y), (0, 2), value=math.inf), 2)
+    assert torch.equal(indices.cpu(), wanted.masked_fill(values.isinf(), -1))
+    torch.testing.assert_close(distances.cpu(), values)
+
+
+def test_a_point_has_gradient_0_at_itself_and_at_missing_neighbours(device):
+    x = torch.tensor([[0.0, 0], [3, 4]], device=device, requires_grad=True)
+    redux.knn(x, x.detach(), 3).distances.sum().backward()
+    torch.testing.assert_close(x.grad.cpu(), torch.tensor([[-0.6, -0.8], [0.6, 0.8]]))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"metric": "euclid"}, ValueError, "unknown metric 'euclid'.*'euclidean'.*'hamming'.*'minkowski'"),
+        ({"k": -1}, ValueError, "an integer from 0, not -1"),
+        ({"k": 2.0}, ValueError, "an integer from 0, not 2.0"),
+        ({"metric": "minkowski", "p": 0}, ValueError, "above 0 or inf, not 0"),
+        ({"metric": lambda x, y: x - y}, ValueError, "one number for each query and point"),
+        ({"exclude_self": True}, ValueError, r"\(5, 3\).*\(6, 3\) differ in their count"),
+        ({"points": torch.ones(6, 1)}, ValueError, r"\(5, 3\).*\(6, 1\) differ in their number of features"),
+        ({"queries": torch.ones(3)}, ValueError, r"queries must have the shape .* not \(3,\)"),
+        ({"points": np.ones((6, 3))}, TypeError, "points must be a torch.Tensor, not this ndarray"),
+        ({"engine": "fast"}, ValueError, "unknown engine"),
+    ],
+)
+def test_bad_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        redux.knn(**{"queries": torch.ones(5, 3), "points": torch.ones(6, 3), "k": 2} | arguments)
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize(("width", "dim"), [(1, 1), (1, 2), (1, -1), (1, -2), (3, 1), (3, -2)])
+def test_topk_is_pytorchs(device, width, dim, largest):
+    x, y = torch.randn(2, 9, 1, width), torch.randn(2, 1, 12, width)
+    y[0, 0, 5] = torch.nan if dim % (3 + (width > 1)) == 2 else 0.5
+    got = (LazyTensor(x.to(device)) * y.to(device)).topk(4, dim, largest)
+    want = (x * y).squeeze(-1).topk(4, dim, largest)
+    assert torch.equal(got.indices.cpu(), want.indices)
+    torch.testing.assert_close(got.values.cpu(), want.values, equal_nan=True)
+
+
+@pytest.mark.parametrize(("k", "dim", "message"), [(-1, 1, "from 0"), (7, 1, "from 0 to 6"), (2, 2, "takes axis")])
+def test_topk_refuses(k, dim, message):
+    with pytest.raises(ValueError, match=message):
+        (Vi(torch.ones(5, 3)) | Vj(torch.ones(6, 3))).topk(k, dim)
+
+
+@parametrize_with_checks([KNeighborsTransformer(device="cpu")])
+def test_the_transformer_is_an_estimator(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("mode", ["distance", "connectivity"])
+@pytest.mark.parametrize("metric", [{}, {"p": 3}, {"metric": "l1"}, {"metric": "cosine"}, {"metric": "chebyshev"}])
+def test_the_transformer_gives_scikit_learns_graph(device, mode, metric):
+    points, queries = np.split(np.random.default_rng(0).normal(size=(130, 6)), [100])
+    ours = KNeighborsTransformer(mode=mode, device=device, **metric).fit(points)
+    theirs = sklearn.neighbors.KNeighborsTransformer(mode=mode, **metric).fit(points)
+    for call in (lambda t: t.transform(queries), lambda t: t.transform(points), lambda t: t.kneighbors_graph()):
+        got, want = call(ours), call(theirs)
+        assert got.shape == want.shape
+        np.testing.assert_array_equal(got.indices, want.indices)
+        np.testing.assert_allclose(got.data, want.data, rtol=1e-10, atol=1e-7)
+
+
+def test_the_transformers_hamming_distance_is_a_share():
+    bits = np.random.default_rng(0).random((50, 24)) < 0.5
+    got = KNeighborsTransformer(metric="hamming").fit(bits).kneighbors()[0]
+    np.testing.assert_allclose(got, sklearn.neighbors.NearestNeighbors(metric="hamming").fit(bits).kneighbors()[0])
+
+
+def test_the_transformer_refuses():
+    with pytest.raises(ValueError, match=r"unknown metric 'jaccard'.*'l2'"):
+        KNeighborsTransformer(metric="jaccard").fit(np.eye(4))
+    with pytest.raises(ValueError, match="from 1 to 4 neighbours, not 6"):
+        KNeighborsTransformer().fit_transform(np.eye(4))
+
+
+def test_pipelines():
+    blobs, _ = make_blobs(300, 5, centers=4, random_state=0)
+    clustering = make_pipeline(KNeighborsTransformer(n_neighbors=80), DBSCAN(2, metric="precomputed"))
+    np.testing.assert_array_equal(clustering.fit_predict(blobs), DBSCAN(2).fit_predict(blobs))
+    digits = load_digits().data[:200].astype(np.uint8)
+    tsne = TSNE(perplexity=10, metric="precomputed", init="random", max_iter=300, random_state=0)
+    assert (
+        trustworthiness(digits, make_pipeline(KNeighborsTransformer(n_neighbors=32), tsne).fit_transform(digits)) > 0.9
+    )
+
+
+def test_scikit_learn_is_optional():
+    program = "import sys; sys.modules['sklearn'] = None; import redux; print(redux.knn.__name__); import redux.sklearn"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stdout == "knn\n"
+    assert "redux-kernels[sklearn]" in result.stderr
