@@ -58,11 +58,12 @@ def from_packed(plan: Plan, caution: float, real_bytes: int) -> tuple[Node, ...]
     """The value, the weight, and the tests that must all hold for the two to be trusted.
 
     Under a second product, the weight is that product's scale. `caution` multiplies the limits of cancellation.
-    For the smallest values, the value is a lower bound, and there are no tests.
+    For the smallest values, the value is a lower bound or a threshold's margin over it, and there are no tests.
     """
     if plan.reduction.kind == "smallest":
         ends = [_ends(supplied("dot", n, PAIR), product, plan.precision) for n, product in enumerate(plan.products)]
-        return (lower_bound(plan, ends) if ends else plan.estimates[0]), ONE
+        low = lower_bound(plan, ends) if ends else plan.estimates[0]
+        return low if plan.keeps_one else _margin(low, supplied("threshold", len(ends) + len(plan.tiled), PAIR)), ONE
     second, values = second_product(plan), {}
     tests = [apply("equal", product_value(0), product_value(0))] if plan.tiled else []  # NaN marks a tile's padding
     for index, product in enumerate(plan.products):
@@ -95,10 +96,19 @@ def _ends(dot: Node, product: Product, precision: Precision) -> Interval:
     row_slack, column_slack = slacks(product, precision)
 
     def end(op: str) -> Node:
-        inner = apply("fma", dot, column_scale, nan_unless_finite(apply(op, product.row, row_slack) / row_scale))
-        return apply("fma", inner, row_scale, apply(op, product.column, column_slack))
+        inner = apply("fma", dot, row_scale, nan_unless_finite(apply(op, product.column, column_slack) / column_scale))
+        return apply("fma", inner, column_scale, apply(op, product.row, row_slack))
 
     return Interval(end("sub"), end("add"))
+
+
+def _margin(low: Node, threshold: Node) -> Node:
+    """threshold - low. Where that is an end of a product, the threshold joins its row's term."""
+    if low.op == "fma":
+        return apply("fma", -low.args[0], low.args[1], threshold - low.args[2])
+    if low.op == "neg" and (high := low.args[0]).op == "fma":
+        return apply("fma", *high.args[:2], threshold + high.args[2])
+    return threshold - low
 
 
 def _value(dot: Node, product: Product, poison: Node) -> Node:

@@ -86,7 +86,7 @@ extern "C" __global__ __launch_bounds__({bounds}) void reduce(const __grid_const
 
 def _direct(plan: Plan, geometry: Geometry) -> _Parts:
     formula = _formula("ExactFormula", geometry.terms, geometry.exact, geometry.chunk)
-    templates = {"State": _STATES[plan.reduction.kind]} if geometry.engine == "direct" else {}
+    templates = {"State": "Least" if plan.keeps_one else _STATES[plan.reduction.kind]} if geometry.engine == "direct" else {}
     constants = _constants(LANES=1, SETTLE_TILES=_SETTLED_TERMS // geometry.columns)
     return _Parts([], [formula], {"Exact": "ExactFormula"}, templates, constants)
 
@@ -104,6 +104,7 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         REGISTERS=registers,
         PRODUCER_REGISTERS=producer_registers,
         PRODUCTS=len(starts),
+        TAKES_PRODUCTS=not plan.tiled,
         PLANES=plan.precision.planes,
         STEPS=steps,
         STAGE_STEPS=tiling.shape.stage_steps or steps,

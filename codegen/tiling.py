@@ -157,7 +157,7 @@ def _shapes(engine: str, plan: Plan, real_bytes: int) -> Iterator[Shape]:
     planes, longest = plan.precision.planes, max(_steps(plan))
     if engine == "fma":
         held = (0,) if _held_words(plan, real_bytes) <= _HELD_FOLD_WORDS else {1, max(4 // planes, 1)}
-        yield from map(Shape._make, product((1, 2), (1, 2), (64, 32, 16), held, [0], [0]))
+        yield from map(Shape._make, product((1, 2), (1, 2), (128, 64, 32, 16), held, [0], [0]))
         return
     # A search's bound allows for the accumulator's truncations.
     is_grouped = plan.precision.is_split and longest > 2 and plan.reduction.kind != "smallest"
@@ -247,7 +247,7 @@ def registers(tiling: Tiling, plan: Plan, real_bytes: int) -> int:
         second_sums = tiling.second_columns // 2 * sum_words
         passing = max(passing + columns // 4, layers * (columns // 4 * planes * sum_words**2 + second_sums))
     elif plan.reduction.kind == "smallest":
-        state = words + 2
+        state = 11 if plan.keeps_one else words + 2
     else:
         *_, state = cut(plan.reduction, real_bytes, _CHUNK_REGISTERS)
     held = 8 * layers * is_wmma if stage_steps else tiling.held_registers

@@ -51,5 +51,5 @@ def _by_reciprocals(node: Node) -> Node:
 
 
 def _reciprocal(value: Node) -> Node:
-    size = apply("abs", value)
-    return where(less(1 / _INVERTIBLE, size) * less(size, _INVERTIBLE), ONE / value, ZERO / ZERO)
+    """Unknown unless it is positive, so that one end of the product is enough."""
+    return apply("abs", where(less(1 / _INVERTIBLE, value) * less(value, _INVERTIBLE), ONE / value, ZERO / ZERO))

@@ -44,6 +44,10 @@ def _enclose(node: Node, args: list[Interval]) -> tuple[Node, Node]:
             return -a.high, -a.low
         case "sub":
             return a.low - b.high, a.high - b.low
+        case "mul" if len(a.ends) == 1 and _is_never_negative(a.low):
+            return at(a.low, b.low), at(a.low, b.high)
+        case "mul" | "div" if len(b.ends) == 1 and _is_never_negative(b.low):
+            return at(a.low, b.low), at(a.high, b.low)
         case "mul" | "div" | "pow":  # monotone in each argument, away from a pole and from a negative base
             hull = _hull([at(x, y) for x in a.ends for y in b.ends])
             if node.op == "div" and len(b.ends) == 2:
@@ -70,6 +74,17 @@ def _enclose(node: Node, args: list[Interval]) -> tuple[Node, Node]:
         case "argmin" | "argmax":
             return ZERO, constant(node.args[0].size - 1)
     raise NotImplementedError(f"{node.op} has no interval form")
+
+
+def _is_never_negative(node: Node) -> bool:
+    """Nor -0, as far as its last operations tell."""
+    factors = [inner for inner in walk([node], stop=lambda inner: inner.op != "mul") if inner.op != "mul"]
+    return all(
+        factor.op in ("abs", "exp")
+        or (factor.op == "power" and factor.data[0] % 2 == 0)
+        or (factor.op == "constant" and factor.data[0] > 0)
+        for factor in factors
+    )
 
 
 def _hull(values: list[Node]) -> tuple[Node, Node]:

@@ -47,7 +47,9 @@ def extremes(
     values, columns = engines.run(Reduction("smallest", formula, nan_first=nan == "propagate"), problem, options)
     if nan == "omit":
         columns = columns.masked_fill(values.isnan(), -1)
-    values = autograd.differentiable_selection(values.masked_fill(columns < 0, torch.inf), columns, formula, problem)
+    if nan == "omit" or count > problem.columns:
+        values = values.masked_fill(columns < 0, torch.inf)
+    values = autograd.differentiable_selection(values, columns, formula, problem)
     values = 0 - values if largest else values  # never -0
     return _delivered(values.mT, bound, bound.ranked_dtype), _delivered(columns.mT, bound)
 

@@ -172,9 +172,9 @@ def rungs(monkeypatch):
     """The filters that a search takes, with their rows."""
     taken, step = [], search._search
 
-    def spy(reduction, ladder, problem, stream):
+    def spy(reduction, ladder, problem, *others):
         taken.extend((name, plan.precision.format, plan.precision.planes, problem.rows) for name, plan in ladder[:1])
-        return step(reduction, ladder, problem, stream)
+        return step(reduction, ladder, problem, *others)
 
     monkeypatch.setattr(search, "_search", spy)
     return taken

@@ -10,10 +10,22 @@ struct SharedFeed {
   u32 slots, arriving;
   int threads;
 
+  // A fold keeps the ordinary units busy, so its copies take as few instructions as they can.
+  INLINE void copy(u32 to, const char* from, int bytes) const {
+    constexpr int ROUND = TEAM_THREADS * HALF_BYTES, RUN = 4 * ROUND;
+    if constexpr (C::TEAMS == 1 && !C::TAKES_PRODUCTS) {
+#pragma unroll 1
+      for (; bytes >= RUN; to += RUN, from += RUN, bytes -= RUN)
+#pragma unroll
+        for (int offset = 0; offset < RUN; offset += ROUND)
+          copy_piece(to + threadIdx.x * HALF_BYTES + offset, from + threadIdx.x * HALF_BYTES + offset);
+    }
+    start_copy(to, from, bytes, threads);
+  }
   INLINE void fetch() {
     if (!stages.tile.exists()) return;
     stages.fetch(
-        [&](int offset, const char* from, int bytes) { start_copy(slots + arriving + offset, from, bytes, threads); });
+        [&](int offset, const char* from, int bytes) { copy(slots + arriving + offset, from, bytes); });
   }
   INLINE u32 acquire() {
     finish_copies(threads);
@@ -29,6 +41,7 @@ struct SharedFeed {
 template <class C>
 INLINE void reduce_block(const typename C::Arguments& arguments) {
   const Assignment task(arguments.job);
+  if (is_idle<C>(arguments, task)) return;
   const u32 shared = shared_memory();
   const int warp = warp_number(), teams = C::TEAMS == 1 ? 1 : Layout<C>::live_teams(task);
   if (warp / 4 >= teams) return;

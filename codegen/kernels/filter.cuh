@@ -6,7 +6,7 @@
 
 struct FilterArguments : Arguments {
   u32 *places, *counts;  // a count beyond the capacity tells that the list has overflowed
-  i64 capacity, columns, level;
+  i64 capacity, columns, level;  // -1 for all levels at once
 };
 
 // What a column must beat: the last of a row's best.
@@ -19,17 +19,27 @@ struct Threshold {
     if (!slot.writes) return;
     const i64 last = (slot.index + 1) * slot.output.count - 1;
     value = ((const real*)slot.output.first)[last], column = ((const u32*)slot.output.second)[last];
-    if (C::NAN_FIRST && value != value) value = -infinity();
+    if (C::NAN_FIRST && value != value && column != ~0u) value = -infinity();
   }
 };
 
-// Shifts in a bit that says whether low > threshold. A float32 difference that is NaN has no sign.
-INLINE u32 push_if_above(u32 bits, real low, real threshold) {
-  return IS_DOUBLE ? 2 * bits + (low > threshold) : __funnelshift_l(__float_as_uint(threshold - low), bits, 1);
+// Shifts in a bit that says whether the margin is negative. A float32 result that is NaN has no sign.
+INLINE u32 push_sign(u32 bits, real margin) {
+  return IS_DOUBLE ? 2 * bits + (margin < 0) : __funnelshift_l(__float_as_uint(margin), bits, 1);
 }
 
+// A block whose rows have all overflowed leaves them to the next filter.
 template <class C>
-struct Filter : LowerBounds<C> {
+INLINE bool is_idle(const FilterArguments& arguments, const Assignment& task) {
+  bool is_full = true;
+  for (int row = task.first_row + threadIdx.x; row < task.end_row; row += blockDim.x)
+    is_full &= arguments.counts[(task.batch * task.job.rows + row) * C::CHUNKS + blockIdx.y] > arguments.capacity;
+  return __syncthreads_and(is_full);
+}
+
+// Its estimate is the margin: the threshold less the lower bound.
+template <class C>
+struct Filter : ScalarEstimates<C> {
   using Dots = typename Products<C>::Dots;
   using Estimates<C>::share;
   // Survivors wait in a warp's queue, so that its lanes share the latency of their atomic additions.
@@ -45,10 +55,10 @@ struct Filter : LowerBounds<C> {
   u32 ties_end[C::ROWS], ruled_out[C::ROWS];
 
   INLINE Filter(Share<C, typename C::Estimate>& share, const FilterArguments& arguments, u32 list)
-      : LowerBounds<C>{{share}}, arguments(arguments), queue(at_shared<Survivors>(list)) {
+      : ScalarEstimates<C>{{share}}, arguments(arguments), queue(at_shared<Survivors>(list)) {
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++)
-      ties_end[r] = place_after(share.states[r].column, arguments.columns, arguments.level);
+      ties_end[r] = arguments.level < 0 ? ~0u : place_after(share.states[r].column, arguments.columns, arguments.level);
   }
 
   // Past its own column, a tie with the threshold cannot enter.
@@ -66,7 +76,7 @@ struct Filter : LowerBounds<C> {
     for (int k = 0; k < Dots::COLUMNS; k++)
 #pragma unroll
       for (int r = 0; r < C::ROWS; r++)
-        ruled_out[r] = push_if_above(ruled_out[r], this->at(dots, table, r, k), share.states[r].value);
+        ruled_out[r] = push_sign(ruled_out[r], this->at(dots, table, r, k, share.states[r].value));
   }
 
   INLINE void record(const Tile<C::COLUMNS>& tile) {

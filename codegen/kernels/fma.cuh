@@ -17,10 +17,10 @@ struct FoldedTiles {
   struct Half {
     real values[PIECE][C::PLANES];
     template <int POINTS>
-    INLINE void load(const char* point, int half) {
+    INLINE void load(const char* point, u32 half) {
 #pragma unroll
       for (int plane = 0; plane < C::PLANES; plane++) {
-        const int offset = plane_offset<POINTS, C::PLANES>(half / 2, plane) + half % 2 * POINTS * HALF_BYTES;
+        const u32 offset = (half + half / 2 * 2 * (C::PLANES - 1) + 2 * plane) * POINTS * HALF_BYTES;
 #pragma unroll
         for (int m = 0; m < PIECE; m++) values[m][plane] = feature_of(*(const Piece*)(point + offset), m);
       }
@@ -86,6 +86,6 @@ struct FoldedTiles {
       else
         add_stages<P>(dots, feed, team);
     });
-    return C::IS_RESIDENT ? stage : feed.acquire();
+    return C::IS_RESIDENT || !L::HAS_TAIL ? stage : feed.acquire();
   }
 };

@@ -157,16 +157,18 @@ INLINE int lane_number() { return threadIdx.x % 32; }
 // Later loads from shared memory stay behind this point. The assembler would start so many early that registers spill.
 INLINE void hold_back_loads() { __syncwarp(); }
 
+INLINE void copy_piece(u32 shared, const char* global) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(global) : "memory");
+#else
+  *at_shared<int4>(shared) = *(const int4*)global;
+#endif
+}
+
 // The block's first `threads` threads copy a multiple of 16 bytes. They have arrived after finish_copies().
 INLINE void start_copy(u32 shared, const char* global, int bytes, int threads) {
 #pragma unroll 2
-  for (int offset = threadIdx.x * 16; offset < bytes; offset += threads * 16) {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared + offset), "l"(global + offset) : "memory");
-#else
-    *at_shared<int4>(shared + offset) = *(const int4*)(global + offset);
-#endif
-  }
+  for (int offset = threadIdx.x * 16; offset < bytes; offset += threads * 16) copy_piece(shared + offset, global + offset);
 }
 
 INLINE void finish_copies(int threads) {

@@ -1,34 +1,52 @@
-// The search for one smallest value, in a single pass: each lane keeps its two least lower bounds.
+// The search for one smallest value, in a single pass: each lane finds its least lower bound, and the next.
 #pragma once
 #include "finalists.cuh"
 #include "sieve.cuh"
 
-// A bound's last bits give way to its column's number in the tile, so a minimum carries that along.
+// A lane's columns form a grid: groups of SEATS, and a seat in the group. Two columns differ in one or the other, so
+// the minima of the groups and of the seats hold both answers, for little more than two comparisons a pair.
 template <class C>
 struct LeastTwo {
-  static constexpr u32 NUMBER = 31;
-  float least = infinity(), second = infinity();  // a NaN stays in the first
-  int corner = -1;
+  static constexpr int SEATS = C::COLUMNS < 32 ? 4 : 8;
+  static constexpr u32 NUMBER = 3;  // a group's last bits give way to its number in the tile
+  float seats[SEATS];               // a NaN stays in its seat
+  float least = infinity(), second = infinity();
+  int corner = -1;  // of the least group's tile
 
-  INLINE void open(const Slot&) {}
-  static INLINE float numbered(real low, int k) {
-    const float rounded = IS_DOUBLE ? __double2float_rd(low) : low;
-    return __uint_as_float(__float_as_uint(rounded) & ~NUMBER | k);
+  INLINE void open(const Slot&) {
+#pragma unroll
+    for (int s = 0; s < SEATS; s++) seats[s] = infinity();
   }
-  static INLINE float unnumbered(float low) {
-    return __uint_as_float(__float_as_int(low) < 0 ? __float_as_uint(low) | NUMBER : __float_as_uint(low) & ~NUMBER);
+
+  INLINE void add(const float (&lows)[SEATS], int number) {
+    float group = LARGEST_FLOAT;
+#pragma unroll
+    for (int s = 0; s < SEATS; s++) seats[s] = op::least(seats[s], lows[s]), group = fminf(group, lows[s]);
+    group = __uint_as_float(__float_as_uint(group) & ~NUMBER | number);
+    second = fminf(second, fmaxf(least, group)), least = fminf(least, group);
   }
-  INLINE void add(float low) { second = fminf(second, fmaxf(least, low)), least = op::least(least, low); }
+
+  INLINE Finalist finalist() const {
+    const u32 bits = __float_as_uint(second);
+    float low = infinity(), others = __uint_as_float(second < 0 ? bits | NUMBER : bits & ~NUMBER);
+    int seat = 0;
+#pragma unroll
+    for (int s = 0; s < SEATS; s++)
+      others = op::least(others, fmaxf(low, seats[s])), seat = seats[s] < low ? s : seat, low = op::least(low, seats[s]);
+    const int k = (__float_as_uint(least) & NUMBER) * SEATS + seat;
+    return {low, others, corner < 0 ? -1 : corner + Products<C>::Dots::column(k)};
+  }
 };
 
 template <class C>
-struct Nearest : LowerBounds<C> {
+struct Nearest : ScalarEstimates<C> {
   using Dots = typename Products<C>::Dots;
-  using State = LeastTwo<C>;
   using Estimates<C>::share;
+  static constexpr int SEATS = LeastTwo<C>::SEATS;
 
-  INLINE Nearest(Share<C, typename C::Estimate>& share, const Arguments&, u32) : LowerBounds<C>{{share}} {}
+  INLINE Nearest(Share<C, typename C::Estimate>& share, const Arguments&, u32) : ScalarEstimates<C>{{share}} {}
 
+  INLINE void expect(const Tile<C::COLUMNS>&) {}
   INLINE void take(Dots& dots, const real* table, const Tile<C::COLUMNS>& tile) {
     if (tile.count() == C::COLUMNS)
       take(dots, table, tile.corner(), ~0u);
@@ -40,25 +58,28 @@ struct Nearest : LowerBounds<C> {
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) before[r] = share.states[r].least;
 #pragma unroll
-    for (int k = 0; k < Dots::COLUMNS; k++)
+    for (int first = 0; first < Dots::COLUMNS; first += SEATS)
 #pragma unroll
-      for (int r = 0; r < C::ROWS; r++)
-        share.states[r].add(inside >> k & 1 ? State::numbered(this->at(dots, table, r, k), k) : (float)infinity());
+      for (int r = 0; r < C::ROWS; r++) {
+        float lows[SEATS];
+#pragma unroll
+        for (int s = 0; s < SEATS; s++) {
+          const real low = this->at(dots, table, r, first + s);
+          lows[s] = inside >> (first + s) & 1 ? IS_DOUBLE ? __double2float_rd(low) : low : infinity();
+        }
+        share.states[r].add(lows, first / SEATS);
+      }
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++)
       if (share.states[r].least < before[r]) share.states[r].corner = corner;
   }
-  INLINE void expect(const Tile<C::COLUMNS>&) {}
   INLINE void record(const Tile<C::COLUMNS>&) {}
 
   INLINE void finish() {
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
-      const auto [least, second, corner] = share.states[r];
       const Slot slot = share.slot(r);
-      const int place = corner < 0 ? -1 : corner + Dots::column(__float_as_uint(least) & State::NUMBER);
-      Finalist* finalists = (Finalist*)slot.output.first + 4 * slot.index;
-      if (slot.writes) finalists[lane_number() % 4] = {State::unnumbered(least), State::unnumbered(second), place};
+      if (slot.writes) ((Finalist*)slot.output.first)[4 * slot.index + lane_number() % 4] = share.states[r].finalist();
     }
   }
 };

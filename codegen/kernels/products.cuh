@@ -140,9 +140,10 @@ struct Estimates {
 
   // The terms of this thread's row r and column k, and whether they are trusted. `table` has the tile's columns.
   template <class Terms>
-  INLINE bool estimate(Dots& dots, const real* table, int r, int k, Terms& terms) const {
+  INLINE bool estimate(Dots& dots, const real* table, int r, int k, Terms& terms, real threshold = 0) const {
     const Tiled<Estimate::COLUMN_WIDTH> column(table, lane_number() % 4, k);
-    real dot[C::PRODUCTS];
+    real dot[C::PRODUCTS + 1];
+    dot[C::PRODUCTS] = threshold;
 #pragma unroll
     for (int p = 0; p < C::PRODUCTS; p++) dot[p] = dots.at(p, r, k);
     return Estimate::evaluate(share.rows[r], column, share.parameters, dot, share.first_feature(), terms);

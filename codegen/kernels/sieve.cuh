@@ -8,10 +8,10 @@
 #include "products.cuh"
 
 template <class C>
-struct LowerBounds : Estimates<C> {
-  INLINE real at(typename Products<C>::Dots& dots, const real* table, int r, int k) const {
+struct ScalarEstimates : Estimates<C> {
+  INLINE real at(typename Products<C>::Dots& dots, const real* table, int r, int k, real threshold = 0) const {
     typename C::Terms terms;
-    this->estimate(dots, table, r, k, terms);
+    this->estimate(dots, table, r, k, terms, threshold);
     return terms.value(0);
   }
 };

@@ -85,3 +85,39 @@ struct Smallest {
     for (int c = 0; slot.writes && c < C::CHUNK; c++) Kept::sort(heap(slot, c));
   }
 };
+
+// The same for one value, which stays in a register.
+template <class C>
+struct Least {
+  using Terms = typename C::Terms;
+  real best[C::CHUNK];
+  int column[C::CHUNK];
+
+  INLINE void open(const Slot&) {
+#pragma unroll
+    for (int c = 0; c < C::CHUNK; c++) best[c] = not_a_number(), column[c] = -1;
+  }
+  template <int COUNT>
+  INLINE void update(const Terms (&terms)[COUNT], int first_column, const Slot&) {
+#pragma unroll
+    for (int c = 0; c < C::CHUNK; c++) {
+      real least = terms[0].value(c);
+#pragma unroll
+      for (int k = 1; k < COUNT; k++)
+        least = C::NAN_FIRST ? op::least(least, terms[k].value(c)) : fmin(least, terms[k].value(c));
+      if (least >= best[c] || (column[c] >= 0 && (C::NAN_FIRST ? best[c] != best[c] : least != least))) continue;
+      int place = 0;
+#pragma unroll
+      for (int k = COUNT - 1; k >= 0; k--) {
+        const real value = terms[k].value(c);
+        place = (value == least) | ((value != value) & (least != least)) ? k : place;
+      }
+      best[c] = least, column[c] = first_column + place;
+    }
+  }
+  INLINE void settle(const Slot&) {}
+  INLINE void finish(const Slot& slot) {
+#pragma unroll
+    for (int c = 0; slot.writes && c < C::CHUNK; c++) Smallest<C>::heap(slot, c).put(0, {best[c], column[c]});
+  }
+};

@@ -14,7 +14,7 @@ struct Arguments {
 //
 // Where the rows stay in registers, a tile is one stage: its columns' steps, and then its tail, which is their table
 // and the second product's factor. Otherwise it is several stages with a few steps of the columns and of each team's
-// rows, and a last one with the tail. codegen/tiling.py computes the same sizes.
+// rows, and a last one with the tail, unless a fold has none. codegen/tiling.py computes the same sizes.
 template <class C>
 struct Layout {
   static constexpr int LAYERS = C::ROWS / 2, TEAM_ROWS = LAYERS * LAYER_ROWS;
@@ -23,6 +23,7 @@ struct Layout {
 
   static constexpr int LEFT = C::STAGE_STEPS * COLUMN_STEP, TEAM_BYTES = C::STAGE_STEPS * ROW_STEP;
   static constexpr int FACTOR = C::IS_RESIDENT ? LEFT : 0, TABLE = FACTOR + C::FACTOR_BYTES;
+  static constexpr bool HAS_TAIL = C::FACTOR_BYTES + TABLE_BYTES > 0 || C::TAKES_PRODUCTS;
   static constexpr int LISTS = 128, SLOTS = LISTS + 4 * C::TEAMS * C::LIST_BYTES;
 
   static_assert(TABLE + TABLE_BYTES <= C::SLOT_BYTES, "a slot holds a tail");
@@ -46,6 +47,9 @@ struct Layout {
     return arguments.estimate.columns.reals(task.batch) + (i64)tile.corner() * C::Estimate::COLUMN_WIDTH;
   }
 };
+
+template <class C>
+INLINE bool is_idle(const Arguments&, const Assignment&) { return false; }
 
 // From team.cuh or sieve.cuh. An engine's `reduce_block` calls it with its feed.
 template <class C, class Feed>
@@ -83,7 +87,7 @@ struct Stages {
         copy(L::LEFT + team * L::TEAM_BYTES, rows, steps * L::ROW_STEP);
       }
       step += steps;
-      return;
+      if (L::HAS_TAIL || step < C::STEPS) return;
     }
     if constexpr (C::FACTOR_BYTES > 0) {
       const i64 piece = number * gridDim.y + blockIdx.y;

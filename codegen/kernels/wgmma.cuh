@@ -121,6 +121,7 @@ struct Ring {
 template <class C>
 INLINE void reduce_block(const typename C::Arguments& arguments) {
   const Assignment task(arguments.job);
+  if (is_idle<C>(arguments, task)) return;
   const int warp = warp_number() - 4, warps = 4 * Layout<C>::live_teams(task);
   Ring<C> ring{shared_memory()};
   if (threadIdx.x == 0) ring.open(warps);

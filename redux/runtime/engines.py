@@ -29,6 +29,7 @@ _TENSOR_ENGINES = ("wgmma", "wmma")
 # Up to this many features, direct evaluation beats a product and its repair.
 _NARROW = {"torch": 4, "tensor": 8, "search": 4}
 _NARROW_FOLD = 16  # and up to this many, a sum's folds on tiles
+_ONE_PASS = 16  # with more columns for each row, packing them again for the near ties costs more than levels do
 _SPLIT_FILTER = 16  # up to this many, three products hide behind the comparisons as well as one does
 _NARROW_RESULT = 8  # and up to this many in the result, it beats a second product
 _INSTALL = 'install the extra that matches torch.version.cuda: "redux-kernels[cuda12]" or "redux-kernels[cuda13]"'
@@ -55,15 +56,25 @@ def run(reduction: Reduction, problem: Problem, options: Options) -> State:
     if keeps_nothing or like.is_meta or 0 in (problem.batches, problem.rows, problem.columns):
         return states.initial(reduction, problem)
     if reduction.kind == "smallest" and first.engine != "torch":
-        if options.engine == "auto" and search.is_scanned(reduction, problem):
-            return search.run(reduction, (), problem)
-        if first.engine != "direct":
-            plan = keeping_one(first.plan) if problem.kept == 1 and first.plan.products else first.plan
-            return search.run(reduction, [(first.engine, plan), *(other[:2] for other in others)], problem)
+        return _search([first, *others], problem, is_automatic=options.engine == "auto")
     state = _run_pass(first, problem)
     for other in others:
         state[0].add_(_run_pass(other, problem)[0])
     return state
+
+
+def _search(ladder: list[Pass], problem: Problem, is_automatic: bool) -> State:
+    (engine, plan, _), *others = ladder
+    reduction, keeps_one = plan.reduction, problem.kept == 1
+    if is_automatic and search.is_scanned(reduction, problem):
+        return search.run(reduction, (), problem)
+    if is_automatic and keeps_one and all(f.features <= _NARROW_FOLD for f in plan.tiled) and engine == "fma":
+        engine, plan = "direct", as_written(reduction, PRECISIONS["accurate"])
+    if engine == "direct":
+        return _run_pass(Pass(engine, keeping_one(plan) if keeps_one else plan), problem)
+    if keeps_one and plan.products and problem.columns <= _ONE_PASS * problem.batches * problem.rows:
+        plan = keeping_one(plan)
+    return search.run(reduction, [(engine, plan), *(other[:2] for other in others)], problem)
 
 
 def _run_pass(step: Pass, problem: Problem) -> State:
