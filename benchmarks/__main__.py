@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 import redux
-from redux.runtime.engines import ENGINES
+from redux.runtime.choice import ENGINES
 
 from . import workloads
 from .measure import figure, measure, print_header, print_row

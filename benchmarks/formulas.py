@@ -84,6 +84,11 @@ def neighbours(k: int, metric: str) -> Formula:
     return Formula(run, lambda x, y, *_: _METRICS[metric].exact(x, y))
 
 
+CHAMFER = with_gradient(
+    Formula(lambda lazy, x, y: _square(lazy, x, y).min(1), lambda x, y: _exact_square(x, y).amin(1, keepdim=True))
+)
+
+
 def laplace(metric: str) -> Formula:
     run, exact = _METRICS[metric]
     return Formula(

@@ -121,10 +121,12 @@ GPU = [
     *(_neighbours(f"knn-d128-k{k}", _QUERIES(128), k, _FLOOR_128, peer="none") for k in (1, 2048)),
     *(_neighbours(f"knn-d{d}-k10", _QUERIES(d), 10, _tensor_floor(d, 1), peer="none") for d in (8, 37, 784)),
     _neighbours("argmin-d3", clouds(3, POINTS, POINTS), 1, 7e10 / INSTRUCTIONS),
+    Workload("chamfer-d3-grad", clouds(3, POINTS, POINTS), formulas.CHAMFER, 7e10 / INSTRUCTIONS, peer="none"),
     *(
         _neighbours(f"knn-one-query-d{d}-k{k}", clouds(d, 1, 10**7), k, 4e7 * d / BYTES, peer="none")
         for d, k in ((128, 10), (128, 2048), (37, 10))
     ),
+    _neighbours("knn-two-queries-d128", clouds(128, 2, 10**7), 10, 512e7 / BYTES, peer="none"),
     _neighbours("knn-uint8-d128", data.quantised(_QUERIES(128), torch.uint8), 10, _FLOOR_128 / 2, peer="none"),
     _neighbours("knn-hamming-d256", data.quantised(_QUERIES(256), torch.bool), 10, _FLOOR_128, None, "none", "l1"),
     *(

@@ -5,19 +5,17 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-from ..formulas.graph import COLUMN, ONE, ROW, ZERO, Node, fold, substitute, supplied
-from ..formulas.plan import Fold, Plan
+from ..formulas.graph import ONE, ZERO
+from ..formulas.plan import Plan
 from ..formulas.text import describe
 from .estimates import second_product
 from .geometry import Geometry
 from .instructions import INSTRUCTIONS, wgmma_wrapper
-from .printer import Body
-from .tables import Tables
+from .structs import formula, repaired_folds, tiled_folds
 from .tiling import TEAM_REGISTERS, Tiling
 
 REALS = {4: "float", 8: "double"}
 _STATES = {"sum": "Sum", "exp_sum": "ExpSum", "smallest": "Smallest"}
-_REPAIR_REGISTERS = 104  # for a repair's loads in flight, and the rows that are held meanwhile
 _SETTLED_TERMS = 512  # that a thread adds up before they join the total
 _SETTLED_TILES = 128  # the same, where a second product has summed each tile
 
@@ -85,17 +83,19 @@ extern "C" __global__ __launch_bounds__({bounds}) void reduce(const __grid_const
 
 
 def _direct(plan: Plan, geometry: Geometry) -> _Parts:
-    formula = _formula("ExactFormula", geometry.terms, geometry.exact, geometry.chunk)
-    templates = {"State": "Least" if plan.keeps_one else _STATES[plan.reduction.kind]} if geometry.engine == "direct" else {}
+    exact = formula("ExactFormula", geometry.terms, geometry.exact, geometry.chunk)
+    templates = (
+        {"State": "Least" if plan.keeps_one else _STATES[plan.reduction.kind]} if geometry.engine == "direct" else {}
+    )
     constants = _constants(LANES=1, SETTLE_TILES=_SETTLED_TERMS // geometry.columns)
-    return _Parts([], [formula], {"Exact": "ExactFormula"}, templates, constants)
+    return _Parts([], [exact], {"Exact": "ExactFormula"}, templates, constants)
 
 
 def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
     own = _sieve(plan) if plan.reduction.kind == "smallest" else _sums(plan, tiling, real_bytes)
     formulas = [
-        _formula("EstimateFormula", tiling.estimates, tiling.estimate, tiling.chunk),
-        _tiled_folds(plan.tiled) if plan.tiled else _mma("FirstMma", plan.precision.format, tiling.columns, tiling),
+        formula("EstimateFormula", tiling.estimates, tiling.estimate, tiling.chunk),
+        tiled_folds(plan.tiled) if plan.tiled else _mma("FirstMma", plan.precision.format, tiling.columns, tiling),
     ]
     *starts, steps = tiling.first_steps
     registers, producer_registers = TEAM_REGISTERS[tiling.teams] if tiling.engine == "wgmma" else (0, 0)
@@ -136,10 +136,10 @@ def _sieve(plan: Plan) -> _Parts:
 
 def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
     kind, second = plan.reduction.kind, second_product(plan)
-    formulas = [_formula("ExactFormula", tiling.terms, tiling.exact, tiling.chunk), _folds(tiling, real_bytes)]
+    formulas = [formula("ExactFormula", tiling.terms, tiling.exact, tiling.chunk), repaired_folds(tiling, real_bytes)]
     types = {"Exact": "ExactFormula", "Folds": "FoldFormula"}
     if second:
-        formulas.append(_formula("OuterFormula", (second.left, second.row), tiling.outer, tiling.chunk))
+        formulas.append(formula("OuterFormula", (second.left, second.row), tiling.outer, tiling.chunk))
         formulas.append(_mma("FactorMma", second_format(plan), tiling.second_columns, tiling))
         types |= {"SecondMma": "FactorMma", "Outer": "OuterFormula"}
     constants = _constants(
@@ -154,24 +154,6 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
     return _Parts(["team"], formulas, types, templates, constants)
 
 
-def _tiled_folds(folds: tuple[Fold, ...]) -> str:
-    """What kernels/fma.cuh takes in the place of an instruction."""
-    members = []
-    for number, (op, features, summand, left, right) in enumerate(folds):
-        places = {supplied("left", n, ROW): ("row", n) for n in range(len(left))}
-        body = Body(places | {supplied("right", n, COLUMN): ("column", n) for n in range(len(right))}, depth=2)
-        body.add("state", fold(op, summand), "0", "0")
-        members.append(f"""
-  static INLINE constexpr int features(Number<{number}>) {{ return {features}; }}
-  static INLINE real start(Number<{number}>) {{ return fold::{op}{{}}.result(); }}
-  static INLINE real add(Number<{number}>, real before, const real* row, const real* column) {{
-    fold::{op} state{{before}};
-{body}
-    return state.result();
-  }}""")
-    return f"struct FirstMma {{\n  using Accumulator = real;{''.join(members)}\n}};"
-
-
 def second_format(plan: Plan) -> str:
     """Scaling gives fp16 the range of the other formats, and it has their bits at least."""
     return "f64" if plan.precision.format == "f64" else "f16"
@@ -182,64 +164,6 @@ def _mma(name: str, form: str, columns: int, tiling: Tiling) -> str:
         return f"using {name} = WarpMma<{form}, {INSTRUCTIONS[form].accumulator}, {columns}>;"
     wrapper = wgmma_wrapper(f"{name}Instruction", INSTRUCTIONS[form], columns)
     return f"{wrapper}\nusing {name} = TeamMma<{name}Instruction, {tiling.team_rows}>;"
-
-
-def _formula(name: str, roots: tuple[Node, ...], tables: Tables, chunk: int) -> str:
-    """`roots` are the value, the weight, and any tests that make the function return false if one is 0."""
-    rows, columns, parameters = tables
-    body = Body(tables.places, depth=2, unrolls_fully=tables.holds_vectors)
-    body.compute_scalars(roots)
-    value, weight, *tests = roots
-    _assign(body, "out.values", value, chunk)
-    _assign(body, "out.weights", weight, chunk)
-    result = " & ".join(f"({body.value(test, '0')} != 0)" for test in tests) or "true"
-    return f"""struct {name} {{
-  using Row = {rows.access}<{rows.width}>;
-  using Parameters = {parameters.access}<{parameters.width}>;
-  static constexpr int ROW_WIDTH = {rows.width}, COLUMN_WIDTH = {columns.width};
-
-  template <class R, class C, class P, class Out>
-  static INLINE bool evaluate(const R& row, const C& column, const P& parameter, const real* given, int first,
-                              Out& out) {{
-{body}
-    return {result};
-  }}
-}};"""
-
-
-def _folds(tiling: Tiling, real_bytes: int) -> str:
-    """Each fold, for one row against a unit of columns."""
-    repair = tiling.repair
-    rows, columns, parameters = repair.tables
-    places, copies = rows.places("row") | parameters.places("parameter"), []
-    for number in range(repair.unit):
-        own = {node: supplied(f"column {number}", n, COLUMN, node.size) for n, node in enumerate(columns.inputs)}
-        places |= {own[node]: place for node, place in columns.places(f"columns[{number}]").items()}
-        copies.append(substitute(repair.folds, own))
-    rounds = max((_REPAIR_REGISTERS - tiling.held_registers) // (4 * (repair.unit + 1)), 2)
-    body = Body(places, depth=2, lanes=repair.lanes, piece=16 // real_bytes, unrolled_rounds=rounds)
-    for index, folds in enumerate(zip(*copies, strict=True)):
-        body.emit(f"out[{index}] = {body.scatter(folds)};")
-    return f"""struct FoldFormula {{
-  static constexpr int COUNT = {len(repair.folds)}, LANES = {repair.lanes}, UNIT = {repair.unit};
-  static constexpr int ROW_WIDTH = {rows.width}, COLUMN_WIDTH = {columns.width};
-
-  static INLINE void evaluate(SharedLine row, const SharedLine* columns, SharedLine parameter, int lane, real* out) {{
-{body}
-  }}
-}};"""
-
-
-def _assign(body: Body, array: str, term: Node, chunk: int) -> None:
-    """A scalar, or the chunk of a vector that starts at feature `first`."""
-    if term.size == 1:
-        body.emit(f"{array}[0] = {body.value(term, '0')};")
-        return
-    with body.loop(chunk, unrolled=True) as c:
-        feature = f"((first / 4u + {c} / 4) * 4 + {c} % 4)" if chunk % 4 == 0 else f"(first + {c})"  # whole loads
-        if term.size % (4 * chunk) and term.size != chunk:  # the last feature is repeated into the output's padding
-            feature = f"min(first + {c}, {term.size - 1})"
-        body.emit(f"{array}[{c}] = {body.value(term, feature)};")
 
 
 def _constants(**values: int) -> str:

@@ -9,7 +9,7 @@ from .formulas.graph import COLUMN, ROW, Node
 from .formulas.reductions import Reduction, adjoint, summation
 from .formulas.variables import move, variables
 from .runtime import engines
-from .runtime.engines import Options
+from .runtime.choice import Options
 from .runtime.problem import Problem
 from .runtime.states import State
 

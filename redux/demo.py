@@ -10,7 +10,7 @@ from . import samples
 from .formulas.reductions import Reduction, summation
 from .lazytensor import LazyTensor, Vi, Vj
 from .options import resolve
-from .runtime.engines import passes
+from .runtime.choice import passes
 
 _NEIGHBOURS = 5
 _TOLERANCE = 1e-5

@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import TypedDict
 
 from .formulas.precisions import PRECISIONS
-from .runtime.engines import ENGINES, Options
+from .runtime.choice import ENGINES, Options
 
 _default_precision: ContextVar[str] = ContextVar("redux.precision", default="accurate")
 

@@ -8,7 +8,7 @@ from .bindings import Bound
 from .formulas.graph import ONE, Node, concat
 from .formulas.reductions import Reduction, summation
 from .runtime import engines
-from .runtime.engines import Options
+from .runtime.choice import Options
 
 
 def total(bound: Bound, options: Options) -> Tensor:

@@ -7,7 +7,7 @@ from redux import Vi, Vj
 from redux.codegen import tiling
 from redux.codegen.gpus import Gpu
 from redux.formulas.reductions import Reduction, summation
-from redux.runtime import compiler, cuda_engines, driver, engines, kernels
+from redux.runtime import choice, compiler, cuda_engines, driver, engines, kernels
 from redux.runtime.schedule import Band
 
 from .conftest import TENSOR_ENGINE, TENSOR_ENGINES, Engine, needs_gpu
@@ -134,7 +134,7 @@ def test_a_warm_call_compiles_nothing_and_reads_nothing_back(name, monkeypatch):
 
 
 def test_without_cupy_the_torch_engine_serves_with_a_warning(monkeypatch):
-    monkeypatch.setattr(engines, "_has_cupy", lambda: False)
+    monkeypatch.setattr(choice, "_has_cupy", lambda: False)
     monkeypatch.setattr(engines, "passes", engines.passes.__wrapped__)
     kernel = gauss(*torch.randn(2, 50, 32, device="cuda") / 6)
     with pytest.warns(UserWarning, match=r"redux-kernels\[cuda13\]"):

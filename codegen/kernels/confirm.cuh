@@ -40,5 +40,5 @@ INLINE void reduce_block(const Arguments& arguments) {
     const auto entry = pairs.at(column_at(min((i64)next.place, arguments.columns - 1), arguments.columns));
     best = entry < best ? entry : best, taken = next;
   }
-  search.values[line] = best.value(), search.columns[line] = best.column;
+  search.values[line] = best.value(), search.columns[line] = (int)best.column;
 }

@@ -10,7 +10,7 @@ struct Engine {};
 struct Search {
   i64 lines, rows, kept;
   real* values;
-  u32* columns;
+  i64* columns;
   u32* undecided;  // for each batch: a count, and then the rows that this search could not settle
 };
 

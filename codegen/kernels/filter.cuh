@@ -18,7 +18,7 @@ struct Threshold {
   INLINE void open(const Slot& slot) {
     if (!slot.writes) return;
     const i64 last = (slot.index + 1) * slot.output.count - 1;
-    value = ((const real*)slot.output.first)[last], column = ((const u32*)slot.output.second)[last];
+    value = ((const real*)slot.output.first)[last], column = ((const i64*)slot.output.second)[last];
     if (C::NAN_FIRST && value != value && column != ~0u) value = -infinity();
   }
 };

@@ -8,8 +8,8 @@ struct Arguments {
   i64 resumes;  // whether the results hold the best of earlier candidates
   // A line's candidates are the numbers below `length`, or as many in its list, or the count that filter.cuh has left.
   i64 length;
-  const u32* lists;
-  const real* known;  // the listed candidates' values, if an earlier launch has them
+  const void* lists;
+  const real* known;  // if the lists are an earlier launch's results: their values
   u32* counts;
   i64 scrambled;  // 0 if candidates are columns; otherwise they are places among so many (order.cuh)
   i64 room;       // entries in a block's buffer, a power of two
@@ -65,7 +65,7 @@ INLINE void rank_part(const Arguments& arguments, i64 line, i64 part, Selection<
   const Search& search = arguments.search;
   const Pairs<C> pairs(search, arguments.exact, line);
   real* values = search.values + (line * arguments.parts + part) * search.kept;
-  u32* columns = search.columns + (line * arguments.parts + part) * search.kept;
+  i64* columns = search.columns + (line * arguments.parts + part) * search.kept;
 
   u32 first = 0, end = arguments.resumes ? arguments.counts[line] : arguments.length;
   if (end > arguments.length) {  // the count stays, and the threshold rules all else out
@@ -83,15 +83,18 @@ INLINE void rank_part(const Arguments& arguments, i64 line, i64 part, Selection<
     Entry entry = Entry::missing();
     if (const u32 n = first + threadIdx.x; n < end) {
       const i64 listed = line * arguments.length + n;
-      const u32 candidate = arguments.lists ? arguments.lists[listed] : n;
-      entry = arguments.known ? Entry::of(arguments.known[listed], candidate)
-                              : pairs.at(arguments.scrambled ? column_at(candidate, arguments.scrambled) : candidate);
+      if (arguments.known) {
+        entry = Entry::of(arguments.known[listed], ((const i64*)arguments.lists)[listed]);
+      } else {
+        const u32 candidate = arguments.lists ? ((const u32*)arguments.lists)[listed] : n;
+        entry = pairs.at(arguments.scrambled ? column_at(candidate, arguments.scrambled) : candidate);
+      }
     }
     best.offer(entry);
     if (best.filled + blockDim.x > arguments.room || first + blockDim.x >= end) best.settle();
   }
   for (u32 n = threadIdx.x; n < best.kept; n += blockDim.x)
-    values[n] = best.entries[n].value(), columns[n] = best.entries[n].column;
+    values[n] = best.entries[n].value(), columns[n] = (int)best.entries[n].column;
 }
 
 template <class C>

@@ -17,7 +17,7 @@ _WAVES = 8  # of blocks, which take turns at the lines
 
 
 class Ranking:
-    """A line is one feature of one row. A state is as in states.py, but for its 32-bit columns."""
+    """A line is one feature of one row."""
 
     def __init__(self, kernel: str, reduction: Reduction, problem: Problem, stream: int) -> None:
         self._like = like = problem.tensors[0]
@@ -69,7 +69,7 @@ class Ranking:
 
     def _state(self, parts: int) -> State:
         shape = *self._shape, parts * self._problem.kept
-        return self._like.new_empty(shape), self._like.new_empty(shape, dtype=torch.int32)
+        return self._like.new_empty(shape), self._like.new_empty(shape, dtype=torch.int64)
 
     def _search(self, state: State, undecided: Tensor | None) -> list[int]:
         pointers = state[0].data_ptr(), state[1].data_ptr(), 0 if undecided is None else undecided.data_ptr()

@@ -21,12 +21,13 @@ from .schedule import Interval
 from .states import State
 
 Filter = tuple[str, Plan]  # with its engine
+Place = tuple[Tensor, Tensor]  # of some rows of each batch
 
 _SCANNED_ROWS = 2  # packing the columns takes as long as scanning them this often
 _SCANNED_OPERATIONS = 2**27  # and a filter's launches as long as a scan of so many
 _FIRST_COLUMNS = 16  # at least so many are evaluated to find the first thresholds
 _MANY_ROWS = 2**17
-_FEW, _EXPECTED = 16, 64  # one row in so many
+_EXPECTED = 64  # one row in so many: twice the near ties of noise in 128 dimensions
 _TASK_OVERHEAD = 768  # in columns
 # A list has room beyond what an exact filter needs: as much as is cheaper to evaluate than to take the next filter.
 _PAIRS_PER_CANDIDATE, _SPARE_CANDIDATES = 48, 2**25
@@ -35,8 +36,7 @@ _PAIRS_PER_CANDIDATE, _SPARE_CANDIDATES = 48, 2**25
 def run(reduction: Reduction, ladder: Sequence[Filter], problem: Problem) -> State:
     """The first filter runs at any size."""
     with driver.Current(problem.tensors[0].device) as stream, torch.no_grad():
-        values, columns = _search(reduction, ladder, problem, stream)
-    return values, columns.long()
+        return _search(reduction, ladder, problem, stream)
 
 
 def is_scanned(reduction: Reduction, problem: Problem) -> bool:
@@ -50,46 +50,58 @@ def _operations(reduction: Reduction) -> int:
     return 32 + sum(node.size for node in per_pair(reduction.terms)) // 2
 
 
-def _search(
-    reduction: Reduction, ladder: Sequence[Filter], problem: Problem, stream: int, guess: State | None = None
-) -> State:
-    """A `guess` holds one column for each line, with its value."""
+def _search(reduction: Reduction, ladder: Sequence[Filter], problem: Problem, stream: int) -> State:
     if not ladder:
         return Ranking("rank", reduction, problem, stream).scan()
-    (engine, plan), like = ladder[0], problem.tensors[0]
-    loaded = kernels(engine, plan, like.element_size(), like.device)
-    state, undecided = _one_pass(loaded, problem, stream) if plan.keeps_one else _by_levels(loaded, problem, stream, guess)
+    keeps_one, loaded = ladder[0][1].keeps_one, _loaded(ladder[0], problem)
+    state, undecided = _one_pass(loaded, problem, stream) if keeps_one else _by_levels(loaded, problem, stream)
     if undecided is None:
         return state
 
-    def redo(first: int, count: int) -> None:
-        """Some of the listed rows. One pass leaves few with near ties, for which its column is a good guess."""
-        place = torch.arange(problem.batches, device=like.device)[:, None], undecided[:, 1 + first : 1 + first + count]
-        rest = _of_rows(reduction, problem, *place)
-        guess = tuple(tensor[place] for tensor in state) if plan.keeps_one and _FEW * count <= problem.rows else None
-        again = _search(reduction, () if is_scanned(reduction, rest) else ladder[1:], rest, stream, guess)
-        for tensor, part in zip(state, again, strict=True):
-            tensor.index_put_(place, part)
-
-    # Among many rows one pass always leaves some, so their search is queued before their number is known.
-    expected = problem.rows // _EXPECTED if plan.keeps_one and problem.rows >= _MANY_ROWS else 0
-    if expected:
-        redo(0, expected)
-    count = int(undecided[:, 0].max() if problem.batches > 1 else undecided[0, 0]) - expected
+    done, overflowed = 0, None
+    if keeps_one and len(ladder) > 1 and problem.rows >= _MANY_ROWS:
+        # Some rows are sure to have near ties. Their second look is queued before their number is known.
+        done = problem.rows // _EXPECTED
+        place, rest = _listed_rows(reduction, problem, undecided, 0, done)
+        guess = tuple(tensor[place] for tensor in state)
+        again, overflowed = _by_levels(_loaded(ladder[1], rest), rest, stream, guess)
+        _put(state, place, again)
+    count = _longest(undecided)
+    done = 0 if overflowed is not None and _longest(overflowed) else done
+    count = max(count - done, 0)
     count += -count % (1 << max(count.bit_length() - 3, 0))  # few sizes, so that their launch plans are reused
-    if count >= problem.rows - expected:
+    if count >= problem.rows - done:
         return _search(reduction, () if is_scanned(reduction, problem) else ladder[1:], problem, stream)
-    if count > 0:
-        redo(expected, count)
+    if count:
+        place, rest = _listed_rows(reduction, problem, undecided, done, count)
+        _put(state, place, _search(reduction, () if is_scanned(reduction, rest) else ladder[1:], rest, stream))
     return state
 
 
-def _of_rows(reduction: Reduction, problem: Problem, batches: Tensor, rows: Tensor) -> Problem:
+def _loaded(step: Filter, problem: Problem) -> Kernels:
+    like = problem.tensors[0]
+    return kernels(*step, like.element_size(), like.device)
+
+
+def _longest(undecided: Tensor) -> int:
+    """Waits for the GPU."""
+    return int(undecided[:, 0].max() if len(undecided) > 1 else undecided[0, 0])
+
+
+def _listed_rows(
+    reduction: Reduction, problem: Problem, lists: Tensor, first: int, count: int
+) -> tuple[Place, Problem]:
+    place = torch.arange(problem.batches, device=lists.device)[:, None], lists[:, 1 + first : 1 + first + count].long()
     tensors = list(problem.tensors)
     for node in variables(reduction.value):
         if node.axes == ROW:
-            tensors[node.data[0]] = tensors[node.data[0]].expand(problem.batches, -1, -1)[batches, rows]
-    return problem._replace(tensors=tensors, rows=rows.shape[1])
+            tensors[node.data[0]] = tensors[node.data[0]].expand(problem.batches, -1, -1)[place]
+    return place, problem._replace(tensors=tensors, rows=count)
+
+
+def _put(state: State, place: Place, rows: State) -> None:
+    for tensor, part in zip(state, rows, strict=True):
+        tensor.index_put_(place, part)
 
 
 def _one_pass(loaded: Kernels, problem: Problem, stream: int) -> tuple[State, Tensor]:
@@ -103,9 +115,11 @@ def _one_pass(loaded: Kernels, problem: Problem, stream: int) -> tuple[State, Te
     return Ranking("confirm", loaded.plan.reduction, problem, stream).confirm(finalists)
 
 
-def _by_levels(loaded: Kernels, problem: Problem, stream: int, guess: State | None) -> tuple[State, Tensor | None]:
-    """kernels/filter.cuh and rank.cuh in turn, on four times as many columns each time (order.cuh), or after a guess
-    on all of them at once."""
+def _by_levels(loaded: Kernels, problem: Problem, stream: int, guess: State = ()) -> tuple[State, Tensor | None]:
+    """kernels/filter.cuh and rank.cuh in turn, on four times as many columns each time (order.cuh).
+
+    After a `guess`, which holds one column for each line, they take all the columns at once.
+    """
     like, columns, kept, first = problem.tensors[0], problem.columns, problem.kept, problem.columns
     levels: list[tuple[int, Interval]] = [(-1, (0, columns))] if guess else []
     while not guess and first // 4 >= max(kept, _FIRST_COLUMNS):
