@@ -54,6 +54,7 @@ def error(result: Tensor, formula: Formula, data: Data) -> float:
     result = result[..., rows, :]
     if result.is_floating_point():
         return float((result - exact).norm() / exact.norm())
+    result = result[:, : exact.shape[1]]
     last = exact.topk(result.shape[1], largest=False).values[:, -1:]
     is_false = exact.gather(1, result.long()) > last + 2e-6 * last.abs()  # beyond float32's rounding
     return float(is_false.double().mean())

@@ -3,6 +3,7 @@
 import argparse
 import random
 import statistics
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -11,7 +12,7 @@ import torch
 import redux
 from redux.codegen import tiling
 from redux.codegen.tiling import Shape, Tiling
-from redux.runtime import cuda_engines, driver, kernels
+from redux.runtime import cuda_engines, driver, kernels, search
 from redux.runtime.kernels import Kernels
 from redux.runtime.problem import Problem
 
@@ -20,12 +21,13 @@ from .measure import figure, print_header, print_row
 from .workloads import Workload
 
 _ROUNDS = 3
+Run = Callable[[Kernels], object]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["gauss-d64"], help="which workloads (default: gauss-d64)")
-    parser.add_argument("--engine", choices=["auto", "wgmma", "wmma"], default="auto")
+    parser.add_argument("--engine", choices=["auto", "wgmma", "wmma", "fma"], default="auto")
     parser.add_argument("--show", type=int, default=0, metavar="N", help="list the N best shapes too")
     arguments = parser.parse_args()
     chosen = workloads.matching(workloads.GPU, arguments.patterns, parser.error)
@@ -34,10 +36,10 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}; a shape is ({', '.join(Shape._fields)})\n")
     print_header("Work", "Shapes", "Chosen", "ms", "Best", "ms", "Chosen / best")
     for workload in chosen:
-        loaded, problem = last_pass(workload, arguments.engine)
-        if not isinstance(loaded.geometry, Tiling):
+        loaded, problem, run = last_pass(workload, arguments.engine)
+        if loaded is None or not isinstance(loaded.geometry, Tiling):
             continue
-        times, shape = sweep(loaded, problem), loaded.geometry.shape
+        times, shape = sweep(loaded, problem, run), loaded.geometry.shape
         best, *_ = ranked = sorted(times, key=times.__getitem__)
         both = tuple(shape), figure(times[shape]), tuple(best), figure(times[best])
         print_row(workload.label, len(times), *both, f"{times[shape] / times[best]:.2f}")
@@ -45,15 +47,30 @@ def main() -> None:
             print_row("", "", "", "", tuple(other), figure(times[other]), "")
 
 
-def last_pass(workload: Workload, engine: str) -> tuple[Kernels, Problem]:
-    """What the workload runs last: its gradient, if it has one."""
-    with redux.precision(workload.precision), mock.patch.object(cuda_engines, "run", wraps=cuda_engines.run) as run:
+def last_pass(workload: Workload, engine: str) -> tuple[Kernels | None, Problem, Run]:
+    """What the workload runs last: its gradient, if it has one. Of a search, the first filter."""
+    with (
+        redux.precision(workload.precision),
+        mock.patch.object(cuda_engines, "run", wraps=cuda_engines.run) as summed,
+        mock.patch.object(search, "run", wraps=search.run) as searched,
+    ):
         workload.formula.run(workloads.on_engine(engine), *workload.data(torch.device("cuda")))
-    loaded, problem = run.call_args.args
-    return loaded, problem
+    if summed.called:
+        loaded, problem = summed.call_args.args
+        return loaded, problem, lambda other: cuda_engines.run(other, problem)
+    reduction, ladder, problem = searched.call_args.args
+
+    def run(other: Kernels) -> None:
+        with mock.patch.object(
+            search, "kernels", lambda *key: other if key[1] is other.plan else kernels.kernels(*key)
+        ):
+            search.run(reduction, ladder, problem)
+
+    like = problem.tensors[0]
+    return kernels.kernels(*ladder[0], like.element_size(), like.device) if ladder else None, problem, run
 
 
-def sweep(loaded: Kernels, problem: Problem) -> dict[Shape, float]:
+def sweep(loaded: Kernels, problem: Problem, run: Run) -> dict[Shape, float]:
     like = problem.tensors[0]
     shapes = tiling.candidates(loaded.geometry.engine, loaded.plan, like.element_size(), driver.gpu(like.device))
     with ThreadPoolExecutor() as pool:
@@ -64,16 +81,16 @@ def sweep(loaded: Kernels, problem: Problem) -> dict[Shape, float]:
     times: dict[Shape, list[float]] = {shape.shape: [] for shape in shapes}
     for number in range(_ROUNDS):
         for shape, other in random.Random(number).sample(list(zip(times, others, strict=True)), len(others)):
-            times[shape].append(milliseconds(other, problem))
+            times[shape].append(milliseconds(run, other))
     return {shape: statistics.median(series) for shape, series in times.items()}
 
 
-def milliseconds(loaded: Kernels, problem: Problem) -> float:
+def milliseconds(run: Run, loaded: Kernels) -> float:
     """On the GPU, with the packing and the merge. The call is queued while another one runs."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    cuda_engines.run(loaded, problem)
+    run(loaded)
     start.record()
-    cuda_engines.run(loaded, problem)
+    run(loaded)
     end.record()
     end.synchronize()
     return float(start.elapsed_time(end))

@@ -44,7 +44,7 @@ def matching(offered: list[Workload], patterns: list[str], fail: Callable[[str],
 
 def on_engine(engine: str) -> type:
     """A LazyTensor class whose reductions ask for this engine."""
-    names = "__matmul__", "logsumexp", "sumsoftmaxweight", "argmin", "argKmin"
+    names = "__matmul__", "logsumexp", "sumsoftmaxweight", "min", "argmin", "argKmin"
     forced = {name: partialmethod(getattr(LazyTensor, name), engine=engine) for name in names}
     return LazyTensor if engine == "auto" else type("LazyTensor", (LazyTensor,), forced)
 

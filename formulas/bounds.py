@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from .graph import COLUMN, ONE, PAIR, ROW, ZERO, Node, apply, rewrite
+from .graph import COLUMN, ONE, PAIR, ROW, ZERO, Node, apply, fold, rewrite, substitute, supplied, walk
 from .intervals import Interval, enclosure
 from .operations import less, where
 from .plan import Plan, product_value
@@ -20,7 +20,19 @@ def slacks(product: Product, precision: Precision) -> tuple[Node, Node]:
     features = product.left.size
     sides = 0.5 if product.is_distance else 1.0  # |left| |right| is at most this share of the sizes
     error = sides * precision.product_error(features) + precision.evaluation_error(features)
-    return product.row_size * error + _UNDERFLOW, product.column_size * error
+    row, column = (size * error for size in (product.row_size, product.column_size))
+    if not product.is_distance:
+        return row + _UNDERFLOW, column
+    row_floor, column_floor = (less(0, fold("max", apply("abs", side))) for side in (product.left, product.right))
+    return row + row_floor * _UNDERFLOW, column + column_floor * _UNDERFLOW  # copies of the centre have no slack
+
+
+def float64_errors(features: int) -> tuple[float, float, float]:
+    """(s, t, f) such that float32's Σ (x - y)² is at least (1 - s) (P - t (|a|² + |b|²) - f).
+
+    P is a float64 product of the centred float32 sides a and b.
+    """
+    return 2.0**-12 + (features + 16) * 2.0**-24, 2.0**-34 + (features + 16) * 2.0**-50, _UNDERFLOW
 
 
 def lower_bound(plan: Plan, products: Sequence[Interval]) -> Node:
@@ -31,12 +43,22 @@ def lower_bound(plan: Plan, products: Sequence[Interval]) -> Node:
 
 @lru_cache(maxsize=1024)
 def bounded(plan: Plan) -> Plan:
-    """The plan whose estimate is that lower bound."""
-    products = []
-    for index, product in enumerate(plan.products):
+    """The plan whose estimate is that lower bound.
+
+    Each product takes its slack into its terms, to be an end itself. A distance stays one only as a lower end.
+    """
+    ends = [Interval(supplied("low", n, PAIR), supplied("high", n, PAIR)) for n in range(len(plan.products))]
+    bound = lower_bound(plan, ends)
+    used, products, values = set(walk([bound])), [], dict[Node, Node]()
+    for index, (product, (low, high)) in enumerate(zip(plan.products, ends, strict=True)):
         row, column = slacks(product, plan.precision)
-        products.append(Interval(product_value(index) - (row + column), product_value(index) + (row + column)))
-    return replace(plan, estimates=(lower_bound(plan, products), ONE))
+        op, value = "sub" if low in used else "add", product_value(index)
+        row_end, column_end = apply(op, product.row, row), apply(op, product.column, column)
+        products.append(
+            replace(product, row=row_end, column=column_end, is_distance=product.is_distance and low in used)
+        )
+        values |= {low: value, high: value + row * 2 + column * 2} if low in used else {high: value}
+    return replace(plan, products=tuple(products), estimates=(*substitute([bound], values), ONE))
 
 
 def _by_reciprocals(node: Node) -> Node:

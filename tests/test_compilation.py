@@ -12,7 +12,9 @@ from redux.codegen import geometry, preparation, tiling
 from redux.codegen.gpus import Gpu
 from redux.codegen.instructions import INSTRUCTIONS
 from redux.codegen.source import source
-from redux.formulas.plan import analyse, with_second_products
+from redux.formulas.folds import on_tiles
+from redux.formulas.integers import on_integers
+from redux.formulas.plan import analyse, keeping_one, with_second_products
 from redux.formulas.precisions import PRECISIONS, resolve
 from redux.formulas.reductions import Reduction, adjoint, summation
 from redux.formulas.variables import variables
@@ -33,12 +35,19 @@ def reduction_of(name, features, kind="sum"):
     return summation(bound.formula) if kind == "sum" else Reduction(kind, bound.formula)
 
 
-def generate(engine, reduction, sm, precision="accurate", real_bytes=4, per_point=False):
+def generate(engine, reduction, sm, precision="accurate", real_bytes=4, per_point=False, keeps_one=False, types=""):
     plan = analyse(reduction, resolve(precision, real_bytes == 8))
+    if engine == "fma":
+        plan = on_tiles(reduction, real_bytes)
+    elif engine in ("wmma", "wgmma"):
+        plan = on_integers(reduction, (types,) * 2, real_bytes) if types else plan
+        plan = next(part for part in with_second_products(plan) if part.products)
+    plan = keeping_one(plan) if keeps_one else plan
     if engine == "direct":
         shape = geometry.direct(plan, real_bytes)
+    elif engine in ("rank", "confirm"):
+        shape = geometry.ranking(engine, plan, real_bytes)
     else:
-        plan = next(part for part in with_second_products(plan) if part.products)
         shape = tiling.choose(engine, plan, real_bytes, GPUS[sm])
     assert shape.shared_bytes <= GPUS[sm].shared_bytes
     if per_point:
@@ -51,7 +60,8 @@ def engines_on(sm):
 
 
 def compiler_report(text, sm):
-    binary, log = compiler.compile_source(text, sm, *compiler.PER_PAIR, "--ptxas-options=-v")
+    flags = compiler.PER_RANKED_PAIR if text.startswith("// smallest") else compiler.PER_PAIR
+    binary, log = compiler.compile_source(text, sm, *flags, "--ptxas-options=-v")
     assert binary.startswith(b"\x7fELF")
     assert "Performance Loss" not in log  # wgmma instructions run one by one, or registers are not handed over
     return log
@@ -85,13 +95,43 @@ def test_common_kernels_fit_in_registers(sm, engine, name, features, kind):
     assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
 
 
+@pytest.mark.parametrize("sm", GPUS)
+@pytest.mark.parametrize(
+    ("engine", "name", "features", "kind", "options"),
+    [
+        ("fma", "manhattan", 128, "sum", {}),
+        ("fma", "chebyshev", 37, "exp_sum", {}),
+        ("fma", "sqdist", 3, "smallest", {}),
+        ("fma", "sqdist", 64, "smallest", {"real_bytes": 8}),
+        ("direct", "sqdist", 3, "smallest", {"keeps_one": True}),
+        ("tensor", "sqdist", 128, "smallest", {"precision": "fast"}),
+        ("tensor", "sqdist", 128, "smallest", {"precision": "fast", "keeps_one": True}),
+        ("rank", "sqdist", 37, "smallest", {}),
+        ("confirm", "sqdist", 128, "smallest", {}),
+    ],
+)
+def test_folds_and_searches_fit_in_registers(sm, engine, name, features, kind, options):
+    engine = engines_on(sm)[-1] if engine == "tensor" else engine
+    log = compiler_report(generate(engine, reduction_of(name, features, kind), sm, **options), sm)
+    assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
+
+
+@pytest.mark.parametrize(("sm", "engine"), [(80, "wmma"), (120, "wmma"), (90, "wgmma")])
+@pytest.mark.parametrize(("types", "operands"), [("uint8", "U8.U8"), ("int8", "S8.S8"), ("bool", "U8.U8")])
+def test_the_disassembly_shows_integer_tensor_cores(sm, engine, types, operands, disassembly):
+    text = generate(engine, reduction_of("manhattan" if types == "bool" else "sqdist", 64, "smallest"), sm, types=types)
+    assert re.search(rf"IG?MMA\.\w+\.{operands}", disassembly(text, sm))
+
+
 @pytest.mark.parametrize("name", FORMULAS)
 def test_the_table_compiles(name):
     """The architectures and the reductions take turns."""
     number = list(FORMULAS).index(name)
     sm, kind = list(GPUS)[number % 5], ["sum", "exp_sum", "smallest", "gradient"][number % 4]
     reduction = reduction_of(name, 19, kind)
-    for engine in engines_on(sm) if analyse(reduction, PRECISIONS["accurate"]).products else ["direct"]:
+    engines = engines_on(sm) if analyse(reduction, PRECISIONS["accurate"]).products else ["direct"]
+    is_tiled = on_tiles(reduction, 4).tiled and (FORMULAS[name].folds or number % 3 == 0)
+    for engine in engines + ["fma"] * bool(is_tiled) + ["rank"] * (kind == "smallest"):
         compiler_report(generate(engine, reduction, sm), sm)
         packing = generate(engine, reduction, sm, per_point=True)
         assert compiler.compile_source(packing, sm, *compiler.PER_POINT)[0].startswith(b"\x7fELF")

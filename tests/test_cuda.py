@@ -1,4 +1,4 @@
-"""What only the compiled engines have: streams, intervals of columns, tile shapes, and the choice between them."""
+"""What only the compiled engines have: streams, intervals of columns, and tile shapes."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from redux.formulas.reductions import Reduction, summation
 from redux.runtime import choice, compiler, cuda_engines, driver, engines, kernels
 from redux.runtime.schedule import Band
 
-from .conftest import TENSOR_ENGINE, TENSOR_ENGINES, Engine, needs_gpu
+from .conftest import TENSOR_ENGINES, Engine, needs_gpu
 from .dense import Dense, assert_matches
 from .table import FORMULAS, data, dense, lazy
 from .test_engines import check
@@ -21,25 +21,6 @@ compiled = pytest.mark.parametrize("name", ["direct", "fma", *TENSOR_ENGINES])
 
 def gauss(x, y, width=1.0):
     return (-Vi(x).sqdist(Vj(y)) / width).exp()
-
-
-@pytest.mark.parametrize(
-    ("name", "features", "precision", "want"),
-    [
-        ("gauss", 3, "accurate", "direct"),
-        ("gauss", 3, "fast", TENSOR_ENGINE),
-        ("gauss", 16, "accurate", TENSOR_ENGINE),
-        ("poincare", 64, "accurate", TENSOR_ENGINE),
-        ("manhattan", 3, "accurate", "direct"),
-        ("manhattan", 64, "accurate", "fma"),
-        ("chebyshev", 64, "accurate", "fma"),
-        ("product-and-fold", 64, "accurate", "fma"),
-    ],
-)
-def test_automatic_choice(name, features, precision, want):
-    reduction = summation(lazy(FORMULAS[name], data(2, 3, features))._bound.formula)
-    (only,) = engines.passes(reduction, torch.float32, torch.device("cuda", 0), engines.Options("auto", precision))
-    assert only.engine == want
 
 
 @compiled

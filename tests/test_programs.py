@@ -75,9 +75,10 @@ def printed_rows(monkeypatch, capsys, command, *arguments):
     return [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][1:]
 
 
-def test_the_benchmark_of_hard_data(monkeypatch, capsys):
-    rows = printed_rows(monkeypatch, capsys, hard, "--points", "200")
-    assert [row[0] for row in rows] == list(data.HARD)
+@pytest.mark.parametrize(("options", "clouds"), [([], data.HARD), (["--neighbours"], data.HARD | data.TIED)])
+def test_the_benchmark_of_hard_data(monkeypatch, capsys, options, clouds):
+    rows = printed_rows(monkeypatch, capsys, hard, "--points", "200", *options)
+    assert [row[0] for row in rows] == list(clouds)
     assert all(float(row[-1]) <= 1e-4 for row in rows)
 
 
@@ -88,8 +89,9 @@ def test_the_plot_against_the_features(monkeypatch, capsys, tmp_path):
 
 
 @needs_gpu
-def test_the_sweep_of_tiles(monkeypatch, capsys, few_points):
-    ((label, shapes, *_, ratio),) = printed_rows(monkeypatch, capsys, sweep, "gauss-d3", "gauss-d16")
-    assert label == "gauss-d16"
+@pytest.mark.parametrize("arguments", [("gauss-d16", "gauss-d3"), ("knn-d3-k10", "--engine", "fma")])
+def test_the_sweep_of_tiles(monkeypatch, capsys, few_points, arguments):
+    ((label, shapes, *_, ratio),) = printed_rows(monkeypatch, capsys, sweep, *arguments)
+    assert label == arguments[0]
     assert int(shapes) > 1
     assert float(ratio) >= 1

@@ -37,6 +37,7 @@ HOSTILE = {
     "not-finite": lambda z: z.index_fill(0, torch.tensor([3, 900]), torch.nan).index_fill(
         0, torch.tensor(5), torch.inf
     ),
+    "worst-rounding": lambda z: 1 + 2**-11 - 2**-15 * z.abs(),  # fp16 takes nearly half a unit from every feature
     "underflow": lambda z: 1e-22 * z,
     "overflow": lambda z: 2e18 * z,
 }
@@ -62,6 +63,17 @@ def test_hostile_data_gives_the_direct_engines_bits(name, score):
         f = SCORES[score](Vi(points[:700]), Vj(points))
         for call in (f.Kmin_argKmin, lambda _, axis, f=f, **options: f.min_argmin(axis, **options)):
             assert_same(call(10, 1, engine=name), call(10, 1, engine="direct"))
+
+
+@pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize("cloud", HOSTILE)
+def test_hostile_data_loses_nothing_to_the_torch_engines_bounds(score, cloud):
+    """Where K is the number of columns, every pair is evaluated."""
+    points = HOSTILE[cloud](torch.randn(1100, D))
+    f = SCORES[score](Vi(points[:20]), Vj(points))
+    want = [tensor[:, :6] for tensor in f.Kmin_argKmin(1100, 1)]
+    for precision in ("accurate", "fast"):
+        assert_same(f.Kmin_argKmin(6, 1, precision=precision), want)
 
 
 @needs_gpu
@@ -194,6 +206,18 @@ def test_only_undecided_rows_go_down_the_ladder(rungs):
     points[:4096] += 1000
     Vi(points).sqdist(Vj(points)).argKmin(10, 1)
     assert rungs == [(TENSOR_ENGINE, "f16", 1, 20_000), (TENSOR_ENGINE, "f16", 2, 4096), ("fma", "float", 1, 4096)]
+
+
+@needs_gpu
+@pytest.mark.parametrize("tied_rows", [0, 700, 20_000])
+@pytest.mark.parametrize("copies", [2, 400])
+def test_many_rows_against_few_centres(tied_rows, copies):
+    """Near ties get a second look, which too many rows or too many equal centres outgrow."""
+    x, y = torch.randn(150_000, D, device="cuda"), torch.randn(1500, D, device="cuda")
+    y[:copies] = y[0].clone()
+    x[1 : 1 + tied_rows] = y[0] + 0.1 * x[1 : 1 + tied_rows]
+    square = Vi(x).sqdist(Vj(y))
+    assert_same(square.min_argmin(1), square.min_argmin(1, engine="direct"))
 
 
 @needs_gpu

@@ -24,8 +24,7 @@ struct SharedFeed {
   }
   INLINE void fetch() {
     if (!stages.tile.exists()) return;
-    stages.fetch(
-        [&](int offset, const char* from, int bytes) { copy(slots + arriving + offset, from, bytes); });
+    stages.fetch([&](int offset, const char* from, int bytes) { copy(slots + arriving + offset, from, bytes); });
   }
   INLINE u32 acquire() {
     finish_copies(threads);

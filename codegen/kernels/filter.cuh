@@ -5,7 +5,7 @@
 #include "sieve.cuh"
 
 struct FilterArguments : Arguments {
-  u32 *places, *counts;  // a count beyond the capacity tells that the list has overflowed
+  u32 *places, *counts;          // a count beyond the capacity tells that the list has overflowed
   i64 capacity, columns, level;  // -1 for all levels at once
 };
 

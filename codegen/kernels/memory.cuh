@@ -168,7 +168,8 @@ INLINE void copy_piece(u32 shared, const char* global) {
 // The block's first `threads` threads copy a multiple of 16 bytes. They have arrived after finish_copies().
 INLINE void start_copy(u32 shared, const char* global, int bytes, int threads) {
 #pragma unroll 2
-  for (int offset = threadIdx.x * 16; offset < bytes; offset += threads * 16) copy_piece(shared + offset, global + offset);
+  for (int offset = threadIdx.x * 16; offset < bytes; offset += threads * 16)
+    copy_piece(shared + offset, global + offset);
 }
 
 INLINE void finish_copies(int threads) {

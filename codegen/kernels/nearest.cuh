@@ -32,7 +32,8 @@ struct LeastTwo {
     int seat = 0;
 #pragma unroll
     for (int s = 0; s < SEATS; s++)
-      others = op::least(others, fmaxf(low, seats[s])), seat = seats[s] < low ? s : seat, low = op::least(low, seats[s]);
+      others = op::least(others, fmaxf(low, seats[s])), seat = seats[s] < low ? s : seat,
+      low = op::least(low, seats[s]);
     const int k = (__float_as_uint(least) & NUMBER) * SEATS + seat;
     return {low, others, corner < 0 ? -1 : corner + Products<C>::Dots::column(k)};
   }

@@ -49,7 +49,9 @@ struct Layout {
 };
 
 template <class C>
-INLINE bool is_idle(const Arguments&, const Assignment&) { return false; }
+INLINE bool is_idle(const Arguments&, const Assignment&) {
+  return false;
+}
 
 // From team.cuh or sieve.cuh. An engine's `reduce_block` calls it with its feed.
 template <class C, class Feed>

@@ -32,11 +32,12 @@ def run(reduction: Reduction, problem: Problem, options: Options) -> State:
 
 def _search(ladder: list[Pass], problem: Problem, options: Options) -> State:
     (engine, plan, _), *others = ladder
-    reduction, keeps_one, is_automatic = plan.reduction, problem.kept == 1, options.engine == "auto"
+    reduction, keeps_one = plan.reduction, problem.kept == 1
+    is_automatic = (options.engine, options.precision) == ("auto", "accurate")
     if is_automatic and search.is_scanned(reduction, problem):
         return search.run(reduction, (), problem)
     features = sum(product.features for product in plan.products) + sum(fold.features for fold in plan.tiled)
-    if is_automatic and keeps_one and features <= _NARROW_LEAST and options.precision == "accurate":
+    if is_automatic and keeps_one and features <= _NARROW_LEAST:
         engine, plan = "direct", as_written(reduction, PRECISIONS["accurate"])
     if engine == "direct":
         return _run_pass(Pass(engine, keeping_one(plan) if keeps_one else plan), problem)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..formulas.bounds import float64_errors
 from ..formulas.graph import COLUMN, ROW, Node
 from ..formulas.plan import Plan, hoisted, per_pair, product_value, with_unrolled_sums
 from ..formulas.separation import Product
@@ -15,6 +16,10 @@ from .problem import Problem
 # Pairs in a tile of scalars. On a CPU it stays in the second-level cache; elsewhere it must outlast a launch.
 _CPU_PAIRS, _DEVICE_PAIRS = 2**19, 2**24
 _TILE_COLUMNS = 1024
+# A search takes longer tiles, since each costs it some dozens of small operations, and finds thresholds anew.
+_SEARCH_PAIRS, _SEARCH_COLUMNS = 16, 16  # times as many
+_SHARPENED_ROWS = 64  # at a time
+GROUP = 32  # the most columns that it sifts as one
 # PyTorch's loops are fast along a long contiguous axis. So sums of up to this many features are written out, and
 # columns of so few are stored feature by feature.
 _NARROW = 4
@@ -45,10 +50,13 @@ class Tiling:
         self.scratch, self.exact_scratch = Scratch(self.like), Scratch(self.like)
         self.operands = [_operands(product, plan, problem) for product in plan.products]
 
-        pairs = max(self.budget // max(_widest(plan.estimates) // _NARROW, 1), 1)
-        self.rows = min(problem.rows, max(pairs // min(problem.columns, _TILE_COLUMNS), 1))
+        pairs, columns = max(self.budget // max(_widest(plan.estimates) // _NARROW, 1), 1), _TILE_COLUMNS
+        if plan.reduction.kind == "smallest" and self.like.is_cpu and _widest(plan.estimates) == 1:
+            pairs, columns = pairs * _SEARCH_PAIRS, columns * _SEARCH_COLUMNS
+        self.rows = min(problem.rows, max(pairs // min(problem.columns, columns), 1))
         self.columns = min(problem.columns, pairs // self.rows)
         self.batches = pairs // (self.rows * self.columns)
+        self.sharpens = False  # once a tile has needed it, the others do it at once
 
     def blocks(self) -> Iterator[Block]:
         for batches in _slices(self.problem.batches, self.batches):
@@ -65,7 +73,11 @@ class Tiling:
                 yield Block(batches, rows, shape, inputs, operands)
 
     def tiles(self, block: Block) -> Iterator["Tile"]:
-        return (Tile(self, block, columns) for columns in _slices(self.problem.columns, self.columns))
+        """A long search takes whole groups of columns, and then the rest."""
+        end, step = self.problem.columns, self.columns
+        unit = GROUP if self.plan.reduction.kind == "smallest" and step >= 16 * GROUP else 1
+        slices = [*_slices(end - end % unit, step - step % unit), slice(end - end % unit, end)]
+        return (Tile(self, block, columns) for columns in slices if columns.start < columns.stop)
 
 
 class Tile:
@@ -77,6 +89,32 @@ class Tile:
             matmul(left, right[:, columns].mT, tiling.scratch["product", index])
             for index, (left, right) in enumerate(block.operands)
         ]
+        self._block, self._columns = block, columns
+        if tiling.sharpens:
+            self._sharpen()
+
+    def sharpen(self) -> bool:
+        """Raises the lower ends of a search's distances, with float64 products. False if there is nothing to gain."""
+        has_distance = self.plan.precision.name == "accurate" and any(p.is_distance for p in self.plan.products)
+        if self.tiling.sharpens or not (has_distance and self.tiling.like.is_cpu):
+            return False
+        self.tiling.sharpens = True
+        self._sharpen()
+        return True
+
+    def _sharpen(self) -> None:
+        for product, low, (left, right) in zip(self.plan.products, self.products, self._block.operands, strict=True):
+            if not product.is_distance:
+                continue
+            if low.dtype == torch.float32:
+                a, b = left[..., : product.features].double(), right[:, self._columns, : product.features].double()
+                share, slack, floor = float64_errors(product.features)
+                row, column = (side.square().sum(-1, keepdim=True) * (1 - slack) for side in (a, b / 2))
+                a = torch.cat([a, row - floor, torch.ones_like(row)], -1) * (1 - share)
+                b = torch.cat([b, torch.ones_like(column), column], -1)
+                for rows in _slices(low.shape[1], _SHARPENED_ROWS):
+                    torch.maximum(low[:, rows], (a[:, rows] @ b.mT).float(), out=low[:, rows])
+            low.clamp_(min=0)
 
     def estimates(self) -> list[Tensor]:
         """The plan's value and weight, each broadcastable to (batches, rows, columns, features)."""

@@ -1,0 +1,97 @@
+"""The smallest values on the `torch` engine: a tile's lower bounds are sifted in groups, and few pairs evaluated."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from . import states
+from .states import State
+from .tiles import GROUP, Tile
+
+_GROUPS_PER_KEPT = 4  # with fewer groups, the best columns too often share one
+_PASSING_PER_KEPT = 2  # beyond this many groups, it pays to tighten the threshold first
+
+
+def smallest(tiles: Iterator[Tile], state: State) -> State:
+    shape = state[0].shape
+    best = tuple(tensor.reshape(-1, shape[-1]) for tensor in state)
+    for tile in tiles:
+        sieve = _Sieve(tile, best)
+        if sieve.is_crowded() and tile.sharpen():
+            sieve = _Sieve(tile, best)
+        best = sieve.finish()
+    return tuple(tensor.view(shape) for tensor in best)
+
+
+class _Sieve:
+    """A line is one feature of one row. Its column g + m · groups is member m of group g."""
+
+    def __init__(self, tile: Tile, best: State) -> None:
+        self.tile, (self.values, self.columns) = tile, best
+        (lines, self.kept), columns = self.values.shape, tile.shape[2]
+        members = math.gcd(columns, GROUP, 1 << (columns // (2 * _GROUPS_PER_KEPT * self.kept)).bit_length())
+        self.lower = tile.estimates()[0].expand(*tile.shape, -1).mT.reshape(lines, members, -1)
+        self.least = self.lower.amin(1) if members > 1 else self.lower[:, 0]
+        self.numbers = torch.arange(columns, device=self.lower.device).view(members, -1) + tile.first_column
+        self.taken: Tensor | None = None  # the member of each group that has been evaluated, or -1
+        self.passing = ~(self.least > self.values[:, -1:])
+        if self.is_crowded():
+            self._take_the_most_promising()
+            self.passing = ~(self.least > self.values[:, -1:])
+
+    def is_crowded(self, times: int = 1) -> bool:
+        return bool(self.passing.count_nonzero() > times * _PASSING_PER_KEPT * self.values.numel())
+
+    def finish(self) -> State:
+        """A crowd that is left is of ties, or of a loose bound. The first columns go first, since they win the ties."""
+        times = 1
+        while self.is_crowded(times):
+            first = self.passing & (self.passing.cumsum(1) <= times * _PASSING_PER_KEPT * self.kept)
+            self._take_groups(first)
+            self.passing &= ~first & _may_enter(self.least, self.numbers[0], self.values[:, -1:], self.columns[:, -1:])
+            times *= 4
+        self._take_groups(self.passing)
+        return self.values, self.columns
+
+    def _take_the_most_promising(self) -> None:
+        groups = self.least.topk(self.kept, largest=False, sorted=False).indices
+        lines = torch.arange(len(groups), device=groups.device)[:, None].expand_as(groups)
+        members = self.lower.mT[lines, groups].argmin(-1)
+        self.taken = torch.full_like(self.least, -1, dtype=torch.int8).scatter_(1, groups, members.to(torch.int8))
+        self._merge(self._exact(lines.flatten(), members.flatten(), groups.flatten()), self.numbers[members, groups])
+
+    def _take_groups(self, passing: Tensor) -> None:
+        lines, groups = passing.nonzero().unbind(1)
+        pair, members = (~(self.lower.mT[lines, groups] > self.values[lines, -1:])).nonzero().unbind(1)
+        lines, groups = lines[pair], groups[pair]
+        lower, numbers = self.lower[lines, members, groups], self.numbers[members, groups]
+        enters = _may_enter(lower, numbers, self.values[lines, -1], self.columns[lines, -1])
+        if self.taken is not None:
+            enters &= self.taken[lines, groups] != members
+        lines, members, groups = torch.stack([lines, members, groups])[:, enters]
+        if not len(lines):
+            return
+        slots = torch.arange(len(lines), device=lines.device) - torch.searchsorted(lines, lines)
+        values = self.values.new_full((len(self.values), int(slots.max()) + 1), torch.nan)
+        columns = torch.full_like(values, -1, dtype=torch.int64)
+        values[lines, slots], columns[lines, slots] = self._exact(lines, members, groups), self.numbers[members, groups]
+        self._merge(values, columns)
+
+    def _exact(self, lines: Tensor, members: Tensor, groups: Tensor) -> Tensor:
+        tile, value = self.tile, self.tile.plan.reduction.value
+        if not tile.plan.products:
+            return self.lower[lines, members, groups]
+        rows, columns = lines // value.size, members * self.least.shape[1] + groups
+        exact = tile.exact(value, (rows // tile.shape[1], rows % tile.shape[1], columns))
+        return exact.gather(1, lines[:, None] % value.size)[:, 0]
+
+    def _merge(self, values: Tensor, columns: Tensor) -> None:
+        columns, order = torch.cat([self.columns, columns], 1).sort()
+        values = torch.cat([self.values, values.view(len(order), -1)], 1).gather(1, order)
+        self.values, self.columns = states.keep_smallest(values, columns, self.kept, self.tile.plan.reduction.nan_first)
+
+
+def _may_enter(lower: Tensor, columns: Tensor, threshold: Tensor, last_column: Tensor) -> Tensor:
+    return ~((lower > threshold) | ((lower == threshold) & (columns > last_column)))
