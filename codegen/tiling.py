@@ -247,7 +247,7 @@ def registers(tiling: Tiling, plan: Plan, real_bytes: int) -> int:
         second_sums = tiling.second_columns // 2 * sum_words
         passing = max(passing + columns // 4, layers * (columns // 4 * planes * sum_words**2 + second_sums))
     elif plan.reduction.kind == "smallest":
-        state = 11 if plan.keeps_one else words + 2
+        state = 3 + max(columns // 8, 8) if plan.keeps_one else words + 2
     else:
         *_, state = cut(plan.reduction, real_bytes, _CHUNK_REGISTERS)
     held = 8 * layers * is_wmma if stage_steps else tiling.held_registers

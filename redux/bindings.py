@@ -65,10 +65,8 @@ class Bound(NamedTuple):
     def ranked_dtype(self) -> torch.dtype | None:
         """The same, but float64 for integer data whose 8-bit distances float32 could not hold."""
         tensors = [b.data for b in self.bindings if isinstance(b.data, Tensor)]
-        if any(tensor.is_floating_point() for tensor in tensors):
-            return self.dtype
         is_wide = any(t.dtype in _BYTES and t.dim() and t.shape[-1] > FLOAT32_FEATURES for t in tensors)
-        return torch.float64 if is_wide else self.dtype
+        return torch.float64 if is_wide and not any(t.is_floating_point() for t in tensors) else self.dtype
 
     def ranked_problem(self, kept: int) -> Problem:
         dtypes = [b.data.dtype if isinstance(b.data, Tensor) else None for b in self.bindings]

@@ -70,7 +70,9 @@ def knn(
         is_own = indices[..., :-1] == torch.arange(queries.shape[-2], device=indices.device)[:, None]
         is_past = is_own.cumsum(-1) > 0
         values, indices = (torch.where(is_past, t[..., 1:], t[..., :-1]) for t in (values, indices))
-    if chosen.root != 1:  # as elsewhere, the gradient at distance 0 is 0
+    if chosen.root != 1 and not values.requires_grad:
+        values = values ** (1 / chosen.root)
+    elif chosen.root != 1:  # as elsewhere, the gradient at distance 0 is 0
         is_flat = (values == 0) | values.isinf()
         values = torch.where(is_flat, values.detach(), values.masked_fill(is_flat, 1) ** (1 / chosen.root))
     return Neighbours(values if chosen.factor == 1 else values * chosen.factor, indices)

@@ -37,7 +37,8 @@ INLINE void reduce_block(const Arguments& arguments) {
       pairs.leave_undecided();
       break;
     }
-    const auto entry = pairs.at(column_at(min((i64)next.place, arguments.columns - 1), arguments.columns));
+    const auto entry =
+        pairs.template at<true>(column_at(min((i64)next.place, arguments.columns - 1), arguments.columns));
     best = entry < best ? entry : best, taken = next;
   }
   search.values[line] = best.value(), search.columns[line] = (int)best.column;

@@ -51,6 +51,48 @@ struct alignas(2 * sizeof(real)) Entry {
   }
 };
 
+// A line of a table without padding. Whole pieces are loaded all the same, and the features picked from them.
+template <int WIDTH, bool DIFFERS_BY_LANE>
+struct Unpadded {
+  static constexpr int PER_PIECE = Line::PER_PIECE;
+  const real* values;
+  u32 shift = 0;
+
+  INLINE Unpadded(const real* table, i64 line) : values(table + line * WIDTH) {
+    if constexpr (WIDTH % PER_PIECE) shift = (i64)values / sizeof(real) % PER_PIECE, values -= shift;
+  }
+  INLINE real load(u32 piece, u32 k) const { return feature_of(__ldg((const Piece*)values + piece), k); }
+  // at(number), for a number below COUNT, with every case computed.
+  template <int COUNT, class At>
+  static INLINE real pick(u32 number, At at, u32 first = 0) {
+    if constexpr (COUNT == 1) {
+      return at(first);
+    } else {
+      const real lower = pick<COUNT / 2>(number, at, first), upper = pick<COUNT / 2>(number, at, first + COUNT / 2);
+      return number & COUNT / 2 ? upper : lower;
+    }
+  }
+
+  INLINE real operator[](u32 k) const {
+    constexpr u32 TURNS = 4;
+    const u32 piece = k / PER_PIECE, place = k % PER_PIECE;
+    if constexpr (DIFFERS_BY_LANE && WIDTH % (TURNS * PER_PIECE) == 0) {
+      // The same piece of such lines lies in the same banks of the cache, so lanes load theirs in different orders.
+      const u32 turn = threadIdx.x % TURNS, run = k / (TURNS * PER_PIECE), own = k % (TURNS * PER_PIECE) / PER_PIECE;
+      return pick<TURNS>(turn, [&](u32 t) {
+        return feature_of(__ldg((const Piece*)values + (own ^ t ^ turn) + (i64)run * TURNS), place);
+      });
+    } else if constexpr (WIDTH % PER_PIECE == 0) {
+      return load(piece, place);
+    } else if constexpr (WIDTH < 2 * PER_PIECE) {
+      return __ldg(values + shift + k);
+    } else {
+      const u32 last = (WIDTH - 1 + shift) / PER_PIECE;
+      return pick<PER_PIECE>(shift, [&](u32 s) { return load(min(piece + (place + s) / PER_PIECE, last), place + s); });
+    }
+  }
+};
+
 template <class C>
 struct Pairs {
   using Exact = typename C::Exact;
@@ -66,10 +108,11 @@ struct Pairs {
   }
 
   // One thread adds up all the features, in their order, as the direct engine does.
+  template <bool ROWS_DIFFER>
   INLINE Entry<C::NAN_FIRST> at(u32 column) const {
     typename C::Terms terms;
-    Exact::evaluate(Unpadded<Exact::ROW_WIDTH>(tables.rows.reals(batch), row),
-                    Unpadded<Exact::COLUMN_WIDTH>(tables.columns.reals(batch), column),
+    Exact::evaluate(Unpadded<Exact::ROW_WIDTH, ROWS_DIFFER>(tables.rows.reals(batch), row),
+                    Unpadded<Exact::COLUMN_WIDTH, true>(tables.columns.reals(batch), column),
                     Pieces{tables.parameters.reals(batch)}, nullptr, feature, terms);
     return Entry<C::NAN_FIRST>::of(terms.value(0), column);
   }

@@ -5,8 +5,9 @@
 #include "sieve.cuh"
 
 struct FilterArguments : Arguments {
-  u32 *places, *counts;          // a count beyond the capacity tells that the list has overflowed
-  i64 capacity, columns, level;  // -1 for all levels at once
+  u32 *places, *counts;  // a count beyond the capacity tells that the list has overflowed
+  i64 capacity, columns;
+  i64 level;  // -1 for all of them at once
 };
 
 // What a column must beat: the last of a row's best.

@@ -45,29 +45,6 @@ struct Pieces {
   INLINE real operator[](u32 k) const { return feature_of(__ldg((const Piece*)values + k / Line::PER_PIECE), k); }
 };
 
-// A line of a table without padding. Whole pieces are loaded all the same, and the features picked from them.
-template <int WIDTH>
-struct Unpadded {
-  static constexpr int PER_PIECE = Line::PER_PIECE;
-  Pieces pieces;
-  u32 shift;
-
-  INLINE Unpadded(const real* table, i64 line) : pieces{table + line * WIDTH}, shift(0) {
-    if constexpr (WIDTH % PER_PIECE) shift = (i64)pieces.values / sizeof(real) % PER_PIECE, pieces.values -= shift;
-  }
-  INLINE real operator[](u32 k) const {
-    if constexpr (WIDTH % PER_PIECE == 0) return pieces[k];
-    if constexpr (WIDTH < 2 * PER_PIECE) return __ldg(pieces.values + shift + k);
-    const auto at = [&](u32 m) {
-      const u32 piece = min(k / PER_PIECE + m / PER_PIECE, (WIDTH - 1 + shift) / PER_PIECE);
-      return feature_of(__ldg((const Piece*)pieces.values + piece), m % PER_PIECE);
-    };
-    const auto pick = [&](bool test, real yes, real no) { return test ? yes : no; };
-    const auto near = [&](u32 m) { return pick(shift & 1, at(m + 1), at(m)); };
-    return IS_DOUBLE ? near(k % PER_PIECE) : pick(shift & 2, near(k % PER_PIECE + 2), near(k % PER_PIECE));
-  }
-};
-
 // A line whose pieces some lanes share. It is addressed from this lane's first piece, so the others are at constant
 // offsets.
 struct SharedLine {

@@ -7,7 +7,7 @@
 // the minima of the groups and of the seats hold both answers, for little more than two comparisons a pair.
 template <class C>
 struct LeastTwo {
-  static constexpr int SEATS = C::COLUMNS < 32 ? 4 : 8;
+  static constexpr int SEATS = C::COLUMNS == 128 ? 16 : C::COLUMNS < 32 ? 4 : 8;
   static constexpr u32 NUMBER = 3;  // a group's last bits give way to its number in the tile
   float seats[SEATS];               // a NaN stays in its seat
   float least = infinity(), second = infinity();
@@ -19,9 +19,9 @@ struct LeastTwo {
   }
 
   INLINE void add(const float (&lows)[SEATS], int number) {
-    float group = LARGEST_FLOAT;
+    float group = lows[0];
 #pragma unroll
-    for (int s = 0; s < SEATS; s++) seats[s] = op::least(seats[s], lows[s]), group = fminf(group, lows[s]);
+    for (int s = 0; s < SEATS; s++) seats[s] = op::least(seats[s], lows[s]), group = s ? fminf(group, lows[s]) : group;
     group = __uint_as_float(__float_as_uint(group) & ~NUMBER | number);
     second = fminf(second, fmaxf(least, group)), least = fminf(least, group);
   }
@@ -66,7 +66,7 @@ struct Nearest : ScalarEstimates<C> {
 #pragma unroll
         for (int s = 0; s < SEATS; s++) {
           const real low = this->at(dots, table, r, first + s);
-          lows[s] = inside >> (first + s) & 1 ? IS_DOUBLE ? __double2float_rd(low) : low : infinity();
+          lows[s] = inside >> (first + s) & 1 ? IS_DOUBLE ? __double2float_rd(low) : low : LARGEST_FLOAT;
         }
         share.states[r].add(lows, first / SEATS);
       }

@@ -87,7 +87,7 @@ INLINE void rank_part(const Arguments& arguments, i64 line, i64 part, Selection<
         entry = Entry::of(arguments.known[listed], ((const i64*)arguments.lists)[listed]);
       } else {
         const u32 candidate = arguments.lists ? ((const u32*)arguments.lists)[listed] : n;
-        entry = pairs.at(arguments.scrambled ? column_at(candidate, arguments.scrambled) : candidate);
+        entry = pairs.template at<false>(arguments.scrambled ? column_at(candidate, arguments.scrambled) : candidate);
       }
     }
     best.offer(entry);

@@ -24,7 +24,7 @@ _TENSOR_ENGINES = ("wgmma", "wmma")
 
 # Up to this many features, direct evaluation beats a product and its repair.
 _NARROW = {"torch": 4, "tensor": 8}
-_NARROW_FOLD = 16  # and up to this many, a sum's folds on tiles
+_NARROW_FOLD = 24  # and up to this many, a sum's folds on tiles
 _SPLIT_FILTER = 16  # up to this many, three products hide behind the comparisons as well as one does
 _NARROW_RESULT = 8  # and up to this many in the result, it beats a second product
 _INSTALL = 'install the extra that matches torch.version.cuda: "redux-kernels[cuda12]" or "redux-kernels[cuda13]"'

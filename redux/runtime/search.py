@@ -24,7 +24,7 @@ Filter = tuple[str, Plan]  # with its engine
 Place = tuple[Tensor, Tensor]  # of some rows of each batch
 
 _SCANNED_ROWS = 2  # packing the columns takes as long as scanning them this often
-_SCANNED_OPERATIONS = 2**27  # and a filter's launches as long as a scan of so many
+_SCANNED_OPERATIONS = 2**28  # and a filter's launches as long as a scan of so many
 _FIRST_COLUMNS = 16  # at least so many are evaluated to find the first thresholds
 _MANY_ROWS = 2**17
 _EXPECTED = 64  # one row in so many: twice the near ties of noise in 128 dimensions
@@ -58,7 +58,7 @@ def _search(reduction: Reduction, ladder: Sequence[Filter], problem: Problem, st
     if undecided is None:
         return state
 
-    done, overflowed = 0, None
+    done, lists = 0, [undecided]
     if keeps_one and len(ladder) > 1 and problem.rows >= _MANY_ROWS:
         # Some rows are sure to have near ties. Their second look is queued before their number is known.
         done = problem.rows // _EXPECTED
@@ -66,8 +66,10 @@ def _search(reduction: Reduction, ladder: Sequence[Filter], problem: Problem, st
         guess = tuple(tensor[place] for tensor in state)
         again, overflowed = _by_levels(_loaded(ladder[1], rest), rest, stream, guess)
         _put(state, place, again)
-    count = _longest(undecided)
-    done = 0 if overflowed is not None and _longest(overflowed) else done
+        lists += [] if overflowed is None else [overflowed]
+    count, *overflows = _longest(lists)
+    if any(overflows):
+        count, done = count + 1, 0  # with row 0, which pads the lists
     count = max(count - done, 0)
     count += -count % (1 << max(count.bit_length() - 3, 0))  # few sizes, so that their launch plans are reused
     if count >= problem.rows - done:
@@ -83,9 +85,11 @@ def _loaded(step: Filter, problem: Problem) -> Kernels:
     return kernels(*step, like.element_size(), like.device)
 
 
-def _longest(undecided: Tensor) -> int:
-    """Waits for the GPU."""
-    return int(undecided[:, 0].max() if len(undecided) > 1 else undecided[0, 0])
+def _longest(lists: list[Tensor]) -> list[int]:
+    """Of each tensor's lists of rows. This waits for the GPU."""
+    if len(lists) == 1 and len(lists[0]) == 1:
+        return [int(lists[0][0, 0])]
+    return torch.stack([each[:, 0] for each in lists]).amax(1).tolist()
 
 
 def _listed_rows(
