@@ -46,7 +46,7 @@ def on_integers(reduction: Reduction, types: tuple[str, ...], real_bytes: int) -
 
 def _pattern(summand: Node) -> tuple[str, tuple[Node, ...]]:
     """What the summand does, and to what. Of bits, |a - b| and a != b are (a - b)², and a == b is 1 less that."""
-    first = summand.args[0]
+    first = summand.args[0] if summand.args else summand
     is_square = (summand.op, summand.data) == ("power", (2,)) or (summand.op, summand.args) == ("mul", (first, first))
     if first.op == "sub" and (is_square or summand.op == "abs"):
         return "distance" if is_square else "different", first.args

@@ -161,6 +161,17 @@ def test_hamming_distances_of_bits(engine, hamming):
     assert_same(got, [tensor[:, :20] for tensor in (x[:, None] != y).sum(-1).sort(stable=True)])
 
 
+def test_bytes_under_a_formula_that_is_no_plain_product(device):
+    x, y = extreme_bytes(torch.uint8, 50, D), extreme_bytes(torch.uint8, 900, D)
+    for build in (
+        lambda x, y: (x | y).sum(-1),
+        lambda x, y: ((x - y) ** 2 * x).sum(-1) / 4096,
+        lambda x, y: x[0] - y[1],
+    ):
+        got = build(Vi(x.to(device)), Vj(y.to(device))).Kmin(4, 1)
+        assert_matches(got, build(Dense(x[:, None]), Dense(y[None])).Kmin(4, 1), 1e-6)
+
+
 def test_the_chamfer_loss_has_the_dense_gradient(engine):
     x, y = torch.randn(300, 1, D, requires_grad=True), torch.randn(1, 500, D, requires_grad=True)
 

@@ -24,9 +24,9 @@ _TENSOR_ENGINES = ("wgmma", "wmma")
 
 # Up to this many features, direct evaluation beats a product and its repair.
 _NARROW = {"torch": 4, "tensor": 8}
-_NARROW_FOLD = 24  # and up to this many, a sum's folds on tiles
-_SPLIT_FILTER = 16  # up to this many, three products hide behind the comparisons as well as one does
+_NARROW_FOLD = 24  # up to this many, it beats a sum's folds on tiles
 _NARROW_RESULT = 8  # and up to this many in the result, it beats a second product
+_SPLIT_FILTER = 16  # features: up to here, three products cost a filter little more than one
 _INSTALL = 'install the extra that matches torch.version.cuda: "redux-kernels[cuda12]" or "redux-kernels[cuda13]"'
 
 
@@ -54,18 +54,11 @@ def passes(
     types: tuple[str, ...] = (),
 ) -> tuple[Pass, ...]:
     """Raises if what the options ask for cannot be had."""
-    is_search = reduction.kind == "smallest"
     plan = analyse(reduction, precisions.resolve(options.precision, dtype == torch.float64))
     folded, engine = on_tiles(reduction, dtype.itemsize), options.engine
     integers = on_integers(reduction, types, dtype.itemsize) if types and options.precision == "accurate" else None
-    if is_search and engine != "torch" and _is_nvidia(device) and _has_cupy():
-        filters = _product_filters(plan, integers, driver.gpu(device).capability)
-        engine = _automatic(filters[0], folded, device) if engine == "auto" else engine
-        _check(engine, filters[0], folded, device)
-        if engine == "direct":
-            return (Pass(engine, as_written(reduction, plan.precision)),)
-        products = [Pass(engine, each) for each in filters if engine != "fma"]
-        return *products, *([Pass("fma", folded)] if folded.tiled else [])
+    if reduction.kind == "smallest" and engine != "torch" and _is_nvidia(device) and _has_cupy():
+        return _ladder(engine, _product_filters(plan, integers, driver.gpu(device).capability), folded, device)
 
     if engine == "auto":
         engine = _automatic(plan, folded, device)
@@ -82,6 +75,16 @@ def passes(
     plan = replace(integers, precision=plan.precision) if integers and not plan.products else plan
     takes_products = engine == "torch" and _products_pay(plan, engine)
     return (Pass(engine, plan if takes_products else as_written(reduction, plan.precision)),)
+
+
+def _ladder(engine: str, filters: list[Plan], folded: Plan, device: torch.device) -> tuple[Pass, ...]:
+    """A search's filters. The last, on `fma`, is exact."""
+    engine = _automatic(filters[0], folded, device) if engine == "auto" else engine
+    _check(engine, filters[0], folded, device)
+    if engine == "direct":
+        return (Pass(engine, as_written(folded.reduction, PRECISIONS["accurate"])),)
+    products = [Pass(engine, each) for each in filters if engine != "fma"]
+    return *products, *([Pass("fma", folded)] if folded.tiled else [])
 
 
 def _product_filters(plan: Plan, integers: Plan | None, capability: int) -> list[Plan]:
