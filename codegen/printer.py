@@ -180,6 +180,8 @@ class Body:
     def add(self, state: str, node: Node, feature: str, position: str) -> None:
         """One feature into a fold's state. A pair's sum fuses its last product by name: alike in every kernel."""
         (summand,) = node.args
+        while summand.op == "window" and summand.axes == PAIR:
+            summand, feature = summand.args[0], f"({feature} + {summand.data[0]})"
         if node.op == "sum" and node.axes == PAIR and summand.op in ("mul", "power") and summand not in self.places:
             first = summand.args[0]
             factors = summand.args if summand.op == "mul" else (first, power(first, summand.data[0] - 1))

@@ -61,6 +61,10 @@ def knn(
     """
     count, chosen = check_count("k", k), _metric(metric, p)
     _check_shapes(queries, points, exclude_self)
+    dtype = torch.promote_types(queries.dtype, points.dtype)
+    if dtype in (torch.float16, torch.bfloat16):  # a distance may fit where its square does not
+        distances, indices = knn(queries.float(), points.float(), k, metric, exclude_self, p=p, **options)
+        return Neighbours(distances.to(dtype), indices)
     axes = max(queries.dim(), points.dim()) - 2
     score = chosen.score(LazyTensor(queries.unsqueeze(-2)), LazyTensor(points.unsqueeze(-3)))
     if not isinstance(score, LazyTensor) or score.shape[axes:] != (queries.shape[-2], points.shape[-2]):

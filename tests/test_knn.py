@@ -83,6 +83,13 @@ def test_few_points(device, rows, columns):
     torch.testing.assert_close(distances.cpu(), values)
 
 
+def test_a_half_precision_distance_whose_square_would_overflow(device):
+    points = torch.tensor([[0, 0], [300, 400]], dtype=torch.float16, device=device)
+    distances, _ = redux.knn(points, points, 2)
+    assert distances.dtype == torch.float16
+    assert distances.tolist() == [[0, 500]] * 2
+
+
 def test_a_point_has_gradient_0_at_itself_and_at_missing_neighbours(device):
     x = torch.tensor([[0.0, 0], [3, 4]], device=device, requires_grad=True)
     redux.knn(x, x.detach(), 3).distances.sum().backward()

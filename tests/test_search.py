@@ -17,6 +17,7 @@ D = 40
 
 SCORES = {
     "sqdist": lambda x, y: x.sqdist(y),
+    "slice": lambda x, y: ((x - y) ** 2)[3:20].sum(-1),
     "farthest": lambda x, y: -x.sqdist(y).sqrt(),
     "dot": lambda x, y: -(x | y),
     "cosine": lambda x, y: 1 - (x | y) / (x.norm2() * y.norm2()),
