@@ -6,7 +6,7 @@ import torch
 import redux
 from redux import LazyTensor, Vi, Vj
 from redux.codegen import tiling
-from redux.runtime import compiler, engines, kernels, search
+from redux.runtime import compiler, engines, kernels, search, tiles
 
 from .conftest import TENSOR_ENGINE, TENSOR_ENGINES, needs_gpu
 from .dense import Dense, assert_matches
@@ -75,6 +75,7 @@ def test_hostile_data_loses_nothing_to_the_torch_engines_bounds(score, cloud):
     want = [tensor[:, :6] for tensor in f.Kmin_argKmin(1100, 1)]
     for precision in ("accurate", "fast"):
         assert_same(f.Kmin_argKmin(6, 1, precision=precision), want)
+    assert_same(f.topk(3, 1), [tensor[:, :3] for tensor in f.topk(1100, 1)])
 
 
 @needs_gpu
@@ -114,6 +115,14 @@ def test_random_sizes_and_batches(engine, seed):
         values, indices = square.Kmin_argKmin(count, 3, engine=engine.name)
         is_exact = near.values[..., count - 1] < 2**24
         assert_same((values[is_exact], indices[is_exact]), [tensor[is_exact][:, :count] for tensor in near])
+
+
+def test_equal_columns_are_few_to_evaluate_on_the_cpu(monkeypatch):
+    x, y = torch.randint(9, (50, 1, D)).float(), torch.randint(9, (2, 1, 3, D)).float().repeat(1, 1, 1000, 1)
+    pairs, exact = [], tiles.Tile.exact
+    monkeypatch.setattr(tiles.Tile, "exact", lambda tile, term, at: pairs.append(len(at[0])) or exact(tile, term, at))
+    assert_same(LazyTensor(x).sqdist(y).Kmin_argKmin(5, 2), Dense(x).sqdist(y).Kmin_argKmin(5, 2))
+    assert sum(pairs) <= 2 * 50 * 5 * 4
 
 
 def test_the_nearest_column_is_past_2_to_the_24(device):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import states
+from .sharpening import Sharpener
 from .states import State
 from .tiles import GROUP, Tile
 
@@ -14,32 +15,37 @@ _GROUPS_PER_KEPT = 4  # with fewer groups, the best columns too often share one
 _PASSING_PER_KEPT = 2  # beyond this many groups, it pays to tighten the threshold first
 
 
-def smallest(tiles: Iterator[Tile], state: State) -> State:
-    shape = state[0].shape
-    best = tuple(tensor.reshape(-1, shape[-1]) for tensor in state)
-    for tile in tiles:
-        sieve = _Sieve(tile, best)
-        if sieve.is_crowded() and tile.sharpen():
-            sieve = _Sieve(tile, best)
-        best = sieve.finish()
-    return tuple(tensor.view(shape) for tensor in best)
+class Selection:
+    def __init__(self) -> None:
+        self._sharpener: Sharpener | None = None  # once a tile has needed it, the others take it at once
+
+    def smallest(self, tiles: Iterator[Tile], state: State) -> State:
+        shape = state[0].shape
+        best = tuple(tensor.reshape(-1, shape[-1]) for tensor in state)
+        for tile in tiles:
+            sieve = _Sieve(tile, self._sharpener.lower_bounds(tile) if self._sharpener else tile.estimates()[0], best)
+            if not self._sharpener and tile.plan.products and tile.tiling.like.is_cpu and sieve.is_crowded():
+                self._sharpener = Sharpener(tile.tiling)
+                sieve = _Sieve(tile, self._sharpener.lower_bounds(tile), best)
+            best = sieve.finish()
+        return tuple(tensor.view(shape) for tensor in best)
 
 
 class _Sieve:
     """A line is one feature of one row. Its column g + m · groups is member m of group g."""
 
-    def __init__(self, tile: Tile, best: State) -> None:
+    def __init__(self, tile: Tile, lower: Tensor, best: State) -> None:
         self.tile, (self.values, self.columns) = tile, best
         (lines, self.kept), columns = self.values.shape, tile.shape[2]
         members = math.gcd(columns, GROUP, 1 << (columns // (2 * _GROUPS_PER_KEPT * self.kept)).bit_length())
-        self.lower = tile.estimates()[0].expand(*tile.shape, -1).mT.reshape(lines, members, -1)
+        self.lower = lower.expand(*tile.shape, -1).mT.reshape(lines, members, -1)
         self.least = self.lower.amin(1) if members > 1 else self.lower[:, 0]
-        self.numbers = torch.arange(columns, device=self.lower.device).view(members, -1) + tile.first_column
+        self.numbers = torch.arange(columns, device=self.lower.device).view(members, -1) + tile.columns.start
         self.taken: Tensor | None = None  # the member of each group that has been evaluated, or -1
-        self.passing = ~(self.least > self.values[:, -1:])
+        self.passing = ~(self.least > self._thresholds())
         if self.is_crowded():
             self._take_the_most_promising()
-            self.passing = ~(self.least > self.values[:, -1:])
+            self.passing = ~(self.least > self._thresholds())
 
     def is_crowded(self, times: int = 1) -> bool:
         return bool(self.passing.count_nonzero() > times * _PASSING_PER_KEPT * self.values.numel())
@@ -50,10 +56,17 @@ class _Sieve:
         while self.is_crowded(times):
             first = self.passing & (self.passing.cumsum(1) <= times * _PASSING_PER_KEPT * self.kept)
             self._take_groups(first)
-            self.passing &= ~first & _may_enter(self.least, self.numbers[0], self.values[:, -1:], self.columns[:, -1:])
+            self.passing &= ~first & _may_enter(self.least, self.numbers[0], self._thresholds(), self.columns[:, -1:])
             times *= 4
         self._take_groups(self.passing)
         return self.values, self.columns
+
+    def _thresholds(self) -> Tensor:
+        """NaN rules nothing out. Where it ranks first, only another can beat it, whose bound is NaN or -inf."""
+        last = self.values[:, -1:]
+        if not self.tile.plan.reduction.nan_first:
+            return last
+        return last.masked_fill(last.isnan() & (self.columns[:, -1:] >= 0), -torch.inf)
 
     def _take_the_most_promising(self) -> None:
         groups = self.least.topk(self.kept, largest=False, sorted=False).indices
@@ -64,10 +77,10 @@ class _Sieve:
 
     def _take_groups(self, passing: Tensor) -> None:
         lines, groups = passing.nonzero().unbind(1)
-        pair, members = (~(self.lower.mT[lines, groups] > self.values[lines, -1:])).nonzero().unbind(1)
+        pair, members = (~(self.lower.mT[lines, groups] > self._thresholds()[lines])).nonzero().unbind(1)
         lines, groups = lines[pair], groups[pair]
         lower, numbers = self.lower[lines, members, groups], self.numbers[members, groups]
-        enters = _may_enter(lower, numbers, self.values[lines, -1], self.columns[lines, -1])
+        enters = _may_enter(lower, numbers, self._thresholds()[lines, 0], self.columns[lines, -1])
         if self.taken is not None:
             enters &= self.taken[lines, groups] != members
         lines, members, groups = torch.stack([lines, members, groups])[:, enters]

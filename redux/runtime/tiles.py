@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..formulas.bounds import float64_errors
 from ..formulas.graph import COLUMN, ROW, Node
 from ..formulas.plan import Plan, hoisted, per_pair, product_value, with_unrolled_sums
 from ..formulas.separation import Product
@@ -18,7 +17,6 @@ _CPU_PAIRS, _DEVICE_PAIRS = 2**19, 2**24
 _TILE_COLUMNS = 1024
 # A search takes longer tiles, since each costs it some dozens of small operations, and finds thresholds anew.
 _SEARCH_PAIRS, _SEARCH_COLUMNS = 16, 16  # times as many
-_SHARPENED_ROWS = 64  # at a time
 GROUP = 32  # the most columns that it sifts as one
 # PyTorch's loops are fast along a long contiguous axis. So sums of up to this many features are written out, and
 # columns of so few are stored feature by feature.
@@ -56,7 +54,6 @@ class Tiling:
         self.rows = min(problem.rows, max(pairs // min(problem.columns, columns), 1))
         self.columns = min(problem.columns, pairs // self.rows)
         self.batches = pairs // (self.rows * self.columns)
-        self.sharpens = False  # once a tile has needed it, the others do it at once
 
     def blocks(self) -> Iterator[Block]:
         for batches in _slices(self.problem.batches, self.batches):
@@ -82,39 +79,13 @@ class Tiling:
 
 class Tile:
     def __init__(self, tiling: Tiling, block: Block, columns: slice) -> None:
-        self.tiling, self.plan, self.first_column = tiling, tiling.plan, columns.start
+        self.tiling, self.plan, self.block, self.columns = tiling, tiling.plan, block, columns
         self.shape = (*block.shape, columns.stop - columns.start)
         self.inputs = {n: value[:, :, columns] if n.axes == COLUMN else value for n, value in block.inputs.items()}
         self.products = [
             matmul(left, right[:, columns].mT, tiling.scratch["product", index])
             for index, (left, right) in enumerate(block.operands)
         ]
-        self._block, self._columns = block, columns
-        if tiling.sharpens:
-            self._sharpen()
-
-    def sharpen(self) -> bool:
-        """Raises the lower ends of a search's distances, with float64 products. False if there is nothing to gain."""
-        has_distance = self.plan.precision.name == "accurate" and any(p.is_distance for p in self.plan.products)
-        if self.tiling.sharpens or not (has_distance and self.tiling.like.is_cpu):
-            return False
-        self.tiling.sharpens = True
-        self._sharpen()
-        return True
-
-    def _sharpen(self) -> None:
-        for product, low, (left, right) in zip(self.plan.products, self.products, self._block.operands, strict=True):
-            if not product.is_distance:
-                continue
-            if low.dtype == torch.float32:
-                a, b = left[..., : product.features].double(), right[:, self._columns, : product.features].double()
-                share, slack, floor = float64_errors(product.features)
-                row, column = (side.square().sum(-1, keepdim=True) * (1 - slack) for side in (a, b / 2))
-                a = torch.cat([a, row - floor, torch.ones_like(row)], -1) * (1 - share)
-                b = torch.cat([b, torch.ones_like(column), column], -1)
-                for rows in _slices(low.shape[1], _SHARPENED_ROWS):
-                    torch.maximum(low[:, rows], (a[:, rows] @ b.mT).float(), out=low[:, rows])
-            low.clamp_(min=0)
 
     def estimates(self) -> list[Tensor]:
         """The plan's value and weight, each broadcastable to (batches, rows, columns, features)."""

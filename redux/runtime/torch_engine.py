@@ -11,7 +11,7 @@ from ..formulas.reductions import Reduction
 from . import states
 from .evaluate import Scratch
 from .problem import Problem
-from .selection import smallest
+from .selection import Selection
 from .states import State
 from .tiles import Tile, Tiling, matmul
 
@@ -25,12 +25,12 @@ def run(plan: Plan, problem: Problem) -> State:
 
 def _run(plan: Plan, problem: Problem) -> State:
     tiling = Tiling(bounded(plan) if plan.reduction.kind == "smallest" else plan, problem)
-    result = states.initial(plan.reduction, problem)
+    result, selection = states.initial(plan.reduction, problem), Selection()
     for block in tiling.blocks():
         targets = tuple(tensor[block.batches, block.rows] for tensor in result)
         tiles = tiling.tiles(block)
         is_sum = plan.reduction.kind != "smallest"
-        found = _total(plan.reduction, tiles, tiling.scratch) if is_sum else smallest(tiles, targets)
+        found = _total(plan.reduction, tiles, tiling.scratch) if is_sum else selection.smallest(tiles, targets)
         for target, tensor in zip(targets, found, strict=True):
             target.copy_(tensor)
     return result
