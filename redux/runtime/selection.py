@@ -39,7 +39,7 @@ class _Sieve:
         (lines, self.kept), columns = self.values.shape, tile.shape[2]
         members = math.gcd(columns, GROUP, 1 << (columns // (2 * _GROUPS_PER_KEPT * self.kept)).bit_length())
         self.lower = lower.expand(*tile.shape, -1).mT.reshape(lines, members, -1)
-        self.least = self.lower.amin(1) if members > 1 else self.lower[:, 0]
+        self.least = self.lower.amin(1) if members > 1 else self.lower[:, 0]  # of the members not yet taken
         self.numbers = torch.arange(columns, device=self.lower.device).view(members, -1) + tile.columns.start
         self.taken: Tensor | None = None  # the member of each group that has been evaluated, or -1
         self.passing = ~(self.least > self._thresholds())
@@ -71,7 +71,9 @@ class _Sieve:
     def _take_the_most_promising(self) -> None:
         groups = self.least.topk(self.kept, largest=False, sorted=False).indices
         lines = torch.arange(len(groups), device=groups.device)[:, None].expand_as(groups)
-        members = self.lower.mT[lines, groups].argmin(-1)
+        lower = self.lower.mT[lines, groups]
+        members = lower.argmin(-1)
+        self.least = self.least.scatter(1, groups, lower.scatter_(2, members[..., None], torch.inf).amin(-1))
         self.taken = torch.full_like(self.least, -1, dtype=torch.int8).scatter_(1, groups, members.to(torch.int8))
         self._merge(self._exact(lines.flatten(), members.flatten(), groups.flatten()), self.numbers[members, groups])
 
