@@ -17,6 +17,7 @@ from .tables import Tables, arrange, in_place, tiled
 # The registers of a thread and of the producer's, by the number of teams. A block has 65,536.
 TEAM_REGISTERS = {2: (232, 40), 3: (160, 32), 4: (112, 32)}
 _WARP_REGISTERS = 255
+_BLACKWELL, _BLACKWELL_FOLD_REGISTERS = 100, 192  # from sm_100 on, NVRTC 13.5 spills the folds estimated at 200
 _OTHER_REGISTERS = {"wgmma": 18, "wmma": 64, "fma": 40}  # addresses, counters and the formula's values
 _ROW_REGISTERS = 12  # a row with more inputs reads them from global memory
 _CHUNK_REGISTERS = 16
@@ -125,6 +126,7 @@ def candidates(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> list[Tilin
 
     def is_comfortable(tiling: Tiling) -> bool:
         most = TEAM_REGISTERS[tiling.teams][0] if engine == "wgmma" else _WARP_REGISTERS
+        most = _BLACKWELL_FOLD_REGISTERS if engine == "fma" and gpu.capability >= _BLACKWELL else most
         pairs = tiling.rows * tiling.columns // 4
         is_short = (
             pairs * (tiling.operations + _fold_operations(plan, real_bytes)) <= _UNROLLED_OPERATIONS or pairs == 8
