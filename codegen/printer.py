@@ -4,6 +4,7 @@ No vector is ever stored. A scalar is computed once; a vector is an expression o
 inside each loop that needs it. So a formula of any width takes few registers.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import count
@@ -136,6 +137,8 @@ class Body:
     def operands(self, node: Node, k: str) -> list[Element]:
         if node in self.places or node.op in FOLDS or node.op == "collect":
             return []
+        if node.op == "permute":
+            return [(node.args[0], _before_permutation(k, *node.data))]
         if node.op not in ("window", "pad", "spread"):
             return [_element(arg, k) for arg in node.args]
         (arg,), (number,) = node.args, node.data
@@ -157,7 +160,7 @@ class Body:
             return self.define(array[0], f"{array}[{offset}]" if k == "0" else f"{array}[{offset} + {k}]")
         if node.op in FOLDS or node.op == "collect":
             return self.fold(node, k)
-        if node.op in ("window", "spread"):
+        if node.op in ("window", "spread", "permute"):
             return args[0]
         if node.op == "supplied":
             return f"given[{node.data[1]}]"
@@ -206,3 +209,10 @@ class Body:
 
 def _element(node: Node, k: str) -> Element:
     return node, "0" if node.size == 1 else k
+
+
+def _before_permutation(k: str, shape: tuple[int, ...], order: tuple[int, ...]) -> str:
+    extents = [shape[axis] for axis in order]
+    digits = (f"{k} / {math.prod(extents[n + 1 :])} % {extent}" for n, extent in enumerate(extents))
+    terms = (f"{digit} * {math.prod(shape[axis + 1 :])}" for digit, axis in zip(digits, order, strict=True))
+    return f"({' + '.join(terms)})"

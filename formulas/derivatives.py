@@ -1,6 +1,6 @@
 """Reverse-mode differentiation of a formula. The result is a formula, so it can be differentiated again."""
 
-from .graph import Node, apply, collect, fold, pad, positions, spread, walk, window
+from .graph import Node, apply, collect, fold, pad, permute, positions, spread, walk, window
 from .operations import ELEMENTWISE, where
 
 
@@ -59,4 +59,7 @@ def _structural_share(node: Node, g: Node) -> Node | None:
             return collect(whole, arg.size, node.data[0])
         case "collect":
             return spread(whole, arg.size, node.data[0])
+        case "permute":
+            shape, order = node.data
+            return permute(whole, [shape[axis] for axis in order], [order.index(axis) for axis in range(len(order))])
     raise NotImplementedError(f"{node.op} has no derivative")

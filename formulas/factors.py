@@ -6,7 +6,7 @@ from operator import mul
 
 import sympy
 
-from .graph import COLUMN, ONE, PAIR, ZERO, Node, concat, derived, pad, spread, walk
+from .graph import COLUMN, ONE, PAIR, REARRANGEMENTS, ZERO, Node, concat, derived, pad, spread, walk
 from .polynomials import Atoms, Difference, NotPolynomialError
 from .separation import MAX_RANK, fewest_pairs
 
@@ -86,7 +86,7 @@ def _combine(node: Node, args: list[Terms]) -> Terms | None:
             return {vector: scalar / node.args[1] for vector, scalar in first.items()}
         case "div" if is_whole[1]:
             return {vector / node.args[1]: scalar for vector, scalar in first.items()}
-        case "window" | "pad" | "spread" | "collect":
+        case op if op in REARRANGEMENTS:
             return {_moved(node, vector): scalar for vector, scalar in first.items()}
     return None
 

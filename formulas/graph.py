@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,6 +12,7 @@ from typing import Any
 PARAMETER, ROW, COLUMN, PAIR = 0, 1, 2, 3
 
 FOLDS = frozenset({"sum", "min", "max", "argmin", "argmax"})
+REARRANGEMENTS = frozenset({"window", "pad", "spread", "collect", "permute"})  # of the features: they are linear
 STATISTICS = frozenset({"median", "balance"})  # parameters that the engines estimate from a sample of the points
 
 
@@ -133,6 +134,14 @@ def collect(vector: Node, size: int, stride: int = 1) -> Node:
     if size == vector.size:
         return vector
     return fold("sum", vector) if size == 1 else derived("collect", (vector,), (stride,), size)
+
+
+def permute(vector: Node, shape: Sequence[int], order: Sequence[int]) -> Node:
+    """The vector is an array of this shape, by rows. Axis n of the result is its axis order[n]."""
+    moved = [axis for axis in order if shape[axis] > 1]
+    return (
+        vector if moved == sorted(moved) else derived("permute", (vector,), (tuple(shape), tuple(order)), vector.size)
+    )
 
 
 def concat(*vectors: Node) -> Node:

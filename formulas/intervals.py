@@ -3,14 +3,17 @@
 An end that is NaN is unknown. Every rule keeps to that, so a bound that is a number can be relied on.
 """
 
+import math
 from collections.abc import Mapping
 from functools import reduce
 from typing import NamedTuple
 
-from .graph import ONE, ZERO, Node, apply, constant, derived, spread, walk
+from .graph import ONE, REARRANGEMENTS, ZERO, Node, apply, constant, derived, spread, walk
 from .operations import at_most, less, relu, where
 
-_INCREASING = {"add", "exp", "minimum", "sum", "min", "max", "window", "pad", "spread", "collect"}
+_INCREASING = {"add", "exp", "expm1", "atan", "tanh", "sigmoid", "erf", "floor", "minimum", "sum", "min", "max"}
+_INCREASING |= REARRANGEMENTS
+_DOMAIN_STARTS = {"log": 0, "sqrt": 0, "log1p": -1, "acosh": 1}  # of the other increasing functions
 _UNKNOWN = ZERO / ZERO
 
 
@@ -53,8 +56,17 @@ def _enclose(node: Node, args: list[Interval]) -> tuple[Node, Node]:
             if node.op == "div" and len(b.ends) == 2:
                 return _unknown_unless(_excludes_zero(b), hull)
             return _unknown_unless(less(0, a.low), hull) if node.op == "pow" else hull
-        case "log" | "sqrt":
-            return at(a.low), where(at_most(ZERO, a.low), at(a.high), _UNKNOWN)
+        case op if op in _DOMAIN_STARTS:
+            return at(a.low), where(at_most(constant(_DOMAIN_STARTS[op]), a.low), at(a.high), _UNKNOWN)
+        case "asin" | "acos":  # outside their domain an end is NaN, and then so is the hull
+            return _hull([at(a.low), at(a.high)])
+        case "atan2":  # monotone in each argument within a half-plane that the cut does not enter
+            return _unknown_unless(
+                _excludes_zero(a) + less(0, b.low), _hull([at(y, x) for y in a.ends for x in b.ends])
+            )
+        case "xlogx":  # convex, with its minimum at 1 / e
+            low, high = _hull([at(a.low), at(a.high)])
+            return apply("minimum", low, where(less(a.low, 0.37) * less(0.36, a.high), -1 / math.e - 1e-6, low)), high
         case "rsqrt":
             return _unknown_unless(less(0, a.low), (at(a.high), at(a.low)))
         case "abs" | "power":

@@ -3,6 +3,7 @@
 Each primitive is spelled once per target: in `codegen/kernels/operations.cuh` and in `redux/runtime/evaluate.py`.
 """
 
+import math
 from collections.abc import Callable
 
 from .graph import ONE, Node, apply, fold, spread
@@ -28,8 +29,20 @@ ELEMENTWISE: dict[str, Derivative] = {
     "rsqrt": lambda g, out, a: (g * -0.5 * out * out * out,),  # rsqrt(0) is 0, so distances have gradient 0 at 0
     "sin": lambda g, out, a: (g * apply("cos", a),),
     "cos": lambda g, out, a: (-g * apply("sin", a),),
+    "asin": lambda g, out, a: (g * apply("rsqrt", (ONE - a) * (a + 1)),),
+    "acos": lambda g, out, a: (-g * apply("rsqrt", (ONE - a) * (a + 1)),),
+    "atan": lambda g, out, a: (g / (a * a + 1),),
+    "atan2": lambda g, out, a, b: (g * _over_squared_norm(b, a), -g * _over_squared_norm(a, b)),
+    "acosh": lambda g, out, a: (g * apply("rsqrt", a - 1) * apply("rsqrt", a + 1),),
+    "tanh": lambda g, out, a: (g * 4 * apply("sigmoid", a * 2) * apply("sigmoid", a * -2),),  # 1 - out² would cancel
+    "sigmoid": lambda g, out, a: (g * out * apply("sigmoid", -a),),
+    "erf": lambda g, out, a: (g * (2 / math.sqrt(math.pi)) * apply("exp", -(a * a)),),
+    "log1p": lambda g, out, a: (g / (a + 1),),
+    "expm1": lambda g, out, a: (g * apply("exp", a),),
+    "xlogx": lambda g, out, a: (g * (apply("log", a) + 1),),
+    "floor": lambda g, out, a: (None,),
     "abs": lambda g, out, a: (g * sign(a),),
-    "minimum": lambda g, out, a, b: (where(less(b, a), 0, g), where(less(b, a), g, 0)),  # propagates NaN
+    "minimum": lambda g, out, a, b: (_if_lesser(g, a, b), _if_lesser(g, b, a)),  # propagates NaN
     "less": lambda g, out, a, b: (None, None),
     "equal": lambda g, out, a, b: (None, None),
     "where": lambda g, out, test, a, b: (None, where(test, g, 0), where(test, 0, g)),
@@ -50,6 +63,17 @@ def where(test: Node, a: Node | float, b: Node | float) -> Node:
 
 def _zero_at_zero(test: Node, value: Node) -> Node:
     return where(apply("equal", test, 0), 0, value)
+
+
+def _over_squared_norm(a: Node, b: Node) -> Node:
+    """a / (a² + b²), and 0 at the origin."""
+    inverse = apply("rsqrt", a * a + b * b)
+    return a * inverse * inverse
+
+
+def _if_lesser(g: Node, a: Node, b: Node) -> Node:
+    """Equal arguments share, as in PyTorch."""
+    return where(less(b, a), 0, where(apply("equal", a, b), g * 0.5, g))
 
 
 def power(base: Node, exponent: int) -> Node:

@@ -133,10 +133,33 @@ def test_every_primitive_is_spelled_for_both_targets():
 
 
 ENCLOSED = {
-    **{name: lambda a, b, name=name: graph.apply(name, a, b) for name in (*INFIX, "pow", "minimum", "less", "equal")},
+    **{
+        name: lambda a, b, name=name: graph.apply(name, a, b)
+        for name in (*INFIX, "pow", "atan2", "minimum", "less", "equal")
+    },
     **{
         name: lambda a, b, name=name: graph.apply(name, a)
-        for name in ("neg", "exp", "log", "sqrt", "rsqrt", "sin", "cos", "abs")
+        for name in [
+            "neg",
+            "exp",
+            "log",
+            "sqrt",
+            "rsqrt",
+            "sin",
+            "cos",
+            "abs",
+            "asin",
+            "acos",
+            "atan",
+            "acosh",
+            "tanh",
+            "sigmoid",
+            "erf",
+            "log1p",
+            "expm1",
+            "xlogx",
+            "floor",
+        ]
     },
     **{name: lambda a, b, name=name: graph.fold(name, graph.concat(a, b)) for name in sorted(graph.FOLDS)},
     "power": lambda a, b: operations.power(a, 2) + operations.power(b, 3),

@@ -41,6 +41,18 @@ INLINE real rsqrt(real a) { return a == 0 ? real(0) : ::rsqrt(a); }
 OUTLINE inline real sin(real a) { return ::sin(a); }
 OUTLINE inline real cos(real a) { return ::cos(a); }
 OUTLINE inline real pow(real a, real b) { return ::pow(a, b); }
+OUTLINE inline real asin(real a) { return ::asin(a); }
+OUTLINE inline real acos(real a) { return ::acos(a); }
+OUTLINE inline real atan(real a) { return ::atan(a); }
+OUTLINE inline real atan2(real a, real b) { return ::atan2(a, b); }
+OUTLINE inline real acosh(real a) { return ::acosh(a); }
+OUTLINE inline real erf(real a) { return ::erf(a); }
+OUTLINE inline real log1p(real a) { return ::log1p(a); }
+OUTLINE inline real expm1(real a) { return ::expm1(a); }
+INLINE real tanh(real a) { return ::tanh(a); }
+INLINE real sigmoid(real a) { return 1 / (1 + exp(-a)); }
+INLINE real xlogx(real a) { return a == 0 ? real(0) : a * log(a); }
+INLINE real floor(real a) { return ::floor(a); }
 INLINE real abs(real a) { return ::fabs(a); }
 INLINE real neg(real a) { return -a; }
 INLINE real less(real a, real b) { return a < b ? 1 : 0; }

@@ -29,6 +29,18 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "rsqrt": lambda a, out: torch.rsqrt(a.masked_fill(a == 0, torch.inf), out=out),
     "sin": torch.sin,
     "cos": torch.cos,
+    "asin": torch.asin,
+    "acos": torch.acos,
+    "atan": torch.atan,
+    "atan2": torch.atan2,
+    "acosh": torch.acosh,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "erf": torch.erf,
+    "log1p": torch.log1p,
+    "expm1": torch.expm1,
+    "xlogx": lambda a, out: torch.xlogy(a, a, out=out),
+    "floor": torch.floor,
     "abs": torch.abs,
     "minimum": torch.minimum,
     "less": lambda a, b, out: torch.lt(a, b, out=out).to(a.dtype),
@@ -102,7 +114,7 @@ def _steps(roots: tuple[Node, ...], known: frozenset[Node]) -> list[_Step]:
 
 def _with_slots(steps: list[_Step]) -> Iterator[_Step]:
     """A step works in place, or in the slot of its size that was freed last: each core finds its share in its cache."""
-    viewed = {step.operands[0] for step in steps if step.node.op in ("window", "spread")}
+    viewed = {step.operands[0] for step in steps if step.node.op in ("window", "spread", "permute")}
     slots: dict[Node, int] = {}
     free: dict[int, list[int]] = defaultdict(list)
     for step in steps:
@@ -140,6 +152,12 @@ def _compute(node: Node, args: list[Tensor], like: Tensor) -> Tensor:
             return a[..., None, :, None].expand(*a.shape[:-1], repeats, -1, stride).flatten(-3)
         case "collect", [a]:
             return torch.unflatten(a, -1, (-1, node.size, node.data[0])).sum((-3, -1))
+        case "permute", [a]:
+            shape, order = node.data
+            moved = torch.unflatten(a, -1, shape).movedim(
+                [axis - len(shape) for axis in order], [*range(-len(shape), 0)]
+            )
+            return moved.flatten(-len(shape))
         case "median", [a]:
             ordered = _sample(a).nan_to_num(0, 0, 0).sort(1).values
             return ordered.narrow(1, ordered.shape[1] // 2, 1)
