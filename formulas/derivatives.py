@@ -1,6 +1,9 @@
-"""Reverse-mode differentiation of a formula. The result is a formula, so it can be differentiated again."""
+"""Differentiation of a formula, in both modes. The result is a formula, so it can be differentiated again."""
 
-from .graph import Node, apply, collect, fold, pad, permute, positions, spread, walk, window
+from collections.abc import Mapping
+from functools import reduce
+
+from .graph import Node, apply, collect, derived, fold, pad, permute, positions, spread, walk, window
 from .operations import ELEMENTWISE, where
 
 
@@ -48,7 +51,7 @@ def _structural_share(node: Node, g: Node) -> Node | None:
         case "sum":
             return g
         case "min" | "max":
-            return where(apply("equal", positions(arg.size), fold("arg" + node.op, arg)), g, 0)
+            return _at_extreme(node, g)
         case "argmin" | "argmax":
             return None
         case "window":
@@ -63,3 +66,25 @@ def _structural_share(node: Node, g: Node) -> Node | None:
             shape, order = node.data
             return permute(whole, [shape[axis] for axis in order], [order.index(axis) for axis in range(len(order))])
     raise NotImplementedError(f"{node.op} has no derivative")
+
+
+def _at_extreme(node: Node, vector: Node) -> Node:
+    """The vector at the feature that a "min" or a "max" takes, and 0 elsewhere."""
+    (arg,) = node.args
+    return where(apply("equal", positions(arg.size), fold("arg" + node.op, arg)), vector, 0)
+
+
+def tangent(formula: Node, directions: Mapping[Node, Node]) -> Node | None:
+    """The Jacobian-vector product for these variables' directions, or None where the formula varies with none."""
+    tangents = {variable: spread(direction, variable.size) for variable, direction in directions.items()}
+    for node in walk([formula]):
+        moving = [(place, tangents[arg]) for place, arg in enumerate(node.args) if arg in tangents]
+        if node.op in ELEMENTWISE:  # its Jacobian is diagonal, so one rule serves both modes
+            shares = [ELEMENTWISE[node.op](t, node, *node.args)[place] for place, t in moving]
+            if terms := [share for share in shares if share is not None]:
+                tangents[node] = spread(reduce(Node.__add__, terms), node.size)
+        elif moving and node.op in ("min", "max"):
+            tangents[node] = fold("sum", _at_extreme(node, moving[0][1]))
+        elif moving and node.op not in ("argmin", "argmax"):
+            tangents[node] = derived(node.op, (moving[0][1],), node.data, node.size)
+    return tangents.get(formula)

@@ -10,6 +10,7 @@ from typing import Any
 
 # Which indices a node depends on. They combine with `|`.
 PARAMETER, ROW, COLUMN, PAIR = 0, 1, 2, 3
+CATEGORIES = {0: ROW, 1: COLUMN, 2: PARAMETER}  # as users number them
 
 FOLDS = frozenset({"sum", "min", "max", "argmin", "argmax"})
 REARRANGEMENTS = frozenset({"window", "pad", "spread", "collect", "permute"})  # of the features: they are linear

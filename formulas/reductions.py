@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
-from .derivatives import gradient
+from .derivatives import gradient, tangent
 from .graph import COLUMN, ONE, PAIR, ROW, Node, apply, variable
 from .variables import transpose
 
@@ -53,12 +53,21 @@ def adjoint(reduction: Reduction, of: Node, cotangent: int) -> Reduction | None:
     Variable number `cotangent` holds the result's cotangent, and the next one an "exp_sum"'s shift, which
     counts as a constant. For a column variable, rows and columns trade places.
     """
-    summand = reduction.value
-    if reduction.kind == "exp_sum":
-        summand = apply("exp", summand - variable(cotangent + 1, summand.size, ROW))
-    if reduction.weight is not ONE:
-        summand = summand * reduction.weight
-    formula = gradient(summand, of, variable(cotangent, reduction.width, ROW))
+    formula = gradient(_summand(reduction, cotangent + 1), of, variable(cotangent, reduction.width, ROW))
     if formula is None:
         return None
     return summation(transpose(formula) if of.axes == COLUMN else formula)
+
+
+@lru_cache(maxsize=1024)
+def directional(reduction: Reduction, of: Node, direction: int) -> Reduction | None:
+    """Likewise, the sum that gives the result's derivative along the variable number `direction`."""
+    formula = tangent(_summand(reduction, direction + 1), {of: variable(direction, of.size, of.axes)})
+    return None if formula is None else summation(formula)
+
+
+def _summand(reduction: Reduction, shift: int) -> Node:
+    summand = reduction.value
+    if reduction.kind == "exp_sum":
+        summand = apply("exp", summand - variable(shift, summand.size, ROW))
+    return summand if reduction.weight is ONE else summand * reduction.weight
