@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 import redux
+from redux import placement
 from redux.runtime.choice import ENGINES
 
 from . import workloads
@@ -29,6 +30,7 @@ def main() -> None:
     chosen = workloads.matching(offered, arguments.patterns, parser.error)
 
     device = torch.device(arguments.device)
+    placement.host_data.uses_gpu = False
     name = torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(f"{name}, PyTorch {torch.__version__}\n")
     print_header(*_OURS, "Peer", "ms", "Error", "Ratio", "Target")

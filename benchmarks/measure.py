@@ -22,20 +22,25 @@ class Measurement(NamedTuple):
     extra_bytes: int | None  # at the peak, beyond the inputs; on a GPU only
 
 
+def _timed(call: Callable[[], object], device: torch.device) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    call()
+    synchronize()
+    return time.perf_counter() - start
+
+
+def warm_seconds(call: Callable[[], object], device: torch.device) -> float:
+    times = list[float]()
+    while len(times) < _LEAST_CALLS or (sum(times) < _TIMED_SECONDS and len(times) < _MOST_CALLS):
+        times.append(_timed(call, device))
+    return statistics.median(times)
+
+
 def measure(call: Callable[..., Tensor], formula: Formula, data: Data) -> Measurement:
     device = data[0].device
-    synchronize = torch.get_device_module(device).synchronize
-
-    def timed() -> float:
-        synchronize()
-        start = time.perf_counter()
-        call(*data)
-        synchronize()
-        return time.perf_counter() - start
-
-    first, times = timed(), list[float]()
-    while len(times) < _LEAST_CALLS or (sum(times) < _TIMED_SECONDS and len(times) < _MOST_CALLS):
-        times.append(timed())
+    first, seconds = (timer(lambda: call(*data), device) for timer in (_timed, warm_seconds))
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -43,7 +48,7 @@ def measure(call: Callable[..., Tensor], formula: Formula, data: Data) -> Measur
         extra = torch.cuda.max_memory_allocated() - before
     else:
         result, extra = call(*data), None
-    return Measurement(first, statistics.median(times), error(result, formula, data), extra)
+    return Measurement(first, seconds, error(result, formula, data), extra)
 
 
 def error(result: Tensor, formula: Formula, data: Data) -> float:

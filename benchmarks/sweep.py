@@ -56,8 +56,8 @@ def last_pass(workload: Workload, engine: str) -> tuple[Kernels | None, Problem,
     ):
         workload.formula.run(workloads.on_engine(engine), *workload.data(torch.device("cuda")))
     if summed.called:
-        loaded, problem = summed.call_args.args
-        return loaded, problem, lambda other: cuda_engines.run(other, problem)
+        loaded, problem, bands = summed.call_args.args
+        return loaded, problem, lambda other: cuda_engines.run(other, problem, bands)
     reduction, ladder, problem = searched.call_args.args
 
     def run(other: Kernels) -> None:

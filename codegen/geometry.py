@@ -8,6 +8,8 @@ from ..formulas.reductions import Reduction
 from ..formulas.rewrites import base_two
 from .tables import Tables, arrange, in_place, unpadded
 
+MOST_ROWS = 4  # of a thread of `direct`
+
 # A thread has 255 registers. These shares of them leave room for addresses and the formula.
 _CHUNK_REGISTERS = 68  # a softmax over 64 features, and its mass, are one chunk
 _REGISTERS = 200  # for the rows' inputs and states
@@ -62,7 +64,7 @@ class Geometry:
         return (self.exact,)
 
 
-def direct(plan: Plan, real_bytes: int) -> Geometry:
+def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
     terms = lowered(plan.reduction.terms, plan.reduction, real_bytes)
     line = in_place(terms, real_bytes).columns.width * real_bytes
     staged = line <= _STAGED_LINE_BYTES
@@ -71,7 +73,7 @@ def direct(plan: Plan, real_bytes: int) -> Geometry:
     tables = arrange(terms, real_bytes, _REGISTERS - state - 4, chunks > 1)
     # A thread's rows share each load of a column.
     per_row, cost = state + 4 + tables.rows.width * real_bytes // 4, operations(terms, chunk)
-    rows = power_of_two(min(64 // per_row, _UNROLLED_OPERATIONS // cost), 4)
+    rows = power_of_two(min(64 // per_row, _UNROLLED_OPERATIONS // cost), most_rows)
     columns = power_of_two(_STAGE_BYTES // max(line, 1), 256) if staged else 256
     batch = power_of_two(min(_UNROLLED_OPERATIONS // (rows * cost), 64 // (rows * state)), 16)
     return Geometry("direct", 4, rows, columns, batch, chunk, chunks, staged, staged * columns * line, terms, tables)

@@ -1,6 +1,6 @@
 """The kernels that run before the pairs (kernels/prepare.cuh): what they read and write, and their source."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..formulas.graph import COLUMN, PAIR, PARAMETER, ROW, STATISTICS, Node, pad, spread, walk
@@ -48,6 +48,15 @@ class Preparation:
     statistics: Table
     levels: tuple[tuple[Node, ...], ...]  # the statistics, each after those that it needs
     scrambles: bool  # whether the columns are in the order of a search (kernels/order.cuh)
+    changed: int | None = None  # if only what this variable enters is written
+
+    def writes(self, node: Node) -> bool:
+        return self.changed is None or any(each.data[0] == self.changed for each in variables(node))
+
+    def stores(self, axes: int) -> list[tuple[int, Store]]:
+        """With the numbers of their outputs."""
+        own = [(number, output.stores) for number, output in enumerate(self.outputs) if output.axes == axes]
+        return [(number, store) for number, stores in own for store in stores if self.writes(store.node)]
 
 
 def preparation(plan: Plan, geometry: Geometry, real_bytes: int) -> Preparation:
@@ -73,7 +82,7 @@ def preparation(plan: Plan, geometry: Geometry, real_bytes: int) -> Preparation:
     statistics = table_of(sampled, PARAMETER, real_bytes)
 
     def side(axes: int) -> Side:
-        nodes = sampled if axes == SAMPLED else _written(outputs, axes)
+        nodes = sampled if axes == SAMPLED else [s.node for o in outputs if o.axes == axes for s in o.stores]
         widest = max((node.size for node in walk(nodes, _is_statistic)), default=0)
         lanes = power_of_two(widest, 8 if axes else 32) if nodes else 0
         return Side(lanes, tiles[axes], tuple(node.data[0] for node in variables(*nodes)))
@@ -84,12 +93,16 @@ def preparation(plan: Plan, geometry: Geometry, real_bytes: int) -> Preparation:
     return Preparation(inputs, tuple(outputs), tuple(operands), sides, statistics, tuple(levels), scrambles)
 
 
+def refreshing(whole: Preparation, changed: int) -> Preparation:
+    """Its outputs lie where the whole preparation's do."""
+    part = replace(whole, changed=changed)
+    levels = (tuple(filter(part.writes, level)) for level in whole.levels)
+    sides = (side if part.stores(axes) else side._replace(lanes=0) for axes, side in enumerate(whole.sides))
+    return replace(part, levels=tuple(filter(None, levels)), sides=tuple(sides))
+
+
 def _is_statistic(node: Node) -> bool:
     return node.op in STATISTICS
-
-
-def _written(outputs: list[Output] | tuple[Output, ...], axes: int) -> list[Node]:
-    return [store.node for output in outputs if output.axes == axes for store in output.stores]
 
 
 def _tabulated(table: Table, real_bytes: int) -> Output | Node | None:
@@ -190,12 +203,11 @@ extern "C" __global__ void sample{number}(const __grid_constant__ Arguments argu
 
 
 def _side(axes: int, preparation: Preparation) -> str:
-    lanes = preparation.sides[axes].lanes
-    body = _body(_written(preparation.outputs, axes), preparation, lanes)
-    for number, output in enumerate(preparation.outputs):
-        for node, call, start in output.stores if output.axes == axes else ():
-            for k in body.shares(node.size):
-                body.emit(f"point.{call.format(number)}({start} + {k}, {body.value(node, k)});")
+    lanes, stores = preparation.sides[axes].lanes, preparation.stores(axes)
+    body = _body([store.node for _, store in stores], preparation, lanes)
+    for number, (node, call, start) in stores:
+        for k in body.shares(node.size):
+            body.emit(f"point.{call.format(number)}({start} + {k}, {body.value(node, k)});")
     return f"""
   if (blockIdx.x >= arguments.sides[{axes}].first_block) {{
     const Point<Arguments, {axes}, {lanes}, {int(preparation.scrambles and axes == COLUMN)}> point(arguments);

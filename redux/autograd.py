@@ -1,12 +1,15 @@
-"""Reductions under PyTorch's autograd. A gradient is another reduction, so every order is differentiable."""
+"""Reductions under autograd and `torch.func`. A derivative is another reduction, so every order is differentiable."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .formulas.graph import COLUMN, ROW, Node
-from .formulas.reductions import Reduction, adjoint, summation
+from .formulas.reductions import Reduction, adjoint, directional, summation
 from .formulas.variables import move, variables
 from .runtime import engines
 from .runtime.choice import Options
@@ -14,17 +17,71 @@ from .runtime.problem import Problem
 from .runtime.states import State
 
 
+@dataclass(frozen=True)
+class Job:
+    """All of a reduction but its tensors. `torch.func` would look for tensors in a tuple.
+
+    The backward pass runs on another thread, outside any `redux.precision`: the options go with the graph.
+    """
+
+    reduction: Reduction
+    sizes: Problem
+    options: Options
+
+    def run(self, tensors: Sequence[Tensor]) -> State:
+        return reduce(self.reduction, self.sizes._replace(tensors=tensors), self.options)
+
+    def gradients(self, tensors: Sequence[Tensor], needed: Sequence[bool], *given: Tensor) -> list[Tensor | None]:
+        """`given` is the total's cotangent, and an "exp_sum"'s shift."""
+        problem, options = self.sizes._replace(tensors=(*tensors, *given)), self.options._replace(is_gradient=True)
+        nodes = {node.data[0]: node for node in variables(*self.reduction.terms)}
+        gradients: list[Tensor | None] = []
+        for index, (tensor, is_needed) in enumerate(zip(tensors, needed, strict=True)):
+            step = adjoint(self.reduction, nodes[index], len(tensors)) if is_needed and index in nodes else None
+            if step is None:
+                gradients.append(torch.zeros_like(tensor) if is_needed else None)
+            else:
+                (total,) = reduce(step, problem.transposed() if nodes[index].axes == COLUMN else problem, options)
+                gradients.append(total.sum_to_size(tensor.shape))
+        return gradients
+
+    def tangent(self, tensors: Sequence[Tensor], directions: Sequence[Tensor | None], *shift: Tensor) -> Tensor:
+        tangent = tensors[0].new_zeros(self.sizes.batches, self.sizes.rows, self.reduction.width)
+        for node in variables(*self.reduction.terms):
+            direction = directions[node.data[0]]
+            if direction is not None and (step := directional(self.reduction, node, len(tensors))):
+                problem = self.sizes._replace(tensors=(*tensors, direction, *shift))
+                tangent = tangent + reduce(step, problem, self.options._replace(is_gradient=True))[0]
+        return tangent
+
+    def mapped(self, size: int, axes: Sequence[int | None], tensors: Sequence[Tensor]) -> tuple["Job", list[Tensor]]:
+        """With an axis of `torch.vmap` merged into the batches, as the outer one."""
+        merged = []
+        for tensor, axis in zip(tensors, axes, strict=True):
+            if axis is not None or len(tensor) != 1:
+                tensor = tensor[None] if axis is None else tensor.movedim(axis, 0)
+                tensor = tensor.expand(size, self.sizes.batches, -1, -1).flatten(0, 1)
+            merged.append(tensor)
+        return replace(self, sizes=self.sizes._replace(batches=size * self.sizes.batches)), merged
+
+
 def reduce(reduction: Reduction, problem: Problem, options: Options) -> State:
-    """The state of a "sum" or an "exp_sum", whose total is differentiable."""
-    if not _needs_gradient(problem):
+    """The total of a "sum" or an "exp_sum" is differentiable."""
+    if not is_tracked(problem.tensors):
         return engines.run(reduction, problem, options)
-    state: State = _Total.apply(reduction, problem._replace(tensors=()), options, *problem.tensors)
+    state: State = _Reduce.apply(Job(reduction, problem._replace(tensors=()), options), *problem.tensors)
     return state
+
+
+def smallest(reduction: Reduction, problem: Problem, options: Options) -> State:
+    if not _is_transformed():
+        return engines.run(reduction, problem, options)
+    return reduce(reduction, problem._replace(tensors=[tensor.detach() for tensor in problem.tensors]), options)
 
 
 def differentiable_selection(values: Tensor, columns: Tensor, formula: Node, problem: Problem) -> Tensor:
     """Give selected values (B, M, E, K) the gradient of `formula` at their columns, at a cost linear in K."""
-    if not _needs_gradient(problem) or problem.columns == 0:
+    if not is_tracked(problem.tensors) or problem.columns == 0:
         return values
     batches, rows, width, count = values.shape
     batch = torch.arange(batches, device=values.device)[:, None]
@@ -35,54 +92,87 @@ def differentiable_selection(values: Tensor, columns: Tensor, formula: Node, pro
             tensors[index] = tensors[index].repeat_interleave(width * count, 1)
         elif node.axes == COLUMN:
             tensors[index] = tensors[index].expand(batches, -1, -1)[batch, columns.flatten(1).clamp(min=0)]
-    # Each selected pair is now a row of its own, against one column. Nothing is left to do per pair.
-    pairs = Problem(tensors, batches, rows * width * count, 1)
-    (again,) = reduce(summation(move(formula, ROW, ROW)), pairs, Options("torch", "accurate"))
+    again = at_pairs(formula, tensors, batches, rows * width * count)
     again = again.view(batches, rows, width, count, width).diagonal(dim1=2, dim2=4).mT
     selected: Tensor = _WithGradientOf.apply(values, again.masked_fill(columns < 0, 0))
     return selected
 
 
-def _needs_gradient(problem: Problem) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in problem.tensors)
+def at_pairs(formula: Node, tensors: Sequence[Tensor], batches: int, pairs: int) -> Tensor:
+    """The formula as written, for row n with column n: (batches, pairs, features).
+
+    Each pair is a row of its own, against one column. Nothing is left to do per pair.
+    """
+    problem = Problem(tensors, batches, pairs, 1)
+    return reduce(summation(move(formula, ROW, ROW)), problem, Options("torch", "accurate"))[0]
 
 
-class _Total(torch.autograd.Function):
+def is_tracked(tensors: Sequence[Tensor]) -> bool:
+    return (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)) or _is_transformed()
+
+
+def _is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def forward_inputs(ctx: Any) -> list[Tensor]:
+    """What `jvp` was left, without the tangents that it is given, but with those of outer transforms."""
+    return [forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
+
+
+class _Reduce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, reduction: Reduction, sizes: Problem, options: Options, *tensors: Tensor) -> State:
-        total, *shift = engines.run(reduction, sizes._replace(tensors=tensors), options)
-        total = total.clone() if total._is_view() else total  # autograd forbids editing a view returned from here
-        # The backward pass runs on another thread, outside any `redux.precision`: the options go with the graph.
-        ctx.call = reduction, sizes, options._replace(is_gradient=True), len(tensors)
-        ctx.mark_non_differentiable(*shift)
-        ctx.save_for_backward(*tensors, *shift)
-        return total, *shift
+    def forward(job: Job, *tensors: Tensor) -> State:
+        first, *rest = engines.run(job.reduction, job.sizes._replace(tensors=tensors), job.options)
+        return first.clone() if first._is_view() else first, *rest  # autograd forbids editing a view returned from here
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        reduction, sizes, options, count = ctx.call
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: State) -> None:
+        ctx.job, ctx.count = inputs[0], len(inputs) - 1
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.save_for_backward(*inputs[1:], *output[1:])
+        ctx.save_for_forward(*inputs[1:], *output[1:])
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        if cotangent is None:
+            return (None,) * len(ctx.needs_input_grad)
+        job: Job = ctx.job
         saved = ctx.saved_tensors
-        problem = sizes._replace(tensors=(*saved[:count], cotangent, *saved[count:]))
-        transposed = problem._replace(rows=problem.columns, columns=problem.rows)
-        nodes = {node.data[0]: node for node in variables(*reduction.terms)}
-        gradients: list[Tensor | None] = []
-        for index, needed in enumerate(ctx.needs_input_grad[3:]):
-            step = adjoint(reduction, nodes[index], count) if needed and index in nodes else None
-            if step is None:
-                gradients.append(torch.zeros_like(saved[index]) if needed else None)
-            else:
-                (total,) = reduce(step, transposed if nodes[index].axes == COLUMN else problem, options)
-                gradients.append(total.sum_to_size(saved[index].shape))
-        return None, None, None, *gradients
+        return None, *job.gradients(saved[: ctx.count], ctx.needs_input_grad[1:], cotangent, *saved[ctx.count :])
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *directions: Tensor | None) -> tuple[Tensor | None, ...]:
+        with forward_ad._set_fwd_grad_enabled(True):  # or an outer forward derivative of this one would be 0
+            saved = forward_inputs(ctx)
+            shift = saved[ctx.count :]
+            tangent = ctx.job.tangent(saved[: ctx.count], directions, *shift)
+            return (tangent, None) if shift else (tangent,)
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, ...], job: Job, *tensors: Tensor) -> tuple[State, int]:
+        larger, merged = job.mapped(info.batch_size, axes[1:], tensors)
+        return tuple(torch.unflatten(t, 0, (info.batch_size, job.sizes.batches)) for t in larger.run(merged)), 0
 
 
 class _WithGradientOf(torch.autograd.Function):
     """The first argument's values with the second's gradient. They differ by rounding, which could upset the order."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, values: Tensor, again: Tensor) -> Tensor:
+    def forward(values: Tensor, again: Tensor) -> Tensor:
         return values.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        pass
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[None, Tensor]:
         return None, cotangent
+
+    @staticmethod
+    def jvp(ctx: Any, _: Tensor, tangent: Tensor) -> Tensor:
+        return tangent

@@ -1,32 +1,52 @@
-"""The data behind a formula: what users may wrap, how shapes combine, and the tensors that the engines get."""
+"""The data behind a formula: how shapes combine, and the tensors that the engines get."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
-from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .formulas.graph import COLUMN, PARAMETER, ROW, Node, constant, variable
+from .formulas.graph import COLUMN, PARAMETER, ROW, Node, substitute, variable
 from .formulas.integers import FLOAT32_FEATURES
 from .formulas.variables import renumber, transpose
+from .ranges import Ranges, common
 from .runtime.problem import Problem
 
-_AXES = {0: ROW, 1: COLUMN, 2: PARAMETER}
 _BYTES = (torch.uint8, torch.int8)
+_FLOAT32_INTEGERS = 2**24
+_TRANSPOSED = {PARAMETER: PARAMETER, ROW: COLUMN, COLUMN: ROW}
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    position: int  # among the arguments of a deferred call
+    name: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Indices:
+    """The numbers of the rows or of the columns."""
+
+    selected: Tensor | None = None  # or else all of them
+    selected_from: int = 0
 
 
 @dataclass(eq=False, slots=True)
 class Binding:
     """One variable's data, held by reference and read when a reduction runs."""
 
-    data: Tensor | tuple[float, ...]
+    data: Tensor | tuple[float, ...] | Placeholder | Indices
+    size: int
+    axes: int = PARAMETER
     batch: tuple[int, ...] = ()
     points: int = 1
+
+
+NOTHING = (0.0,)  # the data of a variable that the formula does not read
 
 
 class Bound(NamedTuple):
@@ -38,28 +58,25 @@ class Bound(NamedTuple):
     rows: int | None = None
     columns: int | None = None
     device: torch.device | None = None
+    ranges: Ranges | None = None
+    backend: str | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        formula, _, batch, rows, columns, _ = self
-        return *batch, 1 if rows is None else rows, 1 if columns is None else columns, formula.size
+        rows, columns = self.rows, self.columns
+        return *self.batch, 1 if rows is None else rows, 1 if columns is None else columns, self.formula.size
 
     @property
     def dtype(self) -> torch.dtype | None:
-        """As PyTorch promotes: a tensor with no axes counts only if no other holds floats."""
+        """As PyTorch promotes: a tensor with no axes counts only if no other holds floats. It is never complex."""
         tensors = [b.data for b in self.bindings if isinstance(b.data, Tensor)]
         if len({tensor.dtype for tensor in tensors}) == 1 and tensors[0].is_floating_point():
             return tensors[0].dtype
-        floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+        floats = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
         dtypes = {tensor.dtype for tensor in floats if tensor.dim()} or {tensor.dtype for tensor in floats}
         if dtypes:
-            return reduce(torch.promote_types, dtypes)
+            return reduce(torch.promote_types, dtypes).to_real()
         return torch.get_default_dtype() if tensors else None
-
-    def transposed(self) -> Bound:
-        """A variable that changes its index is a new variable: `K + K.T` holds both."""
-        bindings = tuple(Binding(b.data, b.batch, b.points) for b in self.bindings)
-        return Bound(transpose(self.formula), bindings, self.batch, self.columns, self.rows, self.device)
 
     @property
     def ranked_dtype(self) -> torch.dtype | None:
@@ -68,6 +85,32 @@ class Bound(NamedTuple):
         is_wide = any(t.dtype in _BYTES and t.dim() and t.shape[-1] > FLOAT32_FEATURES for t in tensors)
         return torch.float64 if is_wide and not any(t.is_floating_point() for t in tensors) else self.dtype
 
+    @property
+    def is_deferred(self) -> bool:
+        """Whether a reduction must wait for arguments: to fill its placeholders, or because it has no data at all."""
+        kinds = {type(binding.data) for binding in self.bindings}
+        return Placeholder in kinds or kinds <= {tuple}
+
+    def transposed(self) -> Bound:
+        """A variable that changes its index is a new variable: `K + K.T` holds both."""
+        formula, bindings, batch, rows, columns, device, ranges, backend = self
+        bindings = tuple(Binding(b.data, b.size, _TRANSPOSED[b.axes], b.batch, b.points) for b in bindings)
+        return Bound(transpose(formula), bindings, batch, columns, rows, device, ranges and ranges.swapped(), backend)
+
+    def with_one_copy(self, leaf: Node) -> Bound:
+        """Every variable that wraps the same data, or the same placeholder, becomes this one."""
+        if leaf.op != "variable":
+            raise ValueError("a derivative or an unknown needs a variable, not a formula or a constant")
+        own = self.bindings[leaf.data[0]]
+        copies = [n for n, other in enumerate(self.bindings) if _is_copy(own, other)]
+        (formula,) = substitute([self.formula], {variable(n, own.size, own.axes): leaf for n in copies})
+        return self._replace(formula=formula)
+
+    def without(self, leaf: Node) -> Bound:
+        """The variable and its copies need no data any more."""
+        own = self.bindings[leaf.data[0]]
+        return self._replace(bindings=tuple(replace(b, data=NOTHING) if _is_copy(own, b) else b for b in self.bindings))
+
     def ranked_problem(self, kept: int) -> Problem:
         dtypes = [b.data.dtype if isinstance(b.data, Tensor) else None for b in self.bindings]
         has_bytes = any(dtype in (*_BYTES, torch.bool) for dtype in dtypes)
@@ -75,82 +118,58 @@ class Bound(NamedTuple):
         return self.problem(self.ranked_dtype)._replace(kept=kept, types=types)
 
     def problem(self, given: torch.dtype | None = None) -> Problem:
-        """The data in the engines' form, by differentiable steps. Half types are computed in float32."""
+        """The data in the engines' form, by differentiable steps.
+
+        Half types are computed in float32, and a formula whose indices float32 could not hold in float64.
+        """
         given = given or self.dtype or torch.get_default_dtype()
-        dtype = torch.float64 if given == torch.float64 else torch.float32
-        tensors = [self._tensor(binding, dtype) for binding in self.bindings or (Binding((0.0,)),)]
         *_, rows, columns, _ = self.shape
-        return Problem(tensors, math.prod(self.batch), rows, columns, is_half=given != dtype)
+        for binding in self.bindings:
+            if (
+                type(binding.data) is Indices
+                and max(binding.data.selected_from, self._extent(binding)) > _FLOAT32_INTEGERS
+            ):
+                given = torch.float64
+        dtype = torch.float64 if given == torch.float64 else torch.float32
+        tensors = [self._tensor(binding, dtype) for binding in self.bindings or (Binding(NOTHING, 1),)]
+        pattern = self.ranges.sides if self.ranges else None
+        return Problem(tensors, math.prod(self.batch), rows, columns, is_half=given != dtype, pattern=pattern)
+
+    def _extent(self, binding: Binding) -> int:
+        extent = self.rows if binding.axes == ROW else self.columns
+        if extent is None:
+            name = "row_index" if binding.axes == ROW else "column_index"
+            raise ValueError(f"nothing in this formula tells how far {name}() counts: give it a size")
+        return extent
 
     def _tensor(self, binding: Binding, dtype: torch.dtype) -> Tensor:
-        data = binding.data
-        if not isinstance(data, Tensor):
+        data: Any = binding.data
+        if type(data) is tuple:
             if len(data) == 1:  # a fill, where a copy from the host would stall the stream
                 return torch.full((1, 1, 1), _in_range(data[0], dtype), dtype=dtype, device=self.device)
             return torch.tensor([[data]], dtype=dtype, device=self.device)
-        shape = binding.points, data.shape[-1] if data.dim() else 1
+        if type(data) is Indices:
+            numbers = (
+                torch.arange(self._extent(binding), device=self.device) if data.selected is None else data.selected
+            )
+            return numbers.to(self.device, dtype).view(1, -1, 1)
+        shape = binding.points, binding.size
         if data.dtype != dtype or data.device != self.device:
-            data = data.to(self.device, dtype)
+            data = (torch.view_as_real(data.resolve_conj()) if data.is_complex() else data).to(self.device, dtype)
+        tensor: Tensor = data
         if math.prod(binding.batch) == 1:
-            return data.reshape(1, *shape)
-        return data.reshape(*binding.batch, *shape).expand(*self.batch, *shape).reshape(math.prod(self.batch), *shape)
+            return tensor.reshape(1, *shape)
+        return tensor.reshape(*binding.batch, *shape).expand(*self.batch, *shape).reshape(math.prod(self.batch), *shape)
+
+
+def _is_copy(a: Binding, b: Binding) -> bool:
+    if isinstance(a.data, Placeholder) and isinstance(b.data, Placeholder):
+        return (a.data.position, a.size, a.axes) == (b.data.position, b.size, b.axes)
+    return a.data is b.data and a.axes == b.axes
 
 
 def _in_range(value: float, dtype: torch.dtype) -> float:
     return math.copysign(math.inf, value) if abs(value) > torch.finfo(dtype).max else value
-
-
-def bind(x: Any, axis: int | None = None) -> Bound:
-    """Wrap a tensor, a number or a list of numbers."""
-    if axis is not None and axis not in _AXES:
-        raise ValueError(f"axis must be 0 (indexed by i), 1 (indexed by j) or 2 (a parameter), not {axis!r}")
-    if isinstance(x, Tensor):
-        return _bind_tensor(x, axis)
-    if isinstance(x, Integral):
-        return Bound(constant(int(x)))
-    numbers = x if isinstance(x, list) else [x]
-    if not numbers or not all(isinstance(number, Real) for number in numbers):
-        raise TypeError(
-            f"a LazyTensor holds a torch.Tensor, a real number or a list of real numbers, not this {type(x).__name__}"
-        )
-    if axis not in (None, 2):
-        raise ValueError(f"numbers and lists are parameters, so axis must be None or 2, not {axis}")
-    return Bound(variable(0, len(numbers), PARAMETER), (Binding(tuple(map(float, numbers))),))
-
-
-def _bind_tensor(x: Tensor, axis: int | None) -> Bound:
-    shape = tuple(x.shape)
-    if x.is_complex() or x.layout != torch.strided:
-        raise TypeError(f"a LazyTensor holds dense real data, not a tensor of dtype {x.dtype} and layout {x.layout}")
-    if shape[-1:] == (0,):
-        raise ValueError(f"a tensor of shape {shape} has no features: its last axis is empty")
-    if len(shape) >= 3:
-        rows, columns = shape[-3:-1]
-        if axis is not None:
-            raise ValueError(f"the shape {shape} already tells i from j: axis (and Vi, Vj) are for 2-D tensors")
-        if rows != 1 and columns != 1:
-            raise ValueError(f"the shape {shape} varies with both i and j: expected (..., M, 1, D) or (..., 1, N, D)")
-        axes, points = ROW if rows != 1 else COLUMN if columns != 1 else PARAMETER, rows * columns
-    elif len(shape) == 2:
-        if axis not in (0, 1):
-            raise ValueError(
-                f"a tensor of shape {shape} could be indexed by i or by j: use Vi(x) or Vj(x), axis=0 or axis=1, "
-                "or x[:, None] or x[None]"
-            )
-        axes, points = _AXES[axis], shape[0]
-    else:
-        if axis not in (None, 2):
-            raise ValueError(f"a tensor of shape {shape} is a parameter: to index it by i or j, pass x[:, None]")
-        axes, points = PARAMETER, 1
-    batch = shape[:-3]
-    return Bound(
-        variable(0, shape[-1] if shape else 1, axes),
-        (Binding(x, batch, points),),
-        batch,
-        points if axes == ROW else None,
-        points if axes == COLUMN else None,
-        x.device if shape or not x.is_cpu else None,  # as in PyTorch, a scalar on the host goes with any device
-    )
 
 
 def unite(*operands: Bound) -> tuple[Bound, list[Node]]:
@@ -158,7 +177,7 @@ def unite(*operands: Bound) -> tuple[Bound, list[Node]]:
     joint = operands[0]
     for operand in operands:
         joint = operand if len(operand.bindings) > len(joint.bindings) else joint
-    own, bindings, batch, rows, columns, device = joint
+    own, bindings, batch, rows, columns, device, ranges, backend = joint
     formulas = []
     for operand in operands:
         formula = operand.formula
@@ -171,8 +190,13 @@ def unite(*operands: Bound) -> tuple[Bound, list[Node]]:
             if device and operand.device and device != operand.device:
                 raise ValueError(f"cannot combine data on {device} with data on {operand.device}: move one of them")
             device = device or operand.device
+        if operand.ranges is not ranges:
+            ranges = common(ranges, operand.ranges)
+        if backend and operand.backend and backend != operand.backend:
+            raise ValueError(f"cannot combine LazyTensors with the backends {backend!r} and {operand.backend!r}")
+        backend = backend or operand.backend
         formulas.append(formula)
-    return Bound(own, bindings, batch, rows, columns, device), formulas
+    return Bound(own, bindings, batch, rows, columns, device, ranges, backend), formulas
 
 
 def _same(a: int | None, b: int | None, what: str, operands: tuple[Bound, ...]) -> int | None:

@@ -2,41 +2,72 @@
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Callable
+from functools import partial, partialmethod
 from numbers import Integral
 from typing import Any, Unpack
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from . import results
-from .bindings import Bound, bind
-from .formulas import graph
-from .formulas.variables import transpose
-from .options import Keywords, check_choice, check_count, resolve
-from .symbolic import Symbolic
+from . import dense, overrides, results
+from .bindings import NOTHING, Binding, Bound, unite
+from .calls import Call
+from .features import Features
+from .formulas import functions, graph
+from .formulas.graph import COLUMN, ROW, Node
+from .inputs import bind, bind_indices, fill, from_numpy, holds_complex, to_numpy
+from .options import Keywords, check_choice, check_count
+from .placement import place
+from .solve import System
+
+Action = Callable[[Bound, Any], Any]  # of a formula with all its data, and the options
+
+_SUM, _COMPLEX_SUM = Call("sum", False), Call("sum", False, is_complex=True)
+_OVER_FEATURES: dict[str, Callable[[Node], Node]] = {
+    **{op: partial(graph.fold, op) for op in graph.FOLDS},
+    "mean": lambda a: graph.fold("sum", a) / a.size,
+    "prod": functions.product,
+}
 
 
-class LazyTensor(Symbolic):
+class LazyTensor(Features):
     """An array (*batch, M, N, D) given by a formula, and never stored.
 
     `x` is a tensor (*batch, M, 1, D) indexed by i, or (*batch, 1, N, D) indexed by j, or (n, D) with `axis` 0 for
-    i or 1 for j. Anything smaller, a number or a list is a parameter.
+    i or 1 for j. Anything smaller, a number or a list is a parameter. A tuple (position, size, axis) is a placeholder.
+    Complex data gives a ComplexLazyTensor.
 
-    A reduction over i or j takes that axis as `axis` or `dim`, and the options `engine` and `precision`.
+    A reduction over i or j takes that axis as `axis` or `dim`, and the options of docs/api.md.
     """
 
     __slots__ = ()
 
-    def __init__(self, x: Any, axis: int | None = None) -> None:
-        self._bound = bind(x, axis)
+    def __new__(cls, x: Any = None, axis: int | None = None, is_complex: bool = False) -> Any:
+        return cls._complex(x, axis) if is_complex or holds_complex(cls._imported(x)) else object.__new__(cls)
+
+    def __init__(self, x: Any = None, axis: int | None = None, is_complex: bool = False) -> None:
+        self._bound = bind(self._imported(x), axis)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        return overrides.dispatch(cls, function, args, kwargs or {})
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        raise ValueError("only a reduction can be called, and this LazyTensor is not reduced: use sum(1, call=False)")
+
+    def _run(self, action: Action, bound: Bound, options: Any) -> Any:
+        if options.get("call", True) and not bound.is_deferred:
+            return self._exported(action(bound, options))
+        return Deferred(type(self), action, bound, options)
 
     def _axis(self, axis: int | None, dim: int | None) -> int | None:
         if dim is not None and axis is not None and axis != dim:
             raise ValueError(f"axis and dim are one argument, and were given as {axis} and {dim}")
         return axis if dim is None else dim
 
-    def _is_over_features(self, axis: int | None, dim: int | None, options: Keywords) -> bool:
+    def _is_over_features(self, axis: int | None, dim: int | None, options: Any) -> bool:
         over_features = self._axis(axis, dim) in (None, -1, self.nbatchdims + 2)
         if over_features and options:
             names = ", ".join(options)
@@ -45,150 +76,250 @@ class LazyTensor(Symbolic):
 
     def _is_over_rows(self, axis: int | None, dim: int | None) -> bool:
         axis, i = self._axis(axis, dim), self.nbatchdims
-        if not isinstance(axis, Integral) or axis not in (i, i + 1):
+        if not isinstance(axis, (int, Integral)) or axis not in (i, i + 1):
             raise ValueError(f"this reduction of shape {self._shape} takes axis {i} (i) or {i + 1} (j), not {axis!r}")
         return axis == i
 
-    def _columns_last(self, axis: int | None, dim: int | None) -> Bound:
-        """The formula with the axis to reduce as its columns."""
-        return self._bound.transposed() if self._is_over_rows(axis, dim) else self._bound
+    def _reduce(
+        self, name: str, axis: int | None = None, dim: int | None = None, *, nan: str = "propagate", **options: Any
+    ) -> Any:
+        check_choice("nan", nan, ("propagate", "omit") if "min" in name or "max" in name else ("propagate",))
+        return self._run(Call(name, self._is_over_rows(axis, dim), nan=nan).run, self._bound, options)
 
-    def _weighted(self, weight: Any, axis: int | None, dim: int | None) -> tuple[Bound, graph.Node]:
-        """Likewise, with a weight's formula over the same data."""
-        joint, (score, weights) = self._unite(weight)
-        bound = joint._replace(formula=score)
-        return (bound.transposed(), transpose(weights)) if self._is_over_rows(axis, dim) else (bound, weights)
+    def _fold_or_reduce(
+        self, name: str, axis: int | None, dim: int | None, options: Any, nan: str = "propagate"
+    ) -> Any:
+        if not self._is_over_features(axis, dim, options):
+            return self._reduce(name, axis, dim, nan=nan, **options)
+        if nan != "propagate":
+            raise ValueError(f"over the features a NaN always propagates: nan={nan!r} is for a reduction over i or j")
+        return self._map(_OVER_FEATURES[name])
+
+    def _weighted(self, name: str, weight: Any, axis: int | None, dim: int | None, options: Any) -> Any:
+        kind, joint, (score, weights) = self._unite(weight)
+        scores = kind._of(joint._replace(formula=score))
+        return scores._run(Call(name, self._is_over_rows(axis, dim), weights).run, scores._bound, options)
+
+    def reduction(
+        self,
+        reduction_op: str,
+        other: Any = None,
+        opt_arg: int | None = None,
+        axis: int | None = None,
+        dim: int | None = None,
+        call: bool = True,
+        is_complex: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        """By its name in `Genred`, with the weight `other` and K as `opt_arg`."""
+        _, joint, (formula, *weight) = self._unite(*[] if other is None else [other])
+        named = Call.named(reduction_op, self._is_over_rows(axis, dim), weight[0] if weight else None, opt_arg)
+        named = named._replace(is_complex=bool(is_complex))
+        return self._run(named.run, joint._replace(formula=formula), {**options, "call": call})
 
     # Sums
 
     def sum(self, axis: int | None = None, dim: int | None = None, **options: Unpack[Keywords]) -> Any:
         """Over the features (the default), a LazyTensor. Over j, a tensor (*batch, M, D); over i, (*batch, N, D)."""
-        if self._is_over_features(axis, dim, options):
-            return self._map(partial(graph.fold, "sum"))
-        return self.sum_reduction(axis, dim, **options)
+        return self._fold_or_reduce("sum", axis, dim, options)
 
-    def sum_reduction(self, axis: int | None = None, dim: int | None = None, **options: Unpack[Keywords]) -> Tensor:
-        return results.total(self._columns_last(axis, dim), resolve(options))
+    def mean(self, axis: int | None = None, dim: int | None = None, **options: Unpack[Keywords]) -> Any:
+        return self._fold_or_reduce("mean", axis, dim, options)
+
+    def prod(self, axis: int | None = None, dim: int | None = None, **options: Unpack[Keywords]) -> Any:
+        return self._fold_or_reduce("prod", axis, dim, options)
 
     def logsumexp(
         self, axis: int | None = None, dim: int | None = None, weight: Any = None, **options: Unpack[Keywords]
-    ) -> Tensor:
+    ) -> Any:
         """log Σ weight · exp(self), without overflow."""
-        return results.logsumexp(*self._weighted(1 if weight is None else weight, axis, dim), resolve(options))
+        return self._weighted("logsumexp", 1 if weight is None else weight, axis, dim, options)
 
     def sumsoftmaxweight(
         self, weight: Any, axis: int | None = None, dim: int | None = None, **options: Unpack[Keywords]
-    ) -> Tensor:
+    ) -> Any:
         """The mean of `weight` under the softmax of this scalar formula."""
-        return results.softmax_mean(*self._weighted(weight, axis, dim), resolve(options))
+        return self._weighted("sumsoftmaxweight", weight, axis, dim, options)
 
-    def __matmul__(self, v: Tensor, **options: Unpack[Keywords]) -> Tensor:
+    # Extrema. Over i or j, `nan` is "propagate", as in torch.min, or "omit". The lowest index wins a tie.
+
+    def min(
+        self, axis: int | None = None, dim: int | None = None, *, nan: str = "propagate", **options: Unpack[Keywords]
+    ) -> Any:
+        """Over the features (the default), a LazyTensor. Over i or j, a tensor of each feature's minimum."""
+        return self._fold_or_reduce("min", axis, dim, options, nan)
+
+    def max(
+        self, axis: int | None = None, dim: int | None = None, *, nan: str = "propagate", **options: Unpack[Keywords]
+    ) -> Any:
+        return self._fold_or_reduce("max", axis, dim, options, nan)
+
+    def argmin(
+        self, axis: int | None = None, dim: int | None = None, *, nan: str = "propagate", **options: Unpack[Keywords]
+    ) -> Any:
+        return self._fold_or_reduce("argmin", axis, dim, options, nan)
+
+    def argmax(
+        self, axis: int | None = None, dim: int | None = None, *, nan: str = "propagate", **options: Unpack[Keywords]
+    ) -> Any:
+        return self._fold_or_reduce("argmax", axis, dim, options, nan)
+
+    def _smallest(self, name: str, K: int, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
+        """The K smallest values, ascending, or their indices: (*batch, M, K), with a last axis D unless that is 1."""
+        call = Call(name, self._is_over_rows(axis, dim), kept=check_count("K", K), nan="last")
+        return self._run(call.run, self._bound, options)
+
+    Kmin = Kmin_reduction = partialmethod(_smallest, "Kmin")
+    argKmin = argKmin_reduction = partialmethod(_smallest, "argKmin")
+    Kmin_argKmin = Kmin_argKmin_reduction = partialmethod(_smallest, "Kmin_argKmin")
+    min_argmin = min_argmin_reduction = partialmethod(_reduce, "min_argmin")
+    max_argmax = max_argmax_reduction = partialmethod(_reduce, "max_argmax")
+
+    # The same, but never over the features
+
+    sum_reduction = partialmethod(_reduce, "sum")
+    min_reduction, max_reduction = partialmethod(_reduce, "min"), partialmethod(_reduce, "max")
+    argmin_reduction, argmax_reduction = partialmethod(_reduce, "argmin"), partialmethod(_reduce, "argmax")
+    logsumexp_reduction, sumsoftmaxweight_reduction = logsumexp, sumsoftmaxweight
+
+    def topk(
+        self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, **options: Unpack[Keywords]
+    ) -> Any:
+        """As `torch.topk` on an array of this one's `shape`, over i or j. The result is always sorted."""
+        count, axis = check_count("k", k), dim + len(self.shape) if isinstance(dim, Integral) and dim < 0 else dim
+        over_rows = self._is_over_rows(axis, None)
+
+        def action(bound: Bound, keywords: Keywords) -> torch.return_types.topk:
+            if count > (size := bound.shape[-3 if over_rows else -2]):
+                raise ValueError(f"topk takes k from 0 to {size} on axis {axis} of {self.shape}, not {count}")
+            if keywords.get("out") is not None:
+                raise TypeError("topk has no option 'out'")
+            work = place(bound, keywords, over_rows, is_sum=False)
+            both = results.extremes(work, count, largest, "propagate" if largest else "last")
+            values, indices = (t.movedim(-2, -3 if over_rows else -2).squeeze(-1).contiguous() for t in both)
+            return torch.return_types.topk((values, indices))
+
+        return self._run(action, self._bound, options)
+
+    # Linear algebra
+
+    def __matmul__(self, v: Any, **options: Unpack[Keywords]) -> Any:
         """The product of this scalar formula with a tensor (N,) or (*batch, N, E)."""
+        return self._product(self, v, options)
+
+    def _product(self, kernel: Any, v: Any, options: Any) -> Any:
+        """For a kernel of this shape, real or complex."""
+        v = self._imported(v)
         if not isinstance(v, Tensor):
             raise TypeError(f"K @ v takes a torch.Tensor, not this {type(v).__name__}")
         if self.ndim != 1:
             raise ValueError(f"K @ v needs one number per pair, and K has shape {self.shape}: sum its features first")
         if v.dim() == 0 or self.nj not in (None, v.shape[max(v.dim() - 2, 0)]):
             raise ValueError(f"K @ v: K of shape {self.shape} does not go with v of shape {tuple(v.shape)}")
-        factor = bind(v.unsqueeze(-3)) if v.dim() > 2 else bind(v if v.dim() == 2 else v[:, None], axis=1)
-        product = results.total(self._apply("mul", self._of(factor))._bound, resolve(options))
-        return product.flatten() if v.dim() == 1 else product
+        factor = self._of(bind(v.unsqueeze(-3)) if v.dim() > 2 else bind(v if v.dim() == 2 else v[:, None], 1))
+        terms = kernel._arithmetic("mul", self._complex._of(factor) if v.is_complex() else factor)
+        reals = terms._reals if terms.is_complex else terms
+        product = reals._run((_COMPLEX_SUM if terms.is_complex else _SUM).run, reals._bound, options)
+        return product.reshape(-1) if v.dim() == 1 and not isinstance(product, Deferred) else product
 
-    def matvec(self, v: Tensor, **options: Unpack[Keywords]) -> Tensor:
-        """`self @ v`, with options."""
-        return self.__matmul__(v, **options)
+    def __rmatmul__(self, v: Any) -> Any:
+        return self.T @ v if v.ndim == 1 else (self.T @ v.swapaxes(-1, -2)).swapaxes(-1, -2)
 
-    def rmatvec(self, v: Tensor, **options: Unpack[Keywords]) -> Tensor:
-        """`self.T @ v`, with options."""
-        return self.T.__matmul__(v, **options)
+    def matvec(self, v: Any, **options: Unpack[Keywords]) -> Any:
+        """`self @ v`, with options. An array gives an array, as SciPy's `aslinearoperator` needs."""
+        return self._matvec(self, v, options)
 
-    # Extrema. Over i or j, `nan` is "propagate", as in torch.min, or "omit". The lowest index wins a tie.
+    def _matvec(self, kernel: Any, v: Any, options: Any) -> Any:
+        if isinstance(v, np.ndarray):
+            return to_numpy(self._product(kernel, from_numpy(v).to(self._bound.device), options))
+        return self._product(kernel, v, options)
 
-    def _extreme(
-        self, op: str, axis: int | None, dim: int | None, nan: str, options: Keywords
-    ) -> tuple[Tensor, Tensor]:
-        check_choice("nan", nan, ("propagate", "omit"))
-        bound = self._columns_last(axis, dim)
-        values, indices = results.extremes(bound, 1, resolve(options), largest=op.endswith("max"), nan=nan)
-        return values.squeeze(-2), indices.squeeze(-2)
+    def rmatvec(self, v: Any, **options: Unpack[Keywords]) -> Any:
+        """`self.T @ v`, likewise."""
+        return self.T.matvec(v, **options)
 
-    def _fold_or_extreme(self, op: str, axis: int | None, dim: int | None, nan: str, options: Keywords) -> Any:
-        if not self._is_over_features(axis, dim, options):
-            wants_indices = op.startswith("arg")
-            with torch.set_grad_enabled(torch.is_grad_enabled() and not wants_indices):
-                return self._extreme(op, axis, dim, nan, options)[wants_indices]
-        if nan != "propagate":
-            raise ValueError(f"over the features a NaN always propagates: nan={nan!r} is for a reduction over i or j")
-        return self._map(partial(graph.fold, op))
+    def solve(self, other: Any, var: Any = None, call: bool = True, **options: Any) -> Any:
+        """The a with (K + alpha) a = b, for a symmetric positive definite K, by conjugate gradients.
 
-    def min(
-        self, axis: int | None = None, dim: int | None = None, *, nan: str = "propagate", **options: Unpack[Keywords]
-    ) -> Any:
-        """Over the features (the default), a LazyTensor. Over i or j, a tensor of each feature's minimum."""
-        return self._fold_or_extreme("min", axis, dim, nan, options)
+        With `var`, a placeholder, this formula is itself linear in the unknown. The options are in docs/api.md.
+        """
+        b = self._imported(other)
+        is_flat = isinstance(b, Tensor) and b.dim() == 1
+        if isinstance(b, Tensor) and b.dim() and not b.is_complex():
+            b = self._of(bind(b.unsqueeze(-2)) if b.dim() > 2 else bind(b[:, None] if is_flat else b, 0))
+        if not isinstance(b, LazyTensor) or b._bound.formula.op != "variable":
+            raise ValueError("solve takes a real tensor (M,) or (*batch, M, E), or a variable that is indexed by i")
+        product = self
+        if var is None:
+            var = self._of(Bound(graph.variable(0, b.ndim, COLUMN), (Binding(NOTHING, b.ndim, COLUMN),)))
+            product = self * var
+        joint, (formula, unknown, right) = unite(product._bound, self._operand(var), b._bound)
+        joint = joint._replace(formula=formula).with_one_copy(unknown)
+        system = System(unknown.data[0], right.data[0], unknown.axes == ROW, self._exported, is_flat)
+        return self._run(system.run, joint if unknown is right else joint.without(unknown), {**options, "call": call})
 
-    def max(
-        self, axis: int | None = None, dim: int | None = None, *, nan: str = "propagate", **options: Unpack[Keywords]
-    ) -> Any:
-        return self._fold_or_extreme("max", axis, dim, nan, options)
+    # Entries
 
-    def argmin(
-        self, axis: int | None = None, dim: int | None = None, *, nan: str = "propagate", **options: Unpack[Keywords]
-    ) -> Any:
-        return self._fold_or_extreme("argmin", axis, dim, nan, options)
+    def to_dense(self) -> Any:
+        """A tensor of this `shape`. One that would not fit in memory is refused."""
+        return self._exported(dense.whole(fill(self._bound, ())).squeeze(-1))
 
-    def argmax(
-        self, axis: int | None = None, dim: int | None = None, *, nan: str = "propagate", **options: Unpack[Keywords]
-    ) -> Any:
-        return self._fold_or_extreme("argmax", axis, dim, nan, options)
-
-    def min_argmin(
-        self, axis: int | None = None, dim: int | None = None, *, nan: str = "propagate", **options: Unpack[Keywords]
-    ) -> tuple[Tensor, Tensor]:
-        return self._extreme("min", axis, dim, nan, options)
-
-    def max_argmax(
-        self, axis: int | None = None, dim: int | None = None, *, nan: str = "propagate", **options: Unpack[Keywords]
-    ) -> tuple[Tensor, Tensor]:
-        return self._extreme("max", axis, dim, nan, options)
-
-    def Kmin_argKmin(
-        self, K: int, axis: int | None = None, dim: int | None = None, **options: Unpack[Keywords]
-    ) -> tuple[Tensor, Tensor]:
-        """The K smallest values, ascending, and their indices: (*batch, M, K), with a last axis D unless that is 1."""
-        values, indices = results.extremes(self._columns_last(axis, dim), check_count("K", K), resolve(options))
-        return values.squeeze(-1), indices.squeeze(-1)
-
-    def Kmin(self, K: int, axis: int | None = None, dim: int | None = None, **options: Unpack[Keywords]) -> Tensor:
-        return self.Kmin_argKmin(K, axis, dim, **options)[0]
-
-    def argKmin(self, K: int, axis: int | None = None, dim: int | None = None, **options: Unpack[Keywords]) -> Tensor:
-        with torch.no_grad():
-            return self.Kmin_argKmin(K, axis, dim, **options)[1]
-
-    def topk(
-        self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, **options: Unpack[Keywords]
-    ) -> torch.return_types.topk:
-        """As `torch.topk` on an array of this one's `shape`, over i or j. The result is always sorted."""
-        count, axis = check_count("k", k), dim + len(self.shape) if isinstance(dim, Integral) and dim < 0 else dim
-        bound = self._columns_last(axis, None)
-        if count > self.shape[axis]:
-            raise ValueError(f"topk takes k from 0 to {self.shape[axis]} on axis {axis} of {self.shape}, not {count}")
-        both = results.extremes(bound, count, resolve(options), largest=largest, nan="propagate" if largest else "last")
-        values, indices = (tensor.movedim(-2, axis).squeeze(-1).contiguous() for tensor in both)
-        return torch.return_types.topk((values, indices))
+    def diagonal(self) -> Any:
+        """The entries with i = j: (*batch, n), with a last axis D unless that is 1."""
+        return self._exported(dense.diagonal(fill(self._bound, ())).squeeze(-1))
 
 
-def Vi(x: Any) -> LazyTensor:
-    """A tensor (M, D), indexed by i."""
-    return LazyTensor(x, axis=0)
+class Deferred(LazyTensor):
+    """A reduction that runs when it is called, with an argument for each placeholder. Options given then persist."""
+
+    def __new__(cls, *_: Any) -> Deferred:
+        return object.__new__(cls)
+
+    def __init__(self, kind: type[LazyTensor], action: Action, bound: Bound, options: Any) -> None:
+        self._formula, self._action, self._options = kind._of(bound), action, dict(options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_bound":
+            raise ValueError("this LazyTensor is a reduction, and takes no further operation: call it for its result")
+        raise AttributeError(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Deferred, (type(self._formula), self._action, self._formula._bound, self._options)
+
+    def __repr__(self) -> str:
+        return f"<a deferred reduction of {self._formula!r}>"
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        formula, options = self._formula, self._options | options
+        result = self._action(fill(formula._bound, [*map(formula._imported, arguments)]), options)
+        self._options = options
+        return formula._exported(result)
 
 
-def Vj(x: Any) -> LazyTensor:
-    """A tensor (N, D), indexed by j."""
-    return LazyTensor(x, axis=1)
+def variable(kind: type[LazyTensor], axis: int, x_or_ind: Any, dim: int | None = None) -> LazyTensor:
+    return kind(x_or_ind, axis) if dim is None else kind((x_or_ind, dim, axis))
 
 
-def Pm(x: Any) -> LazyTensor:
-    """A parameter: a tensor (D,) or (), a number, or a list of numbers."""
-    return LazyTensor(x, axis=2)
+def Vi(x_or_ind: Any, dim: int | None = None) -> LazyTensor:
+    """A tensor (M, D), indexed by i; or the placeholder for such an argument, by its position and D."""
+    return variable(LazyTensor, 0, x_or_ind, dim)
+
+
+def Vj(x_or_ind: Any, dim: int | None = None) -> LazyTensor:
+    """A tensor (N, D), indexed by j; or a placeholder."""
+    return variable(LazyTensor, 1, x_or_ind, dim)
+
+
+def Pm(x_or_ind: Any, dim: int | None = None) -> LazyTensor:
+    """A parameter: a tensor (D,) or (), a number, or a list of numbers; or a placeholder."""
+    return variable(LazyTensor, 2, x_or_ind, dim)
+
+
+def row_index(size: int | None = None) -> LazyTensor:
+    """The number i, exactly. The rest of the formula tells the size, if it holds data for i."""
+    return LazyTensor._of(bind_indices(ROW, size))
+
+
+def column_index(size: int | None = None) -> LazyTensor:
+    """The number j, likewise."""
+    return LazyTensor._of(bind_indices(COLUMN, size))

@@ -1,13 +1,22 @@
-"""The options of a reduction: `engine=`, `precision=`, and the context manager that sets a default precision."""
+"""The options of a reduction, their checks, and the context manager that sets a default precision."""
 
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from numbers import Integral
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from .formulas.precisions import PRECISIONS
 from .runtime.choice import ENGINES, Options
+
+BACKENDS = (
+    "auto",
+    "CPU",
+    "GPU",
+    *(f"GPU_{grid}{place}" for grid in ("1D", "2D") for place in ("", "_host", "_device")),
+)
+_ACCUMULATORS = ("auto", "float16", "float32", "float64")
+_SUM_SCHEMES = ("auto", "direct_sum", "block_sum", "kahan_scheme")
 
 _default_precision: ContextVar[str] = ContextVar("redux.precision", default="accurate")
 
@@ -15,6 +24,20 @@ _default_precision: ContextVar[str] = ContextVar("redux.precision", default="acc
 class Keywords(TypedDict, total=False):
     engine: str | None
     precision: str | None
+    backend: str | None
+    device_id: int | None
+    ranges: Any
+    out: Any
+    call: bool
+    dtype_acc: str
+    use_double_acc: bool
+    sum_scheme: str
+    # PyKeOps's hints for its own code generator. They change nothing.
+    enable_chunks: bool
+    use_fast_math: bool
+    rec_multVar_highdim: Any
+    dtype: Any
+    cuda_type: Any
 
 
 def precision(name: str) -> AbstractContextManager[None]:
@@ -34,12 +57,27 @@ def _default_to(name: str) -> Iterator[None]:
 def resolve(keywords: Keywords) -> Options:
     for key in keywords:
         if key not in Keywords.__optional_keys__:
-            raise TypeError(f"a reduction has no option {key!r}: its options are 'engine' and 'precision'")
+            raise TypeError(f"a reduction has no option {key!r}: its options are {', '.join(Keywords.__annotations__)}")
     engine, name = keywords.get("engine"), keywords.get("precision")
     return Options(
         "auto" if engine is None else check_choice("engine", engine, ENGINES),
         _default_precision.get() if name is None else check_choice("precision", name, PRECISIONS),
     )
+
+
+def wants_float64(keywords: Keywords, is_sum: bool) -> bool:
+    """Sums always go by blocks, in float32 at least. A wider or a compensated one is computed in float64."""
+    accumulator = check_choice("dtype_acc", keywords.get("dtype_acc", "auto"), _ACCUMULATORS)
+    scheme = check_choice("sum_scheme", keywords.get("sum_scheme", "auto"), _SUM_SCHEMES)
+    if keywords.get("use_double_acc"):
+        if accumulator != "auto":
+            raise ValueError(
+                f"use_double_acc means dtype_acc='float64': give it or dtype_acc={accumulator!r}, not both"
+            )
+        accumulator = "float64"
+    if not is_sum and scheme in ("block_sum", "kahan_scheme"):
+        raise ValueError(f"sum_scheme={scheme!r} is for sums, logsumexp and softmax weights")
+    return is_sum and (accumulator == "float64" or scheme == "kahan_scheme")
 
 
 def check_choice(option: str, value: object, allowed: Collection[str]) -> str:

@@ -4,58 +4,83 @@ import torch
 from torch import Tensor
 
 from . import autograd
-from .bindings import Bound
-from .formulas.graph import ONE, Node, concat
+from .formulas.graph import ONE, Node, apply, concat
+from .formulas.operations import less, where
 from .formulas.reductions import Reduction, summation
-from .runtime import engines
-from .runtime.choice import Options
+from .placement import Work
 
 
-def total(bound: Bound, options: Options) -> Tensor:
-    (result,) = autograd.reduce(summation(bound.formula), bound.problem(), options)
-    return _delivered(result, bound)
+def total(work: Work) -> Tensor:
+    (result,) = autograd.reduce(summation(work.bound.formula), work.problem(), work.options)
+    return work.delivered(result)
 
 
-def logsumexp(bound: Bound, weight: Node, options: Options) -> Tensor:
-    sums, shift = autograd.reduce(_exp_sum(bound.formula, weight, is_logged=True), bound.problem(), options)
+def mean(work: Work) -> Tensor:
+    """Under a pattern, over each row's own columns."""
+    problem = work.problem()
+    (result,), bands = autograd.reduce(summation(work.bound.formula), problem, work.options), problem.bands()
+    return work.delivered(result / (bands.columns_per_row()[:, None] if bands else problem.columns))
+
+
+def product(work: Work) -> Tensor:
+    """From a sum of logarithms, which only float64 makes as accurate as the factors. Zeros are counted apart."""
+    factor = work.bound.formula
+    is_zero = apply("equal", factor, 0)
+    terms = concat(
+        apply("log", apply("abs", where(is_zero, 1, factor))), less(factor, 0), is_zero, where(is_zero, factor, 0)
+    )
+    (sums,) = autograd.reduce(summation(terms), work._replace(in_float64=True).problem(), work.options)
+    logarithm, negatives, zeros, zero = sums.chunk(4, -1)
+    others = logarithm.exp() * (1 - 2 * (negatives.detach() % 2))
+    return work.delivered(others * torch.where(zeros == 0, 1, zero * (zeros == 1)))
+
+
+def logsumexp(work: Work, weight: Node) -> Tensor:
+    sums, shift = _exp_sum(work, weight, is_logged=True)
     empty = sums == 0  # the logarithm never sees a 0, whose gradient would be NaN
-    return _delivered((shift + sums.masked_fill(empty, 1).log()).masked_fill(empty, -torch.inf), bound)
+    return work.delivered((shift + sums.masked_fill(empty, 1).log()).masked_fill(empty, -torch.inf))
 
 
-def softmax_mean(bound: Bound, weight: Node, options: Options) -> Tensor:
-    if bound.formula.size != 1:
-        raise ValueError(f"a softmax needs one score per pair, and this formula has {bound.formula.size}")
-    sums, _ = autograd.reduce(_exp_sum(bound.formula, concat(weight, ONE)), bound.problem(), options)
-    weighted, mass = sums.split([weight.size, 1], -1)
-    return _delivered(weighted / mass.masked_fill(mass == 0, 1), bound)
+def softmax_mean(work: Work, weight: Node) -> Tensor:
+    if work.bound.formula.size != 1:
+        raise ValueError(f"a softmax needs one score per pair, and this formula has {work.bound.formula.size}")
+    weighted, mass = _exp_sum(work, concat(weight, ONE))[0].split([weight.size, 1], -1)
+    return work.delivered(weighted / mass.masked_fill(mass == 0, 1))
 
 
-def _exp_sum(score: Node, weight: Node, is_logged: bool = False) -> Reduction:
+def maximum_and_sums(work: Work, weight: Node) -> Tensor:
+    """The largest score m, which counts as a constant, beside Σ weight · exp(score - m).
+
+    An engine's own shift may lie below the maximum, so that takes a pass of its own.
+    """
+    sums, shift = _exp_sum(work, weight, is_logged=True)
+    values, _ = autograd.smallest(
+        Reduction("smallest", -work.bound.formula), work.problem()._replace(kept=1), work.options
+    )
+    largest = (0 - values[..., 0]).nan_to_num(-torch.inf, torch.inf, -torch.inf)
+    return work.delivered(torch.cat([largest, sums * (shift - largest).nan_to_num(0, 0, 0).exp()], -1))
+
+
+def _exp_sum(work: Work, weight: Node, is_logged: bool = False) -> tuple[Tensor, ...]:
+    score = work.bound.formula
     if 1 not in (score.size, weight.size) and score.size != weight.size:
         raise ValueError(f"scores of size {score.size} do not go with weights of size {weight.size}")
-    return Reduction("exp_sum", score, weight, is_logged=is_logged)
+    return autograd.reduce(Reduction("exp_sum", score, weight, is_logged=is_logged), work.problem(), work.options)
 
 
-def extremes(
-    bound: Bound, count: int, options: Options, *, largest: bool = False, nan: str = "last"
-) -> tuple[Tensor, Tensor]:
+def extremes(work: Work, count: int, largest: bool, nan: str) -> tuple[Tensor, Tensor]:
     """The `count` smallest or largest values and their columns, as (*batch, rows, count, features).
 
     A NaN ranks "last", or first if it is to "propagate", or is no candidate if it is to be left out ("omit").
     """
+    bound = work.bound
     formula, problem = -bound.formula if largest else bound.formula, bound.ranked_problem(count)
-    values, columns = engines.run(Reduction("smallest", formula, nan_first=nan == "propagate"), problem, options)
+    reduction = Reduction("smallest", formula, nan_first=nan == "propagate")
+    values, columns = autograd.smallest(reduction, problem, work.options)
     if nan == "omit":
         columns = columns.masked_fill(values.isnan(), -1)
-    if nan == "omit" or count > problem.columns:
+    if nan == "omit" or count > problem.columns or problem.pattern:
         values = values.masked_fill(columns < 0, torch.inf)
     values = autograd.differentiable_selection(values, columns, formula, problem)
     values = 0 - values if largest else values  # never -0
-    return _delivered(values.mT, bound, bound.ranked_dtype), _delivered(columns.mT, bound)
-
-
-def _delivered(result: Tensor, bound: Bound, dtype: torch.dtype | None = None) -> Tensor:
-    """With the formula's batch axes, contiguous, and in the data's dtype."""
-    result = result.reshape(*bound.batch, *result.shape[1:])
-    dtype = dtype or bound.dtype if result.is_floating_point() else None
-    return (result if dtype in (None, result.dtype) else result.to(dtype)).contiguous()
+    return work.delivered(values.mT, bound.ranked_dtype), work.delivered(columns.mT)

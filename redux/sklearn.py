@@ -84,4 +84,5 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         device = self.device or ("cuda" if torch.cuda.is_available() else "cpu")
         arrays = [self._points] if X is None else [validate_data(self, X, dtype=_DTYPES, reset=False), self._points]
         tensors = [torch.tensor(np.ascontiguousarray(array), device=device) for array in arrays]
-        return knn(tensors[0], tensors[-1], count, self.effective_metric_, X is None, **self.effective_metric_params_)
+        options = {"backend": "CPU" if tensors[0].is_cpu else "auto", **self.effective_metric_params_}
+        return knn(tensors[0], tensors[-1], count, self.effective_metric_, X is None, **options)

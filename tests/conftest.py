@@ -3,6 +3,8 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from redux import placement
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
@@ -40,6 +42,11 @@ def private_cache(tmp_path_factory, pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("REDUX_CACHE_DIR", str((base.parent if hasattr(pytestconfig, "workerinput") else base) / "cache"))
         yield
+
+
+@pytest.fixture(autouse=True)
+def host_data_stays_on_the_host(monkeypatch):
+    monkeypatch.setattr(placement.host_data, "uses_gpu", False)
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""What only the compiled engines have: streams, intervals of columns, and tile shapes."""
+"""What only the compiled engines have: streams and tile shapes."""
 
 import pytest
 import torch
@@ -6,9 +6,8 @@ import torch
 from redux import Vi, Vj
 from redux.codegen import tiling
 from redux.codegen.gpus import Gpu
-from redux.formulas.reductions import Reduction, summation
-from redux.runtime import choice, compiler, cuda_engines, driver, engines, kernels
-from redux.runtime.schedule import Band
+from redux.formulas.reductions import summation
+from redux.runtime import choice, compiler, driver, engines, kernels
 
 from .conftest import TENSOR_ENGINES, Engine, needs_gpu
 from .dense import Dense, assert_matches
@@ -21,27 +20,6 @@ compiled = pytest.mark.parametrize("name", ["direct", "fma", *TENSOR_ENGINES])
 
 def gauss(x, y, width=1.0):
     return (-Vi(x).sqdist(Vj(y)) / width).exp()
-
-
-@compiled
-@pytest.mark.parametrize("features", [20, 300])
-def test_intervals_of_columns_are_data(name, features):
-    x, y = torch.randn(700, features), torch.randn(900, features)
-    bands = [Band((0, 5), [(3, 4), (4, 4), (17, 400), (899, 900)]), Band((5, 41), []), Band((41, 700), [(131, 777)])]
-    kept = torch.zeros(700, 900, 1, dtype=torch.bool)
-    for rows, intervals, _ in bands:
-        for interval in intervals:
-            kept[slice(*rows), slice(*interval)] = True
-    bound, exact = Vi(x.cuda()).sqdist(Vj(y.cuda()))._bound, Dense(x[:, None]).sqdist(y[None]).array
-
-    def run(reduction):
-        ((_, plan, _),) = engines.passes(reduction, torch.float32, bound.device, engines.Options(name, "accurate"))
-        return cuda_engines.run(kernels.kernels(name, plan, 4, bound.device), bound.ranked_problem(1), bands)
-
-    assert_matches(run(summation(bound.formula))[0][0], (exact * kept).sum(1), 1e-5)
-    if name == "direct":
-        nearest = exact.masked_fill(~kept, torch.inf).argmin(1).masked_fill(~kept.any(1), -1)
-        assert_matches(run(Reduction("smallest", bound.formula))[1][0, :, 0], nearest, 0)
 
 
 @pytest.mark.parametrize("shared_kib", [64, 99])

@@ -63,7 +63,7 @@ def test_shapes_of_results():
     assert (square() @ torch.ones(5)).shape == (4,)
     assert Vi(X).sum(0).shape == (1, 3)
     assert torch.equal(Vi(X).sum(1), X)
-    assert Pm(2).sum(0).tolist() == [[2]]
+    assert Pm(2).sum(0)().tolist() == [[2]]
 
 
 def test_weights_follow_the_reduced_axis():
@@ -140,7 +140,7 @@ def test_meta_tensors_give_shapes():
         (lambda: LazyTensor(X, axis=3), ValueError, "not 3"),
         (lambda: Vi(X[:, :0]), ValueError, "no features"),
         (lambda: Vi(X.numpy()), TypeError, "ndarray"),
-        (lambda: Vi(X * 1j), TypeError, "complex64"),
+        (lambda: Vi(X).clamp(0, 1j), TypeError, "real operands"),
         (lambda: Vi(X) + Vi(Y), ValueError, r"\(4, 1, 3\) and \(5, 1, 3\).*4 and 5 rows"),
         (lambda: Vj(X) + Vj(Y[:1]), ValueError, "4 and 1 columns"),
         (lambda: Vi(X) + Vj(Y[:, :2]), ValueError, "sizes 3 and 2"),
@@ -151,7 +151,7 @@ def test_meta_tensors_give_shapes():
         (lambda: Vi(X)[3], ValueError, "3:4 are not within the 0:3"),
         (lambda: Vi(X)[-1], ValueError, "not within"),
         (lambda: Vi(X)[::2], ValueError, "no step"),
-        (lambda: Vi(X)[0, :, 1], ValueError, "only the last axis"),
+        (lambda: Vi(X)[0, :], ValueError, "takes 3 keys"),
         (lambda: Vi(X).norm(0), ValueError, "last axis"),
         (lambda: square() @ torch.ones(4, 2), ValueError, r"\(4, 5\) does not go with v of shape \(4, 2\)"),
         (lambda: square() @ torch.ones(1), ValueError, "does not go with"),
@@ -170,7 +170,7 @@ def test_meta_tensors_give_shapes():
         (lambda: Vi(X).sumsoftmaxweight(Vj(Y), 1), ValueError, "one score per pair"),
         (lambda: Vi(X).logsumexp(1, weight=Vj(Y[:, :2])), ValueError, "size 3.*size 2"),
         (lambda: bool(square()), TypeError, "reduce it"),
-        (lambda: setattr(square(), "ranges", ()), AttributeError, "ranges"),
+        (lambda: setattr(square(), "ranges", ()), ValueError, "ranges is a tuple"),
     ],
 )
 def test_errors_name_what_is_wrong(call, kind, words):
@@ -189,7 +189,7 @@ def test_errors_on_a_gpu():
 def test_work_on_the_cpu_never_imports_cupy():
     script = """
 import sys, torch, redux
-(redux.Vi(torch.ones(2, 9)) | redux.Vj(torch.ones(3, 9))).sum(1)
+(redux.Vi(torch.ones(2, 9)) | redux.Vj(torch.ones(3, 9))).sum(1, backend="CPU")
 print("cupy" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

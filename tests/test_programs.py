@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import redux
-from benchmarks import data, features, hard, measure, peers, sweep, workloads
+from benchmarks import data, features, hard, libraries, measure, peers, sweep, workloads
 from redux import LazyTensor, results
 from redux.__main__ import main
 
@@ -86,6 +86,13 @@ def test_the_plot_against_the_features(monkeypatch, capsys, tmp_path):
     rows = printed_rows(monkeypatch, capsys, features, "--points", "50", "--plot", str(tmp_path / "plot.svg"))
     assert [rows[0][0], rows[-1][0]] == ["1", "1024"]
     assert "dense PyTorch" in (tmp_path / "plot.svg").read_text(encoding="utf-8")
+
+
+def test_the_benchmark_of_libraries(monkeypatch, capsys):
+    names = ["geomloss-d64", "gpytorch-d64", "multiscale-d3"]
+    rows = printed_rows(monkeypatch, capsys, libraries, "--points", "40", "--no-peers", "--only", *names)
+    assert [row[0] for row in rows] == names
+    assert all(float(row[1]) > 0 for row in rows)
 
 
 @needs_gpu

@@ -57,7 +57,7 @@ def passes(
     plan = analyse(reduction, precisions.resolve(options.precision, dtype == torch.float64))
     folded, engine = on_tiles(reduction, dtype.itemsize), options.engine
     integers = on_integers(reduction, types, dtype.itemsize) if types and options.precision == "accurate" else None
-    if reduction.kind == "smallest" and engine != "torch" and _is_nvidia(device) and _has_cupy():
+    if reduction.kind == "smallest" and engine != "torch" and has_kernels(device):
         return _ladder(engine, _product_filters(plan, integers, driver.gpu(device).capability), folded, device)
 
     if engine == "auto":
@@ -167,6 +167,10 @@ def _check(engine: str, plan: Plan, folded: Plan, device: torch.device) -> None:
             f"precision={plan.precision.name!r} on engine='wmma' takes {plan.precision.format} tensor cores, "
             f"which need sm_{needed} or later, and {device} is sm_{found}"
         )
+
+
+def has_kernels(device: torch.device) -> bool:
+    return _is_nvidia(device) and _has_cupy()
 
 
 def _is_nvidia(device: torch.device) -> bool:

@@ -1,17 +1,15 @@
 """Sums, and all that `direct` reduces: the launch over the pairs, and the merge of its parts."""
 
-from collections.abc import Sequence
-
 import torch
 
 from . import driver, launches, operands, states
+from .bands import Bands
 from .kernels import Kernels
 from .problem import Problem
-from .schedule import Band
 from .states import State
 
 
-def run(kernels: Kernels, problem: Problem, bands: Sequence[Band] | None = None) -> State:
+def run(kernels: Kernels, problem: Problem, bands: Bands | None) -> State:
     """Reduce over the pairs that `bands` lists, or over all of them."""
     tensors, batches, rows, columns, kept, *_ = problem
     device = tensors[0].device
@@ -22,7 +20,7 @@ def run(kernels: Kernels, problem: Problem, bands: Sequence[Band] | None = None)
             overhead = 256 + 32 * kernels.geometry.chunk + 512 * kept
             launch = launches.over(kernels, batches, rows, (0, columns), overhead, device, stream)
         else:
-            launch = launches.of_bands(kernels, batches, rows, bands, device)
+            launch = launches.of_bands(kernels, batches, bands, stream)
         output = _output(kernels, problem, launch.work.parts)
         arguments = driver.struct([*launch.job, output[0].data_ptr(), output[-1].data_ptr(), kept, *inputs])
         kernels.reduce(*launch.grid, arguments, stream)

@@ -6,6 +6,7 @@ from ..formulas.plan import as_written, keeping_one
 from ..formulas.precisions import PRECISIONS
 from ..formulas.reductions import Reduction
 from . import cuda_engines, search, states, torch_engine
+from .bands import Bands
 from .choice import Options, Pass, passes
 from .evaluate import hoist
 from .kernels import kernels
@@ -14,45 +15,49 @@ from .states import State
 
 _ONE_PASS = 16  # with more columns for each row, packing them again for the near ties costs more than levels do
 _NARROW_LEAST = 12  # features: up to here, one value is found by `direct`, which no data can slow down
+_LOW_BAND, _LOW_BAND_ROWS = 256, 2  # in bands of fewer rows, a thread of `direct` takes only so many
 
 
 def run(reduction: Reduction, problem: Problem, options: Options) -> State:
     like = problem.tensors[0]
     first, *others = passes(reduction, like.dtype, like.device, options, problem.is_half, problem.types)
-    keeps_nothing = reduction.kind == "smallest" and problem.kept == 0
-    if keeps_nothing or like.is_meta or 0 in (problem.batches, problem.rows, problem.columns):
+    keeps_nothing, bands = reduction.kind == "smallest" and problem.kept == 0, problem.bands()
+    is_empty = 0 in (problem.batches, problem.rows, problem.columns) or (bands and not bands.lengths.any())
+    if keeps_nothing or like.is_meta or is_empty:
         return states.initial(reduction, problem)
     if reduction.kind == "smallest" and first.engine != "torch":
-        return _search([first, *others], problem, options)
-    state = _run_pass(first, problem)
+        return _search([first, *others], problem, options, bands)
+    state = _run_pass(first, problem, bands)
     for other in others:
-        state[0].add_(_run_pass(other, problem)[0])
+        state[0].add_(_run_pass(other, problem, bands)[0])
     return state
 
 
-def _search(ladder: list[Pass], problem: Problem, options: Options) -> State:
+def _search(ladder: list[Pass], problem: Problem, options: Options, bands: Bands | None) -> State:
     (engine, plan, _), *others = ladder
     reduction, keeps_one = plan.reduction, problem.kept == 1
     is_automatic = (options.engine, options.precision) == ("auto", "accurate")
-    if is_automatic and search.is_scanned(reduction, problem):
+    if is_automatic and bands is None and search.is_scanned(reduction, problem):
         return search.run(reduction, (), problem)
     features = sum(product.features for product in plan.products) + sum(fold.features for fold in plan.tiled)
-    if is_automatic and keeps_one and features <= _NARROW_LEAST:
-        engine, plan = "direct", as_written(reduction, PRECISIONS["accurate"])
-    if engine == "direct":
-        return _run_pass(Pass(engine, keeping_one(plan) if keeps_one else plan), problem)
-    if keeps_one and plan.products and problem.columns <= _ONE_PASS * problem.batches * problem.rows:
-        plan = keeping_one(plan)
-    return search.run(reduction, [(engine, plan), *(other[:2] for other in others)], problem)
+    if engine != "direct" and not (is_automatic and (keeps_one or bands) and features <= _NARROW_LEAST):
+        if bands is None:
+            is_one_pass = keeps_one and plan.products and problem.columns <= _ONE_PASS * problem.batches * problem.rows
+            first = engine, keeping_one(plan) if is_one_pass else plan
+            return search.run(reduction, [first, *(other[:2] for other in others)], problem)
+        if state := search.within([step[:2] for step in ladder], problem, bands):
+            return state
+    plan = as_written(reduction, PRECISIONS["accurate"])
+    return _run_pass(Pass("direct", keeping_one(plan) if keeps_one else plan), problem, bands)
 
 
-def _run_pass(step: Pass, problem: Problem) -> State:
+def _run_pass(step: Pass, problem: Problem, bands: Bands | None) -> State:
     engine, plan, row_factor = step
     if engine == "torch":
-        with torch.no_grad():
-            return torch_engine.run(plan, problem)
+        return torch_engine.run(plan, problem, bands)
     like = problem.tensors[0]
-    state = cuda_engines.run(kernels(engine, plan, like.element_size(), like.device), problem)
+    most_rows = [_LOW_BAND_ROWS] if engine == "direct" and bands and bands.typical_height < _LOW_BAND else []
+    state = cuda_engines.run(kernels(engine, plan, like.element_size(), like.device, *most_rows), problem, bands)
     if row_factor is None:
         return state
     with torch.no_grad():

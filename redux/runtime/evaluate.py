@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..formulas.graph import Node, walk
+from ..formulas.plan import hoisted
 from ..formulas.text import INFIX
 from ..formulas.variables import variables
 
@@ -87,6 +88,12 @@ def hoist(nodes: tuple[Node, ...], tensors: Sequence[Tensor]) -> dict[Node, Tens
     """The values (batch, points, features) of nodes that depend on one index at most."""
     known = {node: tensors[node.data[0]] for node in variables(*nodes)}
     return dict(zip(nodes, evaluate(nodes, known, tensors[0]), strict=True))
+
+
+@lru_cache(maxsize=4096)
+def most_values(roots: tuple[Node, ...]) -> int:
+    """How many results of steps over the pairs are held at once."""
+    return len({step.slot for step in _steps(roots, frozenset(hoisted(roots)))})
 
 
 class _Step(NamedTuple):

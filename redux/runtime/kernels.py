@@ -1,7 +1,7 @@
 """A plan's kernels, generated, compiled and loaded once for each device."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from ..codegen import geometry as geometries
 from ..codegen import preparation as preparations
 from ..codegen import tiling
-from ..codegen.geometry import Geometry
+from ..codegen.geometry import MOST_ROWS, Geometry
 from ..codegen.preparation import Preparation
 from ..codegen.source import source
 from ..formulas.plan import Plan
@@ -28,9 +28,9 @@ class Kernels:
 
 
 @lru_cache(maxsize=1024)
-def kernels(engine: str, plan: Plan, real_bytes: int, device: torch.device) -> Kernels:
+def kernels(engine: str, plan: Plan, real_bytes: int, device: torch.device, most_rows: int = MOST_ROWS) -> Kernels:
     if engine == "direct":
-        return load(plan, geometries.direct(plan, real_bytes), real_bytes, device)
+        return load(plan, geometries.direct(plan, real_bytes, most_rows), real_bytes, device)
     if engine in ("rank", "confirm"):
         return load(plan, geometries.ranking(engine, plan, real_bytes), real_bytes, device)
     return load(plan, tiling.choose(engine, plan, real_bytes, driver.gpu(device)), real_bytes, device)
@@ -41,12 +41,24 @@ def load(plan: Plan, geometry: Geometry, real_bytes: int, device: torch.device) 
     preparation = preparations.preparation(plan, geometry, real_bytes)
     flags = compiler.PER_RANKED_PAIR if plan.reduction.kind == "smallest" else compiler.PER_PAIR
     with ThreadPoolExecutor(1) as beside:
-        compiled = beside.submit(
-            compiler.cubin, preparations.source(preparation, real_bytes), capability, *compiler.PER_POINT
-        )
+        compiled = beside.submit(_preparing, preparation, real_bytes, device)
         per_pair = compiler.cubin(source(plan, geometry, real_bytes), capability, *flags)
     with driver.Current(device):
-        sample = [Function(compiled.result(), f"sample{n}", device) for n in range(len(preparation.levels))]
-        prepare = Function(compiled.result(), "prepare", device)
         reduce = Function(per_pair, "reduce", device, geometry.shared_bytes)
-    return Kernels(plan, geometry, preparation, sample, prepare, reduce)
+    return Kernels(plan, geometry, preparation, *compiled.result(), reduce)
+
+
+@lru_cache(maxsize=256)
+def refreshing(whole: Kernels, changed: int, real_bytes: int, device: torch.device) -> Kernels:
+    """The same, but in a workspace that `whole` has filled it prepares only what one variable enters."""
+    preparation = preparations.refreshing(whole.preparation, changed)
+    sample, prepare = _preparing(preparation, real_bytes, device)
+    return replace(whole, preparation=preparation, sample=sample, prepare=prepare)
+
+
+def _preparing(preparation: Preparation, real_bytes: int, device: torch.device) -> tuple[list[Function], Function]:
+    text = preparations.source(preparation, real_bytes)
+    compiled = compiler.cubin(text, driver.gpu(device).capability, *compiler.PER_POINT)
+    with driver.Current(device):
+        sample = [Function(compiled, f"sample{n}", device) for n in range(len(preparation.levels))]
+        return sample, Function(compiled, "prepare", device)

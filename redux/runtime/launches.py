@@ -1,6 +1,5 @@
-"""The grid and the tasks of a kernel over the pairs. They depend on sizes alone, and are cached."""
+"""The grid and the tasks of a kernel over the pairs. They depend on sizes or a pattern alone, and are cached."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -8,8 +7,9 @@ import torch
 
 from ..codegen.tiling import Tiling
 from . import schedule
+from .bands import Bands
 from .kernels import Kernels
-from .schedule import Band, Interval, Schedule
+from .schedule import Interval, Schedule
 
 _CACHED_ROW_BYTES = 2**24  # of the rows that concurrent blocks stream: a share of the second-level cache
 
@@ -37,16 +37,25 @@ def over(
     concurrent = kernels.reduce.concurrent_blocks(threads)
     least = min(concurrent * block_rows, rows * batches) * geometry.streamed_row_bytes // _CACHED_ROW_BYTES
     parts = schedule.best_parts(blocks, columns[1] - columns[0], concurrent, overhead, least)
-    bands = schedule.dense(rows, columns, parts)
-    if isinstance(geometry, Tiling) and plan.reduction.kind == "smallest" and not plan.keeps_one:
-        bands = [band._replace(part=0) for band in bands]  # a filter's tasks share their rows' lists
-    return of_bands(kernels, batches, rows, bands, device)
+    is_search = plan.reduction.kind == "smallest"
+    is_filter = isinstance(geometry, Tiling) and is_search and not plan.keeps_one  # its tasks share their rows' lists
+    is_by_rows = not is_search or geometry.streamed_row_bytes > 0
+    work = schedule.dense(rows, block_rows, schedule.split(columns, parts), is_filter, is_by_rows, device)
+    return _launch(kernels, work, batches, rows, threads)
 
 
-def of_bands(kernels: Kernels, batches: int, rows: int, bands: Sequence[Band], device: torch.device) -> Launch:
-    threads, block_rows = _block(kernels, rows)
-    is_by_rows = kernels.plan.reduction.kind != "smallest" or kernels.geometry.streamed_row_bytes > 0
-    work = schedule.build(bands, block_rows, is_by_rows, device)
+def of_bands(kernels: Kernels, batches: int, bands: Bands, stream: int) -> Launch:
+    """Blocks are as high as a typical band. A tiled engine's start where a team's packed rows do."""
+    if (kernels, stream) not in bands.derived:
+        geometry = kernels.geometry
+        alignment = geometry.team_rows if isinstance(geometry, Tiling) else 1
+        threads, block_rows = _block(kernels, max(round(bands.typical_height), 1) + alignment // 2)
+        bands.derived[kernels, stream] = schedule.sparse(bands, block_rows, alignment), threads
+    work, threads = bands.derived[kernels, stream]
+    return _launch(kernels, work, batches, int(bands.edges[-1]), threads)
+
+
+def _launch(kernels: Kernels, work: Schedule, batches: int, rows: int, threads: int) -> Launch:
     job = [work.tasks.data_ptr(), work.intervals.data_ptr(), len(work.tasks), batches, rows]
     return Launch(work, job, (len(work.tasks) * batches, kernels.geometry.block_chunks, threads))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..codegen.preparation import SAMPLED, THREADS, Output
 from . import driver
 from .driver import Function
-from .kernels import Kernels
+from .kernels import Kernels, refreshing
 from .problem import Problem
 
 _ALIGNMENT = 256
@@ -32,7 +32,16 @@ def prepared(kernels: Kernels, problem: Problem, stream: int) -> tuple[list[int]
     """The operands' fields in the order of the kernel's arguments, and the memory that they point to."""
     tensors, batches, rows, columns, *_ = problem
     is_batched = tuple(batches > 1 and tensor.shape[0] > 1 for tensor in tensors)
-    return _fill(_lay_out(kernels, batches, rows, columns, is_batched), tensors, stream)
+    like, reuse = tensors[0], problem.reuse
+    scratch = reuse.kept.get(kernels) if reuse else None
+    if reuse and scratch is not None:
+        kernels = refreshing(kernels, reuse.changing, like.element_size(), like.device)
+    workspace = _lay_out(kernels, batches, rows, columns, is_batched)
+    if scratch is None:
+        scratch = torch.empty(workspace.size, dtype=torch.uint8, device=like.device)
+        if reuse:
+            reuse.kept[kernels] = scratch
+    return _fill(workspace, scratch, tensors, stream)
 
 
 @lru_cache(maxsize=256)
@@ -64,9 +73,10 @@ def _lay_out(kernels: Kernels, batches: int, rows: int, columns: int, is_batched
     return _Workspace(size, outputs, fields, launches, [node.data[0] for node in variables], operands)
 
 
-def _fill(workspace: _Workspace, tensors: Sequence[Tensor], stream: int) -> tuple[list[int], list[Tensor]]:
+def _fill(
+    workspace: _Workspace, scratch: Tensor, tensors: Sequence[Tensor], stream: int
+) -> tuple[list[int], list[Tensor]]:
     memory = [_as_it_lies(tensors[index]) for index in workspace.variables]
-    scratch = torch.empty(workspace.size, dtype=torch.uint8, device=tensors[0].device)
     base, fields = scratch.data_ptr(), list[int]()
     for offset, batch_bytes in workspace.outputs:
         fields += base + offset, batch_bytes

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from .bands import Bands
 
 Interval = tuple[int, int]  # half open
 
@@ -13,44 +16,46 @@ _MOST_WAVES = 16  # beyond this many waves of blocks, a ragged last one costs li
 _TAIL = 0.25  # blocks drift apart, so the last of several waves takes this much longer (gauss-d64 on an H200)
 
 
-class Band(NamedTuple):
-    """Some rows against ascending intervals of columns. Within a part, each row lies in exactly one band."""
-
-    rows: Interval
-    columns: Sequence[Interval]
-    part: int = 0
-
-
 class Schedule(NamedTuple):
     tasks: Tensor
     intervals: Tensor
     parts: int
 
 
-def build(bands: Sequence[Band], block_rows: int, is_by_rows: bool, device: torch.device) -> Schedule:
-    """A task's rows lie between two multiples of `block_rows`.
+def dense(
+    rows: int, block_rows: int, parts: Sequence[Interval], is_shared: bool, is_by_rows: bool, device: torch.device
+) -> Schedule:
+    """All the rows against each part of the columns, with an output for each, unless that `is_shared`.
 
-    Tasks that share rows run at about the same time, or else those of one band.
+    Tasks that share rows run at about the same time, or else those of one part.
     """
-    tasks: list[tuple[int, ...]] = []
-    intervals: list[Interval] = []
-    for (first, end), columns, part in bands:
-        first_interval = len(intervals)
-        intervals += [interval for interval in columns if interval[0] < interval[1]] + [(0, 0)]
-        corners = range(first - first % block_rows, end, block_rows)
-        tasks += [(max(row, first), min(row + block_rows, end), first_interval, part) for row in corners]
-    if is_by_rows:
-        tasks.sort()
-    tensors = (torch.tensor(rows, dtype=torch.int32).to(device, non_blocking=True) for rows in (tasks, intervals))
-    return Schedule(next(tensors), next(tensors), max(band.part for band in bands) + 1)
+    tasks = [
+        (row, min(row + block_rows, rows), 2 * part, 0 if is_shared else part)
+        for part in range(len(parts))
+        for row in range(0, rows, block_rows)
+    ]
+    intervals = [interval for part in parts for interval in (part, (0, 0))]
+    lists = sorted(tasks) if is_by_rows else tasks, intervals
+    tensors = (torch.tensor(each, dtype=torch.int32).to(device, non_blocking=True) for each in lists)
+    return Schedule(next(tensors), next(tensors), 1 if is_shared else len(parts))
 
 
-def dense(rows: int, columns: Interval, parts: int) -> list[Band]:
-    """All the rows against those columns."""
+def sparse(bands: Bands, block_rows: int, alignment: int) -> Schedule:
+    """A block's rows start at a multiple of `alignment`, and its task has those of one band. Long tasks go first."""
+    corners = bands.edges[:-1] - bands.edges[:-1] % alignment
+    counts = -((corners - bands.edges[1:]) // block_rows)
+    band = np.arange(len(counts)).repeat(counts)
+    corner = corners[band] + block_rows * (np.arange(len(band)) - (counts.cumsum() - counts)[band])
+    first, end = np.maximum(corner, bands.edges[band]), np.minimum(corner + block_rows, bands.edges[band + 1])
+    tasks = np.stack([first, end, bands.starts[band], 0 * band], 1)[np.argsort(-bands.lengths[band], kind="stable")]
+    return Schedule(torch.from_numpy(tasks).int().to(bands.intervals.device, non_blocking=True), bands.intervals, 1)
+
+
+def split(columns: Interval, parts: int) -> list[Interval]:
     first, end = columns
     corner = first - first % _COLUMN_UNIT
     step = -(-(end - corner) // (parts * _COLUMN_UNIT)) * _COLUMN_UNIT
-    return [Band((0, rows), [(max(j, first), min(j + step, end))], n) for n, j in enumerate(range(corner, end, step))]
+    return [(max(j, first), min(j + step, end)) for j in range(corner, end, step)]
 
 
 def best_parts(blocks: int, columns: int, concurrent_blocks: int, overhead: int, least: int) -> int:

@@ -13,7 +13,8 @@ from ..formulas.graph import ROW
 from ..formulas.plan import Plan, per_pair
 from ..formulas.reductions import Reduction
 from ..formulas.variables import variables
-from . import driver, launches, operands
+from . import driver, launches, operands, order, states
+from .bands import Bands
 from .kernels import Kernels, kernels
 from .problem import Problem
 from .ranking import Ranking
@@ -37,6 +38,16 @@ def run(reduction: Reduction, ladder: Sequence[Filter], problem: Problem) -> Sta
     """The first filter runs at any size."""
     with driver.Current(problem.tensors[0].device) as stream, torch.no_grad():
         return _search(reduction, ladder, problem, stream)
+
+
+def within(ladder: Sequence[Filter], problem: Problem, bands: Bands) -> State | None:
+    """A block-sparse search, by the first filter that settles every row. None if none does."""
+    with driver.Current(problem.tensors[0].device) as stream, torch.no_grad():
+        for step in ladder:
+            state, undecided = _by_levels(_loaded(step, problem), problem, stream, bands=bands)
+            if undecided is None or not any(_longest([undecided])):
+                return state
+    return None
 
 
 def is_scanned(reduction: Reduction, problem: Problem) -> bool:
@@ -119,16 +130,22 @@ def _one_pass(loaded: Kernels, problem: Problem, stream: int) -> tuple[State, Te
     return Ranking("confirm", loaded.plan.reduction, problem, stream).confirm(finalists)
 
 
-def _by_levels(loaded: Kernels, problem: Problem, stream: int, guess: State = ()) -> tuple[State, Tensor | None]:
+def _by_levels(
+    loaded: Kernels, problem: Problem, stream: int, guess: State = (), bands: Bands | None = None
+) -> tuple[State, Tensor | None]:
     """kernels/filter.cuh and rank.cuh in turn, on four times as many columns each time (order.cuh).
 
-    After a `guess`, which holds one column for each line, they take all the columns at once.
+    After a `guess`, which holds one column for each line, they take all the columns at once. Under `bands`, the first
+    places too go through the filter, which has no thresholds yet.
     """
     like, columns, kept, first = problem.tensors[0], problem.columns, problem.kept, problem.columns
     levels: list[tuple[int, Interval]] = [(-1, (0, columns))] if guess else []
-    while not guess and first // 4 >= max(kept, _FIRST_COLUMNS):
+    most = int(bands.lengths.max()) if bands else columns
+    while not guess and most // 4 >= max(kept, _FIRST_COLUMNS):
         levels.append((len(levels), (first // 4, first)))
-        first //= 4
+        first, most = first // 4, most // 4
+    if bands:
+        levels, guess = [*levels, (-1, (0, first))], states.initial(loaded.plan.reduction, problem)
     inputs, _memory = operands.prepared(loaded, problem, stream)
     ranking = Ranking("rank", loaded.plan.reduction, problem, stream)
     # Under an exact filter, a level's candidates number 3 K, with a standard deviation of sqrt(12 K).
@@ -141,7 +158,10 @@ def _by_levels(loaded: Kernels, problem: Problem, stream: int, guess: State = ()
     undecided = ranking.no_rows() if capacity < longest else None
     fields = [*(tensor.data_ptr() for tensor in state), kept, *inputs, lists.data_ptr(), counts.data_ptr(), capacity]
     for level, places in reversed(levels):
-        launch = launches.over(loaded, *problem[1:3], places, _TASK_OVERHEAD, like.device, stream)
+        if bands:
+            launch = launches.of_bands(loaded, problem.batches, order.in_places(bands, columns, places), stream)
+        else:
+            launch = launches.over(loaded, *problem[1:3], places, _TASK_OVERHEAD, like.device, stream)
         loaded.reduce(*launch.grid, driver.struct([*launch.job, *fields, columns, level]), stream)
         ranking.resume(state, lists, counts, None if level > 0 else undecided)
     return state, undecided

@@ -9,7 +9,8 @@ from torch import Tensor
 from ..formulas.graph import COLUMN, ROW, Node
 from ..formulas.plan import Plan, hoisted, per_pair, product_value, with_unrolled_sums
 from ..formulas.separation import Product
-from .evaluate import Scratch, evaluate, hoist
+from ..formulas.variables import variables
+from .evaluate import Scratch, evaluate, hoist, most_values
 from .problem import Problem
 
 # Pairs in a tile of scalars. On a CPU it stays in the second-level cache; elsewhere it must outlast a launch.
@@ -21,6 +22,7 @@ GROUP = 32  # the most columns that it sifts as one
 # PyTorch's loops are fast along a long contiguous axis. So sums of up to this many features are written out, and
 # columns of so few are stored feature by feature.
 _NARROW = 4
+_MANY_VALUES = 64  # a formula that holds more at once takes smaller tiles
 
 Pairs = tuple[Tensor, ...]  # the batches, rows and columns of some pairs of a tile
 
@@ -48,8 +50,9 @@ class Tiling:
         self.scratch, self.exact_scratch = Scratch(self.like), Scratch(self.like)
         self.operands = [_operands(product, plan, problem) for product in plan.products]
 
-        pairs, columns = max(self.budget // max(_widest(plan.estimates) // _NARROW, 1), 1), _TILE_COLUMNS
-        if plan.reduction.kind == "smallest" and self.like.is_cpu and _widest(plan.estimates) == 1:
+        size = max(widest(plan.estimates) // _NARROW, most_values(plan.estimates) // _MANY_VALUES, 1)
+        pairs, columns = max(self.budget // size, 1), _TILE_COLUMNS
+        if plan.reduction.kind == "smallest" and self.like.is_cpu and size == widest(plan.estimates) == 1:
             pairs, columns = pairs * _SEARCH_PAIRS, columns * _SEARCH_COLUMNS
         self.rows = min(problem.rows, max(pairs // min(problem.columns, columns), 1))
         self.columns = min(problem.columns, pairs // self.rows)
@@ -123,7 +126,7 @@ class Tile:
     def exact(self, term: Node, pairs: Pairs) -> Tensor:
         """A term as the user wrote it, at some pairs: (pairs, features)."""
         like, scratch = self.tiling.like.flatten(1), self.tiling.exact_scratch
-        result, step = like.new_empty(len(pairs[0]), term.size), max(self.tiling.budget // _widest((term,)), 1)
+        result, step = like.new_empty(len(pairs[0]), term.size), max(self.tiling.budget // widest((term,)), 1)
         for part, batch, row, column in zip(*(tensor.split(step) for tensor in (result, *pairs)), strict=True):
             known = {
                 n: _at(self.inputs[n], batch, row if n.axes == ROW else column, scratch[n]) for n in hoisted((term,))
@@ -144,7 +147,13 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
 
 def _operands(product: Product, plan: Plan, problem: Problem) -> tuple[Tensor, Tensor]:
     """Two matrices whose product holds the row and column terms too."""
-    sides = hoist((product.left, product.right, product.row, product.column), problem.tensors)
+    nodes, reuse = (product.left, product.right, product.row, product.column), problem.reuse
+    if reuse and all(node.data[0] != reuse.changing for node in variables(*nodes)):
+        if nodes not in reuse.kept:
+            reuse.kept[nodes] = _operands(product, plan, problem._replace(reuse=None))
+        kept: tuple[Tensor, Tensor] = reuse.kept[nodes]
+        return kept
+    sides = hoist(nodes, problem.tensors)
 
     def side(*parts: Tensor) -> Tensor:
         batches, points = (max(part.shape[axis] for part in parts) for axis in (0, 1))
@@ -164,7 +173,7 @@ def _rounded(values: Tensor, bits: int) -> Tensor:
     return torch.where(values.isnan(), values, ((values.view(integers) + unit // 2) & -unit).view(values.dtype))
 
 
-def _widest(terms: tuple[Node, ...]) -> int:
+def widest(terms: tuple[Node, ...]) -> int:
     return max((node.size for pair in per_pair(terms) for node in (pair, *pair.args)), default=1)
 
 

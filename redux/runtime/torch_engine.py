@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from ..formulas.bounds import bounded
+from ..formulas.graph import PARAMETER, ROW
 from ..formulas.plan import Plan
 from ..formulas.reductions import Reduction
+from ..formulas.variables import variables
 from . import states
+from .bands import Bands
 from .evaluate import Scratch
 from .problem import Problem
 from .selection import Selection
@@ -18,9 +21,27 @@ from .tiles import Tile, Tiling, matmul
 _FAN_IN = 64  # states merged at once: this bounds their memory, and the rounding of a long sum
 
 
-def run(plan: Plan, problem: Problem) -> State:
-    with torch.autocast(problem.tensors[0].device.type, enabled=False):
-        return _run(plan, problem)
+def run(plan: Plan, problem: Problem, bands: Bands | None) -> State:
+    with torch.no_grad(), torch.autocast(problem.tensors[0].device.type, enabled=False):
+        return _run(plan, problem) if bands is None else _by_bands(plan, problem, bands)
+
+
+def _by_bands(plan: Plan, problem: Problem, bands: Bands) -> State:
+    """Each band is a dense problem, on a copy of its columns."""
+    result, used = states.initial(plan.reduction, problem), variables(*plan.reduction.terms)
+    for rows, columns in bands.listed():
+        tensors = list(problem.tensors)
+        for node in used:
+            whole = problem.tensors[node.data[0]]
+            if node.axes != PARAMETER:
+                tensors[node.data[0]] = whole[:, rows] if node.axes == ROW else whole.index_select(1, columns)
+        part = problem._replace(tensors=tensors, rows=rows.stop - rows.start, columns=len(columns), reuse=None)
+        found = _run(plan, part)
+        if plan.reduction.kind == "smallest":
+            found = found[0], torch.where(found[1] < 0, -1, columns[found[1]])
+        for tensor, own in zip(result, found, strict=True):
+            tensor[:, rows] = own
+    return result
 
 
 def _run(plan: Plan, problem: Problem) -> State:

@@ -1,0 +1,116 @@
+"""A reduction as it was asked for, by any front end, and its execution."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import results
+from .bindings import Bound
+from .formulas.graph import ONE, Node, concat
+from .formulas.variables import transpose
+from .inputs import from_numpy
+from .options import check_choice, check_count
+from .placement import Work, place
+
+
+class _Selection(NamedTuple):
+    largest: bool
+    values: bool
+    indices: bool
+    keeps_several: bool = False
+
+
+SELECTIONS = {
+    "min": _Selection(False, True, False),
+    "max": _Selection(True, True, False),
+    "argmin": _Selection(False, False, True),
+    "argmax": _Selection(True, False, True),
+    "min_argmin": _Selection(False, True, True),
+    "max_argmax": _Selection(True, True, True),
+    "Kmin": _Selection(False, True, False, True),
+    "argKmin": _Selection(False, False, True, True),
+    "Kmin_argKmin": _Selection(False, True, True, True),
+}
+_PLAIN: dict[str, Callable[[Work], Tensor]] = {"sum": results.total, "mean": results.mean, "prod": results.product}
+_WEIGHTED: dict[str, Callable[[Work, Node], Tensor]] = {
+    "logsumexp": results.logsumexp,
+    "sumsoftmaxweight": results.softmax_mean,
+    "maximum_and_sums": results.maximum_and_sums,
+}
+
+KEOPS_NAMES = {
+    **{name: name.lower() for name in ("Sum", "Mean", "Prod", "LogSumExp", "SumSoftMaxWeight")},
+    **{name: name.lower() for name in ("Min", "Max", "ArgMin", "ArgMax", "Min_ArgMin", "Max_ArgMax")},
+    **{"MinArgMin": "min_argmin", "MaxArgMax": "max_argmax", "SoftMax": "sumsoftmaxweight"},
+    **{"KMin": "Kmin", "ArgKMin": "argKmin", "KMin_ArgKMin": "Kmin_argKmin", "KMinArgKMin": "Kmin_argKmin"},
+    **dict.fromkeys(("Max_SumShiftExp", "Max_SumShiftExpWeight", "LogSumExpWeight"), "maximum_and_sums"),
+}
+
+
+class Call(NamedTuple):
+    name: str
+    over_rows: bool
+    weight: Node = ONE  # over the same variables as the formula
+    kept: int = 1
+    nan: str = "propagate"
+    is_complex: bool = False
+
+    @classmethod
+    def named(cls, reduction_op: str, over_rows: bool, weight: Node | None, kept: Any) -> Call:
+        """By its name in KeOps."""
+        name = KEOPS_NAMES[check_choice("reduction_op", reduction_op, KEOPS_NAMES)]
+        if weight is not None and name not in _WEIGHTED:
+            raise ValueError(f"the reduction {reduction_op} takes no weight")
+        if weight is None and name == "sumsoftmaxweight":
+            raise ValueError(f"the reduction {reduction_op} needs a weight")
+        if name in SELECTIONS and SELECTIONS[name].keeps_several:
+            return cls(name, over_rows, kept=check_count("opt_arg", kept), nan="last")
+        return cls(name, over_rows, weight or ONE)
+
+    def run(self, bound: Bound, keywords: Any) -> Any:
+        work, out = place(bound, keywords, self.over_rows, self.name not in SELECTIONS), keywords.get("out")
+        if self.name in SELECTIONS:
+            return self._select(work, out)
+        if self.name in _PLAIN:
+            result = _PLAIN[self.name](work)
+            result = torch.view_as_complex(torch.unflatten(result, -1, (-1, 2))) if self.is_complex else result
+            return result if out is None else _written(out, result)
+        weight = transpose(self.weight) if self.over_rows else self.weight
+        result = _WEIGHTED[self.name](work, weight)
+        if out is None:
+            return result
+        if self.name == "maximum_and_sums":
+            return _written(out, result)
+        with torch.no_grad():
+            _written(out, results.maximum_and_sums(work, weight if self.name == "logsumexp" else concat(ONE, weight)))
+        return result
+
+    def _select(self, work: Work, out: Any) -> Any:
+        largest, has_values, has_indices, keeps_several = SELECTIONS[self.name]
+        with torch.set_grad_enabled(torch.is_grad_enabled() and has_values):
+            both = results.extremes(work, self.kept, largest, self.nan)
+        wanted = both[:1] * has_values + both[1:] * has_indices
+        if out is not None:
+            _written(out, torch.cat([tensor.double() for tensor in wanted], -1).flatten(-2))
+        wanted = tuple([tensor.squeeze(-1 if keeps_several else -2) for tensor in wanted])
+        return wanted if len(wanted) > 1 else wanted[0]
+
+
+def _written(out: Any, result: Tensor) -> Any:
+    """Returns the buffer, unless the result is part of an autograd graph."""
+    buffer = from_numpy(out)
+    if not isinstance(buffer, Tensor):
+        raise TypeError(f"out must be a tensor or an array, not this {type(out).__name__}")
+    if buffer.shape not in (result.shape, result.shape[:-1] if result.shape[-1] == 1 else None):
+        raise ValueError(f"out has the shape {tuple(buffer.shape)}, and this reduction writes {tuple(result.shape)}")
+    if not torch.can_cast(result.dtype, buffer.dtype):
+        raise ValueError(f"out has the dtype {buffer.dtype}, which cannot hold a result of {result.dtype}")
+    if buffer is out:
+        buffer.detach().copy_(result.detach().view(buffer.shape))
+    else:
+        out[...] = result.view(buffer.shape).numpy(force=True)
+    return result if result.requires_grad else out

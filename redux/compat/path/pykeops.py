@@ -1,0 +1,5 @@
+"""What `import pykeops` finds after `redux.install_as_pykeops()`. It puts the real stand-in in its own place."""
+
+from redux.compat.modules import register
+
+register("pykeops")

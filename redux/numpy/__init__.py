@@ -1,0 +1,50 @@
+"""The same interface on NumPy arrays, which share their memory with the tensors behind it. It has no gradients."""
+
+from functools import partial
+
+from .. import complexes, genred, lazytensor
+from ..inputs import from_numpy, to_numpy
+from ..lazytensor import column_index, row_index
+from . import cluster
+
+__all__ = [
+    "ComplexLazyTensor",
+    "Genred",
+    "KernelSolve",
+    "LazyTensor",
+    "Pm",
+    "Vi",
+    "Vj",
+    "cluster",
+    "column_index",
+    "generic_argkmin",
+    "generic_argmin",
+    "generic_logsumexp",
+    "generic_sum",
+    "row_index",
+]
+
+
+class LazyTensor(lazytensor.LazyTensor):
+    __slots__ = ()
+    _imported, _exported = staticmethod(from_numpy), staticmethod(to_numpy)
+
+
+class ComplexLazyTensor(complexes.ComplexLazyTensor):
+    __slots__ = ()
+    _real = LazyTensor
+
+
+class Genred(genred.Genred):
+    _kind = LazyTensor
+
+
+class KernelSolve(genred.KernelSolve):
+    _kind = LazyTensor
+
+
+LazyTensor._complex = ComplexLazyTensor
+Vi, Vj, Pm = (partial(lazytensor.variable, LazyTensor, axis) for axis in range(3))
+generic_sum, generic_logsumexp, generic_argmin, generic_argkmin = (
+    partial(Genred._generic, name) for name in ("Sum", "LogSumExp", "ArgMin", "ArgKMin")
+)

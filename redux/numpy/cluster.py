@@ -1,0 +1,35 @@
+"""`redux.cluster` on NumPy arrays."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from .. import cluster
+from ..inputs import from_numpy, to_numpy
+
+__all__ = cluster.__all__
+
+
+def _on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def wrapped(*arguments: Any, **options: Any) -> Any:
+        return to_numpy(function(*from_numpy(arguments), **{key: from_numpy(x) for key, x in options.items()}))
+
+    return wrapped
+
+
+@_on_arrays
+def grid_cluster(x: Any, size: Any) -> Any:
+    """As in PyKeOps's NumPy interface, the cells start at the origin, and the labels are int64."""
+    return cluster._labels(x, size, is_anchored=False)
+
+
+@_on_arrays
+def cluster_ranges_centroids(x: Any, lab: Any, weights: Any = None) -> Any:
+    """Likewise, weights count as they are."""
+    return cluster.cluster_ranges_centroids(x, lab, weights, min_weight=-float("inf"))
+
+
+cluster_centroids, cluster_ranges = _on_arrays(cluster.cluster_centroids), _on_arrays(cluster.cluster_ranges)
+from_matrix, sort_clusters = _on_arrays(cluster.from_matrix), _on_arrays(cluster.sort_clusters)
+swap_axes = cluster.swap_axes

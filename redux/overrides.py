@@ -1,0 +1,57 @@
+"""PyTorch's functions on LazyTensors, as in `torch.exp(K)`."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+_METHODS = [
+    *("exp", "log", "sqrt", "rsqrt", "square", "sin", "cos", "abs", "sign", "asin", "acos", "atan", "acosh", "tanh"),
+    *("sigmoid", "erf", "log1p", "expm1", "floor", "sinc", "atan2", "minimum", "maximum"),
+]
+_ALIASES = {"arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2", "arccosh": "acosh"}
+_ALIASES |= {"absolute": "abs", "negative": "neg", "expit": "sigmoid", "clip": "clamp", "subtract": "sub"}
+_ALIASES |= {"multiply": "mul", "divide": "div", "true_divide": "div", "truediv": "div", "concat": "cat"}
+_OPERATORS = ("add", "sub", "mul", "neg", "pow", "lt", "le", "gt", "ge", "eq", "ne")
+
+
+def _clamp(input: Any, min: Any = None, max: Any = None) -> Any:
+    return input.clamp(-float("inf") if min is None else min, float("inf") if max is None else max)
+
+
+def _softplus(input: Any, beta: float = 1, threshold: float = 20) -> Any:
+    """It needs no threshold."""
+    return (input * beta).softplus() / beta
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: lambda input, *others, name=name: getattr(input, name)(*others) for name in _METHODS},
+    **{name: getattr(operator, name) for name in _OPERATORS},
+    "div": operator.truediv,
+    "or": operator.or_,
+    "reciprocal": lambda input: 1 / input,
+    "relu": lambda input, inplace=False: input.relu(),
+    "remainder": lambda input, other: input.mod(other),
+    "where": lambda condition, input, other: condition._apply("where", input, other),
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda input, max: _clamp(input, max=max),
+    "softplus": _softplus,
+}
+
+
+def dispatch(kind: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = function.__name__.strip("_").removeprefix("special_")
+    name = _ALIASES.get(name, name)
+    if name == "cat":
+        return kind.cat(*args, **kwargs)
+    if name == "matmul":
+        left, right = args
+        return left @ right if not isinstance(left, Tensor) else right.__rmatmul__(left)
+    if name not in _FUNCTIONS or function.__name__.rstrip("_") + "_" == function.__name__:
+        raise TypeError(
+            f"torch's {function.__name__} takes no LazyTensor: use a method, or reduce it to a tensor first"
+        )
+    first = args[0] if isinstance(args[0], kind) else kind(args[0])
+    return _FUNCTIONS[name](first, *args[1:], **kwargs)

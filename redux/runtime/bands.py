@@ -1,0 +1,77 @@
+"""A block-sparse pattern as the engines read it: bands of rows, each with its ascending intervals of columns."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Integers = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Bands:
+    """Every row lies in one band. What there is of each band is on the host, and the intervals are on the device."""
+
+    edges: Integers  # band b has the rows from edges[b] up to edges[b + 1]
+    starts: Integers  # of each band among the intervals
+    lengths: Integers  # the columns of each band
+    intervals: Tensor  # (count, 2), int32; an empty one follows each band's (kernels/work.cuh)
+    derived: dict[Hashable, Any] = field(default_factory=dict)  # such as schedules, which last as long as the pattern
+
+    @classmethod
+    def of(cls, edges: Integers, owners: Tensor, intervals: Tensor) -> Bands:
+        """From disjoint intervals in order of their bands, `owners`, and then of their columns. Neighbours join."""
+        kept = (intervals[:, 0] < intervals[:, 1]).nonzero()[:, 0]
+        owners, (first, end), count = owners[kept], intervals[kept].unbind(1), len(edges) - 1
+        is_edge = torch.ones(len(kept) + 1, dtype=torch.bool, device=owners.device)
+        is_edge[1:-1] = (owners[1:] != owners[:-1]) | (first[1:] != end[:-1])
+        cuts = is_edge.nonzero()[:, 0]
+        owners, joined = owners[cuts[:-1]], torch.stack([first[cuts[:-1]], end[cuts[1:] - 1]], 1)
+        listed = owners.new_zeros((len(owners) + count, 2), dtype=torch.int32)
+        listed[torch.arange(len(owners), device=owners.device) + owners] = joined.int()
+        numbers = torch.arange(count, device=owners.device)
+        lengths = torch.zeros_like(numbers).index_add_(0, owners, joined[:, 1] - joined[:, 0])
+        starts, lengths = torch.stack([torch.searchsorted(owners, numbers) + numbers, lengths]).cpu()
+        return cls(edges, starts.numpy(), lengths.numpy(), listed)
+
+    @property
+    def heights(self) -> Integers:
+        return np.diff(self.edges)
+
+    @property
+    def typical_height(self) -> float:
+        """The harmonic mean over the pairs, since a low band costs as much as a block of rows."""
+        return float(self.heights @ self.lengths / max(self.lengths.sum(), 1))
+
+    @property
+    def owners(self) -> Tensor:
+        """The band of each interval."""
+        is_last = (self.intervals[:, 0] == self.intervals[:, 1]).long()
+        return is_last.cumsum(0) - is_last
+
+    def columns_per_row(self) -> Tensor:
+        return torch.from_numpy(self.lengths.repeat(self.heights)).to(self.intervals.device)
+
+    def listed(self) -> Iterator[tuple[slice, Tensor]]:
+        """The rows and the numbers of the columns of each band that has any."""
+        lengths = (self.intervals[:, 1] - self.intervals[:, 0]).long()
+        offsets = self.intervals[:, 1] - lengths.cumsum(0)
+        ends, before = [*self.starts[1:], len(lengths)], self.lengths.cumsum() - self.lengths
+        for band in self.lengths.nonzero()[0]:
+            own, count = slice(self.starts[band], ends[band]), int(self.lengths[band])
+            places = torch.arange(before[band], before[band] + count, device=lengths.device)
+            rows = slice(int(self.edges[band]), int(self.edges[band + 1]))
+            yield rows, offsets[own].repeat_interleave(lengths[own], output_size=count) + places
+
+    def holds(self, rows: Tensor, columns: Tensor) -> Tensor:
+        """Whether each of these pairs is kept. The two broadcast."""
+        owners, (first, end) = self.owners, self.intervals.long().unbind(1)
+        keys = torch.stack([first, end], 1)[first < end] + (owners[first < end, None] << 32)
+        band = torch.bucketize(rows, torch.from_numpy(self.edges).to(rows.device), right=True) - 1
+        return torch.searchsorted(keys.flatten(), (band << 32) + columns, right=True) % 2 == 1
