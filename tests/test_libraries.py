@@ -107,6 +107,7 @@ def test_geomloss_solves_on_arrays(library):
 
 
 @pytest.mark.parametrize("name", ["RBFKernel", "MaternKernel", "PeriodicKernel"])
+@pytest.mark.filterwarnings("ignore:CG terminated")  # every solve runs to its limit, well past convergence
 def test_gpytorch_trains_and_predicts(library, device, name):
     gpytorch = library("gpytorch")
     settings = gpytorch.settings
@@ -135,7 +136,12 @@ def test_gpytorch_trains_and_predicts(library, device, name):
         prediction = model.eval()(new)
         return tuple(tensor.cpu() for tensor in (*found, prediction.mean, prediction.variance))
 
-    with settings.max_cholesky_size(10), settings.cg_tolerance(1e-9), settings.eval_cg_tolerance(1e-9):
+    with (
+        settings.max_cholesky_size(10),
+        settings.cg_tolerance(1e-9),
+        settings.eval_cg_tolerance(1e-9),
+        settings.max_cg_iterations(60),
+    ):
         with through_redux():
             got = train_and_predict(gpytorch.kernels.keops)
         assert_matches(got, train_and_predict(gpytorch.kernels), 1e-4)
