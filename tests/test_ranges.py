@@ -1,6 +1,7 @@
 """Block-sparse reductions on every engine, and the cluster functions."""
 
 import pickle
+from itertools import pairwise
 from unittest import mock
 
 import numpy as np
@@ -78,6 +79,22 @@ def test_neighbours(engine, k, kind):
     assert torch.equal(indices[is_exact], order[is_exact])
 
 
+def test_few_rows_with_long_bands(engine):
+    """A GPU splits these bands into parts, and some parts of the short one are empty."""
+    x, y = torch.randn(70, 16) / 4, torch.randn(40_000, 16) / 4
+    y[30_000:] = y[:10_000]
+    own, other = torch.tensor([[0, 30], [30, 60], [60, 70]]), torch.tensor([[0, 2], [2, 9], [9, 40_000]])
+    keep = torch.tensor([[1, 0, 1], [1, 0, 0], [0, 0, 0]]).bool()
+    mask = keep.repeat_interleave(own.diff()[:, 0], 0).repeat_interleave(other.diff()[:, 0], 1)
+    options = {"ranges": cluster.from_matrix(own, other, keep), "engine": engine.name}
+    got = Vi(x.to(engine.device)).sqdist(Vj(y.to(engine.device)))
+    want = torch.cdist(x.double(), y.double()).square().masked_fill(~mask, torch.inf)
+    assert_matches((-got).exp().sum(1, **options)[:, 0], (-want).exp().sum(1), 1e-5)
+    assert_matches((-got).logsumexp(1, **options)[:60, 0], (-want).logsumexp(1)[:60], 1e-5)
+    values, columns = want.sort(stable=True)
+    assert torch.equal(got.argKmin(3, 1, **options).cpu(), columns.masked_fill(values.isinf(), -1)[:, :3])
+
+
 def test_gradients_of_extrema_and_means(device):
     tensors, (ranges, mask) = data(90, 120, 5), pattern(90, 120, device)
     formula, exact = lazy(FORMULAS["sqdist"], tensors, device), dense(FORMULAS["sqdist"], tensors)
@@ -140,6 +157,14 @@ def test_schedules_visit_each_kept_pair_once(seed):
     assert torch.equal(visits(work, rows, columns), mask[..., 0].float())
     assert all(end - (first - first % alignment) <= 128 for first, end, *_ in work.tasks.tolist())
     assert sorted(row for first, end, *_ in work.tasks.tolist() for row in range(first, end)) == list(range(rows))
+
+    parts = 2 + 3 * seed
+    work = schedule.sparse(bands, 128, alignment, parts)
+    assert torch.equal(visits(work, rows, columns), mask[..., 0].float())
+    each = [visits(work._replace(tasks=work.tasks[work.tasks[:, 3] == p]), rows, columns) for p in range(parts)]
+    shares = torch.stack(each).sum(2)
+    assert (shares.amax(0) - shares.amin(0) <= 1).all()
+    assert all((seen.cumsum(1) * before == 0).all() for before, seen in pairwise(each))
 
     column_at = torch.cat([own for _, own in order._levels(columns, torch.device("cpu"))][::-1])
     assert sorted(column_at.tolist()) == list(range(columns))

@@ -55,6 +55,24 @@ class Bands:
         is_last = (self.intervals[:, 0] == self.intervals[:, 1]).long()
         return is_last.cumsum(0) - is_last
 
+    def split(self, parts: int) -> tuple[Tensor, Tensor]:
+        """Each band's columns in equal parts: where each part starts, (bands, parts), among new intervals; and those.
+
+        A place counts the columns of all the bands. The intervals are cut twice at a part's first place, which leaves
+        the empty one that ends the part before. An empty part starts at that one.
+        """
+        places = (self.lengths.cumsum() - self.lengths)[:, None] + self.lengths[:, None] * np.arange(parts + 1) // parts
+        listed = np.stack([places[:, :-1], 1 + (np.diff(places) == 0)])
+        cuts, back = torch.from_numpy(listed).to(self.intervals.device, non_blocking=True)
+        first, end = self.intervals.unbind(1)
+        ends = (end - first).cumsum(0)
+        edges = torch.cat([ends, cuts.flatten(), cuts.flatten()]).sort().values
+        old = torch.searchsorted(ends, edges[:-1], right=True).clamp_(max=len(ends) - 1)
+        intervals = edges.unfold(0, 2, 1) + (end - ends)[old, None]
+        return (torch.searchsorted(edges, cuts, right=True) - back).clamp_(
+            max=len(old) - 1
+        ), intervals.int().contiguous()
+
     def columns_per_row(self) -> Tensor:
         return torch.from_numpy(self.lengths.repeat(self.heights)).to(self.intervals.device)
 

@@ -15,12 +15,12 @@ def run(kernels: Kernels, problem: Problem, bands: Bands | None) -> State:
     device = tensors[0].device
     with driver.Current(device) as stream:
         inputs, memory = operands.prepared(kernels, problem, stream)
+        # Each part writes its own state, and finds its own smallest values from nothing.
+        overhead = 256 + 32 * kernels.geometry.chunk + 512 * kept
         if bands is None:
-            # Each part writes its own state, and finds its own smallest values from nothing.
-            overhead = 256 + 32 * kernels.geometry.chunk + 512 * kept
             launch = launches.over(kernels, batches, rows, (0, columns), overhead, device, stream)
         else:
-            launch = launches.of_bands(kernels, batches, bands, stream)
+            launch = launches.of_bands(kernels, batches, bands, stream, overhead)
         output = _output(kernels, problem, launch.work.parts)
         arguments = driver.struct([*launch.job, output[0].data_ptr(), output[-1].data_ptr(), kept, *inputs])
         kernels.reduce(*launch.grid, arguments, stream)

@@ -15,7 +15,7 @@ from .states import State
 
 _ONE_PASS = 16  # with more columns for each row, packing them again for the near ties costs more than levels do
 _NARROW_LEAST = 12  # features: up to here, one value is found by `direct`, which no data can slow down
-_LOW_BAND, _LOW_BAND_ROWS = 256, 2  # in bands of fewer rows, a thread of `direct` takes only so many
+_LOW_BAND = 1024  # rows: in lower bands a thread of `direct` takes one, so that few threads lie past an edge
 
 
 def run(reduction: Reduction, problem: Problem, options: Options) -> State:
@@ -56,7 +56,7 @@ def _run_pass(step: Pass, problem: Problem, bands: Bands | None) -> State:
     if engine == "torch":
         return torch_engine.run(plan, problem, bands)
     like = problem.tensors[0]
-    most_rows = [_LOW_BAND_ROWS] if engine == "direct" and bands and bands.typical_height < _LOW_BAND else []
+    most_rows = [1] if engine == "direct" and bands and bands.typical_height < _LOW_BAND else []
     state = cuda_engines.run(kernels(engine, plan, like.element_size(), like.device, *most_rows), problem, bands)
     if row_factor is None:
         return state

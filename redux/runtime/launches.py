@@ -44,14 +44,20 @@ def over(
     return _launch(kernels, work, batches, rows, threads)
 
 
-def of_bands(kernels: Kernels, batches: int, bands: Bands, stream: int) -> Launch:
-    """Blocks are as high as a typical band. A tiled engine's start where a team's packed rows do."""
-    if (kernels, stream) not in bands.derived:
+def of_bands(kernels: Kernels, batches: int, bands: Bands, stream: int, overhead: int | None = None) -> Launch:
+    """Blocks are as high as a typical band. A tiled engine's start where a team's packed rows do.
+
+    With the `overhead` of a task, the bands are split into as many parts as balance the GPU.
+    """
+    key = kernels, batches, overhead, stream
+    if key not in bands.derived:
         geometry = kernels.geometry
         alignment = geometry.team_rows if isinstance(geometry, Tiling) else 1
         threads, block_rows = _block(kernels, max(round(bands.typical_height), 1) + alignment // 2)
-        bands.derived[kernels, stream] = schedule.sparse(bands, block_rows, alignment), threads
-    work, threads = bands.derived[kernels, stream]
+        concurrent, copies = kernels.reduce.concurrent_blocks(threads), batches * geometry.block_chunks
+        parts = schedule.sparse_parts(bands, copies, block_rows, concurrent, overhead) if overhead else 1
+        bands.derived[key] = schedule.sparse(bands, block_rows, alignment, parts), threads
+    work, threads = bands.derived[key]
     return _launch(kernels, work, batches, int(bands.edges[-1]), threads)
 
 
