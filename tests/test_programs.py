@@ -11,7 +11,7 @@ import torch
 
 import redux
 from benchmarks import data, features, hard, libraries, measure, peers, sweep, workloads
-from redux import LazyTensor, results
+from redux import LazyTensor, autograd
 from redux.__main__ import main
 
 from .conftest import TENSOR_ENGINE, needs_gpu
@@ -26,11 +26,12 @@ def test_the_demo_passes():
 
 
 @pytest.mark.parametrize(
-    ("name", "spoil"), [("total", lambda total: total * 1.0001), ("extremes", lambda both: (both[0], both[1].flip(0)))]
+    ("name", "spoil"),
+    [("reduce", lambda state: (state[0] * 1.0001,)), ("smallest", lambda both: (both[0], both[1].flip(1)))],
 )
 def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys, name, spoil):
-    right = getattr(results, name)
-    monkeypatch.setattr(results, name, lambda *arguments: spoil(right(*arguments)))
+    right = getattr(autograd, name)
+    monkeypatch.setattr(autograd, name, lambda *arguments: spoil(right(*arguments)))
     monkeypatch.setattr(sys, "argv", ["redux", "demo"])
     assert main() == 1
     assert "WRONG" in capsys.readouterr().out
