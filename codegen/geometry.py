@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..formulas.graph import Node, rewrite
 from ..formulas.plan import Plan, per_pair
 from ..formulas.reductions import Reduction
-from ..formulas.rewrites import base_two
+from ..formulas.rewrites import base_two, divided_scalar
 from .tables import Tables, arrange, in_place, unpadded
 
 MOST_ROWS = 4  # of a thread of `direct`
@@ -89,7 +89,9 @@ def ranking(kernel: str, plan: Plan, real_bytes: int) -> Geometry:
 
 def lowered(roots: tuple[Node, ...], reduction: Reduction, real_bytes: int) -> tuple[Node, ...]:
     """In cheaper instructions. The smallest values keep their bits, on which ties depend."""
-    return rewrite(roots, base_two) if real_bytes == 4 and reduction.kind != "smallest" else roots
+    if real_bytes != 4 or reduction.kind == "smallest":
+        return roots
+    return rewrite(rewrite(roots, divided_scalar), base_two)
 
 
 def cut(reduction: Reduction, real_bytes: int, most_registers: int) -> tuple[int, int, int]:

@@ -7,6 +7,8 @@ from operator import add
 from .graph import COLUMN, ONE, PAIR, PARAMETER, Node, apply, constant, derived, walk, window
 from .operations import ELEMENTWISE
 
+_MODEST = 256  # a larger divisor could make a small scalar underflow
+
 
 def window_of_operands(node: Node) -> Node:
     """f(a, b)[s:t] = f(a[s:t], b[s:t]) for an element-wise f."""
@@ -31,6 +33,18 @@ def unrolled_sum(node: Node, most: int) -> Node:
         return node
     (summand,) = node.args
     return reduce(add, (window_of_operands(window(summand, k, 1)) for k in range(summand.size)))
+
+
+def divided_scalar(node: Node) -> Node:
+    """s · (a / c) = (s / c) · a for a parameter or a row's scalar s, and a constant c that cannot make it overflow."""
+    if node.op != "mul" or node.axes != PAIR:
+        return node
+    for quotient, scalar in (node.args, node.args[::-1]):
+        if quotient.op == "div" and quotient.axes == PAIR and scalar.size == 1 and not scalar.axes & COLUMN:
+            rest, divisor = quotient.args
+            if divisor.op == "constant" and 1 <= abs(divisor.data[0]) <= _MODEST:
+                return rest * (scalar / divisor)
+    return node
 
 
 def base_two(node: Node) -> Node:

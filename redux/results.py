@@ -37,6 +37,8 @@ def product(work: Work) -> Tensor:
 
 def logsumexp(work: Work, weight: Node) -> Tensor:
     sums, shift = _exp_sum(work, weight, is_logged=True)
+    if not autograd.is_tracked([sums]):
+        return work.delivered(shift + sums.log())
     empty = sums == 0  # the logarithm never sees a 0, whose gradient would be NaN
     return work.delivered((shift + sums.masked_fill(empty, 1).log()).masked_fill(empty, -torch.inf))
 

@@ -42,6 +42,7 @@ def hoisted_folds(x, y, matrix):
 
 FORMULAS = {
     "gauss": Formula(lambda x, y, s, b: (-((x - y) ** 2).sum(-1) / (2 * s**2)).exp() * b, 1),
+    "halved-cost": Formula(lambda x, y, s: (-(s * (x.sqdist(y) / 2))).exp(), 1),
     "sqdist": Formula(lambda x, y: x.sqdist(y), 1),
     "opposite-differences": Formula(lambda x, y: ((x - y) * (y - x)).sum(-1), 1),
     "lengthscales": Formula(lambda x, y, scales: (-(((x - y) / scales) ** 2).sum(-1)).exp(), 1),
