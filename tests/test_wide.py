@@ -135,7 +135,7 @@ def test_training_steps_stay_on_tensor_cores(monkeypatch, loss):
     tensors = torch.randn(90, 24) / 5, torch.randn(140, 24) / 5, torch.randn(140, 16), 1 + torch.rand(24), torch.ones(1)
     leaves = [tensor.requires_grad_() for tensor in tensors]
     launched, run = [], cuda_engines.run
-    monkeypatch.setattr(cuda_engines, "run", lambda kernels, problem: launched.append(kernels) or run(kernels, problem))
+    monkeypatch.setattr(cuda_engines, "run", lambda kernels, *rest: launched.append(kernels) or run(kernels, *rest))
     got = loss(LazyTensor, *(leaf.cuda() for leaf in leaves))
     gradients = (torch.autograd.grad(result, leaves, materialize_grads=True) for result in (got, loss(Dense, *leaves)))
     assert all(error(one, want.double()) <= 1e-4 for one, want in zip(*gradients, strict=True))
