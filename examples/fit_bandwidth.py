@@ -14,7 +14,8 @@ log_width = torch.tensor(4.0, device=device, requires_grad=True)
 
 def probabilities(queries: torch.Tensor) -> torch.Tensor:
     scores: LazyTensor = -Vi(queries).sqdist(Vj(images[known])) / (2 * log_width.exp() ** 2)
-    return scores.sumsoftmaxweight(Vj(votes[known]), dim=1)
+    shares: torch.Tensor = scores.sumsoftmaxweight(Vj(votes[known]), dim=1)
+    return shares
 
 
 def accuracy() -> float:
