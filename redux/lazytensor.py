@@ -241,7 +241,7 @@ class LazyTensor(Features):
     def solve(self, other: Any, var: Any = None, call: bool = True, **options: Any) -> Any:
         """The a with (K + alpha) a = b, for a symmetric positive definite K, by conjugate gradients.
 
-        With `var`, a placeholder, this formula is itself linear in the unknown. The options are in docs/api.md.
+        With `var`, a placeholder, this formula is itself linear in the unknown. The options are in docs/solve.md.
         """
         b = self._imported(other)
         is_flat = isinstance(b, Tensor) and b.dim() == 1
