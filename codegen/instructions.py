@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-STEP_BYTES = 32  # the depth of every instruction below
+from .layouts import STEP_BYTES
+
 WGMMA_CAPABILITY = 90  # no other architecture has it
 
 

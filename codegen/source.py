@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..formulas.graph import ONE, ZERO
 from ..formulas.plan import Plan
 from ..formulas.text import describe
+from . import layouts
 from .estimates import second_product
 from .geometry import Geometry
 from .instructions import INSTRUCTIONS, wgmma_wrapper
@@ -34,7 +35,8 @@ class _Parts(NamedTuple):
 @cache
 def headers() -> dict[str, str]:
     entries = sorted(files(f"{__package__}.kernels").iterdir(), key=lambda entry: entry.name)
-    return {entry.name: entry.read_text(encoding="utf-8") for entry in entries if entry.name.endswith(".cuh")}
+    written = {entry.name: entry.read_text(encoding="utf-8") for entry in entries if entry.name.endswith(".cuh")}
+    return written | {"layouts.cuh": layouts.header()}
 
 
 def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
@@ -94,9 +96,11 @@ def _direct(plan: Plan, geometry: Geometry) -> _Parts:
 
 def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
     own = _sieve(plan) if plan.reduction.kind == "smallest" else _sums(plan, tiling, real_bytes)
+    shared = _constants(**{name.upper(): value for name, value in tiling.shared._asdict().items()})
     formulas = [
         formula("EstimateFormula", tiling.estimates, tiling.estimate, tiling.chunk),
         tiled_folds(plan.tiled) if plan.tiled else _mma("FirstMma", plan.precision.format, tiling.columns, tiling),
+        f"struct SharedMemory {{\n{shared}\n}};",
     ]
     *starts, steps = tiling.first_steps
     registers, producer_registers = TEAM_REGISTERS[tiling.teams] if tiling.engine == "wgmma" else (0, 0)
@@ -111,18 +115,13 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         STAGE_STEPS=tiling.shape.stage_steps or steps,
         IS_RESIDENT=not tiling.shape.stage_steps,
         GROUP=tiling.shape.group,
-        LIST_BYTES=tiling.list_bytes,
-        FACTOR_BYTES=tiling.factor_bytes * tiling.columns,
-        SLOTS=tiling.slots,
-        SLOT_BYTES=tiling.slot_bytes,
-        SHARED_BYTES=tiling.shared_bytes,
     )
     first_step = "".join(f"product == {index} ? {start} : " for index, start in enumerate(starts)) + "STEPS"
     function = f"  static INLINE constexpr int first_step(int product) {{ return {first_step}; }}"
     return _Parts(
         own.headers,
         own.formulas + formulas,
-        own.types | {"Mma": "FirstMma", "Estimate": "EstimateFormula"},
+        own.types | {"Mma": "FirstMma", "Estimate": "EstimateFormula", "Shared": "SharedMemory"},
         own.templates | {"Multiplier": "FoldedTiles" if plan.tiled else "Products"},
         f"{own.constants}\n{constants}\n{function}",
     )

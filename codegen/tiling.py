@@ -10,8 +10,10 @@ from ..formulas.plan import Plan
 from .estimates import from_packed, second_product
 from .geometry import Geometry, cut, lowered, operations, power_of_two
 from .gpus import Gpu
-from .instructions import INSTRUCTIONS, STEP_BYTES
+from .instructions import INSTRUCTIONS
+from .layouts import LAYER_ROWS, STEP_BYTES, TEAM_THREADS
 from .repairs import Repair, repair
+from .stages import Shared, two_slots
 from .tables import Tables, arrange, in_place, tiled
 
 # The registers of a thread and of the producer's, by the number of teams. A block has 65,536.
@@ -28,7 +30,7 @@ _SPECULATED_OPERATIONS = 20  # in a longer formula, the masks hardly count
 _STAGED_LINE_BYTES = 512  # longer lines of the columns' table are read through the first-level cache
 _SHORT_LINE_BYTES = 1024  # of a packed point: up to here, small stages cost no time, and leave more cache
 _RESIDENT_LINE_BYTES = 512  # longer ones leave a warp of `wmma` too few registers for its tile
-_BARRIER_BYTES = 128
+_MOST_SLOTS = 4
 _QUEUE_ENTRY_BYTES = 12  # kernels/filter.cuh
 _RING_BYTES = 72 * 1024  # what is left of the shared memory is the cache that repairs read through
 
@@ -51,19 +53,17 @@ class Tiling(Geometry):
     estimate: Tables
     outer: Tables  # for the other sides of a second product
     repair: Repair
-    list_bytes: int  # of a warp
+    shared: Shared
     first_steps: tuple[int, ...]  # where each product starts among the packed steps, and where the last one ends
     step_bytes: int
     factor_bytes: int  # of a column, in one block's chunks
-    slots: int
-    slot_bytes: int
 
     @property
     def team_rows(self) -> int:
-        return 64 * self.shape.layers
+        return LAYER_ROWS * self.shape.layers
 
     def threads(self, teams: int) -> int:
-        return 128 * (teams + (self.engine == "wgmma"))
+        return TEAM_THREADS * (teams + (self.engine == "wgmma"))
 
     @property
     def block_chunks(self) -> int:
@@ -197,23 +197,19 @@ def _tiling(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) ->
 
     repairs = repair(() if kind == "smallest" else (value, weight), real_bytes)
     list_bytes = 32 * (rows + 1) * _QUEUE_ENTRY_BYTES if kind == "smallest" else repairs.list_bytes
-    step_bytes, tail = planes * STEP_BYTES, columns * (factor_bytes + staged * table_line)
-    if stage_steps:
-        slot_bytes = max((columns + teams * layers * 64) * stage_steps * step_bytes, tail)
-    else:
-        slot_bytes = columns * sum(steps) * step_bytes + tail
-    slot_bytes = -(-slot_bytes // 128) * 128
-    fixed_bytes = _BARRIER_BYTES + 4 * teams * list_bytes
-    room = (gpu.shared_bytes - fixed_bytes) // slot_bytes
-    slots = (
-        max(min(room, 4 if kind == "smallest" else max(_RING_BYTES // slot_bytes, 3), 4), 2) if engine == "wgmma" else 2
-    )
+    step_bytes = planes * STEP_BYTES
+    packed = columns * (stage_steps or sum(steps)) * step_bytes, LAYER_ROWS * layers * stage_steps * step_bytes
+    shared = two_slots(teams, list_bytes, *packed, columns * factor_bytes, columns * staged * table_line)
+    if engine == "wgmma":
+        wanted = _MOST_SLOTS if kind == "smallest" else max(_RING_BYTES // shared.slot_bytes, 3)
+        room = (gpu.shared_bytes - shared.ring) // shared.slot_bytes
+        shared = shared._replace(slots=max(min(wanted, room, _MOST_SLOTS), 2))
 
     cost = operations(estimates, 1 if second else chunk)
     batch = power_of_two((32 if weight is ONE else 8) // chunk, columns // 4) if kind == "exp_sum" else 1
     is_plain_sum = not second and (kind == "sum" or (kind == "exp_sum" and weight is ONE))
     return Tiling(
-        *(engine, teams, rows, columns, batch, chunk, chunks, staged, fixed_bytes + slots * slot_bytes),
+        *(engine, teams, rows, columns, batch, chunk, chunks, staged, shared.size),
         shape=shape,
         estimates=estimates,
         operations=cost,
@@ -223,12 +219,10 @@ def _tiling(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) ->
         terms=repairs.terms,
         exact=in_place(repairs.terms, real_bytes),
         repair=repairs,
-        list_bytes=list_bytes,
+        shared=shared,
         first_steps=tuple(accumulate(steps, initial=0)),
         step_bytes=step_bytes,
         factor_bytes=factor_bytes,
-        slots=slots,
-        slot_bytes=slot_bytes,
     )
 
 

@@ -1,5 +1,6 @@
 // The direct engine: each thread evaluates the formula as written, for its rows against every column.
 #pragma once
+#include "layouts.cuh"
 #include "smallest.cuh"
 #include "work.cuh"
 
@@ -9,7 +10,7 @@ struct Arguments {
 };
 
 struct Engine {
-  static INLINE constexpr int row_offset(int r) { return 32 * r; }
+  static INLINE constexpr int row_offset(int r) { return layout::direct_row(1, 0, 0, r); }
 };
 
 template <class C, int COUNT>
@@ -32,8 +33,9 @@ INLINE void reduce_block(const Arguments& arguments) {
   extern __shared__ __align__(128) real staged[];
 
   const Assignment task(arguments.job);
-  const int warp_row = task.first_row + warp_number() * 32 * C::ROWS;
-  Share<C, typename C::Exact> share(task, arguments.exact, warp_row + lane_number(), blockIdx.y);
+  const int warp_row = task.first_row + layout::direct_row(C::ROWS, warp_number(), 0, 0);
+  Share<C, typename C::Exact> share(task, arguments.exact, warp_row + layout::direct_row(1, 0, lane_number(), 0),
+                                    blockIdx.y);
   for (auto tile = Tile<C::COLUMNS>::first_of(task); tile.exists();) {
     const real* lines = arguments.exact.columns.reals(task.batch) + (i64)tile.first * WIDTH;
     const int first = tile.first, count = tile.count();

@@ -52,15 +52,14 @@ struct alignas(2 * sizeof(real)) Entry {
 };
 
 // A line of a table without padding. Whole pieces are loaded all the same, and the features picked from them.
-// Only the last line reads its last features one by one: their piece may reach past the end of the memory.
 template <int WIDTH, bool DIFFERS_BY_LANE>
 struct Unpadded {
   static constexpr int PER_PIECE = Line::PER_PIECE;
+  static constexpr bool OVERREADS = WIDTH % PER_PIECE && WIDTH > 2 * PER_PIECE;  // into the next line
   const real* values;
   u32 shift = 0;
-  bool is_last;
 
-  INLINE Unpadded(const real* table, i64 line, i64 lines) : values(table + line * WIDTH), is_last(line + 1 == lines) {
+  INLINE Unpadded(const real* line) : values(line) {
     if constexpr (WIDTH % PER_PIECE) shift = (i64)values / sizeof(real) % PER_PIECE, values -= shift;
   }
   INLINE real load(u32 piece, u32 k) const { return feature_of(__ldg((const Piece*)values + piece), k); }
@@ -86,13 +85,11 @@ struct Unpadded {
       });
     } else if constexpr (WIDTH % PER_PIECE == 0) {
       return load(piece, place);
-    } else if constexpr (WIDTH < 2 * PER_PIECE) {
+    } else if constexpr (!OVERREADS) {
       return __ldg(values + shift + k);
     } else {
-      const u32 last = (WIDTH - (is_last ? PER_PIECE : 1) + shift) / PER_PIECE;
-      const real picked =
-          pick<PER_PIECE>(shift, [&](u32 s) { return load(min(piece + (place + s) / PER_PIECE, last), place + s); });
-      return k > WIDTH - PER_PIECE && is_last ? __ldg(values + shift + k) : picked;
+      const u32 last = (WIDTH - 1 + shift) / PER_PIECE;
+      return pick<PER_PIECE>(shift, [&](u32 s) { return load(min(piece + (place + s) / PER_PIECE, last), place + s); });
     }
   }
 };
@@ -114,10 +111,17 @@ struct Pairs {
   // One thread adds up all the features, in their order, as the direct engine does.
   template <bool ROWS_DIFFER>
   INLINE Entry<C::NAN_FIRST> at(u32 column) const {
+    using Row = Unpadded<Exact::ROW_WIDTH, ROWS_DIFFER>;
+    using Column = Unpadded<Exact::COLUMN_WIDTH, true>;
+    const real* x = tables.rows.reals(batch) + row * Exact::ROW_WIDTH;
+    const real* y = tables.columns.reals(batch) + (i64)column * Exact::COLUMN_WIDTH;
+    const Pieces parameters{tables.parameters.reals(batch)};
     typename C::Terms terms;
-    Exact::evaluate(Unpadded<Exact::ROW_WIDTH, ROWS_DIFFER>(tables.rows.reals(batch), row, search.rows),
-                    Unpadded<Exact::COLUMN_WIDTH, true>(tables.columns.reals(batch), column, search.points),
-                    Pieces{tables.parameters.reals(batch)}, nullptr, feature, terms);
+    // No line follows the last one, so that is read feature by feature.
+    if ((Row::OVERREADS && row + 1 == search.rows) || (Column::OVERREADS && column + 1 == search.points))
+      Exact::evaluate(x, y, parameters, nullptr, feature, terms);
+    else
+      Exact::evaluate(Row(x), Column(y), parameters, nullptr, feature, terms);
     return Entry<C::NAN_FIRST>::of(terms.value(0), column);
   }
 

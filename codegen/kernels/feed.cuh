@@ -5,7 +5,7 @@
 // While one stage is in use, the next one arrives in the other slot.
 template <class C>
 struct SharedFeed {
-  static_assert(C::SLOTS == 2, "one barrier for each stage guards two slots");
+  static_assert(C::Shared::SLOTS == 2, "one barrier for each stage guards two slots");
   Stages<C> stages;
   u32 slots, arriving;
   int threads;
@@ -29,7 +29,7 @@ struct SharedFeed {
   INLINE u32 acquire() {
     finish_copies(threads);
     const u32 stage = slots + arriving;
-    arriving = C::SLOT_BYTES - arriving;
+    arriving = C::Shared::SLOT_BYTES - arriving;
     fetch();
     return stage;
   }
@@ -44,7 +44,7 @@ INLINE void reduce_block(const typename C::Arguments& arguments) {
   const u32 shared = shared_memory();
   const int warp = warp_number(), teams = C::TEAMS == 1 ? 1 : Layout<C>::live_teams(task);
   if (warp / 4 >= teams) return;
-  SharedFeed<C> feed{{arguments, task}, shared + Layout<C>::SLOTS, 0, teams * TEAM_THREADS};
+  SharedFeed<C> feed{{arguments, task}, shared + Layout<C>::RING, 0, teams * TEAM_THREADS};
   feed.fetch();
   walk_team<C>(arguments, task, feed, shared, warp);
 }

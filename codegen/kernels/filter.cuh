@@ -48,7 +48,7 @@ struct Filter : ScalarEstimates<C> {
     u32 row, first_place, columns;
   };
   static constexpr int FLUSHED = 24;
-  static_assert((32 + 32 * C::ROWS) * sizeof(Survivors) <= C::LIST_BYTES, "a warp's queue fits");
+  static_assert((32 + 32 * C::ROWS) * sizeof(Survivors) <= C::Shared::LIST_BYTES, "a warp's queue fits");
 
   const FilterArguments& arguments;
   Survivors* queue;
@@ -109,7 +109,7 @@ struct Filter : ScalarEstimates<C> {
 #pragma unroll 1
       for (u32 at = atomicAdd(arguments.counts + line, __popc(columns)); columns && at < arguments.capacity; at++) {
         const int k = __ffs(columns) - 1;
-        places[at] = first_place + k / 2 * 8 + k % 2, columns &= columns - 1;
+        places[at] = first_place + layout::column(0, k), columns &= columns - 1;
       }
     }
     __syncwarp();

@@ -29,7 +29,7 @@ struct FoldedTiles {
   Half held[C::IS_RESIDENT ? 2 * C::STEPS : 1][C::ROWS];
 
   static INLINE void load_rows(Half* rows, const char* team, u32 half) {
-    team += (threadIdx.x % TEAM_THREADS / 32 * 16 + lane_number() / 4) * HALF_BYTES;
+    team += layout::first_row(threadIdx.x % TEAM_THREADS / 32, lane_number()) * HALF_BYTES;
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) rows[r].template load<L::TEAM_ROWS>(team + C::row_offset(r) * HALF_BYTES, half);
   }
@@ -46,7 +46,7 @@ struct FoldedTiles {
 #pragma unroll
     for (int k = 0; k < Dots::COLUMNS; k++) {
       Half column;
-      column.template load<C::COLUMNS>(columns + (k / 2 * 8 + k % 2) * HALF_BYTES, half);
+      column.template load<C::COLUMNS>(columns + layout::column(0, k) * HALF_BYTES, half);
 #pragma unroll
       for (int n = 0; n < COUNT * C::ROWS; n++) {
         real& state = dots.at(P, n % C::ROWS, k);

@@ -1,16 +1,13 @@
 // One side of a product as the tensor cores read it.
 //
 // Points are packed a tile at a time, and features in steps of 32 bytes, the depth of one instruction in every format.
-// A tile is [step][plane][half of the step][point][16 bytes]: any run of its steps is one contiguous copy, and 8 points
-// of a half are the 128-byte matrix that both ldmatrix and wgmma read. A split precision has a high and a low plane.
+// A split precision has a high and a low plane. codegen/layouts.py says where they lie.
 #pragma once
-#include "operations.cuh"
-
-constexpr int STEP_BYTES = 32, HALF_BYTES = 16;
+#include "layouts.cuh"
 
 template <int POINTS, int PLANES>
 INLINE constexpr int plane_offset(int step, int plane = 0) {
-  return (step * PLANES + plane) * POINTS * STEP_BYTES;
+  return layout::plane_start(POINTS, PLANES, step, plane);
 }
 
 // Values are scaled so that the largest lies in [2^TOP, 2^(TOP + 1)), the top of fp16's range.
@@ -92,26 +89,24 @@ template <class Format, int PLANES, int POINTS, int PLANE = -1>
 INLINE void store_packed(char* tile, int point, u32 k, real value) {
   using Stored = typename Format::Stored;
   constexpr u32 DEPTH = STEP_BYTES / sizeof(Stored);
-  char* step = tile + plane_offset<POINTS, PLANES>(k / DEPTH, PLANE < 0 ? 0 : PLANE) + point * HALF_BYTES;
+  char* step = tile + plane_offset<POINTS, PLANES>(k / DEPTH, PLANE < 0 ? 0 : PLANE);
+  step += layout::in_plane(POINTS, point, 0);
   if constexpr (IS_F64<Format>) {
     ((int*)step)[k % DEPTH] = __double2loint(value);
-    ((int*)(step + POINTS * HALF_BYTES))[k % DEPTH] = __double2hiint(value);
+    ((int*)(step + layout::in_plane(POINTS, 0, 1)))[k % DEPTH] = __double2hiint(value);
   } else {
-    char* place = step + k % DEPTH / (DEPTH / 2) * POINTS * HALF_BYTES + k % (DEPTH / 2) * sizeof(Stored);
+    char* place = step + layout::in_plane(POINTS, 0, k % DEPTH / (DEPTH / 2)) + k % (DEPTH / 2) * sizeof(Stored);
     const Stored high = *(Stored*)place = Format::round(value);
     if constexpr (PLANES == 2 && PLANE < 0)
-      *(Stored*)(place + POINTS * STEP_BYTES) = Format::round(value - Format::widen(high));
+      *(Stored*)(place + plane_offset<POINTS, PLANES>(0, 1)) = Format::round(value - Format::widen(high));
   }
 }
 
 // A step of 16 rows in a warp's registers. Lane l has word l % 4 of rows l / 4 and l / 4 + 8, first in one half, then
-// in the other. Of a product, it has the same rows, and columns 2 (l % 4) and the next of every 8.
+// in the other.
 struct Fragment {
   u32 words[4];
 };
-
-// Four warps are a team. Its rows are C::ROWS / 2 layers of 64, and each warp has 16 of every layer.
-constexpr int TEAM_THREADS = 128, LAYER_ROWS = 64;
 
 // A step of a team's rows in shared memory.
 struct Staged {

@@ -107,7 +107,7 @@ struct Tiled {
     if constexpr (!IS_SHORT) return (i64)line * WIDTH + k;
     return ((i64)(line / 16) * WIDTH + k) * 16 + line % 8 / 2 * 4 + line / 8 % 2 * 2 + line % 2;
   }
-  // Column k of the lane that is number `lane` in its quad (formats.cuh).
+  // Column k of the lane that is number `lane` in its quad (codegen/layouts.py).
   INLINE Tiled(const real* table, int lane, int k) : place(k % 4) {
     values = IS_SHORT ? table + k / 4 * 16 * WIDTH + 4 * lane : table + (k / 2 * 8 + 2 * lane + k % 2) * WIDTH;
   }

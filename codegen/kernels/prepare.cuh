@@ -105,6 +105,6 @@ struct Point {
     char* tile =
         output(OUTPUT) + ((i64)(place / COLUMNS) * (CHUNKS / 4) + k / WIDTH) * WIDTH * COLUMNS * PLANES * BYTES;
     const u32 depth = BYTES == 8 ? j / 8 * 8 + j % 2 * 4 + j % 8 / 2 : j;
-    store_packed<Format, PLANES, WIDTH>(tile, c / 2 * 8 + k / CHUNK % 4 * 2 + c % 2, depth, value);
+    store_packed<Format, PLANES, WIDTH>(tile, layout::column(k / CHUNK, c), depth, value);
   }
 };

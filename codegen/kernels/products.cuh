@@ -34,8 +34,8 @@ struct Products {
   struct Dots {
     static constexpr int COLUMNS = C::COLUMNS / 4;
     Sums sums[C::PRODUCTS][L::LAYERS];
-    static INLINE int column(u32 k) { return k / 2 * 8 + lane_number() % 4 * 2 + k % 2; }
-    INLINE auto& at(int product, int r, int k) { return sums[product][r / 2][k / 2 * 4 + r % 2 * 2 + k % 2]; }
+    static INLINE int column(u32 k) { return layout::column(lane_number(), k); }
+    INLINE auto& at(int product, int r, int k) { return sums[product][r / 2][layout::accumulator(r, k)]; }
   };
 
   INLINE Products(const char* rows) {
@@ -44,9 +44,9 @@ struct Products {
 #pragma unroll
       for (int n = 0; n < C::STEPS * C::PLANES * L::LAYERS * 4; n++) {
         const int word = n % 4, layer = n / 4 % L::LAYERS, plane = n / 4 / L::LAYERS;
-        const int point = word / 2 * L::TEAM_ROWS + layer * LAYER_ROWS + word % 2 * 8;
+        const int offset = layout::in_plane(L::TEAM_ROWS, layout::row_offset(2 * layer + word % 2), word / 2);
         held[plane / C::PLANES][plane % C::PLANES][layer].words[word] =
-            *(const u32*)(rows + plane_offset<L::TEAM_ROWS, 1>(plane) + point * HALF_BYTES);
+            *(const u32*)(rows + plane_offset<L::TEAM_ROWS, 1>(plane) + offset);
       }
     }
   }
@@ -118,7 +118,7 @@ struct Products {
 };
 
 struct Engine {
-  static INLINE constexpr int row_offset(int r) { return r / 2 * LAYER_ROWS + r % 2 * 8; }
+  static INLINE constexpr int row_offset(int r) { return layout::row_offset(r); }
 };
 
 // A bit for each of this thread's columns that the tile holds.

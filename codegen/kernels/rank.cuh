@@ -11,7 +11,7 @@ struct Arguments {
   const void* lists;
   const real* known;  // if the lists are an earlier launch's results: their values
   u32* counts;
-  i64 scrambled;  // 0 if candidates are columns; otherwise they are places among so many (order.cuh)
+  i64 scrambled;  // whether candidates are places (order.cuh), or else columns
   i64 room;       // entries in a block's buffer, a power of two
   void* buffers;  // null if they are in shared memory
   Tables exact;
@@ -87,7 +87,7 @@ INLINE void rank_part(const Arguments& arguments, i64 line, i64 part, Selection<
         entry = Entry::of(arguments.known[listed], ((const i64*)arguments.lists)[listed]);
       } else {
         const u32 candidate = arguments.lists ? ((const u32*)arguments.lists)[listed] : n;
-        entry = pairs.template at<false>(arguments.scrambled ? column_at(candidate, arguments.scrambled) : candidate);
+        entry = pairs.template at<false>(arguments.scrambled ? column_at(candidate, search.points) : candidate);
       }
     }
     best.offer(entry);

@@ -13,7 +13,8 @@ struct Repair {
   using Entry = unsigned short;  // a row among the warp's, and a column of the tile
   static constexpr Entry FILLER = 0x8000;
   static constexpr int UNIT = Folds::UNIT, CAPACITY = 32 * (C::LISTED + UNIT - 1);
-  static_assert(CAPACITY * (Folds::COUNT * sizeof(real) + sizeof(Entry)) <= C::LIST_BYTES, "a warp's list fits");
+  static_assert(CAPACITY * (Folds::COUNT * sizeof(real) + sizeof(Entry)) <= C::Shared::LIST_BYTES,
+                "a warp's list fits");
 
   const Arguments& arguments;
   const Assignment& task;

@@ -22,7 +22,7 @@ INLINE void walk_team(const typename C::Arguments& arguments, const Assignment& 
   using L = Layout<C>;
   const typename C::template Multiplier<C> products(L::packed_rows(arguments, task, warp / 4));
   Share<C, typename C::Estimate> share(task, arguments.estimate, L::first_row(task, warp), blockIdx.y);
-  typename C::template Finisher<C> finisher(share, arguments, shared + L::LISTS + warp * C::LIST_BYTES);
+  typename C::template Finisher<C> finisher(share, arguments, shared + L::LISTS + warp * L::LIST_BYTES);
 
   for (auto tile = Tile<C::COLUMNS>::first_of(task); tile.exists(); tile = tile.next(task)) {
     typename Products<C>::Dots dots;

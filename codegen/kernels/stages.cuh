@@ -14,22 +14,14 @@ struct Arguments {
 //
 // Where the rows stay in registers, a tile is one stage: its columns' steps, and then its tail, which is their table
 // and the second product's factor. Otherwise it is several stages with a few steps of the columns and of each team's
-// rows, and a last one with the tail, unless a fold has none. codegen/tiling.py computes the same sizes.
+// rows, and a last one with the tail, unless a fold has none. The offsets are from codegen/stages.py.
 template <class C>
-struct Layout {
+struct Layout : C::Shared {
+  using S = typename C::Shared;
   static constexpr int LAYERS = C::ROWS / 2, TEAM_ROWS = LAYERS * LAYER_ROWS;
   static constexpr int COLUMN_STEP = C::PLANES * C::COLUMNS * STEP_BYTES, ROW_STEP = C::PLANES * TEAM_ROWS * STEP_BYTES;
-  static constexpr int TABLE_BYTES = C::STAGES_COLUMNS * C::COLUMNS * C::Estimate::COLUMN_WIDTH * sizeof(real);
-
-  static constexpr int LEFT = C::STAGE_STEPS * COLUMN_STEP, TEAM_BYTES = C::STAGE_STEPS * ROW_STEP;
-  static constexpr int FACTOR = C::IS_RESIDENT ? LEFT : 0, TABLE = FACTOR + C::FACTOR_BYTES;
-  static constexpr bool HAS_TAIL = C::FACTOR_BYTES + TABLE_BYTES > 0 || C::TAKES_PRODUCTS;
-  static constexpr int LISTS = 128, SLOTS = LISTS + 4 * C::TEAMS * C::LIST_BYTES;
-
-  static_assert(TABLE + TABLE_BYTES <= C::SLOT_BYTES, "a slot holds a tail");
-  static_assert(C::IS_RESIDENT || LEFT + C::TEAMS * TEAM_BYTES <= C::SLOT_BYTES, "a slot holds both sides' steps");
-  static_assert(SLOTS % 128 == 0 && C::SLOT_BYTES % 128 == 0, "slots are aligned");
-  static_assert(SLOTS + C::SLOTS * C::SLOT_BYTES == C::SHARED_BYTES, "the launch provides this layout");
+  static constexpr bool HAS_TAIL = S::FACTOR_BYTES + S::TABLE_BYTES > 0 || C::TAKES_PRODUCTS;
+  static_assert(S::RING % 128 == 0 && S::SLOT_BYTES % 128 == 0, "slots are aligned");
 
   // A block starts at the team that holds its first row. Teams past its last row do nothing.
   static INLINE int first_team(const Task& task) { return task.first_row / TEAM_ROWS; }
@@ -39,11 +31,11 @@ struct Layout {
   }
   // This thread's, where `warp` counts among the warps of all the teams.
   static INLINE int first_row(const Task& task, int warp) {
-    return (first_team(task) + warp / 4) * TEAM_ROWS + warp % 4 * 16 + lane_number() / 4;
+    return (first_team(task) + warp / 4) * TEAM_ROWS + layout::first_row(warp, lane_number());
   }
   static INLINE const real* table(const Arguments& arguments, const Assignment& task, Tile<C::COLUMNS> tile,
                                   u32 stage) {
-    if constexpr (C::STAGES_COLUMNS) return at_shared<real>(stage + TABLE);
+    if constexpr (C::STAGES_COLUMNS) return at_shared<real>(stage + S::TABLE);
     return arguments.estimate.columns.reals(task.batch) + (i64)tile.corner() * C::Estimate::COLUMN_WIDTH;
   }
 };
@@ -91,9 +83,9 @@ struct Stages {
       step += steps;
       if (L::HAS_TAIL || step < C::STEPS) return;
     }
-    if constexpr (C::FACTOR_BYTES > 0) {
+    if constexpr (L::FACTOR_BYTES > 0) {
       const i64 piece = number * gridDim.y + blockIdx.y;
-      copy(L::FACTOR, arguments.factor.bytes(task.batch) + piece * C::FACTOR_BYTES, C::FACTOR_BYTES);
+      copy(L::FACTOR, arguments.factor.bytes(task.batch) + piece * L::FACTOR_BYTES, L::FACTOR_BYTES);
     }
     if constexpr (L::TABLE_BYTES > 0)
       copy(L::TABLE, arguments.estimate.columns.bytes(task.batch) + number * L::TABLE_BYTES, L::TABLE_BYTES);

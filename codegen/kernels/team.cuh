@@ -17,7 +17,7 @@ INLINE void walk_team(const typename C::Arguments& arguments, const Assignment& 
                       int warp) {
   using L = Layout<C>;
   const int team = warp / 4, first_row = L::first_row(task, warp);
-  const int chunk = C::FACTOR_BYTES ? blockIdx.y * 4 + lane_number() % 4 : blockIdx.y;
+  const int chunk = L::FACTOR_BYTES ? blockIdx.y * 4 + lane_number() % 4 : blockIdx.y;
   const typename C::template Multiplier<C> products(L::packed_rows(arguments, task, team));
   Share<C, typename C::Estimate> share(task, arguments.estimate, first_row, chunk);
   typename C::template Finisher<C> finisher{share};
@@ -34,7 +34,7 @@ INLINE void walk_team(const typename C::Arguments& arguments, const Assignment& 
     if (Repair<C>::is_needed(open)) {
 #pragma unroll
       for (int r = 0; r < C::ROWS; r++) open[r] &= share.is_live(r) ? columns_inside<C>(tile) : 0;
-      Repair<C> list(arguments, task, tile, shared + L::LISTS + warp * C::LIST_BYTES, share.first_row);
+      Repair<C> list(arguments, task, tile, shared + L::LISTS + warp * L::LIST_BYTES, share.first_row);
       while (Repair<C>::is_needed(open)) list.list(open), finisher.repair(list);
     }
     const int previous = tile.first;

@@ -60,14 +60,14 @@ struct TeamMma {
 // Each slot has two barriers: one opens when its stage has arrived, and one when every lane has released it.
 template <class C>
 struct Ring {
-  static_assert(16 * C::SLOTS <= Layout<C>::LISTS, "the barriers fit");
+  static_assert(16 * C::Shared::SLOTS <= Layout<C>::LISTS, "the barriers fit");
   u32 shared, slot = 0, parity = 0;
 
   INLINE u32 full() const { return shared + 16 * slot; }
   INLINE u32 empty() const { return full() + 8; }
-  INLINE u32 stage() const { return shared + Layout<C>::SLOTS + slot * C::SLOT_BYTES; }
+  INLINE u32 stage() const { return shared + Layout<C>::RING + slot * C::Shared::SLOT_BYTES; }
   INLINE void advance() {
-    if (++slot == C::SLOTS) slot = 0, parity ^= 1;
+    if (++slot == C::Shared::SLOTS) slot = 0, parity ^= 1;
   }
   static INLINE void wait(u32 barrier, u32 parity) {
     asm volatile(
@@ -81,7 +81,7 @@ struct Ring {
 
   INLINE void open(int lanes) {
 #pragma unroll
-    for (int k = 0; k < 2 * C::SLOTS; k++)
+    for (int k = 0; k < 2 * C::Shared::SLOTS; k++)
       asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared + 8 * k), "r"(k % 2 ? lanes : 1) : "memory");
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }

@@ -112,7 +112,7 @@ struct WideSums : Estimates<C> {
 #pragma unroll
         for (int c = 0; c < Mma::COLUMNS / 4; c++) {
           real& recent = share.states[r].recent[first / 4 + c];
-          const real sum = recent + sums[r / 2][c / 2 * 4 + r % 2 * 2 + c % 2] * units[r];
+          const real sum = recent + sums[r / 2][layout::accumulator(r, c)] * units[r];
           recent = units[r] != 0 ? sum : recent;
         }
     }

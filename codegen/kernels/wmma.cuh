@@ -81,7 +81,7 @@ struct WarpMma {
   template <bool ADDS, int LAYERS, int POINTS>
   static INLINE void multiply(Sums* sums, const Fragment* rows, u32 columns) {
     const int lane = lane_number();
-    columns += (lane / 8 % 2 * POINTS + lane / 16 * 8 + lane % 8) * HALF_BYTES;
+    columns += layout::in_plane(POINTS, lane / 16 * 8 + lane % 8, lane / 8 % 2);
 #pragma unroll
     for (int first = 0; first < WIDTH; first += 16) {
       const Fragment both = load_matrices(columns + first * HALF_BYTES);

@@ -41,11 +41,11 @@ class Ranking:
     def start(self, places: int, counts: Tensor) -> State:
         """From the first places of kernels/order.cuh. It clears the counts."""
         state = self._state(1)
-        self._rank(state, 1, [False, places, 0, 0, counts.data_ptr(), self._problem.columns])
+        self._rank(state, 1, [False, places, 0, 0, counts.data_ptr(), True])
         return state
 
     def resume(self, state: State, lists: Tensor, counts: Tensor, undecided: Tensor | None) -> None:
-        fields = [True, lists.numel() // self.lines, lists.data_ptr(), 0, counts.data_ptr(), self._problem.columns]
+        fields = [True, lists.numel() // self.lines, lists.data_ptr(), 0, counts.data_ptr(), True]
         self._rank(state, 1, fields, undecided)
 
     def scan(self) -> State:
