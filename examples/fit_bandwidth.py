@@ -1,9 +1,15 @@
-"""Learn a Gaussian kernel's bandwidth by gradient descent, for a soft nearest-neighbour classifier of digits."""
+"""Learn a Gaussian kernel's bandwidth by gradient descent, for a soft nearest-neighbour classifier of digits.
 
+Run `python fit_bandwidth.py`. It writes fit_bandwidth.png in the current folder.
+"""
+
+import matplotlib.pyplot as plt
 import torch
 from sklearn.datasets import load_digits
 
 from redux import LazyTensor, Vi, Vj
+
+STEPS, RATE = 40, 0.1
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 images, labels = (torch.tensor(array, device=device) for array in load_digits(return_X_y=True))
@@ -22,11 +28,19 @@ def accuracy() -> float:
     return (probabilities(images[test]).argmax(1) == labels[test]).float().mean().item()
 
 
-before = accuracy()
-optimiser = torch.optim.Adam([log_width], lr=0.1)
-for _ in range(40):
+widths, accuracies = [log_width.exp().item()], [accuracy()]
+optimiser = torch.optim.Adam([log_width], lr=RATE)
+for _ in range(STEPS):
     optimiser.zero_grad()
     (probabilities(images[tuning]) - votes[tuning]).square().mean().backward()
     optimiser.step()
-after = accuracy()
-print(f"bandwidth {log_width.exp().item():.1f}: accuracy on unseen digits went from {before:.1%} to {after:.1%}")
+    widths.append(log_width.exp().item())
+    accuracies.append(accuracy())
+print(f"bandwidth {widths[-1]:.1f}: accuracy on unseen digits went from {accuracies[0]:.1%} to {accuracies[-1]:.1%}")
+
+figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3), layout="constrained")
+left.plot(widths)
+left.set(xlabel="step", ylabel="bandwidth", ylim=0)
+right.plot([100 * share for share in accuracies])
+right.set(xlabel="step", ylabel="accuracy on unseen digits, %")
+figure.savefig("fit_bandwidth.png")
