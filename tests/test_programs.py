@@ -1,7 +1,6 @@
-"""The demo, the example, the benchmark command and the code in the manual."""
+"""The demo, the benchmark command and the code in the manual."""
 
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ from redux import LazyTensor, autograd
 from redux.__main__ import main
 
 from .conftest import TENSOR_ENGINE, needs_gpu
+from .test_examples import python
 
 ROOT = Path(__file__).parents[1]
 
@@ -37,21 +37,24 @@ def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys, name, spoil):
     assert "WRONG" in capsys.readouterr().out
 
 
-def test_the_example_learns():
-    names = runpy.run_path(str(ROOT / "examples" / "fit_bandwidth.py"))
-    assert names["before"] < 0.95 < names["after"]
+def code_in(page):
+    return "\n".join(re.findall(r"```py(?:thon)?\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("api", "formulas", "sparse", "solve", "training"))]
-)
-def test_the_code_in_the_manual_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    names = {}
-    exec("\n".join(blocks), names)
-    tensors = [value for value in names.values() if isinstance(value, torch.Tensor)]
-    assert tensors
-    assert all(tensor.isfinite().all() for tensor in tensors)
+PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+RUN_AND_CHECK = """
+import runpy, sys, torch
+names = runpy.run_path(sys.argv[1], run_name="__main__")
+tensors = {name: value for name, value in names.items() if isinstance(value, torch.Tensor)}
+assert tensors, "the page computes no tensor"
+print("not finite:", [name for name, tensor in tensors.items() if not tensor.isfinite().all()])
+"""
+
+
+@pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.relative_to(ROOT).as_posix())
+def test_the_code_in_the_manual_runs(page, tmp_path):
+    (tmp_path / "page.py").write_text(code_in(page), encoding="utf-8")
+    assert python(RUN_AND_CHECK, "page.py", folder=tmp_path).endswith("not finite: []\n")
 
 
 @pytest.fixture
