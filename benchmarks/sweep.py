@@ -67,7 +67,7 @@ def last_pass(workload: Workload, engine: str) -> tuple[Kernels | None, Problem,
             search.run(reduction, ladder, problem)
 
     like = problem.tensors[0]
-    return kernels.kernels(*ladder[0], like.element_size(), like.device) if ladder else None, problem, run
+    return kernels.kernels(*ladder[0][:2], like.element_size(), like.device) if ladder else None, problem, run
 
 
 def sweep(loaded: Kernels, problem: Problem, run: Run) -> dict[Shape, float]:

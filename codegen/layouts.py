@@ -87,7 +87,7 @@ class _Symbol:
 
 
 def header() -> str:
-    functions = first_row, row_offset, column, accumulator, plane_start, in_plane, direct_row
+    functions: list[Any] = [first_row, row_offset, column, accumulator, plane_start, in_plane, direct_row]
     return f"""// Generated from codegen/layouts.py.
 #pragma once
 #include "operations.cuh"

@@ -13,7 +13,7 @@ from .formulas.graph import COLUMN, ROW, Node
 from .formulas.reductions import Reduction, adjoint, directional, summation
 from .formulas.variables import move, variables
 from .runtime.choice import Options
-from .runtime.problem import Problem
+from .runtime.problem import Problem, take
 from .runtime.states import State
 
 
@@ -46,7 +46,8 @@ class Job:
         return gradients
 
     def tangent(self, tensors: Sequence[Tensor], directions: Sequence[Tensor | None], *shift: Tensor) -> Tensor:
-        tangent = tensors[0].new_zeros(self.sizes.batches, self.sizes.rows, self.reduction.width)
+        shape = self.sizes.batches, self.sizes.rows, self.reduction.width
+        tangent = tensors[0].new_zeros(shape, dtype=self.sizes.computed)
         for node in variables(*self.reduction.terms):
             direction = directions[node.data[0]]
             if direction is not None and (step := directional(self.reduction, node, len(tensors))):
@@ -81,18 +82,17 @@ def smallest(reduction: Reduction, problem: Problem, options: Options) -> State:
 
 def differentiable_selection(values: Tensor, columns: Tensor, formula: Node, problem: Problem) -> Tensor:
     """Give selected values (B, M, E, K) the gradient of `formula` at their columns, at a cost linear in K."""
-    if not is_tracked(problem.tensors) or problem.columns == 0:
+    if not is_tracked(problem.tensors) or problem.all_columns == 0:
         return values
     batches, rows, width, count = values.shape
-    batch = torch.arange(batches, device=values.device)[:, None]
-    tensors = list(problem.tensors)
+    tensors, taken = list(problem.tensors), problem.route.take if problem.route else take
     for node in variables(formula):
         (index,) = node.data
         if node.axes == ROW:
             tensors[index] = tensors[index].repeat_interleave(width * count, 1)
         elif node.axes == COLUMN:
-            tensors[index] = tensors[index].expand(batches, -1, -1)[batch, columns.flatten(1).clamp(min=0)]
-    again = at_pairs(formula, tensors, batches, rows * width * count)
+            tensors[index] = taken(tensors[index], columns.flatten(2).clamp(min=0)).flatten(1, 2)
+    again = at_pairs(formula, [tensor.to(values.dtype) for tensor in tensors], batches, rows * width * count)
     again = again.view(batches, rows, width, count, width).diagonal(dim1=2, dim2=4).mT
     selected: Tensor = _WithGradientOf.apply(values, again.masked_fill(columns < 0, 0))
     return selected

@@ -112,16 +112,17 @@ class Bound(NamedTuple):
         own = self.bindings[leaf.data[0]]
         return self._replace(bindings=tuple(replace(b, data=NOTHING) if _is_copy(own, b) else b for b in self.bindings))
 
-    def ranked_problem(self, kept: int) -> Problem:
+    def ranked_problem(self, kept: int, keeps_dtypes: bool = False) -> Problem:
         dtypes = [b.data.dtype if isinstance(b.data, Tensor) else None for b in self.bindings]
         has_bytes = any(dtype in (*_BYTES, torch.bool) for dtype in dtypes)
         types = tuple(str(dtype).removeprefix("torch.") for dtype in dtypes) if has_bytes else ()
-        return self.problem(self.ranked_dtype)._replace(kept=kept, types=types)
+        return self.problem(self.ranked_dtype, keeps_dtypes)._replace(kept=kept, types=types)
 
-    def problem(self, given: torch.dtype | None = None) -> Problem:
+    def problem(self, given: torch.dtype | None = None, keeps_dtypes: bool = False) -> Problem:
         """The data in the engines' form, by differentiable steps.
 
         Half types are computed in float32, and a formula whose indices float32 could not hold in float64.
+        With `keeps_dtypes`, rows and columns are not converted: a route does that, a chunk at a time.
         """
         given = given or self.dtype or torch.get_default_dtype()
         *_, rows, columns, _ = self.shape
@@ -132,9 +133,10 @@ class Bound(NamedTuple):
             ):
                 given = torch.float64
         dtype = torch.float64 if given == torch.float64 else torch.float32
-        tensors = [self._tensor(binding, dtype) for binding in self.bindings or (Binding(NOTHING, 1),)]
+        tensors = [self._tensor(binding, dtype, keeps_dtypes) for binding in self.bindings or (Binding(NOTHING, 1),)]
         pattern = self.ranges.sides if self.ranges else None
-        return Problem(tensors, math.prod(self.batch), rows, columns, is_half=given != dtype, pattern=pattern)
+        problem = Problem(tensors, math.prod(self.batch), rows, columns, is_half=given != dtype, pattern=pattern)
+        return problem._replace(computed=dtype) if keeps_dtypes else problem
 
     def _extent(self, binding: Binding) -> int:
         extent = self.rows if binding.axes == ROW else self.columns
@@ -143,7 +145,7 @@ class Bound(NamedTuple):
             raise ValueError(f"nothing in this formula tells how far {name}() counts: give it a size")
         return extent
 
-    def _tensor(self, binding: Binding, dtype: torch.dtype) -> Tensor:
+    def _tensor(self, binding: Binding, dtype: torch.dtype, keeps_dtype: bool) -> Tensor:
         data: Any = binding.data
         if type(data) is tuple:
             return _numbers(data, dtype, self.device)
@@ -153,6 +155,8 @@ class Bound(NamedTuple):
             )
             return numbers.to(self.device, dtype).view(1, -1, 1)
         shape = binding.points, binding.size
+        if keeps_dtype and binding.axes != PARAMETER:
+            dtype = data.dtype.to_real()
         if data.dtype != dtype or data.device != self.device:
             data = _moved(data, dtype, self.device)
         tensor: Tensor = data

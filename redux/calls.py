@@ -12,10 +12,10 @@ from . import results
 from .bindings import Bound
 from .formulas.graph import ONE, Node, concat
 from .formulas.limits import check_reduced
-from .formulas.variables import transpose
 from .inputs import from_numpy
 from .options import check_choice, check_count
 from .placement import Work, place
+from .routing import routed
 
 
 class _Selection(NamedTuple):
@@ -37,7 +37,7 @@ SELECTIONS = {
     "Kmin_argKmin": _Selection(False, True, True, True),
 }
 _PLAIN: dict[str, Callable[[Work], Tensor]] = {"sum": results.total, "mean": results.mean, "prod": results.product}
-_WEIGHTED: dict[str, Callable[[Work, Node], Tensor]] = {
+_WEIGHTED: dict[str, Callable[[Work], Tensor]] = {
     "logsumexp": results.logsumexp,
     "sumsoftmaxweight": results.softmax_mean,
     "maximum_and_sums": results.maximum_and_sums,
@@ -74,21 +74,31 @@ class Call(NamedTuple):
 
     def run(self, bound: Bound, keywords: Any) -> Any:
         check_reduced(bound.formula, self.weight)
-        work, out = place(bound, keywords, self.over_rows, self.name not in SELECTIONS), keywords.get("out")
+        work = place(bound, keywords, self.over_rows, self.name not in SELECTIONS, self.weight)
+        out = keywords.get("out")
+        if keywords or work.bound.device is not work.home:
+            work = routed(work, keywords, self._described(out))
+        return self.finish(work, out)
+
+    def _described(self, out: Any) -> str:
+        extras = [f", K = {self.kept}"] * (self.kept != 1) + [", omitting NaN"] * (self.nan == "omit")
+        return f"{self.name} over {'i' if self.over_rows else 'j'}{''.join(extras)}{'' if out is None else ', to out'}"
+
+    def finish(self, work: Work, out: Any = None) -> Any:
         if self.name in SELECTIONS:
             return self._select(work, out)
         if self.name in _PLAIN:
             result = _PLAIN[self.name](work)
             result = torch.view_as_complex(torch.unflatten(result, -1, (-1, 2))) if self.is_complex else result
             return result if out is None else _written(out, result)
-        weight = transpose(self.weight) if self.over_rows else self.weight
-        result = _WEIGHTED[self.name](work, weight)
+        result = _WEIGHTED[self.name](work)
         if out is None:
             return result
         if self.name == "maximum_and_sums":
             return _written(out, result)
+        weight = work.weight if self.name == "logsumexp" else concat(ONE, work.weight)
         with torch.no_grad():
-            _written(out, results.maximum_and_sums(work, weight if self.name == "logsumexp" else concat(ONE, weight)))
+            _written(out, results.maximum_and_sums(work._replace(weight=weight)))
         return result
 
     def _select(self, work: Work, out: Any) -> Any:
@@ -100,6 +110,27 @@ class Call(NamedTuple):
             _written(out, torch.cat([tensor.double() for tensor in wanted], -1).flatten(-2))
         wanted = tuple([tensor.squeeze(-1 if keeps_several else -2) for tensor in wanted])
         return wanted if len(wanted) > 1 else wanted[0]
+
+
+class TopK(NamedTuple):
+    """As `torch.topk`."""
+
+    k: int
+    over_rows: bool
+    largest: bool
+
+    def run(self, bound: Bound, keywords: Any) -> torch.return_types.topk:
+        if keywords.get("out") is not None:
+            raise TypeError("topk has no option 'out'")
+        check_reduced(bound.formula)
+        work, axis = routed(place(bound, keywords, self.over_rows, False), keywords, repr(self)), -2 - self.over_rows
+        size = work.route.all_columns(bound.shape[axis]) if work.route else bound.shape[axis]
+        if self.k > size:
+            where = f"axis {len(bound.shape) + axis} of {bound.shape[: -1 if bound.formula.size == 1 else None]}"
+            raise ValueError(f"topk takes k from 0 to {size} on {where}, not {self.k}")
+        both = results.extremes(work, self.k, self.largest, "propagate" if self.largest else "last")
+        values, indices = (tensor.movedim(-2, axis).squeeze(-1).contiguous() for tensor in both)
+        return torch.return_types.topk((values, indices))
 
 
 def _written(out: Any, result: Tensor) -> Any:

@@ -13,6 +13,7 @@ from .formulas import complexes
 from .formulas.graph import Node, apply
 from .inputs import bind, holds_complex
 from .lazytensor import Deferred, LazyTensor
+from .scale.agreement import collective
 
 _ARITHMETIC = {"add": complexes.add, "sub": complexes.subtract, "mul": complexes.multiply, "div": complexes.divide}
 
@@ -155,9 +156,11 @@ class ComplexLazyTensor:
     def sum_reduction(self, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
         return self._reals.reduction("Sum", axis=axis, dim=dim, is_complex=True, **options)
 
+    @collective
     def __matmul__(self, v: Any, **options: Any) -> Any:
         return self.real._product(self, v, options)
 
+    @collective
     def matvec(self, v: Any, **options: Any) -> Any:
         return self.real._matvec(self, v, options)
 

@@ -14,6 +14,7 @@ from .formulas.parser import parse
 from .formulas.variables import variables
 from .inputs import fill
 from .lazytensor import LazyTensor
+from .scale.agreement import together
 from .solve import System
 
 _ALIAS = re.compile(r"(?:(?P<name>[^\W\d]\w*)=)?(?P<kind>Vi|Vj|Pm)\((?:(?P<position>[0-9]+),)?(?P<size>[0-9]+)\)")
@@ -97,8 +98,10 @@ class Genred(_Routine):
         self.reduction_op, self.opt_arg, self.formula2 = reduction_op, opt_arg, formula2
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        bound, weight, _ = _parsed(self.formula, self.formula2, tuple(self.aliases))
-        return self._run(Call.named(self.reduction_op, self.axis == 0, weight, self.opt_arg), bound, arguments, options)
+        with together(options.get("group", self._options.get("group"))):
+            bound, weight, _ = _parsed(self.formula, self.formula2, tuple(self.aliases))
+            call = Call.named(self.reduction_op, self.axis == 0, weight, self.opt_arg)
+            return self._run(call, bound, arguments, options)
 
     @classmethod
     def _generic(cls, reduction_op: str, formula: str, output: str, /, *aliases: str, **options: Any) -> Self:

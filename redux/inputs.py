@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Complex, Integral, Real
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,12 @@ def from_numpy(x: Any) -> Any:
         return type(x)([*map(from_numpy, x)])
     if not isinstance(x, np.ndarray):
         return x
-    is_shareable = x.flags.writeable and x.dtype.isnative and all(s >= 0 and s % x.itemsize == 0 for s in x.strides)
-    return torch.from_numpy(x if is_shareable else x.astype(x.dtype.newbyteorder("="), order="C"))
+    if not x.dtype.isnative or any(stride < 0 or stride % x.itemsize for stride in x.strides):
+        x = x.astype(x.dtype.newbyteorder("="), order="C")
+    elif not x.flags.writeable:  # such as a memory map. PyTorch has no read-only tensors, and redux only reads
+        interface = x.__array_interface__ | {"data": (x.ctypes.data, False)}
+        x = np.asarray(SimpleNamespace(__array_interface__=interface, owner=x))
+    return torch.from_numpy(x)
 
 
 def to_numpy(x: Any) -> Any:

@@ -8,19 +8,17 @@ from numbers import Integral
 from typing import Any, Unpack
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from . import dense, overrides, results
+from . import dense, overrides
 from .bindings import NOTHING, Binding, Bound, unite
-from .calls import Call
+from .calls import Call, TopK
 from .features import Features
 from .formulas import functions, graph
 from .formulas.graph import COLUMN, ROW, Node
-from .formulas.limits import check_reduced
 from .inputs import bind, bind_indices, fill, from_numpy, holds_complex, to_numpy
 from .options import Keywords, check_choice, check_count
-from .placement import place
+from .scale.agreement import collective, together
 from .solve import System
 
 Action = Callable[[Bound, Any], Any]  # of a formula with all its data, and the options
@@ -85,6 +83,7 @@ class LazyTensor(Features):
             raise ValueError(f"this reduction of shape {self._shape} takes axis {i} (i) or {i + 1} (j), not {axis!r}")
         return axis == i
 
+    @collective
     def _reduce(
         self, name: str, axis: int | None = None, dim: int | None = None, *, nan: str = "propagate", **options: Any
     ) -> Any:
@@ -105,6 +104,7 @@ class LazyTensor(Features):
         scores = kind._of(joint._replace(formula=score))
         return scores._run(Call(name, self._is_over_rows(axis, dim), weights).run, scores._bound, options)
 
+    @collective
     def reduction(
         self,
         reduction_op: str,
@@ -134,12 +134,14 @@ class LazyTensor(Features):
     def prod(self, axis: int | None = None, dim: int | None = None, **options: Unpack[Keywords]) -> Any:
         return self._fold_or_reduce("prod", axis, dim, options)
 
+    @collective
     def logsumexp(
         self, axis: int | None = None, dim: int | None = None, weight: Any = None, **options: Unpack[Keywords]
     ) -> Any:
         """log Σ weight · exp(self), without overflow."""
         return self._weighted("logsumexp", 1 if weight is None else weight, axis, dim, options)
 
+    @collective
     def sumsoftmaxweight(
         self, weight: Any, axis: int | None = None, dim: int | None = None, **options: Unpack[Keywords]
     ) -> Any:
@@ -169,6 +171,7 @@ class LazyTensor(Features):
     ) -> Any:
         return self._fold_or_reduce("argmax", axis, dim, options, nan)
 
+    @collective
     def _smallest(self, name: str, K: int, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
         """The K smallest values, ascending, or their indices: (*batch, M, K), with a last axis D unless that is 1."""
         call = Call(name, self._is_over_rows(axis, dim), kept=check_count("K", K), nan="last")
@@ -187,28 +190,17 @@ class LazyTensor(Features):
     argmin_reduction, argmax_reduction = partialmethod(_reduce, "argmin"), partialmethod(_reduce, "argmax")
     logsumexp_reduction, sumsoftmaxweight_reduction = logsumexp, sumsoftmaxweight
 
+    @collective
     def topk(
         self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, **options: Unpack[Keywords]
     ) -> Any:
         """As `torch.topk` on an array of this one's `shape`, over i or j. The result is always sorted."""
         count, axis = check_count("k", k), dim + len(self.shape) if isinstance(dim, Integral) and dim < 0 else dim
-        over_rows = self._is_over_rows(axis, None)
-
-        def action(bound: Bound, keywords: Keywords) -> torch.return_types.topk:
-            if count > (size := bound.shape[-3 if over_rows else -2]):
-                raise ValueError(f"topk takes k from 0 to {size} on axis {axis} of {self.shape}, not {count}")
-            if keywords.get("out") is not None:
-                raise TypeError("topk has no option 'out'")
-            check_reduced(bound.formula)
-            work = place(bound, keywords, over_rows, is_sum=False)
-            both = results.extremes(work, count, largest, "propagate" if largest else "last")
-            values, indices = (t.movedim(-2, -3 if over_rows else -2).squeeze(-1).contiguous() for t in both)
-            return torch.return_types.topk((values, indices))
-
-        return self._run(action, self._bound, options)
+        return self._run(TopK(count, self._is_over_rows(axis, None), largest).run, self._bound, options)
 
     # Linear algebra
 
+    @collective
     def __matmul__(self, v: Any, **options: Unpack[Keywords]) -> Any:
         """The product of this scalar formula with a tensor (N,) or (*batch, N, E)."""
         return self._product(self, v, options)
@@ -231,6 +223,7 @@ class LazyTensor(Features):
     def __rmatmul__(self, v: Any) -> Any:
         return self.T @ v if v.ndim == 1 else (self.T @ v.swapaxes(-1, -2)).swapaxes(-1, -2)
 
+    @collective
     def matvec(self, v: Any, **options: Unpack[Keywords]) -> Any:
         """`self @ v`, with options. An array gives an array, as SciPy's `aslinearoperator` needs."""
         return self._matvec(self, v, options)
@@ -300,7 +293,8 @@ class Deferred(LazyTensor):
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         formula, options = self._formula, self._options | options
-        result = self._action(fill(formula._bound, [*map(formula._imported, arguments)]), options)
+        with together(options.get("group")):
+            result = self._action(fill(formula._bound, [*map(formula._imported, arguments)]), options)
         self._options = options
         return formula._exported(result)
 

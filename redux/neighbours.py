@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .lazytensor import LazyTensor
 from .options import Keywords, check_choice, check_count
+from .scale.agreement import agree, collective
 
 Metric = str | Callable[[LazyTensor, LazyTensor], LazyTensor]
 
@@ -44,6 +45,7 @@ METRICS = {
 NAMES = (*METRICS, "minkowski")
 
 
+@collective
 def knn(
     queries: Tensor,
     points: Tensor,
@@ -60,18 +62,19 @@ def knn(
     With `exclude_self`, query i is point i, and is not its own neighbour.
     """
     count, chosen = check_count("k", k), _metric(metric, p)
-    _check_shapes(queries, points, exclude_self)
+    _check_shapes(queries, points)
     dtype = torch.promote_types(queries.dtype, points.dtype)
     if dtype in (torch.float16, torch.bfloat16):  # a distance may fit where its square does not
-        distances, indices = knn(queries.float(), points.float(), k, metric, exclude_self, p=p, **options)
+        distances, indices = knn(queries.float(), points, k, metric, exclude_self, p=p, **options)
         return Neighbours(distances.to(dtype), indices)
     axes = max(queries.dim(), points.dim()) - 2
     score = chosen.score(LazyTensor(queries.unsqueeze(-2)), LazyTensor(points.unsqueeze(-3)))
     if not isinstance(score, LazyTensor) or score.shape[axes:] != (queries.shape[-2], points.shape[-2]):
         raise ValueError(f"a metric must give a LazyTensor with one number for each query and point, not {score!r}")
+    first = _first_query(queries, points, options.get("group")) if exclude_self else 0
     values, indices = score.Kmin_argKmin(count + exclude_self, axes + 1, **options)
     if exclude_self:  # the own index is dropped; or the last, if so many points are as near
-        is_own = indices[..., :-1] == torch.arange(queries.shape[-2], device=indices.device)[:, None]
+        is_own = indices[..., :-1] == torch.arange(first, first + queries.shape[-2], device=indices.device)[:, None]
         is_past = is_own.cumsum(-1) > 0
         values, indices = (torch.where(is_past, t[..., 1:], t[..., :-1]) for t in (values, indices))
     if chosen.root != 1 and not values.requires_grad:
@@ -93,14 +96,26 @@ def _metric(metric: Metric, p: float) -> _Metric:
     return METRICS[named] if named else _Metric(lambda x, y: ((x - y).abs() ** p).sum(-1), root=p)
 
 
-def _check_shapes(queries: Tensor, points: Tensor, exclude_self: bool) -> None:
+def _check_shapes(queries: Tensor, points: Tensor) -> None:
     for name, tensor in (("queries", queries), ("points", points)):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a torch.Tensor, not this {type(tensor).__name__}")
         if tensor.dim() < 2:
             raise ValueError(f"{name} must have the shape (*batch, count, features), not {tuple(tensor.shape)}")
-    shapes = f"queries of shape {tuple(queries.shape)} and points of shape {tuple(points.shape)}"
     if queries.shape[-1] != points.shape[-1]:
-        raise ValueError(f"{shapes} differ in their number of features")
-    if exclude_self and queries.shape[-2] != points.shape[-2]:
-        raise ValueError(f"exclude_self takes query i to be point i, but {shapes} differ in their count")
+        raise ValueError(f"{_shapes(queries, points)} differ in their number of features")
+
+
+def _first_query(queries: Tensor, points: Tensor, group: Any) -> int:
+    """Its number among those of all the ranks."""
+    own = queries.shape[-2], points.shape[-2]
+    counts = [own] if group is None else agree(group, {"the step": "numbering the queries, for exclude_self"}, own)
+    all_queries, all_points = zip(*counts, strict=True)
+    if sum(all_queries) != sum(all_points):
+        both = _shapes(queries, points) if group is None else f"the ranks' {all_queries} and {all_points}"
+        raise ValueError(f"exclude_self takes query i to be point i, but {both} differ in their count")
+    return 0 if group is None else sum(all_queries[: group.rank()])
+
+
+def _shapes(queries: Tensor, points: Tensor) -> str:
+    return f"queries of shape {tuple(queries.shape)} and points of shape {tuple(points.shape)}"

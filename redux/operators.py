@@ -23,6 +23,8 @@ Arguments = tuple[list[Tensor], list[Tensor], list[int], str]
 
 
 def run(reduction: Reduction, problem: Problem, options: Options) -> State:
+    if problem.route:
+        return problem.route.run(reduction, problem, options)
     if not is_traced(problem.tensors):
         return engines.run(reduction, problem, options)
     waits = reduction.kind == "smallest" or problem.pattern or options.engine == "torch"

@@ -35,6 +35,9 @@ class Keywords(TypedDict, total=False):
     backend: str | None
     device_id: int | None
     ranges: Any
+    group: Any
+    memory: float | None
+    progress: bool
     out: Any
     call: bool
     dtype_acc: str

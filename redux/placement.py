@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from .bindings import Bound
+from .formulas.graph import ONE, Node
+from .formulas.variables import transpose
 from .options import BACKENDS, Keywords, check_choice, resolve, wants_float64
 from .ranges import Ranges
 from .runtime.availability import has_kernels
 from .runtime.choice import Options
-from .runtime.problem import Problem
+from .runtime.problem import Problem, Route
 
 _HOST = torch.device("cpu")
 
@@ -36,9 +38,17 @@ class Work(NamedTuple):
     options: Options
     home: torch.device  # of the data and the result
     in_float64: bool = False
+    weight: Node = ONE  # over the same variables as the formula
+    route: Route | None = None
+    keeps_dtypes: bool = False
 
-    def problem(self) -> Problem:
-        return self.bound.problem(torch.float64 if self.in_float64 else None)
+    def problem(self, kept: int | None = None) -> Problem:
+        """With `kept`, for the smallest values."""
+        if kept is None:
+            problem = self.bound.problem(torch.float64 if self.in_float64 else None, self.keeps_dtypes)
+        else:
+            problem = self.bound.ranked_problem(kept, self.keeps_dtypes)
+        return problem._replace(route=self.route) if self.route else problem
 
     def delivered(self, result: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """With the formula's batch axes, contiguous, and in the data's dtype and place."""
@@ -49,14 +59,14 @@ class Work(NamedTuple):
         return result.contiguous()
 
 
-def place(bound: Bound, keywords: Keywords, over_rows: bool = False, is_sum: bool = True) -> Work:
+def place(bound: Bound, keywords: Keywords, over_rows: bool = False, is_sum: bool = True, weight: Node = ONE) -> Work:
     options, home, ranges = resolve(keywords), bound.device or _HOST, keywords.get("ranges")
     device = _device(home, keywords.get("backend") or bound.backend or "auto", keywords.get("device_id"), options)
     if device is not bound.device or ranges is not None:
         bound = bound._replace(device=device, ranges=bound.ranges if ranges is None else Ranges(ranges))
-    return Work(
-        bound.transposed() if over_rows else bound, options, home, bool(keywords) and wants_float64(keywords, is_sum)
-    )
+    if over_rows:
+        bound, weight = bound.transposed(), transpose(weight)
+    return Work(bound, options, home, bool(keywords) and wants_float64(keywords, is_sum), weight)
 
 
 @cache

@@ -108,11 +108,15 @@ def _between_graphs(plain: Function) -> Function:
     return _either(plain, lambda *args, **options: _untraced(plain, *args, **options))
 
 
+def _is_in_parts(options: dict[str, Any]) -> bool:
+    return options.get("group") is not None or options.get("memory") is not None or bool(options.get("progress"))
+
+
 def _method(name: str, plain: Function) -> Function:
     may_reduce = name in _REDUCTIONS
 
     def traced(self: Any, *args: Any, **options: Any) -> Any:
-        if type(self) not in _RECORDED_KINDS:
+        if type(self) not in _RECORDED_KINDS or name == "explain" or (name != "solve" and _is_in_parts(options)):
             return _untraced(plain, self, *args, **options)
         return _outcome(_step("method", name, (self, *args), options), may_reduce)
 
@@ -158,7 +162,7 @@ def _routine(kind: Any, *fields: str) -> Function:
     plain = kind.__call__
 
     def traced(self: Any, *args: Any, **options: Any) -> Any:
-        if type(self) is not kind:
+        if type(self) is not kind or (kind is Genred and _is_in_parts({**self._options, **options})):
             return _untraced(plain, self, *args, **options)
         given = {field: getattr(self, field) for field in ("formula", "aliases", "axis", *fields)}
         routine = _step("new", kind.__name__, (), {**given, **self._options})

@@ -10,6 +10,7 @@ from .formulas.reductions import Reduction, summation
 from .operators import is_traced
 from .placement import Work
 from .runtime.choice import Options
+from .runtime.problem import Problem
 
 
 def total(work: Work) -> Tensor:
@@ -24,7 +25,7 @@ def mean(work: Work) -> Tensor:
     if problem.pattern and is_traced(problem.tensors):  # the pattern cannot be read yet
         return work.delivered(result / autograd.reduce(summation(ONE), problem, Options("auto", "accurate"))[0])
     bands = problem.bands()
-    return work.delivered(result / (bands.columns_per_row()[:, None] if bands else problem.columns))
+    return work.delivered(result / (bands.columns_per_row()[:, None] if bands else problem.all_columns))
 
 
 def product(work: Work) -> Tensor:
@@ -40,39 +41,38 @@ def product(work: Work) -> Tensor:
     return work.delivered(others * torch.where(zeros == 0, 1, zero * (zeros == 1)))
 
 
-def logsumexp(work: Work, weight: Node) -> Tensor:
-    sums, shift = _exp_sum(work, weight, is_logged=True)
+def logsumexp(work: Work) -> Tensor:
+    sums, shift = _exp_sum(work, work.problem(), work.weight, is_logged=True)
     if not autograd.is_tracked([sums]):
         return work.delivered(shift + sums.log())
     empty = sums == 0  # the logarithm never sees a 0, whose gradient would be NaN
     return work.delivered((shift + sums.masked_fill(empty, 1).log()).masked_fill(empty, -torch.inf))
 
 
-def softmax_mean(work: Work, weight: Node) -> Tensor:
+def softmax_mean(work: Work) -> Tensor:
     if work.bound.formula.size != 1:
         raise ValueError(f"a softmax needs one score per pair, and this formula has {work.bound.formula.size}")
-    weighted, mass = _exp_sum(work, concat(weight, ONE))[0].split([weight.size, 1], -1)
+    weighted, mass = _exp_sum(work, work.problem(), concat(work.weight, ONE))[0].split([work.weight.size, 1], -1)
     return work.delivered(weighted / mass.masked_fill(mass == 0, 1))
 
 
-def maximum_and_sums(work: Work, weight: Node) -> Tensor:
+def maximum_and_sums(work: Work) -> Tensor:
     """The largest score m, which counts as a constant, beside Σ weight · exp(score - m).
 
     An engine's own shift may lie below the maximum, so that takes a pass of its own.
     """
-    sums, shift = _exp_sum(work, weight, is_logged=True)
-    values, _ = autograd.smallest(
-        Reduction("smallest", -work.bound.formula), work.problem()._replace(kept=1), work.options
-    )
+    problem = work.problem()
+    sums, shift = _exp_sum(work, problem, work.weight, is_logged=True)
+    values, _ = autograd.smallest(Reduction("smallest", -work.bound.formula), problem._replace(kept=1), work.options)
     largest = (0 - values[..., 0]).nan_to_num(-torch.inf, torch.inf, -torch.inf)
     return work.delivered(torch.cat([largest, sums * (shift - largest).nan_to_num(0, 0, 0).exp()], -1))
 
 
-def _exp_sum(work: Work, weight: Node, is_logged: bool = False) -> tuple[Tensor, ...]:
+def _exp_sum(work: Work, problem: Problem, weight: Node, is_logged: bool = False) -> tuple[Tensor, ...]:
     score = work.bound.formula
     if 1 not in (score.size, weight.size) and score.size != weight.size:
         raise ValueError(f"scores of size {score.size} do not go with weights of size {weight.size}")
-    return autograd.reduce(Reduction("exp_sum", score, weight, is_logged=is_logged), work.problem(), work.options)
+    return autograd.reduce(Reduction("exp_sum", score, weight, is_logged=is_logged), problem, work.options)
 
 
 def extremes(work: Work, count: int, largest: bool, nan: str) -> tuple[Tensor, Tensor]:
@@ -81,12 +81,12 @@ def extremes(work: Work, count: int, largest: bool, nan: str) -> tuple[Tensor, T
     A NaN ranks "last", or first if it is to "propagate", or is no candidate if it is to be left out ("omit").
     """
     bound = work.bound
-    formula, problem = -bound.formula if largest else bound.formula, bound.ranked_problem(count)
+    formula, problem = -bound.formula if largest else bound.formula, work.problem(count)
     reduction = Reduction("smallest", formula, nan_first=nan == "propagate")
     values, columns = autograd.smallest(reduction, problem, work.options)
     if nan == "omit":
         columns = columns.masked_fill(values.isnan(), -1)
-    if nan == "omit" or count > problem.columns or problem.pattern:
+    if nan == "omit" or count > problem.all_columns or problem.pattern:
         values = values.masked_fill(columns < 0, torch.inf)
     values = autograd.differentiable_selection(values, columns, formula, problem)
     values = 0 - values if largest else values  # never -0

@@ -46,8 +46,9 @@ class System(NamedTuple):
 
     def run(self, bound: Bound, keywords: Any) -> Tensor:
         settings = _checked(Settings(**{key: value for key, value in keywords.items() if key in Settings._fields}))
-        if keywords.get("out") is not None:
-            raise TypeError("solve has no option 'out'")
+        for option in ("out", "group", "memory"):
+            if keywords.get(option) is not None:
+                raise TypeError(f"solve has no option {option!r}")
         others: Any = {key: value for key, value in keywords.items() if key not in Settings._fields}
         check_reduced(bound.formula)
         work = place(bound, others, self.over_rows)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from redux import Vi, Vj, placement
-from redux.codegen import geometry, tiling
-from redux.codegen.gpus import Gpu
+from redux.codegen import tiling
+from redux.codegen.gpus import GPUS, Gpu
 from redux.codegen.source import SCHEDULE
 from redux.formulas.precisions import PRECISIONS
 from redux.runtime import availability, choice, compiler, driver, kernels
@@ -14,7 +14,7 @@ from .conftest import Engine, needs_gpu
 from .dense import Dense, assert_matches
 from .table import data
 from .test_cache import forget_kernels
-from .test_compilation import SHARED, reduction_of
+from .test_compilation import reduction_of
 from .test_engines import check
 
 # The first architecture whose `mma` takes each format, as ptxas has it.
@@ -24,7 +24,7 @@ GPU = torch.device("cuda", 0)
 
 def forget_the_machine():
     forget_kernels()
-    for function in (choice.passes, choice._warn_once, availability.obstacle, placement.has_gpu, kernels.scheduling):
+    for function in (availability._warn_once, availability.obstacle, placement.has_gpu, kernels.scheduling):
         function.cache_clear()
 
 
@@ -34,7 +34,7 @@ def pretend():
     with pytest.MonkeyPatch.context() as patch:
 
         def become(sm):
-            patch.setattr(driver, "gpu", lambda device: Gpu(sm, SHARED.get(sm, 48) * 1024))
+            patch.setattr(driver, "gpu", lambda device: GPUS.get(sm, Gpu(sm, 48 * 1024)))
             forget_the_machine()
             return patch
 
@@ -42,11 +42,8 @@ def pretend():
     forget_the_machine()
 
 
-@pytest.mark.parametrize("sm", SHARED)
-def test_every_plan_fits_its_gpu(pretend, sm):
-    patch = pretend(sm)
-    for module in (availability, choice):
-        patch.setattr(module, "obstacle", lambda device: None)
+@pytest.mark.parametrize("sm", GPUS)
+def test_every_plan_fits_its_gpu(sm):
     engines = set()
     for name, features, kind in [
         *(("gauss", features, kind) for features in (3, 250, 4096) for kind in ("sum", "gradient")),
@@ -56,19 +53,14 @@ def test_every_plan_fits_its_gpu(pretend, sm):
         for dtype, precision in [(torch.float64, "accurate"), *((torch.float32, each) for each in PRECISIONS)]:
             try:
                 passes = choice.passes(
-                    reduction_of(name, features, kind), dtype, GPU, choice.Options("auto", precision)
+                    reduction_of(name, features, kind), dtype.itemsize, GPUS[sm], choice.Options("auto", precision)
                 )
             except ValueError as error:
                 assert sm < FIRST[PRECISIONS[precision].format] and precision != "accurate", error
                 continue
-            for engine, plan, _ in passes:
-                size = dtype.itemsize
-                shape = (
-                    geometry.direct(plan, size)
-                    if engine == "direct"
-                    else tiling.choose(engine, plan, size, driver.gpu(GPU))
-                )
-                assert shape.shared_bytes <= SHARED[sm] * 1024
+            for engine, plan, *_ in passes:
+                shape = kernels.geometry_of(engine, plan, dtype.itemsize, GPUS[sm])
+                assert shape.shared_bytes <= GPUS[sm].shared_bytes
                 assert shape.threads(shape.teams) <= 1024
                 assert engine in ("direct", "fma") or sm >= FIRST[plan.precision.format]
                 engines.add(engine)
@@ -92,7 +84,7 @@ def test_a_gpu_that_nvrtc_does_not_know_takes_ptx(monkeypatch):
 def older(request, pretend):
     if torch.cuda.get_device_capability() <= divmod(request.param, 10):
         pytest.skip("needs a later GPU")
-    shared = min(SHARED[request.param] * 1024, driver.gpu(GPU).shared_bytes)
+    shared = min(GPUS[request.param].shared_bytes, driver.gpu(GPU).shared_bytes)
     patch = pretend(request.param)
     patch.setattr(driver, "gpu", lambda device: Gpu(request.param, shared))
     patch.setattr(compiler, "architecture", "compute_{}".format)

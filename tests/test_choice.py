@@ -4,34 +4,25 @@ import pytest
 import torch
 
 from redux import LazyTensor
-from redux.codegen.gpus import Gpu
+from redux.codegen.gpus import GPUS
 from redux.formulas.reductions import Reduction, summation
-from redux.runtime import availability, choice, driver
+from redux.runtime import choice
 
 from .table import FORMULAS
 
 
-@pytest.fixture
-def chosen(monkeypatch):
-    for module in (availability, choice):
-        monkeypatch.setattr(module, "obstacle", lambda device: None)
-
-    def passes(sm, name, features, kind, dtype=torch.float32, engine="auto", precision="accurate"):
-        monkeypatch.setattr(driver, "gpu", lambda device: Gpu(sm, 64 * 1024))
-        x, y = (LazyTensor(torch.ones(2, features, dtype=dtype), axis) for axis in (0, 1))
-        bound = FORMULAS[name].build(x, y)._bound
-        reduction = summation(bound.formula) if kind == "sum" else Reduction(kind, bound.formula)
-        problem, options = bound.ranked_problem(1), choice.Options(engine, precision)
-        device = torch.device("cuda", 0)
-        found = choice.passes.__wrapped__(reduction, problem.tensors[0].dtype, device, options, False, problem.types)
-        return ", ".join(
-            f"{step.engine} {step.plan.precision.planes} {step.plan.precision.format}"
-            if step.plan.products
-            else step.engine
-            for step in found
-        )
-
-    return passes
+def chosen(sm, name, features, kind, dtype=torch.float32, engine="auto", precision="accurate"):
+    x, y = (LazyTensor(torch.ones(2, features, dtype=dtype), axis) for axis in (0, 1))
+    bound = FORMULAS[name].build(x, y)._bound
+    reduction = summation(bound.formula) if kind == "sum" else Reduction(kind, bound.formula)
+    problem, options = bound.ranked_problem(1), choice.Options(engine, precision)
+    found = choice.passes(reduction, problem.tensors[0].element_size(), GPUS[sm], options, False, problem.types)
+    return ", ".join(
+        f"{step.engine} {step.plan.precision.planes} {step.plan.precision.format}"
+        if step.plan.products
+        else step.engine
+        for step in found
+    )
 
 
 @pytest.mark.parametrize(
@@ -61,7 +52,7 @@ def chosen(monkeypatch):
         ((90, "normalized", 64, "smallest", torch.uint8), "wgmma 1 f16, wgmma 2 f16, fma"),
     ],
 )
-def test_the_choice(chosen, arguments, want):
+def test_the_choice(arguments, want):
     assert chosen(*arguments) == want
 
 
@@ -75,6 +66,6 @@ def test_the_choice(chosen, arguments, want):
         ((70, "sqdist", 64, "smallest", torch.float32, "wmma"), "need sm_75 or later"),
     ],
 )
-def test_what_cannot_run_is_refused(chosen, arguments, message):
+def test_what_cannot_run_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         chosen(*arguments)

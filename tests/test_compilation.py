@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from redux import LazyTensor
-from redux.codegen import geometry, preparation, tiling
-from redux.codegen.gpus import Gpu
+from redux.codegen import preparation
+from redux.codegen.gpus import GPUS
 from redux.codegen.instructions import INSTRUCTIONS
 from redux.codegen.source import source
 from redux.formulas.folds import on_tiles
@@ -18,15 +18,13 @@ from redux.formulas.plan import analyse, keeping_one, with_second_products
 from redux.formulas.precisions import PRECISIONS, resolve
 from redux.formulas.reductions import Reduction, adjoint, summation
 from redux.formulas.variables import variables
-from redux.runtime import compiler
+from redux.runtime import compiler, kernels
 
 from .table import FORMULAS, data, lazy
 
 pytest.importorskip("cupy")
 
-# The KiB of shared memory that a block may ask for, from the CUDA programming guide and CCCL's arch_traits.h.
-SHARED = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
-GPUS = [sm for sm in (75, 80, 89, 90, 120) if sm in compiler.capabilities()]  # those with tensor cores
+TENSOR_GPUS = [sm for sm in (75, 80, 89, 90, 120) if sm in compiler.capabilities()]  # those with tensor cores
 
 
 def reduction_of(name, features, kind="sum"):
@@ -44,13 +42,8 @@ def generate(engine, reduction, sm, precision="accurate", real_bytes=4, per_poin
         plan = on_integers(reduction, (types,) * 2, real_bytes) if types else plan
         plan = next(part for part in with_second_products(plan) if part.products)
     plan = keeping_one(plan) if keeps_one else plan
-    if engine == "direct":
-        shape = geometry.direct(plan, real_bytes)
-    elif engine in ("rank", "confirm"):
-        shape = geometry.ranking(engine, plan, real_bytes)
-    else:
-        shape = tiling.choose(engine, plan, real_bytes, Gpu(sm, SHARED[sm] * 1024))
-    assert shape.shared_bytes <= SHARED[sm] * 1024
+    shape = kernels.geometry_of(engine, plan, real_bytes, GPUS[sm])
+    assert shape.shared_bytes <= GPUS[sm].shared_bytes
     if per_point:
         return preparation.source(preparation.preparation(plan, shape, real_bytes), real_bytes)
     return source(plan, shape, real_bytes)
@@ -81,7 +74,7 @@ def disassembly(tmp_path):
     return disassemble
 
 
-@pytest.mark.parametrize(("sm", "engine"), [(sm, engine) for sm in GPUS for engine in engines_on(sm)])
+@pytest.mark.parametrize(("sm", "engine"), [(sm, engine) for sm in TENSOR_GPUS for engine in engines_on(sm)])
 @pytest.mark.parametrize(
     ("name", "features", "kind"),
     [
@@ -96,7 +89,7 @@ def test_common_kernels_fit_in_registers(sm, engine, name, features, kind):
     assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
 
 
-@pytest.mark.parametrize("sm", GPUS)
+@pytest.mark.parametrize("sm", TENSOR_GPUS)
 @pytest.mark.parametrize(
     ("engine", "name", "features", "kind", "options"),
     [
@@ -128,7 +121,7 @@ def test_the_disassembly_shows_integer_tensor_cores(sm, engine, types, operands,
 def test_the_table_compiles(name):
     """The architectures and the reductions take turns."""
     number = list(FORMULAS).index(name)
-    sm, kind = GPUS[number % len(GPUS)], ["sum", "exp_sum", "smallest", "gradient"][number % 4]
+    sm, kind = TENSOR_GPUS[number % len(TENSOR_GPUS)], ["sum", "exp_sum", "smallest", "gradient"][number % 4]
     reduction = reduction_of(name, 19, kind)
     engines = engines_on(sm) if analyse(reduction, PRECISIONS["accurate"]).products else ["direct"]
     is_tiled = on_tiles(reduction, 4).tiled and (FORMULAS[name].folds or number % 3 == 0)
@@ -138,7 +131,7 @@ def test_the_table_compiles(name):
         assert compiler.compile_source(packing, sm, *compiler.PER_POINT)[0].startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("sm", GPUS)
+@pytest.mark.parametrize("sm", TENSOR_GPUS)
 @pytest.mark.parametrize(
     ("precision", "real_bytes", "instruction"),
     [
@@ -183,7 +176,7 @@ def test_padding_avoids_the_clamp_that_older_assemblers_miscompile(disassembly):
     assert "VIMNMX.RELU" not in disassembly(packing, 90)
 
 
-@pytest.mark.parametrize("sm", GPUS)
+@pytest.mark.parametrize("sm", TENSOR_GPUS)
 @pytest.mark.parametrize("real_bytes", [4, 8])
 @pytest.mark.parametrize("features", [1, 64, 250, 4096])
 @pytest.mark.parametrize("name", ["three-products", "wide-columns", "weights-on-both-sides"])

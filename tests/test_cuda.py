@@ -31,7 +31,7 @@ def test_every_tile_shape(monkeypatch, tensor_engine, formula, features, share):
     expression, want = lazy(FORMULAS[formula], tensors, "cuda"), dense(FORMULAS[formula], tensors).sum(1)
     bound = expression._bound
     options = engines.Options(tensor_engine, "accurate")
-    ((_, plan, _),) = engines.passes(summation(bound.formula), torch.float32, bound.device, options)
+    ((_, plan, *_),) = engines.passes(summation(bound.formula), 4, driver.gpu(bound.device), options)
     for shape in tiling.candidates(tensor_engine, plan, 4, driver.gpu(bound.device))[share::4]:
         monkeypatch.setattr(engines, "kernels", lambda *_, shape=shape: kernels.load(plan, shape, 4, bound.device))
         assert_matches(expression.sum(1, engine=tensor_engine), want, 1e-5)

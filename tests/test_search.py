@@ -206,7 +206,9 @@ def rungs(monkeypatch):
     taken, step = [], search._search
 
     def spy(reduction, ladder, problem, *others):
-        taken.extend((name, plan.precision.format, plan.precision.planes, problem.rows) for name, plan in ladder[:1])
+        taken.extend(
+            (name, plan.precision.format, plan.precision.planes, problem.rows) for name, plan, *_ in ladder[:1]
+        )
         return step(reduction, ladder, problem, *others)
 
     monkeypatch.setattr(search, "_search", spy)

@@ -1,8 +1,9 @@
 """The same interface on NumPy arrays, which share their memory with the tensors behind it. It has no gradients."""
 
 from functools import partial
+from typing import Any
 
-from .. import complexes, genred, lazytensor
+from .. import complexes, genred, lazytensor, neighbours
 from ..inputs import from_numpy, to_numpy
 from ..lazytensor import column_index, row_index
 from . import cluster
@@ -21,6 +22,7 @@ __all__ = [
     "generic_argmin",
     "generic_logsumexp",
     "generic_sum",
+    "knn",
     "row_index",
 ]
 
@@ -41,6 +43,12 @@ class Genred(genred.Genred):
 
 class KernelSolve(genred.KernelSolve):
     _kind = LazyTensor
+
+
+def knn(queries: Any, points: Any, *arguments: Any, **options: Any) -> neighbours.Neighbours:
+    """As `redux.knn`."""
+    found = neighbours.knn(from_numpy(queries), from_numpy(points), *arguments, **options)
+    return neighbours.Neighbours(*map(to_numpy, found))
 
 
 LazyTensor._complex = ComplexLazyTensor

@@ -1,13 +1,35 @@
 """Whether kernels can be compiled for a device and run on it, and else what would mend that."""
 
+import warnings
 from functools import cache
 
 import torch
 
+from ..codegen.gpus import Gpu
 from . import compiler, driver
 
 LEAST_CAPABILITY = 70  # earlier GPUs take no constant structs of 32 KB as arguments, and have no independent lanes
 _LEAST_NVRTC = 12, 6
+
+
+def target(device: torch.device, engine: str) -> Gpu | None:
+    """What kernels are generated for, or None for the `torch` engine. An engine that was asked for runs or raises."""
+    if engine == "torch" or (engine == "auto" and not is_nvidia(device)):
+        return None
+    if not is_nvidia(device):
+        raise ValueError(f"engine={engine!r} needs an NVIDIA GPU, and the data is on {device}: move it, or use 'torch'")
+    problem = obstacle(device)
+    if problem is None:
+        return driver.gpu(device)
+    if engine != "auto":
+        raise (ImportError if missing_package() else RuntimeError)(f"engine={engine!r} cannot run. {problem}")
+    _warn_once(problem)
+    return None
+
+
+@cache
+def _warn_once(problem: str) -> None:
+    warnings.warn(f"redux runs on its slow 'torch' engine. {problem}", stacklevel=2)
 
 
 def has_kernels(device: torch.device) -> bool:

@@ -1,12 +1,10 @@
-"""Which engines take a reduction, and by which plans."""
+"""Which engines take a reduction, and by which plans. It needs only a GPU's description."""
 
-import warnings
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
-import torch
-
+from ..codegen.gpus import Gpu
 from ..codegen.instructions import INSTRUCTIONS, WGMMA_CAPABILITY
 from ..formulas import precisions
 from ..formulas.folds import on_tiles
@@ -16,11 +14,10 @@ from ..formulas.plan import Plan, analyse, as_written, on_half_data, with_second
 from ..formulas.precisions import ACCURATE_HALF, PRECISIONS
 from ..formulas.reductions import Reduction, summation
 from ..formulas.text import describe
-from . import driver
-from .availability import has_kernels, is_nvidia, missing_package, obstacle
 
 ENGINES = ("auto", "wgmma", "wmma", "fma", "direct", "torch")
 _TENSOR_ENGINES = ("wgmma", "wmma")
+_ASKED = "it was asked for"
 
 # Up to this many features, direct evaluation beats a product and its repair.
 _NARROW = {"torch": 4, "tensor": 8}
@@ -40,50 +37,51 @@ class Pass(NamedTuple):
 
     engine: str
     plan: Plan
+    reason: str  # for the engine, in a user's terms
     row_factor: Node | None = None  # multiplies the result
 
 
 @lru_cache(maxsize=1024)
 def passes(
     reduction: Reduction,
-    dtype: torch.dtype,
-    device: torch.device,
+    real_bytes: int,
+    gpu: Gpu | None,
     options: Options,
     is_half: bool = False,
     types: tuple[str, ...] = (),
 ) -> tuple[Pass, ...]:
-    """Raises if what the options ask for cannot be had."""
-    plan = analyse(reduction, precisions.resolve(options.precision, dtype == torch.float64))
-    folded, engine = on_tiles(reduction, dtype.itemsize), options.engine
-    integers = on_integers(reduction, types, dtype.itemsize) if types and options.precision == "accurate" else None
-    if reduction.kind == "smallest" and engine != "torch" and has_kernels(device):
-        return _ladder(engine, _product_filters(plan, integers, driver.gpu(device).capability), folded, device)
+    """With no `gpu`, the `torch` engine takes it. Raises if what the options ask for cannot be had."""
+    plan = analyse(reduction, precisions.resolve(options.precision, real_bytes == 8))
+    integers = on_integers(reduction, types, real_bytes) if types and options.precision == "accurate" else None
+    if gpu is None:
+        plan = replace(integers, precision=plan.precision) if integers and not plan.products else plan
+        plan = plan if _products_pay(plan, "torch") else as_written(reduction, plan.precision)
+        return (Pass("torch", plan, _ASKED if options.engine == "torch" else "the other engines need an NVIDIA GPU"),)
 
-    if engine == "auto":
-        engine = _automatic(plan, folded, device)
-    elif options.is_gradient and engine != "torch" and not (folded.tiled if engine == "fma" else plan.products):
-        engine = "direct"  # the gradient of a product or a fold may hold none
+    folded = on_tiles(reduction, real_bytes)
+    if reduction.kind == "smallest":
+        return _ladder(options.engine, _product_filters(plan, integers, gpu.capability), folded, gpu)
+    engine, reason = _automatic(plan, folded, gpu) if options.engine == "auto" else (options.engine, _ASKED)
+    if options.is_gradient and options.engine != "auto" and not (folded.tiled if engine == "fma" else plan.products):
+        engine, reason = "direct", f"this gradient holds nothing for {engine}"
+    written = as_written(reduction, plan.precision)
     # A fold's gradient may hold a product.
-    is_unchecked = engine in ("direct", "fma") and options.is_gradient
-    _check(engine, as_written(reduction, plan.precision) if is_unchecked else plan, folded, device)
-    if engine == "fma":
-        return (Pass(engine, folded),)
-    if engine in _TENSOR_ENGINES:
-        plan = on_half_data(plan) if is_half and not options.is_gradient else plan
-        return tuple(_tensor_pass(engine, part) for part in with_second_products(plan))
-    plan = replace(integers, precision=plan.precision) if integers and not plan.products else plan
-    takes_products = engine == "torch" and _products_pay(plan, engine)
-    return (Pass(engine, plan if takes_products else as_written(reduction, plan.precision)),)
+    _check(engine, written if engine in ("direct", "fma") and options.is_gradient else plan, folded, gpu)
+    if engine not in _TENSOR_ENGINES:
+        return (Pass(engine, folded if engine == "fma" else written, reason),)
+    plan = on_half_data(plan) if is_half and not options.is_gradient else plan
+    return tuple(_tensor_pass(engine, part, reason) for part in with_second_products(plan))
 
 
-def _ladder(engine: str, filters: list[Plan], folded: Plan, device: torch.device) -> tuple[Pass, ...]:
+def _ladder(engine: str, filters: list[Plan], folded: Plan, gpu: Gpu) -> tuple[Pass, ...]:
     """A search's filters. The last, on `fma`, is exact."""
-    engine = _automatic(filters[0], folded, device) if engine == "auto" else engine
-    _check(engine, filters[0], folded, device)
+    engine, reason = _automatic(filters[0], folded, gpu) if engine == "auto" else (engine, _ASKED)
+    _check(engine, filters[0], folded, gpu)
     if engine == "direct":
-        return (Pass(engine, as_written(folded.reduction, PRECISIONS["accurate"])),)
-    products = [Pass(engine, each) for each in filters if engine != "fma"]
-    return *products, *([Pass("fma", folded)] if folded.tiled else [])
+        return (Pass(engine, as_written(folded.reduction, PRECISIONS["accurate"]), reason),)
+    rungs = [(engine, each) for each in filters if engine != "fma"] + [("fma", folded)] * bool(folded.tiled)
+    later = "it takes the rows that the filter before it leaves undecided"
+    return tuple(Pass(*rung, later if number else reason) for number, rung in enumerate(rungs))
 
 
 def _product_filters(plan: Plan, integers: Plan | None, capability: int) -> list[Plan]:
@@ -98,12 +96,14 @@ def _product_filters(plan: Plan, integers: Plan | None, capability: int) -> list
     return [analyse(plan.reduction, ACCURATE_HALF), split]
 
 
-def _tensor_pass(engine: str, plan: Plan) -> Pass:
+def _tensor_pass(engine: str, plan: Plan, reason: str) -> Pass:
     """A term of a wide sum may hold no product, or have a vector that the columns do not enter."""
     reduction, row_factor = plan.reduction, None
     if reduction.kind == "sum" and reduction.weight.size > 1 and not reduction.weight.axes & COLUMN:
         plan, row_factor = analyse(summation(reduction.value), plan.precision), reduction.weight
-    return Pass(engine if plan.products else "direct", plan, row_factor)
+    if not plan.products:
+        engine, reason = "direct", "this term of the sum holds no product"
+    return Pass(engine, plan, reason, row_factor)
 
 
 def _products_pay(plan: Plan, engine: str) -> bool:
@@ -111,34 +111,35 @@ def _products_pay(plan: Plan, engine: str) -> bool:
     return any(plan.precision.name != "accurate" or p.features > _NARROW[engine] for p in plan.products)
 
 
-def _automatic(plan: Plan, folded: Plan, device: torch.device) -> str:
-    if not is_nvidia(device):
-        return "torch"
-    if problem := obstacle(device):
-        _warn_once(problem)
-        return "torch"
-    form, capability, width = plan.precision.format, driver.gpu(device).capability, plan.reduction.width
-    tensor_engine = "wgmma" if capability == WGMMA_CAPABILITY and form != "f64" else "wmma"
+def _automatic(plan: Plan, folded: Plan, gpu: Gpu) -> tuple[str, str]:
+    """The engine, and the reason."""
+    form, width = plan.precision.format, plan.reduction.width
+    tensor_engine = "wgmma" if gpu.capability == WGMMA_CAPABILITY and form != "f64" else "wmma"
     if plan.products and plan.precision.name != "accurate":
-        return tensor_engine
-    is_search, has_instruction = plan.reduction.kind == "smallest", INSTRUCTIONS[form].is_fast_on(capability)
+        return tensor_engine, f"precision {plan.precision.name!r} describes a tensor-core product"
+    is_search, has_instruction = plan.reduction.kind == "smallest", INSTRUCTIONS[form].is_fast_on(gpu.capability)
     if has_instruction and width > _NARROW_RESULT and any(part.factor for part in with_second_products(plan)):
-        return tensor_engine
+        return tensor_engine, f"a result of more than {_NARROW_RESULT} features is a second product"
     longest = max((fold.features for fold in folded.tiled), default=0)
     folds_pay = (longest > _NARROW_FOLD and width <= _NARROW_RESULT) or (is_search and longest > 0 and width == 1)
     leaves_folds = folds_pay and not folded.folds and any(fold.args[0].size > _NARROW_FOLD for fold in plan.folds)
-    if has_instruction and _products_pay(plan, "tensor") and not leaves_folds:
-        return tensor_engine
-    return "fma" if folds_pay else "direct"
+    if not plan.products:
+        reason = "the formula holds no product"
+    elif not has_instruction:
+        reason = f"sm_{gpu.capability} has no fast {form} tensor cores"
+    elif not _products_pay(plan, "tensor"):
+        reason = f"up to {_NARROW['tensor']} features, a product and its repair cost more than the formula as written"
+    elif leaves_folds:
+        reason = "beside its products, the formula has a long fold, which tensor cores would leave to each pair"
+    else:
+        return tensor_engine, f"the formula holds a product of more than {_NARROW['tensor']} features"
+    if folds_pay:
+        return "fma", f"{reason}; its folds pay on tiles"
+    short = f"; on tiles, a fold pays beyond {_NARROW_FOLD} features, for a result of up to {_NARROW_RESULT}"
+    return "direct", reason + short * (longest > 0 and not plan.products)
 
 
-def _check(engine: str, plan: Plan, folded: Plan, device: torch.device) -> None:
-    if engine == "torch":
-        return
-    if not is_nvidia(device):
-        raise ValueError(f"engine={engine!r} needs an NVIDIA GPU, and the data is on {device}: move it, or use 'torch'")
-    if problem := obstacle(device):
-        raise (ImportError if missing_package() else RuntimeError)(f"engine={engine!r} cannot run. {problem}")
+def _check(engine: str, plan: Plan, folded: Plan, gpu: Gpu) -> None:
     if engine == "fma" and not folded.tiled:
         raise ValueError(
             "engine='fma' needs a sum, min or max over the features of an element-wise formula of up to four "
@@ -156,18 +157,13 @@ def _check(engine: str, plan: Plan, folded: Plan, device: torch.device) -> None:
             f"engine={engine!r} needs a sum over the features that separates into a matrix product, and "
             f"{describe(plan.reduction.value)} has none: use engine='direct'"
         )
-    needed, found = INSTRUCTIONS[plan.precision.format].capability, driver.gpu(device).capability
+    needed, found = INSTRUCTIONS[plan.precision.format].capability, gpu.capability
     if engine == "wgmma" and found != WGMMA_CAPABILITY:
-        raise ValueError(f"engine='wgmma' needs a Hopper GPU (sm_90), and {device} is sm_{found}: use engine='wmma'")
+        raise ValueError(f"engine='wgmma' needs a Hopper GPU (sm_90), and this one is sm_{found}: use engine='wmma'")
     if engine == "wgmma" and plan.precision.format == "f64":
         raise ValueError("engine='wgmma' has no float64 instruction: use engine='wmma', or a lower precision")
     if found < needed:
         raise ValueError(
             f"precision={plan.precision.name!r} on engine='wmma' takes {plan.precision.format} tensor cores, "
-            f"which need sm_{needed} or later, and {device} is sm_{found}"
+            f"which need sm_{needed} or later, and this GPU is sm_{found}"
         )
-
-
-@cache
-def _warn_once(problem: str) -> None:
-    warnings.warn(f"redux runs on its slow 'torch' engine. {problem}", stacklevel=2)

@@ -15,8 +15,7 @@ def run(kernels: Kernels, problem: Problem, bands: Bands | None) -> State:
     device = tensors[0].device
     with driver.Current(device) as stream:
         inputs, memory = operands.prepared(kernels, problem, stream)
-        # Each part writes its own state, and finds its own smallest values from nothing.
-        overhead = 256 + 32 * kernels.geometry.chunk + 512 * kept
+        overhead = task_overhead(kernels.geometry.chunk, kept)
         if bands is None:
             launch = launches.over(kernels, batches, rows, (0, columns), overhead, device, stream)
         else:
@@ -26,6 +25,11 @@ def run(kernels: Kernels, problem: Problem, bands: Bands | None) -> State:
         kernels.reduce(*launch.grid, arguments, stream)
         del memory  # the merge may take it
         return _merged(kernels, output, tensors[0].dtype)
+
+
+def task_overhead(chunk: int, kept: int) -> int:
+    """In columns. Each part writes its own state, and finds its own smallest values from nothing."""
+    return 256 + 32 * chunk + 512 * kept
 
 
 def _output(kernels: Kernels, problem: Problem, parts: int) -> State:

@@ -10,6 +10,7 @@ from ..codegen import geometry as geometries
 from ..codegen import preparation as preparations
 from ..codegen import tiling
 from ..codegen.geometry import MOST_ROWS, Geometry
+from ..codegen.gpus import Gpu
 from ..codegen.preparation import Preparation
 from ..codegen.source import SCHEDULE, source
 from ..formulas.plan import Plan
@@ -29,11 +30,15 @@ class Kernels:
 
 @lru_cache(maxsize=1024)
 def kernels(engine: str, plan: Plan, real_bytes: int, device: torch.device, most_rows: int = MOST_ROWS) -> Kernels:
+    return load(plan, geometry_of(engine, plan, real_bytes, driver.gpu(device), most_rows), real_bytes, device)
+
+
+def geometry_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, most_rows: int = MOST_ROWS) -> Geometry:
     if engine == "direct":
-        return load(plan, geometries.direct(plan, real_bytes, most_rows), real_bytes, device)
+        return geometries.direct(plan, real_bytes, most_rows)
     if engine in ("rank", "confirm"):
-        return load(plan, geometries.ranking(engine, plan, real_bytes), real_bytes, device)
-    return load(plan, tiling.choose(engine, plan, real_bytes, driver.gpu(device)), real_bytes, device)
+        return geometries.ranking(engine, plan, real_bytes)
+    return tiling.choose(engine, plan, real_bytes, gpu)
 
 
 def load(plan: Plan, geometry: Geometry, real_bytes: int, device: torch.device) -> Kernels:

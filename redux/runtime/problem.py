@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from ..formulas.reductions import Reduction
 from .bands import Bands
 from .blocks import Blocks
+from .choice import Options
 
 
 class Reuse(NamedTuple):
@@ -18,11 +22,33 @@ class Reuse(NamedTuple):
     kept: dict[Hashable, Any]
 
 
+class Route(ABC):
+    """What takes a problem in the engines' place, such as to give it to them in parts. Derivatives go the same way."""
+
+    @abstractmethod
+    def run(self, reduction: Reduction, problem: Problem, options: Options) -> tuple[Tensor, ...]: ...
+
+    def transposed(self) -> Route:
+        return self
+
+    def all_columns(self, own: int) -> int:
+        return own
+
+    def take(self, tensor: Tensor, columns: Tensor) -> Tensor:
+        return take(tensor, columns)
+
+
+def take(tensor: Tensor, columns: Tensor) -> Tensor:
+    """A column variable's features at the columns (batches, rows, count), differentiably."""
+    batch = torch.arange(len(columns), device=columns.device)[:, None, None]
+    return tensor[batch if len(tensor) > 1 else 0, columns]
+
+
 class Problem(NamedTuple):
     """The data of one reduction over the columns.
 
     `tensors[k]` holds variable k as (batches or 1, points, features); a parameter has one point.
-    There is at least one, and all have the same device and dtype, float32 or float64.
+    There is at least one, and all have the same device. An engine gets them in one dtype, float32 or float64.
     """
 
     tensors: Sequence[Tensor]
@@ -34,9 +60,24 @@ class Problem(NamedTuple):
     types: tuple[str, ...] = ()  # for the smallest values, if any data was of 8 bits: the names of the user's dtypes
     pattern: tuple[Blocks, Blocks] | None = None  # the pairs that count in every batch, and their transpose
     reuse: Reuse | None = None
+    route: Route | None = None
+    computed: torch.dtype | None = None  # that dtype, if the route converts the tensors
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.computed or self.tensors[0].dtype
+
+    @property
+    def all_columns(self) -> int:
+        """With those of other ranks."""
+        return self.route.all_columns(self.columns) if self.route else self.columns
+
+    def with_tensors(self, changed: Mapping[int, Tensor]) -> Problem:
+        return self._replace(tensors=[changed.get(number, tensor) for number, tensor in enumerate(self.tensors)])
 
     def transposed(self) -> Problem:
-        return self._replace(rows=self.columns, columns=self.rows, pattern=self.pattern and self.pattern[::-1])
+        pattern, route = self.pattern and self.pattern[::-1], self.route and self.route.transposed()
+        return self._replace(rows=self.columns, columns=self.rows, pattern=pattern, route=route)
 
     def bands(self) -> Bands | None:
         if self.pattern is None or self.tensors[0].is_meta or not self.rows:

@@ -4,45 +4,42 @@ A search goes down a ladder of filters. The rows that one cannot settle go on to
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from ..formulas.graph import ROW
-from ..formulas.plan import Plan, per_pair
 from ..formulas.reductions import Reduction
 from ..formulas.variables import variables
 from . import driver, launches, operands, order, states
 from .bands import Bands
+from .choice import Pass
 from .kernels import Kernels, kernels
+from .ladder import is_scanned
 from .problem import Problem
 from .ranking import Ranking
 from .schedule import Interval
 from .states import State
 
-Filter = tuple[str, Plan]  # with its engine
 Place = tuple[Tensor, Tensor]  # of some rows of each batch
 
 NO_CAPTURE = "a CUDA graph cannot capture this search, since the host follows its progress: use engine='direct'"
 
-_SCANNED_ROWS = 2  # packing the columns takes as long as scanning them this often
-_SCANNED_OPERATIONS = 2**28  # and a filter's launches as long as a scan of so many
 _FIRST_COLUMNS = 16  # at least so many are evaluated to find the first thresholds
 _MANY_ROWS = 2**17
 _EXPECTED = 64  # one row in so many: twice the near ties of noise in 128 dimensions
 _TASK_OVERHEAD = 768  # in columns
 # A list has room beyond what an exact filter needs: as much as is cheaper to evaluate than to take the next filter.
-_PAIRS_PER_CANDIDATE, _SPARE_CANDIDATES = 48, 2**25
+PAIRS_PER_CANDIDATE, SPARE_CANDIDATES = 48, 2**25
 
 
-def run(reduction: Reduction, ladder: Sequence[Filter], problem: Problem) -> State:
+def run(reduction: Reduction, ladder: Sequence[Pass], problem: Problem) -> State:
     """The first filter runs at any size."""
     with driver.Current(problem.tensors[0].device) as stream, torch.no_grad():
         return _search(reduction, ladder, problem, stream)
 
 
-def within(ladder: Sequence[Filter], problem: Problem, bands: Bands) -> State | None:
+def within(ladder: Sequence[Pass], problem: Problem, bands: Bands) -> State | None:
     """A block-sparse search, by the first filter that settles every row. None if none does."""
     with driver.Current(problem.tensors[0].device) as stream, torch.no_grad():
         for step in ladder:
@@ -52,21 +49,15 @@ def within(ladder: Sequence[Filter], problem: Problem, bands: Bands) -> State | 
     return None
 
 
-def is_scanned(reduction: Reduction, problem: Problem) -> bool:
-    """Whether evaluating every pair is faster than any filter."""
-    pairs = problem.batches * problem.rows * problem.columns * reduction.width
-    return problem.rows * reduction.width <= _SCANNED_ROWS or pairs * _operations(reduction) <= _SCANNED_OPERATIONS
+def least_capacity(kept: int) -> int:
+    """Under an exact filter, a level's candidates number 3 K, with a standard deviation of sqrt(12 K)."""
+    return 5 * kept + 96
 
 
-@lru_cache(maxsize=1024)
-def _operations(reduction: Reduction) -> int:
-    return 32 + sum(node.size for node in per_pair(reduction.terms)) // 2
-
-
-def _search(reduction: Reduction, ladder: Sequence[Filter], problem: Problem, stream: int) -> State:
+def _search(reduction: Reduction, ladder: Sequence[Pass], problem: Problem, stream: int) -> State:
     if not ladder:
         return Ranking("rank", reduction, problem, stream).scan()
-    keeps_one, loaded = ladder[0][1].keeps_one, _loaded(ladder[0], problem)
+    keeps_one, loaded = ladder[0].plan.keeps_one, _loaded(ladder[0], problem)
     state, undecided = _one_pass(loaded, problem, stream) if keeps_one else _by_levels(loaded, problem, stream)
     if undecided is None:
         return state
@@ -93,9 +84,9 @@ def _search(reduction: Reduction, ladder: Sequence[Filter], problem: Problem, st
     return state
 
 
-def _loaded(step: Filter, problem: Problem) -> Kernels:
+def _loaded(step: Pass, problem: Problem) -> Kernels:
     like = problem.tensors[0]
-    return kernels(*step, like.element_size(), like.device)
+    return kernels(step.engine, step.plan, like.element_size(), like.device)
 
 
 def _longest(lists: list[Tensor]) -> list[int]:
@@ -111,11 +102,9 @@ def _listed_rows(
     reduction: Reduction, problem: Problem, lists: Tensor, first: int, count: int
 ) -> tuple[Place, Problem]:
     place = torch.arange(problem.batches, device=lists.device)[:, None], lists[:, 1 + first : 1 + first + count].long()
-    tensors = list(problem.tensors)
-    for node in variables(reduction.value):
-        if node.axes == ROW:
-            tensors[node.data[0]] = tensors[node.data[0]].expand(problem.batches, -1, -1)[place]
-    return place, problem._replace(tensors=tensors, rows=count)
+    numbers = [node.data[0] for node in variables(reduction.value) if node.axes == ROW]
+    listed = {number: problem.tensors[number].expand(problem.batches, -1, -1)[place] for number in numbers}
+    return place, problem.with_tensors(listed)._replace(rows=count)
 
 
 def _put(state: State, place: Place, rows: State) -> None:
@@ -152,10 +141,9 @@ def _by_levels(
         levels, guess = [*levels, (-1, (0, first))], states.initial(loaded.plan.reduction, problem)
     inputs, _memory = operands.prepared(loaded, problem, stream)
     ranking = Ranking("rank", loaded.plan.reduction, problem, stream)
-    # Under an exact filter, a level's candidates number 3 K, with a standard deviation of sqrt(12 K).
-    spare = min(columns // _PAIRS_PER_CANDIDATE, _SPARE_CANDIDATES // ranking.lines)
+    spare = min(columns // PAIRS_PER_CANDIDATE, SPARE_CANDIDATES // ranking.lines)
     longest = max((end - start for _, (start, end) in levels), default=0)
-    capacity = min(max(5 * kept + 96, spare), longest)
+    capacity = min(max(least_capacity(kept), spare), longest)
     lists = like.new_empty(ranking.lines * capacity, dtype=torch.int32)
     counts = (like.new_zeros if guess else like.new_empty)(ranking.lines, dtype=torch.int32)
     state = guess or ranking.start(first, counts)

@@ -105,9 +105,8 @@ class _Sieve:
         return tile.exact(value, torch.unravel_index(pairs, tile.shape))[which, lines % value.size]
 
     def _merge(self, values: Tensor, columns: Tensor) -> None:
-        columns, order = torch.cat([self.columns, columns], 1).sort()
-        values = torch.cat([self.values, values.view(len(order), -1)], 1).gather(1, order)
-        self.values, self.columns = states.keep_smallest(values, columns, self.kept, self.tile.plan.reduction.nan_first)
+        found = values.view(columns.shape), columns
+        self.values, self.columns = states.join(self.tile.plan.reduction, (self.values, self.columns), found)
 
 
 def _may_enter(lower: Tensor, columns: Tensor, threshold: Tensor, last_column: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ With B batches, M rows, E features and K values kept:
 - "smallest": (values, columns), both (B, M, E, K) and in order. A missing entry has value NaN and column -1.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -18,13 +20,13 @@ State = tuple[Tensor, ...]
 
 def initial(reduction: Reduction, problem: Problem) -> State:
     """The state of no columns at all."""
-    like, shape = problem.tensors[0], (problem.batches, problem.rows, reduction.width)
+    full = partial(torch.full, dtype=problem.dtype, device=problem.tensors[0].device)
+    shape = problem.batches, problem.rows, reduction.width
     if reduction.kind == "smallest":
-        values = like.new_full((*shape, problem.kept), torch.nan)
-        return values, torch.full_like(values, -1, dtype=torch.int64)
+        return full((*shape, problem.kept), torch.nan), full((*shape, problem.kept), -1, dtype=torch.int64)
     if reduction.kind == "exp_sum":
-        return like.new_zeros(shape), like.new_full((*shape[:2], reduction.value.size), torch.finfo(like.dtype).min)
-    return (like.new_zeros(shape),)
+        return full(shape, 0), full((*shape[:2], reduction.value.size), torch.finfo(problem.dtype).min)
+    return (full(shape, 0),)
 
 
 def merge(reduction: Reduction, parts: State) -> State:
@@ -39,6 +41,23 @@ def merge(reduction: Reduction, parts: State) -> State:
         shift = shifts.amax(0)
         return (totals * (shifts - shift).exp()).sum(0), shift
     return (parts[0].sum(0),)
+
+
+def join(reduction: Reduction, total: State, part: State, first_column: int = 0) -> State:
+    """Add a state over other columns, earlier or later, that it numbers from `first_column`. The total may be ().
+
+    Sums go on in float64, so that their error does not grow with the number of parts.
+    """
+    if reduction.kind != "smallest":
+        part = tuple(tensor.double() for tensor in part)
+        return merge(reduction, tuple(map(torch.stack, zip(total, part, strict=True)))) if total else part
+    values, columns = part
+    columns = torch.where(columns < 0, columns, columns + first_column) if first_column else columns
+    if not total:
+        return values, columns
+    columns, order = torch.cat([total[1], columns], -1).sort()
+    values = torch.cat([total[0], values], -1).gather(-1, order)
+    return keep_smallest(values, columns, total[0].shape[-1], reduction.nan_first)
 
 
 def keep_smallest(values: Tensor, columns: Tensor, count: int, nan_first: bool) -> State:

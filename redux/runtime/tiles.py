@@ -59,8 +59,8 @@ class Tiling:
         self.batches = pairs // (self.rows * self.columns)
 
     def blocks(self) -> Iterator[Block]:
-        for batches in _slices(self.problem.batches, self.batches):
-            for rows in _slices(self.problem.rows, self.rows):
+        for batches in slices(self.problem.batches, self.batches):
+            for rows in slices(self.problem.rows, self.rows):
                 shape = batches.stop - batches.start, rows.stop - rows.start
                 inputs = {}
                 for node, value in self.inputs.items():
@@ -76,8 +76,8 @@ class Tiling:
         """A long search takes whole groups of columns, and then the rest."""
         end, step = self.problem.columns, self.columns
         unit = GROUP if self.plan.reduction.kind == "smallest" and step >= 16 * GROUP else 1
-        slices = [*_slices(end - end % unit, step - step % unit), slice(end - end % unit, end)]
-        return (Tile(self, block, columns) for columns in slices if columns.start < columns.stop)
+        cuts = [*slices(end - end % unit, step - step % unit), slice(end - end % unit, end)]
+        return (Tile(self, block, columns) for columns in cuts if columns.start < columns.stop)
 
 
 class Tile:
@@ -135,6 +135,11 @@ class Tile:
         return result
 
 
+def most_values_in_tile(on_host: bool, is_search: bool) -> int:
+    """Of one step of the formula."""
+    return (_SEARCH_PAIRS if is_search else _NARROW) * _CPU_PAIRS if on_host else _NARROW * _DEVICE_PAIRS
+
+
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """a @ b with all its digits, also in a program that lets PyTorch's float32 products drop some."""
     backend = torch.backends.cuda if a.is_cuda else torch.backends.mkldnn
@@ -177,7 +182,7 @@ def _widest(terms: tuple[Node, ...]) -> int:
     return max((node.size for pair in per_pair(terms) for node in (pair, *pair.args)), default=1)
 
 
-def _slices(length: int, step: int) -> Iterator[slice]:
+def slices(length: int, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, length)) for start in range(0, length, step))
 
 

@@ -1,0 +1,95 @@
+"""Time host data that streams through the GPU under a memory budget, beside its transfer alone. Needs a GPU."""
+
+import argparse
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from redux import Vi, Vj
+from redux.inputs import from_numpy
+from redux.samples import exact_distances
+from redux.scale.transfer import copier
+
+from .data import noise
+from .measure import figure, print_header, print_row, warm_seconds
+
+_FEATURES, _NEIGHBOURS = 128, 10
+_PIECE = 2**19  # points
+_CHECKED_ROWS = 32
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.streaming", description=__doc__)
+    parser.add_argument("--queries", type=int, default=10_000)
+    parser.add_argument("--points", type=int, default=50_000_000)
+    parser.add_argument("--memory", type=float, default=4e9, help="the budget, in bytes")
+    parser.add_argument("--folder", type=Path, help="for the memory map (default: the temporary one)")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("data is streamed through an NVIDIA GPU, and there is none")
+    gpu = torch.device("cuda", torch.cuda.current_device())
+    torch.manual_seed(0)
+    queries, points = noise(arguments.queries, _FEATURES, gpu).cpu(), torch.empty(arguments.points, _FEATURES)
+    for piece in points.split(_PIECE):
+        piece.copy_(noise(len(piece), _FEATURES, gpu))
+    rows = slice(None, None, max(len(queries) // _CHECKED_ROWS, 1))
+    nearest, sums = _exact(queries[rows].to(gpu), points)
+
+    def search(points: Tensor, **options: Any) -> Any:
+        return Vi(queries.to(points.device)).sqdist(Vj(points)).argKmin(_NEIGHBOURS, 1, **options)
+
+    def product(points: Tensor, **options: Any) -> Any:
+        return (-Vi(queries.to(points.device)).sqdist(Vj(points))).exp().sum(1, **options)
+
+    def report(name: str, call: Callable[..., Tensor], held: Tensor) -> None:
+        streamed = partial(call, held, memory=arguments.memory, backend="GPU")
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        found = streamed()[rows]
+        error = (found != nearest).double().mean() if call is search else (found - sums).norm() / sums.norm()
+        seconds = warm_seconds(streamed, gpu)
+        peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        alone = warm_seconds(partial(_transfer, held, gpu), gpu)
+        times = figure(seconds), figure(alone), f"{seconds / alone:.2f}"
+        print_row(name, *times, f"{error:.0e}", *(f"{peak / 1e9:.2f}" for peak in peaks))
+
+    print(f"{torch.cuda.get_device_name()}, {torch.get_num_threads()} threads, {points.nbytes / 1e9:.1f} GB\n")
+    print_header("Work", "s", "Transfer alone, s", "Ratio", "Error", "Allocated GB", "Reserved GB")
+    report("neighbours, host tensor", search, points)
+    report("Gaussian sum, host tensor", product, points)
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        np.save(Path(folder, "points.npy"), points.numpy())
+        report("neighbours, memory map", search, from_numpy(np.load(Path(folder, "points.npy"), mmap_mode="r")))
+    plain = warm_seconds(lambda: [piece.to(gpu).shape for piece in points.split(_PIECE)], gpu)
+    pinned = points[:_PIECE].pin_memory()
+    link = warm_seconds(lambda: pinned.to(gpu, non_blocking=True), gpu) * len(points) / len(pinned)
+    print(f"\nPlain copies of the pieces take {figure(plain)} s; at the rate of pinned memory, {figure(link)} s.")
+
+
+def _transfer(points: Tensor, gpu: torch.device) -> None:
+    """By the same copies as in a reduction."""
+    with copier(points.device, gpu) as start:
+        for piece in points.split(_PIECE):
+            start([piece])()
+
+
+def _exact(queries: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    """The neighbours and the sums in float64."""
+    sums, values, columns = torch.zeros(len(queries), 1, dtype=torch.float64), [], []
+    for first in range(0, len(points), _PIECE):
+        square = exact_distances(queries, points[first : first + _PIECE].to(queries.device)).square()
+        best = square.topk(min(_NEIGHBOURS, square.shape[1]), largest=False)
+        sums += (-square).exp().sum(1, keepdim=True).cpu()
+        values.append(best.values.cpu())
+        columns.append(first + best.indices.cpu())
+    return torch.cat(columns, 1).gather(1, torch.cat(values, 1).topk(_NEIGHBOURS, largest=False).indices), sums
+
+
+if __name__ == "__main__":
+    main()

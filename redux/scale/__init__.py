@@ -1,0 +1,1 @@
+"""Reductions in parts: over the ranks of a group, and in chunks under a memory budget. Internal."""

@@ -1,0 +1,120 @@
+"""The most memory that a chunk of a problem takes on its device, and the largest chunks that fit a budget."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from ..codegen.gpus import Gpu
+from ..codegen.preparation import preparation
+from ..formulas.graph import COLUMN, PARAMETER, ROW, Node, walk
+from ..formulas.plan import hoisted, per_pair
+from ..formulas.reductions import Reduction
+from ..formulas.variables import variables
+from ..runtime import cuda_engines, search, tiles
+from ..runtime.choice import Options, Pass, passes
+from ..runtime.evaluate import most_values
+from ..runtime.kernels import geometry_of
+from ..runtime.problem import Problem
+
+_PADDING = 128  # points: a side is packed in whole tiles. No chunk is cut smaller
+_ROUNDING_BYTES = 2**23  # the allocator's, of large blocks, and the lists of tasks
+_CUBLAS_BYTES = 2**25
+_STATES = 12  # copies of a row's state: the total so far, the chunk's, and what joining or sorting the two takes
+_TILE_VALUES = 24  # for each pair of a tile of the `torch` engine, beyond the formula's: masks, and lists of pairs
+_SCANNING_BLOCKS = 2**13  # more than any GPU runs at once
+
+# Larger chunks would gain no speed. They would leave more of the first copy unhidden, and a bar longer at rest.
+_MOST_BYTES = 2**29
+_MOST_PAIRS = {True: 2**36, False: 2**28}  # by whether kernels take them
+
+
+class Sizes(NamedTuple):
+    batches: int
+    rows: int
+    columns: int
+
+    @property
+    def pairs(self) -> int:
+        return self.batches * self.rows * self.columns
+
+
+class _Bytes(NamedTuple):
+    """For each batch, row, column and pair. The pairs take `most` at most."""
+
+    batch: float = 0
+    row: float = 0
+    column: float = 0
+    pair: float = 0
+    most: float = float("inf")
+
+    def of(self, sizes: Sizes) -> float:
+        rows, columns = (-(-count // _PADDING) * _PADDING for count in sizes[1:])
+        points = sizes.batches * (self.batch + rows * self.row + columns * self.column)
+        return points + min(sizes.pairs * self.pair, self.most)
+
+
+def chunk_sizes(
+    reduction: Reduction, problem: Problem, options: Options, gpu: Gpu | None, on_host: bool, budget: int
+) -> Sizes:
+    """Batches are cut first, since that copies nothing twice; and then the side that takes more."""
+    real_bytes, used = problem.dtype.itemsize, variables(*reduction.terms)
+    offered = passes(reduction, real_bytes, gpu, options, problem.is_half, problem.types)
+    stored = {node: problem.tensors[node.data[0]] for node in used}
+    copied = _by_side({node: node.size * tensor.element_size() for node, tensor in stored.items()})
+    converted = _by_side({n: n.size * real_bytes for n, tensor in stored.items() if tensor.dtype != problem.dtype})
+    state = reduction.width * 16 * (problem.kept if reduction.kind == "smallest" else 1)
+    always = [copied, copied, converted, _Bytes(row=_STATES * state)]  # one chunk arrives while another is in use
+    if reduction.kind == "smallest" and gpu:
+        always += _of_search(reduction, problem.kept, real_bytes)
+    engines = [_of_kernels(step, real_bytes, gpu) if gpu else _of_tiles(step, real_bytes, on_host) for step in offered]
+    fixed = 0 if on_host else _ROUNDING_BYTES + (0 if gpu else _CUBLAS_BYTES)
+
+    def needed(sizes: Sizes) -> float:
+        return fixed + sum(part.of(sizes) for part in always) + max(part.of(sizes) for part in engines)
+
+    sizes = Sizes(problem.batches, problem.rows, problem.columns)
+    while needed(sizes) > budget or copied.of(sizes) > _MOST_BYTES or sizes.pairs > _MOST_PAIRS[bool(gpu)]:
+        sides = ["batches"] if sizes.batches > 1 else [s for s in ("columns", "rows") if getattr(sizes, s) > _PADDING]
+        if not sides:
+            break
+        sizes = min((sizes._replace(**{side: -(-getattr(sizes, side) // 2)}) for side in sides), key=needed)
+    if needed(sizes) > budget:
+        raise ValueError(f"memory={budget:,} is too little: this reduction needs {round(needed(sizes)) + 1:,} bytes")
+    return sizes
+
+
+def _by_side(sizes: dict[Node, int]) -> _Bytes:
+    return _Bytes(*(sum(size for n, size in sizes.items() if n.axes == axes) for axes in (PARAMETER, ROW, COLUMN)))
+
+
+@lru_cache(maxsize=1024)
+def _of_kernels(step: Pass, real_bytes: int, gpu: Gpu) -> _Bytes:
+    """The workspace, and a state for each part of the columns."""
+    geometry, reduction = geometry_of(step.engine, step.plan, real_bytes, gpu), step.plan.reduction
+    outputs = preparation(step.plan, geometry, real_bytes).outputs
+    row, column = (sum(each.line_bytes for each in outputs if each.axes == axes) for axes in (ROW, COLUMN))
+    if step.row_factor:
+        row += real_bytes * sum(node.size for node in walk([step.row_factor]))
+    part = geometry.chunks * geometry.chunk * {"sum": 8, "exp_sum": 32, "smallest": 64}[reduction.kind]
+    batch = sum(each.line_bytes for each in outputs if each.axes not in (ROW, COLUMN))
+    return _Bytes(batch, row + 2 * part, column, part / cuda_engines.task_overhead(geometry.chunk, 0))
+
+
+def _of_search(reduction: Reduction, kept: int, real_bytes: int) -> list[_Bytes]:
+    """The exact side's tables, each filter's undecided rows, the lists of candidates, and the parts of a scan."""
+    tables = _by_side({node: node.size * real_bytes for node in hoisted(reduction.terms)})
+    rows = 3 * real_bytes * sum(node.size for node in variables(reduction.value) if node.axes == ROW)
+    width, spare = reduction.width, 4 * search.SPARE_CANDIDATES
+    lists = _Bytes(0, rows + 4 * width * search.least_capacity(kept), 0, 4 * width / search.PAIRS_PER_CANDIDATE, spare)
+    return [tables, lists, _Bytes(pair=16 * width, most=64 * kept * _SCANNING_BLOCKS)]
+
+
+@lru_cache(maxsize=1024)
+def _of_tiles(step: Pass, real_bytes: int, on_host: bool) -> _Bytes:
+    """On the `torch` engine, every hoisted node may be held at once."""
+    plan = step.plan
+    sides = [node for p in plan.products for node in (p.left, p.right, p.row, p.column, p.row_size, p.column_size)]
+    points = _by_side({node: 2 * node.size * real_bytes for node in walk([*plan.reduction.terms, *sides])})
+    value = real_bytes * (most_values(plan.estimates) + most_values(plan.reduction.terms) + _TILE_VALUES)
+    widest = max((node.size for node in per_pair(plan.reduction.terms)), default=1)
+    most = tiles.most_values_in_tile(on_host, plan.reduction.kind == "smallest")
+    return points._replace(pair=value * max(widest, plan.reduction.width), most=value * most)

@@ -1,0 +1,161 @@
+"""A reduction over the columns of all the ranks. Each rank's block goes round a ring, one step ahead of its use.
+
+The gradient for the columns is a reduction of the transposed problem, so there the rows travel, with their cotangents.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..formulas.graph import COLUMN, ONE, PARAMETER, flatten
+from ..formulas.reductions import Reduction
+from ..formulas.text import describe
+from ..formulas.variables import variables
+from ..runtime import engines, states
+from ..runtime.choice import Options
+from ..runtime.problem import Problem, Route
+from ..runtime.states import State
+from .agreement import agree
+
+_SHOWN_NUMBERS = 8  # of a parameter, in an error
+Linear = Callable[[Tensor, Tensor], Tensor]  # in its first argument; the second lists columns
+
+
+@dataclass(frozen=True)
+class Ring(Route):
+    group: Any
+    rows: tuple[int, ...]  # of each rank
+    columns: tuple[int, ...]
+    inner: Route | None = None  # takes each block
+
+    def transposed(self) -> Ring:
+        return replace(self, rows=self.columns, columns=self.rows)
+
+    def all_columns(self, own: int) -> int:
+        return sum(self.columns)
+
+    def run(self, reduction: Reduction, problem: Problem, options: Options) -> State:
+        """A rank whose engine fails still passes the blocks on, and raises afterwards."""
+        agree(self.group, _terms(reduction, problem))
+        travelling = [node.data[0] for node in variables(*reduction.terms) if node.axes == COLUMN]
+        run, total = self.inner.run if self.inner else engines.run, State()
+        blocks = self._circulate([problem.tensors[index] for index in travelling], self.columns)
+        try:
+            for owner, block in blocks:
+                part = problem.with_tensors(dict(zip(travelling, block, strict=True)))
+                state = run(reduction, part._replace(columns=self.columns[owner], route=None), options)
+                total = states.join(reduction, total, state, sum(self.columns[:owner]))
+        except Exception:
+            for _ in blocks:
+                pass
+            raise
+        return tuple(tensor.to(problem.dtype) if tensor.is_floating_point() else tensor for tensor in total)
+
+    def take(self, tensor: Tensor, columns: Tensor) -> Tensor:
+        taken: Tensor = _Linear.apply(tensor, columns, self._take, partial(self._put, len(tensor)))
+        return taken
+
+    def _take(self, own: Tensor, columns: Tensor) -> Tensor:
+        agree(self.group, {"the step": "fetching the selected columns", "their width": own.shape[-1]})
+        taken = own.new_empty((*columns.shape, own.shape[-1]))
+        for owner, (block,) in self._circulate([own], self.columns):
+            is_inside, place = self._within(owner, columns, len(own))
+            taken[is_inside] = block[place]
+        return taken
+
+    def _put(self, batches: int, gradients: Tensor, columns: Tensor) -> Tensor:
+        agree(self.group, {"the step": "returning the selected columns' gradients", "their shape": gradients.shape[2:]})
+        rank = self.group.rank()
+        total = gradients.new_zeros((batches, self.columns[rank], gradients.shape[-1]))
+        for _, (block, listed) in self._circulate([gradients, columns], self.rows):
+            is_inside, place = self._within(rank, listed, batches)
+            total.index_put_(place, block[is_inside], accumulate=True)
+        return total
+
+    def _within(self, owner: int, columns: Tensor, batches: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """Which of these columns a rank has, and their batches and places in its block."""
+        local = columns - sum(self.columns[:owner])
+        is_inside = (local >= 0) & (local < self.columns[owner])
+        return is_inside, (is_inside.nonzero()[:, 0] % batches, local[is_inside])
+
+    def _circulate(self, tensors: Sequence[Tensor], counts: Sequence[int]) -> Iterator[tuple[int, list[Tensor]]]:
+        """Each rank's number and tensors, whose second axes have the lengths `counts`."""
+        rank, size = self.group.rank(), self.group.size()
+        homes = [tensor.device for tensor in tensors]
+        block = [t.detach().resolve_neg().to(wire(self.group, t.device)).contiguous() for t in tensors]
+        for step in range(size):
+            owner, is_last = (rank - step) % size, step == size - 1
+            arriving = [] if is_last else [t.new_empty((len(t), counts[owner - 1], *t.shape[2:])) for t in block]
+            transfers = [
+                dist.P2POp(operation, tensor, group=self.group, tag=number, group_peer=(rank + side) % size)
+                for operation, side, listed in ((dist.isend, 1, block), (dist.irecv, -1, arriving))
+                for number, tensor in enumerate(listed)
+                if tensor.numel() and not is_last
+            ]
+            requests = dist.batch_isend_irecv(transfers) if transfers else []
+            yield owner, [t.to(home) for t, home in zip(block, homes, strict=True)] if step else list(tensors)
+            for request in requests:
+                request.wait()
+            block = arriving
+
+
+def wire(group: Any, device: torch.device) -> torch.device:
+    """Where data must lie to be sent. Gloo sends from the host alone, and NCCL from a GPU."""
+    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    if backends.get(device.type, "gloo") != "gloo":
+        return device
+    return torch.device("cpu") if "cpu" in backends else torch.device("cuda", torch.cuda.current_device())
+
+
+def _terms(reduction: Reduction, problem: Problem) -> dict[str, object]:
+    """A column's gradient is computed on its own rank, for every rank's rows: so parameters must be equal."""
+    text, structure = _described(reduction)
+    used = [(node.axes, problem.tensors[node.data[0]]) for node in variables(*reduction.terms)]
+    parameters = [tensor.numpy(force=True).ravel() for axes, tensor in used if axes == PARAMETER]
+    return {
+        "the step": "reducing",
+        "the formula": text,
+        "the formula's structure": structure,
+        "the columns' dtypes and batches": [(t.dtype, len(t)) for axes, t in used if axes == COLUMN],
+        "the values of the parameters (one point, written x[:, None], is one: use Vi(x) or Vj(x))": [
+            str(each.tolist()) if len(each) <= _SHOWN_NUMBERS else _digest(each.tobytes()) for each in parameters
+        ],
+    }
+
+
+@lru_cache(maxsize=1024)
+def _described(reduction: Reduction) -> tuple[str, str]:
+    terms = [term for term in reduction.terms if term is not ONE]
+    return " times ".join(map(describe, terms)), _digest(repr([*map(flatten, terms)]).encode())
+
+
+def _digest(data: bytes) -> str:
+    return f"checksum {hashlib.sha256(data).hexdigest()[:16]}"
+
+
+class _Linear(torch.autograd.Function):
+    """A linear map with its adjoint, to any order."""
+
+    @staticmethod
+    def forward(tensor: Tensor, columns: Tensor, apply: Linear, adjoint: Linear) -> Tensor:
+        return apply(tensor, columns)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, ctx.columns, *ctx.maps = inputs
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        return _Linear.apply(cotangent, ctx.columns, *ctx.maps[::-1]), None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Any:
+        return _Linear.apply(tangent, ctx.columns, *ctx.maps)

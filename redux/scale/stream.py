@@ -1,0 +1,100 @@
+"""A reduction in chunks that fit a memory budget. The data stays where it is, in its own dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, pairwise, product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..formulas.graph import COLUMN, PARAMETER, ROW, Node
+from ..formulas.reductions import Reduction
+from ..formulas.variables import variables
+from ..runtime import engines, states
+from ..runtime.availability import target
+from ..runtime.choice import Options, passes
+from ..runtime.problem import Problem, Route
+from ..runtime.states import State
+from ..runtime.tiles import slices
+from .footprint import Sizes, chunk_sizes
+from .transfer import copier
+
+_FREE_SHARE = 0.75  # of a GPU's free memory: the default budget
+_OTHER_BUDGET = 2**30
+
+
+class _Chunk(NamedTuple):
+    batches: slice
+    rows: slice
+    columns: slice
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(*(each.stop - each.start for each in self))
+
+    def share(self, node: Node, tensor: Tensor) -> tuple[slice, slice]:
+        points = {PARAMETER: slice(None), ROW: self.rows, COLUMN: self.columns}[node.axes]
+        return self.batches if len(tensor) > 1 else slice(None), points
+
+
+@dataclass(frozen=True)
+class Stream(Route):
+    device: torch.device  # that computes
+    budget: int | None = None
+    progress: bool = False
+
+    def run(self, reduction: Reduction, problem: Problem, options: Options) -> State:
+        gpu, result = target(self.device, options.engine), states.initial(reduction, problem)
+        passes(reduction, problem.dtype.itemsize, gpu, options, problem.is_half, problem.types)  # it checks the options
+        whole = Sizes(problem.batches, problem.rows, problem.columns)
+        if not whole.pairs or not result[0].numel():
+            return result
+        budget = self.budget or (int(_FREE_SHARE * free_bytes(self.device)) if self.device.type == "cuda" else 0)
+        sizes = chunk_sizes(reduction, problem, options, gpu, self.device.type == "cpu", budget or _OTHER_BUDGET)
+        name, total = "gradient" if options.is_gradient else "reduction", State()
+        bar = tqdm(total=whole.pairs, desc=name, unit=" pairs", unit_scale=True, disable=not self.progress)
+        with torch.no_grad(), bar:
+            for chunk, state in self._states(reduction, problem, options, product(*map(slices, whole, sizes))):
+                total = states.join(reduction, total, state, chunk.columns.start)
+                if chunk.columns.stop == problem.columns:
+                    for tensor, found in zip(result, total, strict=True):
+                        tensor[chunk.batches, chunk.rows] = found.to(tensor.dtype)
+                    total = State()
+                bar.update(chunk.sizes.pairs)
+        return result
+
+    def _states(
+        self, reduction: Reduction, problem: Problem, options: Options, cuts: Iterator[tuple[slice, ...]]
+    ) -> Iterator[tuple[_Chunk, State]]:
+        """While a chunk is reduced, what the next one does not share with it is on its way."""
+        stored = {node: problem.tensors[node.data[0]].detach() for node in variables(*reduction.terms)}
+        unread = torch.zeros((1, 1, 1), dtype=problem.dtype, device=self.device)
+        blank = problem._replace(tensors=[unread] * len(problem.tensors), computed=None, route=None)
+        held: dict[int, Tensor] = {}
+
+        def reduced(chunk: _Chunk) -> State:
+            part = blank.with_tensors({number: tensor.to(problem.dtype) for number, tensor in held.items()})
+            return engines.run(reduction, part._replace(**chunk.sizes._asdict()), options)
+
+        with copier(problem.tensors[0].device, self.device) as start:
+            for chunk, coming in pairwise(chain([None], map(_Chunk._make, cuts), [None])):
+                new = {
+                    node.data[0]: tensor[coming.share(node, tensor)]
+                    for node, tensor in stored.items()
+                    if coming and not (chunk and chunk.share(node, tensor) == coming.share(node, tensor))
+                }
+                arrival = start(list(new.values()))
+                if chunk:
+                    yield chunk, reduced(chunk)
+                held.update(zip(new, arrival(), strict=True))
+
+
+def free_bytes(device: torch.device) -> int:
+    """What PyTorch could allocate on a GPU."""
+    (free, total), allocated = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device)
+    allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
+    return max(min(free + torch.cuda.memory_reserved(device), allowed) - allocated, 0)

@@ -1,0 +1,63 @@
+"""Processes that form a group on loopback, and run whatever function they are sent."""
+
+import multiprocessing.connection
+import os
+import traceback
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from redux import placement
+
+PATIENCE = 240  # seconds, after which a rank counts as hung
+
+
+class Ranks:
+    def __init__(self, size, backend, folder):
+        context = multiprocessing.get_context("spawn")
+        self.size, (self.pipes, ends) = size, zip(*(context.Pipe() for _ in range(size)), strict=True)
+        self.processes = [
+            context.Process(target=serve, args=(rank, size, backend, folder / "store", end), daemon=True)
+            for rank, end in enumerate(ends)
+        ]
+        for process in self.processes:
+            process.start()
+        self.is_sound = True
+
+    def run(self, function, *arguments):
+        """Each rank calls function(group, *arguments), with the same seed. After a failure they may be out of step."""
+        assert self.is_sound, "an earlier test has failed on these ranks"
+        self.is_sound = False
+        for pipe in self.pipes:
+            pipe.send((function, arguments))
+        for _ in self.pipes:
+            ready = multiprocessing.connection.wait(self.pipes, PATIENCE)
+            assert ready, "a rank hangs"
+            failure = ready[0].recv()
+            assert failure is None, failure
+        self.is_sound = True
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+
+def serve(rank, size, backend, store, pipe):
+    loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, NCCL_IB_DISABLE="1")
+    if backend == "nccl":
+        os.environ["NCCL_HOSTID"] = f"rank{rank}"  # as on separate machines, ranks may then share a GPU
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    torch.set_num_threads(1)
+    placement.host_data.uses_gpu = False
+    dist.init_process_group(backend, store.as_uri(), timedelta(seconds=PATIENCE), size, rank)
+    while True:
+        function, arguments = pipe.recv()
+        torch.manual_seed(0)
+        try:
+            function(dist.group.WORLD, *arguments)
+            pipe.send(None)
+        except BaseException:
+            pipe.send(f"on rank {rank}:\n{traceback.format_exc()}")

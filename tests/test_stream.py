@@ -1,0 +1,281 @@
+"""Reductions in chunks under a memory budget, against dense float64."""
+
+import random
+import threading
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import redux
+import redux.numpy
+from redux import LazyTensor, Vi, Vj, column_index, row_index
+from redux.runtime import engines
+from redux.scale import footprint, stream, transfer
+from redux.scale.footprint import Sizes
+
+from .conftest import needs_gpu
+from .dense import GRADIENT_TOLERANCE, TOLERANCE, Dense, assert_matches
+from .table import FORMULAS, REDUCTIONS, arguments, data, dense, lazy
+
+
+def backend(device):
+    return "GPU" if device == "cuda" else "CPU"
+
+
+@pytest.fixture
+def cut(monkeypatch):
+    """Sets the sizes of a chunk, whatever the budget."""
+    monkeypatch.setattr(transfer, "_SLAB_BYTES", 1000)
+    return lambda *sizes: monkeypatch.setattr(stream, "chunk_sizes", lambda *_: Sizes(*sizes))
+
+
+@pytest.fixture
+def chunks():
+    """The sizes and the device of each problem that the engines get."""
+    seen, run = [], engines.run
+
+    def spy(reduction, problem, options):
+        seen.append((*problem[1:4], problem.tensors[0].device.type))
+        return run(reduction, problem, options)
+
+    with mock.patch.object(engines, "run", spy):
+        yield seen
+
+
+def check(name, reduction, tensors, axis, orders=1, **options):
+    formula, reduce, dtype = FORMULAS[name], REDUCTIONS[reduction], tensors["x"].dtype
+    got = reduce(lazy(formula, tensors), LazyTensor(tensors["w"]), axis, memory=1e9, **options)
+    want = reduce(dense(formula, tensors), Dense(tensors["w"]), axis)
+    assert_matches(got, want, TOLERANCE[dtype])
+    got, want = ((result if isinstance(result, tuple) else (result,))[:1] for result in (got, want))
+    assert got[0].is_cpu and got[0].dtype in (dtype, torch.int64)
+    leaves = arguments(formula, tensors) + [tensors["w"]] * ("weight" in reduction)
+    for _ in range(orders * want[0].is_floating_point()):
+        probes = [torch.randn(tensor.shape).to(dtype) for tensor in want]
+        losses = [sum((t * p).sum() for t, p in zip(side, probes, strict=True)) for side in (got, want)]
+        got, want = (torch.autograd.grad(loss, leaves, create_graph=True, materialize_grads=True) for loss in losses)
+        assert_matches(got, tuple(tensor.double() for tensor in want), GRADIENT_TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("reduction", ["sum", "logsumexp", "sumsoftmaxweight", "max_argmax", "Kmin_argKmin"])
+def test_every_engine(engine, reduction, cut, chunks):
+    cut(1, 30, 200)
+    check("laplace", reduction, data(45, 531, 24), 1, engine=engine.name, backend=backend(engine.device))
+    assert chunks[:6] == [(1, rows, columns, engine.device) for rows in (30, 15) for columns in (200, 200, 131)]
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_random_cuts(device, reduction, cut):
+    """Some are shorter than K."""
+    chance = random.Random(reduction)
+    for dtype, batches in [(torch.float32, ((3,), ())), (torch.float16, ((), ())), (torch.float64, ((2, 1), (2,)))]:
+        cut(chance.randint(1, 3), chance.randint(3, 25), chance.randint(3, 25))
+        axis = chance.randrange(2) + max(map(len, batches))
+        check("laplace", reduction, data(21, 29, 24, dtype, *batches), axis, backend=backend(device))
+
+
+def test_second_and_forward_derivatives(device, cut):
+    cut(1, 16, 16)
+    check("gauss", "sum", data(30, 41, 10), 1, orders=2, backend=backend(device))
+    x, y, direction = torch.randn(3, 40, 3).half()
+    _, got = torch.func.jvp(
+        lambda y: Vi(x).sqdist(Vj(y)).sum(1, memory=1e9, backend=backend(device)), (y,), (direction,)
+    )
+    assert_matches(got, (2 * (y[None].double() - x[:, None]) * direction).sum((1, 2))[:, None], 2e-3)
+
+
+def test_indices_ties_and_empty_sides(device, cut):
+    cut(1, 4, 3)
+    options = {"memory": 1e9, "backend": backend(device)}
+    level = Vi(torch.zeros(10, 1)) + Vj(torch.ones(11, 1))
+    assert level.argKmin(5, 1, **options).tolist() == [[0, 1, 2, 3, 4]] * 10
+    assert level.argKmin(12, 1, **options)[0, -2:].tolist() == [10, -1]
+    assert (level * (column_index() < row_index())).sum(1, **options).flatten().tolist() == list(range(10))
+    assert level.mean(0, **options).tolist() == [[1]] * 11
+    assert level[:, :0].logsumexp(1, **options).tolist() == [[-torch.inf]] * 10
+    assert level[:0, :].argmin(1, **options).shape == (0, 1)
+    assert level.Kmin(0, 1, **options).shape == (10, 0)
+
+
+def test_many_chunks_add_no_error(cut):
+    cut(1, 1, 1)
+    terms = torch.cat([torch.tensor([[2.0**24]]), torch.ones(400, 1)])
+    assert (Vi(torch.ones(1, 1)) * Vj(terms)).sum(1, memory=1e9).item() == 2**24 + 400
+
+
+def test_complex_and_strided_data(device, cut):
+    cut(1, 8, 7)
+    x, y = torch.randn(20, 2, dtype=torch.complex64).conj(), torch.randn(2, 60, dtype=torch.complex64).T[::2]
+    found = (Vi(x) * Vj(y)).sum(1, memory=1e9, backend=backend(device))
+    assert_matches(torch.view_as_real(found), torch.view_as_real(x.cdouble() * y.cdouble().sum(0)), 1e-5)
+
+
+@pytest.mark.filterwarnings("error:.*not writable")
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.uint8])
+def test_a_read_only_memory_map_is_never_copied_whole(device, dtype, tmp_path, chunks):
+    numbers = np.random.default_rng(0).integers(0, 12, (30_040, 32))
+    np.save(tmp_path / "points.npy", numbers[40:].astype(dtype))
+    queries, points = numbers[:40].astype(dtype), np.load(tmp_path / "points.npy", mmap_mode="r")
+    with mock.patch.object(stream, "chunk_sizes", wraps=stream.chunk_sizes) as sized:
+        found = redux.numpy.knn(queries, points, 3, "sqeuclidean", memory=2e7, backend=backend(device))
+    assert sized.call_args.args[1].tensors[1].data_ptr() == points.ctypes.data
+    assert len(chunks) > 1
+    exact = ((numbers[:40, None] - numbers[40:]) ** 2).sum(-1)
+    assert np.array_equal(found.indices, exact.argsort(kind="stable")[:, :3])
+    assert np.array_equal(found.distances, np.sort(exact)[:, :3])
+
+
+def test_progress_counts_the_pairs_of_both_passes(capsys, monkeypatch, chunks):
+    monkeypatch.setitem(footprint._MOST_PAIRS, False, 50_000)
+    x = torch.randn(300, 2, requires_grad=True)
+    Vi(x).sqdist(Vj(torch.randn(1000, 2))).sum(1, progress=True).sum().backward()
+    bars = capsys.readouterr().err
+    assert all(f"{name}: 100%" in bars for name in ("reduction", "gradient")) and "300k/300k" in bars
+    assert len(chunks) > 8 and sum(rows * columns for _, rows, columns, _ in chunks) == 600_000
+    Vi(x).sqdist(Vj(x)).sum(1, memory=1e9)
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("memory", ["4GB", 0, -1, float("nan"), float("inf"), True])
+def test_a_budget_is_a_number_of_bytes(memory):
+    with pytest.raises(ValueError, match="memory is a number of bytes, such as 4e9"):
+        Vi(torch.ones(2, 1)).sum(0, memory=memory)
+
+
+def test_too_small_a_budget_is_told_what_it_takes(device):
+    square, options = Vi(torch.ones(200, 50)).sqdist(Vj(torch.zeros(300, 50))), {"backend": backend(device)}
+    with pytest.raises(ValueError, match="memory=4 is too little") as error:
+        square.sum(1, memory=4, **options)
+    needed = int(str(error.value).split()[-2].replace(",", ""))
+    assert square.sum(1, memory=needed, **options).tolist() == [[15_000]] * 200
+
+
+def test_what_a_budget_does_not_go_with():
+    x = torch.ones(4, 3)
+    with pytest.raises(ValueError, match="memory does not go with ranges"):
+        (Vi(x) | Vj(x)).sum(1, memory=1e9, ranges=[[[0, 4]], [1], [[0, 4]]] * 2)
+    with pytest.raises(TypeError, match="solve has no option 'memory'"):
+        (Vi(x) | Vj(x)).solve(x, memory=1e9)
+    with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
+        (Vi(x[:0]) | Vj(x)).sum(1, memory=1e9, engine="wmma", backend="CPU")
+    with pytest.raises(RuntimeError, match="cannot be traced"):
+        make_fx(lambda x: (Vi(x) | Vj(x)).sum(1, memory=1e9))(x)
+    assert (Vi(x.to("meta")) | Vj(x.to("meta"))).sum(1, memory=1e9).shape == (4, 1)
+
+
+def test_a_compiled_function_streams_between_its_graphs(cut, chunks):
+    cut(1, 10, 10)
+    x, y = torch.randn(2, 20, 3)
+
+    @torch.compile(backend="aot_eager")
+    def both(x, y):
+        return (Vi(2 * x) | Vj(y)).matvec(y, memory=1e9) + redux.knn(x, y, 3, memory=1e9).distances
+
+    want = 2 * x.double() @ y.double().T @ y.double() + torch.cdist(x.double(), y.double()).sort().values[:, :3]
+    assert_matches(both(x, y), want, 1e-5)
+    assert len(chunks) == 8
+
+
+def peak_of(call):
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result = call()
+    return result, torch.cuda.max_memory_allocated() - before
+
+
+def gauss(x, y):
+    return (-x.sqdist(y)).exp()
+
+
+# Of LazyTensors x and y, a tensor v for the columns, and options
+BUDGETED = {
+    "product": lambda x, y, v, **o: gauss(x, y).matvec(v[:, :1], **o),
+    "wide": lambda x, y, v, **o: gauss(x, y).matvec(v, **o),
+    "attention": lambda x, y, v, **o: (x | y).sumsoftmaxweight(Vj(v), 1, **o),
+    "fold": lambda x, y, v, **o: (-(x - y).abs().sum(-1)).logsumexp(1, **o),
+    "narrow": lambda x, y, v, **o: gauss(x[:3], y[:3]).sum(1, **o),
+    "least": lambda x, y, v, **o: x.sqdist(y).min(1, **o),
+    "neighbours": lambda x, y, v, **o: x.sqdist(y).Kmin(10, 1, **o),
+    "many-neighbours": lambda x, y, v, **o: x.sqdist(y).Kmin(100, 1, **o),
+    "torch": lambda x, y, v, **o: gauss(x, y).sum(1, engine="torch", **o),
+}
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", BUDGETED)
+@pytest.mark.parametrize(("rows", "columns"), [(2, 600_000), (3000, 300_000), (300_000, 700)])
+def test_the_budget_holds(name, rows, columns, chunks):
+    """Clusters send a search down its ladder. The reference is the same reduction in one piece."""
+    x, y, v = (torch.randn(count, 64) / 8 for count in (rows, columns, columns))
+    x[::2] += 30
+    y[::2] += 30
+    run, budget = BUDGETED[name], 10**8
+    found, peak = peak_of(lambda: run(Vi(x), Vj(y), v, memory=budget, backend="GPU"))
+    assert peak <= budget and len(chunks) > 1
+    assert_matches(found, run(Vi(x.cuda()), Vj(y.cuda()), v.cuda()).cpu().double(), 1e-5)
+
+
+@needs_gpu
+def test_the_budget_holds_for_gradients():
+    x, y = ((torch.randn(count, 64) / 8).requires_grad_() for count in (2000, 400_000))
+
+    def gradients(x, y, **options):
+        return torch.autograd.grad(gauss(Vi(x), Vj(y)).sum(1, **options).log().sum(), (x, y))
+
+    found, peak = peak_of(lambda: gradients(x, y, memory=6e7, backend="GPU"))
+    assert peak <= 6e7
+    assert_matches(found, tuple(tensor.cpu().double() for tensor in gradients(x.cuda(), y.cuda())), 1e-4)
+
+
+@needs_gpu
+def test_host_data_that_would_not_fit_streams_by_itself(chunks):
+    x, y = torch.randn(50, 64), torch.randn(2_000_000, 64)
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + y.nbytes // 2
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        found = Vi(x).sqdist(Vj(y)).argmin(1, backend="GPU")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert len(chunks) > 1 and {chunk[-1] for chunk in chunks} == {"cuda"}
+    assert_matches(found, torch.cdist(x.double(), y.double()).argmin(1, True), 0)
+
+
+@needs_gpu
+def test_the_next_chunk_is_copied_while_this_one_is_reduced(cut):
+    """The reduction of a chunk waits here until the copy of the next has begun."""
+    cut(1, 10, 10)
+    begun, pinned, run = [threading.Event() for _ in range(4)], transfer._pinned, engines.run
+    y, overlaps = torch.arange(40.0)[:, None], []
+
+    def copied(slab):
+        begun[int(slab.flatten()[0]) // 10].set()
+        return pinned(slab)
+
+    def reduced(*arguments):
+        overlaps.append(begun[min(len(overlaps) + 1, 3)].wait(60))
+        return run(*arguments)
+
+    with mock.patch.object(transfer, "_pinned", copied), mock.patch.object(engines, "run", reduced):
+        assert (Vi(torch.ones(1, 1)) * Vj(y)).sum(1, memory=1e9, backend="GPU").item() == 780
+    assert overlaps == [True] * 4
+
+
+@needs_gpu
+@pytest.mark.parametrize("place", ["pinned", "cuda", "side-stream", "inference"])
+def test_other_places_and_modes(cut, place):
+    cut(1, 100, 300)
+    x, y = torch.randn(2, 1000, 24) / 5
+    want = gauss(Dense(x[:, None]), y[None]).sum(1)
+    x, y = (t.pin_memory() if place == "pinned" else t.cuda() if place == "cuda" else t for t in (x, y))
+    context = (
+        torch.cuda.stream(torch.cuda.Stream()) if place == "side-stream" else torch.inference_mode(place == "inference")
+    )
+    with context:
+        found = gauss(Vi(x), Vj(y)).sum(1, memory=1e9, backend="GPU")
+    assert found.device == x.device
+    assert_matches(found, want, 1e-5)
