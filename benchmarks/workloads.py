@@ -9,13 +9,13 @@ from typing import Any, NoReturn
 import torch
 
 from redux import LazyTensor
+from redux.codegen.floors import EXPONENTIALS, INSTRUCTIONS, TENSOR_OPERATIONS
 
 from . import data, formulas
 from .data import POINTS, Maker, clouds
 from .formulas import ATTENTION, GAUSS, MATERN, SOFTMIN, Formula, with_gradient
 
-# An H100's or H200's rates per second: fp16 and fp64 tensor-core operations, exponentials, float32 instructions.
-FP16, FP64, EXPONENTIALS, INSTRUCTIONS = 756e12, 57e12, 4.2e12, 3.3e13
+FP16, FP64 = TENSOR_OPERATIONS["f16"], TENSOR_OPERATIONS["f64"]
 BYTES = 3.35e12  # an H100's memory
 
 

@@ -41,6 +41,7 @@ class Plan:
     factor: Factor | None = None  # the weight, if a second product is to take it
     tiled: tuple[Fold, ...] = ()  # for the `fma` engine, in the place of products
     keeps_one: bool = False  # its kernel is for the one smallest value
+    verdicts: tuple[int | str, ...] = ()  # for each fold as written: its number among those taken, or why it is left
 
     @property
     def folds(self) -> list[Node]:
@@ -84,20 +85,24 @@ def with_unrolled_sums(plan: Plan, most: int) -> Plan:
 @lru_cache(maxsize=1024)
 def analyse(reduction: Reduction, precision: Precision) -> Plan:
     products: list[Product] = []
+    verdicts: list[int | str] = []
 
     def as_product(node: Node) -> Node:
-        found = separate(node.args[0]) if node.op == "sum" and node.axes == PAIR else None
-        if found is None:
+        if node.op not in FOLDS or node.axes != PAIR:
+            return node
+        found = separate(node.args[0]) if node.op == "sum" else f"only a sum can be one, not {node.op}"
+        if not isinstance(found, str) and found[0] not in products and len(products) == MAX_PRODUCTS:
+            found = f"a formula has up to {MAX_PRODUCTS} products"
+        if isinstance(found, str):
+            verdicts.append(found)
             return node
         product, scalars = found
-        if product not in products:
-            if len(products) == MAX_PRODUCTS:
-                return node
-            products.append(product)
+        products.extend([product] * (product not in products))
+        verdicts.append(products.index(product))
         return reduce(mul, scalars, product_value(products.index(product)))
 
     estimates = rewrite(reduction.terms, as_product)
-    return Plan(reduction, precision, tuple(products), estimates)
+    return Plan(reduction, precision, tuple(products), estimates, verdicts=tuple(verdicts))
 
 
 @lru_cache(maxsize=1024)

@@ -8,19 +8,28 @@ from operator import add, mul
 
 import sympy
 
-from .graph import COLUMN, ONE, PAIR, PARAMETER, ROW, Node, constant, rewrite, spread, walk
+from .graph import COLUMN, ONE, PAIR, PARAMETER, REARRANGEMENTS, ROW, Node, constant, rewrite, spread, walk
 from .operations import power
 from .rewrites import window_of_operands
 
 # Beyond these a summand stays a fold: its products would be too many to pay, and factoring it slow.
 _MAX_NODES, _MAX_TERMS, _MAX_DEGREE = 128, 24, 12
 _MAX_COEFFICIENT = 2**24  # a larger one might be rounded, or overflow, where the formula as written does not
+_TOO_LONG = f"its summand expands to more than {_MAX_TERMS} terms, or to a degree above {_MAX_DEGREE}"
 
 Difference = tuple[Node, Node]  # a_i and b_j, centred
 
 
 class NotPolynomialError(Exception):
-    """The summand is no polynomial of a useful size."""
+    """The summand is no polynomial of a useful size. The message tells a user why."""
+
+
+def _obstacle(op: str) -> str:
+    if op in REARRANGEMENTS:
+        return "it rearranges features that depend on both i and j"
+    names = {"div": "a divisor", "pow": "a power that is no whole number", "less": "a comparison"}
+    names |= {"equal": "a comparison", "where": "a choice"}
+    return f"{names.get(op, op)} depends on both i and j"
 
 
 class Atoms:
@@ -45,7 +54,7 @@ class Atoms:
         (summand,) = rewrite([summand], window_of_operands)
         order = walk([summand], stop=is_atom)
         if len(order) > _MAX_NODES:
-            raise NotPolynomialError
+            raise NotPolynomialError(f"its summand has more than {_MAX_NODES} operations")
         found: dict[Node, sympy.Expr] = {}
         for node in order:
             found[node] = self._atom(node) if is_atom(node) else self._combine(node, [found[a] for a in node.args])
@@ -90,14 +99,16 @@ class Atoms:
                 result = args[0] * self._atom(ONE / node.args[1])
             case "power" if node.data[0] * len(sympy.Add.make_args(args[0])) <= _MAX_TERMS:
                 result = args[0] ** node.data[0]
-            case _:
-                raise NotPolynomialError
+            case "power":
+                raise NotPolynomialError(_TOO_LONG)
+            case op:
+                raise NotPolynomialError(f"its summand is no polynomial, since {_obstacle(op)}")
         result = sympy.expand(result)
         coefficients = result.as_coefficients_dict().values()
         if len(coefficients) > _MAX_TERMS or sympy.total_degree(result) > _MAX_DEGREE:
-            raise NotPolynomialError
+            raise NotPolynomialError(_TOO_LONG)
         if any(abs(coefficient) > _MAX_COEFFICIENT for coefficient in coefficients):
-            raise NotPolynomialError
+            raise NotPolynomialError("its summand expands to coefficients that float32 would round")
         return result
 
     def _centred(self, expression: sympy.Expr) -> sympy.Expr:

@@ -46,13 +46,13 @@ class Product:
 
 
 @lru_cache(maxsize=1024)
-def separate(summand: Node) -> tuple[Product, list[Node]] | None:
-    """The sum of `summand` over its features, as a product and the scalars that multiply it; None for a fold."""
+def separate(summand: Node) -> tuple[Product, list[Node]] | str:
+    """The sum of `summand` over its features, as a product and the scalars that multiply it; or why it is none."""
     atoms = Atoms(summand.size)
     try:
         polynomial = atoms.polynomial(summand)
-    except NotPolynomialError:
-        return None
+    except NotPolynomialError as error:
+        return str(error)
     coefficient, factors = sympy.factor_list(polynomial)
     scalars: list[Node] = []
     vectors: list[sympy.Expr] = []
@@ -69,7 +69,7 @@ def separate(summand: Node) -> tuple[Product, list[Node]] | None:
 
     is_distance = len(vectors) == 2 and vectors[0] == vectors[1] and vectors[0] in atoms.differences
     product = distance(*atoms.differences[vectors[0]]) if is_distance else _expansion(atoms, vectors)
-    return None if product is None else (product, scalars)
+    return product if isinstance(product, str) else (product, scalars)
 
 
 def distance(a: Node, b: Node) -> Product:
@@ -80,16 +80,18 @@ def distance(a: Node, b: Node) -> Product:
     return Product(a.size, a, b * -2, row, column, limit, ONE, *sizes, is_distance=True, squares=frozenset([(a, b)]))
 
 
-def _expansion(atoms: Atoms, factors: list[sympy.Expr]) -> Product | None:
+def _expansion(atoms: Atoms, factors: list[sympy.Expr]) -> Product | str:
     polynomial = sympy.expand(sympy.Mul(*factors))
     if any(atoms.axes(symbol) == PAIR for symbol in polynomial.free_symbols):
-        return None
+        return "a scalar that depends on both i and j enters its summand other than as a factor"
     terms: dict[int, list[sympy.Expr]] = defaultdict(list)
     for term in polynomial.as_ordered_terms():
         terms[atoms.axes(term)].append(term)
     pairs = fewest_pairs(atoms, terms.pop(PAIR, []))
-    if not 0 < len(pairs) <= MAX_RANK:
-        return None
+    if not pairs:
+        return "no term of its summand multiplies a row by a column"
+    if len(pairs) > MAX_RANK:
+        return f"it would join {len(pairs)} pairs of vectors, and a product takes up to {MAX_RANK}"
 
     def total_and_size(side: list[sympy.Expr]) -> tuple[Node, Node]:
         if not side:

@@ -64,12 +64,24 @@ class Call(NamedTuple):
     def named(cls, reduction_op: str, over_rows: bool, weight: Node | None, kept: Any) -> Call:
         """By its name in KeOps."""
         name = KEOPS_NAMES[check_choice("reduction_op", reduction_op, KEOPS_NAMES)]
+        return cls._checked(name, reduction_op, over_rows, weight, "opt_arg", kept)
+
+    @classmethod
+    def of_method(cls, name: str, over_rows: bool, weight: Node | None, kept: Any) -> Call:
+        """By the name of a LazyTensor's method."""
+        check_choice("reduction", name, [*_PLAIN, "logsumexp", "sumsoftmaxweight", *SELECTIONS])
+        if kept is not None and not (name in SELECTIONS and SELECTIONS[name].keeps_several):
+            raise ValueError(f"the reduction {name} takes no K")
+        return cls._checked(name, name, over_rows, weight, "K", kept)
+
+    @classmethod
+    def _checked(cls, name: str, given: str, over_rows: bool, weight: Node | None, keyword: str, kept: Any) -> Call:
         if weight is not None and name not in _WEIGHTED:
-            raise ValueError(f"the reduction {reduction_op} takes no weight")
+            raise ValueError(f"the reduction {given} takes no weight")
         if weight is None and name == "sumsoftmaxweight":
-            raise ValueError(f"the reduction {reduction_op} needs a weight")
+            raise ValueError(f"the reduction {given} needs a weight")
         if name in SELECTIONS and SELECTIONS[name].keeps_several:
-            return cls(name, over_rows, kept=check_count("opt_arg", kept), nan="last")
+            return cls(name, over_rows, kept=check_count(keyword, kept), nan="last")
         return cls(name, over_rows, weight or ONE)
 
     def run(self, bound: Bound, keywords: Any) -> Any:

@@ -2,15 +2,13 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import samples
-from .formulas.reductions import Reduction, summation
 from .lazytensor import LazyTensor, Vi, Vj
-from .options import resolve
-from .runtime.choice import passes
 
 _NEIGHBOURS = 5
 _TOLERANCE = 1e-5
@@ -36,7 +34,7 @@ def _classify_digits(device: torch.device) -> bool:
     wrong = int((neighbours != exact).sum())
     accuracy = (labels[1::2][neighbours].cpu().mode(1).values == labels[::2].cpu()).double().mean()
     print(f"\nDigits: the {_NEIGHBOURS} nearest of {len(known)} images for each of {len(queries)} others, D = 64")
-    print(f"  engine {_engine(Reduction('smallest', square._bound.formula), device)}, time {seconds * 1e3:.2f} ms")
+    print(f"  engine {_engine(square, device, 'argKmin', K=_NEIGHBOURS)}, time {seconds * 1e3:.2f} ms")
     print(f"  error: {wrong} neighbours differ from float64's; {accuracy:.1%} of the digits are classified correctly")
     return wrong == 0
 
@@ -50,13 +48,13 @@ def _smooth_patches(device: torch.device) -> bool:
     exact = (-((samples.exact_distances(patches[:_CHECKED_ROWS], patches) / radius) ** 2)).exp() @ brightness.double()
     error = ((product[:_CHECKED_ROWS] - exact).norm() / exact.norm()).item()
     print(f"\nPhoto patches: a Gaussian kernel product over {len(patches):,} × {len(patches):,} pairs, D = 147")
-    print(f"  engine {_engine(summation(kernel._bound.formula), device)}, time {seconds * 1e3:.2f} ms")
+    print(f"  engine {_engine(kernel * Vj(brightness), device)}, time {seconds * 1e3:.2f} ms")
     print(f"  error: {error:.1e} against float64 on {_CHECKED_ROWS} rows (at most {_TOLERANCE:.0e})")
     return bool(error <= _TOLERANCE)
 
 
-def _engine(reduction: Reduction, device: torch.device) -> str:
-    return passes(reduction, torch.float32, device, resolve({}))[0].engine
+def _engine(formula: LazyTensor, device: torch.device, *arguments: Any, **options: Any) -> str:
+    return formula.explain(*arguments, backend="GPU" if device.type == "cuda" else "CPU", **options).engine
 
 
 def _timed(call: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, float]:

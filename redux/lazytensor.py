@@ -13,6 +13,7 @@ from torch import Tensor
 from . import dense, overrides
 from .bindings import NOTHING, Binding, Bound, unite
 from .calls import Call, TopK
+from .explanations import Explanation, explain
 from .features import Features
 from .formulas import functions, graph
 from .formulas.graph import COLUMN, ROW, Node
@@ -256,6 +257,30 @@ class LazyTensor(Features):
         joint = joint._replace(formula=formula).with_one_copy(unknown)
         system = System(unknown.data[0], right.data[0], unknown.axes == ROW, self._exported, is_flat)
         return self._run(system.run, joint if unknown is right else joint.without(unknown), {**options, "call": call})
+
+    def explain(
+        self,
+        reduction: str = "sum",
+        axis: int | None = None,
+        dim: int | None = None,
+        *,
+        weight: Any = None,
+        K: int | None = None,
+        gradient: Any = None,
+        sizes: tuple[int, int] | None = None,
+        gpu: str | None = None,
+        **options: Unpack[Keywords],
+    ) -> Explanation:
+        """How a reduction, named as its method, would run: by default over j. It needs no GPU (docs/explain.md).
+
+        `gradient` is a variable whose gradient to explain, `sizes` other numbers of rows and columns than the data's,
+        and `gpu` an architecture such as "sm_80".
+        """
+        over_rows = self._axis(axis, dim) is not None and self._is_over_rows(axis, dim)
+        _, joint, (formula, factor, varied) = self._unite(*(1 if each is None else each for each in (weight, gradient)))
+        call = Call.of_method(reduction, over_rows, None if weight is None else factor, K)
+        of = None if gradient is None else varied
+        return explain(call, joint._replace(formula=formula), of, sizes, gpu, options)
 
     # Entries
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import redux
-from benchmarks import data, endurance, features, hard, libraries, measure, peers, sweep, workloads
+from benchmarks import data, endurance, features, hard, libraries, measure, peers, streaming, sweep, workloads
 from redux import LazyTensor, autograd
 from redux.__main__ import main
 
@@ -21,7 +21,8 @@ ROOT = Path(__file__).parents[1]
 
 def test_the_demo_passes():
     output = subprocess.check_output([sys.executable, "-m", "redux", "demo"], cwd=ROOT, text=True)
-    assert output.count(f"engine {TENSOR_ENGINE}" if torch.cuda.is_available() else "engine torch") == 2
+    engines = ["scan", TENSOR_ENGINE] if torch.cuda.is_available() else ["torch", "torch"]
+    assert re.findall(r"engine (\w+)", output) == engines
     assert "All results are right" in output
 
 
@@ -113,3 +114,18 @@ def test_the_sweep_of_tiles(monkeypatch, capsys, few_points, arguments):
     assert label == arguments[0]
     assert int(shapes) > 1
     assert float(ratio) >= 1
+
+
+@needs_gpu
+def test_the_benchmark_of_streaming(monkeypatch, capsys, tmp_path):
+    sizes = "--queries", "100", "--points", "200000", "--memory", "5e7"
+    rows = printed_rows(monkeypatch, capsys, streaming, *sizes, "--folder", str(tmp_path))
+    assert [float(row[4]) <= 1e-5 for row in rows] == [True] * 3
+
+
+def test_the_benchmark_of_the_ring():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    command = [*torchrun, *rendezvous, "-m", "benchmarks.ring", "--points", "200", "--device", "cpu"]
+    rows = re.findall(r"\| 2 \| (\S+) \|", subprocess.check_output(command, cwd=ROOT, text=True, timeout=300))
+    assert [float(milliseconds) > 0 for milliseconds in rows] == [True] * 4

@@ -20,10 +20,12 @@ from .ranks import Ranks
 from .table import FORMULAS, REDUCTIONS, arguments, data, dense, lazy
 
 GROUPS = [
-    pytest.param((2, "gloo", "cpu"), id="2-gloo-cpu"),
-    pytest.param((3, "gloo", "cpu"), id="3-gloo-cpu"),
-    pytest.param((2, "gloo", "cuda"), id="2-gloo-cuda", marks=needs_gpu),
-    pytest.param((3, "nccl", "cuda"), id="3-nccl-cuda", marks=needs_gpu),
+    pytest.param(
+        group,
+        id=(name := "{}-{}-{}".format(*group)),
+        marks=[pytest.mark.xdist_group(name), *[needs_gpu] * ("cuda" in group)],  # one worker starts each
+    )
+    for group in [(2, "gloo", "cpu"), (3, "gloo", "cpu"), (2, "gloo", "cuda"), (3, "nccl", "cuda")]
 ]
 # The rows and the columns of each rank. Two ranks take the first two.
 SHARES = {"uneven": ((23, 7, 40), (50, 3, 18)), "empty": ((0, 19, 4), (31, 0, 0)), "single": ((1, 9, 1), (12, 1, 1))}

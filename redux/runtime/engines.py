@@ -45,12 +45,17 @@ def _run_pass(step: Pass, problem: Problem, bands: Bands | None) -> State:
     (engine, plan, _, row_factor), like = step, problem.tensors[0]
     if engine == "torch":
         return torch_engine.run(_capturable(plan) if driver.is_capturing(like.device) else plan, problem, bands)
-    most_rows = 1 if engine == "direct" and bands and bands.typical_height < _LOW_BAND else MOST_ROWS
-    state = cuda_engines.run(kernels(engine, plan, like.element_size(), like.device, most_rows), problem, bands)
+    loaded = kernels(engine, plan, like.element_size(), like.device, most_rows(engine, bands))
+    state = cuda_engines.run(loaded, problem, bands)
     if row_factor is None:
         return state
     with torch.no_grad():
         return (state[0] * hoist((row_factor,), problem.tensors)[row_factor],)
+
+
+def most_rows(engine: str, bands: Bands | None) -> int:
+    """Of a thread."""
+    return 1 if engine == "direct" and bands and bands.typical_height < _LOW_BAND else MOST_ROWS
 
 
 def _capturable(plan: Plan) -> Plan:

@@ -1,0 +1,98 @@
+"""What the engines would be asked, and what they would choose: found by the steps of a real call, on shapes alone."""
+
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import Any
+
+import torch
+
+from ..bindings import NOTHING, Bound, Placeholder
+from ..calls import SELECTIONS, Call
+from ..codegen.gpus import GPUS, Gpu
+from ..formulas.graph import COLUMN, ROW, Node
+from ..formulas.limits import check_reduced
+from ..formulas.reductions import Reduction, adjoint
+from ..formulas.variables import transpose
+from ..options import Keywords, check_choice
+from ..placement import Work, place
+from ..runtime import ladder, states
+from ..runtime.availability import has_kernels, target
+from ..runtime.choice import Options, passes
+from ..runtime.problem import Problem, Route
+from ..runtime.states import State
+from .mathematics import Mathematics
+from .passes import describe_passes
+from .report import Explanation, subformulas
+
+_ASSUMED = 90
+_NAMED_GPUS = {f"sm_{capability}": gpu for capability, gpu in GPUS.items()}
+
+
+@dataclass(frozen=True)
+class _Listener(Route):
+    heard: list[tuple[Reduction, Problem]] = field(default_factory=list)
+
+    def run(self, reduction: Reduction, problem: Problem, options: Options) -> State:
+        self.heard.append((reduction, problem))
+        return states.initial(reduction, problem)
+
+
+def explain(call: Call, bound: Bound, of: Node | None, sizes: Any, gpu: str | None, keywords: Keywords) -> Explanation:
+    """`of` is a variable, to explain its gradient."""
+    check_reduced(bound.formula, call.weight)
+    bound = _with_sizes(bound, sizes)
+    work, listener = place(bound, keywords, call.over_rows, call.name not in SELECTIONS, call.weight), _Listener()
+    found, machine = _machine(work, gpu, keywords.get("backend") or bound.backend)
+    with torch.no_grad():
+        call.finish(_shapes_only(work, listener))
+    (reduction, problem), options = listener.heard[0], work.options
+    is_flipped = call.over_rows
+    if of is not None:
+        of = transpose(of) if call.over_rows else of
+        reduction, options = _gradient(reduction, of, len(problem.tensors)), options._replace(is_gradient=True)
+        problem, is_flipped = (problem.transposed(), not is_flipped) if of.axes == COLUMN else (problem, is_flipped)
+
+    offered = passes(reduction, problem.dtype.itemsize, found, options, problem.is_half, problem.types)
+    steps = ladder.filters(offered, problem, options) if found and reduction.kind == "smallest" else offered
+    mathematics = Mathematics(call, bound, work, reduction, of, is_flipped)
+    described = describe_passes(steps, reduction, problem, found)
+    return Explanation(subformulas(reduction, mathematics), described, mathematics, machine)
+
+
+def _with_sizes(bound: Bound, sizes: Any) -> Bound:
+    if sizes is not None:
+        if not isinstance(sizes, tuple | list) or [isinstance(n, Integral) and int(n) > 0 for n in sizes] != [True] * 2:
+            raise ValueError(f"sizes is a pair (rows, columns) of integers from 1, not {sizes!r}")
+        bound = bound._replace(rows=int(sizes[0]), columns=int(sizes[1]))
+    extents = {ROW: bound.rows, COLUMN: bound.columns}
+    if any(isinstance(b.data, Placeholder) and extents.get(b.axes, 1) is None for b in bound.bindings):
+        raise ValueError("a placeholder does not tell how many points it has: pass sizes=(rows, columns)")
+    return bound
+
+
+def _shapes_only(work: Work, route: Route) -> Work:
+    meta, held = torch.device("meta"), work.bound.bindings
+    bindings = tuple(replace(b, data=NOTHING) if isinstance(b.data, Placeholder) else b for b in held)
+    return work._replace(bound=work.bound._replace(bindings=bindings, device=meta), home=meta, route=route)
+
+
+def _machine(work: Work, gpu: str | None, backend: str | None) -> tuple[Gpu | None, str]:
+    """The GPU that kernels would be generated for, and its description."""
+    device, engine = work.bound.device or work.home, work.options.engine
+    named = None if gpu is None else _NAMED_GPUS[check_choice("gpu", gpu, _NAMED_GPUS)]
+    if engine == "torch" or (backend == "CPU" and not named):
+        return target(device, engine), str(device)
+    if named:
+        return named, f"sm_{named.capability}"
+    if has_kernels(device) and (found := target(device, engine)):
+        return found, f"{torch.cuda.get_device_name(device)}, sm_{found.capability}"
+    return GPUS[_ASSUMED], f"sm_{_ASSUMED} is assumed. On {device}, the torch engine would run it"
+
+
+def _gradient(reduction: Reduction, of: Node, tensors: int) -> Reduction:
+    if reduction.kind == "smallest":
+        raise ValueError("the gradient of extrema and neighbours visits only the selected pairs, and has no kernel")
+    step = adjoint(reduction, of, tensors) if of.op == "variable" else None
+    if step is None:
+        raise ValueError("gradient takes one of the LazyTensors that this formula was built from, and varies with")
+    return step

@@ -1,0 +1,92 @@
+"""A reduction written out: names for its variables, and its equation."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from ..bindings import Binding, Bound, Indices
+from ..calls import Call
+from ..formulas.graph import COLUMN, ONE, PARAMETER, ROW, Node
+from ..formulas.notation import Notation
+from ..formulas.reductions import Reduction
+from ..formulas.variables import variables
+from ..placement import Work
+
+_LETTERS = {ROW: "xuar", COLUMN: "yvbs", PARAMETER: "pqcd"}
+_INDICES = {ROW: "i", COLUMN: "j", PARAMETER: ""}
+
+# In text and in LaTeX: of the formula F, the weight W, the index J that is reduced, and the count K
+_EQUATIONS = {
+    "sum": ("Σ_<J> <F><W>", r"\sum_<J> <F><W>"),
+    "mean": ("mean_<J> <F>", r"\operatorname{mean}_<J> <F>"),
+    "prod": ("Π_<J> <F>", r"\prod_<J> <F>"),
+    "logsumexp": ("log Σ_<J> exp(<E>)<W>", r"\log \sum_<J> \exp\left(<E>\right)<W>"),
+    "sumsoftmaxweight": ("Σ_<J> softmax_<J>(<E>)<W>", r"\sum_<J> \operatorname{softmax}_<J>\left(<E>\right)<W>"),
+    "selection": ("<N>_<J> <F>", r"\operatorname{<N>}_<J> <F>"),
+}
+
+Name = tuple[str, str] | float
+
+
+@dataclass(frozen=True)
+class Mathematics:
+    call: Call
+    bound: Bound  # as the user has it
+    work: Work
+    reduction: Reduction  # as the engines get it
+    of: Node | None  # the variable whose gradient that is
+    is_flipped: bool  # whether the engines' columns are the user's rows
+
+    def notation(self, is_latex: bool) -> Notation:
+        names = self._names()
+        return Notation(self._terms, {node: names[node.data[0]] for node in variables(*self._terms)}, is_latex)
+
+    @property
+    def _terms(self) -> tuple[Node, Node]:
+        return (self.work.bound.formula, self.work.weight) if self.of is None else self.reduction.terms
+
+    def equation(self, is_latex: bool) -> list[str]:
+        """Its first line, and the definitions of what that names."""
+        notation, (value, weight), call = self.notation(is_latex), self._terms, self.call
+        template = _EQUATIONS.get("sum" if self.of else call.name, _EQUATIONS["selection"])[is_latex]
+        parts = {
+            "<J>": "i" if self.is_flipped else "j",
+            "<N>": call.name.replace("_", ",") + (f"({call.kept})" if "K" in call.name else ""),
+            "<E>": notation.whole(value),
+            "<F>": notation.factor(value),
+            "<W>": "" if weight is ONE else (r" \cdot " if is_latex else " · ") + notation.factor(weight),
+        }
+        for mark, text in parts.items():
+            template = template.replace(mark, text)
+        return [template, *notation.definitions]
+
+    def legend(self) -> str:
+        """The shapes of the variables that have names."""
+        bindings, names, rows = self.bound.bindings, self._names(), []
+        for number in sorted({node.data[0] for node in variables(*self._terms)}):
+            name = names[number]
+            if number >= len(bindings) and isinstance(name, tuple):
+                rows.append(f"{name[0]}: {'the cotangent' if name[0] == 'g' else 'the shift of the scores'}")
+            elif isinstance(name, tuple) and not isinstance(bindings[number].data, Indices):
+                rows.append(f"{name[0]}: {' × '.join(f'{n:,}' for n in self._shape(bindings[number]))}")
+        varied = names[self.of.data[0]] if self.of else None
+        return "; ".join(rows) + (f". This is the gradient for {varied[0]}" if isinstance(varied, tuple) else "")
+
+    def _shape(self, binding: Binding) -> tuple[int, ...]:
+        points = {ROW: self.bound.shape[-3:-2], COLUMN: self.bound.shape[-2:-1], PARAMETER: ()}[binding.axes]
+        return *binding.batch, *points, binding.size
+
+    def _names(self) -> list[Name]:
+        """By the variables' numbers. A gradient's cotangent and shift follow."""
+        names: list[Name] = []
+        counts = Counter[int]()
+        for binding in self.bound.bindings:
+            if isinstance(binding.data, Indices):
+                names.append((_INDICES[binding.axes], ""))
+            elif isinstance(binding.data, tuple) and len(binding.data) == 1:
+                names.append(binding.data[0])
+            else:
+                turn, place = divmod(counts[binding.axes], len(_LETTERS[binding.axes]))
+                names.append((_LETTERS[binding.axes][place] + str(turn or ""), _INDICES[binding.axes]))
+                counts[binding.axes] += 1
+        kept = "j" if self.call.over_rows else "i"
+        return [*names, ("g", kept), ("m", kept)]

@@ -1,0 +1,133 @@
+"""A pass over the pairs, as users see it: its engine, tile and floor, its source and its diagrams."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from ..codegen import diagrams, preparation
+from ..codegen.diagrams import Diagram
+from ..codegen.floors import Floor, floor
+from ..codegen.geometry import Geometry
+from ..codegen.gpus import Gpu
+from ..codegen.layouts import TEAM_WARPS
+from ..codegen.source import source
+from ..codegen.tiling import Tiling
+from ..formulas.plan import Plan, as_written
+from ..formulas.precisions import PRECISIONS
+from ..formulas.reductions import Reduction
+from ..options import check_choice
+from ..runtime import choice
+from ..runtime.engines import most_rows
+from ..runtime.kernels import geometry_of
+from ..runtime.problem import Problem
+
+_SCAN = "the search is so small that no filter pays, and every pair is evaluated as written"
+
+
+@dataclass(frozen=True)
+class Pass:
+    engine: str
+    reason: str
+    _plan: Plan = field(repr=False)
+    _geometry: Geometry | None = field(repr=False)
+    _real_bytes: int = field(repr=False)
+    _pairs: int = field(repr=False)
+
+    @property
+    def precision(self) -> str:
+        return self._plan.precision.name
+
+    @property
+    def tile(self) -> tuple[int, int] | None:
+        """The most rows of a block, and the columns that it takes at a time."""
+        geometry = None if self.engine == "scan" else self._geometry
+        return (geometry.teams * geometry.team_rows, geometry.columns) if geometry else None
+
+    @property
+    def shared_bytes(self) -> int | None:
+        return self._geometry.shared_bytes if self._geometry else None
+
+    @property
+    def floor(self) -> float | None:
+        """In seconds."""
+        return self._floor.seconds if self._geometry else None
+
+    @property
+    def _floor(self) -> Floor:
+        return floor(self._plan, self._pairs)
+
+    def cuda(self, kernel: str = "reduce") -> str:
+        """The source of the kernel over the pairs, or of those that "prepare" its operands."""
+        geometry = self._kernel()
+        if check_choice("kernel", kernel, ("reduce", "prepare")) == "reduce":
+            return source(self._plan, geometry, self._real_bytes)
+        return preparation.source(preparation.preparation(self._plan, geometry, self._real_bytes), self._real_bytes)
+
+    def layout(self, of: str = "pairs") -> Diagram:
+        """Which thread owns each of a tile's "pairs"; or where its "columns" or "rows" lie in shared memory."""
+        geometry, side = self._kernel(), check_choice("layout", of, ("pairs", "columns", "rows"))
+        if self.tile is None:
+            raise ValueError("a scan has no tiles: ask for an engine, or for larger sizes")
+        if side == "pairs":
+            return diagrams.pairs(geometry)
+        return diagrams.operand(side, self._plan, geometry, self._real_bytes)
+
+    def _kernel(self) -> Geometry:
+        if self._geometry is None:
+            raise ValueError("the torch engine runs PyTorch's operations, and has no kernel of its own")
+        return self._geometry
+
+    def _facts(self) -> dict[str, str]:
+        facts = {"Engine": f"{self.engine}: {self.reason}", "Precision": self._arithmetic()}
+        if self._geometry is None:
+            return facts
+        if self.tile:
+            facts |= {"Tile": _tile(self._geometry), "Shared memory": _shared(self._geometry)}
+        seconds, unit = self._floor
+        return facts | {"Floor": f"{seconds * 1e3:.3g} ms for {self._pairs:,} pairs, by {unit}, at an H100's rates"}
+
+    def _arithmetic(self) -> str:
+        plan, real = self._plan, f"float{8 * self._real_bytes}"
+        if not plan.products:
+            return f"{real}, as written"
+        if self._geometry is None:
+            rounded = "" if self.precision == "accurate" else f" on operands of {plan.precision.bits} bits"
+            return f"{self.precision}: {real} matrix products{rounded}; pairs in doubt are evaluated as written"
+        form = plan.precision.format
+        taken = f"three {form} products of split operands" if plan.precision.is_split else f"one {form} product"
+        second = f", and likewise a second product for {plan.reduction.width} features" if plan.factor else ""
+        rest = "what it cannot rule out is" if plan.reduction.kind == "smallest" else "pairs in doubt are"
+        return f"{self.precision}: {taken}{second}; {rest} evaluated as written, in {real}"
+
+
+def describe_passes(
+    steps: tuple[choice.Pass, ...], reduction: Reduction, problem: Problem, gpu: Gpu | None
+) -> tuple[Pass, ...]:
+    real_bytes, (batches, rows, columns) = problem.dtype.itemsize, problem[1:4]
+    bands = problem.pattern[0].bands(rows, columns, torch.device("cpu")) if problem.pattern and rows else None
+    pairs = batches * (int(bands.heights @ bands.lengths) if bands else rows * columns)
+    described = []
+    for engine, plan, reason, _ in steps or [choice.Pass("scan", as_written(reduction, PRECISIONS["accurate"]), _SCAN)]:
+        kernel = "rank" if engine == "scan" else engine
+        geometry = gpu and geometry_of(kernel, plan, real_bytes, gpu, most_rows(engine, bands))
+        described.append(Pass(engine, reason, plan, geometry, real_bytes, pairs))
+    return tuple(described)
+
+
+def _tile(geometry: Geometry) -> str:
+    size = f"{geometry.teams * geometry.team_rows} rows × {geometry.columns} columns"
+    threads = f"{geometry.threads(geometry.teams)} threads"
+    chunks = f"; {geometry.block_chunks} blocks share a row's features" if geometry.block_chunks > 1 else ""
+    if not isinstance(geometry, Tiling):
+        return f"{size}, {threads}{chunks}"
+    teams = f"{geometry.teams} × {TEAM_WARPS} warps" + (" and a producer" if geometry.engine == "wgmma" else "")
+    rows = "stream through shared memory" if geometry.streamed_row_bytes else "stay in registers"
+    return f"{size}, {threads} ({teams}); the rows {rows}{chunks}"
+
+
+def _shared(geometry: Geometry) -> str:
+    if not isinstance(geometry, Tiling):
+        return f"{geometry.shared_bytes:,} bytes" + (", for a tile's columns" if geometry.shared_bytes else "")
+    shared = geometry.shared
+    stages = f"{shared.slots} stages of {shared.slot_bytes:,}"
+    return f"{shared.size:,} bytes: {stages}, and {shared.ring:,} for lists and barriers"

@@ -1,0 +1,108 @@
+"""An explanation, and its forms as text and for a notebook."""
+
+from __future__ import annotations
+
+import textwrap
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..codegen.diagrams import Diagram
+from ..formulas.folds import on_tiles
+from ..formulas.graph import FOLDS, Node
+from ..formulas.plan import analyse, per_pair
+from ..formulas.precisions import PRECISIONS
+from ..formulas.reductions import Reduction
+from ..formulas.separation import Product
+from .mathematics import Mathematics
+from .passes import Pass
+
+_LABEL, _WIDTH = 15, 110  # characters
+
+
+class Subformula(NamedTuple):
+    """A sum or an extremum over the features of a pair."""
+
+    text: str
+    kind: str  # "product", "fold" if the fma engine can take it on tiles, or "loop"
+    reason: str
+
+
+def subformulas(reduction: Reduction, mathematics: Mathematics) -> tuple[Subformula, ...]:
+    plan, folded, notation = (
+        analyse(reduction, PRECISIONS["accurate"]),
+        on_tiles(reduction, 4),
+        mathematics.notation(False),
+    )
+    folds = [node for node in per_pair(reduction.terms) if node.op in FOLDS]
+    return tuple(
+        Subformula(notation.whole(node), *_verdict(node, plan.products[v] if isinstance(v, int) else v, tiled))
+        for node, v, tiled in zip(folds, plan.verdicts, folded.verdicts, strict=True)
+    )
+
+
+def _verdict(node: Node, product: Product | str, tiled: int | str) -> tuple[str, str]:
+    features = f"{node.args[0].size:,} features"
+    if isinstance(product, Product):
+        kind = (
+            "a squared distance" if product.is_distance else "a dot product" if product.trusts_zero else "an expansion"
+        )
+        joined = "" if product.left.size == product.features else f", as one of {product.left.size:,}"
+        return "product", f"a matrix product over {features}{joined}: {kind}"
+    if isinstance(tiled, int):
+        return "fold", f"a fold over {features}, which fma can take on tiles. It is no product: {product}"
+    return (
+        "loop",
+        f"a loop over {features} for each pair. It is no product: {product}. Nor is it a fold on tiles: {tiled}",
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    subformulas: tuple[Subformula, ...]
+    passes: tuple[Pass, ...]  # the terms of a wide sum, or the filters of a search
+    _mathematics: Mathematics
+    _machine: str
+
+    @property
+    def _is_search(self) -> bool:
+        return self._mathematics.reduction.kind == "smallest"
+
+    @property
+    def engine(self) -> str:
+        """Of the first pass, as are `cuda` and `layout`."""
+        return self.passes[0].engine
+
+    @property
+    def floor(self) -> float | None:
+        """In seconds. The later filters of a search may have nothing to do."""
+        floors = [each.floor for each in self.passes[: 1 if self._is_search else None]]
+        return None if floors[0] is None else sum(filter(None, floors))
+
+    def cuda(self, kernel: str = "reduce") -> str:
+        return self.passes[0].cuda(kernel)
+
+    def layout(self, of: str = "pairs") -> Diagram:
+        return self.passes[0].layout(of)
+
+    def _facts(self) -> list[tuple[str, str]]:
+        facts = [("Variables", self._mathematics.legend()), ("Device", self._machine)]
+        facts += [("Subformula", f"{each.text} is {each.reason}") for each in self.subformulas]
+        for number, each in enumerate(self.passes, 1):
+            kind = "Filter" if self._is_search else "Pass"
+            facts += [(kind, f"{number} of {len(self.passes)}")] * (len(self.passes) > 1) + [*each._facts().items()]
+        return facts
+
+    def __repr__(self) -> str:
+        first, *definitions = self._mathematics.equation(is_latex=False)
+        facts = [("Reduction", first), *(("  where", line) for line in definitions), *self._facts()]
+        return "\n".join(
+            textwrap.fill(text, _WIDTH, initial_indent=label.ljust(_LABEL), subsequent_indent=" " * _LABEL)
+            for label, text in facts
+            if text
+        )
+
+    def _repr_markdown_(self) -> str:
+        equations = "".join(f"$${line}$$\n\n" for line in self._mathematics.equation(is_latex=True))
+        escapes = str.maketrans({mark: f"&#{ord(mark)};" for mark in "|_<[*"})
+        rows = "".join(f"| **{label}** | {text.translate(escapes)} |\n" for label, text in self._facts() if text)
+        return f"{equations}| | |\n|:--|:--|\n{rows}"
