@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 import redux
-from redux.codegen import tiling
+from redux.codegen.shapes import candidates
 from redux.codegen.tiling import Shape, Tiling
 from redux.runtime import cuda_engines, driver, kernels, search
 from redux.runtime.kernels import Kernels
@@ -72,7 +72,7 @@ def last_pass(workload: Workload, engine: str) -> tuple[Kernels | None, Problem,
 
 def sweep(loaded: Kernels, problem: Problem, run: Run) -> dict[Shape, float]:
     like = problem.tensors[0]
-    shapes = tiling.candidates(loaded.geometry.engine, loaded.plan, like.element_size(), driver.gpu(like.device))
+    shapes = candidates(loaded.geometry.engine, loaded.plan, like.element_size(), driver.gpu(like.device))
     with ThreadPoolExecutor() as pool:
         others = list(
             pool.map(lambda shape: kernels.load(loaded.plan, shape, like.element_size(), like.device), shapes)

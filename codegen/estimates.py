@@ -54,6 +54,11 @@ def second_product(plan: Plan) -> SecondProduct | None:
     )
 
 
+def second_format(plan: Plan) -> str:
+    """Scaling gives fp16 the range of the other formats, and it has their bits at least."""
+    return "f64" if plan.precision.format == "f64" else "f16"
+
+
 def from_packed(plan: Plan, caution: float, real_bytes: int) -> tuple[Node, ...]:
     """The value, the weight, and the tests that must all hold for the two to be trusted.
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ..formulas.graph import FOLDS, REARRANGEMENTS, Node, fold, walk
 from ..formulas.plan import Plan, per_pair
+from .estimates import second_format
 from .instructions import INSTRUCTIONS as FORMATS
 
 # An H200's rates per second, which an H100 shares. Those of f16, tf32 and f64 are measured, and the others follow from
@@ -39,7 +40,7 @@ def _products(plan: Plan) -> float:
         return 0
     form, depth = plan.precision.format, FORMATS[plan.precision.format].depth
     first = sum(-(-product.left.size // depth) * depth for product in plan.products) / TENSOR_OPERATIONS[form]
-    second = plan.factor.right.size / TENSOR_OPERATIONS["f64" if form == "f64" else "f16"] if plan.factor else 0
+    second = plan.factor.right.size / TENSOR_OPERATIONS[second_format(plan)] if plan.factor else 0
     return 2 * (3 if plan.precision.is_split else 1) * (first + second)
 
 

@@ -22,7 +22,8 @@ def grid(
     """
     rows, columns = shape
     parts = [_text(_LEFT, 20, title, 'class="title"'), _text(_LEFT, 38, subtitle, 'class="note"')]
-    parts += [_text(_LEFT, _TOP - 20, f"{axes[1]} →", 'class="note"'), _text(2, _TOP - 20, f"{axes[0]} ↓", 'class="note"')]
+    for x, name in ((2, f"{axes[0]} ↓"), (_LEFT, f"{axes[1]} →")):
+        parts.append(_text(x, _TOP - 20, name, 'class="note"'))
     parts += [_text(_LEFT + _CELL * (n + 0.5), _TOP - 4, n) for n in range(0, columns, _TICK)]
     parts += [_text(_LEFT - 14, _TOP + _CELL * (n + 0.75), n) for n in range(0, rows, _TICK)]
     for row in range(rows):

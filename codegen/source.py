@@ -9,7 +9,7 @@ from ..formulas.graph import ONE, ZERO
 from ..formulas.plan import Plan
 from ..formulas.text import describe
 from . import layouts
-from .estimates import second_product
+from .estimates import second_format, second_product
 from .geometry import Geometry
 from .instructions import INSTRUCTIONS, wgmma_wrapper
 from .structs import formula, repaired_folds, tiled_folds
@@ -152,11 +152,6 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
     )
     templates = {"State": _STATES[kind], "Finisher": "WideSums" if second else "NarrowSums"}
     return _Parts(["team"], formulas, types, templates, constants)
-
-
-def second_format(plan: Plan) -> str:
-    """Scaling gives fp16 the range of the other formats, and it has their bits at least."""
-    return "f64" if plan.precision.format == "f64" else "f16"
 
 
 def _mma(name: str, form: str, columns: int, tiling: Tiling) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .factors import Factor, factor, scalars_times_vectors
 from .graph import COLUMN, FOLDS, ONE, PAIR, Node, rewrite, supplied, walk
-from .precisions import ACCURATE_HALF, Precision
+from .precisions import ACCURATE_HALF, PRECISIONS, Precision
 from .reductions import Reduction
 from .rewrites import unrolled_sum
 from .separation import Product, distance, separate
@@ -74,6 +74,11 @@ def _is_hoisted(node: Node) -> bool:
 def as_written(reduction: Reduction, precision: Precision) -> Plan:
     """The plan that takes no products: every sum over the features is a fold."""
     return Plan(reduction, precision, (), reduction.terms)
+
+
+def exactly(reduction: Reduction) -> Plan:
+    """As a search evaluates its candidates, under any precision."""
+    return as_written(reduction, PRECISIONS["accurate"])
 
 
 @lru_cache(maxsize=1024)

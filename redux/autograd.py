@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import operators
-from .formulas.graph import COLUMN, ROW, Node
-from .formulas.reductions import Reduction, adjoint, directional, summation
-from .formulas.variables import move, variables
+from .formulas.graph import COLUMN
+from .formulas.reductions import Reduction, adjoint, directional
+from .formulas.variables import variables
 from .runtime.choice import Options
-from .runtime.problem import Problem, take
+from .runtime.problem import Problem
 from .runtime.states import State
 
 
@@ -80,33 +80,6 @@ def smallest(reduction: Reduction, problem: Problem, options: Options) -> State:
     return reduce(reduction, problem._replace(tensors=[tensor.detach() for tensor in problem.tensors]), options)
 
 
-def differentiable_selection(values: Tensor, columns: Tensor, formula: Node, problem: Problem) -> Tensor:
-    """Give selected values (B, M, E, K) the gradient of `formula` at their columns, at a cost linear in K."""
-    if not is_tracked(problem.tensors) or problem.all_columns == 0:
-        return values
-    batches, rows, width, count = values.shape
-    tensors, taken = list(problem.tensors), problem.route.take if problem.route else take
-    for node in variables(formula):
-        (index,) = node.data
-        if node.axes == ROW:
-            tensors[index] = tensors[index].repeat_interleave(width * count, 1)
-        elif node.axes == COLUMN:
-            tensors[index] = taken(tensors[index], columns.flatten(2).clamp(min=0)).flatten(1, 2)
-    again = at_pairs(formula, [tensor.to(values.dtype) for tensor in tensors], batches, rows * width * count)
-    again = again.view(batches, rows, width, count, width).diagonal(dim1=2, dim2=4).mT
-    selected: Tensor = _WithGradientOf.apply(values, again.masked_fill(columns < 0, 0))
-    return selected
-
-
-def at_pairs(formula: Node, tensors: Sequence[Tensor], batches: int, pairs: int) -> Tensor:
-    """The formula as written, for row n with column n: (batches, pairs, features).
-
-    Each pair is a row of its own, against one column. Nothing is left to do per pair.
-    """
-    problem = Problem(tensors, batches, pairs, 1)
-    return reduce(summation(move(formula, ROW, ROW)), problem, Options("torch", "accurate"))[0]
-
-
 def is_tracked(tensors: Sequence[Tensor]) -> bool:
     return (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)) or _is_transformed()
 
@@ -154,28 +127,6 @@ class _Reduce(torch.autograd.Function):
     def vmap(info: Any, axes: tuple[int | None, ...], job: Job, *tensors: Tensor) -> tuple[State, int]:
         larger, merged = job.mapped(info.batch_size, axes[1:], tensors)
         return tuple(torch.unflatten(t, 0, (info.batch_size, job.sizes.batches)) for t in larger.run(merged)), 0
-
-
-class _WithGradientOf(torch.autograd.Function):
-    """The first argument's values with the second's gradient. They differ by rounding, which could upset the order."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(values: Tensor, again: Tensor) -> Tensor:
-        return values.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-        pass
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[None, Tensor]:
-        return None, cotangent
-
-    @staticmethod
-    def jvp(ctx: Any, _: Tensor, tangent: Tensor) -> Tensor:
-        return tangent
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:

@@ -1,11 +1,10 @@
-"""The data behind a formula: how shapes combine, and the tensors that the engines get."""
+"""The data behind a formula: its variables, and how their shapes combine."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +13,8 @@ from .formulas.graph import COLUMN, PARAMETER, ROW, Node, substitute, variable
 from .formulas.integers import FLOAT32_FEATURES
 from .formulas.variables import renumber, transpose
 from .ranges import Ranges, common
-from .runtime.driver import is_capturing
-from .runtime.problem import Problem
 
-_BYTES = (torch.uint8, torch.int8)
-_FLOAT32_INTEGERS = 2**24
+BYTES = (torch.uint8, torch.int8)
 _TRANSPOSED = {PARAMETER: PARAMETER, ROW: COLUMN, COLUMN: ROW}
 
 
@@ -83,7 +79,7 @@ class Bound(NamedTuple):
     def ranked_dtype(self) -> torch.dtype | None:
         """The same, but float64 for integer data whose 8-bit distances float32 could not hold."""
         tensors = [b.data for b in self.bindings if isinstance(b.data, Tensor)]
-        is_wide = any(t.dtype in _BYTES and t.dim() and t.shape[-1] > FLOAT32_FEATURES for t in tensors)
+        is_wide = any(t.dtype in BYTES and t.dim() and t.shape[-1] > FLOAT32_FEATURES for t in tensors)
         return torch.float64 if is_wide and not any(t.is_floating_point() for t in tensors) else self.dtype
 
     @property
@@ -112,87 +108,11 @@ class Bound(NamedTuple):
         own = self.bindings[leaf.data[0]]
         return self._replace(bindings=tuple(replace(b, data=NOTHING) if _is_copy(own, b) else b for b in self.bindings))
 
-    def ranked_problem(self, kept: int, keeps_dtypes: bool = False) -> Problem:
-        dtypes = [b.data.dtype if isinstance(b.data, Tensor) else None for b in self.bindings]
-        has_bytes = any(dtype in (*_BYTES, torch.bool) for dtype in dtypes)
-        types = tuple(str(dtype).removeprefix("torch.") for dtype in dtypes) if has_bytes else ()
-        return self.problem(self.ranked_dtype, keeps_dtypes)._replace(kept=kept, types=types)
-
-    def problem(self, given: torch.dtype | None = None, keeps_dtypes: bool = False) -> Problem:
-        """The data in the engines' form, by differentiable steps.
-
-        Half types are computed in float32, and a formula whose indices float32 could not hold in float64.
-        With `keeps_dtypes`, rows and columns are not converted: a route does that, a chunk at a time.
-        """
-        given = given or self.dtype or torch.get_default_dtype()
-        *_, rows, columns, _ = self.shape
-        for binding in self.bindings:
-            if (
-                type(binding.data) is Indices
-                and max(binding.data.selected_from, self._extent(binding)) > _FLOAT32_INTEGERS
-            ):
-                given = torch.float64
-        dtype = torch.float64 if given == torch.float64 else torch.float32
-        tensors = [self._tensor(binding, dtype, keeps_dtypes) for binding in self.bindings or (Binding(NOTHING, 1),)]
-        pattern = self.ranges.sides if self.ranges else None
-        problem = Problem(tensors, math.prod(self.batch), rows, columns, is_half=given != dtype, pattern=pattern)
-        return problem._replace(computed=dtype) if keeps_dtypes else problem
-
-    def _extent(self, binding: Binding) -> int:
-        extent = self.rows if binding.axes == ROW else self.columns
-        if extent is None:
-            name = "row_index" if binding.axes == ROW else "column_index"
-            raise ValueError(f"nothing in this formula tells how far {name}() counts: give it a size")
-        return extent
-
-    def _tensor(self, binding: Binding, dtype: torch.dtype, keeps_dtype: bool) -> Tensor:
-        data: Any = binding.data
-        if type(data) is tuple:
-            return _numbers(data, dtype, self.device)
-        if type(data) is Indices:
-            numbers = (
-                torch.arange(self._extent(binding), device=self.device) if data.selected is None else data.selected
-            )
-            return numbers.to(self.device, dtype).view(1, -1, 1)
-        shape = binding.points, binding.size
-        if keeps_dtype and binding.axes != PARAMETER:
-            dtype = data.dtype.to_real()
-        if data.dtype != dtype or data.device != self.device:
-            data = _moved(data, dtype, self.device)
-        tensor: Tensor = data
-        if math.prod(binding.batch) == 1:
-            return tensor.reshape(1, *shape)
-        return tensor.reshape(*binding.batch, *shape).expand(*self.batch, *shape).reshape(math.prod(self.batch), *shape)
-
 
 def _is_copy(a: Binding, b: Binding) -> bool:
     if isinstance(a.data, Placeholder) and isinstance(b.data, Placeholder):
         return (a.data.position, a.size, a.axes) == (b.data.position, b.size, b.axes)
     return a.data is b.data and a.axes == b.axes
-
-
-def _numbers(values: tuple[float, ...], dtype: torch.dtype, device: torch.device | None) -> Tensor:
-    """By fills where that is cheap or needed: a copy from the host stalls the stream, and no CUDA graph captures it."""
-    if len(values) == 1 and type(values[0]) is float:
-        return torch.full((1, 1, 1), _in_range(values[0], dtype), dtype=dtype, device=device)
-    if len(values) == 1:  # a traced program's symbol
-        return torch.ones((1, 1, 1), dtype=dtype, device=device) * values[0]
-    if {*map(type, values)} != {float} or (device and is_capturing(device)):
-        return torch.cat([_numbers((value,), dtype, device) for value in values], -1)
-    return torch.tensor([[values]], dtype=dtype, device=device)
-
-
-def _moved(data: Tensor, dtype: torch.dtype, device: torch.device | None) -> Tensor:
-    """Likewise, a scalar on the host travels as a kernel's argument."""
-    if data.is_complex():
-        return torch.view_as_real(data.resolve_conj()).to(device, dtype)
-    if not data.dim() and data.is_cpu and data.device != device:
-        return torch.ones(1, dtype=dtype, device=device) * data
-    return data.to(device, dtype)
-
-
-def _in_range(value: float, dtype: torch.dtype) -> float:
-    return math.copysign(math.inf, value) if abs(value) > torch.finfo(dtype).max else value
 
 
 def unite(*operands: Bound) -> tuple[Bound, list[Node]]:

@@ -6,11 +6,13 @@ import psutil
 import torch
 from torch import Tensor
 
-from . import autograd
 from .bindings import Bound
+from .conversion import problem_of
 from .formulas.graph import PARAMETER, ROW, Node, walk
 from .formulas.limits import check_size
 from .formulas.variables import move, variables
+from .pairs import at_pairs
+from .runtime.driver import free_bytes
 from .runtime.problem import Problem
 
 _CPU_VALUES, _DEVICE_VALUES = 2**22, 2**26  # in the widest step of one slab of rows
@@ -19,7 +21,7 @@ _CPU_VALUES, _DEVICE_VALUES = 2**22, 2**26  # in the widest step of one slab of 
 def whole(bound: Bound) -> Tensor:
     """(*batch, rows, columns, features), with zeros outside the pattern."""
     check_size(bound.formula)
-    problem, formula = bound.problem(), bound.formula
+    problem, formula = problem_of(bound), bound.formula
     like, batches, rows, columns = problem.tensors[0], problem.batches, problem.rows, problem.columns
     size = math.prod(bound.shape) * like.element_size()
     if 2 * size > (free := _free_bytes(like.device)):
@@ -41,7 +43,7 @@ def _slab(formula: Node, problem: Problem, first: int, end: int) -> Tensor:
         if node.axes == ROW or len(tensor) != 1:
             tensor = tensor[:, first:end, None] if node.axes == ROW else tensor[:, None]
             tensors[node.data[0]] = tensor.expand(batches, count, -1, -1).flatten(0, 1)
-    values = autograd.at_pairs(move(formula, PARAMETER, ROW), tensors, batches * count, problem.columns)
+    values = at_pairs(move(formula, PARAMETER, ROW), tensors, batches * count, problem.columns)
     rows, columns = (torch.arange(*ends, device=values.device) for ends in ((first, end), (problem.columns,)))
     return _masked(torch.unflatten(values, 0, (batches, count)), problem, rows[:, None], columns)
 
@@ -49,11 +51,11 @@ def _slab(formula: Node, problem: Problem, first: int, end: int) -> Tensor:
 def diagonal(bound: Bound) -> Tensor:
     """(*batch, the lesser of rows and columns, features)."""
     check_size(bound.formula)
-    problem = bound.problem()
+    problem = problem_of(bound)
     count = min(problem.rows, problem.columns)
     tensors = [tensor[:, : max(count, 1)] for tensor in problem.tensors]
     numbers = torch.arange(count, device=tensors[0].device)
-    values = _masked(autograd.at_pairs(bound.formula, tensors, problem.batches, count), problem, numbers, numbers)
+    values = _masked(at_pairs(bound.formula, tensors, problem.batches, count), problem, numbers, numbers)
     return values.reshape(*bound.batch, *values.shape[1:]).to(bound.dtype)
 
 
@@ -64,9 +66,5 @@ def _masked(values: Tensor, problem: Problem, rows: Tensor, columns: Tensor) -> 
 
 def _free_bytes(device: torch.device) -> float:
     if device.type == "cuda":
-        return (
-            torch.cuda.mem_get_info(device)[0]
-            + torch.cuda.memory_reserved(device)
-            - torch.cuda.memory_allocated(device)
-        )
+        return free_bytes(device)
     return math.inf if device.type == "meta" else psutil.virtual_memory().available

@@ -92,7 +92,10 @@ def _bind_tensor(x: Tensor, axis: int | None) -> Bound:
     if len(shape) >= 3:
         rows, columns = shape[-3:-1]
         if axis is not None:
-            raise ValueError(f"the shape {shape} already tells i from j: axis (and Vi, Vj) are for 2-D tensors")
+            raise ValueError(
+                f"axis (and Vi, Vj) are for 2-D tensors, not for the shape {shape}: for batches (B, n, D), write "
+                "LazyTensor(x[:, :, None]) for i and LazyTensor(y[:, None]) for j"
+            )
         if rows != 1 and columns != 1:
             raise ValueError(f"the shape {shape} varies with both i and j: expected (..., M, 1, D) or (..., 1, N, D)")
         axes, points = ROW if rows != 1 else COLUMN if columns != 1 else PARAMETER, rows * columns

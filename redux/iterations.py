@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .autograd import at_pairs
 from .formulas.graph import COLUMN, PARAMETER, ROW, Node
 from .formulas.variables import move, variables
+from .pairs import at_pairs
 from .runtime.problem import Problem
 
 Linear = Callable[[Tensor], Tensor]

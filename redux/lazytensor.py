@@ -81,7 +81,7 @@ class LazyTensor(Features):
     def _is_over_rows(self, axis: int | None, dim: int | None) -> bool:
         axis, i = self._axis(axis, dim), self.nbatchdims
         if not isinstance(axis, (int, Integral)) or axis not in (i, i + 1):
-            raise ValueError(f"this reduction of shape {self._shape} takes axis {i} (i) or {i + 1} (j), not {axis!r}")
+            raise ValueError(f"this reduction of shape {self.shape} takes axis {i} (i) or {i + 1} (j), not {axis!r}")
         return axis == i
 
     @collective
@@ -249,6 +249,8 @@ class LazyTensor(Features):
             b = self._of(bind(b.unsqueeze(-2)) if b.dim() > 2 else bind(b[:, None] if is_flat else b, 0))
         if not isinstance(b, LazyTensor) or b._bound.formula.op != "variable":
             raise ValueError("solve takes a real tensor (M,) or (*batch, M, E), or a variable that is indexed by i")
+        if var is None and None not in (self.ni, self.nj) and self.ni != self.nj:
+            raise ValueError(f"solve needs a square kernel, and this one has {self.ni} rows and {self.nj} columns")
         product = self
         if var is None:
             var = self._of(Bound(graph.variable(0, b.ndim, COLUMN), (Binding(NOTHING, b.ndim, COLUMN),)))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .bindings import Bound
+from .conversion import problem_of, ranked_problem
 from .formulas.graph import ONE, Node
 from .formulas.variables import transpose
 from .options import BACKENDS, Keywords, check_choice, resolve, wants_float64
@@ -45,9 +46,9 @@ class Work(NamedTuple):
     def problem(self, kept: int | None = None) -> Problem:
         """With `kept`, for the smallest values."""
         if kept is None:
-            problem = self.bound.problem(torch.float64 if self.in_float64 else None, self.keeps_dtypes)
+            problem = problem_of(self.bound, torch.float64 if self.in_float64 else None, self.keeps_dtypes)
         else:
-            problem = self.bound.ranked_problem(kept, self.keeps_dtypes)
+            problem = ranked_problem(self.bound, kept, self.keeps_dtypes)
         return problem._replace(route=self.route) if self.route else problem
 
     def delivered(self, result: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -8,6 +8,7 @@ from .formulas.graph import ONE, Node, apply, concat
 from .formulas.operations import less, where
 from .formulas.reductions import Reduction, summation
 from .operators import is_traced
+from .pairs import differentiable_selection
 from .placement import Work
 from .runtime.choice import Options
 from .runtime.problem import Problem
@@ -88,6 +89,6 @@ def extremes(work: Work, count: int, largest: bool, nan: str) -> tuple[Tensor, T
         columns = columns.masked_fill(values.isnan(), -1)
     if nan == "omit" or count > problem.all_columns or problem.pattern:
         values = values.masked_fill(columns < 0, torch.inf)
-    values = autograd.differentiable_selection(values, columns, formula, problem)
+    values = differentiable_selection(values, columns, formula, problem)
     values = 0 - values if largest else values  # never -0
     return work.delivered(values.mT, bound.ranked_dtype), work.delivered(columns.mT)

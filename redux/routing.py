@@ -1,25 +1,22 @@
 """The options `group`, `memory` and `progress`: the route by which a reduction's parts reach the engines."""
 
 import math
-from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .bindings import Binding, Bound, Indices
-from .formulas.graph import COLUMN, PARAMETER, ROW, substitute, variable
+from .bindings import Bound
 from .options import Keywords
 from .placement import Work
-from .runtime.driver import is_capturing
-from .scale.agreement import agree
-from .scale.ring import Ring, wire
-from .scale.stream import Stream, free_bytes
+from .runtime.driver import free_bytes, is_capturing
+from .scale.ring import wire
+from .scale.stream import Stream
+from .shares import in_ring
 
 _SMALL_BYTES = 2**26  # less host data goes to the GPU without a look at its free memory
 _COPIES = 4  # of the data that a call may hold there: itself, packed forms and a gradient
-_VARIES = {ROW: "rows", COLUMN: "columns", PARAMETER: "a parameter"}
 
 
 def routed(work: Work, keywords: Keywords, asked: object) -> Work:
@@ -40,7 +37,7 @@ def routed(work: Work, keywords: Keywords, asked: object) -> Work:
         if group is not None and wire(group, work.home).type == "cuda" != work.home.type:
             raise ValueError("to stream host data, the group must send from the host: use Gloo, alone or beside NCCL")
         work = _streamed(work, Stream(device, memory, progress))
-    return work if group is None else _in_ring(work, group, asked)
+    return work if group is None else in_ring(work, group, asked)
 
 
 def _budget(memory: Any) -> int | None:
@@ -60,58 +57,3 @@ def _is_too_large(bound: Bound, home: torch.device, device: torch.device) -> boo
 
 def _streamed(work: Work, stream: Stream) -> Work:
     return work._replace(bound=work.bound._replace(device=work.home), route=stream, keeps_dtypes=True)
-
-
-def _in_ring(work: Work, group: Any, asked: object) -> Work:
-    bound, (rows, columns) = work.bound, work.bound.shape[-3:-1]
-    terms = {
-        "the step": "starting a reduction",
-        "the reduction": asked,
-        "the widths of the formula's variables": [binding.size for binding in bound.bindings],
-        "the batch axes": bound.batch,
-        "the dtype": bound.dtype,
-        "which variables need gradients": [
-            torch.is_grad_enabled() and isinstance(b.data, Tensor) and b.data.requires_grad for b in bound.bindings
-        ],
-    }
-    own = [(_known_axes(b), _count(b, rows if b.axes == ROW else columns)) for b in bound.bindings]
-    all_rows, all_columns, everyones = zip(*agree(group, terms, (rows, columns, own)), strict=True)
-
-    bindings, moved = list(bound.bindings), {}
-    for number, (binding, reports) in enumerate(zip(bound.bindings, zip(*everyones, strict=True), strict=True)):
-        axes, counts = zip(*reports, strict=True)
-        common = _common_axes(number, axes, {ROW: all_rows, COLUMN: all_columns})
-        if common != binding.axes:
-            bindings[number] = replace(binding, axes=common)
-            moved[variable(number, binding.size, PARAMETER)] = variable(number, binding.size, common)
-            bound = bound._replace(rows=1) if common == ROW else bound._replace(columns=1)
-        if isinstance(indices := binding.data, Indices):
-            local = torch.arange(counts[group.rank()], device="cpu") if indices.selected is None else indices.selected
-            bindings[number] = replace(binding, data=Indices(sum(counts[: group.rank()]) + local, sum(counts)))
-    formula, weight = substitute([bound.formula, work.weight], moved)
-    ring = Ring(group, all_rows, all_columns, work.route)
-    return work._replace(bound=bound._replace(formula=formula, bindings=tuple(bindings)), weight=weight, route=ring)
-
-
-def _known_axes(binding: Binding) -> int | None:
-    """A share of one point, as x[:, None] or y[None], looks like a parameter."""
-    is_unknown = binding.axes == PARAMETER and isinstance(binding.data, Tensor) and binding.data.dim() >= 3
-    return None if is_unknown else binding.axes
-
-
-def _count(binding: Binding, extent: int) -> int:
-    """How far this rank's indices count."""
-    indices = binding.data
-    return indices.selected_from if isinstance(indices, Indices) and indices.selected is not None else extent
-
-
-def _common_axes(number: int, axes: tuple[int | None, ...], extents: dict[int, tuple[int, ...]]) -> int:
-    """The other ranks tell what a single point is."""
-    first, common = next(((rank, each) for rank, each in enumerate(axes) if each is not None), (0, PARAMETER))
-    for rank, each in enumerate(axes):
-        if each != common and (each is not None or (common != PARAMETER and extents[common][rank] != 1)):
-            raise ValueError(
-                f"the ranks disagree on variable {number} of the formula: it holds {_VARIES[common]} on rank {first}, "
-                f"and {_VARIES[each or PARAMETER]} on rank {rank}"
-            )
-    return common

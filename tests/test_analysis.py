@@ -5,6 +5,7 @@ import torch
 
 from redux import LazyTensor, Vi, Vj
 from redux.codegen.source import headers
+from redux.conversion import problem_of
 from redux.formulas import graph, operations
 from redux.formulas.intervals import Interval, enclosure
 from redux.formulas.plan import analyse, hoisted, per_pair, product_value, with_second_products, with_unrolled_sums
@@ -210,7 +211,7 @@ def test_a_distance_that_only_an_exponential_uses(formula, gain):
     x, y = points()
     expression = formula(x.sqdist(y), x)
     found = only_exponential(plan_of(expression).estimates, product_value(0))
-    assert (found and evaluate.hoist(found[1:], expression._bound.problem().tensors)[found[1]].item()) == gain
+    assert (found and evaluate.hoist(found[1:], problem_of(expression._bound).tensors)[found[1]].item()) == gain
 
 
 @pytest.mark.parametrize("parts", [1, 3, 500])

@@ -5,6 +5,7 @@ import torch
 
 from redux import LazyTensor
 from redux.codegen.gpus import GPUS
+from redux.conversion import ranked_problem
 from redux.formulas.reductions import Reduction, summation
 from redux.runtime import choice
 
@@ -15,7 +16,7 @@ def chosen(sm, name, features, kind, dtype=torch.float32, engine="auto", precisi
     x, y = (LazyTensor(torch.ones(2, features, dtype=dtype), axis) for axis in (0, 1))
     bound = FORMULAS[name].build(x, y)._bound
     reduction = summation(bound.formula) if kind == "sum" else Reduction(kind, bound.formula)
-    problem, options = bound.ranked_problem(1), choice.Options(engine, precision)
+    problem, options = ranked_problem(bound, 1), choice.Options(engine, precision)
     found = choice.passes(reduction, problem.tensors[0].element_size(), GPUS[sm], options, False, problem.types)
     return ", ".join(
         f"{step.engine} {step.plan.precision.planes} {step.plan.precision.format}"

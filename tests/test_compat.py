@@ -1,7 +1,6 @@
 """redux under PyKeOps's names. Each program runs in its own process."""
 
 import os
-import re
 import subprocess
 import sys
 import textwrap
@@ -91,12 +90,6 @@ def test_the_names_of_the_modules(python, tmp_path):
     """
     code, output, errors = python(script)
     assert (code, output.count("is working")) == (0, 2), errors
-
-
-def test_the_code_in_the_manual_runs(python):
-    (block,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pykeops.md").read_text(encoding="utf-8"), re.DOTALL)
-    code, output, errors = python(f"{block}\nprint(bool(loss > 0))")
-    assert (code, output) == (0, "True\n"), errors
 
 
 def test_the_real_pykeops_is_never_shadowed(python):

@@ -11,6 +11,7 @@ from redux import LazyTensor
 from redux.codegen import preparation
 from redux.codegen.gpus import GPUS
 from redux.codegen.instructions import INSTRUCTIONS
+from redux.codegen.preparation_source import preparation_source
 from redux.codegen.source import source
 from redux.formulas.folds import on_tiles
 from redux.formulas.integers import on_integers
@@ -45,7 +46,7 @@ def generate(engine, reduction, sm, precision="accurate", real_bytes=4, per_poin
     shape = kernels.geometry_of(engine, plan, real_bytes, GPUS[sm])
     assert shape.shared_bytes <= GPUS[sm].shared_bytes
     if per_point:
-        return preparation.source(preparation.preparation(plan, shape, real_bytes), real_bytes)
+        return preparation_source(preparation.preparation(plan, shape, real_bytes), real_bytes)
     return source(plan, shape, real_bytes)
 
 

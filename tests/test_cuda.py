@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from redux import Vi, Vj
-from redux.codegen import tiling
+from redux.codegen import shapes
 from redux.formulas.reductions import summation
 from redux.runtime import compiler, driver, engines, kernels
 
@@ -32,7 +32,7 @@ def test_every_tile_shape(monkeypatch, tensor_engine, formula, features, share):
     bound = expression._bound
     options = engines.Options(tensor_engine, "accurate")
     ((_, plan, *_),) = engines.passes(summation(bound.formula), 4, driver.gpu(bound.device), options)
-    for shape in tiling.candidates(tensor_engine, plan, 4, driver.gpu(bound.device))[share::4]:
+    for shape in shapes.candidates(tensor_engine, plan, 4, driver.gpu(bound.device))[share::4]:
         monkeypatch.setattr(engines, "kernels", lambda *_, shape=shape: kernels.load(plan, shape, 4, bound.device))
         assert_matches(expression.sum(1, engine=tensor_engine), want, 1e-5)
 

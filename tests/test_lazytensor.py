@@ -87,6 +87,7 @@ def test_integers_0_and_1_simplify():
         (lambda: LazyTensor(X), ValueError, r"\(4, 3\) could be indexed by i or by j"),
         (lambda: LazyTensor(torch.ones(4, 5, 3)), ValueError, r"\(4, 5, 3\) varies with both"),
         (lambda: Vi(X[:, None]), ValueError, "for 2-D tensors"),
+        (lambda: Vi(X[None]), ValueError, r"for batches .* LazyTensor\(x\[:, :, None\]\)"),
         (lambda: Vi(X[0]), ValueError, r"\(3,\) is a parameter"),
         (lambda: LazyTensor(X, axis=3), ValueError, "not 3"),
         (lambda: Vi(X[:, :0]), ValueError, "no features"),

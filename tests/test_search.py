@@ -5,7 +5,7 @@ import torch
 
 import redux
 from redux import LazyTensor, Vi, Vj
-from redux.codegen import tiling
+from redux.codegen import shapes
 from redux.runtime import compiler, engines, kernels, search, tiles
 
 from .conftest import TENSOR_ENGINE, TENSOR_ENGINES, needs_gpu
@@ -266,17 +266,17 @@ def test_a_new_k_compiles_nothing(monkeypatch):
 @pytest.mark.parametrize("share", range(3))
 def test_every_tile_shape_of_a_filter(monkeypatch, name, features, k, share):
     x, y, exact = whole_numbers(700, 2500, features)
-    square, choose, counts = Vi(x.cuda()).sqdist(Vj(y.cuda())), tiling.choose, [share + 1]
+    square, choose, counts = Vi(x.cuda()).sqdist(Vj(y.cuda())), shapes.choose, [share + 1]
     monkeypatch.setattr(search, "kernels", kernels.kernels.__wrapped__)
 
     def nth(*arguments):
         if counts[1:]:
             return choose(*arguments)
-        shapes = tiling.candidates(*arguments)
-        counts.append(len(shapes))
-        return shapes[number % len(shapes)]
+        fitting = shapes.candidates(*arguments)
+        counts.append(len(fitting))
+        return fitting[number % len(fitting)]
 
-    monkeypatch.setattr(tiling, "choose", nth)
+    monkeypatch.setattr(shapes, "choose", nth)
     number = share
     while number < counts[-1]:
         del counts[1:]

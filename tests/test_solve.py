@@ -188,3 +188,8 @@ def test_tiny_and_faulty_right_sides_on_every_engine(engine, scale):
     else:
         with pytest.warns(RuntimeWarning, match=r"after \d+ iterations with a relative residual of nan"):
             assert kernel.solve(b, engine=engine.name).isnan().all()
+
+
+def test_a_kernel_that_is_not_square_is_refused_as_such():
+    with pytest.raises(ValueError, match="square kernel, and this one has 5 rows and 7 columns"):
+        (Vi(torch.ones(5, 2)) | Vj(torch.ones(7, 2))).solve(torch.ones(7))

@@ -10,10 +10,10 @@ from ..codegen.floors import Floor, floor
 from ..codegen.geometry import Geometry
 from ..codegen.gpus import Gpu
 from ..codegen.layouts import TEAM_WARPS
+from ..codegen.preparation_source import preparation_source
 from ..codegen.source import source
 from ..codegen.tiling import Tiling
-from ..formulas.plan import Plan, as_written
-from ..formulas.precisions import PRECISIONS
+from ..formulas.plan import Plan, exactly
 from ..formulas.reductions import Reduction
 from ..options import check_choice
 from ..runtime import choice
@@ -61,7 +61,7 @@ class Pass:
         geometry = self._kernel()
         if check_choice("kernel", kernel, ("reduce", "prepare")) == "reduce":
             return source(self._plan, geometry, self._real_bytes)
-        return preparation.source(preparation.preparation(self._plan, geometry, self._real_bytes), self._real_bytes)
+        return preparation_source(preparation.preparation(self._plan, geometry, self._real_bytes), self._real_bytes)
 
     def layout(self, of: str = "pairs") -> Diagram:
         """Which thread owns each of a tile's "pairs"; or where its "columns" or "rows" lie in shared memory."""
@@ -107,7 +107,7 @@ def describe_passes(
     bands = problem.pattern[0].bands(rows, columns, torch.device("cpu")) if problem.pattern and rows else None
     pairs = batches * (int(bands.heights @ bands.lengths) if bands else rows * columns)
     described = []
-    for engine, plan, reason, _ in steps or [choice.Pass("scan", as_written(reduction, PRECISIONS["accurate"]), _SCAN)]:
+    for engine, plan, reason, _ in steps or [choice.Pass("scan", exactly(reduction), _SCAN)]:
         kernel = "rank" if engine == "scan" else engine
         geometry = gpu and geometry_of(kernel, plan, real_bytes, gpu, most_rows(engine, bands))
         described.append(Pass(engine, reason, plan, geometry, real_bytes, pairs))

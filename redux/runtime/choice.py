@@ -10,7 +10,7 @@ from ..formulas import precisions
 from ..formulas.folds import on_tiles
 from ..formulas.graph import COLUMN, Node
 from ..formulas.integers import on_integers
-from ..formulas.plan import Plan, analyse, as_written, on_half_data, with_second_products
+from ..formulas.plan import Plan, analyse, as_written, exactly, on_half_data, with_second_products
 from ..formulas.precisions import ACCURATE_HALF, PRECISIONS
 from ..formulas.reductions import Reduction, summation
 from ..formulas.text import describe
@@ -78,7 +78,7 @@ def _ladder(engine: str, filters: list[Plan], folded: Plan, gpu: Gpu) -> tuple[P
     engine, reason = _automatic(filters[0], folded, gpu) if engine == "auto" else (engine, _ASKED)
     _check(engine, filters[0], folded, gpu)
     if engine == "direct":
-        return (Pass(engine, as_written(folded.reduction, PRECISIONS["accurate"]), reason),)
+        return (Pass(engine, exactly(folded.reduction), reason),)
     rungs = [(engine, each) for each in filters if engine != "fma"] + [("fma", folded)] * bool(folded.tiled)
     later = "it takes the rows that the filter before it leaves undecided"
     return tuple(Pass(*rung, later if number else reason) for number, rung in enumerate(rungs))

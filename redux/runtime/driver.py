@@ -30,6 +30,13 @@ def version() -> tuple[int, int]:
     return number // 1000, number % 1000 // 10
 
 
+def free_bytes(device: torch.device) -> int:
+    """What PyTorch could allocate on a GPU."""
+    (free, total), allocated = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device)
+    allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
+    return max(min(free + torch.cuda.memory_reserved(device), allowed) - allocated, 0)
+
+
 def is_capturing(device: torch.device) -> bool:
     if device.type != "cuda" or not torch.cuda.is_initialized():
         return False

@@ -8,10 +8,11 @@ import torch
 
 from ..codegen import geometry as geometries
 from ..codegen import preparation as preparations
-from ..codegen import tiling
+from ..codegen import shapes
 from ..codegen.geometry import MOST_ROWS, Geometry
 from ..codegen.gpus import Gpu
 from ..codegen.preparation import Preparation
+from ..codegen.preparation_source import preparation_source
 from ..codegen.source import SCHEDULE, source
 from ..formulas.plan import Plan
 from . import compiler, driver
@@ -38,7 +39,7 @@ def geometry_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, most_rows: i
         return geometries.direct(plan, real_bytes, most_rows)
     if engine in ("rank", "confirm"):
         return geometries.ranking(engine, plan, real_bytes)
-    return tiling.choose(engine, plan, real_bytes, gpu)
+    return shapes.choose(engine, plan, real_bytes, gpu)
 
 
 def load(plan: Plan, geometry: Geometry, real_bytes: int, device: torch.device) -> Kernels:
@@ -66,7 +67,7 @@ def scheduling(device: torch.device) -> Function:
 
 
 def _compiled(preparation: Preparation, real_bytes: int, capability: int) -> bytes:
-    return compiler.cubin(preparations.source(preparation, real_bytes), capability, *compiler.PER_POINT)
+    return compiler.cubin(preparation_source(preparation, real_bytes), capability, *compiler.PER_POINT)
 
 
 def _preparing(preparation: Preparation, cubin: bytes, device: torch.device) -> tuple[list[Function], Function]:

@@ -2,8 +2,7 @@
 
 from functools import lru_cache
 
-from ..formulas.plan import as_written, keeping_one, per_pair
-from ..formulas.precisions import PRECISIONS
+from ..formulas.plan import exactly, keeping_one, per_pair
 from ..formulas.reductions import Reduction
 from .choice import Options, Pass
 from .problem import Problem
@@ -31,7 +30,7 @@ def filters(offered: tuple[Pass, ...], problem: Problem, options: Options) -> tu
 
 
 def unfiltered(reduction: Reduction, problem: Problem, reason: str = "") -> Pass:
-    plan = as_written(reduction, PRECISIONS["accurate"])
+    plan = exactly(reduction)
     return Pass("direct", keeping_one(plan) if problem.kept == 1 else plan, reason)
 
 

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..formulas.plan import as_written
-from ..formulas.precisions import PRECISIONS
+from ..formulas.plan import exactly
 from ..formulas.reductions import Reduction
 from . import driver, operands
 from .kernels import kernels
@@ -24,7 +23,7 @@ class Ranking:
         self._problem, self._stream = problem, stream
         self._shape = problem.batches, problem.rows, reduction.width
         self.lines = problem.batches * problem.rows * reduction.width
-        self._kernels = kernels(kernel, as_written(reduction, PRECISIONS["accurate"]), like.element_size(), like.device)
+        self._kernels = kernels(kernel, exactly(reduction), like.element_size(), like.device)
         self._inputs, self._memory = operands.prepared(self._kernels, problem, stream)
 
         kept = problem.kept

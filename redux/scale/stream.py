@@ -17,6 +17,7 @@ from ..formulas.variables import variables
 from ..runtime import engines, states
 from ..runtime.availability import target
 from ..runtime.choice import Options, passes
+from ..runtime.driver import free_bytes
 from ..runtime.problem import Problem, Route
 from ..runtime.states import State
 from ..runtime.tiles import slices
@@ -91,10 +92,3 @@ class Stream(Route):
                 if chunk:
                     yield chunk, reduced(chunk)
                 held.update(zip(new, arrival(), strict=True))
-
-
-def free_bytes(device: torch.device) -> int:
-    """What PyTorch could allocate on a GPU."""
-    (free, total), allocated = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device)
-    allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
-    return max(min(free + torch.cuda.memory_reserved(device), allowed) - allocated, 0)

@@ -1,0 +1,161 @@
+"""A linear system under autograd and tracing. Each implicit derivative is another solve."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from . import autograd, iterations, operators
+from .autograd import Job
+from .formulas.graph import Node
+from .formulas.variables import variables
+from .inputs import from_numpy
+from .runtime.driver import is_capturing
+from .runtime.problem import Reuse
+
+
+class Settings(NamedTuple):
+    alpha: Any = 1e-10
+    eps: float = 1e-6
+    max_iter: int = 10_000
+    preconditioner: Any = None  # "pivoted_cholesky", or a function of a residual that is shaped like the solution
+    rank: int = 100
+    progress: bool = False
+
+
+def replaced(items: Sequence[Any], index: int, item: Any) -> list[Any]:
+    return [*items[:index], item, *items[index + 1 :]]
+
+
+@dataclass(frozen=True)
+class Solver:
+    """Its tensors are the formula's, with the right side in the place of the unknown, and then alpha."""
+
+    job: Job
+    unknown: int
+    settings: Settings
+    shape: tuple[int, ...]  # of the solution as the user sees it
+    exported: Callable[[Tensor], Any]
+
+    @property
+    def kernel(self) -> Node | None:
+        """The scalar that multiplies the unknown. If there is one, each column is a system of its own."""
+        value, weight = self.job.reduction.terms
+        is_unknown = weight.op == "variable" and weight.data[0] == self.unknown
+        return value if is_unknown and value.size == 1 and weight not in variables(value) else None
+
+    def run(self, tensors: Sequence[Tensor]) -> Tensor:
+        solution: Tensor = _Solve.apply(self, *tensors) if autograd.is_tracked(tensors) else self.iterate(tensors)
+        return solution
+
+    @torch.no_grad()
+    def iterate(self, given: Sequence[Tensor]) -> Tensor:
+        *tensors, alpha = (tensor.detach().contiguous() for tensor in given)
+        if tensors[0].is_meta:
+            return tensors[self.unknown].expand(self.job.sizes.batches, -1, -1).clone()
+        if callable(self.settings.preconditioner) or not operators.is_traced(tensors):
+            return self.converge(tensors, alpha)
+        arguments = operators.to_arguments(
+            self.job.reduction, self.job.sizes._replace(tensors=tensors), self.job.options
+        )
+        solution: Tensor = _solve(*arguments, alpha, self.unknown, json.dumps(self.settings._asdict()))
+        return solution
+
+    def converge(self, tensors: Sequence[Tensor], alpha: Tensor) -> Tensor:
+        b, settings = tensors[self.unknown].expand(self.job.sizes.batches, -1, -1), self.settings
+        if not b.numel():
+            return b.clone()
+        if is_capturing(b.device):
+            raise RuntimeError("a CUDA graph cannot capture solve, since the host follows its residual")
+        job = replace(self.job, sizes=self.job.sizes._replace(reuse=Reuse(self.unknown, {})))
+        with torch.autocast(b.device.type, enabled=False):
+            return iterations.conjugate_gradients(
+                lambda v: job.run(replaced(tensors, self.unknown, v))[0].addcmul(alpha, v),
+                b,
+                self._preconditioner(tensors, alpha),
+                (1,) if self.kernel else (1, 2),
+                *(settings.eps, settings.max_iter, settings.progress),
+            )
+
+    def _preconditioner(self, tensors: Sequence[Tensor], alpha: Tensor) -> iterations.Linear:
+        given = self.settings.preconditioner
+
+        def users(residual: Tensor) -> Tensor:
+            parts = [from_numpy(given(self.exported(part))) for part in residual.reshape(-1, *self.shape)]
+            if not isinstance(parts[0], Tensor) or parts[0].shape != self.shape:
+                raise ValueError(f"a preconditioner must return a tensor of the shape that it is given, {self.shape}")
+            return torch.stack(parts).to(residual).view(residual.shape)
+
+        if given == "pivoted_cholesky" and self.kernel:
+            problem = self.job.sizes._replace(tensors=tensors)
+            return iterations.low_rank_inverse(self.kernel, problem, alpha, self.settings.rank)
+        return users if given else lambda residual: residual
+
+
+class _Solve(torch.autograd.Function):
+    """(K + alpha) a = b, so (K + alpha) da = db - (dK + dalpha) a. The matrix is symmetric."""
+
+    @staticmethod
+    def forward(solver: Solver, *tensors: Tensor) -> Tensor:
+        return solver.iterate(tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.solver = inputs[0]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs[1:], output)
+        ctx.save_for_forward(*inputs[1:], output)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
+        if cotangent is None:
+            return (None,) * len(ctx.needs_input_grad)
+        *tensors, alpha, solution = ctx.saved_tensors
+        solver, index = ctx.solver, ctx.solver.unknown
+        adjoint = solver.run([*replaced(tensors, index, cotangent), alpha])
+        needed = replaced(ctx.needs_input_grad[1:-1], index, False)
+        gradients = solver.job.gradients(replaced(tensors, index, solution), needed, -adjoint)
+        gradients[index] = adjoint.sum_to_size(tensors[index].shape)
+        return None, *gradients, -(adjoint * solution).sum_to_size(alpha.shape)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *given: Tensor | None) -> Tensor:
+        with forward_ad._set_fwd_grad_enabled(True):
+            *tensors, alpha, solution = autograd.forward_inputs(ctx)
+            solver, index, (*directions, of_alpha) = ctx.solver, ctx.solver.unknown, given
+            right = -solver.job.tangent(replaced(tensors, index, solution), replaced(directions, index, None))
+            right = right if directions[index] is None else right + directions[index]
+            right = right if of_alpha is None else right - of_alpha * solution
+            tangent: Tensor = solver.run([*replaced(tensors, index, right), alpha])
+            return tangent
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, ...], solver: Solver, *tensors: Tensor) -> tuple[Tensor, int]:
+        larger, merged = solver.job.mapped(info.batch_size, axes[1:], tensors)
+        solution = replace(solver, job=larger).run(merged)
+        return torch.unflatten(solution, 0, (info.batch_size, solver.job.sizes.batches)), 0
+
+
+@torch.library.custom_op(
+    "redux::solve",
+    mutates_args=(),
+    schema=f"({operators.SCHEMA}, Tensor alpha, int unknown, str settings) -> Tensor",
+    tags=operators.WAITS,
+)
+def _solve(*arguments: Any) -> Tensor:
+    """The iterations as one step of a traced program."""
+    (reduction, problem, options), (alpha, unknown, settings) = operators.from_arguments(*arguments[:4]), arguments[4:]
+    job = Job(reduction, problem._replace(tensors=()), options)
+    solver = Solver(job, unknown, Settings(**json.loads(settings)), (), torch.as_tensor)
+    return solver.converge(problem.tensors, alpha).contiguous()
+
+
+@_solve.register_fake
+def _shape(tensors: list[Tensor], _: Any, sizes: list[int], __: str, alpha: Tensor, unknown: int, *___: str) -> Tensor:
+    return tensors[unknown].new_empty(sizes[0], *tensors[unknown].shape[1:])
