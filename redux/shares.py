@@ -60,8 +60,10 @@ def _count(binding: Binding, extent: int) -> int:
 
 
 def _common_axes(number: int, axes: tuple[int | None, ...], extents: dict[int, tuple[int, ...]]) -> int:
-    """The other ranks tell what a single point is."""
-    first, common = next(((rank, each) for rank, each in enumerate(axes) if each is not None), (0, PARAMETER))
+    """The other ranks tell what a single point is. If all have one, it lies on the side that has one everywhere."""
+    sides = [side for side, counts in extents.items() if set(counts) == {1}]
+    known = ((rank, each) for rank, each in enumerate(axes) if each is not None)
+    first, common = next(known, (0, sides[0] if len(sides) == 1 else PARAMETER))
     for rank, each in enumerate(axes):
         if each != common and (each is not None or (common != PARAMETER and extents[common][rank] != 1)):
             raise ValueError(

@@ -2,6 +2,7 @@
 
 import multiprocessing.connection
 import os
+import sys
 import traceback
 from datetime import timedelta
 
@@ -10,6 +11,7 @@ import torch.distributed as dist
 
 from redux import placement
 
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 PATIENCE = 240  # seconds, after which a rank counts as hung
 
 
@@ -45,8 +47,7 @@ class Ranks:
 
 
 def serve(rank, size, backend, store, pipe):
-    loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, NCCL_IB_DISABLE="1")
+    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK, NCCL_IB_DISABLE="1")
     if backend == "nccl":
         os.environ["NCCL_HOSTID"] = f"rank{rank}"  # as on separate machines, ranks may then share a GPU
         torch.cuda.set_device(rank % torch.cuda.device_count())

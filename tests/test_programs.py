@@ -1,5 +1,8 @@
 """The demo, the benchmark command and the code in the manual."""
 
+import contextlib
+import io
+import os
 import re
 import subprocess
 import sys
@@ -14,6 +17,7 @@ from redux import LazyTensor, autograd
 from redux.__main__ import main
 
 from .conftest import TENSOR_ENGINE, needs_gpu
+from .ranks import LOOPBACK
 from .test_examples import python
 
 ROOT = Path(__file__).parents[1]
@@ -56,6 +60,42 @@ print("not finite:", [name for name, tensor in tensors.items() if not tensor.isf
 def test_the_code_in_the_manual_runs(page, tmp_path):
     (tmp_path / "page.py").write_text(code_in(page), encoding="utf-8")
     assert python(RUN_AND_CHECK, "page.py", folder=tmp_path).endswith("not finite: []\n")
+
+
+def test_the_report_in_the_manual_is_the_real_one(tmp_path):
+    page = ROOT / "docs" / "explain.md"
+    (report,) = re.findall(r"```text\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    with contextlib.chdir(tmp_path), contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(code_in(page), {})
+    assert printed.getvalue() == report
+    assert all(
+        (tmp_path / name).read_bytes() == (page.parent / name).read_bytes() for name in ("pairs.svg", "banks.svg")
+    )
+
+
+def torchrun(*arguments, **options):
+    """Two ranks on the CPU, which meet at a free port on loopback."""
+    rendezvous = "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *rendezvous, *arguments]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": LOOPBACK, "PYTHONPATH": str(ROOT)}
+    return subprocess.check_output(command, env=environment, text=True, timeout=300, **options)
+
+
+def test_the_ring_in_the_manual_runs_under_torchrun(tmp_path):
+    _, program = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "scale.md").read_text(encoding="utf-8"), re.DOTALL)
+    (tmp_path / "ring.py").write_text(f"{program}\nprint(f'[{{int(nearest.max()) // 500}}]')", encoding="utf-8")
+    assert torchrun("ring.py", cwd=tmp_path).count("[1]") == 2
+
+
+def test_the_links_of_the_manual_lead_somewhere():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / name if name else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, name, anchor)
 
 
 @pytest.fixture
@@ -124,8 +164,5 @@ def test_the_benchmark_of_streaming(monkeypatch, capsys, tmp_path):
 
 
 def test_the_benchmark_of_the_ring():
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    command = [*torchrun, *rendezvous, "-m", "benchmarks.ring", "--points", "200", "--device", "cpu"]
-    rows = re.findall(r"\| 2 \| (\S+) \|", subprocess.check_output(command, cwd=ROOT, text=True, timeout=300))
+    rows = re.findall(r"\| 2 \| (\S+) \|", torchrun("-m", "benchmarks.ring", "--points", "200"))
     assert [float(milliseconds) > 0 for milliseconds in rows] == [True] * 4

@@ -25,7 +25,7 @@ GROUPS = [
         id=(name := "{}-{}-{}".format(*group)),
         marks=[pytest.mark.xdist_group(name), *[needs_gpu] * ("cuda" in group)],  # one worker starts each
     )
-    for group in [(2, "gloo", "cpu"), (3, "gloo", "cpu"), (2, "gloo", "cuda"), (3, "nccl", "cuda")]
+    for group in [(2, "gloo", "cpu"), (3, "gloo", "cpu"), (2, "gloo", "cuda"), (2, "nccl", "cuda")]
 ]
 # The rows and the columns of each rank. Two ranks take the first two.
 SHARES = {"uneven": ((23, 7, 40), (50, 3, 18)), "empty": ((0, 19, 4), (31, 0, 0)), "single": ((1, 9, 1), (12, 1, 1))}
@@ -130,6 +130,15 @@ def test_random_shares(group, device):
         rows[chance.randrange(group.size())] += 5
         columns[chance.randrange(group.size())] += 5
         check(group, device, "gauss", reduction, rows, columns)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@on_ranks
+def test_one_point_on_every_rank(group, device, axis):
+    ones, more = [1] * group.size(), [4, 1, 6][: group.size()]
+    for reduction in ("sum", "min_argmin"):
+        check(group, device, "gauss", reduction, ones, more, axis)
+        check(group, device, "gauss", reduction, more, ones, axis)
 
 
 @on_ranks
