@@ -161,7 +161,7 @@ def test_points_are_packed_once(width):
     ("call", "words"),
     [
         (lambda k, b: k.solve(b[:3]), "4 and 3 rows"),
-        (lambda k, b: k[:, :3].solve(b), "4 rows, 3 columns"),
+        (lambda k, b: k[:, :3].solve(b), "4 rows and 3 columns"),
         (lambda k, b: k.solve(Vi(b) * 2), "a variable"),
         (lambda k, b: (k * Vj(0, 3)).solve(b, var=Vj(0, 3)), "sizes 3, 3 and 2"),
         (lambda k, b: k.solve(b, alpha=torch.ones(3, 1)), r"alpha of shape \(3, 1\)"),
