@@ -70,7 +70,8 @@ def reduce(reduction: Reduction, problem: Problem, options: Options) -> State:
     """The total of a "sum" or an "exp_sum" is differentiable."""
     if not is_tracked(problem.tensors):
         return operators.run(reduction, problem, options)
-    state: State = _Reduce.apply(Job(reduction, problem._replace(tensors=()), options), *problem.tensors)
+    sizes = problem._replace(tensors=(), route=problem.route and problem.route.branch())
+    state: State = _Reduce.apply(Job(reduction, sizes, options), *problem.tensors)
     return state
 
 

@@ -117,7 +117,8 @@ def test_over_rows(group, device, name, reduction):
 @pytest.mark.parametrize("reduction", ["sum", "sumsoftmaxweight", "Kmin"])
 @on_ranks
 def test_second_derivatives_and_batches(group, device, reduction):
-    check(group, device, "gauss", reduction, *shares_of(group, "uneven"), orders=2, dtype=torch.float64)
+    with torch.autograd.set_multithreading_enabled(False):
+        check(group, device, "gauss", reduction, *shares_of(group, "uneven"), orders=2, dtype=torch.float64)
     for batches in (((2,), ()), ((2, 1), (3,))):
         check(group, device, "gauss", reduction, *shares_of(group, "empty"), batches=batches)
 
@@ -294,10 +295,13 @@ def test_ranks_that_disagree_all_raise_and_go_on(group, device, case):
     assert_matches(gauss(device).sum(1, group=group), torch.full((4, 1), -3.0).double().exp() * 5 * group.size(), 1e-6)
 
 
+@pytest.mark.parametrize("reduction", ["sum", "min"])
 @on_ranks
-def test_ranks_that_differentiate_different_results_all_raise(group, device):
-    results = [gauss(device, width, needs_gradient=True).sum(1, group=group) for width in (2, 3)]
-    with pytest.raises(ValueError, match="disagree on the formula"):
+def test_ranks_that_differentiate_different_results_all_raise(group, device, reduction):
+    """Even if the two have one formula."""
+    x, y = Vi(torch.ones(2, 3, device=device)), Vj(torch.ones(4, 3, device=device, requires_grad=True))
+    results = [getattr(x | y, reduction)(1, group=group) for _ in range(2)]
+    with pytest.raises(ValueError, match=r"which reduction to differentiate.*set_multithreading_enabled"):
         results[group.rank() % 2].sum().backward()
 
 

@@ -31,6 +31,10 @@ class Route(ABC):
     def transposed(self) -> Route:
         return self
 
+    def branch(self) -> Route:
+        """The route that a new node of the autograd graph keeps."""
+        return self
+
     def all_columns(self, own: int) -> int:
         return own
 

@@ -6,8 +6,9 @@ The gradient for the columns is a reduction of the transposed problem, so there 
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -26,6 +27,11 @@ from ..runtime.states import State
 from .agreement import agree
 
 _SHOWN_NUMBERS = 8  # of a parameter, in an error
+_SAME_NODE = (
+    "which reduction to differentiate (if they differentiate the same loss, PyTorch's threads have taken its parts in "
+    "different orders: use `with torch.autograd.set_multithreading_enabled(False)`)"
+)
+_serials = itertools.count(1)
 Linear = Callable[[Tensor, Tensor], Tensor]  # in its first argument; the second lists columns
 
 
@@ -35,6 +41,10 @@ class Ring(Route):
     rows: tuple[int, ...]  # of each rank
     columns: tuple[int, ...]
     inner: Route | None = None  # takes each block
+    _serial: list[int] = field(default_factory=lambda: [0])  # of the last step on this route, as rank 0 counts them
+
+    def branch(self) -> Ring:
+        return replace(self, _serial=[*self._serial])
 
     def transposed(self) -> Ring:
         return replace(self, rows=self.columns, columns=self.rows)
@@ -44,7 +54,7 @@ class Ring(Route):
 
     def run(self, reduction: Reduction, problem: Problem, options: Options) -> State:
         """A rank whose engine fails still passes the blocks on, and raises afterwards."""
-        agree(self.group, _terms(reduction, problem))
+        self._agree("reducing", _terms(reduction, problem))
         travelling = [node.data[0] for node in variables(*reduction.terms) if node.axes == COLUMN]
         run, total = self.inner.run if self.inner else engines.run, State()
         blocks = self._circulate([problem.tensors[index] for index in travelling], self.columns)
@@ -60,11 +70,16 @@ class Ring(Route):
         return tuple(tensor.to(problem.dtype) if tensor.is_floating_point() else tensor for tensor in total)
 
     def take(self, tensor: Tensor, columns: Tensor) -> Tensor:
-        taken: Tensor = _Linear.apply(tensor, columns, self._take, partial(self._put, len(tensor)))
+        own = self.branch()
+        taken: Tensor = _Linear.apply(tensor, columns, own._take, partial(own._put, len(tensor)))
         return taken
 
+    def _agree(self, step: str, terms: dict[str, object]) -> None:
+        """Equal formulas do not make two nodes of a graph the same, so each knows the step that it stems from."""
+        self._serial[0] = agree(self.group, {"the step": step, _SAME_NODE: self._serial[0], **terms}, next(_serials))[0]
+
     def _take(self, own: Tensor, columns: Tensor) -> Tensor:
-        agree(self.group, {"the step": "fetching the selected columns", "their width": own.shape[-1]})
+        self._agree("fetching the selected columns", {"their width": own.shape[-1]})
         taken = own.new_empty((*columns.shape, own.shape[-1]))
         for owner, (block,) in self._circulate([own], self.columns):
             is_inside, place = self._within(owner, columns, len(own))
@@ -72,7 +87,7 @@ class Ring(Route):
         return taken
 
     def _put(self, batches: int, gradients: Tensor, columns: Tensor) -> Tensor:
-        agree(self.group, {"the step": "returning the selected columns' gradients", "their shape": gradients.shape[2:]})
+        self._agree("returning the selected columns' gradients", {"their shape": gradients.shape[2:]})
         rank = self.group.rank()
         total = gradients.new_zeros((batches, self.columns[rank], gradients.shape[-1]))
         for _, (block, listed) in self._circulate([gradients, columns], self.rows):
@@ -121,7 +136,6 @@ def _terms(reduction: Reduction, problem: Problem) -> dict[str, object]:
     used = [(node.axes, problem.tensors[node.data[0]]) for node in variables(*reduction.terms)]
     parameters = [tensor.numpy(force=True).ravel() for axes, tensor in used if axes == PARAMETER]
     return {
-        "the step": "reducing",
         "the formula": text,
         "the formula's structure": structure,
         "the columns' dtypes and batches": [(t.dtype, len(t)) for axes, t in used if axes == COLUMN],
