@@ -36,7 +36,7 @@ def _neighbours(x: Tensor, y: Tensor, **options: Any) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="torchrun --nproc-per-node P -m benchmarks.ring", description=__doc__)
-    parser.add_argument("--points", type=int, default=20_000, help="on a side, over all the ranks")
+    parser.add_argument("--points", type=int, default=5000, help="on a side, over all the ranks")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
     device = torch.device(arguments.device)

@@ -1,5 +1,6 @@
 """Processes that form a group on loopback, and run whatever function they are sent."""
 
+import itertools
 import multiprocessing.connection
 import os
 import sys
@@ -17,19 +18,24 @@ PATIENCE = 240  # seconds, after which a rank counts as hung
 
 class Ranks:
     def __init__(self, size, backend, folder):
-        context = multiprocessing.get_context("spawn")
-        self.size, (self.pipes, ends) = size, zip(*(context.Pipe() for _ in range(size)), strict=True)
+        self.size, self.backend, self.stores = size, backend, (folder / f"store{n}" for n in itertools.count())
+        self.processes, self.is_sound = [], False
+
+    def start(self):
+        self.close()
+        context, size, store = multiprocessing.get_context("spawn"), self.size, next(self.stores)
+        self.pipes, ends = zip(*(context.Pipe() for _ in range(size)), strict=True)
         self.processes = [
-            context.Process(target=serve, args=(rank, size, backend, folder / "store", end), daemon=True)
+            context.Process(target=serve, args=(rank, size, self.backend, store, end), daemon=True)
             for rank, end in enumerate(ends)
         ]
         for process in self.processes:
             process.start()
-        self.is_sound = True
 
     def run(self, function, *arguments):
-        """Each rank calls function(group, *arguments), with the same seed. After a failure they may be out of step."""
-        assert self.is_sound, "an earlier test has failed on these ranks"
+        """Each rank calls function(group, *arguments), with the same seed. After a failure, new ranks take over."""
+        if not self.is_sound:
+            self.start()
         self.is_sound = False
         for pipe in self.pipes:
             pipe.send((function, arguments))

@@ -120,7 +120,7 @@ def test_second_derivatives_and_batches(group, device, reduction):
     with torch.autograd.set_multithreading_enabled(False):
         check(group, device, "gauss", reduction, *shares_of(group, "uneven"), orders=2, dtype=torch.float64)
     for batches in (((2,), ()), ((2, 1), (3,))):
-        check(group, device, "gauss", reduction, *shares_of(group, "empty"), batches=batches)
+        check(group, device, "gauss", reduction, *shares_of(group, "empty"), dtype=torch.float64, batches=batches)
 
 
 @on_ranks
