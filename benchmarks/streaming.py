@@ -42,10 +42,10 @@ def main() -> None:
     nearest, sums = _exact(queries[rows].to(gpu), points)
 
     def search(points: Tensor, **options: Any) -> Any:
-        return Vi(queries.to(points.device)).sqdist(Vj(points)).argKmin(_NEIGHBOURS, 1, **options)
+        return Vi(queries).sqdist(Vj(points)).argKmin(_NEIGHBOURS, 1, **options)
 
     def product(points: Tensor, **options: Any) -> Any:
-        return (-Vi(queries.to(points.device)).sqdist(Vj(points))).exp().sum(1, **options)
+        return (-Vi(queries).sqdist(Vj(points))).exp().sum(1, **options)
 
     def report(name: str, call: Callable[..., Tensor], held: Tensor) -> None:
         streamed = partial(call, held, memory=arguments.memory, backend="GPU")

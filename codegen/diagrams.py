@@ -66,7 +66,7 @@ class Diagram:
 def pairs(geometry: Geometry) -> Diagram:
     """Of a block's tile. `register` counts among a thread's accumulators of one product, or its rows for `direct`."""
     records = sorted(_tiled_pairs(geometry) if isinstance(geometry, Tiling) else _direct_pairs(geometry))
-    grid, title = (geometry.teams * geometry.team_rows, geometry.columns), f"The pairs of a tile of {geometry.engine}"
+    grid, title = (geometry.most_block_rows, geometry.columns), f"The pairs of a tile of {geometry.engine}"
     if isinstance(geometry, Tiling) and len({record[2:] for record in records}) < len(records):
         raise RuntimeError(f"{title}: two pairs share a register")
     fields = "row", "column", "warp", "lane", "register"

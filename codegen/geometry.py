@@ -40,6 +40,10 @@ class Geometry:
     def team_rows(self) -> int:
         return 32 * self.rows
 
+    @property
+    def most_block_rows(self) -> int:
+        return self.teams * self.team_rows
+
     def threads(self, teams: int) -> int:
         return 32 * teams
 

@@ -102,7 +102,8 @@ def analyse(reduction: Reduction, precision: Precision) -> Plan:
             verdicts.append(found)
             return node
         product, scalars = found
-        products.extend([product] * (product not in products))
+        if product not in products:
+            products.append(product)
         verdicts.append(products.index(product))
         return reduce(mul, scalars, product_value(products.index(product)))
 

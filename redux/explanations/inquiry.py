@@ -61,7 +61,8 @@ def explain(call: Call, bound: Bound, of: Node | None, sizes: Any, gpu: str | No
 
 def _with_sizes(bound: Bound, sizes: Any) -> Bound:
     if sizes is not None:
-        if not isinstance(sizes, tuple | list) or [isinstance(n, Integral) and int(n) > 0 for n in sizes] != [True] * 2:
+        is_pair = isinstance(sizes, tuple | list) and len(sizes) == 2
+        if not is_pair or not all(isinstance(n, Integral) and int(n) > 0 for n in sizes):
             raise ValueError(f"sizes is a pair (rows, columns) of integers from 1, not {sizes!r}")
         bound = bound._replace(rows=int(sizes[0]), columns=int(sizes[1]))
     extents = {ROW: bound.rows, COLUMN: bound.columns}

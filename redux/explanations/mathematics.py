@@ -14,7 +14,7 @@ from ..placement import Work
 _LETTERS = {ROW: "xuar", COLUMN: "yvbs", PARAMETER: "pqcd"}
 _INDICES = {ROW: "i", COLUMN: "j", PARAMETER: ""}
 
-# In text and in LaTeX: of the formula F, the weight W, the index J that is reduced, and the count K
+# In text and in LaTeX: of the formula as a factor F or whole E, the weight W, the reduced index J, and the name N
 _EQUATIONS = {
     "sum": ("Σ_<J> <F><W>", r"\sum_<J> <F><W>"),
     "mean": ("mean_<J> <F>", r"\operatorname{mean}_<J> <F>"),

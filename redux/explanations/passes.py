@@ -41,7 +41,7 @@ class Pass:
     def tile(self) -> tuple[int, int] | None:
         """The most rows of a block, and the columns that it takes at a time."""
         geometry = None if self.engine == "scan" else self._geometry
-        return (geometry.teams * geometry.team_rows, geometry.columns) if geometry else None
+        return (geometry.most_block_rows, geometry.columns) if geometry else None
 
     @property
     def shared_bytes(self) -> int | None:
@@ -115,7 +115,7 @@ def describe_passes(
 
 
 def _tile(geometry: Geometry) -> str:
-    size = f"{geometry.teams * geometry.team_rows} rows × {geometry.columns} columns"
+    size = f"{geometry.most_block_rows} rows × {geometry.columns} columns"
     threads = f"{geometry.threads(geometry.teams)} threads"
     chunks = f"; {geometry.block_chunks} blocks share a row's features" if geometry.block_chunks > 1 else ""
     if not isinstance(geometry, Tiling):

@@ -90,6 +90,6 @@ def _grid(kernels: Kernels, blocks: int, threads: int) -> tuple[int, int, int]:
 def _block(kernels: Kernels, rows: int) -> tuple[int, int]:
     """Its threads and its rows: no more teams than it takes."""
     geometry = kernels.geometry
-    row_blocks = -(-rows // (geometry.teams * geometry.team_rows))
+    row_blocks = -(-rows // geometry.most_block_rows)
     teams = -(-rows // (row_blocks * geometry.team_rows))
     return geometry.threads(teams), teams * geometry.team_rows

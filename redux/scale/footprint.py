@@ -1,5 +1,6 @@
 """The most memory that a chunk of a problem takes on its device, and the largest chunks that fit a budget."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from ..formulas.plan import hoisted, per_pair
 from ..formulas.reductions import Reduction
 from ..formulas.variables import variables
 from ..runtime import cuda_engines, search, tiles
-from ..runtime.choice import Options, Pass, passes
+from ..runtime.choice import Pass
 from ..runtime.evaluate import most_values
 from ..runtime.kernels import geometry_of
 from ..runtime.problem import Problem
@@ -53,11 +54,10 @@ class _Bytes(NamedTuple):
 
 
 def chunk_sizes(
-    reduction: Reduction, problem: Problem, options: Options, gpu: Gpu | None, on_host: bool, budget: int
+    reduction: Reduction, problem: Problem, offered: Sequence[Pass], gpu: Gpu | None, on_host: bool, budget: int
 ) -> Sizes:
     """Batches are cut first, since that copies nothing twice; and then the side that takes more."""
     real_bytes, used = problem.dtype.itemsize, variables(*reduction.terms)
-    offered = passes(reduction, real_bytes, gpu, options, problem.is_half, problem.types)
     stored = {node: problem.tensors[node.data[0]] for node in used}
     copied = _by_side({node: node.size * tensor.element_size() for node, tensor in stored.items()})
     converted = _by_side({n: n.size * real_bytes for n, tensor in stored.items() if tensor.dtype != problem.dtype})

@@ -50,12 +50,12 @@ class Stream(Route):
 
     def run(self, reduction: Reduction, problem: Problem, options: Options) -> State:
         gpu, result = target(self.device, options.engine), states.initial(reduction, problem)
-        passes(reduction, problem.dtype.itemsize, gpu, options, problem.is_half, problem.types)  # it checks the options
+        offered = passes(reduction, problem.dtype.itemsize, gpu, options, problem.is_half, problem.types)
         whole = Sizes(problem.batches, problem.rows, problem.columns)
         if not whole.pairs or not result[0].numel():
             return result
         budget = self.budget or (int(_FREE_SHARE * free_bytes(self.device)) if self.device.type == "cuda" else 0)
-        sizes = chunk_sizes(reduction, problem, options, gpu, self.device.type == "cpu", budget or _OTHER_BUDGET)
+        sizes = chunk_sizes(reduction, problem, offered, gpu, self.device.type == "cpu", budget or _OTHER_BUDGET)
         name, total = "gradient" if options.is_gradient else "reduction", State()
         bar = tqdm(total=whole.pairs, desc=name, unit=" pairs", unit_scale=True, disable=not self.progress)
         with torch.no_grad(), bar:
