@@ -13,25 +13,37 @@ import torch.distributed as dist
 from torch import Tensor
 
 from redux import Vi, Vj
+from redux.samples import exact_distances
 
 from .data import noise
-from .measure import figure, print_header, print_row
+from .formulas import Formula, neighbours, with_gradient
+from .measure import error, figure, print_header, print_row
 
-_FEATURES = 64
+_FEATURES, _NEIGHBOURS = 64, 10
 _CALLS = 5
 
 
-def _product(x: Tensor, y: Tensor, **options: Any) -> Any:
-    return (-Vi(x).sqdist(Vj(y))).exp().sum(1, **options)
+def _product(x: Tensor, y: Tensor, **options: Any) -> tuple[Tensor, ...]:
+    return ((-Vi(x).sqdist(Vj(y))).exp().sum(1, **options),)
 
 
-def _gradients(x: Tensor, y: Tensor, **options: Any) -> Any:
+def _gradients(x: Tensor, y: Tensor, **options: Any) -> tuple[Tensor, ...]:
     x, y = x.detach().requires_grad_(), y.detach().requires_grad_()
-    return torch.autograd.grad(_product(x, y, **options).sum(), (x, y))
+    return torch.autograd.grad(_product(x, y, **options)[0].sum(), (x, y))
 
 
-def _neighbours(x: Tensor, y: Tensor, **options: Any) -> Any:
-    return Vi(x).sqdist(Vj(y)).argKmin(10, 1, **options)
+def _neighbours(x: Tensor, y: Tensor, **options: Any) -> tuple[Tensor, ...]:
+    return (Vi(x).sqdist(Vj(y)).argKmin(_NEIGHBOURS, 1, **options),)
+
+
+_SUM = Formula(_product, lambda x, y: (-(exact_distances(x, y) ** 2)).exp().sum(1, keepdim=True))
+# Each with its reference, and how many of a rank's rows it takes
+_WORKS = {
+    "sum": (_product, _SUM, None),
+    "sum and both gradients": (_gradients, with_gradient(_SUM), None),
+    f"{_NEIGHBOURS} neighbours": (_neighbours, neighbours(_NEIGHBOURS, "euclidean"), None),
+    "sum of one row": (_product, _SUM, 1),
+}
 
 
 def main() -> None:
@@ -44,17 +56,21 @@ def main() -> None:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     rank, size = dist.get_rank(), dist.get_world_size()
-    torch.manual_seed(rank)
-    x, y = (noise(arguments.points // size, _FEATURES, device) for _ in "xy")
+    torch.manual_seed(0)
+    all_x, all_y = (noise(arguments.points, _FEATURES, device) for _ in "xy")
+    x, y = all_x.tensor_split(size)[rank], all_y.tensor_split(size)[rank]
     backend = "GPU" if device.type == "cuda" else "CPU"
-    works = {"sum": (_product, x), "sum and both gradients": (_gradients, x), "10 neighbours": (_neighbours, x)}
     if rank == 0:
-        print_header("Work", "Ranks", "ms", "Arithmetic alone, ms")
-    for name, (work, rows) in (works | {"sum of one row": (_product, x[:1])}).items():
-        whole = _seconds(partial(work, rows, y, backend=backend, group=dist.group.WORLD), device)
-        block = _seconds(partial(work, rows, y, backend=backend), device)
+        print_header("Work", "Ranks", "ms", "Arithmetic alone, ms", "Error")
+    for name, (work, reference, rows) in _WORKS.items():
+        alone = partial(work, x[:rows], y, backend=backend)
+        together = partial(alone, group=dist.group.WORLD)
+        whole, block = _seconds(together, device), _seconds(alone, device)
+        sides = zip(together(), [(x[:rows], all_y), (y, all_x)], strict=False)  # the formula is symmetric
+        worst = x.new_tensor([error(result, reference, data) for result, data in sides]).max()
+        dist.all_reduce(worst, dist.ReduceOp.MAX)
         if rank == 0:
-            print_row(name, size, figure(whole * 1e3), figure(size * block * 1e3))
+            print_row(name, size, figure(whole * 1e3), figure(size * block * 1e3), f"{worst:.0e}")
     dist.destroy_process_group()
 
 

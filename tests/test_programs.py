@@ -132,6 +132,7 @@ def test_the_benchmark_of_hard_data(monkeypatch, capsys, options, clouds):
 def test_the_plot_against_the_features(monkeypatch, capsys, tmp_path):
     rows = printed_rows(monkeypatch, capsys, features, "--points", "50", "--plot", str(tmp_path / "plot.svg"))
     assert [rows[0][0], rows[-1][0]] == ["1", "1024"]
+    assert all(float(row[-2]) <= 1e-5 for row in rows)
     assert "dense PyTorch" in (tmp_path / "plot.svg").read_text(encoding="utf-8")
 
 
@@ -164,5 +165,5 @@ def test_the_benchmark_of_streaming(monkeypatch, capsys, tmp_path):
 
 
 def test_the_benchmark_of_the_ring():
-    rows = re.findall(r"\| 2 \| (\S+) \|", torchrun("-m", "benchmarks.ring", "--points", "200"))
-    assert [float(milliseconds) > 0 for milliseconds in rows] == [True] * 4
+    rows = re.findall(r"\| 2 \| (\S+) \| \S+ \| (\S+) \|", torchrun("-m", "benchmarks.ring", "--points", "200"))
+    assert [float(milliseconds) > 0 and float(error) <= 1e-5 for milliseconds, error in rows] == [True] * 4
