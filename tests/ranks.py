@@ -1,5 +1,6 @@
 """Processes that form a group on loopback, and run whatever function they are sent."""
 
+import faulthandler
 import itertools
 import multiprocessing.connection
 import os
@@ -63,8 +64,10 @@ def serve(rank, size, backend, store, pipe):
     while True:
         function, arguments = pipe.recv()
         torch.manual_seed(0)
+        faulthandler.dump_traceback_later(PATIENCE - 10)  # shows where it hangs
         try:
             function(dist.group.WORLD, *arguments)
             pipe.send(None)
         except BaseException:
             pipe.send(f"on rank {rank}:\n{traceback.format_exc()}")
+        faulthandler.cancel_dump_traceback_later()
