@@ -6,6 +6,7 @@ from ..formulas.graph import FOLDS, REARRANGEMENTS, Node, fold, walk
 from ..formulas.plan import Plan, per_pair
 from .estimates import second_format
 from .instructions import INSTRUCTIONS as FORMATS
+from .tiling import steps_of
 
 # An H200's rates per second, which an H100 shares. Those of f16, tf32 and f64 are measured, and the others follow from
 # them or from the clock.
@@ -39,7 +40,7 @@ def _products(plan: Plan) -> float:
     if not plan.products:
         return 0
     form, depth = plan.precision.format, FORMATS[plan.precision.format].depth
-    first = sum(-(-product.left.size // depth) * depth for product in plan.products) / TENSOR_OPERATIONS[form]
+    first = depth * sum(steps_of(plan)) / TENSOR_OPERATIONS[form]
     second = plan.factor.right.size / TENSOR_OPERATIONS[second_format(plan)] if plan.factor else 0
     return 2 * (3 if plan.precision.is_split else 1) * (first + second)
 

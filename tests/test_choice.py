@@ -17,7 +17,7 @@ def chosen(sm, name, features, kind, dtype=torch.float32, engine="auto", precisi
     bound = FORMULAS[name].build(x, y)._bound
     reduction = summation(bound.formula) if kind == "sum" else Reduction(kind, bound.formula)
     problem, options = ranked_problem(bound, 1), choice.Options(engine, precision)
-    found = choice.passes(reduction, problem.tensors[0].element_size(), GPUS[sm], options, False, problem.types)
+    found = problem.passes(reduction, GPUS[sm], options)
     return ", ".join(
         f"{step.engine} {step.plan.precision.planes} {step.plan.precision.format}"
         if step.plan.products

@@ -6,7 +6,7 @@ import torch
 from redux import Vi, Vj
 from redux.codegen import shapes
 from redux.formulas.reductions import summation
-from redux.runtime import compiler, driver, engines, kernels
+from redux.runtime import choice, compiler, driver, engines, kernels
 
 from .conftest import TENSOR_ENGINES, Engine, needs_gpu
 from .dense import Dense, assert_matches
@@ -30,8 +30,8 @@ def test_every_tile_shape(monkeypatch, tensor_engine, formula, features, share):
     tensors["y"].detach()[0, :300] = tensors["x"].detach()[:300, 0]
     expression, want = lazy(FORMULAS[formula], tensors, "cuda"), dense(FORMULAS[formula], tensors).sum(1)
     bound = expression._bound
-    options = engines.Options(tensor_engine, "accurate")
-    ((_, plan, *_),) = engines.passes(summation(bound.formula), 4, driver.gpu(bound.device), options)
+    options = choice.Options(tensor_engine, "accurate")
+    ((_, plan, *_),) = choice.passes(summation(bound.formula), 4, driver.gpu(bound.device), options)
     for shape in shapes.candidates(tensor_engine, plan, 4, driver.gpu(bound.device))[share::4]:
         monkeypatch.setattr(engines, "kernels", lambda *_, shape=shape: kernels.load(plan, shape, 4, bound.device))
         assert_matches(expression.sum(1, engine=tensor_engine), want, 1e-5)

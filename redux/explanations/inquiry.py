@@ -17,7 +17,7 @@ from ..options import Keywords, check_choice
 from ..placement import Work, place
 from ..runtime import ladder, states
 from ..runtime.availability import has_kernels, target
-from ..runtime.choice import Options, passes
+from ..runtime.choice import Options
 from ..runtime.problem import Problem, Route
 from ..runtime.states import State
 from .mathematics import Mathematics
@@ -52,7 +52,7 @@ def explain(call: Call, bound: Bound, of: Node | None, sizes: Any, gpu: str | No
         reduction, options = _gradient(reduction, of, len(problem.tensors)), options._replace(is_gradient=True)
         problem, is_flipped = (problem.transposed(), not is_flipped) if of.axes == COLUMN else (problem, is_flipped)
 
-    offered = passes(reduction, problem.dtype.itemsize, found, options, problem.is_half, problem.types)
+    offered = problem.passes(reduction, found, options)
     steps = ladder.filters(offered, problem, options) if found and reduction.kind == "smallest" else offered
     mathematics = Mathematics(call, bound, work, reduction, of, is_flipped)
     described = describe_passes(steps, reduction, problem, found)

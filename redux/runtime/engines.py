@@ -8,7 +8,7 @@ from ..formulas.reductions import Reduction
 from . import cuda_engines, driver, ladder, search, states, torch_engine
 from .availability import target
 from .bands import Bands
-from .choice import Options, Pass, passes
+from .choice import Options, Pass
 from .evaluate import hoist
 from .kernels import kernels
 from .problem import Problem
@@ -20,7 +20,7 @@ _LOW_BAND = 1024  # rows: in lower bands a thread of `direct` takes one, so that
 def run(reduction: Reduction, problem: Problem, options: Options) -> State:
     like = problem.tensors[0]
     gpu = target(like.device, options.engine)
-    offered = passes(reduction, like.element_size(), gpu, options, problem.is_half, problem.types)
+    offered = problem.passes(reduction, gpu, options)
     keeps_nothing, bands = reduction.kind == "smallest" and problem.kept == 0, problem.bands()
     is_empty = 0 in (problem.batches, problem.rows, problem.columns) or (bands and not bands.lengths.any())
     if keeps_nothing or like.is_meta or is_empty:

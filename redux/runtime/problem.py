@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..codegen.gpus import Gpu
 from ..formulas.reductions import Reduction
 from .bands import Bands
 from .blocks import Blocks
-from .choice import Options
+from .choice import Options, Pass, passes
 
 
 class Reuse(NamedTuple):
@@ -82,6 +83,9 @@ class Problem(NamedTuple):
     def transposed(self) -> Problem:
         pattern, route = self.pattern and self.pattern[::-1], self.route and self.route.transposed()
         return self._replace(rows=self.columns, columns=self.rows, pattern=pattern, route=route)
+
+    def passes(self, reduction: Reduction, gpu: Gpu | None, options: Options) -> tuple[Pass, ...]:
+        return passes(reduction, self.dtype.itemsize, gpu, options, self.is_half, self.types)
 
     def bands(self) -> Bands | None:
         if self.pattern is None or self.tensors[0].is_meta or not self.rows:

@@ -16,7 +16,7 @@ from ..formulas.reductions import Reduction
 from ..formulas.variables import variables
 from ..runtime import engines, states
 from ..runtime.availability import target
-from ..runtime.choice import Options, passes
+from ..runtime.choice import Options
 from ..runtime.driver import free_bytes
 from ..runtime.problem import Problem, Route
 from ..runtime.states import State
@@ -50,7 +50,7 @@ class Stream(Route):
 
     def run(self, reduction: Reduction, problem: Problem, options: Options) -> State:
         gpu, result = target(self.device, options.engine), states.initial(reduction, problem)
-        offered = passes(reduction, problem.dtype.itemsize, gpu, options, problem.is_half, problem.types)
+        offered = problem.passes(reduction, gpu, options)
         whole = Sizes(problem.batches, problem.rows, problem.columns)
         if not whole.pairs or not result[0].numel():
             return result
