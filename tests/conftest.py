@@ -1,9 +1,11 @@
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
 
 from redux import placement
+from redux.runtime import engines
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -33,6 +35,19 @@ def engine(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def chunks():
+    """The sizes and the device of each problem that the engines get."""
+    seen, run = [], engines.run
+
+    def spy(reduction, problem, options):
+        seen.append((*problem[1:4], problem.tensors[0].device.type))
+        return run(reduction, problem, options)
+
+    with mock.patch.object(engines, "run", spy):
+        yield seen
 
 
 @pytest.fixture(autouse=True, scope="session")

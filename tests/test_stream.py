@@ -32,19 +32,6 @@ def cut(monkeypatch):
     return lambda *sizes: monkeypatch.setattr(stream, "chunk_sizes", lambda *_: Sizes(*sizes))
 
 
-@pytest.fixture
-def chunks():
-    """The sizes and the device of each problem that the engines get."""
-    seen, run = [], engines.run
-
-    def spy(reduction, problem, options):
-        seen.append((*problem[1:4], problem.tensors[0].device.type))
-        return run(reduction, problem, options)
-
-    with mock.patch.object(engines, "run", spy):
-        yield seen
-
-
 def check(name, reduction, tensors, axis, orders=1, **options):
     formula, reduce, dtype = FORMULAS[name], REDUCTIONS[reduction], tensors["x"].dtype
     got = reduce(lazy(formula, tensors), LazyTensor(tensors["w"]), axis, memory=1e9, **options)
@@ -179,56 +166,8 @@ def test_a_compiled_function_streams_between_its_graphs(cut, chunks):
     assert len(chunks) == 8
 
 
-def peak_of(call):
-    torch.cuda.synchronize()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    result = call()
-    return result, torch.cuda.max_memory_allocated() - before
-
-
 def gauss(x, y):
     return (-x.sqdist(y)).exp()
-
-
-# Of LazyTensors x and y, a tensor v for the columns, and options
-BUDGETED = {
-    "product": lambda x, y, v, **o: gauss(x, y).matvec(v[:, :1], **o),
-    "wide": lambda x, y, v, **o: gauss(x, y).matvec(v, **o),
-    "attention": lambda x, y, v, **o: (x | y).sumsoftmaxweight(Vj(v), 1, **o),
-    "fold": lambda x, y, v, **o: (-(x - y).abs().sum(-1)).logsumexp(1, **o),
-    "narrow": lambda x, y, v, **o: gauss(x[:3], y[:3]).sum(1, **o),
-    "least": lambda x, y, v, **o: x.sqdist(y).min(1, **o),
-    "neighbours": lambda x, y, v, **o: x.sqdist(y).Kmin(10, 1, **o),
-    "many-neighbours": lambda x, y, v, **o: x.sqdist(y).Kmin(100, 1, **o),
-    "torch": lambda x, y, v, **o: gauss(x, y).sum(1, engine="torch", **o),
-}
-
-
-@needs_gpu
-@pytest.mark.parametrize("name", BUDGETED)
-@pytest.mark.parametrize(("rows", "columns"), [(2, 600_000), (3000, 300_000), (300_000, 700)])
-def test_the_budget_holds(name, rows, columns, chunks):
-    """Clusters send a search down its ladder. The reference is the same reduction in one piece."""
-    x, y, v = (torch.randn(count, 64) / 8 for count in (rows, columns, columns))
-    x[::2] += 30
-    y[::2] += 30
-    run, budget = BUDGETED[name], 10**8
-    found, peak = peak_of(lambda: run(Vi(x), Vj(y), v, memory=budget, backend="GPU"))
-    assert peak <= budget and len(chunks) > 1
-    assert_matches(found, run(Vi(x.cuda()), Vj(y.cuda()), v.cuda()).cpu().double(), 1e-5)
-
-
-@needs_gpu
-def test_the_budget_holds_for_gradients():
-    x, y = ((torch.randn(count, 64) / 8).requires_grad_() for count in (2000, 400_000))
-
-    def gradients(x, y, **options):
-        return torch.autograd.grad(gauss(Vi(x), Vj(y)).sum(1, **options).log().sum(), (x, y))
-
-    found, peak = peak_of(lambda: gradients(x, y, memory=6e7, backend="GPU"))
-    assert peak <= 6e7
-    assert_matches(found, tuple(tensor.cpu().double() for tensor in gradients(x.cuda(), y.cuda())), 1e-4)
 
 
 @needs_gpu

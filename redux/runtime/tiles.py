@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..formulas.bounds import bounded
 from ..formulas.graph import COLUMN, ROW, Node
 from ..formulas.plan import Plan, hoisted, per_pair, product_value, with_unrolled_sums
 from ..formulas.separation import Product
@@ -41,19 +42,15 @@ class Tiling:
     """Computes what is hoisted, once, and cuts the problem into blocks of rows and those into tiles."""
 
     def __init__(self, plan: Plan, problem: Problem) -> None:
-        self.plan = plan = with_unrolled_sums(plan, _NARROW)
+        self.plan = plan = prepared(plan)
         self.problem = problem
         self.like = problem.tensors[0].new_empty(0, 0, 0, 0)
-        self.budget = _CPU_PAIRS if self.like.is_cpu else _DEVICE_PAIRS
         limits = [limit for product in plan.products for limit in (product.row_limit, product.column_limit)]
         self.inputs = hoist(hoisted((*plan.reduction.terms, *plan.estimates, *limits)), problem.tensors)
         self.scratch, self.exact_scratch = Scratch(self.like), Scratch(self.like)
         self.operands = [_operands(product, plan, problem) for product in plan.products]
 
-        size = max(_widest(plan.estimates) // _NARROW, most_values(plan.estimates) // _MANY_VALUES, 1)
-        pairs, columns = max(self.budget // size, 1), _TILE_COLUMNS
-        if plan.reduction.kind == "smallest" and self.like.is_cpu and size == _widest(plan.estimates) == 1:
-            pairs, columns = pairs * _SEARCH_PAIRS, columns * _SEARCH_COLUMNS
+        pairs, columns = largest_tile(plan, self.like.is_cpu)
         self.rows = min(problem.rows, max(pairs // min(problem.columns, columns), 1))
         self.columns = min(problem.columns, pairs // self.rows)
         self.batches = pairs // (self.rows * self.columns)
@@ -126,7 +123,8 @@ class Tile:
     def exact(self, term: Node, pairs: Pairs) -> Tensor:
         """A term as the user wrote it, at some pairs: (pairs, features)."""
         like, scratch = self.tiling.like.flatten(1), self.tiling.exact_scratch
-        result, step = like.new_empty(len(pairs[0]), term.size), max(self.tiling.budget // _widest((term,)), 1)
+        result, problem = like.new_empty(len(pairs[0]), term.size), self.tiling.problem
+        step = repaired_at_once(term, problem.batches * problem.rows * problem.columns, like.is_cpu)
         for part, batch, row, column in zip(*(tensor.split(step) for tensor in (result, *pairs)), strict=True):
             known = {
                 n: _at(self.inputs[n], batch, row if n.axes == ROW else column, scratch[n]) for n in hoisted((term,))
@@ -135,9 +133,24 @@ class Tile:
         return result
 
 
-def most_values_in_tile(on_host: bool, is_search: bool) -> int:
-    """Of one step of the formula."""
-    return (_SEARCH_PAIRS if is_search else _NARROW) * _CPU_PAIRS if on_host else _NARROW * _DEVICE_PAIRS
+def prepared(plan: Plan) -> Plan:
+    """As the tiles compute it."""
+    return with_unrolled_sums(bounded(plan) if plan.reduction.kind == "smallest" else plan, _NARROW)
+
+
+def largest_tile(plan: Plan, on_host: bool) -> tuple[int, int]:
+    """Its pairs, and its columns if there are rows enough to fill it."""
+    size = max(widest(plan.estimates) // _NARROW, most_values(plan.estimates) // _MANY_VALUES, 1)
+    pairs = max((_CPU_PAIRS if on_host else _DEVICE_PAIRS) // size, 1)
+    if plan.reduction.kind == "smallest" and on_host and size == widest(plan.estimates) == 1:
+        return pairs * _SEARCH_PAIRS, _TILE_COLUMNS * _SEARCH_COLUMNS
+    return pairs, _TILE_COLUMNS
+
+
+def repaired_at_once(term: Node, pairs: int, on_host: bool) -> int:
+    """In a problem of so many pairs. Beyond a CPU's tile, a step holds no more values than that, to suit a budget."""
+    values = _CPU_PAIRS if on_host else min(max(pairs, _CPU_PAIRS), _DEVICE_PAIRS)
+    return max(values // widest((term,)), 1)
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
@@ -178,7 +191,7 @@ def _rounded(values: Tensor, bits: int) -> Tensor:
     return torch.where(values.isnan(), values, ((values.view(integers) + unit // 2) & -unit).view(values.dtype))
 
 
-def _widest(terms: tuple[Node, ...]) -> int:
+def widest(terms: tuple[Node, ...]) -> int:
     return max((node.size for pair in per_pair(terms) for node in (pair, *pair.args)), default=1)
 
 

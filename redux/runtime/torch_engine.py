@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..formulas.bounds import bounded
 from ..formulas.graph import PARAMETER, ROW
 from ..formulas.plan import Plan
 from ..formulas.reductions import Reduction
@@ -45,7 +44,7 @@ def _by_bands(plan: Plan, problem: Problem, bands: Bands) -> State:
 
 
 def _run(plan: Plan, problem: Problem) -> State:
-    tiling = Tiling(bounded(plan) if plan.reduction.kind == "smallest" else plan, problem)
+    tiling = Tiling(plan, problem)
     result, selection = states.initial(plan.reduction, problem), Selection()
     for block in tiling.blocks():
         targets = tuple(tensor[block.batches, block.rows] for tensor in result)

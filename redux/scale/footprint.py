@@ -1,18 +1,17 @@
 """The most memory that a chunk of a problem takes on its device, and the largest chunks that fit a budget."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from ..codegen.gpus import Gpu
 from ..codegen.preparation import preparation
-from ..formulas.graph import COLUMN, PARAMETER, ROW, Node, walk
+from ..formulas.graph import COLUMN, PAIR, PARAMETER, ROW, Node, walk
 from ..formulas.plan import hoisted, per_pair
 from ..formulas.reductions import Reduction
 from ..formulas.variables import variables
 from ..runtime import cuda_engines, search, tiles
 from ..runtime.choice import Pass
-from ..runtime.evaluate import most_values
 from ..runtime.kernels import geometry_of
 from ..runtime.problem import Problem
 
@@ -65,11 +64,11 @@ def chunk_sizes(
     always = [copied, copied, converted, _Bytes(row=_STATES * state)]  # one chunk arrives while another is in use
     if reduction.kind == "smallest" and gpu:
         always += _of_search(reduction, problem.kept, real_bytes)
-    engines = [_of_kernels(step, real_bytes, gpu) if gpu else _of_tiles(step, real_bytes, on_host) for step in offered]
+    engines = [(_of_kernels(s, real_bytes, gpu),) if gpu else _of_tiles(s, real_bytes, on_host) for s in offered]
     fixed = 0 if on_host else _ROUNDING_BYTES + (0 if gpu else _CUBLAS_BYTES)
 
     def needed(sizes: Sizes) -> float:
-        return fixed + sum(part.of(sizes) for part in always) + max(part.of(sizes) for part in engines)
+        return fixed + max(sum(part.of(sizes) for part in (*always, *own)) for own in engines)
 
     sizes = Sizes(problem.batches, problem.rows, problem.columns)
     while needed(sizes) > budget or copied.of(sizes) > _MOST_BYTES or sizes.pairs > _MOST_PAIRS[bool(gpu)]:
@@ -86,6 +85,10 @@ def _by_side(sizes: dict[Node, int]) -> _Bytes:
     return _Bytes(*(sum(size for n, size in sizes.items() if n.axes == axes) for axes in (PARAMETER, ROW, COLUMN)))
 
 
+def _values(nodes: Iterable[Node]) -> int:
+    return sum(node.size for node in nodes)
+
+
 @lru_cache(maxsize=1024)
 def _of_kernels(step: Pass, real_bytes: int, gpu: Gpu) -> _Bytes:
     """The workspace, and a state for each part of the columns."""
@@ -93,7 +96,7 @@ def _of_kernels(step: Pass, real_bytes: int, gpu: Gpu) -> _Bytes:
     outputs = preparation(step.plan, geometry, real_bytes).outputs
     row, column = (sum(each.line_bytes for each in outputs if each.axes == axes) for axes in (ROW, COLUMN))
     if step.row_factor:
-        row += real_bytes * sum(node.size for node in walk([step.row_factor]))
+        row += real_bytes * _values(walk([step.row_factor]))
     part = geometry.chunks * geometry.chunk * {"sum": 8, "exp_sum": 32, "smallest": 64}[reduction.kind]
     batch = sum(each.line_bytes for each in outputs if each.axes not in (ROW, COLUMN))
     return _Bytes(batch, row + 2 * part, column, part / cuda_engines.task_overhead(geometry.chunk, 0))
@@ -102,19 +105,25 @@ def _of_kernels(step: Pass, real_bytes: int, gpu: Gpu) -> _Bytes:
 def _of_search(reduction: Reduction, kept: int, real_bytes: int) -> list[_Bytes]:
     """The exact side's tables, each filter's undecided rows, the lists of candidates, and the parts of a scan."""
     tables = _by_side({node: node.size * real_bytes for node in hoisted(reduction.terms)})
-    rows = 3 * real_bytes * sum(node.size for node in variables(reduction.value) if node.axes == ROW)
+    rows = 3 * real_bytes * _values(node for node in variables(reduction.value) if node.axes == ROW)
     width, spare = reduction.width, 4 * search.SPARE_CANDIDATES
     lists = _Bytes(0, rows + 4 * width * search.least_capacity(kept), 0, 4 * width / search.PAIRS_PER_CANDIDATE, spare)
     return [tables, lists, _Bytes(pair=16 * width, most=64 * kept * _SCANNING_BLOCKS)]
 
 
 @lru_cache(maxsize=1024)
-def _of_tiles(step: Pass, real_bytes: int, on_host: bool) -> _Bytes:
-    """On the `torch` engine, every hoisted node may be held at once."""
-    plan = step.plan
+def _of_tiles(step: Pass, real_bytes: int, on_host: bool) -> tuple[_Bytes, ...]:
+    """On the `torch` engine, as if every node were held at once: the points', a tile's, and a step of the repair's."""
+    plan, reduction = tiles.prepared(step.plan), step.plan.reduction
     sides = [node for p in plan.products for node in (p.left, p.right, p.row, p.column, p.row_size, p.column_size)]
-    points = _by_side({node: 2 * node.size * real_bytes for node in walk([*plan.reduction.terms, *sides])})
-    value = real_bytes * (most_values(plan.estimates) + most_values(plan.reduction.terms) + _TILE_VALUES)
-    widest = max((node.size for node in per_pair(plan.reduction.terms)), default=1)
-    most = tiles.most_values_in_tile(on_host, plan.reduction.kind == "smallest")
-    return points._replace(pair=value * max(widest, plan.reduction.width), most=value * most)
+    points = _by_side({node: 2 * node.size * real_bytes for node in walk([*reduction.terms, *plan.estimates, *sides])})
+    lists = _TILE_VALUES * (reduction.width if reduction.kind == "smallest" else max(len(plan.products), 1))
+    paired = [term for term in reduction.terms if term.axes == PAIR]
+    summed = 2 * _values([reduction.value, *paired]) + reduction.width / 2  # with the states of the tiles before
+    pair = real_bytes * (_values(per_pair(plan.estimates)) + summed + lists)
+    parts = [points, _Bytes(pair=pair, most=pair * tiles.largest_tile(plan, on_host)[0])]
+    for term in paired if plan.products else ():
+        pair = real_bytes * _values(walk([term], lambda node: node.axes != PAIR))
+        least, most = (pair * tiles.repaired_at_once(term, pairs, on_host) for pairs in (0, _MOST_PAIRS[False]))
+        parts += [_Bytes(pair=pair, most=least), _Bytes(pair=pair / tiles.widest((term,)), most=most - least)]
+    return tuple(parts)
