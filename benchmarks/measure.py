@@ -22,7 +22,7 @@ class Measurement(NamedTuple):
     extra_bytes: int | None  # at the peak, beyond the inputs; on a GPU only
 
 
-def _timed(call: Callable[[], object], device: torch.device) -> float:
+def timed(call: Callable[[], object], device: torch.device) -> float:
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     start = time.perf_counter()
@@ -34,13 +34,13 @@ def _timed(call: Callable[[], object], device: torch.device) -> float:
 def warm_seconds(call: Callable[[], object], device: torch.device) -> float:
     times = list[float]()
     while len(times) < _LEAST_CALLS or (sum(times) < _TIMED_SECONDS and len(times) < _MOST_CALLS):
-        times.append(_timed(call, device))
+        times.append(timed(call, device))
     return statistics.median(times)
 
 
 def measure(call: Callable[..., Tensor], formula: Formula, data: Data) -> Measurement:
     device = data[0].device
-    first, seconds = (timer(lambda: call(*data), device) for timer in (_timed, warm_seconds))
+    first, seconds = (timer(lambda: call(*data), device) for timer in (timed, warm_seconds))
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

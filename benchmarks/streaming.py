@@ -17,7 +17,7 @@ from redux.samples import exact_distances
 from redux.scale.transfer import copier
 
 from .data import noise
-from .measure import figure, print_header, print_row, warm_seconds
+from .measure import figure, print_header, print_row, timed, warm_seconds
 
 _FEATURES, _NEIGHBOURS = 128, 10
 _PIECE = 2**19  # points
@@ -66,7 +66,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         np.save(Path(folder, "points.npy"), points.numpy())
         report("neighbours, memory map", search, from_numpy(np.load(Path(folder, "points.npy"), mmap_mode="r")))
-    plain = warm_seconds(lambda: [piece.to(gpu).shape for piece in points.split(_PIECE)], gpu)
+    plain = timed(lambda: [piece.to(gpu).shape for piece in points.split(_PIECE)], gpu)
     pinned = points[:_PIECE].pin_memory()
     link = warm_seconds(lambda: pinned.to(gpu, non_blocking=True), gpu) * len(points) / len(pinned)
     print(f"\nPlain copies of the pieces take {figure(plain)} s; at the rate of pinned memory, {figure(link)} s.")
