@@ -1,3 +1,5 @@
+import gc
+from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
@@ -68,6 +70,20 @@ def host_data_stays_on_the_host(monkeypatch):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@contextmanager
+def leaving(size):
+    """PyTorch gets this many more bytes of the GPU. The gaps between the tensors of earlier tests are filled first."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    gaps = [b["size"] for part in torch.cuda.memory_snapshot() for b in part["blocks"] if b["state"] == "inactive"]
+    _fillers = [torch.empty(gap, dtype=torch.uint8, device="cuda") for gap in gaps]
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / torch.cuda.mem_get_info()[1])
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def pytest_addoption(parser):

@@ -14,7 +14,7 @@ from redux.formulas.precisions import PRECISIONS
 from redux.formulas.reductions import summation
 from redux.runtime import driver
 
-from .conftest import needs_gpu
+from .conftest import leaving, needs_gpu
 from .dense import Dense, assert_matches
 
 X, Y = torch.rand(2, 3, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -119,16 +119,12 @@ def test_the_call_after_running_out_of_memory_works(engine, name):
         return (square * Vj(y)).sum(1, engine=engine.name) if name == "sum" else square.Kmin(64, 1, engine=engine.name)
 
     want = reduce(x[:500])
-    torch.cuda.empty_cache()
-    before = torch.cuda.memory_allocated()
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 1e8) / torch.cuda.mem_get_info()[1])
-    try:
+    with leaving(1e8):
+        before = torch.cuda.memory_allocated()
         with pytest.raises(torch.OutOfMemoryError):
             reduce(x)
         assert torch.cuda.memory_allocated() == before
         assert torch.equal(reduce(x[:500]), want)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 @needs_gpu

@@ -16,7 +16,7 @@ from redux.runtime import engines
 from redux.scale import footprint, stream, transfer
 from redux.scale.footprint import Sizes
 
-from .conftest import needs_gpu
+from .conftest import leaving, needs_gpu
 from .dense import GRADIENT_TOLERANCE, TOLERANCE, Dense, assert_matches
 from .table import FORMULAS, REDUCTIONS, arguments, data, dense, lazy
 
@@ -173,13 +173,8 @@ def gauss(x, y):
 @needs_gpu
 def test_host_data_that_would_not_fit_streams_by_itself(chunks):
     x, y = torch.randn(50, 64), torch.randn(2_000_000, 64)
-    torch.cuda.empty_cache()
-    allowed = torch.cuda.memory_reserved() + y.nbytes // 2
-    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
-    try:
+    with leaving(y.nbytes // 2):
         found = Vi(x).sqdist(Vj(y)).argmin(1, backend="GPU")
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
     assert len(chunks) > 1 and {chunk[-1] for chunk in chunks} == {"cuda"}
     assert_matches(found, torch.cdist(x.double(), y.double()).argmin(1, True), 0)
 
