@@ -66,7 +66,7 @@ def shares_of(group, name):
 def check(
     group, device, name, reduction, rows, columns, axis=1, orders=1, dtype=torch.float32, batches=((), ()), **options
 ):
-    """A parameter's gradients add up over the ranks."""
+    """A parameter's gradients add up over the ranks. Over many rows of a softmax they cancel too far for float32."""
     formula, reduce = FORMULAS[name], REDUCTIONS[reduction]
     whole, axis = data(sum(rows), sum(columns), 19, dtype, *batches), axis + max(map(len, batches))
     cuts = dict.fromkeys("xp", (..., own(group, rows), slice(None), slice(None)))
@@ -121,6 +121,7 @@ def test_second_derivatives_and_batches(group, device, reduction):
         check(group, device, "gauss", reduction, *shares_of(group, "uneven"), orders=2, dtype=torch.float64)
     for batches in (((2,), ()), ((2, 1), (3,))):
         check(group, device, "gauss", reduction, *shares_of(group, "empty"), dtype=torch.float64, batches=batches)
+        check(group, device, "laplace", reduction, *shares_of(group, "empty"), batches=batches)
 
 
 @on_ranks
@@ -158,7 +159,7 @@ def test_forward_derivatives(group, device):
 def test_each_block_may_be_streamed(group, device):
     rows, columns = [300, 0, 5][: group.size()], [200, 700, 1][: group.size()]
     for reduction in ("sumsoftmaxweight", "Kmin_argKmin"):
-        check(group, device, "gauss", reduction, rows, columns, memory=2e8 if device == "cuda" else 6e7)
+        check(group, device, "laplace", reduction, rows, columns, memory=2e8 if device == "cuda" else 2e7)
 
 
 @on_ranks
