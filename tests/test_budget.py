@@ -2,13 +2,12 @@
 
 from functools import partial
 from itertools import accumulate
-from unittest import mock
+from math import prod
 
 import pytest
 import torch
 
 from redux import Vi, Vj
-from redux.scale import stream
 
 from .conftest import needs_gpu
 from .dense import assert_matches
@@ -40,6 +39,7 @@ BUDGETED = {
     "neighbours": lambda x, y, v, **o: x.sqdist(y).Kmin(10, 1, **o),
     "many-neighbours": lambda x, y, v, **o: x.sqdist(y).Kmin(100, 1, **o),
 }
+ON_GPU = BUDGETED | {"torch": lambda x, y, v, **o: gauss(x, y).sum(1, engine="torch", **o)}
 
 
 def clusters(rows, columns):
@@ -51,12 +51,12 @@ def clusters(rows, columns):
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", BUDGETED)
+@pytest.mark.parametrize("name", ON_GPU)
 @pytest.mark.parametrize(("rows", "columns"), [(2, 600_000), (3000, 300_000), (300_000, 700)])
 def test_the_budget_holds(name, rows, columns, chunks):
     """The reference is the same reduction in one piece."""
     x, y, v = clusters(rows, columns)
-    run, budget = BUDGETED[name], 10**8
+    run, budget = ON_GPU[name], 10**8
     found, peak = peak_of(lambda: run(Vi(x), Vj(y), v, memory=budget, backend="GPU"))
     assert peak <= budget and len(chunks) > 1
     assert_matches(found, run(Vi(x.cuda()), Vj(y.cuda()), v.cuda()).cpu().double(), 1e-5)
@@ -64,15 +64,14 @@ def test_the_budget_holds(name, rows, columns, chunks):
 
 @pytest.mark.parametrize("name", BUDGETED)
 @pytest.mark.parametrize(("rows", "columns", "factor"), [(20, 60_000, 1), (10_000, 200, 1), (900, 2000, torch.nan)])
-def test_the_torch_engine_holds_a_budget_in_few_chunks(device, name, rows, columns, factor):
+def test_the_torch_engine_holds_a_budget_in_few_chunks(device, name, rows, columns, factor, chunks):
     """With NaN, every pair is repaired."""
     x, y, v = clusters(rows, columns)
     x, y, budget = factor * Vi(x), Vj(y), 6e7 if device == "cpu" else 1e8
     run = partial(BUDGETED[name], x, y, v, engine="torch", backend=backend(device), memory=budget)
-    with mock.patch.object(stream, "chunk_sizes", wraps=stream.chunk_sizes) as sized:
-        _, peak = peak_of(run, device)
+    _, peak = peak_of(run, device)
     assert peak <= budget
-    assert stream.chunk_sizes(*sized.call_args.args).pairs >= 50_000
+    assert prod(chunks[0][:3]) >= 50_000
 
 
 @needs_gpu
