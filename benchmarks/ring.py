@@ -13,10 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from redux import Vi, Vj
-from redux.samples import exact_distances
 
 from .data import noise
-from .formulas import Formula, neighbours, with_gradient
+from .formulas import GAUSS, neighbours, with_gradient
 from .measure import error, figure, print_header, print_row
 
 _FEATURES, _NEIGHBOURS = 64, 10
@@ -36,13 +35,12 @@ def _neighbours(x: Tensor, y: Tensor, **options: Any) -> tuple[Tensor, ...]:
     return (Vi(x).sqdist(Vj(y)).argKmin(_NEIGHBOURS, 1, **options),)
 
 
-_SUM = Formula(_product, lambda x, y: (-(exact_distances(x, y) ** 2)).exp().sum(1, keepdim=True))
 # Each with its reference, and how many of a rank's rows it takes
 _WORKS = {
-    "sum": (_product, _SUM, None),
-    "sum and both gradients": (_gradients, with_gradient(_SUM), None),
+    "sum": (_product, GAUSS, None),
+    "sum and both gradients": (_gradients, with_gradient(GAUSS), None),
     f"{_NEIGHBOURS} neighbours": (_neighbours, neighbours(_NEIGHBOURS, "euclidean"), None),
-    "sum of one row": (_product, _SUM, 1),
+    "sum of one row": (_product, GAUSS, 1),
 }
 
 
@@ -59,6 +57,7 @@ def main() -> None:
     torch.manual_seed(0)
     all_x, all_y = (noise(arguments.points, _FEATURES, device) for _ in "xy")
     x, y = all_x.tensor_split(size)[rank], all_y.tensor_split(size)[rank]
+    ones = x.new_ones(arguments.points, 1)  # the references' weights
     backend = "GPU" if device.type == "cuda" else "CPU"
     if rank == 0:
         print_header("Work", "Ranks", "ms", "Arithmetic alone, ms", "Error")
@@ -66,7 +65,7 @@ def main() -> None:
         alone = partial(work, x[:rows], y, backend=backend)
         together = partial(alone, group=dist.group.WORLD)
         whole, block = _seconds(together, device), _seconds(alone, device)
-        sides = zip(together(), [(x[:rows], all_y), (y, all_x)], strict=False)  # the formula is symmetric
+        sides = zip(together(), [(x[:rows], all_y, ones), (y, all_x, ones)], strict=False)  # the formula is symmetric
         worst = x.new_tensor([error(result, reference, data) for result, data in sides]).max()
         dist.all_reduce(worst, dist.ReduceOp.MAX)
         if rank == 0:
