@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .autograd import is_tracked
 from .bindings import BYTES, NOTHING, Binding, Bound, Indices
 from .formulas.graph import PARAMETER, ROW
 from .runtime.driver import is_capturing
@@ -27,7 +28,8 @@ def problem_of(bound: Bound, given: torch.dtype | None = None, keeps_dtypes: boo
     """The data in the engines' form, by differentiable steps.
 
     Half types are computed in float32, and a formula whose indices float32 could not hold in float64.
-    With `keeps_dtypes`, rows and columns are not converted: a route does that, a chunk at a time.
+    With `keeps_dtypes`, rows and columns are not converted: a route does that, a chunk at a time. Differentiated ones
+    still are, since autograd adds up the parts of a tensor's gradient in that tensor's dtype.
     """
     given = given or bound.dtype or torch.get_default_dtype()
     *_, rows, columns, _ = bound.shape
@@ -60,7 +62,7 @@ def _tensor(bound: Bound, binding: Binding, dtype: torch.dtype, keeps_dtype: boo
         numbers = torch.arange(_extent(bound, binding), device=bound.device) if data.selected is None else data.selected
         return numbers.to(bound.device, dtype).view(1, -1, 1)
     shape = binding.points, binding.size
-    if keeps_dtype and binding.axes != PARAMETER:
+    if keeps_dtype and binding.axes != PARAMETER and not _is_differentiated(data):
         dtype = data.dtype.to_real()
     if data.dtype != dtype or data.device != bound.device:
         data = _moved(data, dtype, bound.device)
@@ -68,6 +70,10 @@ def _tensor(bound: Bound, binding: Binding, dtype: torch.dtype, keeps_dtype: boo
     if math.prod(binding.batch) == 1:
         return tensor.reshape(1, *shape)
     return tensor.reshape(*binding.batch, *shape).expand(*bound.batch, *shape).reshape(math.prod(bound.batch), *shape)
+
+
+def _is_differentiated(data: Tensor) -> bool:
+    return data.dtype.to_real().is_floating_point and is_tracked([data])
 
 
 def _numbers(values: tuple[float, ...], dtype: torch.dtype, device: torch.device | None) -> Tensor:

@@ -67,11 +67,57 @@ def test_random_cuts(device, reduction, cut):
 def test_second_and_forward_derivatives(device, cut):
     cut(1, 16, 16)
     check("gauss", "sum", data(30, 41, 10), 1, orders=2, backend=backend(device))
-    x, y, direction = torch.randn(3, 40, 3).half()
+    x, (y, direction) = torch.randint(4, (40, 3), dtype=torch.uint8), torch.randn(2, 40, 3).half()
     _, got = torch.func.jvp(
         lambda y: Vi(x).sqdist(Vj(y)).sum(1, memory=1e9, backend=backend(device)), (y,), (direction,)
     )
     assert_matches(got, (2 * (y[None].double() - x[:, None]) * direction).sum((1, 2))[:, None], 2e-3)
+
+
+# Of points x (2, M, 1, D), whose batches nearly cancel, and y (2, 1, 1, N, D): what autograd must add up for a column
+ADDED = {
+    "rows-of-a-minimum": lambda x, y, **o: x.sqdist(y).min(3, **o),
+    "rows-of-neighbours": lambda x, y, **o: x.sqdist(y).Kmin(2, 3, **o),
+    "batches": lambda x, y, **o: (x | y).sum(3, **o),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ADDED)
+def test_half_data_has_its_gradient_added_up_in_float32(device, name, dtype):
+    x, y = 1 + torch.rand(3000, 1, 4), torch.rand(2, 1, 1, 3, 4).to(dtype)
+    x = torch.stack([x, -x]).to(dtype)
+    x[0, :9] = 0
+
+    def gradient(kind, y, **options):
+        return torch.func.grad(lambda y: ADDED[name](kind(x.to(y)), kind(y), **options).double().sum())(y)
+
+    found = gradient(LazyTensor, y, memory=1e9, backend=backend(device))
+    assert found.dtype == dtype
+    assert_matches(found, gradient(Dense, y.double()), GRADIENT_TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_half_data_has_its_second_derivative_added_up_in_float32(device, dtype):
+    """A logsumexp's is the difference of two reductions."""
+    x, y = (4 + 4 * torch.rand(50, 1, 4)).to(dtype), torch.rand(1, 30, 4).to(dtype)
+
+    def second(kind, y, **options):
+        total = (kind(x.to(y)) | kind(y.requires_grad_())).logsumexp(1, **options).sum()
+        (first,) = torch.autograd.grad(total, y, create_graph=True)
+        return torch.autograd.grad(first.sum() + first[0, 0].sum() / 16, y)[0]
+
+    found = second(LazyTensor, y.clone(), memory=1e9, backend=backend(device))
+    assert_matches(found, second(Dense, y.double()), GRADIENT_TOLERANCE[dtype])
+
+
+def test_only_differentiated_data_is_converted_whole():
+    x, y = torch.randn(2, 20, 3).half()
+    for is_enabled, dtypes in [(True, [torch.float32, torch.float16]), (False, [torch.float16] * 2)]:
+        spy = mock.patch.object(stream, "chunk_sizes", wraps=stream.chunk_sizes)
+        with spy as sized, torch.set_grad_enabled(is_enabled):
+            Vi(x.requires_grad_()).sqdist(Vj(y)).sum(1, memory=1e9)
+        assert [tensor.dtype for tensor in sized.call_args.args[1].tensors] == dtypes
 
 
 def test_indices_ties_and_empty_sides(device, cut):
