@@ -1,13 +1,19 @@
 """Generated formulas, shapes, batches, dtypes, data and reductions, against dense float64 (generated.py)."""
 
 import math
+import random
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from hypothesis import strategies as st
 
+from redux.scale import stream
+from redux.scale.footprint import Sizes
+
 from . import generated
+from .conftest import Engine
 from .dense import GRADIENT_TOLERANCE, TOLERANCE
 
 CASES_IN_A_SHARD = 50
@@ -40,12 +46,12 @@ def reference(case, tensors, kept_pairs, columns, probe, share):
     return [result.detach(), *gradients], best, step.largest
 
 
-def check(case, engine):
+def check(case, engine, **options):
     tensors = generated.tensors_of(case, engine.device)
     ranges, kept_pairs = None, torch.ones(case.rows, case.columns, dtype=torch.bool)
     if case.is_sparse:
         ranges, kept_pairs = generated.pattern_of(case)
-    result, columns = generated.lazily(case, tensors, engine=engine.name, ranges=ranges)
+    result, columns = generated.lazily(case, tensors, engine=engine.name, ranges=ranges, **options)
     assert result.dtype == case.dtype
     probe = torch.randn(result.shape).to(result)
     got = [result.detach(), *torch.autograd.grad(result, [tensors[name] for name in case.differentiated], probe)]
@@ -80,11 +86,11 @@ def check(case, engine):
     assume(verdicts[0])
 
 
-def test_generated_reductions(engine, shard):
+def for_generated_cases(engine, name, test):
     """On a GPU each smaller case would be compiled, so a failure is not shrunk there."""
     is_cpu = engine.device == "cpu"
 
-    @seed(f"{engine} {shard}")
+    @seed(name)
     @settings(
         max_examples=CASES_IN_A_SHARD,
         phases=[Phase.generate, Phase.shrink][: 1 + is_cpu],
@@ -94,9 +100,28 @@ def test_generated_reductions(engine, shard):
     )
     @given(generated.cases(engine.name, 200_000 if is_cpu else 4_000_000))
     def run(case):
-        check(case, engine)
+        test(case, engine)
 
     run()
+
+
+def test_generated_reductions(engine, shard):
+    for_generated_cases(engine, f"{engine} {shard}", check)
+
+
+def test_generated_reductions_in_chunks(shard):
+    def in_chunks(case, engine):
+        chance = random.Random(case.seed)
+
+        def sizes(_, problem, *__):
+            return Sizes(
+                chance.randint(1, 3), *(chance.randint(n // 4 + 1, n) for n in (problem.rows, problem.columns))
+            )
+
+        with mock.patch.object(stream, "chunk_sizes", sizes):
+            check(case._replace(is_sparse=False), engine, memory=1e9)
+
+    for_generated_cases(Engine("torch", "cpu"), f"chunks {shard}", in_chunks)
 
 
 ROLLED = "rolled", "q"
