@@ -32,6 +32,13 @@ def cut(monkeypatch):
     return lambda *sizes: monkeypatch.setattr(stream, "chunk_sizes", lambda *_: Sizes(*sizes))
 
 
+@pytest.fixture
+def streamed():
+    """Gives the whole tensors of the last problem that was cut into chunks."""
+    with mock.patch.object(stream, "chunk_sizes", wraps=stream.chunk_sizes) as sized:
+        yield lambda: sized.call_args.args[1].tensors
+
+
 def check(name, reduction, tensors, axis, orders=1, **options):
     formula, reduce, dtype = FORMULAS[name], REDUCTIONS[reduction], tensors["x"].dtype
     got = reduce(lazy(formula, tensors), LazyTensor(tensors["w"]), axis, memory=1e9, **options)
@@ -111,13 +118,12 @@ def test_half_data_has_its_second_derivative_added_up_in_float32(device, dtype):
     assert_matches(found, second(Dense, y.double()), GRADIENT_TOLERANCE[dtype])
 
 
-def test_only_differentiated_data_is_converted_whole():
+def test_only_differentiated_data_is_converted_whole(streamed):
     x, y = torch.randn(2, 20, 3).half()
     for is_enabled, dtypes in [(True, [torch.float32, torch.float16]), (False, [torch.float16] * 2)]:
-        spy = mock.patch.object(stream, "chunk_sizes", wraps=stream.chunk_sizes)
-        with spy as sized, torch.set_grad_enabled(is_enabled):
+        with torch.set_grad_enabled(is_enabled):
             Vi(x.requires_grad_()).sqdist(Vj(y)).sum(1, memory=1e9)
-        assert [tensor.dtype for tensor in sized.call_args.args[1].tensors] == dtypes
+        assert [tensor.dtype for tensor in streamed()] == dtypes
 
 
 def test_indices_ties_and_empty_sides(device, cut):
@@ -148,13 +154,12 @@ def test_complex_and_strided_data(device, cut):
 
 @pytest.mark.filterwarnings("error:.*not writable")
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.uint8])
-def test_a_read_only_memory_map_is_never_copied_whole(device, dtype, tmp_path, chunks):
+def test_a_read_only_memory_map_is_never_copied_whole(device, dtype, tmp_path, chunks, streamed):
     numbers = np.random.default_rng(0).integers(0, 12, (30_040, 32))
     np.save(tmp_path / "points.npy", numbers[40:].astype(dtype))
     queries, points = numbers[:40].astype(dtype), np.load(tmp_path / "points.npy", mmap_mode="r")
-    with mock.patch.object(stream, "chunk_sizes", wraps=stream.chunk_sizes) as sized:
-        found = redux.numpy.knn(queries, points, 3, "sqeuclidean", memory=2e7, backend=backend(device))
-    assert sized.call_args.args[1].tensors[1].data_ptr() == points.ctypes.data
+    found = redux.numpy.knn(queries, points, 3, "sqeuclidean", memory=2e7, backend=backend(device))
+    assert streamed()[1].data_ptr() == points.ctypes.data
     assert len(chunks) > 1
     exact = ((numbers[:40, None] - numbers[40:]) ** 2).sum(-1)
     assert np.array_equal(found.indices, exact.argsort(kind="stable")[:, :3])
