@@ -20,6 +20,7 @@ _OURS = "Work", "ms", "Error", "Extra MB", "× inputs", "Of floor", "First s"
 
 
 def main() -> None:
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC's own cache would shorten first calls; read when CUDA starts
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="which workloads, such as 'gauss-*' (default: all)")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")

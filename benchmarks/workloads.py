@@ -16,7 +16,7 @@ from .data import POINTS, Maker, clouds
 from .formulas import ATTENTION, GAUSS, MATERN, SOFTMIN, Formula, with_gradient
 
 FP16, FP64 = TENSOR_OPERATIONS["f16"], TENSOR_OPERATIONS["f64"]
-BYTES = 3.35e12  # an H100's memory
+BYTES = 4.8e12  # a second, from an H200's memory, as specified
 
 
 @dataclass(frozen=True)
