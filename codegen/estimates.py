@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..formulas.bounds import lower_bound, slacks
 from ..formulas.graph import ONE, PAIR, PARAMETER, ZERO, Node, apply, fold, spread, substitute, supplied
 from ..formulas.intervals import Interval
-from ..formulas.operations import less, where
+from ..formulas.operations import NAN, less, where
 from ..formulas.plan import Plan, product_value
 from ..formulas.precisions import Precision
 from ..formulas.rewrites import only_exponential
@@ -14,7 +14,6 @@ from ..formulas.separation import Product, nan_unless_finite
 
 _TOP = 2.0**14  # a packed point's largest feature is at least this, and less than twice it (kernels/formats.cuh)
 _SCALABLE = 2.0**110
-_NAN = ZERO / ZERO
 
 
 class SecondProduct(NamedTuple):
@@ -48,7 +47,7 @@ def second_product(plan: Plan) -> SecondProduct | None:
     return SecondProduct(
         where(fits, packed(right, plan.precision) if is_scaled else right, 0),
         where(fits, _scale(right) * _TOP, 0) if is_scaled else ONE,
-        where(fits, 0, _NAN),
+        where(fits, 0, NAN),
         spread(left, right.size),
         spread(plan.factor.row, right.size),
     )
@@ -138,7 +137,7 @@ def _range_limit(side: Node, precision: Precision) -> Node:
     size, largest = apply("abs", side), _largest(side)
     loses_bits = fold("max", less(0, size) * less(size, _scale(side) * smallest))
     is_in_range = less(largest, reach) * (less(1 / reach, largest) + apply("equal", largest, 0))
-    return where(is_in_range, where(loses_bits, 2.0**12 * side.size, -1), _NAN)
+    return where(is_in_range, where(loses_bits, 2.0**12 * side.size, -1), NAN)
 
 
 def _plus(value: Node, term: Node) -> Node:

@@ -1,8 +1,9 @@
 """What the launch of any engine's kernel depends on, and the shapes of the kernels that take no tiles of products."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..formulas.graph import Node, rewrite
+from ..formulas.guards import plain_terms
 from ..formulas.plan import Plan, per_pair
 from ..formulas.reductions import Reduction
 from ..formulas.rewrites import base_two, divided_scalar
@@ -15,6 +16,7 @@ _CHUNK_REGISTERS = 68  # a softmax over 64 features, and its mass, are one chunk
 _REGISTERS = 200  # for the rows' inputs and states
 
 _UNROLLED_OPERATIONS = 768  # per pass of the loop over columns: more only lengthens the compilation
+_LONGEST_TWICE = 256  # nodes: a longer formula has only its guarded form, since both take 4 times as long to compile
 _STAGED_LINE_BYTES = 1024  # longer lines of columns are read through the first-level cache
 _STAGE_BYTES = 16384
 _RANKING_BYTES = 32768  # a block's buffer for 2,048 float32 values; larger ones lie in global memory
@@ -35,6 +37,8 @@ class Geometry:
     shared_bytes: int
     terms: tuple[Node, ...]  # the exact value and weight, as the kernel evaluates them
     exact: Tables
+    # If `terms` lack their guards on `direct`, these have them (formulas/guards.py). They read the same tables.
+    guarded: tuple[Node, ...] = field(default=(), kw_only=True)
 
     @property
     def team_rows(self) -> int:
@@ -69,23 +73,27 @@ class Geometry:
 
 
 def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
-    terms = lowered(plan.reduction.terms, plan.reduction, real_bytes)
-    line = in_place(terms, real_bytes).columns.width * real_bytes
+    terms = lowered(plain_terms(plan.reduction), plan.reduction, real_bytes)
+    guarded = lowered(plan.terms, plan.reduction, real_bytes) if plan.is_guarded else ()
+    if len(per_pair(guarded)) > _LONGEST_TWICE:
+        terms, guarded = guarded, ()
+    line = in_place(terms + guarded, real_bytes).columns.width * real_bytes
     staged = line <= _STAGED_LINE_BYTES
     # Loads from global memory stay in flight for longer, and take as many registers again.
     chunk, chunks, state = cut(plan.reduction, real_bytes, _CHUNK_REGISTERS // (1 if staged else 2))
-    tables = arrange(terms, real_bytes, _REGISTERS - state - 4, chunks > 1)
+    tables = arrange(terms + guarded, real_bytes, _REGISTERS - state - 4, chunks > 1)
     # A thread's rows share each load of a column.
     per_row, cost = state + 4 + tables.rows.width * real_bytes // 4, operations(terms, chunk)
     rows = power_of_two(min(64 // per_row, _UNROLLED_OPERATIONS // cost), most_rows)
     columns = power_of_two(_STAGE_BYTES // max(line, 1), 256) if staged else 256
     batch = power_of_two(min(_UNROLLED_OPERATIONS // (rows * cost), 64 // (rows * state)), 16)
-    return Geometry("direct", 4, rows, columns, batch, chunk, chunks, staged, staged * columns * line, terms, tables)
+    shape = 4, rows, columns, batch, chunk, chunks, staged, staged * columns * line
+    return Geometry("direct", *shape, terms, tables, guarded=guarded)
 
 
 def ranking(kernel: str, plan: Plan, real_bytes: int) -> Geometry:
     """For kernels/rank.cuh and confirm.cuh, whose threads take single pairs."""
-    terms = plan.reduction.terms
+    terms = plan.terms
     rows, columns, parameters = in_place(terms, real_bytes)
     tables = Tables(unpadded(rows), unpadded(columns), parameters)
     return Geometry(kernel, 8, 1, 1, 1, 1, plan.reduction.width, False, _RANKING_BYTES, terms, tables)

@@ -180,14 +180,14 @@ class Body:
         if node.op == "pad":
             start = node.data[0]
             expression = f"{k} >= {start} && {k} < {start + node.args[0].size} ? {args[0]} : real(0)"
-        elif node.op == "div" and node.args[0] is ONE and node.args[1].op in ("scale", "balance"):
+        elif node.op == "div" and node.args[0] is ONE and node.args[1].op in ("scale", "balance", "binade"):
             expression = f"op::inverse({args[1]})"
         elif node.op == "div" and node.axes == PAIR and node.args[1].axes != PAIR:
             expression = f"op::divide_by_shared({args[0]}, {args[1]})"
         elif node.op in INFIX:
             expression = f"{args[0]} {INFIX[node.op]} {args[1]}"
         else:
-            template = f"<{node.data[0]}>" if node.data else ""
+            template = f"<{', '.join(map(str, node.data))}>" if node.data else ""
             expression = f"op::{node.op}{template}({', '.join(args)})"
         return self.define("v", expression)
 

@@ -64,6 +64,8 @@ def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
         HAS_WEIGHT=reduction.weight is not ONE,
         STAGES_COLUMNS=geometry.stages_columns,
         NAN_FIRST=reduction.nan_first,
+        IS_GUARDED=plan.is_guarded,
+        HAS_STRONG_ZERO=reduction.has_strong_zero,
     )
     bounds = f"{geometry.threads(geometry.teams)}, {1 if isinstance(geometry, Tiling) else 2}"
     return f"""{textwrap.fill(title, 120, initial_indent="// ", subsequent_indent="// ")}
@@ -86,12 +88,16 @@ extern "C" __global__ __launch_bounds__({bounds}) void reduce(const __grid_const
 
 
 def _direct(plan: Plan, geometry: Geometry) -> _Parts:
-    exact = formula("ExactFormula", geometry.terms, geometry.exact, geometry.chunk)
+    formulas = [formula("ExactFormula", geometry.terms, geometry.exact, geometry.chunk)]
+    types = {"Exact": "ExactFormula"}
+    if geometry.guarded:
+        formulas.append(formula("GuardedFormula", geometry.guarded, geometry.exact, geometry.chunk))
+        types["Guarded"] = "GuardedFormula"
     templates = (
         {"State": "Least" if plan.keeps_one else _STATES[plan.reduction.kind]} if geometry.engine == "direct" else {}
     )
-    constants = _constants(LANES=1, SETTLE_TILES=_SETTLED_TERMS // geometry.columns)
-    return _Parts([], [exact], {"Exact": "ExactFormula"}, templates, constants)
+    constants = _constants(LANES=1, SETTLE_TILES=_SETTLED_TERMS // geometry.columns, RETAKES=bool(geometry.guarded))
+    return _Parts([], formulas, types, templates, constants)
 
 
 def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:

@@ -100,7 +100,7 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
     caution = max(min(group or max(steps), max(steps)) / 2, 1) if plan.precision.is_split else 1
     estimates = lowered(from_packed(plan, caution, real_bytes), plan.reduction, real_bytes)
     second, kind = second_product(plan), plan.reduction.kind
-    value, weight = plan.reduction.terms
+    value, weight = plan.terms
     if second:
         weight = pad(weight, 0, second.packed.size)
         chunk, chunks = _wide_chunks(engine, weight.size, shape.width)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from .graph import COLUMN, ONE, PAIR, ROW, ZERO, Node, apply, fold, rewrite, substitute, supplied, walk
+from .graph import COLUMN, ONE, PAIR, ROW, Node, apply, fold, rewrite, substitute, supplied, walk
 from .intervals import Interval, enclosure
-from .operations import less, where
+from .operations import NAN, less, where
 from .plan import Plan, product_value
 from .precisions import Precision
 from .separation import Product
@@ -74,4 +74,4 @@ def _by_reciprocals(node: Node) -> Node:
 
 def _reciprocal(value: Node) -> Node:
     """Unknown unless it is positive, so that one end of the product is enough."""
-    return apply("abs", where(less(1 / _INVERTIBLE, value) * less(value, _INVERTIBLE), ONE / value, ZERO / ZERO))
+    return apply("abs", where(less(1 / _INVERTIBLE, value) * less(value, _INVERTIBLE), ONE / value, NAN))

@@ -1,10 +1,11 @@
 """Differentiation of a formula, in both modes. The result is a formula, so it can be differentiated again."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 
-from .graph import Node, apply, collect, derived, fold, pad, permute, positions, spread, walk, window
-from .operations import ELEMENTWISE, where
+from .graph import ZERO, Node, apply, collect, derived, fold, pad, permute, positions, spread, walk, window
+from .operations import strong_div, where
+from .partials import LOGARITHMIC, PARTIALS, Rule, is_exponent, takes_logarithm
 
 
 def gradient(formula: Node, variable: Node, cotangent: Node) -> Node | None:
@@ -19,29 +20,32 @@ def gradient(formula: Node, variable: Node, cotangent: Node) -> Node | None:
         if not varying.isdisjoint(node.args):
             varying.add(node)
 
-    cotangents = {formula: cotangent}
-    for node in reversed(order):
-        if node not in cotangents or node not in varying or not node.args:
+    cotangents, of_logarithms = {formula: cotangent}, dict[Node, Node]()
+    for node in filter(varying.__contains__, reversed(order)):
+        if node in of_logarithms and node.op in LOGARITHMIC:
+            for place, share in _shares(LOGARITHMIC[node.op], node, of_logarithms[node]):
+                _add(cotangents if is_exponent(node, place) else of_logarithms, node.args[place], share)
+        elif node in of_logarithms:
+            _add(cotangents, node, strong_div(of_logarithms[node], node))
+        if node in cotangents and node.args:
+            rule = PARTIALS.get(node.op, lambda g, out, _: (_structural_share(out, g),))
+            for place, share in _shares(rule, node, cotangents[node]):
+                _add(of_logarithms if takes_logarithm(node, place) else cotangents, node.args[place], share)
+    return spread(cotangents[variable], variable.size) if variable in varying & cotangents.keys() else None
+
+
+def _add(totals: dict[Node, Node], node: Node, share: Node) -> None:
+    totals[node] = totals[node] + share if node in totals else share
+
+
+def _shares(rule: Rule, node: Node, g: Node) -> Iterator[tuple[int, Node]]:
+    """With the places of their arguments. A scalar that was broadcast takes the sum over its copies."""
+    for place, share in enumerate(rule(g, node, *node.args)):
+        if share is None:
             continue
-        for arg, share in zip(node.args, _shares(node, cotangents[node]), strict=True):
-            if share is not None and arg in varying:
-                cotangents[arg] = cotangents[arg] + share if arg in cotangents else share
-    return spread(cotangents[variable], variable.size) if variable in cotangents else None
-
-
-def _shares(node: Node, g: Node) -> list[Node | None]:
-    if node.op not in ELEMENTWISE:
-        return [_structural_share(node, g)]
-    shares = ELEMENTWISE[node.op](g, node, *node.args)
-    return [
-        share if share is None or arg.size == node.size else _sum_of_copies(share, node.size)
-        for arg, share in zip(node.args, shares, strict=True)
-    ]
-
-
-def _sum_of_copies(share: Node, size: int) -> Node:
-    """The share of a scalar that was broadcast to `size` features."""
-    return share * size if share.size == 1 else fold("sum", share)
+        if node.op in PARTIALS and node.args[place].size != node.size:
+            share = share * node.size if share.size == 1 else fold("sum", share)
+        yield place, share
 
 
 def _structural_share(node: Node, g: Node) -> Node | None:
@@ -77,14 +81,36 @@ def _at_extreme(node: Node, vector: Node) -> Node:
 def tangent(formula: Node, directions: Mapping[Node, Node]) -> Node | None:
     """The Jacobian-vector product for these variables' directions, or None where the formula varies with none."""
     tangents = {variable: spread(direction, variable.size) for variable, direction in directions.items()}
+    of_logarithms: dict[Node, Node] = {}
+
+    def of_logarithm(root: Node) -> Node | None:
+        """The tangent of log |root|."""
+        for node in walk([root], stop=lambda node: node in of_logarithms or node.op not in LOGARITHMIC):
+            if node in of_logarithms or node not in tangents:
+                continue
+            if node.op not in LOGARITHMIC:
+                of_logarithms[node] = strong_div(tangents[node], node)
+                continue
+            given = [(tangents if is_exponent(node, n) else of_logarithms).get(a) for n, a in enumerate(node.args)]
+            of_logarithms[node] = _pushed(LOGARITHMIC[node.op], node, given) or ZERO
+        return of_logarithms.get(root)
+
     for node in walk([formula]):
-        moving = [(place, tangents[arg]) for place, arg in enumerate(node.args) if arg in tangents]
-        if node.op in ELEMENTWISE:  # its Jacobian is diagonal, so one rule serves both modes
-            shares = [ELEMENTWISE[node.op](t, node, *node.args)[place] for place, t in moving]
-            if terms := [share for share in shares if share is not None]:
-                tangents[node] = spread(reduce(Node.__add__, terms), node.size)
-        elif moving and node.op in ("min", "max"):
-            tangents[node] = fold("sum", _at_extreme(node, moving[0][1]))
-        elif moving and node.op not in ("argmin", "argmax"):
-            tangents[node] = derived(node.op, (moving[0][1],), node.data, node.size)
+        if tangents.keys().isdisjoint(node.args) or node.op in ("argmin", "argmax"):
+            continue
+        if node.op in PARTIALS:
+            given = [of_logarithm(a) if takes_logarithm(node, n) else tangents.get(a) for n, a in enumerate(node.args)]
+            if total := _pushed(PARTIALS[node.op], node, given):
+                tangents[node] = total
+        elif node.op in ("min", "max"):
+            tangents[node] = fold("sum", _at_extreme(node, tangents[node.args[0]]))
+        else:
+            tangents[node] = derived(node.op, (tangents[node.args[0]],), node.data, node.size)
     return tangents.get(formula)
+
+
+def _pushed(rule: Rule, node: Node, tangents: Sequence[Node | None]) -> Node | None:
+    """The node's tangent, from those of its arguments."""
+    shares = (rule(t, node, *node.args)[place] for place, t in enumerate(tangents) if t is not None)
+    terms = [share for share in shares if share is not None]
+    return spread(reduce(Node.__add__, terms), node.size) if terms else None

@@ -1,12 +1,14 @@
 """Wide results. A sum of scalar × vector is a second matrix product wherever the vector separates."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import lru_cache
 from operator import mul
 
 import sympy
 
-from .graph import COLUMN, ONE, PAIR, REARRANGEMENTS, ZERO, Node, concat, derived, pad, spread, walk
+from .graph import COLUMN, ONE, PAIR, REARRANGEMENTS, ZERO, Node, apply, concat, derived, pad, spread, walk
+from .operations import strong_mul
 from .polynomials import Atoms, Difference, NotPolynomialError
 from .separation import MAX_RANK, fewest_pairs
 
@@ -47,7 +49,7 @@ def factor(vector: Node) -> Factor | None:
     return Factor(left, right, row, len(pairs), tuple(atoms.differences.values()))
 
 
-def scalars_times_vectors(formula: Node) -> Terms | None:
+def scalars_times_vectors(formula: Node, has_strong_zeros: bool = False) -> Terms | None:
     """The formula as Σ scalar · vector, with no scalar of the pair left in any vector; None if it has no such form.
 
     Vectors stay as they were written, so close pairs lose nothing.
@@ -59,18 +61,21 @@ def scalars_times_vectors(formula: Node) -> Terms | None:
         elif node.axes != PAIR:
             found[node] = {node: ONE}
         else:
-            terms = _combine(node, [found[arg] for arg in node.args])
+            terms = _combine(node, [found[arg] for arg in node.args], strong_mul if has_strong_zeros else mul)
             if terms is None or len(terms) > _MAX_TERMS:
                 return None
             found[node] = terms
     return {spread(vector, formula.size): scalar for vector, scalar in found[formula].items()}
 
 
-def _combine(node: Node, args: list[Terms]) -> Terms | None:
+def _combine(node: Node, args: list[Terms], multiply: Callable[[Node, Node], Node]) -> Terms | None:
+    def times(a: Node, b: Node) -> Node:
+        return b if a is ONE else a if b is ONE else multiply(a, b)
+
     is_whole = [
         terms == {arg: ONE} or (arg.size == 1 and arg.axes != PAIR) for arg, terms in zip(node.args, args, strict=True)
     ]
-    if all(is_whole) and not (node.op == "mul" and min(arg.size for arg in node.args) == 1):
+    if all(is_whole) and not (node.op in ("mul", "strong_mul") and min(arg.size for arg in node.args) == 1):
         return {node: ONE}
     first, last = args[0], args[-1]
     match node.op:
@@ -80,12 +85,12 @@ def _combine(node: Node, args: list[Terms]) -> Terms | None:
             return _sum([*first.items(), *((vector, -scalar) for vector, scalar in last.items())])
         case "neg":
             return {vector: -scalar for vector, scalar in first.items()}
-        case "mul":
-            return _sum([(_times(u, v), _times(s, t)) for u, s in first.items() for v, t in last.items()])
-        case "div" if node.args[1].size == 1:
-            return {vector: scalar / node.args[1] for vector, scalar in first.items()}
-        case "div" if is_whole[1]:
-            return {vector / node.args[1]: scalar for vector, scalar in first.items()}
+        case "mul" | "strong_mul":
+            return _sum([(times(u, v), times(s, t)) for u, s in first.items() for v, t in last.items()])
+        case "div" | "strong_div" if node.args[1].size == 1:
+            return {vector: apply(node.op, scalar, node.args[1]) for vector, scalar in first.items()}
+        case "div" | "strong_div" if is_whole[1]:
+            return {apply(node.op, vector, node.args[1]): scalar for vector, scalar in first.items()}
         case op if op in REARRANGEMENTS:
             return {_moved(node, vector): scalar for vector, scalar in first.items()}
     return None
@@ -101,7 +106,3 @@ def _sum(terms: list[tuple[Node, Node]]) -> Terms:
     for vector, scalar in terms:
         total[vector] = total[vector] + scalar if vector in total else scalar
     return total
-
-
-def _times(*factors: Node) -> Node:
-    return reduce(mul, [factor for factor in factors if factor is not ONE] or [ONE])

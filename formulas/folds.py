@@ -3,7 +3,8 @@
 from functools import lru_cache
 
 from .graph import COLUMN, FOLDS, PAIR, ROW, Node, derived, rewrite, supplied, walk
-from .operations import ELEMENTWISE
+from .guards import plain_terms
+from .partials import PARTIALS
 from .plan import MAX_PRODUCTS, Fold, Plan, hoisted, per_pair, product_value
 from .precisions import PLAIN, Precision
 from .reductions import Reduction
@@ -28,7 +29,7 @@ def on_tiles(reduction: Reduction, real_bytes: int) -> Plan:
         found.append(fold)
         return product_value(len(found) - 1)
 
-    estimates = rewrite(reduction.terms, tiled)
+    estimates = rewrite(plain_terms(reduction), tiled)
     planes = max((len(side) for fold in found for side in (fold.left, fold.right)), default=1)
     precision = Precision("accurate", PLAIN[real_bytes], planes, 24 if real_bytes == 4 else 53)
     return Plan(reduction, precision, (), estimates, tiled=tuple(found), verdicts=tuple(verdicts))
@@ -43,7 +44,7 @@ def _as_fold(node: Node) -> Fold | str:
     right = tuple(operand for operand in hoisted(roots) if operand.axes == COLUMN)
     if max(len(left), len(right)) > _MOST_OPERANDS:
         return f"it has more than {_MOST_OPERANDS} operands on one side"
-    if any(inner.op not in ELEMENTWISE for inner in per_pair(roots)):
+    if any(inner.op not in PARTIALS for inner in per_pair(roots)):
         return "it is not element-wise in the features of a row and of a column"
     scalars = {operand: supplied("left", n, ROW) for n, operand in enumerate(left)}
     scalars |= {operand: supplied("right", n, COLUMN) for n, operand in enumerate(right)}

@@ -37,11 +37,10 @@ def softplus(a: Node) -> Node:
 
 
 def sinxdivx(a: Node) -> Node:
-    """Each branch sees only the arguments that it is good for, so neither puts a NaN into a gradient."""
-    is_small = less(apply("abs", a), _SERIES_BELOW)
-    square, large = power(where(is_small, a, 0), 2), where(is_small, 1, a)
+    """Near 0 a series, since the quotient's derivatives would cancel."""
+    is_small, square = less(apply("abs", a), _SERIES_BELOW), power(a, 2)
     coefficients = (constant((-1) ** n / math.factorial(2 * n + 1)) for n in reversed(range(_SERIES_TERMS)))
-    return where(is_small, reduce(lambda total, c: total * square + c, coefficients), apply("sin", large) / large)
+    return where(is_small, reduce(lambda total, c: total * square + c, coefficients), apply("sin", a) / a)
 
 
 def rounded(a: Node, decimals: int = 0) -> Node:
@@ -55,10 +54,8 @@ def rounded(a: Node, decimals: int = 0) -> Node:
 
 
 def mod(a: Node, modulus: Node, offset: Node | float = 0) -> Node:
-    """A GPU's division may round across a whole number, so the remainder corrects the quotient."""
-    quotient = apply("floor", (a - offset) / modulus)
-    rest = (a - offset - modulus * quotient) * sign(modulus)
-    return a - modulus * (quotient + at_most(apply("abs", modulus), rest) - less(rest, 0))
+    """Exact, however many times the modulus fits."""
+    return apply("mod", a, modulus, offset)
 
 
 def one_hot(a: Node, size: int) -> Node:
@@ -88,7 +85,7 @@ def bspline(knots: Node, x: Node, degree: int) -> Node:
     for step in range(1, degree + 1):
         first, last = window(knots, 0, basis.size), window(knots, step, basis.size)
         is_empty = apply("equal", first, last)
-        scaled = where(is_empty, 0, basis / where(is_empty, 1, last - first))
+        scaled = where(is_empty, 0, basis / (last - first))
         basis = window((x - first) * scaled, 0, size - step) + window((last - x) * scaled, 1, size - step)
     return basis
 

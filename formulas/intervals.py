@@ -9,12 +9,11 @@ from functools import reduce
 from typing import NamedTuple
 
 from .graph import ONE, REARRANGEMENTS, ZERO, Node, apply, constant, derived, spread, walk
-from .operations import at_most, less, relu, where
+from .operations import NAN, at_most, less, relu, where
 
 _INCREASING = {"add", "exp", "expm1", "atan", "tanh", "sigmoid", "erf", "floor", "minimum", "sum", "min", "max"}
 _INCREASING |= REARRANGEMENTS
 _DOMAIN_STARTS = {"log": 0, "sqrt": 0, "log1p": -1, "acosh": 1}  # of the other increasing functions
-_UNKNOWN = ZERO / ZERO
 
 
 class Interval(NamedTuple):
@@ -51,13 +50,13 @@ def _enclose(node: Node, args: list[Interval]) -> tuple[Node, Node]:
             return at(a.low, b.low), at(a.low, b.high)
         case "mul" | "div" if len(b.ends) == 1 and _is_never_negative(b.low):
             return at(a.low, b.low), at(a.high, b.low)
-        case "mul" | "div" | "pow":  # monotone in each argument, away from a pole and from a negative base
+        case "mul" | "div" | "pow" | "strong_mul" | "strong_div":  # monotone, away from a pole and a negative base
             hull = _hull([at(x, y) for x in a.ends for y in b.ends])
-            if node.op == "div" and len(b.ends) == 2:
+            if node.op in ("div", "strong_div") and len(b.ends) == 2:
                 return _unknown_unless(_excludes_zero(b), hull)
             return _unknown_unless(less(0, a.low), hull) if node.op == "pow" else hull
         case op if op in _DOMAIN_STARTS:
-            return at(a.low), where(at_most(constant(_DOMAIN_STARTS[op]), a.low), at(a.high), _UNKNOWN)
+            return at(a.low), where(at_most(constant(_DOMAIN_STARTS[op]), a.low), at(a.high), NAN)
         case "asin" | "acos":  # outside their domain an end is NaN, and then so is the hull
             return _hull([at(a.low), at(a.high)])
         case "atan2":  # monotone in each argument within a half-plane that the cut does not enter
@@ -83,6 +82,17 @@ def _enclose(node: Node, args: list[Interval]) -> tuple[Node, Node]:
             either = _hull([*yes.ends, *no.ends])
             low, high = (where(_excludes_zero(test), yes[k], where(is_no, no[k], either[k])) for k in (0, 1))
             return low, high
+        case "sub_shift":
+            return at(a.low, b.high), at(a.high, b.low)
+        case "binade":
+            return _unknown_unless(less(0, a.low), (at(a.low), at(a.high)))
+        case "mod" if all(len(arg.ends) == 1 for arg in args[1:]):  # increasing within one period
+            low, high = (at(end, args[1].low, b.low) for end in a)
+            return _unknown_unless(
+                at_most(low, high) * less((a.high - a.low) * 2, apply("abs", args[1].low)), (low, high)
+            )
+        case "mod" | "int64":
+            return NAN, NAN
         case "argmin" | "argmax":
             return ZERO, constant(node.args[0].size - 1)
     raise NotImplementedError(f"{node.op} has no interval form")
@@ -111,4 +121,4 @@ def _excludes_zero(interval: Interval) -> Node:
 
 
 def _unknown_unless(test: Node, ends: tuple[Node, Node]) -> tuple[Node, Node]:
-    return where(test, ends[0], _UNKNOWN), where(test, ends[1], _UNKNOWN)
+    return where(test, ends[0], NAN), where(test, ends[1], NAN)

@@ -1,52 +1,15 @@
-"""The table of element-wise primitives with their derivatives, and the operations built from them.
+"""The element-wise primitives, and the common operations that are built from them.
 
-Each primitive is spelled once per target: in `codegen/kernels/operations.cuh` and in `redux/runtime/evaluate.py`.
+A primitive has its derivative in `partials.py`, and is spelled once per target: in `codegen/kernels/operations.cuh` and
+in `redux/runtime/evaluate.py`.
 """
 
 import math
-from collections.abc import Callable
+from functools import reduce
 
-from .graph import ONE, Node, apply, fold, spread
+from .graph import ONE, ZERO, Node, apply, fold, spread
 
-# (cotangent, result, *arguments) -> each argument's share of the cotangent, or None where it has none.
-# The cotangent is often a scalar where the arguments are vectors, so it takes the constant factors.
-Derivative = Callable[..., tuple[Node | None, ...]]
-
-ELEMENTWISE: dict[str, Derivative] = {
-    "add": lambda g, out, a, b: (g, g),
-    "sub": lambda g, out, a, b: (g, -g),
-    "mul": lambda g, out, a, b: (g * b, g * a),
-    "div": lambda g, out, a, b: (g / b, -g / b * out),
-    "neg": lambda g, out, a: (-g,),
-    "power": lambda g, out, a: (g * out.data[0] * power(a, out.data[0] - 1),),  # data: an integer exponent, from 2
-    "pow": lambda g, out, a, b: (
-        g * _zero_at_zero(b, b * apply("pow", a, b - 1)),
-        g * _zero_at_zero(a, out * apply("log", a)),
-    ),
-    "exp": lambda g, out, a: (g * out,),
-    "log": lambda g, out, a: (g / a,),
-    "sqrt": lambda g, out, a: (g * 0.5 * apply("rsqrt", a),),
-    "rsqrt": lambda g, out, a: (g * -0.5 * out * out * out,),  # rsqrt(0) is 0, so distances have gradient 0 at 0
-    "sin": lambda g, out, a: (g * apply("cos", a),),
-    "cos": lambda g, out, a: (-g * apply("sin", a),),
-    "asin": lambda g, out, a: (g * apply("rsqrt", (ONE - a) * (a + 1)),),
-    "acos": lambda g, out, a: (-g * apply("rsqrt", (ONE - a) * (a + 1)),),
-    "atan": lambda g, out, a: (g / (a * a + 1),),
-    "atan2": lambda g, out, a, b: (g * _over_squared_norm(b, a), -g * _over_squared_norm(a, b)),
-    "acosh": lambda g, out, a: (g * apply("rsqrt", a - 1) * apply("rsqrt", a + 1),),
-    "tanh": lambda g, out, a: (g * 4 * apply("sigmoid", a * 2) * apply("sigmoid", a * -2),),  # 1 - out² would cancel
-    "sigmoid": lambda g, out, a: (g * out * apply("sigmoid", -a),),
-    "erf": lambda g, out, a: (g * (2 / math.sqrt(math.pi)) * apply("exp", -(a * a)),),
-    "log1p": lambda g, out, a: (g / (a + 1),),
-    "expm1": lambda g, out, a: (g * apply("exp", a),),
-    "xlogx": lambda g, out, a: (g * (apply("log", a) + 1),),
-    "floor": lambda g, out, a: (None,),
-    "abs": lambda g, out, a: (g * sign(a),),
-    "minimum": lambda g, out, a, b: (_if_lesser(g, a, b), _if_lesser(g, b, a)),  # propagates NaN
-    "less": lambda g, out, a, b: (None, None),
-    "equal": lambda g, out, a, b: (None, None),
-    "where": lambda g, out, test, a, b: (None, where(test, g, 0), where(test, 0, g)),
-}
+NAN, INFINITY = ZERO / ZERO, ONE / ZERO
 
 
 def less(a: Node | float, b: Node | float) -> Node:
@@ -61,19 +24,30 @@ def where(test: Node, a: Node | float, b: Node | float) -> Node:
     return apply("where", test, a, b)
 
 
-def _zero_at_zero(test: Node, value: Node) -> Node:
-    return where(apply("equal", test, 0), 0, value)
+def strong_mul(first: Node, *others: Node) -> Node:
+    """A product that is 0 if any factor is, even if another is inf or NaN."""
+
+    def times(a: Node, b: Node) -> Node:
+        return b if a is ONE else apply("mul" if _is_ordinary(a) or _is_ordinary(b) else "strong_mul", a, b)
+
+    return reduce(times, others, first)
 
 
-def _over_squared_norm(a: Node, b: Node) -> Node:
-    """a / (a² + b²), and 0 at the origin."""
-    inverse = apply("rsqrt", a * a + b * b)
-    return a * inverse * inverse
+def strong_div(a: Node, b: Node) -> Node:
+    """A quotient that is 0 if a is 0 or b is infinite, whatever the other is."""
+    return apply("div" if _is_ordinary(b) else "strong_div", a, b)
 
 
-def _if_lesser(g: Node, a: Node, b: Node) -> Node:
-    """Equal arguments share, as in PyTorch."""
-    return where(less(b, a), 0, where(apply("equal", a, b), g * 0.5, g))
+def _is_ordinary(node: Node) -> bool:
+    return node.op == "constant" and 0 < abs(node.data[0]) < math.inf
+
+
+def binade(*values: Node) -> Node:
+    """The power of two at or below their largest magnitude: dividing by it is exact, and brings that into [1, 2).
+
+    It is 1 for 0, and held to where both it and its reciprocal are normal numbers.
+    """
+    return apply("binade", reduce(lambda a, b: -apply("minimum", -apply("abs", a), -apply("abs", b)), values))
 
 
 def power(base: Node, exponent: int) -> Node:

@@ -6,11 +6,14 @@ from operator import mul
 from typing import NamedTuple
 
 from .factors import Factor, factor, scalars_times_vectors
-from .graph import COLUMN, FOLDS, ONE, PAIR, Node, rewrite, supplied, walk
+from .graph import COLUMN, FOLDS, PAIR, Node, rewrite, supplied, walk
+from .guards import guarded_terms, is_guarded, plain_terms
+from .operations import strong_mul
 from .precisions import ACCURATE_HALF, PRECISIONS, Precision
 from .reductions import Reduction
 from .rewrites import unrolled_sum
 from .separation import Product, distance, separate
+from .singularities import varies_with_distance, with_poles_marked
 
 MAX_PRODUCTS = 4  # each costs an engine a tile of accumulators; further sums stay folds
 _NARROW = 4  # a result of so few features is cheaper pair by pair than as a second product
@@ -28,10 +31,11 @@ class Fold(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A pair's terms can be had in two ways: exactly, from `reduction.terms`, or from the products, by `estimates`.
+    """A pair's terms can be had in two ways: exactly, from `terms`, or by `estimates`, which take the products and
+    lack the guards (guards.py).
 
-    In a sum, an estimate stands for the term wherever every product is trusted. For the smallest values it only
-    rules pairs out (bounds.py). All other pairs are evaluated exactly.
+    In a sum, an estimate stands for the term wherever it is finite and every product is trusted. For the smallest
+    values it only rules pairs out (bounds.py). All other pairs are evaluated exactly.
     """
 
     reduction: Reduction
@@ -42,6 +46,14 @@ class Plan:
     tiled: tuple[Fold, ...] = ()  # for the `fma` engine, in the place of products
     keeps_one: bool = False  # its kernel is for the one smallest value
     verdicts: tuple[int | str, ...] = ()  # for each fold as written: its number among those taken, or why it is left
+
+    @property
+    def terms(self) -> tuple[Node, ...]:
+        return guarded_terms(self.reduction)
+
+    @property
+    def is_guarded(self) -> bool:
+        return is_guarded(self.reduction)
 
     @property
     def folds(self) -> list[Node]:
@@ -73,7 +85,7 @@ def _is_hoisted(node: Node) -> bool:
 @lru_cache(maxsize=1024)
 def as_written(reduction: Reduction, precision: Precision) -> Plan:
     """The plan that takes no products: every sum over the features is a fold."""
-    return Plan(reduction, precision, (), reduction.terms)
+    return Plan(reduction, precision, (), plain_terms(reduction))
 
 
 def exactly(reduction: Reduction) -> Plan:
@@ -105,9 +117,10 @@ def analyse(reduction: Reduction, precision: Precision) -> Plan:
         if product not in products:
             products.append(product)
         verdicts.append(products.index(product))
-        return reduce(mul, scalars, product_value(products.index(product)))
+        is_strong = any(inner.op in ("strong_mul", "strong_div") for inner in per_pair(node.args))
+        return reduce(strong_mul if is_strong else mul, scalars, product_value(products.index(product)))
 
-    estimates = rewrite(reduction.terms, as_product)
+    estimates = rewrite(plain_terms(reduction), as_product)
     return Plan(reduction, precision, tuple(products), estimates, verdicts=tuple(verdicts))
 
 
@@ -133,15 +146,19 @@ def with_second_products(plan: Plan) -> tuple[Plan, ...]:
         return (plan,)
     if reduction.kind == "exp_sum":
         return (_with_factor(plan) if reduction.value.size == 1 else plan,)
-    terms = scalars_times_vectors(reduction.value if reduction.weight is ONE else reduction.value * reduction.weight)
-    if terms is None or not all(factor(vector) for vector in terms if vector.axes & COLUMN):
+    summand = with_poles_marked(reduction.product)
+    terms = scalars_times_vectors(summand, plan.is_guarded)
+    if terms is None or any(varies_with_distance(vector, summand) for vector in terms):
         return (plan,)
-    return tuple(_with_factor(analyse(Reduction("sum", s, vector), plan.precision)) for vector, s in terms.items())
+    parts = [Reduction("sum", scalar, vector, has_strong_zero=plan.is_guarded) for vector, scalar in terms.items()]
+    if not all(factor(plain_terms(part)[1]) for part in parts if part.weight.axes & COLUMN):
+        return (plan,)
+    return tuple(_with_factor(analyse(part, plan.precision)) for part in parts)
 
 
 def _with_factor(plan: Plan) -> Plan:
     """An expanded difference loses close pairs. Unless a product is in doubt for those, their distance is added."""
-    weight = plan.reduction.weight
+    weight = plain_terms(plan.reduction)[1]
     found = factor(weight) if plan.products and weight.axes & COLUMN else None
     if found is None:
         return plan

@@ -27,7 +27,12 @@ class NotPolynomialError(Exception):
 def _obstacle(op: str) -> str:
     if op in REARRANGEMENTS:
         return "it rearranges features that depend on both i and j"
-    names = {"div": "a divisor", "pow": "a power that is no whole number", "less": "a comparison"}
+    names = {
+        "div": "a divisor",
+        "strong_div": "a divisor",
+        "pow": "a power that is no whole number",
+        "less": "a comparison",
+    }
     names |= {"equal": "a comparison", "where": "a choice"}
     return f"{names.get(op, op)} depends on both i and j"
 
@@ -93,9 +98,9 @@ class Atoms:
                 result = self._centred(args[0] - args[1])
             case "neg":
                 result = -args[0]
-            case "mul":
+            case "mul" | "strong_mul":
                 result = args[0] * args[1]
-            case "div" if node.args[1].axes != PAIR or self.is_scalar(node.args[1]):
+            case "div" | "strong_div" if node.args[1].axes != PAIR or self.is_scalar(node.args[1]):
                 result = args[0] * self._atom(ONE / node.args[1])
             case "power" if node.data[0] * len(sympy.Add.make_args(args[0])) <= _MAX_TERMS:
                 result = args[0] ** node.data[0]

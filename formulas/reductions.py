@@ -1,11 +1,15 @@
 """The three reductions over j that the engines know, and their gradients. Every public reduction is one of them."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
 
 from .derivatives import gradient, tangent
 from .graph import COLUMN, ONE, PAIR, ROW, Node, apply, variable
+from .operations import INFINITY, strong_mul
+from .singularities import varies_with_distance
 from .variables import transpose
 
 
@@ -14,7 +18,8 @@ class Reduction:
     """For each row i and each feature:
 
     - "sum": Σ_j value · weight.
-    - "exp_sum": the shift m = max_j value, held to the finite range, and Σ_j exp(value - m) · weight.
+    - "exp_sum": the shift m = max_j value, never -inf, and Σ_j exp(value - m) · weight. Where m is inf, the values of
+      inf count as equal to it. A value of -inf adds nothing, whatever its weight.
     - "smallest": the smallest values in order, with their columns, the lowest column first among equals.
       NaN ranks after inf, or before everything if `nan_first`. How many is a run-time argument.
     """
@@ -24,6 +29,7 @@ class Reduction:
     weight: Node = ONE
     nan_first: bool = False
     is_logged: bool = False  # each feature's logarithm is taken, so even the smallest needs all its digits
+    has_strong_zero: bool = False  # in a "sum", value · weight is 0 if either is, as in a derivative (partials.py)
 
     @property
     def terms(self) -> tuple[Node, Node]:
@@ -33,16 +39,30 @@ class Reduction:
     def width(self) -> int:
         return max(self.value.size, self.weight.size)
 
+    @property
+    def ranked(self) -> Reduction:
+        """What the engines search first: for a norm, the plain sum under its root (norms.py)."""
+        return replace(self, value=self.value.args[1].args[0]) if self.value.op == "ranked_by" else self
+
+    @property
+    def product(self) -> Node:
+        """The summand of a "sum"."""
+        if self.weight is ONE:
+            return self.value
+        return apply("strong_mul" if self.has_strong_zero else "mul", self.value, self.weight)
+
 
 @lru_cache(maxsize=1024)
 def summation(formula: Node) -> Reduction:
     """Σ_j formula. A scalar times a vector or a column's factor stays apart: the sum is then a matrix product."""
     negated = formula.op == "neg"
     product = formula.args[0] if negated else formula
-    if product.op == "mul":
+    if product.op in ("mul", "strong_mul"):
         for scalar, factor in (product.args, product.args[::-1]):
-            if scalar.size == 1 and scalar.axes == PAIR and (factor.size > 1 or factor.axes == COLUMN):
-                return Reduction("sum", -scalar if negated else scalar, factor)
+            stays_apart = scalar.size == 1 and scalar.axes == PAIR and (factor.size > 1 or factor.axes == COLUMN)
+            if stays_apart and not varies_with_distance(factor, formula):
+                value = -scalar if negated else scalar
+                return Reduction("sum", value, factor, has_strong_zero=product.op == "strong_mul")
     return Reduction("sum", formula)
 
 
@@ -67,7 +87,13 @@ def directional(reduction: Reduction, of: Node, direction: int) -> Reduction | N
 
 
 def _summand(reduction: Reduction, shift: int) -> Node:
-    summand = reduction.value
-    if reduction.kind == "exp_sum":
-        summand = apply("exp", summand - variable(shift, summand.size, ROW))
-    return summand if reduction.weight is ONE else summand * reduction.weight
+    if reduction.kind == "sum":
+        return reduction.product
+    score, weight = reduction.terms
+    if score.op == "where" and score.args[::2] == (
+        weight,
+        -INFINITY,
+    ):  # it masks the weights of 0, which do have a gradient
+        score = score.args[1]
+    term = apply("exp", apply("sub_shift", score, variable(shift, score.size, ROW)))
+    return term if weight is ONE else strong_mul(term, weight)

@@ -5,7 +5,7 @@ from functools import reduce
 from operator import add
 
 from .graph import COLUMN, ONE, PAIR, PARAMETER, Node, apply, constant, derived, walk, window
-from .operations import ELEMENTWISE
+from .partials import PARTIALS
 
 _MODEST = 256  # a larger divisor could make a small scalar underflow
 
@@ -16,7 +16,7 @@ def window_of_operands(node: Node) -> Node:
         return node
 
     def is_operand(inner: Node) -> bool:
-        return inner.op not in ELEMENTWISE or inner.axes != PAIR or inner.size == 1
+        return inner.op not in PARTIALS or inner.axes != PAIR or inner.size == 1
 
     cut: dict[Node, Node] = {}
     for inner in walk(node.args, stop=is_operand):

@@ -76,16 +76,16 @@ def reduce(reduction: Reduction, problem: Problem, options: Options) -> State:
 
 
 def smallest(reduction: Reduction, problem: Problem, options: Options) -> State:
-    if not _is_transformed():
+    if not is_transformed():
         return operators.run(reduction, problem, options)
     return reduce(reduction, problem._replace(tensors=[tensor.detach() for tensor in problem.tensors]), options)
 
 
 def is_tracked(tensors: Sequence[Tensor]) -> bool:
-    return (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)) or _is_transformed()
+    return (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)) or is_transformed()
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 

@@ -11,7 +11,8 @@ from .formulas.graph import COLUMN, ROW, Node
 from .formulas.reductions import summation
 from .formulas.variables import move, variables
 from .runtime.choice import Options
-from .runtime.problem import Problem, take
+from .runtime.gathering import take
+from .runtime.problem import Problem
 
 
 def differentiable_selection(values: Tensor, columns: Tensor, formula: Node, problem: Problem) -> Tensor:
@@ -22,13 +23,14 @@ def differentiable_selection(values: Tensor, columns: Tensor, formula: Node, pro
     tensors, taken = list(problem.tensors), problem.route.take if problem.route else take
     for node in variables(formula):
         (index,) = node.data
-        if node.axes == ROW:
+        if node.axes == ROW and width * count != 1:
             tensors[index] = tensors[index].repeat_interleave(width * count, 1)
         elif node.axes == COLUMN:
             tensors[index] = taken(tensors[index], columns.flatten(2).clamp(min=0)).flatten(1, 2)
     again = at_pairs(formula, [tensor.to(values.dtype) for tensor in tensors], batches, rows * width * count)
-    again = again.view(batches, rows, width, count, width).diagonal(dim1=2, dim2=4).mT
-    selected: Tensor = _WithGradientOf.apply(values, again.masked_fill(columns < 0, 0))
+    if width > 1:
+        again = again.view(batches, rows, width, count, width).diagonal(dim1=2, dim2=4).mT
+    selected: Tensor = _WithGradientOf.apply(values, again.reshape(values.shape).where(columns >= 0, 0))
     return selected
 
 

@@ -116,3 +116,13 @@ def assert_matches(got, want, tolerance):
         else:
             assert one.dtype == torch.int64
             assert torch.equal(one.cpu(), wanted)
+
+
+def assert_rows_match(got, want, tolerance):
+    """Each row is within the tolerance of its own size. A row that is 0, or not finite, is exactly that."""
+    assert got.shape == want.shape
+    got, want = (t.detach().cpu().double().reshape(-1, t.shape[-1] if t.dim() else 1) for t in (got, want))
+    is_finite = want.isfinite()
+    torch.testing.assert_close(got[~is_finite], want[~is_finite], equal_nan=True)
+    off, size = (t.where(is_finite, 0).abs().amax(1) for t in (got - want, want))
+    assert (off <= tolerance * size).all(), f"a row is off by {(off / size).nan_to_num(0, 1).max():.1e} of itself"

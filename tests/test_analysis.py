@@ -8,6 +8,7 @@ from redux.codegen.source import headers
 from redux.conversion import problem_of
 from redux.formulas import graph, operations
 from redux.formulas.intervals import Interval, enclosure
+from redux.formulas.partials import PARTIALS
 from redux.formulas.plan import analyse, hoisted, per_pair, product_value, with_second_products, with_unrolled_sums
 from redux.formulas.precisions import PRECISIONS
 from redux.formulas.reductions import adjoint, summation
@@ -15,6 +16,7 @@ from redux.formulas.rewrites import only_exponential
 from redux.formulas.text import INFIX, describe
 from redux.formulas.variables import variables
 from redux.runtime import evaluate, schedule
+from redux.runtime.primitives import ELEMENTWISE
 
 from .table import FORMULAS, data, lazy
 
@@ -128,15 +130,18 @@ def test_text_is_linear_in_the_nodes():
     assert len(describe(f._bound.formula)) < 2000
 
 
+MARKS = {"inverse_root", "abs_slope", "kink", "ranked_by"}  # no engine sees them
+
+
 def test_every_primitive_is_spelled_for_both_targets():
-    assert evaluate.ELEMENTWISE.keys() == operations.ELEMENTWISE.keys()
-    assert all(name in INFIX or f" {name}(" in headers()["operations.cuh"] for name in operations.ELEMENTWISE)
+    assert ELEMENTWISE.keys() == PARTIALS.keys() - MARKS
+    assert all(name in INFIX or f" {name}(" in headers()["operations.cuh"] for name in ELEMENTWISE)
 
 
 ENCLOSED = {
     **{
         name: lambda a, b, name=name: graph.apply(name, a, b)
-        for name in (*INFIX, "pow", "atan2", "minimum", "less", "equal")
+        for name in (*INFIX, "pow", "atan2", "minimum", "less", "equal", "strong_mul", "strong_div", "sub_shift")
     },
     **{
         name: lambda a, b, name=name: graph.apply(name, a)
@@ -160,11 +165,14 @@ ENCLOSED = {
             "expm1",
             "xlogx",
             "floor",
+            "binade",
         ]
     },
     **{name: lambda a, b, name=name: graph.fold(name, graph.concat(a, b)) for name in sorted(graph.FOLDS)},
     "power": lambda a, b: operations.power(a, 2) + operations.power(b, 3),
     "where": lambda a, b: operations.where(a, b, a - 1),
+    "mod": lambda a, b: graph.apply("mod", a, 2.25, -1),
+    "int64": lambda a, b: operations.where(a, b, graph.apply("int64", a, *[0] * 3, b, *[0] * 3, data=(0, 0))),
     "unknown-ends": lambda a, b: operations.sign(graph.apply("sqrt", a) - b) + operations.step(graph.ONE / b),
 }
 
@@ -183,7 +191,7 @@ def test_intervals_enclose_every_value(name):
 
 
 def test_every_primitive_has_an_interval_test():
-    assert operations.ELEMENTWISE.keys() <= ENCLOSED.keys()
+    assert ELEMENTWISE.keys() <= ENCLOSED.keys()
 
 
 def test_short_sums_unroll_into_scalars():

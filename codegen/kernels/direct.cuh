@@ -24,7 +24,35 @@ INLINE void take_columns(Share<C, typename C::Exact>& share, const real* lines, 
       C::Exact::evaluate(share.rows[r], column, share.parameters, nullptr, share.first_feature(), terms[r][k]);
   }
 #pragma unroll
-  for (int r = 0; r < C::ROWS; r++) share.states[r].update(terms[r], first_column, share.slot(r));
+  for (int r = 0; r < C::ROWS; r++) {
+    if constexpr (C::IS_GUARDED && !C::RETAKES) {  // the terms have their guards already
+#pragma unroll
+      for (int k = 0; k < COUNT; k++) share.states[r].take_guarded(terms[r][k]);
+    } else {
+      share.states[r].update(terms[r], first_column, share.slot(r));
+    }
+  }
+}
+
+// Takes the tiles from `first` up to `end` again with the formula's guards, for each row that they left not finite.
+template <class C>
+INLINE void retake_guarded(Share<C, typename C::Exact>& share, const real* lines, Tile<C::COLUMNS> first,
+                           Tile<C::COLUMNS> end) {
+#pragma unroll
+  for (int r = 0; r < C::ROWS; r++) {
+    auto& state = share.states[r];
+    if (state.is_finite()) continue;
+    state.clear();
+#pragma unroll 1
+    for (auto tile = first; tile.interval != end.interval || tile.first != end.first; tile = tile.next(share.task))
+#pragma unroll 1
+      for (int j = tile.first; j < tile.end(); j++) {
+        typename C::Terms terms;
+        const Line column{lines + (i64)j * C::Exact::COLUMN_WIDTH};
+        C::Guarded::evaluate(share.rows[r], column, share.parameters, nullptr, share.first_feature(), terms);
+        state.take_guarded(terms);
+      }
+  }
 }
 
 template <class C>
@@ -36,7 +64,8 @@ INLINE void reduce_block(const Arguments& arguments) {
   const int warp_row = task.first_row + layout::direct_row(C::ROWS, warp_number(), 0, 0);
   Share<C, typename C::Exact> share(task, arguments.exact, warp_row + layout::direct_row(1, 0, lane_number(), 0),
                                     blockIdx.y);
-  for (auto tile = Tile<C::COLUMNS>::first_of(task); tile.exists();) {
+  auto unsettled = Tile<C::COLUMNS>::first_of(task);
+  for (auto tile = unsettled; tile.exists();) {
     const real* lines = arguments.exact.columns.reals(task.batch) + (i64)tile.first * WIDTH;
     const int first = tile.first, count = tile.count();
     if constexpr (C::STAGES_COLUMNS) {
@@ -52,7 +81,10 @@ INLINE void reduce_block(const Arguments& arguments) {
     for (; q + C::BATCH <= count; q += C::BATCH) take_columns<C, C::BATCH>(share, lines + (i64)q * WIDTH, first + q);
 #pragma unroll 1
     for (; C::BATCH > 1 && q < count; q++) take_columns<C, 1>(share, lines + (i64)q * WIDTH, first + q);
-    if (tile.template starts_run<C::SETTLE_TILES>(first)) share.settle();
+    if (!tile.template starts_run<C::SETTLE_TILES>(first)) continue;
+    if constexpr (C::RETAKES) retake_guarded<C>(share, arguments.exact.columns.reals(task.batch), unsettled, tile);
+    share.settle();
+    unsettled = tile;
   }
   share.finish();
 }

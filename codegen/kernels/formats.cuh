@@ -18,13 +18,8 @@ namespace op {
 // The power of two that does so. Beyond SCALABLE it is too small, and the value overflows.
 constexpr real SCALABLE = real(IS_DOUBLE ? 0x1p1000 : 0x1p110);
 INLINE real scale(real largest) {
-  const real held = fmin(fmax(largest, 1 / SCALABLE), SCALABLE) * (real(1) / (1 << TOP));
-  return IS_DOUBLE ? __hiloint2double(__double2hiint(held) & 0x7ff00000, 0)
-                   : real(__int_as_float(__float_as_int(held) & 0x7f800000));
+  return without_fraction(fmin(fmax(largest, 1 / SCALABLE), SCALABLE) * (real(1) / (1 << TOP)));
 }
-
-// Of such a power of two.
-INLINE real inverse(real a) { return IS_DOUBLE ? 1 / a : real(__int_as_float(0x7f000000 - __float_as_int(a))); }
 
 }  // namespace op
 

@@ -31,7 +31,10 @@ struct NarrowSums : Estimates<C> {
 #pragma unroll
       for (int b = 0; b < C::BATCH; b++)
 #pragma unroll
-        for (int r = 0; r < C::ROWS; r++) is_trusted[r][b] = this->estimate(dots, table, r, first + b, terms[r][b]);
+        for (int r = 0; r < C::ROWS; r++) {
+          is_trusted[r][b] = this->estimate(dots, table, r, first + b, terms[r][b]);
+          is_trusted[r][b] &= share.states[r].is_plain(terms[r][b]);
+        }
 #pragma unroll
       for (int r = 0; r < C::ROWS; r++) {
         share.states[r].expect(terms[r], is_trusted[r]);
@@ -55,7 +58,7 @@ struct NarrowSums : Estimates<C> {
       after[n % C::ROWS].offer(terms, true);
     }
 #pragma unroll
-    for (int r = 0; r < C::ROWS; r++) holds &= after[r].is_near_shift();
+    for (int r = 0; r < C::ROWS; r++) holds &= after[r].is_sound();
     if (__all_sync(~0u, holds)) {
 #pragma unroll
       for (int r = 0; r < C::ROWS; r++) share.states[r] = after[r];
@@ -71,14 +74,10 @@ struct NarrowSums : Estimates<C> {
   INLINE void repair(Repair<C>& list) {
 #pragma unroll 1
     for (int n = list.quad_first + lane_number() % 4; n < list.quad_end; n += 4) {
-      typename C::Terms terms[1];
-      list.evaluate(n, share.first_feature(), terms[0]);
+      typename C::Terms terms;
+      list.evaluate(n, share.first_feature(), terms);
 #pragma unroll
-      for (int r = 0; r < C::ROWS; r++) {
-        const bool is_in_row[] = {list.is_in_row(n, r)};
-        share.states[r].expect(terms, is_in_row);
-        share.states[r].offer(terms[0], is_in_row[0]);
-      }
+      for (int r = 0; r < C::ROWS; r++) share.states[r].take_guarded(terms, list.is_in_row(n, r));
     }
   }
 

@@ -60,6 +60,62 @@ INLINE real equal(real a, real b) { return a == b ? 1 : 0; }
 INLINE real where(real test, real a, real b) { return test != 0 ? a : b; }
 INLINE real fma(real a, real b, real c) { return ::fma(a, b, c); }
 
+// 0 times anything is 0, and so is 0 over anything, and anything over inf.
+INLINE real strong_mul(real a, real b) { return (a == 0) | (b == 0) ? real(0) : a * b; }
+INLINE real strong_div(real a, real b) { return (a == 0) | (abs(b) == infinity()) ? real(0) : a / b; }
+// A score less the shift of its softmax: 0 if both are inf.
+INLINE real sub_shift(real score, real shift) { return score == shift ? real(0) : score - shift; }
+
+// The power of two at or below a positive normal number.
+INLINE real without_fraction(real a) {
+  return IS_DOUBLE ? __hiloint2double(__double2hiint(a) & 0x7ff00000, 0)
+                   : real(__int_as_float(__float_as_int(a) & 0x7f800000));
+}
+// The power of two at or below |a|, or 1 for 0. Both it and its reciprocal are normal numbers.
+INLINE real binade(real a) {
+  constexpr real MOST = real(IS_DOUBLE ? 0x1p1022 : 0x1p126);
+  return a == 0 ? real(1) : without_fraction(fmin(fmax(abs(a), 1 / MOST), MOST));
+}
+
+// Of such a power of two.
+INLINE real inverse(real a) { return IS_DOUBLE ? 1 / a : real(__int_as_float(0x7f000000 - __float_as_int(a))); }
+
+// a less the multiple of n that brings it between offset and offset + n.
+INLINE real past_offset(real a, real n, real offset) { return (a - offset) * copysign(real(1), n); }
+OUTLINE inline real mod_with_care(real a, real n, real offset) {
+  a = ::fmod(a, n);  // exact
+  real quotient = floor((a - offset) / n);
+  const real below = fma(-quotient, n, a), above = fma(-quotient - 1, n, a);
+  quotient += (past_offset(above, n, offset) >= 0 ? 1 : 0) - (past_offset(below, n, offset) < 0 ? 1 : 0);
+  return quotient == 0 ? a : fma(-quotient, n, a);
+}
+// A rough quotient is the right one if it leaves a remainder in that interval.
+INLINE real mod(real a, real n, real offset) {
+  const real rest = fma(-floor((a - offset) * (1 / n)), n, a), past = past_offset(rest, n, offset);
+  return __builtin_expect((past >= 0) & (past < abs(n)), 1) ? rest : mod_with_care(a, n, offset);
+}
+
+// Arithmetic on 64-bit integers that are given by four digits in base 2^16, the lowest first (formulas/digits.py).
+// The result is its digit number DIGIT. Products wrap, and quotients round down.
+enum Operation { MULTIPLY, QUOTIENT, REMAINDER };
+template <int OPERATION, int DIGIT>
+INLINE real int64(real a0, real a1, real a2, real a3, real b0, real b1, real b2, real b3) {
+  using u64 = unsigned long long;
+  const auto joined = [](int d0, int d1, int d2, int d3) {
+    return d0 + ((u64)d1 << 16) + ((u64)d2 << 32) + ((u64)d3 << 48);
+  };
+  const i64 a = joined(a0, a1, a2, a3), b = joined(b0, b1, b2, b3);
+  i64 result = (u64)a * (u64)b;
+  if constexpr (OPERATION != MULTIPLY) {
+    if (b == 0) return not_a_number();
+    const i64 quotient = a / b, rest = a - quotient * b;
+    const bool is_rounded_up = rest != 0 && (rest < 0) != (b < 0);
+    result = OPERATION == QUOTIENT ? quotient - is_rounded_up : rest + (is_rounded_up ? b : 0);
+  }
+  const int digit = result >> 16 * DIGIT;
+  return DIGIT == 3 ? digit : digit & 0xffff;
+}
+
 // The lesser of two values, or with SIGN = -1 the greater. A NaN wins.
 template <int SIGN = 1, class T>
 INLINE T least(T a, T b) {

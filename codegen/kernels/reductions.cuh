@@ -1,11 +1,12 @@
 // One row's state under the sums of formulas/reductions.py, for one chunk of C::CHUNK features.
 //
-//   open     starts with no columns.
-//   update   takes the exact terms of some pairs.
-//   expect   sees the estimates of some pairs, before each of them is offered.
-//   offer    takes a pair's estimate, and says whether that has dealt with the pair.
-//   settle   adds what C::LANES lanes have gathered to the output: now and then, and after the last column.
-//   finish   leaves the output as redux/runtime/states.py merges it.
+//   open          starts with no columns.
+//   update        takes some pairs as written, but without their guards. If they needed them, `is_finite` fails.
+//   take_guarded  takes one pair as written, with its guards (formulas/guards.py).
+//   expect        sees the estimates of some pairs, before each of them is offered.
+//   offer         takes a pair's estimate, and says whether that has dealt with the pair.
+//   settle        adds what C::LANES lanes have gathered to the output: now and then, and after the last column.
+//   finish        leaves the output as redux/runtime/states.py merges it.
 #pragma once
 #include "operations.cuh"
 
@@ -61,7 +62,32 @@ struct Sum {
     }
     return is_trusted;
   }
-  INLINE bool is_near_shift() const { return true; }
+  INLINE void take_guarded(const Terms& terms, bool is_own = true) {
+#pragma unroll
+    for (int c = 0; c < C::CHUNK; c++) {
+      const bool is_zero = C::HAS_STRONG_ZERO && (terms.value(c) == 0 | terms.weight(c) == 0);
+      recent[c] = is_own & !is_zero ? recent[c] + terms.value(c) * terms.weight(c) : recent[c];
+    }
+  }
+  // Whether a pair's estimate can do without the guards.
+  static INLINE bool is_plain(const Terms& terms) {
+    real sum = 0;
+#pragma unroll
+    for (int c = 0; c < C::CHUNK; c++) sum += terms.value(c) * terms.weight(c);
+    return !C::IS_GUARDED || fabs(sum) < infinity();
+  }
+  INLINE bool is_finite() const {
+    real sum = 0;
+#pragma unroll
+    for (int c = 0; c < C::CHUNK; c++) sum += recent[c];
+    return fabs(sum) < infinity();
+  }
+  // Whether it was right to offer pairs as trusted, with no `is_plain` and no `expect`.
+  INLINE bool is_sound() const { return !C::IS_GUARDED || is_finite(); }
+  INLINE void clear() {
+#pragma unroll
+    for (int c = 0; c < C::CHUNK; c++) recent[c] = 0;
+  }
   INLINE void settle(const Slot& slot) { settle_features<C::CHUNK>(slot, 0, 1); }
   template <int COUNT>
   INLINE void settle_features(const Slot& slot, int first, real old_factor) {
@@ -78,7 +104,7 @@ struct Sum {
   INLINE void finish(const Slot&) {}
 };
 
-// The shift stays finite, so scores of -inf and inf need no case of their own: they add 0 and inf.
+// The shift is never -inf, so a score of -inf adds 0. One of inf makes the shift inf, and only guards can take it.
 template <class C>
 struct ExpSum : Sum<C> {
   using Terms = typename C::Terms;
@@ -107,13 +133,19 @@ struct ExpSum : Sum<C> {
   }
   template <int COUNT>
   INLINE void expect(const Terms (&terms)[COUNT], const bool (&is_trusted)[COUNT]) {
+    real tops[SHIFTS];
+    bool rises = false;
 #pragma unroll
     for (int s = 0; s < SHIFTS; s++) {
-      real top = shift[s];
+      tops[s] = shift[s];
 #pragma unroll
-      for (int k = 0; k < COUNT; k++) top = fmax(top, is_trusted[k] ? terms[k].values[s] : -infinity());
-      // A branch keeps the columns from overlapping, which only pays if there is much to rescale.
-      if (PER_SHIFT <= 4 || top > shift[s]) raise(s, top);
+      for (int k = 0; k < COUNT; k++) tops[s] = fmax(tops[s], is_trusted[k] ? terms[k].values[s] : -infinity());
+      rises |= tops[s] > shift[s];
+    }
+    // A branch keeps the columns from overlapping, which only pays if there is much to rescale.
+    if ((SHIFTS == 1 && C::CHUNK <= 4) || rises) {
+#pragma unroll
+      for (int s = 0; s < SHIFTS; s++) raise(s, tops[s]);
     }
   }
   INLINE bool offer(Terms terms, bool is_trusted) {
@@ -122,8 +154,28 @@ struct ExpSum : Sum<C> {
     Sum<C>::offer(terms, is_trusted || !C::HAS_WEIGHT);
     return is_trusted;
   }
+  INLINE void take_guarded(const Terms& terms, bool is_own = true) {
+    expect<1>({terms}, {is_own});
+    real factors[SHIFTS];
+#pragma unroll
+    for (int s = 0; s < SHIFTS; s++) factors[s] = op::exp(op::sub_shift(terms.values[s], shift[s]));
+#pragma unroll
+    for (int c = 0; c < C::CHUNK; c++) {
+      const real sum = this->recent[c] + factors[c / PER_SHIFT] * terms.weight(c);
+      this->recent[c] = is_own & (terms.value(c) != -infinity()) ? sum : this->recent[c];
+    }
+  }
+  static INLINE bool is_plain(const Terms& terms) {
+    bool is_plain = true;
+    real weights = 0;
+#pragma unroll
+    for (int s = 0; s < SHIFTS; s++) is_plain &= terms.values[s] != infinity();
+#pragma unroll
+    for (int c = 0; c < C::CHUNK; c++) weights += terms.weight(c);
+    return is_plain & (!C::HAS_WEIGHT || fabs(weights) < infinity());
+  }
   // Without weights, `expect` may be left out as long as this holds: no score has then passed its shift by more than 9.
-  INLINE bool is_near_shift() const {
+  INLINE bool is_sound() const {
     bool is_near = true;
 #pragma unroll
     for (int c = 0; c < C::CHUNK; c++) is_near &= this->recent[c] < 0x1p13f;
@@ -131,8 +183,7 @@ struct ExpSum : Sum<C> {
   }
   // Returns the factor that it gives the sums.
   INLINE real raise(int s, real to) {
-    to = fmin(to, LARGEST);
-    const real factor = op::exp(shift[s] - to);
+    const real factor = op::exp(op::sub_shift(shift[s], to));
     shift[s] = to;
 #pragma unroll
     for (int c = 0; c < PER_SHIFT; c++) this->recent[s + c] *= factor;
@@ -144,7 +195,7 @@ struct ExpSum : Sum<C> {
       const real old = slot.writes ? settled(slot)[s] : -LARGEST;
       raise(s, largest_of_lanes<C::LANES>(fmax(shift[s], old)));
       if (slot.writes) settled(slot)[s] = shift[s];
-      this->template settle_features<PER_SHIFT>(slot, s, op::exp(old - shift[s]));
+      this->template settle_features<PER_SHIFT>(slot, s, op::exp(op::sub_shift(old, shift[s])));
     }
   }
 };

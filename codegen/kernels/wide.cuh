@@ -24,7 +24,8 @@ struct WideSums : Estimates<C> {
     for (int k = 0; k < Dots::COLUMNS; k++)
 #pragma unroll
       for (int r = 0; r < C::ROWS; r++) {
-        const bool is_trusted = this->estimate(dots, table, r, k, terms);
+        bool is_trusted = this->estimate(dots, table, r, k, terms);
+        if constexpr (C::IS_GUARDED && !C::IS_EXP_SUM) is_trusted &= fabs(terms.values[0]) < infinity();
         scalars[r][k] = is_trusted ? terms.values[0] : C::IS_EXP_SUM ? -infinity() : 0;
         set_unless(is_trusted, open[r], 1u << k);
       }
@@ -51,7 +52,7 @@ struct WideSums : Estimates<C> {
   }
 
   // Brings a row of the tile to the top of fp16's range, and returns what 1 is then worth in the product.
-  // Returns 0 if the row is too large for that: all its pairs are then left open.
+  // Returns 0 if the row is too large for that, or has a score of inf: all its pairs are then left open.
   INLINE real convert(int r, real (&scalars)[Dots::COLUMNS], const real (&scales)[Dots::COLUMNS], Operands& operands) {
     real mass = 0, largest = 0, unit = 1;
 #pragma unroll
@@ -78,7 +79,8 @@ struct WideSums : Estimates<C> {
         operands[k][0][r / 2].words[r % 2 + 2] = __double2hiint(scalars[k]);
       }
     }
-    const bool fits = largest < op::SCALABLE;
+    bool fits = largest < op::SCALABLE;
+    if constexpr (C::IS_EXP_SUM) fits &= share.states[r].shift[0] != infinity();
     if constexpr (C::HAS_ROW_TERM) masses[r] += fits ? mass : 0;
     return fits ? unit : 0;
   }
@@ -128,9 +130,9 @@ struct WideSums : Estimates<C> {
       typename C::template State<C> state;
 #pragma unroll 1
       for (int n = list.first(r); n < list.end(r); n++) {
-        typename C::Terms terms[1];
-        list.evaluate(n, C::row_offset(r) + lane_number() / 4, first_feature, terms[0]);
-        state.update(terms, 0, slot);
+        typename C::Terms terms;
+        list.evaluate(n, C::row_offset(r) + lane_number() / 4, first_feature, terms);
+        state.take_guarded(terms);
       }
       state.settle(slot);
     }

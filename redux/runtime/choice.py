@@ -39,6 +39,7 @@ class Pass(NamedTuple):
     plan: Plan
     reason: str  # for the engine, in a user's terms
     row_factor: Node | None = None  # multiplies the result
+    has_strong_zero: bool = False  # whether that product is 0 if either side is
 
 
 @lru_cache(maxsize=1024)
@@ -100,10 +101,10 @@ def _tensor_pass(engine: str, plan: Plan, reason: str) -> Pass:
     """A term of a wide sum may hold no product, or have a vector that the columns do not enter."""
     reduction, row_factor = plan.reduction, None
     if reduction.kind == "sum" and reduction.weight.size > 1 and not reduction.weight.axes & COLUMN:
-        plan, row_factor = analyse(summation(reduction.value), plan.precision), reduction.weight
+        plan, row_factor = analyse(summation(reduction.value), plan.precision), plan.terms[1]
     if not plan.products:
         engine, reason = "direct", "this term of the sum holds no product"
-    return Pass(engine, plan, reason, row_factor)
+    return Pass(engine, plan, reason, row_factor, reduction.has_strong_zero)
 
 
 def _products_pay(plan: Plan, engine: str) -> bool:

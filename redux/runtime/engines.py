@@ -3,14 +3,15 @@
 import torch
 
 from ..codegen.geometry import MOST_ROWS
-from ..formulas.plan import Plan, as_written
+from ..formulas.plan import Plan
 from ..formulas.reductions import Reduction
-from . import cuda_engines, driver, ladder, search, states, torch_engine
+from . import cuda_engines, driver, ladder, norms, search, states, torch_engine
 from .availability import target
 from .bands import Bands
 from .choice import Options, Pass
 from .evaluate import hoist
 from .kernels import kernels
+from .primitives import strong_mul
 from .problem import Problem
 from .states import State
 
@@ -18,6 +19,12 @@ _LOW_BAND = 1024  # rows: in lower bands a thread of `direct` takes one, so that
 
 
 def run(reduction: Reduction, problem: Problem, options: Options) -> State:
+    if reduction.value.op == "ranked_by" and reduction.kind == "smallest":
+        return norms.search(reduction, problem, options, _run)
+    return _run(reduction, problem, options)
+
+
+def _run(reduction: Reduction, problem: Problem, options: Options) -> State:
     like = problem.tensors[0]
     gpu = target(like.device, options.engine)
     offered = problem.passes(reduction, gpu, options)
@@ -42,7 +49,7 @@ def _search(reduction: Reduction, filters: tuple[Pass, ...], problem: Problem, b
 
 
 def _run_pass(step: Pass, problem: Problem, bands: Bands | None) -> State:
-    (engine, plan, _, row_factor), like = step, problem.tensors[0]
+    engine, plan, row_factor, like = step.engine, step.plan, step.row_factor, problem.tensors[0]
     if engine == "torch":
         return torch_engine.run(_capturable(plan) if driver.is_capturing(like.device) else plan, problem, bands)
     loaded = kernels(engine, plan, like.element_size(), like.device, most_rows(engine, bands))
@@ -50,7 +57,8 @@ def _run_pass(step: Pass, problem: Problem, bands: Bands | None) -> State:
     if row_factor is None:
         return state
     with torch.no_grad():
-        return (state[0] * hoist((row_factor,), problem.tensors)[row_factor],)
+        multiply = strong_mul if step.has_strong_zero else torch.mul
+        return (multiply(state[0], hoist((row_factor,), problem.tensors)[row_factor]),)
 
 
 def most_rows(engine: str, bands: Bands | None) -> int:
@@ -59,9 +67,9 @@ def most_rows(engine: str, bands: Bands | None) -> int:
 
 
 def _capturable(plan: Plan) -> Plan:
-    """In the `torch` engine, the host lists the pairs that a product leaves in doubt."""
+    """In the `torch` engine, the host lists the pairs that a product leaves in doubt, or that need their guards."""
     if plan.reduction.kind == "smallest":
         raise RuntimeError(search.NO_CAPTURE)
     if plan.products and plan.precision.name != "accurate":
         raise RuntimeError(f"a CUDA graph cannot capture engine='torch' with precision={plan.precision.name!r}")
-    return as_written(plan.reduction, plan.precision)
+    return Plan(plan.reduction, plan.precision, (), plan.terms)

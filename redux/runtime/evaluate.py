@@ -12,42 +12,10 @@ from ..formulas.graph import Node, walk
 from ..formulas.plan import hoisted
 from ..formulas.text import INFIX
 from ..formulas.variables import variables
+from .primitives import ELEMENTWISE
 
 _SAMPLE = 255  # points that a centre or a balance is estimated from
 
-# Each takes `out`: None, a tensor to resize, or one of its operands.
-ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
-    "add": torch.add,
-    "sub": torch.sub,
-    "mul": torch.mul,
-    "div": torch.div,
-    "neg": torch.neg,
-    "power": torch.pow,
-    "pow": torch.pow,
-    "exp": torch.exp,
-    "log": torch.log,
-    "sqrt": torch.sqrt,
-    "rsqrt": lambda a, out: torch.rsqrt(a.masked_fill(a == 0, torch.inf), out=out),
-    "sin": torch.sin,
-    "cos": torch.cos,
-    "asin": torch.asin,
-    "acos": torch.acos,
-    "atan": torch.atan,
-    "atan2": torch.atan2,
-    "acosh": torch.acosh,
-    "tanh": torch.tanh,
-    "sigmoid": torch.sigmoid,
-    "erf": torch.erf,
-    "log1p": torch.log1p,
-    "expm1": torch.expm1,
-    "xlogx": lambda a, out: torch.xlogy(a, a, out=out),
-    "floor": torch.floor,
-    "abs": torch.abs,
-    "minimum": torch.minimum,
-    "less": lambda a, b, out: torch.lt(a, b, out=out).to(a.dtype),
-    "equal": lambda a, b, out: torch.eq(a, b, out=out).to(a.dtype),
-    "where": lambda test, a, b, out: torch.where(test != 0, a, b, out=out),
-}
 _WITH_OUT: dict[str, Callable[..., Tensor]] = {**ELEMENTWISE, "sum": partial(torch.sum, dim=-1, keepdim=True)}
 
 

@@ -14,6 +14,7 @@ from ..formulas.reductions import Reduction
 from .bands import Bands
 from .blocks import Blocks
 from .choice import Options, Pass, passes
+from .gathering import take
 
 
 class Reuse(NamedTuple):
@@ -41,12 +42,6 @@ class Route(ABC):
 
     def take(self, tensor: Tensor, columns: Tensor) -> Tensor:
         return take(tensor, columns)
-
-
-def take(tensor: Tensor, columns: Tensor) -> Tensor:
-    """A column variable's features at the columns (batches, rows, count), differentiably."""
-    batch = torch.arange(len(columns), device=columns.device)[:, None, None]
-    return tensor[batch if len(tensor) > 1 else 0, columns]
 
 
 class Problem(NamedTuple):
@@ -85,7 +80,7 @@ class Problem(NamedTuple):
         return self._replace(rows=self.columns, columns=self.rows, pattern=pattern, route=route)
 
     def passes(self, reduction: Reduction, gpu: Gpu | None, options: Options) -> tuple[Pass, ...]:
-        return passes(reduction, self.dtype.itemsize, gpu, options, self.is_half, self.types)
+        return passes(reduction.ranked, self.dtype.itemsize, gpu, options, self.is_half, self.types)
 
     def bands(self) -> Bands | None:
         if self.pattern is None or self.tensors[0].is_meta or not self.rows:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from ..formulas.reductions import Reduction
+from .float64 import as_float64
+from .primitives import sub_shift
 from .problem import Problem
 
 State = tuple[Tensor, ...]
@@ -39,7 +41,7 @@ def merge(reduction: Reduction, parts: State) -> State:
     if reduction.kind == "exp_sum":
         totals, shifts = parts
         shift = shifts.amax(0)
-        return (totals * (shifts - shift).exp()).sum(0), shift
+        return (totals * sub_shift(shifts, shift).exp()).sum(0), shift
     return (parts[0].sum(0),)
 
 
@@ -49,7 +51,7 @@ def join(reduction: Reduction, total: State, part: State, first_column: int = 0)
     Sums go on in float64, so that their error does not grow with the number of parts.
     """
     if reduction.kind != "smallest":
-        part = tuple(tensor.double() for tensor in part)
+        part = tuple(map(as_float64, part))
         return merge(reduction, tuple(map(torch.stack, zip(total, part, strict=True)))) if total else part
     values, columns = part
     columns = torch.where(columns < 0, columns, columns + first_column) if first_column else columns

@@ -12,6 +12,7 @@ from ..formulas.plan import Plan, hoisted, per_pair, product_value, with_unrolle
 from ..formulas.separation import Product
 from ..formulas.variables import variables
 from .evaluate import Scratch, evaluate, hoist, most_values
+from .float64 import has_float64
 from .problem import Problem
 
 # Pairs in a tile of scalars. On a CPU it stays in the second-level cache; elsewhere it must outlast a launch.
@@ -46,7 +47,7 @@ class Tiling:
         self.problem = problem
         self.like = problem.tensors[0].new_empty(0, 0, 0, 0)
         limits = [limit for product in plan.products for limit in (product.row_limit, product.column_limit)]
-        self.inputs = hoist(hoisted((*plan.reduction.terms, *plan.estimates, *limits)), problem.tensors)
+        self.inputs = hoist(hoisted((*plan.terms, *plan.estimates, *limits)), problem.tensors)
         self.scratch, self.exact_scratch = Scratch(self.like), Scratch(self.like)
         self.operands = [_operands(product, plan, problem) for product in plan.products]
 
@@ -156,7 +157,7 @@ def repaired_at_once(term: Node, pairs: int, on_host: bool) -> int:
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """a @ b with all its digits, also in a program that lets PyTorch's float32 products drop some."""
     backend = torch.backends.cuda if a.is_cuda else torch.backends.mkldnn
-    if backend.matmul.fp32_precision in ("tf32", "bf16"):
+    if backend.matmul.fp32_precision in ("tf32", "bf16") and has_float64(a.device):  # MPS heeds neither
         return (a.double() @ b.double()).to(a.dtype)
     if a.shape[:-2] == b.shape[:-2] == (1,):  # the batched routine is several times slower for a thin b
         return torch.mm(a[0], b[0], out=out)[None]

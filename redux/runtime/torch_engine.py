@@ -1,21 +1,23 @@
 """The `torch` engine: each reduction's update, on tiles of PyTorch operations. It needs no compiler."""
 
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from ..formulas.graph import PARAMETER, ROW
+from ..formulas.graph import ONE, PAIR, PARAMETER, ROW
 from ..formulas.plan import Plan
 from ..formulas.reductions import Reduction
 from ..formulas.variables import variables
-from . import states
+from . import driver, states
 from .bands import Bands
-from .evaluate import Scratch
+from .evaluate import Scratch, hoist
+from .primitives import strong_mul, sub_shift
 from .problem import Problem
 from .selection import Selection
 from .states import State
-from .tiles import Tile, Tiling, matmul
+from .tiles import Pairs, Tile, Tiling, matmul
 
 _FAN_IN = 64  # states merged at once: this bounds their memory, and the rounding of a long sum
 
@@ -44,6 +46,10 @@ def _by_bands(plan: Plan, problem: Problem, bands: Bands) -> State:
 
 
 def _run(plan: Plan, problem: Problem) -> State:
+    value, weight = plan.terms
+    if plan.reduction.kind == "sum" and problem.columns == 1 and value.axes == ROW and weight is ONE:  # at listed pairs
+        total = hoist((value,), problem.tensors)[value].expand(problem.batches, -1, -1)
+        return (total.clone(memory_format=torch.contiguous_format),)
     tiling = Tiling(plan, problem)
     result, selection = states.initial(plan.reduction, problem), Selection()
     for block in tiling.blocks():
@@ -64,26 +70,60 @@ def _total(reduction: Reduction, tiles: Iterator[Tile], scratch: Scratch) -> Sta
     for tile in tiles:
         if len(parts) == _FAN_IN:
             parts = [merged(parts)]
-        value, weight = _repaired_terms(tile)
-        value = value.expand(*tile.shape, -1)
-        if reduction.kind == "sum":
-            parts.append((_contract(value, weight, scratch),))
-        else:
-            largest = torch.finfo(value.dtype).max
-            shift = value.amax(2).nan_to_num(0, largest, -largest)
-            exponentials = torch.sub(value, shift[:, :, None], out=scratch["exponentials"]).exp_()
-            parts.append((_contract(exponentials, weight, scratch), shift))
+        parts.append(_tile_total(tile, scratch))
     return merged(parts)
 
 
-def _repaired_terms(tile: Tile) -> list[Tensor]:
-    pairs = tile.doubtful()
-    terms = tile.estimates()
-    if pairs is not None:
-        for n, (estimate, exact) in enumerate(zip(tile.plan.estimates, tile.plan.reduction.terms, strict=True)):
-            if estimate is not exact:
-                terms[n] = terms[n].contiguous().index_put_(pairs, tile.exact(exact, pairs))
-    return terms
+def _tile_total(tile: Tile, scratch: Scratch) -> State:
+    """In the plain form, and again with the guards if that is not finite (formulas/guards.py)."""
+    plan, doubtful = tile.plan, tile.doubtful()
+    terms = _repaired(tile, tile.estimates(), doubtful)
+    if plan.is_guarded and driver.is_capturing(terms[0].device):  # the estimates are then the guarded terms
+        return _guarded_state(tile, terms)
+    value, weight = terms[0].expand(*tile.shape, -1), terms[1]
+    if plan.reduction.kind == "sum":
+        state: State = (_contract(value, weight, scratch),)
+    else:
+        shift = _shift(value)
+        exponentials = torch.sub(value, shift[:, :, None], out=scratch["exponentials"]).exp_()
+        state = _contract(exponentials, weight, scratch), shift
+    if not plan.is_guarded or math.isfinite(state[0].sum()):
+        return state
+    if plan.reduction.kind == "sum":
+        is_finite = value.isfinite().all(-1) & weight.isfinite().all(-1)
+        terms = _repaired(tile, terms, (~is_finite).nonzero(as_tuple=True))
+    return _guarded_state(tile, terms)
+
+
+def _repaired(tile: Tile, terms: list[Tensor], pairs: Pairs | None) -> list[Tensor]:
+    if pairs is None:
+        return terms
+    repaired = []
+    for term, estimate, exact in zip(terms, tile.plan.estimates, tile.plan.terms, strict=True):
+        if estimate is not exact:
+            whole = term.contiguous() if estimate.axes == PAIR else term.expand(*tile.shape, -1).clone()
+            term = whole.index_put_(pairs, tile.exact(exact, pairs))
+        repaired.append(term)
+    return repaired
+
+
+def _shift(scores: Tensor) -> Tensor:
+    return scores.amax(2).nan_to_num(0, torch.inf, torch.finfo(scores.dtype).min)
+
+
+def _guarded_state(tile: Tile, terms: list[Tensor]) -> State:
+    """A few rows at a time, since the products of a scalar with a vector are stored."""
+    reduction, (value, weight) = tile.plan.reduction, (term.expand(*tile.shape, -1) for term in terms)
+    step = max(tile.shape[1] * value.shape[-1] // reduction.width, 1)
+    slabs = zip(value.split(step, 1), weight.split(step, 1), strict=True)
+    if reduction.kind == "sum":
+        multiply = strong_mul if reduction.has_strong_zero else torch.mul
+        return (torch.cat([multiply(*slab).sum(2) for slab in slabs], 1),)
+    shift, totals = _shift(value), []
+    for (scores, weights), top in zip(slabs, shift.split(step, 1), strict=True):
+        weighted = sub_shift(scores, top[:, :, None]).exp_() * weights
+        totals.append(weighted.masked_fill_(scores == -torch.inf, 0).sum(2))
+    return torch.cat(totals, 1), shift
 
 
 def _contract(value: Tensor, weight: Tensor, scratch: Scratch) -> Tensor:

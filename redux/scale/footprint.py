@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..codegen.gpus import Gpu
 from ..codegen.preparation import preparation
 from ..formulas.graph import COLUMN, PAIR, PARAMETER, ROW, Node, walk
+from ..formulas.guards import guarded_terms
 from ..formulas.plan import hoisted, per_pair
 from ..formulas.reductions import Reduction
 from ..formulas.variables import variables
@@ -104,7 +105,7 @@ def _of_kernels(step: Pass, real_bytes: int, gpu: Gpu) -> _Bytes:
 
 def _of_search(reduction: Reduction, kept: int, real_bytes: int) -> list[_Bytes]:
     """The exact side's tables, each filter's undecided rows, the lists of candidates, and the parts of a scan."""
-    tables = _by_side({node: node.size * real_bytes for node in hoisted(reduction.terms)})
+    tables = _by_side({node: node.size * real_bytes for node in hoisted(guarded_terms(reduction))})
     rows = 3 * real_bytes * _values(node for node in variables(reduction.value) if node.axes == ROW)
     width, spare = reduction.width, 4 * search.SPARE_CANDIDATES
     lists = _Bytes(0, rows + 4 * width * search.least_capacity(kept), 0, 4 * width / search.PAIRS_PER_CANDIDATE, spare)
@@ -116,13 +117,13 @@ def _of_tiles(step: Pass, real_bytes: int, on_host: bool) -> tuple[_Bytes, ...]:
     """On the `torch` engine, as if every node were held at once: the points', a tile's, and a step of the repair's."""
     plan, reduction = tiles.prepared(step.plan), step.plan.reduction
     sides = [node for p in plan.products for node in (p.left, p.right, p.row, p.column, p.row_size, p.column_size)]
-    points = _by_side({node: 2 * node.size * real_bytes for node in walk([*reduction.terms, *plan.estimates, *sides])})
+    points = _by_side({node: 2 * node.size * real_bytes for node in walk([*plan.terms, *plan.estimates, *sides])})
     lists = _TILE_VALUES * (reduction.width if reduction.kind == "smallest" else max(len(plan.products), 1))
-    paired = [term for term in reduction.terms if term.axes == PAIR]
+    paired = [term for term in plan.terms if term.axes == PAIR]
     summed = 2 * _values([reduction.value, *paired]) + reduction.width / 2  # with the states of the tiles before
     pair = real_bytes * (_values(per_pair(plan.estimates)) + summed + lists)
     parts = [points, _Bytes(pair=pair, most=pair * tiles.largest_tile(plan, on_host)[0])]
-    for term in paired if plan.products else ():
+    for term in paired if plan.products or plan.is_guarded else ():
         pair = real_bytes * _values(walk([term], lambda node: node.axes != PAIR))
         least, most = (pair * tiles.repaired_at_once(term, pairs, on_host) for pairs in (0, _MOST_PAIRS[False]))
         parts += [_Bytes(pair=pair, most=least), _Bytes(pair=pair / tiles.widest((term,)), most=most - least)]

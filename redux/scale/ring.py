@@ -22,6 +22,7 @@ from ..formulas.text import describe
 from ..formulas.variables import variables
 from ..runtime import engines, states
 from ..runtime.choice import Options
+from ..runtime.gathering import sum_by_point
 from ..runtime.problem import Problem, Route
 from ..runtime.states import State
 from .agreement import agree
@@ -67,7 +68,8 @@ class Ring(Route):
             for _ in blocks:
                 pass
             raise
-        return tuple(tensor.to(problem.dtype) if tensor.is_floating_point() else tensor for tensor in total)
+        device = problem.tensors[0].device
+        return tuple(tensor.to(problem.dtype).to(device) if tensor.is_floating_point() else tensor for tensor in total)
 
     def take(self, tensor: Tensor, columns: Tensor) -> Tensor:
         own = self.branch()
@@ -88,11 +90,11 @@ class Ring(Route):
 
     def _put(self, batches: int, gradients: Tensor, columns: Tensor) -> Tensor:
         self._agree("returning the selected columns' gradients", {"their shape": gradients.shape[2:]})
-        rank = self.group.rank()
-        total = gradients.new_zeros((batches, self.columns[rank], gradients.shape[-1]))
+        rank, count = self.group.rank(), self.columns[self.group.rank()]
+        total = gradients.new_zeros((batches, count, gradients.shape[-1]))
         for _, (block, listed) in self._circulate([gradients, columns], self.rows):
-            is_inside, place = self._within(rank, listed, batches)
-            total.index_put_(place, block[is_inside], accumulate=True)
+            is_inside, (batch, point) = self._within(rank, listed, batches)
+            total += sum_by_point(block[is_inside], batch * count + point, batches * count).view(total.shape)
         return total
 
     def _within(self, owner: int, columns: Tensor, batches: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:

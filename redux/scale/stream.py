@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, pairwise, product
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from ..runtime import engines, states
 from ..runtime.availability import target
 from ..runtime.choice import Options
 from ..runtime.driver import free_bytes
+from ..runtime.float64 import has_float64
 from ..runtime.problem import Problem, Route
 from ..runtime.states import State
 from ..runtime.tiles import slices
@@ -49,6 +50,8 @@ class Stream(Route):
     progress: bool = False
 
     def run(self, reduction: Reduction, problem: Problem, options: Options) -> State:
+        if problem.dtype == torch.float64 and not has_float64(self.device):
+            return replace(self, device=torch.device("cpu")).run(reduction, problem, options)
         gpu, result = target(self.device, options.engine), states.initial(reduction, problem)
         offered = problem.passes(reduction, gpu, options)
         whole = Sizes(problem.batches, problem.rows, problem.columns)

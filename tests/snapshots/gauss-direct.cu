@@ -40,11 +40,14 @@ struct Config : Engine {
   static constexpr bool HAS_WEIGHT = true;
   static constexpr bool STAGES_COLUMNS = true;
   static constexpr bool NAN_FIRST = false;
+  static constexpr bool IS_GUARDED = false;
+  static constexpr bool HAS_STRONG_ZERO = false;
   using Arguments = ::Arguments;
   using Exact = ExactFormula;
   template <class C> using State = Sum<C>;
   static constexpr int LANES = 1;
   static constexpr int SETTLE_TILES = 2;
+  static constexpr bool RETAKES = false;
 };
 
 extern "C" __global__ __launch_bounds__(128, 2) void reduce(const __grid_constant__ Config::Arguments arguments) {

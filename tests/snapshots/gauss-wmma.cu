@@ -108,6 +108,8 @@ struct Config : Engine {
   static constexpr bool HAS_WEIGHT = true;
   static constexpr bool STAGES_COLUMNS = true;
   static constexpr bool NAN_FIRST = false;
+  static constexpr bool IS_GUARDED = false;
+  static constexpr bool HAS_STRONG_ZERO = false;
   using Arguments = ::Arguments;
   using Exact = ExactFormula;
   using Folds = FoldFormula;

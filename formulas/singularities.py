@@ -1,0 +1,266 @@
+"""Higher derivatives of functions of a distance r, at r = 0.
+
+The derivative of r = sqrt(s) divides by r, and is taken as 0 at 0. That is right for a gradient, but a curvature keeps
+a term F'(r) / r, whose limit is F''(0). So where a distance is 0, a higher derivative is expanded as a Laurent series
+in r, with the difference vector held at 0. If no negative power is left, the derivative exists, and is the constant
+term. Otherwise it does not, and the convention stands.
+
+Derivatives mark the places: "inverse_root" is the 1 / sqrt(s) of a root's derivative, "abs_slope" the sign that |u|
+leaves, and "kink" the derivative of that, which is 1 / r at u = 0 and else 0.
+"""
+
+import math
+from collections.abc import Iterable
+from functools import lru_cache, reduce
+from operator import add
+
+from .derivatives import tangent
+from .graph import (
+    ONE,
+    PARAMETER,
+    REARRANGEMENTS,
+    ZERO,
+    Node,
+    apply,
+    derived,
+    fold,
+    rewrite,
+    spread,
+    supplied,
+    walk,
+)
+from .operations import at_most, sign, strong_div, strong_mul, where
+from .partials import radicand
+
+_R = supplied("distance", 0, PARAMETER)
+_ROUNDING = 2.0**-16  # a coefficient this small beside its terms has cancelled
+_LINEAR = REARRANGEMENTS | {"sum", "neg"}
+_PRODUCTS, _QUOTIENTS = ("mul", "strong_mul"), ("div", "strong_div")
+
+# A Laurent series. The key (n, squares) holds the coefficient of 1 / rⁿ, which is 0 unless all those squared
+# distances are. A coefficient is itself a formula of r, with no pole.
+Key = tuple[int, frozenset[Node]]
+Series = dict[Key, Node]
+_REGULAR: Key = 0, frozenset()
+
+
+@lru_cache(maxsize=1024)
+def poles(formula: Node) -> tuple[Node, ...]:
+    """The nodes that divide by a distance. None in a first derivative, which needs no limit."""
+    found = tuple(node for node in walk([formula]) if node.op in ("inverse_root", "kink"))
+    return found if any(node.op == "kink" or node.data[0] for node in found) else ()
+
+
+def varies_with_distance(part: Node, formula: Node) -> bool:
+    """Whether the formula's limit depends on how this part of it varies near r = 0."""
+    radicands = {pole.args[0] for pole in poles(formula)}
+    return bool(radicands) and any(_argument_of_pole(node) in radicands for node in walk([part]))
+
+
+def with_poles_marked(formula: Node) -> Node:
+    """The same, but each of its terms still shows that it belongs to a higher derivative."""
+    if not poles(formula):
+        return formula
+    return rewrite([formula], lambda n: apply(n.op, *n.args, data=(1,)) if n.op == "inverse_root" else n)[0]
+
+
+def is_at_pole(formula: Node) -> Node:
+    """A scalar that is not 0 where the formula needs its limit."""
+    zeros = dict.fromkeys(apply("equal", pole.args[0], 0) for pole in poles(formula))
+    return reduce(add, (zero if zero.size == 1 else fold("sum", zero) for zero in zeros))
+
+
+def unmarked(node: Node) -> Node:
+    """A rule for `rewrite`: the marks in primitives that the engines know."""
+    match node.op:
+        case "inverse_root":
+            return apply("rsqrt", *node.args)
+        case "abs_slope":
+            return sign(*node.args)
+        case "kink":
+            return spread(ZERO, node.size)
+    return node
+
+
+def with_limits(formula: Node) -> Node:
+    return _Expansion(formula).limit(formula) if poles(formula) else formula
+
+
+def _argument_of_pole(node: Node) -> Node | None:
+    if node.op in ("sqrt", "acos", "acosh"):
+        return radicand(node)
+    return node.args[0] if node.op in ("abs", "inverse_root", "kink") else None
+
+
+def _square_and_factor(node: Node) -> tuple[Node, Node]:
+    """Such as s and 3 / l² for 3 s / l². The roots of all multiples of one square vanish together."""
+    factor = ONE
+    while node.op in ("mul", "div"):
+        square, other = node.args
+        if node.op == "mul" and square.axes < other.axes:
+            square, other = other, square
+        if other.axes == node.axes or square.size != node.size:
+            break
+        node, factor = square, apply(node.op, factor, other)
+    return node, factor
+
+
+def _differences(square: Node) -> list[Node]:
+    """The vectors whose squares it adds up, which are 0 where it is."""
+    order = walk([square], stop=lambda node: node.op not in ("sum", "add"))
+    terms = [node for node in order if node.op not in ("sum", "add")]
+    bases = [n.args[0] for n in terms if (n.op, n.data) == ("power", (2,)) or (n.op, len({*n.args})) == ("mul", 1)]
+    return bases if len(bases) == len(terms) else []
+
+
+class _Expansion:
+    def __init__(self, formula: Node) -> None:
+        self._roots = [pole.args[0] for pole in poles(formula) if pole.op == "inverse_root"]
+        self._kinks = {pole.args[0] for pole in poles(formula) if pole.op == "kink"}
+        self._squares = dict(map(_square_and_factor, self._roots))
+        self._vanishing: dict[Node, frozenset[Node]] = {}  # with which squared distances a coefficient does
+        for square in self._squares:
+            for vector in _differences(square) if square.size == 1 else ():
+                self._vanishing[vector] = self._vanishing.get(vector, frozenset()) | {square}
+        self._series: dict[Node, Series] = {}
+        for node in walk([formula]):
+            self._series[node] = self._expand(node)
+
+    def limit(self, node: Node) -> Node:
+        series = self._series[node]
+        plain = _at_zero(series.get(_REGULAR, ZERO))
+        coefficients: dict[int, list[Node]] = {}  # by the power of 1 / r
+        for (degree, _), coefficient in series.items():
+            for order, term in enumerate(_taylor(coefficient, degree) if degree else ()):
+                coefficients.setdefault(degree - order, []).append(term)
+        if 0 not in coefficients:
+            return spread(plain, node.size)
+        constant = reduce(add, coefficients.pop(0), plain)
+        cancels = (_is_rounding(reduce(add, terms)) for terms in coefficients.values())
+        return spread(where(reduce(Node.__mul__, cancels), constant, plain), node.size)
+
+    def _expand(self, node: Node) -> Series:
+        args = [self._series[arg] for arg in node.args]
+        if node.op == "inverse_root":
+            square, factor = _square_and_factor(node.args[0])
+            zeros = frozenset([square] if square.size == 1 else [])
+            regular = apply("rsqrt", self._finite(node.args[0]))
+            self._vanishing[regular] = zeros
+            return {_REGULAR: regular, (1, zeros): apply("equal", square, 0) * apply("rsqrt", apply("abs", factor))}
+        if node.op == "kink":
+            return {(1, frozenset()): apply("equal", node.args[0], 0)}
+        if all(arg.keys() == {_REGULAR} for arg in args):
+            return {_REGULAR: self._near_zero(node)}
+        if node.op in _LINEAR:
+            return {key: _applied(node, spread(term, node.args[0].size)) for key, term in args[0].items()}
+        if node.op in _PRODUCTS:
+            return self._product(*args)
+        if node.op in ("add", "sub"):
+            return _sum([*args[0].items(), *((k, t if node.op == "add" else -t) for k, t in args[1].items())])
+        if node.op in _QUOTIENTS:
+            return {key: strong_div(term, self._finite(node.args[1])) for key, term in args[0].items()}
+        if node.op == "where":
+            test, (yes, no) = self._finite(node.args[0]), args[1:]
+            return {key: where(test, yes.get(key, ZERO), no.get(key, ZERO)) for key in yes | no}
+        return {_REGULAR: self._near_zero(node)}
+
+    def _finite(self, node: Node) -> Node:
+        """For a function that is not linear in its argument, which may be a derivative itself."""
+        series = self._series[node]
+        return spread(series[_REGULAR], node.size) if series.keys() == {_REGULAR} else self.limit(node)
+
+    def _near_zero(self, node: Node) -> Node:
+        """The node as a function of r, where a distance in it is 0."""
+        value, pole = _applied(node, *map(self._finite, node.args)), _argument_of_pole(node)
+        if node.op == "abs" and pole in self._kinks:
+            value = value + strong_mul(apply("equal", node.args[0], 0), _R)
+        elif node.op != "abs" and pole is not None and pole in self._roots:
+            square, factor = _square_and_factor(pole)
+            root = strong_mul(apply("equal", square, 0) * apply("sqrt", apply("abs", factor)), _R)
+            value = value + _by_root(node, root)
+        if node in self._squares:
+            value = value + strong_mul(apply("equal", node, 0) * sign(self._squares[node]), _R, _R)
+        return value
+
+    def _product(self, a: Series, b: Series) -> Series:
+        """A term that vanishes where its pole lies is left out. Most do, so the series stay short."""
+        terms = []
+        for (m, left_zeros), left in a.items():
+            for (n, right_zeros), right in b.items():
+                term, zeros = strong_mul(left, right), left_zeros | right_zeros
+                if zeros.isdisjoint(self._vanishes_with(term)):
+                    terms.append(((m + n, zeros), term))
+        return _sum(terms)
+
+    def _vanishes_with(self, coefficient: Node) -> frozenset[Node]:
+        known = self._vanishing
+        for node in walk([coefficient], stop=known.__contains__):
+            if node in known:
+                continue
+            if node.op in _PRODUCTS:
+                known[node] = known[node.args[0]] | known[node.args[1]]
+            elif node.op in (*_LINEAR, *_QUOTIENTS, "power"):
+                known[node] = known[node.args[0]]
+            elif node.op in ("add", "sub", "where"):
+                terms = [known[arg] for arg in node.args[-2:] if arg is not ZERO]
+                known[node] = frozenset.intersection(*terms) if terms else frozenset()
+            else:
+                known[node] = frozenset()
+        return known[coefficient]
+
+
+def _applied(node: Node, *args: Node) -> Node:
+    return derived(node.op, args, node.data, node.size) if args else node
+
+
+def _by_root(node: Node, root: Node) -> Node:
+    """By how much the node grows as the square root of its radicand grows from 0 to `root`."""
+    if node.op == "acos":
+        return strong_mul(node.args[0], apply("asin", root))
+    if node.op == "acosh":  # of 1 + root²
+        return apply("log1p", root * (root + apply("sqrt", root * root + 2)))
+    return root
+
+
+def _sum(terms: Iterable[tuple[Key, Node]]) -> Series:
+    total: Series = {}
+    for key, term in terms:
+        total[key] = total[key] + term if key in total else term
+    return total
+
+
+def _taylor(formula: Node, most: int) -> list[Node]:
+    """Its coefficients of r⁰ to r^most, or to the last that it has."""
+    derivatives = [formula]
+    while len(derivatives) <= most and (step := tangent(derivatives[-1], {_R: ONE})):
+        derivatives.append(step)
+    return [_at_zero(each) / math.factorial(n) if n > 1 else _at_zero(each) for n, each in enumerate(derivatives)]
+
+
+def _at_zero(formula: Node) -> Node:
+    def without_r(node: Node) -> Node:
+        zeros = [arg is ZERO or (arg.op == "spread" and arg.args[0] is ZERO) for arg in node.args]
+        if node is _R or (node.op == "strong_mul" and any(zeros)):
+            return spread(ZERO, node.size)
+        return spread(node.args[0 if zeros[1] else 1], node.size) if node.op == "add" and any(zeros) else node
+
+    return rewrite([formula], without_r)[0]
+
+
+def _is_rounding(total: Node) -> Node:
+    """Whether a sum of products is 0 but for the rounding of its terms."""
+    sizes: dict[Node, Node] = {}
+    passing = {*_LINEAR, *_PRODUCTS, *_QUOTIENTS, "add", "sub", "where"}
+    for node in walk([total], stop=lambda node: node.op not in passing):
+        if node.op not in passing:
+            sizes[node] = apply("abs", node)
+        elif node.op == "neg":
+            sizes[node] = sizes[node.args[0]]
+        elif node.op in _QUOTIENTS:
+            sizes[node] = strong_div(sizes[node.args[0]], apply("abs", node.args[1]))
+        elif node.op == "where":
+            sizes[node] = where(node.args[0], *(sizes[arg] for arg in node.args[1:]))
+        else:
+            op = "add" if node.op == "sub" else node.op
+            sizes[node] = derived(op, tuple(sizes[arg] for arg in node.args), node.data, node.size)
+    return at_most(apply("abs", total), sizes[total] * _ROUNDING)
