@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 from .graph import COLUMN, ONE, PAIR, ROW, ZERO, Node, rewrite
+from .guards import plain_terms
 from .operations import squared_norm
 from .plan import MAX_PRODUCTS, Plan, product_value
 from .precisions import INTEGERS
@@ -37,7 +38,7 @@ def on_integers(reduction: Reduction, types: tuple[str, ...], real_bytes: int) -
         value = product_value(len(products) - 1)
         return -value + features if kind == "same" else value
 
-    estimates = rewrite(reduction.terms, as_product)
+    estimates = rewrite(plain_terms(reduction), as_product)
     for name, precision in INTEGERS.items():
         if used <= {name, "bool"} and 0 < len(products) <= MAX_PRODUCTS:
             return Plan(reduction, precision, tuple(products), estimates)

@@ -1,10 +1,11 @@
 """The operators of formula text, by their KeOps names."""
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
-from . import calculus, complexes, functions, operations, tensors
+from . import calculus, complexes, functions, masks, operations, tensors
 from .graph import CATEGORIES, ONE, ZERO, Node, apply, concat, constant, fold, pad, spread, variable, window
 
 Value = Node | int | float | list[int]
@@ -81,6 +82,12 @@ def is_plain_exponent(value: float) -> bool:
     return abs(value) == 0.5 or (value.is_integer() and abs(value) < 2**31)
 
 
+def with_lists(name: str, *lists: Iterable[SupportsIndex]) -> Callable[[Node, Node], Node]:
+    """The operator of this name as a function of its two formulas, given the shapes and axes that follow them."""
+    numbers: list[Value] = [[*map(operator.index, each)] for each in lists]
+    return lambda a, b: OPERATORS[name](name, [a, b, *numbers])
+
+
 _UNARY: dict[str, Callable[..., Node]] = {
     **{name: partial(apply, name.lower()) for name in _PRIMITIVES},
     **{name: partial(fold, name.lower()) for name in ("Sum", "Min", "Max", "ArgMin", "ArgMax")},
@@ -115,7 +122,8 @@ _BINARY: dict[str, Callable[..., Node]] = {
     **dict.fromkeys(("Mult", "*"), Node.__mul__),
     **dict.fromkeys(("Divide", "/"), Node.__truediv__),
     **dict.fromkeys(("Pow", "Powf", "**"), _raised),
-    **dict.fromkeys(("Scalprod", "|"), operations.dot),
+    "Scalprod": operations.dot,
+    "|": masks.or_else_dot,
     **dict.fromkeys(("Equal", "=="), partial(apply, "equal")),
     **dict.fromkeys(("NotEqual", "!="), functions.unequal),
     **dict.fromkeys(("LessThan", "<"), operations.less),

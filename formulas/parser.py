@@ -31,20 +31,21 @@ class _Pending(NamedTuple):
     first: int  # where its operands start among the values
 
 
-def parse(text: str, names: Mapping[str, Node]) -> Node:
+def parse(text: str, names: Mapping[str, Node], declared: list[Node] | None = None) -> Node:
+    """`declared` receives each `Var` of the text, even one that a derivative drops."""
     if not isinstance(text, str):
         raise TypeError(f"a formula is a string, not this {type(text).__name__}")
-    value, *others = parse_arguments(text, names)
+    value, *others = parse_arguments(text, names, declared)
     if others or isinstance(value, list):
         raise ValueError(f"{text!r} is a list, and no formula")
     return value if isinstance(value, Node) else constant(value)
 
 
-def parse_arguments(text: str, names: Mapping[str, Node]) -> list[Value]:
+def parse_arguments(text: str, names: Mapping[str, Node], declared: list[Node] | None = None) -> list[Value]:
     """One or more values, with commas between them."""
     if len(text) > MOST_CHARACTERS:
         raise ValueError(f"a formula's text may have {MOST_CHARACTERS:,} characters, not {len(text):,}")
-    parser = _Parser(names)
+    parser = _Parser(names, [] if declared is None else declared)
     try:
         return parser.read(text)
     except (NameError, ValueError, ArithmeticError) as error:
@@ -61,7 +62,8 @@ def unknown(what: str, name: str, known: Iterable[str]) -> NameError:
 
 
 class _Parser:
-    def __init__(self, names: Mapping[str, Node]) -> None:
+    def __init__(self, names: Mapping[str, Node], declared: list[Node]) -> None:
+        self.declared = declared
         self.names, self.position, self.tally = names, 0, Tally()
         self.values: list[Value] = []
         self.pending: list[_Pending] = []
@@ -154,6 +156,8 @@ class _Parser:
     def _call(self, name: str, token: str, operands: list[Value]) -> Node:
         formula = OPERATORS[name](token, operands)
         self.tally.add(formula)
+        if name == "Var":
+            self.declared.append(formula)
         return formula
 
     def _pop(self) -> tuple[str, list[Value]]:

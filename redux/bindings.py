@@ -83,6 +83,11 @@ class Bound(NamedTuple):
         return torch.float64 if is_wide and not any(t.is_floating_point() for t in tensors) else self.dtype
 
     @property
+    def bools(self) -> set[int]:
+        """The numbers of the variables that hold bool data."""
+        return {n for n, b in enumerate(self.bindings) if isinstance(b.data, Tensor) and b.data.dtype == torch.bool}
+
+    @property
     def is_deferred(self) -> bool:
         """Whether a reduction must wait for arguments: to fill its placeholders, or because it has no data at all."""
         kinds = {type(binding.data) for binding in self.bindings}

@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, partialmethod
-from numbers import Integral
-from typing import Any, ClassVar, Self
+from numbers import Real
+from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 
-from .formulas import complexes
+from . import overrides
+from .formulas import complexes, graph, language, masks, operations, tensors
 from .formulas.graph import Node, apply
 from .inputs import bind, holds_complex
-from .lazytensor import Deferred, LazyTensor
+from .lazytensor import LazyTensor
 from .scale.agreement import collective
 
-_ARITHMETIC = {"add": complexes.add, "sub": complexes.subtract, "mul": complexes.multiply, "div": complexes.divide}
+_ARITHMETIC: dict[str, Callable[[Node, Node], Node]] = {
+    "add": complexes.add,
+    "sub": complexes.subtract,
+    "mul": complexes.multiply,
+    "div": complexes.divide,
+}
+# These say nothing of the values, and so are those of the real formula.
+_SHARED = {"_shape", "ndim", "dim", "batchdims", "nbatchdims", "ni", "nj", "axis", "ranges", "backend", "formula"}
+_SHARED |= {"variables", "symbolic_variables"}
 
 
 class ComplexLazyTensor:
     """As in PyKeOps, `shape` counts complex entries, and `ndim` and `_shape` count reals.
 
-    A method that is not defined here acts on the reals. Its result is complex if it has an even size.
+    Every method has its complex meaning. Those of a LazyTensor that have none here raise a TypeError.
     """
 
     __slots__ = ("_reals",)
@@ -43,23 +52,39 @@ class ComplexLazyTensor:
         made._reals = reals
         return made
 
+    @classmethod
+    def _interleaved(cls, operand: Any) -> LazyTensor:
+        """The real and imaginary parts of any operand."""
+        if isinstance(operand, LazyTensor):
+            return operand._map(complexes.from_real)
+        return (operand if isinstance(operand, ComplexLazyTensor) else cls(operand))._reals
+
+    def _to_real(self, build: Callable[..., Node], *others: Any) -> LazyTensor:
+        """`build` takes the interleaved parts of every operand."""
+        return self._reals._map(build, *map(self._interleaved, others))
+
     def _map(self, build: Callable[..., Node], *others: Any) -> Self:
-        return self._of(self._reals._map(build, *others))
+        return self._of(self._to_real(build, *others))
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        return overrides.dispatch(cls._real, function.__name__, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_reals":
-            raise AttributeError(name)
-        found = getattr(self._reals, name)
-
-        def method(*arguments: Any, **options: Any) -> Any:
-            result = found(*(a._reals if isinstance(a, ComplexLazyTensor) else a for a in arguments), **options)
-            is_formula = isinstance(result, LazyTensor) and not isinstance(result, Deferred)
-            return self._of(result) if is_formula and result.ndim % 2 == 0 else result
-
-        return method if callable(found) else found
+        if name in _SHARED:
+            return getattr(self._reals, name)
+        if name.startswith("_") or not hasattr(self._real, name):
+            raise AttributeError(f"a {type(self).__name__} has no attribute {name!r}")
+        return partial(self._refuse, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         object.__setattr__(self if name == "_reals" else self._reals, name, value)
+
+    def _refuse(self, name: str, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            f"{name} takes no complex formula: apply it to z.real, z.imag or z.abs(), or to torch.view_as_real(z) for "
+            "the interleaved parts"
+        )
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.formula}, shape={self.shape})"
@@ -75,17 +100,116 @@ class ComplexLazyTensor:
     def dtype(self) -> str | None:
         return self._reals.dtype and ("complex128" if self._reals.dtype == "float64" else "complex64")
 
-    @property
-    def T(self) -> Self:
+    def t(self) -> Self:
+        """Swap i and j. It takes no conjugate."""
         return self._of(self._reals.T)
 
     @property
+    def T(self) -> Self:
+        return self.t()
+
+    @property
     def real(self) -> LazyTensor:
-        return self._reals._map(complexes.real)
+        return self._to_real(complexes.real)
 
     @property
     def imag(self) -> LazyTensor:
-        return self._reals._map(complexes.imaginary)
+        return self._to_real(complexes.imaginary)
+
+    # Arithmetic
+
+    def _arithmetic(self, op: str, other: Any, is_reflected: bool = False) -> Self:
+        if not self._real._is_complex(other) and (op == "mul" or (op == "div" and not is_reflected)):
+            return self._of(
+                self._reals._map(lambda z, a: complexes.on_parts(lambda part: apply(op, part, a), z), other)
+            )
+        return self._map(lambda z, w: _ARITHMETIC[op](w, z) if is_reflected else _ARITHMETIC[op](z, w), other)
+
+    __add__ = __radd__ = partialmethod(_arithmetic, "add")
+    __mul__ = __rmul__ = partialmethod(_arithmetic, "mul")
+    __sub__, __rsub__ = partialmethod(_arithmetic, "sub"), partialmethod(_arithmetic, "sub", is_reflected=True)
+    __truediv__, __rtruediv__ = partialmethod(_arithmetic, "div"), partialmethod(_arithmetic, "div", is_reflected=True)
+
+    def __neg__(self) -> Self:
+        return self._map(partial(complexes.on_parts, Node.__neg__))
+
+    def power(self, other: Any) -> Any:
+        """The principal value."""
+        if isinstance(other, Real) and language.is_plain_exponent(float(other)):
+            return self._map(partial(complexes.plain_power, exponent=float(other)))
+        if self._real._is_complex(other):
+            return self._map(complexes.complex_power, other)
+        return self.angle()._apply("mul", other).exp1j() * self.abs() ** other
+
+    __pow__ = power
+
+    def __rpow__(self, other: Any) -> Self:
+        return self._map(lambda z, w: complexes.complex_power(w, z), other)
+
+    def __eq__(self, other: Any) -> LazyTensor:  # type: ignore[override]
+        return self._to_real(complexes.equal, other)
+
+    def __ne__(self, other: Any) -> LazyTensor:  # type: ignore[override]
+        return self._to_real(lambda z, w: masks.logical_not(complexes.equal(z, w)), other)
+
+    def __lt__(self, other: Any) -> NoReturn:
+        self._refuse("an order, such as <,")
+
+    def __or__(self, other: Any) -> NoReturn:
+        raise TypeError("| takes no complex formula: write (z * w).sum(-1), or (z.conj() * w).sum(-1)")
+
+    __le__ = __gt__ = __ge__ = __lt__
+    __ror__ = __or__
+
+    # Element-wise functions. Roots and logarithms are principal values.
+
+    def conj(self) -> Self:
+        return self._map(complexes.conjugate)
+
+    def exp(self) -> Self:
+        return self._map(complexes.exp)
+
+    def log(self) -> Self:
+        return self._map(complexes.log)
+
+    def sin(self) -> Self:
+        return self._map(complexes.sin)
+
+    def cos(self) -> Self:
+        return self._map(complexes.cos)
+
+    def tanh(self) -> Self:
+        return self._map(complexes.tanh)
+
+    def square(self) -> Any:
+        return self.power(2)
+
+    def sqrt(self) -> Any:
+        return self.power(0.5)
+
+    def rsqrt(self) -> Any:
+        return self.power(-0.5)
+
+    def angle(self) -> LazyTensor:
+        return self._to_real(complexes.angle)
+
+    def abs(self) -> LazyTensor:
+        return self._to_real(complexes.modulus)
+
+    __abs__ = abs
+
+    def where(self, condition: Any, other: Any) -> Self:
+        """This where the real condition is not 0, and else the other."""
+        return self._chosen(self._reals._of(self._reals._operand(condition)), self, other)
+
+    @classmethod
+    def _chosen(cls, condition: LazyTensor, yes: Any, no: Any) -> Self:
+        def build(test: Node, z: Node, w: Node) -> Node:
+            return complexes.on_parts(partial(operations.where, test), z, w)
+
+        return cls._of(condition._map(build, *map(cls._interleaved, (yes, no))))
+
+    # Features
 
     def __getitem__(self, key: Any) -> Any:
         """As for a real formula of this `shape`."""
@@ -98,50 +222,76 @@ class ComplexLazyTensor:
     def __iter__(self) -> Any:
         return iter(self._reals)
 
-    def _arithmetic(self, op: str, other: Any, is_reflected: bool = False) -> Self:
-        other = type(self)(other) if holds_complex(self._real._imported(other)) else other
-        is_real = not isinstance(other, ComplexLazyTensor)
+    def elem(self, i: int) -> Any:
+        return self[i]
 
-        def build(z: Node, w: Node) -> Node:
-            if is_real and (op == "mul" or (op == "div" and not is_reflected)):
-                return complexes.join(*(apply(op, part, w) for part in complexes.parts(z)))
-            w = complexes.from_real(w) if is_real else w
-            return _ARITHMETIC[op](w, z) if is_reflected else _ARITHMETIC[op](z, w)
+    def extract(self, i: int, d: int) -> Any:
+        return self._of(self.real.extract(i, d)._map(complexes.join, self.imag.extract(i, d)))
 
-        return self._map(build, other if is_real else other._reals)
+    def concat(self, other: Any) -> Self:
+        return self._map(partial(complexes.on_parts, graph.concat), other)
 
-    __add__ = __radd__ = partialmethod(_arithmetic, "add")
-    __mul__ = __rmul__ = partialmethod(_arithmetic, "mul")
-    __sub__, __rsub__ = partialmethod(_arithmetic, "sub"), partialmethod(_arithmetic, "sub", is_reflected=True)
-    __truediv__, __rtruediv__ = partialmethod(_arithmetic, "div"), partialmethod(_arithmetic, "div", is_reflected=True)
+    @staticmethod
+    def concatenate(tuple_of_lt: Sequence[Any], axis: int = -1) -> Any:
+        kind = next((type(each) for each in tuple_of_lt if isinstance(each, ComplexLazyTensor)), ComplexLazyTensor)
+        return kind._of(LazyTensor.concatenate([*map(kind._interleaved, tuple_of_lt)], axis))
 
-    def __neg__(self) -> Self:
-        return self._map(lambda z: complexes.join(*(-part for part in complexes.parts(z))))
+    @staticmethod
+    def cat(tuple_of_lt: Sequence[Any], dim: int) -> Any:
+        return ComplexLazyTensor.concatenate(tuple_of_lt, dim)
 
-    def power(self, other: Any) -> Any:
-        """The principal value."""
-        if isinstance(other, Integral):
-            return self._map(partial(complexes.integer_power, exponent=int(other)))
-        return self.angle()._apply("mul", other).exp1j() * self.abs() ** other
+    def factorize(self, other: Any = None) -> Self:
+        return self
 
-    __pow__ = power
+    auto_factorize = factorize
 
-    def square(self) -> Any:
-        return self.power(2)
+    # Norms, which are real
 
-    def conj(self) -> Self:
-        return self._map(complexes.conjugate)
+    def sqnorm2(self) -> LazyTensor:
+        return self._reals.sqnorm2()
 
-    def exp(self) -> Self:
-        return self._map(complexes.exp)
+    def norm2(self) -> LazyTensor:
+        return self._reals.norm2()
 
-    def angle(self) -> LazyTensor:
-        return self._reals._map(complexes.angle)
+    def norm(self, dim: int) -> LazyTensor:
+        return self._reals.norm(dim)
 
-    def abs(self) -> LazyTensor:
-        return self._reals._map(complexes.modulus)
+    def normalize(self) -> Self:
+        return self._of(self._reals.normalize())
 
-    __abs__ = abs
+    def sqdist(self, other: Any) -> LazyTensor:
+        return self._difference(other).sqnorm2()
+
+    def weightedsqnorm(self, other: Any) -> LazyTensor:
+        """The real weights are a scalar, one for each entry, or a diagonal or a matrix for the interleaved parts."""
+        return self._reals._map(complexes.quadratic_form, other)
+
+    def weightedsqdist(self, g: Any, s: Any) -> LazyTensor:
+        return self._difference(g).weightedsqnorm(s)
+
+    def _difference(self, other: Any) -> Self:
+        """Of the interleaved parts as they lie, where that is the same: a distance is then one matrix product."""
+        return self._map(lambda z, w: z - w if z.size == w.size else complexes.subtract(z, w), other)
+
+    # Matrices and tensors, flattened by rows. None takes a conjugate.
+
+    def _bilinear(self, build: Callable[[Node, Node], Node], other: Any) -> Self:
+        return self._map(partial(complexes.bilinear, build), other)
+
+    matvecmult = partialmethod(_bilinear, tensors.matrix_times_vector)
+    vecmatmult = partialmethod(_bilinear, tensors.vector_times_matrix)
+    tensorprod = partialmethod(_bilinear, partial(tensors.outer, "mul"))
+
+    def difference_matrix(self, other: Any) -> Self:
+        return self._map(partial(complexes.on_parts, partial(tensors.outer, "sub")), other)
+
+    def keops_tensordot(self, other: Any, dimfa: Any, dimfb: Any, contfa: Any, contfb: Any, *args: Any) -> Self:
+        return self._bilinear(language.with_lists("TensorDot", dimfa, dimfb, contfa, contfb, *args), other)
+
+    def keops_kron(self, other: Any, dimfself: Any, dimfother: Any) -> Self:
+        return self._bilinear(language.with_lists("Kron", dimfself, dimfother), other)
+
+    # Reductions
 
     def sum(self, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
         if self._reals._is_over_features(axis, dim, options):
@@ -151,14 +301,35 @@ class ComplexLazyTensor:
     def mean(self, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
         if self._reals._is_over_features(axis, dim, options):
             return self.sum() / (self.ndim // 2)
-        return self._reals.reduction("Mean", axis=axis, dim=dim, is_complex=True, **options)
+        return self.reduction("Mean", axis=axis, dim=dim, **options)
+
+    def prod(self, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
+        if not self._reals._is_over_features(axis, dim, options):
+            raise TypeError("prod takes a complex formula over its features only: over j, write z.log().sum(1).exp()")
+        return self._map(complexes.product)
 
     def sum_reduction(self, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
-        return self._reals.reduction("Sum", axis=axis, dim=dim, is_complex=True, **options)
+        return self.reduction("Sum", axis=axis, dim=dim, **options)
+
+    def reduction(self, reduction_op: str, *arguments: Any, **options: Any) -> Any:
+        if reduction_op not in ("Sum", "Mean"):
+            self._refuse(f"the reduction {reduction_op}")
+        return self._reals.reduction(reduction_op, *arguments, **options | {"is_complex": True})
+
+    def explain(self, reduction: str = "sum", *arguments: Any, **options: Any) -> Any:
+        if reduction not in ("sum", "mean"):
+            self._refuse(f"the reduction {reduction}")
+        given: Any = {
+            name: each._reals if isinstance(each, ComplexLazyTensor) else each for name, each in options.items()
+        }
+        return self._reals.explain(reduction, *arguments, **given)
 
     @collective
     def __matmul__(self, v: Any, **options: Any) -> Any:
         return self.real._product(self, v, options)
+
+    def __rmatmul__(self, v: Any) -> Any:
+        return self.real._left_product(self, v)
 
     @collective
     def matvec(self, v: Any, **options: Any) -> Any:

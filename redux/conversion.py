@@ -10,35 +10,29 @@ from torch import Tensor
 
 from .autograd import is_tracked
 from .bindings import BYTES, NOTHING, Binding, Bound, Indices
-from .formulas.graph import PARAMETER, ROW
+from .formulas.graph import PARAMETER
+from .integers import numbers_of
 from .runtime.driver import is_capturing
+from .runtime.float64 import has_float64
 from .runtime.problem import Problem
 
-_FLOAT32_INTEGERS = 2**24
 
-
-def ranked_problem(bound: Bound, kept: int, keeps_dtypes: bool = False) -> Problem:
+def ranked_problem(bound: Bound, kept: int, given: torch.dtype | None = None, keeps_dtypes: bool = False) -> Problem:
     dtypes = [b.data.dtype if isinstance(b.data, Tensor) else None for b in bound.bindings]
     has_bytes = any(dtype in (*BYTES, torch.bool) for dtype in dtypes)
     types = tuple(str(dtype).removeprefix("torch.") for dtype in dtypes) if has_bytes else ()
-    return problem_of(bound, bound.ranked_dtype, keeps_dtypes)._replace(kept=kept, types=types)
+    return problem_of(bound, given or bound.ranked_dtype, keeps_dtypes)._replace(kept=kept, types=types)
 
 
 def problem_of(bound: Bound, given: torch.dtype | None = None, keeps_dtypes: bool = False) -> Problem:
     """The data in the engines' form, by differentiable steps.
 
-    Half types are computed in float32, and a formula whose indices float32 could not hold in float64.
+    Half types are computed in float32.
     With `keeps_dtypes`, rows and columns are not converted: a route does that, a chunk at a time. Differentiated ones
     still are, since autograd adds up the parts of a tensor's gradient in that tensor's dtype.
     """
     given = given or bound.dtype or torch.get_default_dtype()
     *_, rows, columns, _ = bound.shape
-    for binding in bound.bindings:
-        if (
-            type(binding.data) is Indices
-            and max(binding.data.selected_from, _extent(bound, binding)) > _FLOAT32_INTEGERS
-        ):
-            given = torch.float64
     dtype = torch.float64 if given == torch.float64 else torch.float32
     tensors = [_tensor(bound, binding, dtype, keeps_dtypes) for binding in bound.bindings or (Binding(NOTHING, 1),)]
     pattern = bound.ranges.sides if bound.ranges else None
@@ -46,21 +40,12 @@ def problem_of(bound: Bound, given: torch.dtype | None = None, keeps_dtypes: boo
     return problem._replace(computed=dtype) if keeps_dtypes else problem
 
 
-def _extent(bound: Bound, binding: Binding) -> int:
-    extent = bound.rows if binding.axes == ROW else bound.columns
-    if extent is None:
-        name = "row_index" if binding.axes == ROW else "column_index"
-        raise ValueError(f"nothing in this formula tells how far {name}() counts: give it a size")
-    return extent
-
-
 def _tensor(bound: Bound, binding: Binding, dtype: torch.dtype, keeps_dtype: bool) -> Tensor:
     data: Any = binding.data
     if type(data) is tuple:
         return _numbers(data, dtype, bound.device)
     if type(data) is Indices:
-        numbers = torch.arange(_extent(bound, binding), device=bound.device) if data.selected is None else data.selected
-        return numbers.to(bound.device, dtype).view(1, -1, 1)
+        return numbers_of(bound, binding).to(dtype).view(1, -1, 1)
     shape = binding.points, binding.size
     if keeps_dtype and binding.axes != PARAMETER and not _is_differentiated(data):
         dtype = data.dtype.to_real()
@@ -78,6 +63,7 @@ def _is_differentiated(data: Tensor) -> bool:
 
 def _numbers(values: tuple[float, ...], dtype: torch.dtype, device: torch.device | None) -> Tensor:
     """By fills where that is cheap or needed: a copy from the host stalls the stream, and no CUDA graph captures it."""
+    values = tuple([float(value) if type(value) is int else value for value in values])
     if len(values) == 1 and type(values[0]) is float:
         return torch.full((1, 1, 1), _in_range(values[0], dtype), dtype=dtype, device=device)
     if len(values) == 1:  # a traced program's symbol
@@ -90,10 +76,10 @@ def _numbers(values: tuple[float, ...], dtype: torch.dtype, device: torch.device
 def _moved(data: Tensor, dtype: torch.dtype, device: torch.device | None) -> Tensor:
     """Likewise, a scalar on the host travels as a kernel's argument."""
     if data.is_complex():
-        return torch.view_as_real(data.resolve_conj()).to(device, dtype)
+        data = torch.view_as_real(data.resolve_conj())
     if not data.dim() and data.is_cpu and data.device != device:
         return torch.ones(1, dtype=dtype, device=device) * data
-    return data.to(device, dtype)
+    return data.to(device, dtype) if has_float64(data.device) else data.to(device).to(dtype)
 
 
 def _in_range(value: float, dtype: torch.dtype) -> float:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from .bindings import Bound
-from .conversion import problem_of
 from .formulas.graph import PARAMETER, ROW, Node, walk
 from .formulas.limits import check_size
 from .formulas.variables import move, variables
 from .pairs import at_pairs
+from .placement import Work
+from .runtime.choice import Options
 from .runtime.driver import free_bytes
 from .runtime.problem import Problem
 
@@ -21,7 +22,8 @@ _CPU_VALUES, _DEVICE_VALUES = 2**22, 2**26  # in the widest step of one slab of 
 def whole(bound: Bound) -> Tensor:
     """(*batch, rows, columns, features), with zeros outside the pattern."""
     check_size(bound.formula)
-    problem, formula = problem_of(bound), bound.formula
+    work = _work(bound)
+    problem, formula = work.problem(), work.bound.formula
     like, batches, rows, columns = problem.tensors[0], problem.batches, problem.rows, problem.columns
     size = math.prod(bound.shape) * like.element_size()
     if 2 * size > (free := _free_bytes(like.device)):
@@ -32,7 +34,7 @@ def whole(bound: Bound) -> Tensor:
     line = batches * columns * max(node.size for node in walk([formula]))
     step = max((_CPU_VALUES if like.is_cpu else _DEVICE_VALUES) // max(line, 1), 1)
     slabs = [_slab(formula, problem, first, min(first + step, rows)) for first in range(0, max(rows, 1), step)]
-    return torch.cat(slabs, 1).reshape(bound.shape).to(bound.dtype)
+    return work.delivered(torch.cat(slabs, 1))
 
 
 def _slab(formula: Node, problem: Problem, first: int, end: int) -> Tensor:
@@ -51,12 +53,18 @@ def _slab(formula: Node, problem: Problem, first: int, end: int) -> Tensor:
 def diagonal(bound: Bound) -> Tensor:
     """(*batch, the lesser of rows and columns, features)."""
     check_size(bound.formula)
-    problem = problem_of(bound)
+    work = _work(bound)
+    problem = work.problem()
     count = min(problem.rows, problem.columns)
     tensors = [tensor[:, : max(count, 1)] for tensor in problem.tensors]
     numbers = torch.arange(count, device=tensors[0].device)
-    values = _masked(at_pairs(bound.formula, tensors, problem.batches, count), problem, numbers, numbers)
-    return values.reshape(*bound.batch, *values.shape[1:]).to(bound.dtype)
+    values = _masked(at_pairs(work.bound.formula, tensors, problem.batches, count), problem, numbers, numbers)
+    return work.delivered(values)
+
+
+def _work(bound: Bound) -> Work:
+    """Entries are computed where the data is."""
+    return Work(bound, Options("torch", "accurate"), bound.device or torch.device("cpu")).with_exact_integers()
 
 
 def _masked(values: Tensor, problem: Problem, rows: Tensor, columns: Tensor) -> Tensor:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
 from functools import partial
 from numbers import Real
 from typing import Any, Self
 
-from .formulas import complexes, functions, graph, language, operations
-from .inputs import holds_complex
+from .formulas import complexes, functions, graph, language, masks, operations
 from .symbolic import Symbolic
 
 _REAL = Symbolic, float, int
@@ -18,13 +18,11 @@ _REAL = Symbolic, float, int
 class Elementwise(Symbolic):
     __slots__ = ()
 
-    # Arithmetic. As in PyKeOps, the integers 0 and 1 simplify, and a product with the integer 0 is that integer.
+    # Arithmetic. As in PyKeOps, the integers 0 and 1 simplify.
 
     def _arithmetic(self, op: str, other: Any, is_reflected: bool = False) -> Any:
-        if not isinstance(other, _REAL):
-            other = self._complex(other) if holds_complex(self._imported(other)) else other
-            if getattr(other, "is_complex", None) is True:
-                return other._arithmetic(op, self, not is_reflected)
+        if not isinstance(other, _REAL) and self._is_complex(other):
+            return self._complex._of(self._complex._interleaved(other))._arithmetic(op, self, not is_reflected)
         return self._map((lambda a, b: graph.apply(op, b, a)) if is_reflected else partial(graph.apply, op), other)
 
     def __add__(self, other: Any) -> Any:
@@ -40,7 +38,9 @@ class Elementwise(Symbolic):
         return self._arithmetic("sub", other, is_reflected=True)
 
     def __mul__(self, other: Any) -> Any:
-        return 0 if _is_integer(other, 0) else self if _is_integer(other, 1) else self._arithmetic("mul", other)
+        if _is_integer(other, 0):
+            return self._zeros()
+        return self if _is_integer(other, 1) else self._arithmetic("mul", other)
 
     __rmul__ = __mul__
 
@@ -48,19 +48,24 @@ class Elementwise(Symbolic):
         return self if _is_integer(other, 1) else self._arithmetic("div", other)
 
     def __rtruediv__(self, other: Any) -> Any:
-        return 0 if _is_integer(other, 0) else self._arithmetic("div", other, is_reflected=True)
+        return self._zeros() if _is_integer(other, 0) else self._arithmetic("div", other, is_reflected=True)
+
+    def _zeros(self) -> Self:
+        return self._map(lambda a: graph.spread(graph.ZERO, a.size))
 
     def __neg__(self) -> Self:
         return self._apply("neg")
 
-    def power(self, other: Any) -> Self:
+    def power(self, other: Any) -> Any:
         if isinstance(other, (int, Real)) and language.is_plain_exponent(float(other)):
             return self._map(partial(language.plain_power, exponent=float(other)))
-        return self._apply("pow", other)
+        return self.real2complex() ** other if self._is_complex(other) else self._apply("pow", other)
 
     __pow__ = power
 
-    def __rpow__(self, other: Any) -> Self:
+    def __rpow__(self, other: Any) -> Any:
+        if self._is_complex(other):
+            return other ** self.real2complex()
         return self._map(lambda a, b: graph.apply("pow", b, a), other)
 
     # Comparisons give 0 or 1, with no gradient.
@@ -78,10 +83,49 @@ class Elementwise(Symbolic):
         return self._map(lambda a, b: operations.at_most(b, a), other)
 
     def __eq__(self, other: Any) -> Self:  # type: ignore[override]
-        return self._apply("equal", other)
+        return self.real2complex() == other if self._is_complex(other) else self._apply("equal", other)
 
     def __ne__(self, other: Any) -> Self:  # type: ignore[override]
-        return self._map(functions.unequal, other)
+        return self.real2complex() != other if self._is_complex(other) else self._map(functions.unequal, other)
+
+    # Logic. The operators take masks, such as comparisons and bool data. The methods take any number but 0 as true.
+
+    def __or__(self, other: Any) -> Self:
+        """Of a scalar mask and another mask, "or". Of anything else, the dot product."""
+        kind, joint, (a, b) = self._unite(other)
+        return kind._of(joint._replace(formula=masks.or_else_dot(a, b, joint.bools)))
+
+    def __and__(self, other: Any) -> Self:
+        return self._logic("&", masks.logical_and, other)
+
+    def __xor__(self, other: Any) -> Self:
+        return self._logic("^", masks.logical_xor, other)
+
+    def __invert__(self) -> Self:
+        return self._logic("~", masks.logical_not)
+
+    __ror__, __rand__, __rxor__ = __or__, __and__, __xor__
+
+    def _logic(self, sign: str, build: Callable[..., graph.Node], *others: Any) -> Self:
+        kind, joint, operands = self._unite(*others)
+        if not all(masks.is_mask(operand, joint.bools) for operand in operands):
+            raise TypeError(
+                f"{sign} takes masks, such as comparisons or bool data: mind the brackets in (a < b) & (b < c), or use "
+                f"{build.__name__}, for which any number but 0 is true"
+            )
+        return kind._of(joint._replace(formula=build(*operands)))
+
+    def logical_and(self, other: Any) -> Self:
+        return self._map(masks.logical_and, other)
+
+    def logical_or(self, other: Any) -> Self:
+        return self._map(masks.logical_or, other)
+
+    def logical_xor(self, other: Any) -> Self:
+        return self._map(masks.logical_xor, other)
+
+    def logical_not(self) -> Self:
+        return self._map(masks.logical_not)
 
     # Element-wise functions
 
@@ -100,7 +144,7 @@ class Elementwise(Symbolic):
         return self._apply("rsqrt")
 
     def square(self) -> Self:
-        return self.power(2)
+        return self._map(partial(operations.power, exponent=2))
 
     def sin(self) -> Self:
         return self._apply("sin")
@@ -188,13 +232,19 @@ class Elementwise(Symbolic):
     def maximum(self, other: Any) -> Self:
         return self._map(functions.maximum, other)
 
-    def ifelse(self, other1: Any, other2: Any) -> Self:
+    def ifelse(self, other1: Any, other2: Any) -> Any:
         """The first where this is 0 or more, and else the second. For a mask of 0 and 1, see `where`."""
-        return self._map(functions.ifelse, other1, other2)
+        return self._map(partial(operations.at_most, graph.ZERO))._choose(other1, other2)
 
-    def where(self, condition: Any, other: Any) -> Self:
+    def where(self, condition: Any, other: Any) -> Any:
         """As in PyTorch: this where the condition is not 0, and else the other."""
-        return self._map(lambda a, test, b: operations.where(test, a, b), condition, other)
+        return self._of(self._operand(condition))._choose(self, other)
+
+    def _choose(self, yes: Any, no: Any) -> Any:
+        """The first where this is not 0. Either may be complex."""
+        if self._is_complex(yes) or self._is_complex(no):
+            return self._complex._chosen(self, yes, no)
+        return self._apply("where", yes, no)
 
     # To complex numbers
 

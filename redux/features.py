@@ -5,14 +5,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from numbers import Integral
 from typing import Any, Self
 
 from . import indexing
 from .elementwise import Elementwise
-from .formulas import calculus, functions, graph, language, operations, parser, tensors
+from .formulas import calculus, functions, graph, language, norms, operations, parser, tensors
 from .formulas.graph import Node
 from .formulas.variables import variables
+from .options import as_integer
 
 
 class Features(Elementwise):
@@ -31,12 +31,12 @@ class Features(Elementwise):
         return selected._features(key[-1]) if len(key) == self.dim() else selected
 
     def _features(self, key: Any) -> Self:
-        if isinstance(key, Integral):
-            return self.elem(int(key))
+        if (number := as_integer(key)) is not None:
+            return self.elem(number)
         if not isinstance(key, slice) or key.step not in (None, 1):
             raise ValueError(f"features are indexed by an integer or a slice with no step, not by {key!r}")
-        start = 0 if key.start is None else key.start
-        return self.extract(start, (self.ndim if key.stop is None else key.stop) - start)
+        start = 0 if key.start is None else operator.index(key.start)
+        return self.extract(start, (self.ndim if key.stop is None else operator.index(key.stop)) - start)
 
     def __iter__(self) -> Any:
         raise TypeError("a LazyTensor cannot be iterated: index its features, or reduce it to a tensor")
@@ -54,6 +54,8 @@ class Features(Elementwise):
     @staticmethod
     def concatenate(tuple_of_lt: Sequence[Any], axis: int = -1) -> Any:
         """Join along the features."""
+        if isinstance(tuple_of_lt, tuple | list) and any(getattr(x, "is_complex", None) is True for x in tuple_of_lt):
+            return next(x for x in tuple_of_lt if x.is_complex is True).concatenate(tuple_of_lt, axis)
         if not isinstance(tuple_of_lt, tuple | list) or not tuple_of_lt or not isinstance(tuple_of_lt[0], Features):
             raise ValueError("concatenate takes a tuple of LazyTensors, with one at least")
         joined = tuple_of_lt[0]._map(graph.concat, *tuple_of_lt[1:])
@@ -82,12 +84,6 @@ class Features(Elementwise):
 
     # Norms and distances
 
-    def __or__(self, other: Any) -> Self:
-        """The dot product."""
-        return self._map(operations.dot, other)
-
-    __ror__ = __or__
-
     def sqnorm2(self) -> Self:
         return self._map(operations.squared_norm)
 
@@ -103,6 +99,20 @@ class Features(Elementwise):
 
     def sqdist(self, other: Any) -> Self:
         return self._apply("sub", other).sqnorm2()
+
+    def _direction(self) -> Self:
+        """`normalize` at any scale."""
+        return self._map(norms.direction)
+
+    def _norm(self, p: float) -> Self:
+        """The norm of a finite order, at any scale."""
+        if p == 2:
+            return self._map(norms.euclidean)
+        if language.is_plain_exponent(float(p)):
+            return self._map(partial(norms.minkowski, raised=partial(language.plain_power, exponent=p)), 1 / p)
+        return self._map(
+            lambda a, root, order: norms.minkowski(a, root, lambda b: graph.apply("pow", b, order)), 1 / p, p
+        )
 
     def weightedsqnorm(self, other: Any) -> Self:
         """The quadratic form with weights `other`, of size 1, D (a diagonal) or D · D (a matrix, row by row)."""
@@ -128,11 +138,10 @@ class Features(Elementwise):
 
     def keops_tensordot(self, other: Any, dimfa: Any, dimfb: Any, contfa: Any, contfb: Any, *args: Any) -> Self:
         """Shapes, the axes to contract, and optionally the destination of each axis of the result."""
-        lists = [[*map(operator.index, each)] for each in (dimfa, dimfb, contfa, contfb, *args)]
-        return self._operator("TensorDot", [other], lists)
+        return self._map(language.with_lists("TensorDot", dimfa, dimfb, contfa, contfb, *args), other)
 
     def keops_kron(self, other: Any, dimfself: Any, dimfother: Any) -> Self:
-        return self._operator("Kron", [other], [[*map(operator.index, each)] for each in (dimfself, dimfother)])
+        return self._map(language.with_lists("Kron", dimfself, dimfother), other)
 
     # Derivatives for a variable of the formula
 

@@ -1,8 +1,8 @@
 """A formula over some of its batches, rows and columns."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from .bindings import Binding, Bound, Indices
 from .formulas.graph import COLUMN, ROW
 from .inputs import from_numpy
+from .options import as_integer
 from .runtime.blocks import as_tensor
 
 
@@ -59,10 +60,11 @@ def _select(bound: Bound, axis: int, key: Any) -> Bound:
 def _checked(key: Any, axis: int, size: int) -> slice | Tensor:
     """A slice that PyTorch takes, or a list of numbers."""
     if isinstance(key, slice):
-        return (
-            key if key.step is None or key.step > 0 else torch.tensor(range(size)[key], dtype=torch.int64, device="cpu")
-        )
-    numbers = as_tensor(from_numpy(key)) if isinstance(key, Integral | list | range) or hasattr(key, "shape") else None
+        is_forward = key.step is None or operator.index(key.step) > 0
+        return key if is_forward else torch.tensor(range(size)[key], dtype=torch.int64, device="cpu")
+    is_listed = isinstance(key, bool | list | range) or hasattr(key, "shape")
+    given = from_numpy(key) if is_listed else as_integer(key)
+    numbers = None if given is None else as_tensor(given)
     if numbers is not None and numbers.dtype == torch.bool and numbers.shape == (size,):
         return numbers.nonzero()[:, 0]
     is_listing = numbers is not None and numbers.dim() <= 1 and numbers.dtype != torch.bool

@@ -21,27 +21,29 @@ class Neighbours(NamedTuple):
 
 
 class _Metric(NamedTuple):
-    """Pairs are ranked by `score`, and the distance is `factor` · score^(1 / `root`)."""
+    """Pairs are ranked by `score`, and `distance` makes the selected scores into distances."""
 
     score: Callable[[Any, Any], Any]
-    root: float = 1
-    factor: float = 1
+    distance: Callable[[Tensor], Tensor] = lambda score: score
 
 
 def _cosine(x: LazyTensor, y: LazyTensor) -> Any:
     """Twice 1 - cos, without its cancellation. A zero vector is at right angles to everything, itself included."""
-    return x.normalize().sqdist(y.normalize()) + ((x.sqnorm2() == 0) + (y.sqnorm2() == 0))
+    x, y = x._direction(), y._direction()
+    return x.sqdist(y) + ((x.sqnorm2() == 0) + (y.sqnorm2() == 0))
 
 
 METRICS = {
-    "euclidean": _Metric(lambda x, y: x.sqdist(y), root=2),
+    "euclidean": _Metric(lambda x, y: (x - y)._norm(2)),
     "sqeuclidean": _Metric(lambda x, y: x.sqdist(y)),
-    "cosine": _Metric(_cosine, factor=0.5),
-    "inner_product": _Metric(lambda x, y: -(x | y)),
+    "cosine": _Metric(_cosine, lambda score: score / 2),
+    "inner_product": _Metric(lambda x, y: -(x * y).sum(-1)),
     "manhattan": _Metric(lambda x, y: (x - y).abs().sum(-1)),
     "chebyshev": _Metric(lambda x, y: (x - y).abs().max(-1)),
     "hamming": _Metric(lambda x, y: (x != y).sum(-1)),
 }
+# The squared distances of 8-bit data are exact, where their roots could tie.
+_EUCLIDEAN_OF_BYTES = _Metric(METRICS["sqeuclidean"].score, torch.sqrt)
 NAMES = (*METRICS, "minkowski")
 
 
@@ -63,10 +65,13 @@ def knn(
     """
     count, chosen = check_count("k", k), _metric(metric, p)
     _check_shapes(queries, points)
-    dtype = torch.promote_types(queries.dtype, points.dtype)
+    is_float = queries.is_floating_point() or points.is_floating_point()
+    dtype = torch.promote_types(queries.dtype, points.dtype) if is_float else None
     if dtype in (torch.float16, torch.bfloat16):  # a distance may fit where its square does not
         distances, indices = knn(queries.float(), points, k, metric, exclude_self, p=p, **options)
         return Neighbours(distances.to(dtype), indices)
+    if chosen is METRICS["euclidean"] and queries.element_size() == points.element_size() == 1:
+        chosen = _EUCLIDEAN_OF_BYTES
     axes = max(queries.dim(), points.dim()) - 2
     score = chosen.score(LazyTensor(queries.unsqueeze(-2)), LazyTensor(points.unsqueeze(-3)))
     if not isinstance(score, LazyTensor) or score.shape[axes:] != (queries.shape[-2], points.shape[-2]):
@@ -77,12 +82,7 @@ def knn(
         is_own = indices[..., :-1] == torch.arange(first, first + queries.shape[-2], device=indices.device)[:, None]
         is_past = is_own.cumsum(-1) > 0
         values, indices = (torch.where(is_past, t[..., 1:], t[..., :-1]) for t in (values, indices))
-    if chosen.root != 1 and not values.requires_grad:
-        values = values ** (1 / chosen.root)
-    elif chosen.root != 1:  # as elsewhere, the gradient at distance 0 is 0
-        is_flat = (values == 0) | values.isinf()
-        values = torch.where(is_flat, values.detach(), values.masked_fill(is_flat, 1) ** (1 / chosen.root))
-    return Neighbours(values if chosen.factor == 1 else values * chosen.factor, indices)
+    return Neighbours(chosen.distance(values), indices)
 
 
 def _metric(metric: Metric, p: float) -> _Metric:
@@ -93,7 +93,7 @@ def _metric(metric: Metric, p: float) -> _Metric:
     if not isinstance(p, Real) or not p > 0:
         raise ValueError(f"p is the order of the Minkowski distance, a number above 0 or inf, not {p!r}")
     named = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}.get(p)
-    return METRICS[named] if named else _Metric(lambda x, y: ((x - y).abs() ** p).sum(-1), root=p)
+    return METRICS[named] if named else _Metric(lambda x, y: (x - y)._norm(p))
 
 
 def _check_shapes(queries: Tensor, points: Tensor) -> None:

@@ -9,11 +9,13 @@ from torch import Tensor
 _METHODS = [
     *("exp", "log", "sqrt", "rsqrt", "square", "sin", "cos", "abs", "sign", "asin", "acos", "atan", "acosh", "tanh"),
     *("sigmoid", "erf", "log1p", "expm1", "floor", "sinc", "atan2", "minimum", "maximum"),
+    *("logical_and", "logical_or", "logical_xor", "logical_not", "conj", "angle"),
 ]
 _ALIASES = {"arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2", "arccosh": "acosh"}
 _ALIASES |= {"absolute": "abs", "negative": "neg", "expit": "sigmoid", "clip": "clamp", "subtract": "sub"}
 _ALIASES |= {"multiply": "mul", "divide": "div", "true_divide": "div", "truediv": "div", "concat": "cat"}
 _REFLECTED = ("rsub", "rdiv", "rpow", "rmatmul")
+_OF_COMPLEX = ("conj", "angle", "real", "imag", "view_as_real")
 _OPERATORS = ("add", "sub", "mul", "neg", "pow", "lt", "le", "gt", "ge", "eq", "ne")
 
 
@@ -31,10 +33,15 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in _OPERATORS},
     "div": operator.truediv,
     **dict.fromkeys(("or", "bitwise_or"), operator.or_),
+    **dict.fromkeys(("and", "bitwise_and"), operator.and_),
+    **dict.fromkeys(("xor", "bitwise_xor"), operator.xor),
+    "bitwise_not": operator.invert,
     "reciprocal": lambda input: 1 / input,
     "relu": lambda input, inplace=False: input.relu(),
     "remainder": lambda input, other: input.mod(other),
-    "where": lambda condition, input, other: condition._apply("where", input, other),
+    "where": lambda condition, input, other: condition._choose(input, other),
+    **{name: operator.attrgetter(name) for name in ("real", "imag")},
+    "view_as_real": operator.attrgetter("_reals"),
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda input, max: _clamp(input, max=max),
@@ -51,7 +58,11 @@ def dispatch(kind: Any, function: str, args: tuple[Any, ...], kwargs: dict[str, 
     if name == "matmul":
         left, right = args
         return left @ right if not isinstance(left, Tensor) else right.__rmatmul__(left)
+    if name == "bitwise_or" and not any(isinstance(arg, Tensor) for arg in args):  # else Dynamo's name for `tensor | K`
+        return args[0] ^ args[1] ^ (args[0] & args[1])
     if name not in _FUNCTIONS or function.rstrip("_") + "_" == function:
         raise TypeError(f"torch's {function} takes no LazyTensor: use a method, or reduce it to a tensor first")
     first = args[0] if isinstance(args[0], kind | kind._complex) else kind(args[0])
+    if name in _OF_COMPLEX and not first.is_complex:
+        raise TypeError(f"torch's {function} takes a complex formula, and this one is real")
     return _FUNCTIONS[name](first, *args[1:], **kwargs)

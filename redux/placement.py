@@ -1,8 +1,9 @@
 """Where a reduction runs and in which dtype, and how its result comes back."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from functools import cache
-from numbers import Integral
 from typing import NamedTuple
 
 import torch
@@ -12,11 +13,14 @@ from .bindings import Bound
 from .conversion import problem_of, ranked_problem
 from .formulas.graph import ONE, Node
 from .formulas.variables import transpose
-from .options import BACKENDS, Keywords, check_choice, resolve, wants_float64
+from .integers import holds_integers, with_exact_integers
+from .options import BACKENDS, Keywords, as_integer, check_choice, resolve, wants_float64
 from .ranges import Ranges
 from .runtime.availability import has_kernels
 from .runtime.choice import Options
+from .runtime.float64 import has_float64
 from .runtime.problem import Problem, Route
+from .scale.ring import Ring
 
 _HOST = torch.device("cpu")
 
@@ -45,18 +49,29 @@ class Work(NamedTuple):
 
     def problem(self, kept: int | None = None) -> Problem:
         """With `kept`, for the smallest values."""
+        given, bound = torch.float64 if self.in_float64 else None, self.bound
+        if given and bound.device and not has_float64(bound.device):
+            bound = bound._replace(device=_HOST)
         if kept is None:
-            problem = problem_of(self.bound, torch.float64 if self.in_float64 else None, self.keeps_dtypes)
+            problem = problem_of(bound, given, self.keeps_dtypes)
         else:
-            problem = ranked_problem(self.bound, kept, self.keeps_dtypes)
+            problem = ranked_problem(bound, kept, given, self.keeps_dtypes)
         return problem._replace(route=self.route) if self.route else problem
+
+    def with_exact_integers(self, is_search: bool = False, unknown: int | None = None) -> Work:
+        """After its route is known, since ranks number the rows and columns together."""
+        if not any(map(holds_integers, self.bound.bindings)):
+            return self
+        is_shared = isinstance(self.route, Ring)
+        bound, weight, needs_float64 = with_exact_integers(self.bound, self.weight, is_search, is_shared, unknown)
+        return self._replace(bound=bound, weight=weight, in_float64=self.in_float64 or needs_float64)
 
     def delivered(self, result: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """With the formula's batch axes, contiguous, and in the data's dtype and place."""
         result = result.reshape(*self.bound.batch, *result.shape[1:])
         dtype = dtype or self.bound.dtype if result.is_floating_point() else None
-        if dtype not in (None, result.dtype) or self.bound.device != self.home:
-            result = result.to(self.home, dtype)
+        if dtype not in (None, result.dtype) or result.device != self.home:
+            result = result.to(dtype or result.dtype).to(self.home)
         return result.contiguous()
 
 
@@ -76,9 +91,10 @@ def has_gpu() -> bool:
 
 
 def _device(home: torch.device, backend: str, device_id: int | None, options: Options) -> torch.device:
-    if device_id is not None and (not isinstance(device_id, Integral) or device_id < -1):
+    number = -1 if device_id is None else as_integer(device_id)
+    if number is None or number < -1:
         raise ValueError(f"device_id is the number of a GPU, or -1 to follow the data, not {device_id!r}")
-    device_id = None if device_id == -1 else device_id
+    device_id = None if number == -1 else number
     if check_choice("backend", backend, BACKENDS) == "CPU" and home.type != "meta":
         return _HOST
     if home.type == "meta" or (home.type == "cuda" and device_id is None):

@@ -33,6 +33,8 @@ class Symbolic:
         """From the user's kind of array to a tensor."""
         return x
 
+    _array = _imported  # the same, where a list cannot be a parameter
+
     @staticmethod
     def _exported(x: Any) -> Any:
         return x
@@ -46,10 +48,13 @@ class Symbolic:
     def _operand(self, other: Any) -> Bound:
         if isinstance(other, Symbolic):
             return other._bound
-        other = self._imported(other)
-        if holds_complex(other) or getattr(other, "is_complex", None) is True:
+        if type(other) is not float and self._is_complex(other):
             raise TypeError("this operation takes real operands, and was given a complex one")
-        return bind(other)
+        return bind(self._imported(other))
+
+    @classmethod
+    def _is_complex(cls, operand: Any) -> bool:
+        return getattr(operand, "is_complex", None) is True or holds_complex(cls._imported(operand))
 
     def _unite(self, *others: Any) -> tuple[type[Self], Bound, list[Node]]:
         kind, operands = type(self), [self._bound]

@@ -1,8 +1,10 @@
 """`redux.knn`, `topk` and the scikit-learn transformer."""
 
+import inspect
 import math
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,9 +18,11 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import redux
 from redux import LazyTensor, Vi, Vj
+from redux.runtime import engines
 from redux.sklearn import KNeighborsTransformer
 
-from .dense import assert_matches
+from .dense import assert_matches, assert_rows_match
+from .operations import OPERATIONS
 
 
 def minkowski(p):
@@ -180,3 +184,84 @@ def test_scikit_learn_is_optional():
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stdout == "knn\n"
     assert "redux-kernels[sklearn]" in result.stderr
+
+
+def scaled_norm(gaps, p):
+    largest = gaps.abs().amax(-1, keepdim=True).detach()
+    return (gaps / largest.where(largest > 0, 1)).norm(p, -1) * largest[..., 0]
+
+
+@pytest.mark.parametrize("p", [2, 3, 2.5, 20, 300])
+@pytest.mark.parametrize("scales", [(1e-30,), (1e30,), (1e-25, 1, 1e25)], ids=str)
+def test_norms_at_any_scale(device, p, scales):
+    """Each cloud of its own scale lies about the origin, and some queries are points."""
+    y = torch.cat([torch.randn(60, 12) * scale for scale in scales]).requires_grad_()
+    x = torch.cat([y.detach()[::9], y.detach()[::7] * 1.5]).requires_grad_()
+    got = redux.knn(x.to(device), y.to(device), 4, "minkowski", p=p)
+    gaps = x.double()[:, None] - y.double()
+    want = scaled_norm(gaps, p)
+    chosen = want.gather(1, got.indices.cpu())  # a far query's neighbours may tie in float32
+    for found in (got.distances, chosen):
+        assert_rows_match(found.reshape(-1, 1), nearest(want, 4)[0].reshape(-1, 1), 1e-6)
+    gradients = (torch.autograd.grad(values.sum(), x)[0] for values in (got.distances, chosen))
+    assert_rows_match(*gradients, 2e-4)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_euclidean_neighbours_at_any_scale_on_every_engine(engine, scale):
+    x, y = torch.randn(2, 300, 19), torch.randn(500, 19)
+    got = redux.knn((x * scale).to(engine.device), (y * scale).to(engine.device), 3, engine=engine.name)
+    distances, indices = nearest(minkowski(2)(x.double(), y.double()), 3)
+    assert_matches(tuple(got), (distances * scale, indices), 1e-6)
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_neighbours_at_the_ends_of_float64(device, scale):
+    x = torch.randn(40, 5, dtype=torch.float64)
+    for metric, factor in (("euclidean", scale), ("cosine", 1)):
+        got = redux.knn((x[:9] * scale).to(device), (x[9:] * scale).to(device), 3, metric)
+        assert_matches((got.distances / factor, got.indices), nearest(REFERENCES[metric, 2](x[:9], x[9:]), 3), 1e-12)
+
+
+def test_the_cosine_of_vectors_of_any_length(device):
+    x, y = torch.randn(2, 50, 12)
+    lengths = 10 ** torch.linspace(-36, 36, 50)[:, None]
+    got = redux.knn((x * lengths).to(device), (y * lengths).to(device), 3, "cosine")
+    assert_matches(tuple(got), nearest(REFERENCES["cosine", 2](x.double(), y.double()), 3), 1e-5)
+
+
+def test_only_rows_out_of_range_are_searched_again(device):
+    points = torch.randn(300, 19, device=device).repeat(2, 1)
+    points[7] = 1e30
+    with mock.patch.object(engines, "_run", wraps=engines._run) as run:
+        assert not redux.knn(points, points, 3).distances[:, 0].any()
+    assert [call.args[1].rows for call in run.call_args_list] == [600, 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "real-power",
+        "integer-power",
+        "exponential",
+        "atan2",
+        "sigmoid",
+        "softplus",
+        "mod",
+        "tanh",
+        "erf",
+        "xlogx",
+        "acosh",
+        "log1p",
+        "expm1",
+        "sin",
+        "atan",
+    ],
+)
+def test_equal_pairs_tie_wherever_they_lie(device, name, dtype):
+    """A vector loop and the scalar loop after it must round alike."""
+    x, y = torch.rand(301, 1, dtype=dtype, device=device), torch.full((67, 1), 0.3, dtype=dtype, device=device)
+    u, build = Vi(x) + Vj(y), OPERATIONS[name].lazy
+    score = build(*[u, u * 1.7][: len(inspect.signature(build).parameters.keys() & {"u", "v"})]) + u**7
+    assert not score.argmin(1).any() and not score.argmax(1).any()

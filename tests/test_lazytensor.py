@@ -78,7 +78,7 @@ def test_a_formula_and_its_transpose_combine():
 def test_integers_0_and_1_simplify():
     k = square()
     assert all(same is k for same in (k + 0, 0 + k, k - 0, k * 1, 1 * k, k / 1))
-    assert (k * 0, 0 * k, 0 / k) == (0, 0, 0)
+    assert [(zeros.formula, zeros.shape) for zeros in (k * 0, 0 * k, 0 / k)] == [("0", k.shape)] * 3
 
 
 @pytest.mark.parametrize(

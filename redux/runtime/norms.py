@@ -1,0 +1,65 @@
+"""The search for the smallest norms (formulas/norms.py).
+
+Pairs are ranked by their plain sum of powers, which has tensor cores. The rows where that overflowed or underflowed
+are searched again by the scaled form, so ordinary data pays only for the check.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..formulas.graph import COLUMN, ROW, Node
+from ..formulas.reductions import Reduction
+from ..formulas.variables import variables
+from . import driver
+from .choice import Options
+from .evaluate import evaluate, hoist
+from .gathering import gather
+from .problem import Problem
+from .states import State
+from .tiles import slices
+
+_FULL_BITS = 2.0**26  # a sum this far above the least normal number has lost nothing to underflow
+_CHECKED_VALUES = 2**22  # of the selected points at a time, or else one point for each row
+
+
+def search(
+    reduction: Reduction, problem: Problem, options: Options, run: Callable[[Reduction, Problem, Options], State]
+) -> State:
+    """`run` is the search of any other formula."""
+    safe, quick, largest = reduction.value.args
+    scaled = Reduction("smallest", safe, nan_first=reduction.nan_first)
+    any_engine = Options(options.engine if options.engine in ("torch", "direct") else "auto", "accurate")
+    if driver.is_capturing(problem.tensors[0].device):  # nothing can be checked
+        return run(scaled, problem, any_engine)
+    sums, columns = run(reduction.ranked, problem, options)
+    with torch.no_grad():
+        known = hoist(quick.args[1:], problem.tensors) | {quick.args[0]: sums.flatten(2)}
+        state = evaluate((quick,), known, problem.tensors[0])[0].view(sums.shape), columns
+        if sums.is_meta or not sums.numel() or not problem.columns:
+            return state
+        rows = _rows_out_of_range(sums[:, :, 0], columns[:, :, 0], largest, problem)
+    if not len(rows):
+        return state
+    if problem.pattern:
+        return run(scaled, problem, any_engine)
+    listed = {node.data[0]: problem.tensors[node.data[0]][:, rows] for node in variables(safe) if node.axes == ROW}
+    again = run(scaled, problem.with_tensors(listed)._replace(rows=len(rows)), any_engine)
+    for tensor, part in zip(state, again, strict=True):
+        tensor[:, rows] = part
+    return state
+
+
+def _rows_out_of_range(sums: Tensor, columns: Tensor, largest: Node, problem: Problem) -> Tensor:
+    """In any batch. A sum near 0 is in range if the two points are equal. All are (batches, rows, kept)."""
+    least, is_out = torch.finfo(sums.dtype).smallest_normal * _FULL_BITS, (sums == torch.inf).any(-1)
+    is_tiny, tensors = sums < least, {node: problem.tensors[node.data[0]] for node in variables(largest)}
+    # A small check is queued whole behind the search. A large one first waits to learn how far the tiny sums reach.
+    is_small = sums.numel() * largest.args[0].size <= _CHECKED_VALUES
+    places = [slice(None)] if is_small else slices(int(is_tiny.sum(-1).max()), 1)
+    for place in places:
+        known = {n: gather(t, columns[..., place]) if n.axes == COLUMN else t[:, :, None] for n, t in tensors.items()}
+        (size,) = evaluate((largest,), known, sums[..., None])
+        is_out |= torch.logical_and(size[..., 0], is_tiny[..., place]).any(-1)
+    return is_out.any(0).nonzero()[:, 0]
