@@ -1,85 +1,116 @@
-"""Conjugate gradients and their preconditioner, on tensors (batches, points, columns)."""
+"""Conjugate gradients, on tensors (batches, points, columns)."""
 
 import warnings
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 from tqdm.auto import tqdm
-
-from .formulas.graph import COLUMN, PARAMETER, ROW, Node
-from .formulas.variables import move, variables
-from .pairs import at_pairs
-from .runtime.problem import Problem
 
 Linear = Callable[[Tensor], Tensor]
 
+MOST_ITERATIONS = 10_000  # unless the user sets a limit
+_CHECK_EVERY = 50  # iterations: the true residual costs one more product
+# A residual stagnates unless it falls to this share over each twentieth of the iterations allowed. On Gaussian kernels
+# in float64, it fell to 0.8 or less over iterations 500 to 1,000 wherever 10,000 solved the system, and else to 0.93.
+_WINDOWS, _LEAST_FALL = 20, 0.9
+_FAR = 0.1  # a larger relative residual is an error
+_ADVICE = "raise alpha; a preconditioner or float64 may help too. The kernel must be symmetric and positive definite"
+
+
+class Convergence(NamedTuple):
+    """How a solve ended. The residual is ‖b − (K + alpha) a‖ / ‖b‖, of the worst column and batch."""
+
+    iterations: int
+    residual: float
+
 
 def conjugate_gradients(
-    apply: Linear, b: Tensor, precondition: Linear, axes: tuple[int, ...], eps: float, max_iter: int, progress: bool
-) -> Tensor:
-    """A system spans `axes`. Each has its own steps, and stops when its residual is `eps` times its right side."""
+    apply: Linear,
+    b: Tensor,
+    start: Tensor | None,
+    precondition: Linear,
+    axes: tuple[int, ...],
+    eps: float,
+    max_iter: int,
+    progress: bool,
+) -> tuple[Tensor, Convergence, bool]:
+    """The best iterate, how good it is, and whether `max_iter` cut the iterations short.
+
+    The residuals of conjugate gradients rise and fall, and are orthogonal. So the best combination of all the iterates
+    is their mean, weighted by their inverse squared residuals (minimal residual smoothing). A system that does not
+    converge gives that.
+
+    A system spans `axes`. Each has its own steps, and stops when its residual is `eps` times its right side, or
+    stagnates. That is when it has hardly fallen over a long window, or when rounding has moved the recursion's residual
+    further from the true one than the best is from 0.
+    """
 
     def dot(u: Tensor, v: Tensor) -> Tensor:
         return (u * v).sum(axes, keepdim=True)
 
-    scale = b.abs().amax(axes, keepdim=True)
-    scale = torch.where(scale > 0, scale, 1)  # keeps the squares in range
-    residual = b = b / scale
-    x, direction, start = torch.zeros_like(b), precondition(b), dot(b, b).clamp(min=1)
-    square, aligned, iterations = dot(b, b), dot(b, direction), 0
+    def true_square(x: Tensor) -> Tensor:
+        return dot(true := b - apply(x), true)
+
+    largest = b.abs().amax(axes, keepdim=True)
+    scale = torch.where(largest > 0, largest, 1)  # keeps the squares in range
+    b = b / scale
+    x = torch.zeros_like(b) if start is None else torch.where(largest > 0, start / scale, 0)
+    residual = b if start is None else b - apply(x)
+    direction, size, square = precondition(residual), dot(b, b).clamp(min=1), dot(residual, residual)
+    aligned, goal = dot(residual, direction), eps**2 * size
+    weights, weighted_x, weighted_residual = 1 / aligned, x / aligned, residual / aligned  # the sums of that mean
+    checked, checked_square = x, square  # the best one whose true residual is known
+    is_active, before_window = square > goal, torch.full_like(square, torch.inf)
+    iterations, window = 0, max(max_iter, MOST_ITERATIONS) // _WINDOWS
     with tqdm(desc="solve", disable=not progress) as bar:
-        while (is_active := square > eps**2 * start).any() and iterations < max_iter:
+        while is_active.any() and iterations < max_iter:
             direction = torch.where(is_active, direction, 0)
             image = apply(direction)
             step = torch.where(is_active, aligned / dot(direction, image), 0)
-            x, residual = x.addcmul_(step, direction), residual.addcmul(step, image, value=-1)
+            x, residual = x.addcmul(step, direction), residual.addcmul(step, image, value=-1)
             square, smoothed, before = dot(residual, residual), precondition(residual), aligned
             aligned = square if smoothed is residual else dot(residual, smoothed)
             direction, iterations = smoothed.addcmul(aligned / before, direction), iterations + 1
+            is_active &= square > goal
+
+            weights += aligned.reciprocal()
+            weighted_x.addcdiv_(x, aligned)
+            weighted_residual.addcdiv_(residual, aligned)
+            if iterations % _CHECK_EVERY == 0:
+                best, expected = weighted_x / weights, weighted_residual / weights
+                true = b - apply(best)
+                checked = torch.where(dot(true, true) < checked_square, best, checked)
+                checked_square = checked_square.fmin(dot(true, true))
+                is_active &= dot(true - expected, true - expected) < dot(expected, expected)
+            if iterations % window == 0:
+                is_active &= checked_square < _LEAST_FALL**2 * before_window
+                before_window = checked_square
             if progress:
-                bar.set_postfix(residual=float((square / start).max().sqrt()), refresh=False)
+                bar.set_postfix(residual=float((square / size).max().sqrt()), refresh=False)
                 bar.update()
 
-    x = torch.where(square.isfinite(), x, torch.nan)
-    residual = b - apply(x)  # the recursion's own residual falls below what rounding allows
-    worst = float((dot(residual, residual) / start).max().sqrt())
-    if is_active.any() or not worst <= max(10 * eps, 4 * torch.finfo(b.dtype).eps ** 0.5):
-        warnings.warn(
-            f"solve ended after {iterations} iterations with a relative residual of {worst:.2g}, where eps is {eps:g}. "
-            "The data must be finite, and the kernel symmetric and positive definite; a larger alpha, a "
-            "preconditioner, float64 or a larger max_iter may help",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    return x * scale
+    best = torch.where(square <= goal, x, weighted_x / weights)
+    if not (is_better := (square := true_square(best)) <= checked_square).all():
+        best = torch.where(is_better, best, checked)
+        square = true_square(best)
+    solution = torch.where(square.isfinite(), best * scale, torch.nan)
+    return solution, Convergence(iterations, float((square / size).max().sqrt())), bool(is_active.any())
 
 
-def low_rank_inverse(kernel: Node, problem: Problem, alpha: Tensor, rank: int) -> Linear:
-    """It brings the eigenvalues of a pivoted Cholesky factorisation down to its least, and leaves all else alone.
-
-    Unlike the inverse of L Lᵀ + alpha, this does no harm where alpha is far below what the factorisation misses.
-    """
-    factor, floor = _pivoted_cholesky(kernel, problem, min(rank, problem.rows))
-    _, singular, basis = torch.linalg.svd(factor.nan_to_num(0, 0, 0), full_matrices=False)
-    values = singular[..., None].square().maximum(floor[..., None]) + alpha.double().mean(1, keepdim=True).abs()
-    removed = (1 - values[:, -1:] / values).nan_to_num(0)
-    return lambda r: (r - basis.mT @ (removed * (basis @ r.double()))).to(r.dtype)
-
-
-def _pivoted_cholesky(kernel: Node, problem: Problem, rank: int) -> tuple[Tensor, Tensor]:
-    """Lᵀ as (batches, rank, points), and the pivot below which there is only rounding."""
-    tensors, batches, points = problem[:3]
-    diagonal = at_pairs(kernel, tensors, batches, points)[..., 0].to(torch.float64, copy=True)
-    floor = diagonal.amax(1, keepdim=True) * (64 * torch.finfo(tensors[0].dtype).eps)
-    factor, batch = diagonal.new_zeros(batches, rank, points), torch.arange(batches, device=diagonal.device)[:, None]
-    for done in range(rank):
-        largest, pivot = diagonal.max(1, keepdim=True)
-        chosen = list(tensors)
-        for index in (node.data[0] for node in variables(kernel) if node.axes == COLUMN):
-            chosen[index] = tensors[index].expand(batches, -1, -1)[batch, pivot]
-        column = at_pairs(move(kernel, ROW, PARAMETER), chosen, batches, points)[..., 0].double()
-        column = column - (factor.mT[batch, pivot][..., :done] @ factor[:, :done])[:, 0]
-        factor[:, done] = torch.where(largest > floor, column * largest.rsqrt(), 0)
-        diagonal -= factor[:, done].square()
-    return factor, floor
+def judge(found: Convergence, eps: float, dtype: torch.dtype, is_cut_short_by_user: bool) -> None:
+    """Raises for a system that is far from solved, and warns of a near miss."""
+    ended = (
+        f"solve ended after {found.iterations:,} iterations with a relative residual of {found.residual:.2g}, "
+        f"where eps is {eps:g}"
+    )
+    if not found.residual < torch.inf:
+        raise LinAlgError(f"{ended}: the kernel, alpha or the right side holds inf or NaN")
+    if is_cut_short_by_user:
+        warnings.warn(f"{ended}: it reached max_iter", RuntimeWarning, stacklevel=2)
+    elif found.residual > max(_FAR, 10 * eps):
+        raise LinAlgError(f"{ended}. The system is singular, or too ill-conditioned: {_ADVICE}")
+    elif found.residual > max(10 * eps, 4 * torch.finfo(dtype).eps ** 0.5):
+        warnings.warn(f"{ended}. For a better one, {_ADVICE}", RuntimeWarning, stacklevel=2)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +15,12 @@ from .formulas.graph import PARAMETER
 from .formulas.limits import check_reduced
 from .formulas.reductions import summation
 from .inputs import from_numpy
-from .options import check_choice
+from .iterations import Convergence
+from .options import check_choice, check_integer
 from .placement import Work, place
 from .solver import Settings, Solver, replaced
+
+_OWN = "alpha", "x0", "return_info"  # the options that are no `Settings`
 
 
 class System(NamedTuple):
@@ -29,14 +32,14 @@ class System(NamedTuple):
     exported: Callable[[Tensor], Any]  # gives a preconditioner the user's kind of array
     is_flat: bool = False  # whether the right side was a vector (M,)
 
-    def run(self, bound: Bound, keywords: Any) -> Tensor:
+    def run(self, bound: Bound, keywords: Any) -> Any:
         settings = _checked(Settings(**{key: value for key, value in keywords.items() if key in Settings._fields}))
         for option in ("out", "group", "memory"):
             if keywords.get(option) is not None:
                 raise TypeError(f"solve has no option {option!r}")
-        others: Any = {key: value for key, value in keywords.items() if key not in Settings._fields}
+        others: Any = {key: value for key, value in keywords.items() if key not in (*Settings._fields, *_OWN)}
         check_reduced(bound.formula)
-        work = place(bound, others, self.over_rows)
+        work = place(bound, others, self.over_rows).with_exact_integers(unknown=self.unknown)
         problem, reduction, right = work.problem(), summation(work.bound.formula), bound.bindings[self.right]
         if not problem.rows == problem.columns == right.points or right.axes == PARAMETER:
             raise ValueError(
@@ -50,13 +53,15 @@ class System(NamedTuple):
         shape = (*bound.batch, problem.rows) if self.is_flat else (*bound.batch, problem.rows, right.size)
         b = problem.tensors[self.right].expand(problem.batches, -1, -1)
         job = Job(reduction, problem._replace(tensors=()), work.options)
-        solver = Solver(
-            job, self.unknown, settings._replace(alpha=None), shape, lambda r: self.exported(r.to(work.home))
-        )
+        reports: list[Convergence] | None = [] if keywords.get("return_info") else None
+        solver = Solver(job, self.unknown, settings, shape, lambda r: self.exported(r.to(work.home)), reports)
         if settings.preconditioner == "pivoted_cholesky" and solver.kernel is None:
             raise ValueError("the preconditioner 'pivoted_cholesky' needs a scalar kernel times the unknown")
-        tensors = replaced(problem.tensors, self.unknown, b)
-        return work.delivered(solver.run([*tensors, self._alpha(settings.alpha, b, work)])).view(shape)
+        tensors = [*replaced(problem.tensors, self.unknown, b), self._alpha(keywords.get("alpha", 1e-10), b, work)]
+        solution = work.delivered(solver.run(tensors, _start(keywords.get("x0"), shape, b))).view(shape)
+        if reports == []:
+            raise RuntimeError("return_info needs real data: a traced program has no iterations to report")
+        return (solution, reports[0]) if reports else solution
 
     def _alpha(self, alpha: Any, b: Tensor, work: Work) -> Tensor:
         """(batches or 1, points or 1, columns or 1)."""
@@ -74,13 +79,22 @@ class System(NamedTuple):
         return tensor.to(b).expand(*batch, -1, -1).reshape(len(b), *tensor.shape[-2:])
 
 
+def _start(x0: Any, shape: tuple[int, ...], b: Tensor) -> Tensor | None:
+    """Shaped like b. The solution does not depend on it, so it has no gradient."""
+    if x0 is None:
+        return None
+    given = torch.as_tensor(from_numpy(x0))
+    if given.shape != shape:
+        raise ValueError(f"x0 has the shape {tuple(given.shape)}, and the solution {shape}")
+    return given.detach().to(b).reshape(b.shape)
+
+
 def _checked(settings: Settings) -> Settings:
-    if not isinstance(settings.eps, Real) or not settings.eps >= 0:
-        raise ValueError(f"eps is a relative tolerance, a number from 0, not {settings.eps!r}")
-    for name, value in (("max_iter", settings.max_iter), ("rank", settings.rank)):
-        if not isinstance(value, Integral) or value < 1:
-            raise ValueError(f"{name} is an integer from 1, not {value!r}")
-    if settings.preconditioner is not None and not callable(settings.preconditioner):
-        check_choice("preconditioner", settings.preconditioner, ["pivoted_cholesky"])
-    alpha, eps, max_iter, preconditioner, rank, progress = settings
-    return Settings(alpha, float(eps), int(max_iter), preconditioner, int(rank), bool(progress))
+    eps, max_iter, preconditioner, rank, progress = settings
+    eps = eps.item() if isinstance(eps, Tensor) and eps.numel() == 1 else eps
+    if not isinstance(eps, Real) or not eps >= 0:
+        raise ValueError(f"eps is a relative tolerance, a number from 0, not {eps!r}")
+    if preconditioner is not None and not callable(preconditioner):
+        check_choice("preconditioner", preconditioner, ["pivoted_cholesky"])
+    max_iter = None if max_iter is None else check_integer("max_iter", max_iter, 1)
+    return Settings(float(eps), max_iter, preconditioner, check_integer("rank", rank, 1), bool(progress))

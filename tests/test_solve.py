@@ -114,20 +114,67 @@ def test_a_rank_beyond_the_kernels_own():
     assert_matches(got, torch.linalg.solve(x.double() @ x.double().T + torch.eye(30) / 2, b.double()), 1e-5)
 
 
-def test_failures_end_with_a_warning(device):
-    x, b = torch.randn(50, 2, device=device), torch.randn(50, 2, device=device)
-    with pytest.warns(RuntimeWarning, match=r"after 3 iterations with a relative residual of \d"):
-        gauss(x).solve(b, alpha=1e-3, max_iter=3)
-    b[7, 0] = torch.nan
-    with pytest.warns(RuntimeWarning, match="iterations with a relative residual of nan"):
-        got = gauss(x).solve(b, alpha=1.0)
-    assert got[:, 0].isnan().all()
-    assert_matches(got[:, 1:], exact(x.cpu(), b[:, 1:].cpu(), 1), 1e-5)
+def residual(x, a, b, alpha):
+    matrix = (-(x.double()[:, None] - x.double()).square().sum(-1)).exp()
+    return ((matrix @ a.double() + alpha * a - b).norm(dim=0) / b.norm(dim=0)).max().item()
 
 
-def test_a_residual_that_only_the_recursion_believes_is_reported():
-    with pytest.warns(RuntimeWarning, match=r"after \d{1,4} iterations"):
-        gauss(torch.linspace(0, 1, 8)[:, None]).solve(torch.randn(8, 1), alpha=1e-6)
+def test_the_users_own_limit_warns_and_gives_the_best_iterate(device):
+    x, b, residuals = torch.randn(50, 2, device=device), torch.randn(50, 2, device=device), []
+    for limit in (3, 10, 20, 40):
+        with pytest.warns(RuntimeWarning, match=rf"after {limit} iterations with a relative residual of \d"):
+            a, info = gauss(x).solve(b, alpha=1e-3, max_iter=torch.tensor(limit), return_info=True)
+        assert info == (limit, pytest.approx(residual(x, a, b, 1e-3), rel=1e-2))
+        residuals.append(info.residual)
+    assert residuals == sorted(residuals, reverse=True) and residuals[-1] < residuals[0] <= 1
+
+
+@pytest.mark.parametrize(("dtype", "alpha"), [(torch.float32, 1e-10), (torch.float64, 0.0)])
+def test_a_singular_system_is_soon_an_error(device, dtype, alpha):
+    x, b = torch.rand(200, 2, dtype=dtype, device=device), torch.randn(200, 2, dtype=dtype, device=device)
+    with pytest.raises(torch.linalg.LinAlgError, match=r"after (\d+|1,000) iterations .* residual of .* raise alpha"):
+        gauss(x).solve(b, alpha=alpha)
+
+
+def test_a_near_miss_warns():
+    x, b = torch.linspace(0, 1, 8)[:, None], torch.randn(8, 1)
+    with pytest.warns(RuntimeWarning, match=r"after \d{1,3} iterations .* raise alpha"):
+        a = gauss(x).solve(b, alpha=1e-5)
+    assert residual(x, a, b, 1e-5) < 0.1
+
+
+def test_a_long_plateau_is_no_stagnation():
+    x, b = 4 * torch.rand(300, 2, dtype=torch.float64), torch.randn(300, 1, dtype=torch.float64)
+    a, info = gauss(x).solve(b, alpha=1e-6, return_info=True)
+    assert info.iterations > 1000 and residual(x, a, b, 1e-6) < 2e-6
+
+
+def test_a_first_guess(device):
+    x, b = torch.randn(80, 2, device=device), torch.randn(80, device=device, requires_grad=True)
+    cold, first = gauss(x).solve(b, alpha=0.5, eps=1e-5, return_info=True)
+    warm, second = gauss(x).solve(b, alpha=0.5, eps=1e-4, x0=cold, return_info=True)
+    assert (first.iterations > 5, second.iterations) == (True, 0)
+    for got in (warm, gauss(x).solve(b, alpha=0.5, x0=[1.0] * 80)):
+        assert_matches(got, exact(x.cpu(), b.cpu(), 0.5), 1e-4)
+    assert_matches(torch.autograd.grad(warm.sum(), b)[0], exact(x.cpu(), torch.ones(80), 0.5), 1e-3)
+    with pytest.raises(ValueError, match=r"x0 has the shape \(80, 1\), and the solution \(80,\)"):
+        gauss(x).solve(b, x0=cold[:, None])
+
+
+def test_the_gradient_of_a_system_that_is_not_symmetric(engine):
+    leaves = [t.requires_grad_() for t in (torch.randn(90, 19) / 2, 1 + torch.rand(90, 1) / 2, torch.randn(90, 2))]
+    x, scale, b = (leaf.to(engine.device) for leaf in leaves)
+    got = (gauss(x) * Vj(scale)).solve(b, alpha=1.0, engine=engine.name)
+    x, scale, b = (leaf.double() for leaf in leaves)
+    want = torch.linalg.solve((-(x[:, None] - x).square().sum(-1)).exp() * scale.T + torch.eye(90), b)
+    got, want = (torch.autograd.grad(result.sin().sum(), leaves) for result in (got, want))
+    assert_matches(got, tuple(gradient.double() for gradient in want), 1e-4)
+
+
+def test_a_cotangent_that_overflowed_goes_on_as_nan():
+    b = torch.randn(20, 1, requires_grad=True)
+    (gauss(torch.randn(20, 2)).solve(b, alpha=1.0).sum() * torch.inf).backward()
+    assert b.grad.isnan().all()
 
 
 def test_the_progress_bar(capsys):
@@ -186,8 +233,8 @@ def test_tiny_and_faulty_right_sides_on_every_engine(engine, scale):
         want = torch.linalg.solve(kernel.to_dense().double(), b.double()).cpu()
         assert_matches(kernel.solve(b, engine=engine.name), want, 1e-5)
     else:
-        with pytest.warns(RuntimeWarning, match=r"after \d+ iterations with a relative residual of nan"):
-            assert kernel.solve(b, engine=engine.name).isnan().all()
+        with pytest.raises(torch.linalg.LinAlgError, match=r"after \d+ iterations with a relative residual of nan"):
+            kernel.solve(b, engine=engine.name)
 
 
 def test_a_kernel_that_is_not_square_is_refused_as_such():
