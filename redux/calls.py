@@ -16,6 +16,7 @@ from .inputs import from_numpy
 from .options import check_choice, check_count
 from .placement import Work, place
 from .routing import routed
+from .runtime.float64 import as_float64
 
 
 class _Selection(NamedTuple):
@@ -90,7 +91,7 @@ class Call(NamedTuple):
         out = keywords.get("out")
         if keywords or work.bound.device is not work.home:
             work = routed(work, keywords, self._described(out))
-        return self.finish(work, out)
+        return self.finish(work.with_exact_integers(self.name in SELECTIONS), out)
 
     def _described(self, out: Any) -> str:
         extras = [f", K = {self.kept}"] * (self.kept != 1) + [", omitting NaN"] * (self.nan == "omit")
@@ -115,11 +116,10 @@ class Call(NamedTuple):
 
     def _select(self, work: Work, out: Any) -> Any:
         largest, has_values, has_indices, keeps_several = SELECTIONS[self.name]
-        with torch.set_grad_enabled(torch.is_grad_enabled() and has_values):
-            both = results.extremes(work, self.kept, largest, self.nan)
+        both = results.extremes(work, self.kept, largest, self.nan, is_differentiable=has_values)
         wanted = both[:1] * has_values + both[1:] * has_indices
         if out is not None:
-            _written(out, torch.cat([tensor.double() for tensor in wanted], -1).flatten(-2))
+            _written(out, torch.cat([as_float64(tensor) for tensor in wanted], -1).flatten(-2))
         wanted = tuple([tensor.squeeze(-1 if keeps_several else -2) for tensor in wanted])
         return wanted if len(wanted) > 1 else wanted[0]
 
@@ -140,7 +140,9 @@ class TopK(NamedTuple):
         if self.k > size:
             where = f"axis {len(bound.shape) + axis} of {bound.shape[: -1 if bound.formula.size == 1 else None]}"
             raise ValueError(f"topk takes k from 0 to {size} on {where}, not {self.k}")
-        both = results.extremes(work, self.k, self.largest, "propagate" if self.largest else "last")
+        both = results.extremes(
+            work.with_exact_integers(True), self.k, self.largest, "propagate" if self.largest else "last"
+        )
         values, indices = (tensor.movedim(-2, axis).squeeze(-1).contiguous() for tensor in both)
         return torch.return_types.topk((values, indices))
 
@@ -155,7 +157,7 @@ def _written(out: Any, result: Tensor) -> Any:
     if not torch.can_cast(result.dtype, buffer.dtype):
         raise ValueError(f"out has the dtype {buffer.dtype}, which cannot hold a result of {result.dtype}")
     if buffer is out:
-        buffer.detach().copy_(result.detach().view(buffer.shape))
+        buffer.detach().copy_(result.detach().view(buffer.shape).to(buffer.dtype))
     else:
         out[...] = result.view(buffer.shape).numpy(force=True)
     return result if result.requires_grad else out

@@ -11,9 +11,9 @@ from .bindings import Binding, Bound, Placeholder
 from .calls import Call
 from .formulas.graph import CATEGORIES, Node, substitute, variable
 from .formulas.parser import parse
-from .formulas.variables import variables
 from .inputs import fill
 from .lazytensor import LazyTensor
+from .options import as_integer
 from .scale.agreement import together
 from .solve import System
 
@@ -41,8 +41,9 @@ def _parsed(formula: str, weight: str | None, aliases: tuple[str, ...]) -> _Pars
     names = {name: node for name, node in declared if name}
     if twice := [name for name, node in declared if name and names[name] is not node]:
         raise ValueError(f"the alias {twice[0]!r} is declared twice")
-    roots = [parse(text, names) for text in (formula, weight) if text is not None]
-    leaves = list(dict.fromkeys([*(node for _, node in declared), *variables(*roots)]))
+    leaves = [node for _, node in declared]
+    roots = [parse(text, names, leaves) for text in (formula, weight) if text is not None]
+    leaves = list(dict.fromkeys(leaves))
     labels = {node: name for name, node in names.items()}
     bindings = tuple(Binding(Placeholder(n.data[0], labels.get(n, "")), n.size, n.axes) for n in leaves)
     value, *weights = substitute(roots, {node: variable(k, node.size, node.axes) for k, node in enumerate(leaves)})
@@ -56,16 +57,16 @@ class _Routine:
     _kind: type[LazyTensor] = LazyTensor
 
     def __init__(self, formula: str, aliases: Sequence[str], axis: int, options: dict[str, Any]) -> None:
-        if axis not in (0, 1):
+        if as_integer(axis) not in (0, 1):
             raise ValueError(
                 f"axis is 0 to reduce over i, or 1 to reduce over j, whatever the batch axes; not {axis!r}"
             )
         if isinstance(aliases, str):
             raise TypeError(f"aliases is a list of strings, as in [{aliases!r}]")
-        self.formula, self.aliases, self.axis, self._options = formula, list(aliases), axis, options
+        self.formula, self.aliases, self.axis, self._options = formula, list(aliases), as_integer(axis), options
 
     def _run(self, action: Call | System, bound: Bound, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
-        filled = fill(bound, [*map(self._kind._imported, arguments)])
+        filled = fill(bound, [*map(self._kind._array, arguments)])
         return self._kind._exported(action.run(filled, self._options | options))
 
 

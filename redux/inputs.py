@@ -11,6 +11,7 @@ from torch import SymFloat, SymInt, Tensor
 
 from .bindings import Binding, Bound, Indices, Placeholder, unite
 from .formulas.graph import CATEGORIES, COLUMN, PARAMETER, ROW, constant, variable
+from .options import as_integer, check_integer
 
 _MOST_CONSTANT = 16  # larger integers, such as numbers of points, are parameters: a new one compiles nothing
 
@@ -21,6 +22,7 @@ def from_numpy(x: Any) -> Any:
         return type(x)([*map(from_numpy, x)])
     if not isinstance(x, np.ndarray):
         return x
+    check_unmasked(x)
     if not x.dtype.isnative or any(stride < 0 or stride % x.itemsize for stride in x.strides):
         x = x.astype(x.dtype.newbyteorder("="), order="C")
     elif not x.flags.writeable:  # such as a memory map. PyTorch has no read-only tensors, and redux only reads
@@ -29,9 +31,22 @@ def from_numpy(x: Any) -> Any:
     return torch.from_numpy(x)
 
 
+def check_unmasked(x: Any) -> None:
+    if np.ma.is_masked(x):
+        raise ValueError(
+            f"this array has {np.ma.count_masked(x):,} masked entries, and a reduction would read what lies beneath "
+            "them: use x.filled(value), or pass the mask to `where`"
+        )
+
+
+def from_lists(x: Any) -> Any:
+    """As `from_numpy`, where an array is expected: a list is then that array."""
+    return from_numpy(np.ma.asarray(x) if isinstance(x, list) else x)
+
+
 def to_numpy(x: Any) -> Any:
     if isinstance(x, tuple | list):
-        return type(x)([*map(to_numpy, x)])
+        return getattr(x, "_make", type(x))([*map(to_numpy, x)])  # a named tuple has `_make`
     return x.numpy(force=True) if isinstance(x, Tensor) else x
 
 
@@ -45,8 +60,9 @@ def holds_complex(x: Any) -> bool:
 
 def bind(x: Any, axis: int | None = None) -> Bound:
     """Wrap a tensor, a number, a list of numbers or a placeholder. Complex data has its parts interleaved."""
-    if axis is not None and axis not in CATEGORIES:
+    if axis is not None and as_integer(axis) not in CATEGORIES:
         raise ValueError(f"axis must be 0 (indexed by i), 1 (indexed by j) or 2 (a parameter), not {axis!r}")
+    axis = None if axis is None else as_integer(axis)
     if isinstance(x, Tensor):
         return _bind_tensor(x, axis)
     if isinstance(x, tuple):
@@ -63,13 +79,18 @@ def bind(x: Any, axis: int | None = None) -> Bound:
         raise ValueError(f"numbers and lists are parameters, so axis must be None or 2, not {axis}")
     if holds_complex(x):
         numbers = [part for number in numbers for part in (number.real, number.imag)]
-    values: Any = tuple(n if isinstance(n, SymInt | SymFloat) else float(n) for n in numbers)
+    values: Any = tuple(n if isinstance(n, SymInt | SymFloat) else _plain(n) for n in numbers)
     return _leaf(Binding(values, len(numbers)))
 
 
+def _plain(number: Any) -> float:
+    """An integer stays one, so that integer data can meet it exactly."""
+    return float(number) if isinstance(number, float) or not isinstance(number, Integral) else int(number)
+
+
 def bind_indices(axes: int, size: int | None) -> Bound:
-    if size is not None and (not isinstance(size, Integral) or size < 0):
-        raise ValueError(f"the size of an index is an integer from 0, not {size!r}")
+    if size is not None and not isinstance(size, SymInt):
+        size = check_integer("the size of an index", size)
     return _leaf(Binding(Indices(), 1, axes), size)
 
 
@@ -80,11 +101,12 @@ def _leaf(binding: Binding, points: int | None = None, device: torch.device | No
 
 
 def _bind_placeholder(x: tuple[Any, ...], axis: int | None) -> Bound:
-    if len(x) != 3 or not all(isinstance(n, Integral) for n in x) or x[0] < 0 or x[1] < 1 or x[2] not in CATEGORIES:
+    position, size, category = map(as_integer, x) if len(x) == 3 else (None, None, None)
+    if position is None or position < 0 or size is None or size < 1 or category not in CATEGORIES:
         raise ValueError(f"a placeholder is (position from 0, size from 1, category 0, 1 or 2), not {x!r}")
-    if axis not in (None, x[2]):
-        raise ValueError(f"the placeholder {x} has the category {x[2]}, so axis cannot be {axis}")
-    return _leaf(Binding(Placeholder(int(x[0])), int(x[1]), CATEGORIES[x[2]]))
+    if axis not in (None, category):
+        raise ValueError(f"the placeholder {x} has the category {category}, so axis cannot be {axis}")
+    return _leaf(Binding(Placeholder(position), size, CATEGORIES[category]))
 
 
 def _bind_tensor(x: Tensor, axis: int | None) -> Bound:
@@ -139,6 +161,21 @@ def fill(bound: Bound, arguments: Sequence[Any]) -> Bound:
     leaves = {b: _argument(arguments[placeholder.position], b, placeholder, rank) for b, placeholder in waiting}
     bindings = tuple(leaves[b].bindings[0] if b in leaves else b for b in bound.bindings)
     return unite(Bound(bound.formula, bindings, *bound[2:]), *leaves.values())[0]
+
+
+def as_arguments(bound: Bound) -> tuple[Bound, list[Tensor]]:
+    """With a further placeholder in the place of each tensor; and those tensors, in the shapes that `fill` takes."""
+    first = max((b.data.position + 1 for b in bound.bindings if isinstance(b.data, Placeholder)), default=0)
+    bindings, tensors = list(bound.bindings), list[Tensor]()
+    for number, binding in enumerate(bound.bindings):
+        if isinstance(data := binding.data, Tensor):
+            bindings[number] = Binding(Placeholder(first + len(tensors)), binding.size, binding.axes)
+            points = () if binding.axes == PARAMETER else (binding.points,)
+            tensors.append(data.reshape((*binding.batch, *points, *data.shape[-1:])))
+    counted = {b.axes for b in bindings if isinstance(b.data, Placeholder)}
+    rows, columns = None if ROW in counted else bound.rows, None if COLUMN in counted else bound.columns
+    batch = (1,) * len(bound.batch)
+    return bound._replace(bindings=tuple(bindings), batch=batch, rows=rows, columns=columns, device=None), tensors
 
 
 def _argument(x: Tensor, binding: Binding, placeholder: Placeholder, rank: int) -> Bound:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial, partialmethod
-from numbers import Integral
 from typing import Any, Unpack
 
 import numpy as np
@@ -17,8 +16,8 @@ from .explanations import Explanation, explain
 from .features import Features
 from .formulas import functions, graph
 from .formulas.graph import COLUMN, ROW, Node
-from .inputs import bind, bind_indices, fill, from_numpy, holds_complex, to_numpy
-from .options import Keywords, check_choice, check_count
+from .inputs import as_arguments, bind, bind_indices, fill, from_numpy, holds_complex, to_numpy
+from .options import Keywords, as_integer, check_choice, check_count
 from .scale.agreement import collective, together
 from .solve import System
 
@@ -69,18 +68,19 @@ class LazyTensor(Features):
     def _axis(self, axis: int | None, dim: int | None) -> int | None:
         if dim is not None and axis is not None and axis != dim:
             raise ValueError(f"axis and dim are one argument, and were given as {axis} and {dim}")
-        return axis if dim is None else dim
+        given = axis if dim is None else dim
+        number = as_integer(given)
+        return given if number is None else number
 
     def _is_over_features(self, axis: int | None, dim: int | None, options: Any) -> bool:
         over_features = self._axis(axis, dim) in (None, -1, self.nbatchdims + 2)
-        if over_features and options:
-            names = ", ".join(options)
+        if over_features and (names := ", ".join(name for name in options if name != "keepdim")):  # they always stay
             raise ValueError(f"{names}: only a reduction over i or j takes options; over the features it is symbolic")
         return over_features
 
     def _is_over_rows(self, axis: int | None, dim: int | None) -> bool:
         axis, i = self._axis(axis, dim), self.nbatchdims
-        if not isinstance(axis, (int, Integral)) or axis not in (i, i + 1):
+        if not isinstance(axis, int) or axis not in (i, i + 1):
             raise ValueError(f"this reduction of shape {self.shape} takes axis {i} (i) or {i + 1} (j), not {axis!r}")
         return axis == i
 
@@ -137,16 +137,31 @@ class LazyTensor(Features):
 
     @collective
     def logsumexp(
-        self, axis: int | None = None, dim: int | None = None, weight: Any = None, **options: Unpack[Keywords]
+        self,
+        axis: int | None = None,
+        dim: int | None = None,
+        weight: Any = None,
+        *,
+        other: Any = None,
+        **options: Unpack[Keywords],
     ) -> Any:
-        """log Σ weight · exp(self), without overflow."""
+        """log Σ weight · exp(self), without overflow. `other` is another name for the weight."""
+        weight = _one_weight(weight, other)
         return self._weighted("logsumexp", 1 if weight is None else weight, axis, dim, options)
 
     @collective
     def sumsoftmaxweight(
-        self, weight: Any, axis: int | None = None, dim: int | None = None, **options: Unpack[Keywords]
+        self,
+        weight: Any = None,
+        axis: int | None = None,
+        dim: int | None = None,
+        *,
+        other: Any = None,
+        **options: Unpack[Keywords],
     ) -> Any:
-        """The mean of `weight` under the softmax of this scalar formula."""
+        """The mean of `weight`, or `other`, under the softmax of this scalar formula."""
+        if (weight := _one_weight(weight, other)) is None:
+            raise TypeError("sumsoftmaxweight needs a weight")
         return self._weighted("sumsoftmaxweight", weight, axis, dim, options)
 
     # Extrema. Over i or j, `nan` is "propagate", as in torch.min, or "omit". The lowest index wins a tie.
@@ -196,7 +211,8 @@ class LazyTensor(Features):
         self, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, **options: Unpack[Keywords]
     ) -> Any:
         """As `torch.topk` on an array of this one's `shape`, over i or j. The result is always sorted."""
-        count, axis = check_count("k", k), dim + len(self.shape) if isinstance(dim, Integral) and dim < 0 else dim
+        count, axis = check_count("k", k), self._axis(dim, None)
+        axis = axis + len(self.shape) if isinstance(axis, int) and axis < 0 else axis
         return self._run(TopK(count, self._is_over_rows(axis, None), largest).run, self._bound, options)
 
     # Linear algebra
@@ -208,7 +224,7 @@ class LazyTensor(Features):
 
     def _product(self, kernel: Any, v: Any, options: Any) -> Any:
         """For a kernel of this shape, real or complex."""
-        v = self._imported(v)
+        v = self._array(v)
         if not isinstance(v, Tensor):
             raise TypeError(f"K @ v takes a torch.Tensor, not this {type(v).__name__}")
         if self.ndim != 1:
@@ -222,7 +238,11 @@ class LazyTensor(Features):
         return product.reshape(-1) if v.dim() == 1 and not isinstance(product, Deferred) else product
 
     def __rmatmul__(self, v: Any) -> Any:
-        return self.T @ v if v.ndim == 1 else (self.T @ v.swapaxes(-1, -2)).swapaxes(-1, -2)
+        return self._left_product(self, v)
+
+    def _left_product(self, kernel: Any, v: Any) -> Any:
+        v = self._array(v)
+        return kernel.T @ v if getattr(v, "ndim", 0) < 2 else (kernel.T @ v.swapaxes(-1, -2)).swapaxes(-1, -2)
 
     @collective
     def matvec(self, v: Any, **options: Unpack[Keywords]) -> Any:
@@ -243,7 +263,7 @@ class LazyTensor(Features):
 
         With `var`, a placeholder, this formula is itself linear in the unknown. The options are in docs/solve.md.
         """
-        b = self._imported(other)
+        b = self._array(other)
         is_flat = isinstance(b, Tensor) and b.dim() == 1
         if isinstance(b, Tensor) and b.dim() and not b.is_complex():
             b = self._of(bind(b.unsqueeze(-2)) if b.dim() > 2 else bind(b[:, None] if is_flat else b, 0))
@@ -309,6 +329,16 @@ class Deferred(LazyTensor):
             raise ValueError("this LazyTensor is a reduction, and takes no further operation: call it for its result")
         raise AttributeError(name)
 
+    @property
+    def variables(self) -> tuple[Any, ...]:
+        """The arrays that the formula holds, shaped as a `Genred` takes them."""
+        return tuple(map(self._formula._exported, as_arguments(self._formula._bound)[1]))
+
+    @property
+    def callfun(self) -> Deferred:
+        """The same reduction as a `Genred` is called: with the placeholders' arguments, and then `variables`."""
+        return Deferred(type(self._formula), self._action, as_arguments(self._formula._bound)[0], self._options)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Deferred, (type(self._formula), self._action, self._formula._bound, self._options)
 
@@ -321,9 +351,15 @@ class Deferred(LazyTensor):
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         formula, options = self._formula, self._options | options
         with together(options.get("group")):
-            result = self._action(fill(formula._bound, [*map(formula._imported, arguments)]), options)
+            result = self._action(fill(formula._bound, [*map(formula._array, arguments)]), options)
         self._options = options
         return formula._exported(result)
+
+
+def _one_weight(weight: Any, other: Any) -> Any:
+    if weight is not None and other is not None:
+        raise ValueError("weight and other are one argument: give one of them")
+    return other if weight is None else weight
 
 
 def variable(kind: type[LazyTensor], axis: int, x_or_ind: Any, dim: int | None = None) -> LazyTensor:

@@ -1,9 +1,9 @@
 """The options of a reduction, their checks, and the context manager that sets a default precision."""
 
+import operator
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from numbers import Integral
 from typing import Any, TypedDict
 
 from .formulas.precisions import PRECISIONS
@@ -97,7 +97,20 @@ def check_choice(option: str, value: object, allowed: Collection[str]) -> str:
     return value
 
 
+def as_integer(value: Any) -> int | None:
+    """Anything with `__index__` counts, such as a NumPy integer or a tensor of one."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        return None
+
+
+def check_integer(name: str, value: object, least: int = 0, meaning: str = "") -> int:
+    number = as_integer(value)
+    if number is None or number < least:
+        raise ValueError(f"{name} is {meaning}an integer from {least}, not {value!r}")
+    return number
+
+
 def check_count(name: str, value: object) -> int:
-    if not isinstance(value, Integral) or int(value) < 0:
-        raise ValueError(f"{name} is a number of neighbours, an integer from 0, not {value!r}")
-    return int(value)
+    return check_integer(name, value, meaning="a number of neighbours, ")

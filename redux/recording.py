@@ -23,9 +23,9 @@ from .steps import Step
 
 Function = Callable[..., Any]
 
-_BINARY = ("add", "sub", "mul", "truediv", "pow", "or", "matmul")
-_OPERATORS = (*_BINARY, *(f"r{name}" for name in _BINARY), "lt", "le", "gt", "ge", "eq", "ne", "neg", "abs")
-_SPECIAL = (*(f"__{name}__" for name in _OPERATORS), "__getitem__", "__call__", "_shape")
+_BINARY = ("add", "sub", "mul", "truediv", "pow", "or", "and", "xor", "matmul")
+_OPERATORS = (*_BINARY, *(f"r{name}" for name in _BINARY), "lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert")
+_SPECIAL = (*(f"__{name}__" for name in _OPERATORS), "__getitem__", "__call__", "_shape", "_norm", "_direction")
 _STATIC = ("cat", "concatenate", "_indices")
 _SETTINGS = ("ranges", "backend", "batchdims")
 _REDUCTIONS = frozenset(vars(LazyTensor))  # only what the class itself defines may give a tensor
@@ -108,7 +108,9 @@ def _between_graphs(plain: Function) -> Function:
     return _either(plain, lambda *args, **options: _untraced(plain, *args, **options))
 
 
-def _is_in_parts(options: dict[str, Any]) -> bool:
+def _needs_the_host(is_solve: bool, options: dict[str, Any]) -> bool:
+    if is_solve:
+        return bool(options.get("return_info"))
     return options.get("group") is not None or options.get("memory") is not None or bool(options.get("progress"))
 
 
@@ -116,7 +118,7 @@ def _method(name: str, plain: Function) -> Function:
     may_reduce = name in _REDUCTIONS
 
     def traced(self: Any, *args: Any, **options: Any) -> Any:
-        if type(self) not in _RECORDED_KINDS or name == "explain" or (name != "solve" and _is_in_parts(options)):
+        if type(self) not in _RECORDED_KINDS or name == "explain" or _needs_the_host(name == "solve", options):
             return _untraced(plain, self, *args, **options)
         return _outcome(_step("method", name, (self, *args), options), may_reduce)
 
@@ -162,7 +164,7 @@ def _routine(kind: Any, *fields: str) -> Function:
     plain = kind.__call__
 
     def traced(self: Any, *args: Any, **options: Any) -> Any:
-        if type(self) is not kind or (kind is Genred and _is_in_parts({**self._options, **options})):
+        if type(self) is not kind or _needs_the_host(kind is KernelSolve, {**self._options, **options}):
             return _untraced(plain, self, *args, **options)
         given = {field: getattr(self, field) for field in ("formula", "aliases", "axis", *fields)}
         routine = _step("new", kind.__name__, (), {**given, **self._options})
@@ -234,6 +236,7 @@ for _wrapper in [
     (LazyTensor, "__init__", _between_graphs(LazyTensor.__init__)),
     (ComplexLazyTensor, "__init__", _between_graphs(ComplexLazyTensor.__init__)),
     (LazyTensor, "__torch_function__", _torch_function(vars(LazyTensor)["__torch_function__"].__func__)),
+    (ComplexLazyTensor, "__torch_function__", _torch_function(vars(ComplexLazyTensor)["__torch_function__"].__func__)),
     (Deferred, "__call__", _between_graphs(Deferred.__call__)),
     (Genred, "__call__", _routine(Genred, "reduction_op", "opt_arg", "formula2")),
     (KernelSolve, "__call__", _routine(KernelSolve, "varinvalias")),

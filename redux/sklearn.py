@@ -12,6 +12,7 @@ try:
 except ImportError as error:
     raise ImportError('redux.sklearn needs scikit-learn 1.6 or later: install "redux-kernels[sklearn]"') from error
 
+from .inputs import check_unmasked
 from .neighbours import NAMES, Neighbours, knn
 from .options import check_choice, check_count
 
@@ -52,6 +53,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         metric = check_choice("metric", self.metric, [*NAMES, *_ALIASES])
         for name in self.metric_params or ():
             check_choice("metric parameter", name, ["p"])
+        check_unmasked(X)
         self._points = validate_data(self, X, dtype=_DTYPES)
         self.effective_metric_ = _ALIASES.get(metric, metric)
         self.effective_metric_params_ = {"p": self.p, **(self.metric_params or {})} if metric == "minkowski" else {}
@@ -81,6 +83,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         return csr_matrix((weights.ravel(), indices.ravel(), starts), shape=(len(indices), self.n_samples_fit_))
 
     def _search(self, X: Any, count: int) -> Neighbours:
+        check_unmasked(X)
         device = self.device or ("cuda" if torch.cuda.is_available() else "cpu")
         arrays = [self._points] if X is None else [validate_data(self, X, dtype=_DTYPES, reset=False), self._points]
         tensors = [torch.tensor(np.ascontiguousarray(array), device=device) for array in arrays]

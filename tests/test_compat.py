@@ -137,3 +137,18 @@ def test_the_other_helpers():
     )
     assert dense_torch.torchtools.zeros((2, 1), "float64", "cpu").dtype == torch.float64
     assert dense_torch.torchtools.randn(2, 3, dtype=torch.float32, device="cpu").shape == (2, 3)
+
+
+def test_a_module_runs_as_with_python_m(tmp_path):
+    (tmp_path / "tool").mkdir()
+    (tmp_path / "tool" / "__init__.py").write_text("import pykeops")
+    (tmp_path / "tool" / "__main__.py").write_text(
+        "import sys; from . import pykeops; print(sys.argv[1:], pykeops.is_redux)"
+    )
+
+    def run(*arguments):
+        command, environment = [sys.executable, "-m", "redux", "run", "-m", *arguments], {"PYTHONPATH": str(ROOT)}
+        return subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=os.environ | environment)
+
+    assert run("tool", "-m", "--", "x").stdout == "['-m', '--', 'x'] True\n"
+    assert "there is no module absent.tool" in run("absent.tool").stderr

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import redux
 from redux import Genred, LazyTensor, Vi, Vj
 
 from .dense import Dense, assert_matches
@@ -98,3 +99,52 @@ def test_wrong_shapes_name_both_sides(engine):
     with pytest.raises(TypeError, match=r"reduce it, as in K\.sum\(1\), or call to_dense"):
         bool(kernel)
     assert_matches(kernel.matvec(y, **options), X.double() @ Y.double().T @ Y.double(), 1e-6)
+
+
+class Two:
+    def __index__(self):
+        return 2
+
+
+@pytest.mark.parametrize("two", [Two(), torch.tensor(2), np.int64(2), np.array(2)], ids=lambda two: type(two).__name__)
+def test_anything_with_an_index_is_a_count(two):
+    x = torch.randn(2, 5, 3)
+    square = LazyTensor(x[:, :, None]).sqdist(x[:, None])
+    for call in (
+        lambda n: square.argKmin(n, n),
+        lambda n: square.topk(n, n).indices,
+        lambda n: square.reduction("KMin", opt_arg=n, dim=n),
+        lambda n: redux.knn(x, x, n).indices,
+        lambda n: (Vi(x[0])[n] + Vi(x[0])[:n] + Vi(x[0]).extract(0, n) + redux.column_index(n).one_hot(n)).sum(1),
+        lambda n: square[:, n, :n].sum(n),
+        lambda n: (Vi(0, n) + LazyTensor(x[0, 0, :2], n)).sum(1)(x[0, :, :2]),
+        lambda n: square.exp().solve(x * 0, max_iter=n, rank=n),
+    ):
+        assert torch.equal(call(two), call(2))
+
+
+def test_a_product_with_zero_is_a_formula():
+    x = torch.tensor([[0.0, 1], [2, torch.inf]], requires_grad=True)
+    difference = Vi(x) - Vj(x[:1].expand(3, 2))
+    for zeros in (difference * 0, 0 * difference, 0 / difference):
+        assert zeros.shape == (2, 3, 2)
+        assert zeros.exp().sum(1).tolist() == [[3, 3], [3, 3]]
+    assert not torch.autograd.grad(zeros.sum(1).sum(), x)[0].any()
+    assert torch.equal(sum([difference, difference * 0, difference]).sum(1), 2 * difference.sum(1))
+
+
+def test_the_keywords_of_pykeops():
+    x, w = torch.randn(4, 2), torch.rand(4, 1)
+    square = ((Vi(x) - Vj(x)) ** 2).sum(-1, keepdim=True)
+    assert torch.equal(square.logsumexp(axis=1, other=Vj(w)), square.logsumexp(1, weight=Vj(w)))
+    assert torch.equal(square.sumsoftmaxweight(other=Vj(w), axis=1), square.sumsoftmaxweight(Vj(w), 1))
+    with pytest.raises(ValueError, match="weight and other are one argument"):
+        square.logsumexp(1, weight=Vj(w), other=Vj(w))
+
+
+def test_the_routine_of_a_deferred_reduction():
+    x, y, scale = torch.randn(4, 2), torch.randn(2, 1, 5, 2), torch.tensor(3.0)
+    deferred = ((Vi(0, 2) | LazyTensor(y)) * scale / 2.0).sum(2)
+    assert [tuple(each.shape) for each in deferred.variables] == [(2, 5, 2), ()]
+    assert torch.equal(deferred.callfun(x, *deferred.variables), deferred(x))
+    assert torch.allclose(deferred.callfun(x, y[:, 0, :3], scale), 1.5 * (x @ y[:, 0, :3].mT).sum(2, keepdim=True))

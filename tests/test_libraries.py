@@ -1,4 +1,4 @@
-"""GeomLoss and GPyTorch, unmodified, on redux and against their own dense back ends in float64."""
+"""GeomLoss, GPyTorch and TorchDR, unmodified, on redux and against their own dense back ends in float64."""
 
 import importlib
 import sys
@@ -9,6 +9,8 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from sklearn.datasets import load_digits
+from sklearn.manifold import trustworthiness
 
 import redux
 from redux.runtime import engines
@@ -29,7 +31,7 @@ def library():
 
 @contextmanager
 def through_redux(is_sparse=False, has_gradients=True):
-    """Both libraries fall back to dense code without a word."""
+    """The libraries fall back to dense code without a word."""
     with mock.patch.object(engines, "run", wraps=engines.run) as run:
         yield
     assert run.called
@@ -145,3 +147,36 @@ def test_gpytorch_trains_and_predicts(library, device, name):
         with through_redux():
             got = train_and_predict(gpytorch.kernels.keops)
         assert_matches(got, train_and_predict(gpytorch.kernels), 1e-4)
+
+
+@pytest.fixture
+def digits(device):
+    """Noise keeps their distances from tying."""
+    return (torch.tensor(load_digits().data[:300]) + torch.randn(300, 64) / 100).to(device)
+
+
+@pytest.mark.parametrize("name", ["TSNE", "SNE", "LargeVis", "InfoTSNE"])
+def test_torchdr(library, digits, name):
+    def embedding(backend):
+        method = getattr(library("torchdr"), name)(backend=backend, max_iter=10, random_state=0, device=digits.device)
+        return method.fit_transform(digits.clone())
+
+    with through_redux(has_gradients=name in ("TSNE", "SNE")):
+        got = embedding("keops")
+    assert_matches(got, embedding(None).cpu(), 1e-6)
+
+
+def test_torchdr_umap(library, digits):
+    """Its schedule of edges turns on the last bit of an affinity, so two embeddings agree only in their quality."""
+
+    def run(backend):
+        torchdr, options = library("torchdr"), {"backend": backend, "device": digits.device}
+        embedding = torchdr.UMAP(max_iter=100, random_state=0, **options).fit_transform(digits.clone())
+        quality = trustworthiness(digits.cpu(), embedding.detach().cpu())
+        return tuple(t.cpu() for t in torchdr.UMAPAffinity(**options)(digits.clone())), quality
+
+    with through_redux(has_gradients=False):
+        graph, quality = run("keops")
+    dense_graph, dense_quality = run(None)
+    assert_matches(graph, dense_graph, 1e-9)
+    assert quality == pytest.approx(dense_quality, abs=0.01) and quality > 0.95

@@ -7,6 +7,7 @@ from scipy.sparse.linalg import aslinearoperator, cg, eigsh
 
 import redux
 from redux.numpy import Genred, KernelSolve, LazyTensor, Pm, Vi, Vj, cluster, generic_argkmin, row_index
+from redux.sklearn import KNeighborsTransformer
 
 X, B = np.random.default_rng(0).random((30, 2)), np.random.default_rng(1).random((30, 2))
 SQUARES = ((X[:, None] - X) ** 2).sum(-1)
@@ -77,3 +78,32 @@ def test_clusters():
     kernel = Vi(x) | Vj(x)
     kernel.ranges = cluster.swap_axes(cluster.from_matrix(intervals, intervals, keep))
     close(kernel.sum(1)[:, 0], (x @ x.T * keep.T[labels][:, labels]).sum(1))
+
+
+def test_nested_lists():
+    points, v = [[0.0, 1], [2, 3], [1, 1]], [1, 2, 3]
+    for call in (
+        lambda x, v: Vi(x).sqdist(Vj(x)) @ v,
+        lambda x, v: v @ (Vi(x) | LazyTensor([x])),
+        lambda x, v: (-Vi(x).sqdist(Vj(x))).exp().solve(v, return_info=True)[0],
+        lambda x, v: Genred("x | y", ["x = Vi(2)", "y = Vj(2)"])(x, x),
+        lambda x, v: redux.numpy.knn(x, x, 2).distances,
+        lambda x, v: cluster.sort_clusters(x, v)[0] + cluster.grid_cluster(x, 2)[:, None],
+    ):
+        np.testing.assert_array_equal(call(points, v), call(np.array(points), np.array(v)), strict=True)
+
+
+def test_masked_entries_are_refused():
+    x = np.ma.masked_equal([[1.0], [-9999], [2]], -9999)
+    kernel = Vi(x.filled(0)) | Vj(np.ma.masked_invalid(x.filled(1)))  # that masks nothing
+    for call in (
+        Vi,
+        kernel.matvec,
+        kernel.solve,
+        Genred("x", ["x = Vi(1)"]),
+        lambda x: Vi(list(x)),
+        lambda x: redux.numpy.knn(x, x, 1),
+        KNeighborsTransformer().fit,
+    ):
+        with pytest.raises(ValueError, match="1 masked entries"):
+            call(x)

@@ -3,8 +3,10 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from .. import complexes, genred, lazytensor, neighbours
-from ..inputs import from_numpy, to_numpy
+from ..inputs import from_lists, from_numpy, to_numpy
 from ..lazytensor import column_index, row_index
 from . import cluster
 
@@ -29,7 +31,13 @@ __all__ = [
 
 class LazyTensor(lazytensor.LazyTensor):
     __slots__ = ()
-    _imported, _exported = staticmethod(from_numpy), staticmethod(to_numpy)
+    _array, _exported = staticmethod(from_lists), staticmethod(to_numpy)
+
+    @staticmethod
+    def _imported(x: Any) -> Any:
+        """A flat list is a parameter, and a nested one an array."""
+        is_nested = isinstance(x, list) and any(np.ndim(item) for item in x[:1])
+        return from_lists(x) if is_nested else from_numpy(x)
 
 
 class ComplexLazyTensor(complexes.ComplexLazyTensor):
@@ -47,7 +55,7 @@ class KernelSolve(genred.KernelSolve):
 
 def knn(queries: Any, points: Any, *arguments: Any, **options: Any) -> neighbours.Neighbours:
     """As `redux.knn`."""
-    found = neighbours.knn(from_numpy(queries), from_numpy(points), *arguments, **options)
+    found = neighbours.knn(from_lists(queries), from_lists(points), *arguments, **options)
     return neighbours.Neighbours(*map(to_numpy, found))
 
 

@@ -4,16 +4,24 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+import numpy as np
+
 from .. import cluster
-from ..inputs import from_numpy, to_numpy
+from ..inputs import from_lists, from_numpy, to_numpy
 
 __all__ = cluster.__all__
+
+
+def _imported(x: Any) -> Any:
+    """A list of arrays stays a list, as `sort_clusters` takes it."""
+    is_of_arrays = isinstance(x, list) and any(isinstance(item, np.ndarray) for item in x)
+    return from_numpy(x) if is_of_arrays else from_lists(x)
 
 
 def _on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def wrapped(*arguments: Any, **options: Any) -> Any:
-        return to_numpy(function(*from_numpy(arguments), **{key: from_numpy(x) for key, x in options.items()}))
+        return to_numpy(function(*map(_imported, arguments), **{key: _imported(x) for key, x in options.items()}))
 
     return wrapped
 
