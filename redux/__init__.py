@@ -3,6 +3,13 @@
 The names below are the public interface. So are `redux.numpy` and `redux.sklearn`; every other submodule is internal.
 """
 
+from pathlib import Path
+
+# `formulas` and `codegen` install inside this package. In a source tree they lie beside it, with links to them here,
+# which an sdist or a clone on Windows lacks.
+if not Path(__file__).with_name("formulas").is_dir():
+    __path__.append(str(Path(__file__).parents[1]))
+
 from . import cluster, recording  # noqa: F401 (it wraps the classes' methods)
 from .compat import install_as_pykeops
 from .complexes import ComplexLazyTensor
@@ -10,6 +17,8 @@ from .genred import Genred, KernelSolve, generic_argkmin, generic_argmin, generi
 from .lazytensor import LazyTensor, Pm, Vi, Vj, column_index, row_index
 from .neighbours import knn
 from .options import precision
+
+__version__ = "0.2.0"
 
 __all__ = [
     "ComplexLazyTensor",

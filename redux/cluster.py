@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .ranges import Ranges
+from .runtime.float64 import as_float64
 
 __all__ = [
     "cluster_centroids",
@@ -32,9 +33,9 @@ def _labels(x: Tensor, size: Any, is_anchored: bool) -> Tensor:
     if not len(x):
         return x.new_zeros(0, dtype=torch.int64)
     sides = torch.as_tensor(size, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device).detach()
-    cells = ((x.detach() - x.detach().amin(0) * is_anchored) / sides).floor().double()
+    cells = as_float64(((x.detach() - x.detach().amin(0) * is_anchored) / sides).floor())
     cells = cells - cells.amin(0)
-    *extents, least_side = torch.cat([cells.amax(0) + 1, sides.min()[None]]).tolist()
+    *extents, least_side = torch.cat([cells.amax(0) + 1, as_float64(sides.min()[None])]).tolist()
     if not least_side > 0 or not all(extent * len(x) < 2**62 for extent in extents):
         raise ValueError(f"grid_cluster needs finite points, and a size above 0 that is not lost beside them: {size}")
     labels, count = cells.new_zeros(len(x), dtype=torch.int64), 1
@@ -43,7 +44,7 @@ def _labels(x: Tensor, size: Any, is_anchored: bool) -> Tensor:
             labels, count = labels.unique(return_inverse=True)[1], len(x)
         labels, count = labels * extent + axis, count * extent
     dense: Tensor = labels.unique(return_inverse=True)[1]
-    return dense
+    return dense.to(x.device)
 
 
 def sort_clusters(x: Any, lab: Tensor) -> tuple[Any, Tensor]:
@@ -107,9 +108,10 @@ def _counts(lab: Tensor) -> Tensor:
 def _totals(values: Tensor, lab: Tensor, count: int) -> Tensor:
     """In float64, so the order of a GPU's atomic additions hardly shows."""
     _check_labels(values, lab)
-    totals = values.new_zeros((count, *values.shape[1:]), dtype=torch.float64)
+    wide = as_float64(values)
+    totals = wide.new_zeros((count, *values.shape[1:])).index_add(0, lab.reshape(-1).long().to(wide.device), wide)
     dtype = values.dtype if values.is_floating_point() else torch.get_default_dtype()
-    return totals.index_add(0, lab.reshape(-1).long(), values.double()).to(dtype)
+    return totals.to(dtype).to(values.device)
 
 
 def _check_labels(values: Tensor, lab: Tensor) -> None:

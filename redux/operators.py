@@ -1,14 +1,12 @@
 """Reductions as PyTorch operators, for whatever traces or intercepts a program. Plain calls skip the dispatcher."""
 
-import json
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .formulas.graph import flatten, unflatten
+from . import jobs
 from .formulas.reductions import Reduction
 from .runtime import engines, states
 from .runtime.blocks import Blocks, as_tensor
@@ -40,7 +38,7 @@ def is_traced(tensors: Sequence[Tensor]) -> bool:
 
 def to_arguments(reduction: Reduction, problem: Problem, options: Options) -> Arguments:
     sides = problem.pattern or ()
-    job = _text(reduction, options, problem.is_half, problem.types, tuple(side.names for side in sides))
+    job = jobs.write(jobs.Stored(reduction, options, problem.is_half, problem.types, tuple(s.names for s in sides)))
     pattern = [as_tensor(array) for side in sides for array in side.arrays]
     return list(problem.tensors), pattern, [problem.batches, problem.rows, problem.columns, problem.kept], job
 
@@ -48,26 +46,10 @@ def to_arguments(reduction: Reduction, problem: Problem, options: Options) -> Ar
 def from_arguments(
     tensors: Sequence[Tensor], pattern: Sequence[Tensor], sizes: Sequence[int], job: str
 ) -> tuple[Reduction, Problem, Options]:
-    reduction, options, is_half, types, names = _parsed(job)
+    reduction, options, is_half, types, names = jobs.read(job)
     sides = (Blocks(pattern[:3], names[0]), Blocks(pattern[3:], names[1])) if pattern else None
     batches, rows, columns, kept = sizes
     return reduction, Problem(tensors, batches, rows, columns, kept, is_half, types, sides), options
-
-
-@lru_cache(maxsize=1024)
-def _text(reduction: Reduction, options: Options, is_half: bool, types: Any, names: Any) -> str:
-    """Exported programs hold this text, so later releases must read it (docs/internals.md)."""
-    terms = {"value": flatten(reduction.value), "weight": flatten(reduction.weight)}
-    rest = {"options": options._asdict(), "is_half": is_half, "types": types, "names": names}
-    return json.dumps({"reduction": vars(reduction) | terms, **rest}, separators=(",", ":"))
-
-
-@lru_cache(maxsize=1024)
-def _parsed(text: str) -> tuple[Reduction, Options, bool, tuple[str, ...], Any]:
-    job = json.loads(text)
-    terms = {name: unflatten(job["reduction"][name]) for name in ("value", "weight")}
-    reduction = Reduction(**job["reduction"] | terms)
-    return reduction, Options(**job["options"]), job["is_half"], tuple(job["types"]), job["names"]
 
 
 def _compute(*arguments: Any) -> list[Tensor]:

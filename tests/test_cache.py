@@ -3,10 +3,12 @@
 import errno
 import gc
 import importlib
+import math
 import os
 import pkgutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -183,3 +185,19 @@ def test_forgotten_kernels_are_unloaded_unless_a_graph_holds_them(monkeypatch):
     assert len(unloaded) == 2
     graph.replay()
     assert replayed[0] == 144
+
+
+@needs_gpu
+@pytest.mark.parametrize("mode", ["global", "thread_local"])
+def test_unloading_leaves_the_capture_of_another_thread_alone(mode):
+    x, graph = torch.ones(9, 16, device="cuda"), torch.cuda.CUDAGraph()
+    binary, queued = compiler.cubin(SOURCE, driver.gpu(x.device).capability), (Vi(x) | Vj(x)).cos().sum(1)
+    forget_kernels()
+    assert driver._unused
+    with torch.cuda.graph(graph, capture_error_mode=mode), ThreadPoolExecutor(1) as other:
+        doubled = x + x
+        other.submit(driver.Module, binary, x.device).result()
+        doubled += 1
+    graph.replay()
+    assert len(driver._unused) <= 1  # that thread's own
+    assert (doubled == 3).all() and queued[0].item() == pytest.approx(9 * math.cos(16))

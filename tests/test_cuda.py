@@ -65,3 +65,19 @@ def test_a_warm_call_compiles_nothing_and_reads_nothing_back(name, monkeypatch):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_matches(got, (-Dense(x[:, None]).sqdist(y[None]) / 0.7).exp().sum(1) * 333, 1e-5)
+
+
+def test_a_green_context_stays_current():
+    """A kernel that was loaded under it still runs when it is gone."""
+    x, current = torch.ones(9, 16, device="cuda"), driver._cupy().driver.ctxGetCurrent
+    dot, primary = Vi(x) | Vj(x), current()
+    green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=x.device.index)
+    green.set_context()
+    try:
+        context, totals, least = current(), (dot + 7).sum(1), dot.Kmin(2, 1)
+        assert current() == context != primary
+        assert (totals == 207).all() and (least == 16).all()
+    finally:
+        green.pop_context()
+    del green
+    assert ((dot + 7).sum(1) == 207).all() and current() == primary

@@ -1,7 +1,6 @@
 """What the engines would be asked, and what they would choose: found by the steps of a real call, on shapes alone."""
 
 from dataclasses import dataclass, field, replace
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from ..formulas.graph import COLUMN, ROW, Node
 from ..formulas.limits import check_reduced
 from ..formulas.reductions import Reduction, adjoint
 from ..formulas.variables import transpose
-from ..options import Keywords, check_choice
+from ..options import Keywords, as_integer, check_choice
 from ..placement import Work, place
 from ..runtime import ladder, states
 from ..runtime.availability import has_kernels, target
@@ -43,8 +42,9 @@ def explain(call: Call, bound: Bound, of: Node | None, sizes: Any, gpu: str | No
     bound = _with_sizes(bound, sizes)
     work, listener = place(bound, keywords, call.over_rows, call.name not in SELECTIONS, call.weight), _Listener()
     found, machine = _machine(work, gpu, keywords.get("backend") or bound.backend)
+    exact = work.with_exact_integers(call.name in SELECTIONS)
     with torch.no_grad():
-        call.finish(_shapes_only(work, listener))
+        call.finish(_shapes_only(exact, listener))
     (reduction, problem), options = listener.heard[0], work.options
     is_flipped = call.over_rows
     if of is not None:
@@ -52,9 +52,10 @@ def explain(call: Call, bound: Bound, of: Node | None, sizes: Any, gpu: str | No
         reduction, options = _gradient(reduction, of, len(problem.tensors)), options._replace(is_gradient=True)
         problem, is_flipped = (problem.transposed(), not is_flipped) if of.axes == COLUMN else (problem, is_flipped)
 
+    reduction = reduction.ranked
     offered = problem.passes(reduction, found, options)
     steps = ladder.filters(offered, problem, options) if found and reduction.kind == "smallest" else offered
-    mathematics = Mathematics(call, bound, work, reduction, of, is_flipped)
+    mathematics = Mathematics(call, bound, work, reduction, of, is_flipped, len(exact.bound.bindings))
     described = describe_passes(steps, reduction, problem, found)
     return Explanation(subformulas(reduction, mathematics), described, mathematics, machine)
 
@@ -62,9 +63,9 @@ def explain(call: Call, bound: Bound, of: Node | None, sizes: Any, gpu: str | No
 def _with_sizes(bound: Bound, sizes: Any) -> Bound:
     if sizes is not None:
         is_pair = isinstance(sizes, tuple | list) and len(sizes) == 2
-        if not is_pair or not all(isinstance(n, Integral) and int(n) > 0 for n in sizes):
+        if not is_pair or not all((as_integer(n) or 0) > 0 for n in sizes):
             raise ValueError(f"sizes is a pair (rows, columns) of integers from 1, not {sizes!r}")
-        bound = bound._replace(rows=int(sizes[0]), columns=int(sizes[1]))
+        bound = bound._replace(rows=as_integer(sizes[0]), columns=as_integer(sizes[1]))
     extents = {ROW: bound.rows, COLUMN: bound.columns}
     if any(isinstance(b.data, Placeholder) and extents.get(b.axes, 1) is None for b in bound.bindings):
         raise ValueError("a placeholder does not tell how many points it has: pass sizes=(rows, columns)")

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from ..bindings import Binding, Bound, Indices
 from ..calls import Call
-from ..formulas.graph import COLUMN, ONE, PARAMETER, ROW, Node
+from ..formulas.graph import COLUMN, ONE, PARAMETER, ROW, Node, walk
+from ..formulas.guards import plain_terms
 from ..formulas.notation import Notation
 from ..formulas.reductions import Reduction
 from ..formulas.variables import variables
@@ -13,6 +14,7 @@ from ..placement import Work
 
 _LETTERS = {ROW: "xuar", COLUMN: "yvbs", PARAMETER: "pqcd"}
 _INDICES = {ROW: "i", COLUMN: "j", PARAMETER: ""}
+_ADDED = {"g": "the cotangent", "m": "the shift of the scores", "n": "the digits of an integer"}
 
 # In text and in LaTeX: of the formula as a factor F or whole E, the weight W, the reduced index J, and the name N
 _EQUATIONS = {
@@ -35,14 +37,17 @@ class Mathematics:
     reduction: Reduction  # as the engines get it
     of: Node | None  # the variable whose gradient that is
     is_flipped: bool  # whether the engines' columns are the user's rows
+    count: int  # of the variables, with those that hold the digits of integers
 
-    def notation(self, is_latex: bool) -> Notation:
-        names = self._names()
-        return Notation(self._terms, {node: names[node.data[0]] for node in variables(*self._terms)}, is_latex)
+    def notation(self, is_latex: bool, *others: Node) -> Notation:
+        """For the reduction's terms, and any other nodes over its variables."""
+        names, known = self._names(), set(walk(self._terms))
+        roots = (*self._terms, *(node for node in others if node not in known))
+        return Notation(roots, {node: names[node.data[0]] for node in variables(*roots)}, is_latex)
 
     @property
-    def _terms(self) -> tuple[Node, Node]:
-        return (self.work.bound.formula, self.work.weight) if self.of is None else self.reduction.terms
+    def _terms(self) -> tuple[Node, ...]:
+        return (self.work.bound.formula, self.work.weight) if self.of is None else plain_terms(self.reduction)
 
     def equation(self, is_latex: bool) -> list[str]:
         """Its first line, and the definitions of what that names."""
@@ -65,7 +70,7 @@ class Mathematics:
         for number in sorted({node.data[0] for node in variables(*self._terms)}):
             name = names[number]
             if number >= len(bindings) and isinstance(name, tuple):
-                rows.append(f"{name[0]}: {'the cotangent' if name[0] == 'g' else 'the shift of the scores'}")
+                rows.append(f"{name[0]}: {_ADDED[name[0][0]]}")
             elif isinstance(name, tuple) and not isinstance(bindings[number].data, Indices):
                 rows.append(f"{name[0]}: {' × '.join(f'{n:,}' for n in self._shape(bindings[number]))}")
         varied = names[self.of.data[0]] if self.of else None
@@ -89,4 +94,5 @@ class Mathematics:
                 names.append((_LETTERS[binding.axes][place] + str(turn or ""), _INDICES[binding.axes]))
                 counts[binding.axes] += 1
         kept = "j" if self.call.over_rows else "i"
+        names += [(f"n{number}", "") for number in range(self.count - len(names))]
         return [*names, ("g", kept), ("m", kept)]

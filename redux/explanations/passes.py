@@ -107,7 +107,7 @@ def describe_passes(
     bands = problem.pattern[0].bands(rows, columns, torch.device("cpu")) if problem.pattern and rows else None
     pairs = batches * (int(bands.heights @ bands.lengths) if bands else rows * columns)
     described = []
-    for engine, plan, reason, _ in steps or [choice.Pass("scan", exactly(reduction), _SCAN)]:
+    for engine, plan, reason, *_ in steps or [choice.Pass("scan", exactly(reduction), _SCAN)]:
         kernel = "rank" if engine == "scan" else engine
         geometry = gpu and geometry_of(kernel, plan, real_bytes, gpu, most_rows(engine, bands))
         described.append(Pass(engine, reason, plan, geometry, real_bytes, pairs))

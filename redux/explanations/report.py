@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import textwrap
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from ..codegen.diagrams import Diagram
 from ..formulas.folds import on_tiles
 from ..formulas.graph import FOLDS, Node
+from ..formulas.guards import plain_terms
 from ..formulas.plan import analyse, per_pair
 from ..formulas.precisions import PRECISIONS
 from ..formulas.reductions import Reduction
@@ -17,6 +19,21 @@ from .mathematics import Mathematics
 from .passes import Pass
 
 _LABEL, _WIDTH = 15, 110  # characters
+_ASCII = str.maketrans(
+    {
+        "Σ": "sum",
+        "Π": "prod",
+        "√": "sqrt ",
+        "∞": "inf",
+        "²": "^2",
+        "−": "-",
+        "·": "*",
+        "×": "x",
+        "‖": "||",
+        "⟨": "<",
+        "⟩": ">",
+    }
+)
 
 
 class Subformula(NamedTuple):
@@ -28,12 +45,9 @@ class Subformula(NamedTuple):
 
 
 def subformulas(reduction: Reduction, mathematics: Mathematics) -> tuple[Subformula, ...]:
-    plan, folded, notation = (
-        analyse(reduction, PRECISIONS["accurate"]),
-        on_tiles(reduction, 4),
-        mathematics.notation(False),
-    )
-    folds = [node for node in per_pair(reduction.terms) if node.op in FOLDS]
+    plan, folded = analyse(reduction, PRECISIONS["accurate"]), on_tiles(reduction, 4)
+    folds = [node for node in per_pair(plain_terms(reduction)) if node.op in FOLDS]
+    notation = mathematics.notation(False, *folds)
     return tuple(
         Subformula(notation.whole(node), *_verdict(node, plan.products[v] if isinstance(v, int) else v, tiled))
         for node, v, tiled in zip(folds, plan.verdicts, folded.verdicts, strict=True)
@@ -100,6 +114,11 @@ class Explanation:
             for label, text in facts
             if text
         )
+
+    def __str__(self) -> str:
+        """In ASCII if standard output lacks the mathematical signs, as a pipe does on Windows."""
+        text, encoding = repr(self), getattr(sys.stdout, "encoding", None) or "utf-8"
+        return text if text.encode(encoding, "ignore").decode(encoding) == text else text.translate(_ASCII)
 
     def _repr_markdown_(self) -> str:
         equations = "".join(f"$${line}$$\n\n" for line in self._mathematics.equation(is_latex=True))

@@ -1,10 +1,12 @@
 """Loading and launching kernels through CuPy's driver binding. PyTorch owns the memory and the stream."""
 
+import ctypes
+import sys
 import weakref
 from array import array
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -45,22 +47,28 @@ def is_capturing(device: torch.device) -> bool:
 
 
 class Current:
-    """Makes a device and its context current, and gives PyTorch's stream there.
+    """Makes a device current, and gives PyTorch's stream there. The thread's context is left as it was found.
 
-    On a thread that has launched nothing, the context may not be current although the device is. PyTorch's way back
-    creates no context on a GPU that the program has not used.
+    A context that is current on that device stays so, such as a green one, unless the primary one is asked for.
+    On a thread that has launched nothing, none may be current although the device is. PyTorch's way back creates no
+    context on a GPU that the program has not used.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._index = device.index
+    def __init__(self, device: torch.device, is_primary: bool = False) -> None:
+        self._index, self._is_primary = device.index, is_primary
 
     def __enter__(self) -> int:
+        self._context = _cupy().driver.ctxGetCurrent()
         self._before = torch.cuda._exchange_device(self._index)
-        _cupy().runtime.setDevice(self._index)
+        self._switches = self._is_primary or not self._context or self._before != self._index
+        if self._switches:
+            _cupy().runtime.setDevice(self._index)
         return torch._C._cuda_getCurrentRawStream(self._index)
 
     def __exit__(self, *_: object) -> None:
         torch.cuda._maybe_exchange_device(self._before)
+        if self._switches and self._context:
+            _cupy().driver.ctxSetCurrent(self._context)
 
 
 def struct(fields: Sequence[int]) -> "array[int]":
@@ -74,19 +82,32 @@ class Module:
     def __init__(self, cubin: bytes, device: torch.device) -> None:
         if not is_capturing(device):
             _unload_the_unused()
-        with Current(device):
+        with Current(device, is_primary=True):  # it outlasts any green context
             self.handle: int = _with_memory(_cupy().driver.moduleLoadData, cubin)
         self.device = device
         weakref.finalize(self, _unused.append, (self.handle, device))
 
 
 def _unload_the_unused() -> None:
+    """The driver itself waits for a module's launches. Synchronising the device would spoil any thread's capture."""
     with suppress(IndexError):
         while True:
             handle, device = _unused.popleft()
-            torch.cuda.synchronize(device)  # its last launch may still be queued
-            with Current(device):
+            with Current(device, is_primary=True), _beside_captures():
                 _cupy().driver.moduleUnload(handle)
+
+
+@contextmanager
+def _beside_captures() -> Iterator[None]:
+    """In CUDA's relaxed mode, this thread's calls leave other threads' graph captures alone. CuPy lacks the switch."""
+    library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    exchange = library.cuThreadExchangeStreamCaptureMode
+    mode = ctypes.c_int(_cupy().runtime.streamCaptureModeRelaxed)
+    exchange(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        exchange(ctypes.byref(mode))
 
 
 def _with_memory(call: Callable[..., Any], *arguments: Any) -> Any:
@@ -109,7 +130,7 @@ class Function:
         driver = _cupy().driver
         self._module, self._launch, self._shared_bytes = module, driver.launchKernel, shared_bytes
         self._processors: int = torch.cuda.get_device_properties(module.device).multi_processor_count
-        with Current(module.device):
+        with Current(module.device, is_primary=True):
             self._handle = _with_memory(driver.moduleGetFunction, module.handle, name)
             attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             driver.funcSetAttribute(self._handle, attribute, shared_bytes)
