@@ -1,29 +1,40 @@
 """A plan's estimates in terms of what the tensor cores give: the dot products of packed, scaled points."""
 
 import math
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from ..formulas.bounds import lower_bound, slacks
-from ..formulas.graph import ONE, PAIR, PARAMETER, ZERO, Node, apply, fold, spread, substitute, supplied
+from ..formulas.errors import Accuracy
+from ..formulas.graph import COLUMN, ONE, PAIR, PARAMETER, ZERO, Node, apply, fold, spread, substitute, supplied, walk
 from ..formulas.intervals import Interval
+from ..formulas.lowering import lowered, with_last_product_apart
 from ..formulas.operations import NAN, less, where
 from ..formulas.plan import Plan, product_value
 from ..formulas.precisions import Precision
+from ..formulas.review import review
 from ..formulas.rewrites import only_exponential
+from ..formulas.screening import is_positive, screen
 from ..formulas.separation import Product, nan_unless_finite
 
 _TOP = 2.0**14  # a packed point's largest feature is at least this, and less than twice it (kernels/formats.cuh)
 _SCALABLE = 2.0**110
+_LEAST_ENTRY = 2.0**-7  # packed, an entry of this size keeps 18 bits
 
 
 class SecondProduct(NamedTuple):
-    """A factor's right side as it is packed, what multiplies each of its columns, and its other sides to match."""
+    """A factor's right side as it is packed, what multiplies each of its columns, and its other sides to match.
+
+    The scale also tells where fp16's range may not do (kernels/wide.cuh). It is negative for a column with an entry
+    of 0, and has its last bit set for one with an entry too small to pack.
+    """
 
     packed: Node
     scale: Node
     poison: Node  # NaN for a column that cannot be packed, and else 0
     left: Node
     row: Node
+    right: Node  # before it is packed
 
 
 def packed(side: Node, precision: Precision) -> Node:
@@ -44,13 +55,17 @@ def second_product(plan: Plan) -> SecondProduct | None:
         typical = Node("balance", (ONE / right, right), (), right.size, PARAMETER)
         left, right = left * typical, right * (ONE / typical)
     fits = less(_largest(right), _SCALABLE)
-    return SecondProduct(
-        where(fits, packed(right, plan.precision) if is_scaled else right, 0),
-        where(fits, _scale(right) * _TOP, 0) if is_scaled else ONE,
-        where(fits, 0, NAN),
-        spread(left, right.size),
-        spread(plan.factor.row, right.size),
-    )
+    sides = where(fits, 0, NAN), spread(left, right.size), spread(plan.factor.row, right.size), where(fits, right, 0)
+    if not is_scaled:
+        return SecondProduct(sides[-1], ONE, *sides)
+    sizes, entries, scale = apply("abs", right), packed(right, plan.precision), _scale(right) * _TOP
+    if plan.precision.is_split:
+        if not plan.factor.is_difference:  # which is judged as a vector
+            has_zero = apply("equal", fold("min", sizes), 0)
+            entries, scale = entries * where(has_zero, -1, 1), scale * where(has_zero, -1, 1)
+        has_tiny = fold("max", less(0, sizes) * less(sizes, _scale(right) * _LEAST_ENTRY))
+        scale = where(has_tiny, scale * (1 + 2.0**-23), scale)
+    return SecondProduct(where(fits, entries, 0), where(fits, scale, 0), *sides)
 
 
 def second_format(plan: Plan) -> str:
@@ -58,39 +73,94 @@ def second_format(plan: Plan) -> str:
     return "f64" if plan.precision.format == "f64" else "f16"
 
 
-def from_packed(plan: Plan, caution: float, real_bytes: int) -> tuple[Node, ...]:
-    """The value, the weight, and the tests that must all hold for the two to be trusted.
+@lru_cache(maxsize=1024)
+def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, ...]:
+    """The value, the weight, and the tests of the screen, which must all hold for the two to be trusted.
 
-    Under a second product, the weight is that product's scale. `caution` multiplies the limits of cancellation.
-    For the smallest values, the value is a lower bound or a threshold's margin over it, and there are no tests.
+    Under a second product, the weight is that product's scale. For the smallest values, the value is a lower bound or
+    a threshold's margin over it, and there are no tests.
     """
     if plan.reduction.kind == "smallest":
-        ends = [_ends(supplied("dot", n, PAIR), product, plan.precision) for n, product in enumerate(plan.products)]
-        low = lower_bound(plan, ends) if ends else plan.estimates[0]
+        ends = [_ends(_dot(n), product, plan.precision) for n, product in enumerate(plan.products)]
+        low = _with_quick_roots(lower_bound(plan, ends)) if ends else plan.estimates[0]
         return low if plan.keeps_one else _margin(low, supplied("threshold", len(ends) + len(plan.tiled), PAIR)), ONE
-    second, values = second_product(plan), {}
-    tests = [apply("equal", product_value(0), product_value(0))] if plan.tiled else []  # NaN marks a tile's padding
-    for index, product in enumerate(plan.products):
-        poison = second.poison if second and index == 0 else ZERO
-        dot, stand_in = supplied("dot", index, PAIR), product_value(index)
-        limit = product.row_limit * caution
+    second, (limits, conditions) = second_product(plan), screen(plan, accuracy)
+    if ZERO in conditions:
+        return _as_terms(plan, (*substitute(plan.estimates, _values(plan)), ZERO), real_bytes)
+    # A column that fails a condition makes its first product NaN, which costs its pairs no test of their own.
+    of_columns = [where(test, 0, NAN) for test in conditions if test.axes == COLUMN and plan.products]
+    values, tests = {}, [test for test in conditions if test.axes != COLUMN or not of_columns]
+    if plan.tiled:
+        tests.append(apply("equal", product_value(0), product_value(0)))  # NaN marks a tile's padding
+    for index, (product, own) in enumerate(zip(plan.products, limits, strict=True)):
+        dot, stand_in = _dot(index), product_value(index)
+        poison = reduce(_plus, of_columns, second.poison if second else ZERO) if index == 0 else ZERO
+        found = product.is_distance and real_bytes == 4 and only_exponential(plan.estimates, stand_in)
         if product.trusts_zero:  # its test is on the packed product
-            column_limit = _plus(_range_limit(product.right, plan.precision), poison)
-            limit, tested = _range_limit(product.left, plan.precision) + column_limit, apply("abs", dot)
+            row_limit, column_limit = (_range_limit(side, plan.precision) for side in (product.left, product.right))
+            tests.append(less(row_limit + _plus(column_limit, poison), apply("abs", dot)))
             values[stand_in] = _value(dot, product, ZERO)
-        elif not product.is_distance:
-            values[stand_in] = _value(dot, product, poison)
-            limit, tested = limit * product.column_limit, apply("abs", values[stand_in])
-        elif real_bytes == 4 and (found := only_exponential(plan.estimates, stand_in)):
+        elif found:
             gain = found[1] * (1 / math.log(2))  # goes into the tables, which spares each pair a multiplication
             exponent = _distance(dot, product, poison, gain)
             values[found[0]] = apply("exp2", exponent)
-            limit, tested = limit * apply("abs", gain), apply("abs", exponent)
+            tests += [less(limit * apply("abs", gain), apply("abs", exponent)) for limit in own]
         else:
-            tested = values[stand_in] = _distance(dot, product, poison, ONE)
-        tests.append(less(limit, tested))
-    value, weight = substitute(plan.estimates, values)
-    return value, second.scale if second else weight, *tests
+            value = values[stand_in] = (_distance if product.is_distance else _value)(dot, product, poison)
+            tested = value if is_positive(product) else apply("abs", value)
+            tests += [less(limit, tested) for limit in own] or [apply("equal", value, value)]
+    return _as_terms(plan, substitute((*plan.estimates, *tests), _values(plan) | values), real_bytes)
+
+
+@lru_cache(maxsize=1024)
+def unscreened(plan: Plan, real_bytes: int) -> tuple[Node, ...]:
+    """The value and the weight alone, for a review. Under a second product, the value."""
+    value, weight = _as_terms(plan, substitute(plan.estimates, _values(plan)), real_bytes)
+    return value, ONE if plan.factor else weight
+
+
+def _as_terms(plan: Plan, roots: tuple[Node, ...], real_bytes: int) -> tuple[Node, ...]:
+    kind, second = plan.reduction.kind, second_product(plan)
+    if second:
+        return lowered((roots[0], second.scale, *roots[2:]), kind, real_bytes)
+    return with_last_product_apart(lowered(roots, kind, real_bytes), kind)
+
+
+@lru_cache(maxsize=1024)
+def reviewed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, ...]:
+    """Likewise the excess, the worth and the tests of the review (formulas/review.py); or nothing, if there is none."""
+    if plan.reduction.kind == "smallest" or not plan.products or not plan.precision.keeps_the_contract:
+        return ()
+    excess, worth, tests, exact = review(plan, accuracy)
+    roots = substitute((excess, worth, *tests), _values(plan))
+    return lowered(roots, "sum", real_bytes, exact=substitute(exact, _values(plan)))
+
+
+def _dot(index: int) -> Node:
+    return supplied("dot", index, PAIR)
+
+
+def _values(plan: Plan) -> dict[Node, Node]:
+    second = second_product(plan)
+    return {
+        product_value(n): (_distance if product.is_distance else _value)(
+            _dot(n), product, second.poison if second and n == 0 else ZERO
+        )
+        for n, product in enumerate(plan.products)
+    }
+
+
+def _with_quick_roots(bound: Node) -> Node:
+    """The root of a product's end has moved outwards by more than the approximate one errs."""
+    varying, roots = set[Node](), []
+    for node in walk([bound]):
+        if node.op == "supplied" or not varying.isdisjoint(node.args):
+            varying.add(node)
+            roots += [node] * (node.op == "sqrt")
+    quick: dict[Node, Node] = {}
+    for root in roots:
+        quick[root] = apply("quick_sqrt", *substitute(root.args, quick))
+    return substitute([bound], quick)[0]
 
 
 def _ends(dot: Node, product: Product, precision: Precision) -> Interval:
@@ -119,11 +189,13 @@ def _value(dot: Node, product: Product, poison: Node) -> Node:
     return _plus(_plus(dot * _scale(product.right) * _scale(product.left), product.row), _plus(product.column, poison))
 
 
-def _distance(dot: Node, product: Product, poison: Node, gain: Node) -> Node:
+def _distance(dot: Node, product: Product, poison: Node, gain: Node = ONE) -> Node:
     """Times `gain`, in two fused multiply-adds. |a|² over the scale of a cannot overflow."""
     row_scale, column = _scale(product.left), _plus(product.column, poison)
-    inner = dot * _scale(product.right) + product.row / row_scale
-    return inner * row_scale + column if gain is ONE else inner * (row_scale * gain) + nan_unless_finite(column * gain)
+    inner = apply("fma", dot, _scale(product.right), product.row / row_scale)
+    if gain is ONE:
+        return apply("fma", inner, row_scale, column)
+    return apply("fma", inner, row_scale * gain, nan_unless_finite(column * gain))
 
 
 def _range_limit(side: Node, precision: Precision) -> Node:
@@ -141,7 +213,7 @@ def _range_limit(side: Node, precision: Precision) -> Node:
 
 
 def _plus(value: Node, term: Node) -> Node:
-    return value if term is ZERO else value + term
+    return value if term is ZERO else term if value is ZERO else value + term
 
 
 def _largest(side: Node) -> Node:

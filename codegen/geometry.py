@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from ..formulas.graph import Node, rewrite
+from ..formulas.graph import ONE, Node
 from ..formulas.guards import plain_terms
+from ..formulas.lowering import lowered, needs_guards, with_last_product_apart
 from ..formulas.plan import Plan, per_pair
 from ..formulas.reductions import Reduction
-from ..formulas.rewrites import base_two, divided_scalar
 from .tables import Tables, arrange, in_place, unpadded
 
 MOST_ROWS = 4  # of a thread of `direct`
@@ -37,8 +37,13 @@ class Geometry:
     shared_bytes: int
     terms: tuple[Node, ...]  # the exact value and weight, as the kernel evaluates them
     exact: Tables
+    is_guarded: bool = field(default=False, kw_only=True)  # whether what is not finite must be evaluated again
     # If `terms` lack their guards on `direct`, these have them (formulas/guards.py). They read the same tables.
     guarded: tuple[Node, ...] = field(default=(), kw_only=True)
+
+    @property
+    def has_weight(self) -> bool:
+        return self.terms[1] is not ONE
 
     @property
     def team_rows(self) -> int:
@@ -73,8 +78,10 @@ class Geometry:
 
 
 def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
-    terms = lowered(plain_terms(plan.reduction), plan.reduction, real_bytes)
-    guarded = lowered(plan.terms, plan.reduction, real_bytes) if plan.is_guarded else ()
+    kind = plan.reduction.kind
+    terms = with_last_product_apart(lowered(plain_terms(plan.reduction), kind, real_bytes), kind)
+    is_guarded = plan.is_guarded or needs_guards(terms)
+    guarded = lowered(plan.terms, kind, real_bytes, is_guarded=True) if is_guarded else ()
     if len(per_pair(guarded)) > _LONGEST_TWICE:
         terms, guarded = guarded, ()
     line = in_place(terms + guarded, real_bytes).columns.width * real_bytes
@@ -88,7 +95,7 @@ def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
     columns = power_of_two(_STAGE_BYTES // max(line, 1), 256) if staged else 256
     batch = power_of_two(min(_UNROLLED_OPERATIONS // (rows * cost), 64 // (rows * state)), 16)
     shape = 4, rows, columns, batch, chunk, chunks, staged, staged * columns * line
-    return Geometry("direct", *shape, terms, tables, guarded=guarded)
+    return Geometry("direct", *shape, terms, tables, is_guarded=is_guarded, guarded=guarded)
 
 
 def ranking(kernel: str, plan: Plan, real_bytes: int) -> Geometry:
@@ -97,13 +104,6 @@ def ranking(kernel: str, plan: Plan, real_bytes: int) -> Geometry:
     rows, columns, parameters = in_place(terms, real_bytes)
     tables = Tables(unpadded(rows), unpadded(columns), parameters)
     return Geometry(kernel, 8, 1, 1, 1, 1, plan.reduction.width, False, _RANKING_BYTES, terms, tables)
-
-
-def lowered(roots: tuple[Node, ...], reduction: Reduction, real_bytes: int) -> tuple[Node, ...]:
-    """In cheaper instructions. The smallest values keep their bits, on which ties depend."""
-    if real_bytes != 4 or reduction.kind == "smallest":
-        return roots
-    return rewrite(rewrite(roots, divided_scalar), base_two)
 
 
 def cut(reduction: Reduction, real_bytes: int, most_registers: int) -> tuple[int, int, int]:
@@ -119,8 +119,8 @@ def cut(reduction: Reduction, real_bytes: int, most_registers: int) -> tuple[int
 
 
 def operations(roots: tuple[Node, ...], chunk: int) -> int:
-    """Roughly, the instructions that one pair takes."""
-    return 2 * chunk + sum(node.size for node in per_pair(roots))
+    """Roughly, the arithmetic of one pair."""
+    return 2 * chunk + sum(node.size * (1 + (node.op == "fma")) for node in per_pair(roots) if node.op != "reciprocal")
 
 
 def power_of_two(most: int, limit: int) -> int:

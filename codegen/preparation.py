@@ -81,8 +81,10 @@ def preparation(plan: Plan, geometry: Geometry, real_bytes: int) -> Preparation:
 
     def side(axes: int) -> Side:
         nodes = sampled if axes == SAMPLED else [s.node for o in outputs if o.axes == axes for s in o.stores]
-        widest = max((node.size for node in walk(nodes, is_statistic)), default=0)
-        lanes = power_of_two(widest, 8 if axes else 32) if nodes else 0
+        needed = walk(nodes, is_statistic)
+        # Up to 8 lanes add the features in one order, so a sum has the same bits whichever side computes it.
+        most_lanes = 8 if axes or any(node.op == "sum" for node in needed) else 32
+        lanes = power_of_two(max(node.size for node in needed), most_lanes) if nodes else 0
         return Side(lanes, tiles[axes], tuple(node.data[0] for node in variables(*nodes)))
 
     outputs.insert(0, Output(SAMPLED, statistics.width * real_bytes, ()))

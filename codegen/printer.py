@@ -13,6 +13,7 @@ from ..formulas.graph import FOLDS, ONE, PAIR, Node, walk
 from ..formulas.operations import power
 from ..formulas.text import INFIX
 
+SUM_BLOCK = 256  # features that a thread adds one after another, in every kernel
 _LONGEST_UNROLLED = 256
 _PARTIAL_UNROLL = 16
 # A vector is evaluated again for each place that it is read at, so rearrangements of a shared one multiply the code.
@@ -117,10 +118,11 @@ class Body:
         """Folds of one kind and length, in one loop. Each lane receives one of them (kernels/operations.cuh)."""
         summands, states = [node.args[0] for node in folds], f"states{next(self.numbers)}"
         self.compute_scalars(summands)
-        self.emit(f"fold::{folds[0].op} {states}[{len(folds)}];")
+        self.emit(f"{_state_type(folds[0], self.lanes)} {states}[{len(folds)}];")
         for k in self.shares(summands[0].size):
-            for number, summand in enumerate(summands):
-                self.emit(f"{states}[{number}].add({self.value(summand, k)}, {k});")
+            for number, node in enumerate(folds):
+                self._end_block(f"{states}[{number}]", node, k, self.lanes)
+                self.add(f"{states}[{number}]", node, k, k)
         return f"fold::scatter<{self.lanes}, {len(folds)}>({states})"
 
     def value(self, node: Node, k: str) -> str:
@@ -182,9 +184,7 @@ class Body:
             expression = f"{k} >= {start} && {k} < {start + node.args[0].size} ? {args[0]} : real(0)"
         elif node.op == "div" and node.args[0] is ONE and node.args[1].op in ("scale", "balance", "binade"):
             expression = f"op::inverse({args[1]})"
-        elif node.op == "div" and node.axes == PAIR and node.args[1].axes != PAIR:
-            expression = f"op::divide_by_shared({args[0]}, {args[1]})"
-        elif node.op in INFIX:
+        elif node.op in INFIX and node.op != "div":
             expression = f"{args[0]} {INFIX[node.op]} {args[1]}"
         else:
             template = f"<{', '.join(map(str, node.data))}>" if node.data else ""
@@ -205,17 +205,32 @@ class Body:
 
     def fold(self, node: Node, k: str) -> str:
         (arg,), state = node.args, f"state{next(self.numbers)}"
-        self.emit(f"fold::{'sum' if node.op == 'collect' else node.op} {state};")
         shared = bool(self.lanes) and node.op in FOLDS
+        self.emit(f"{_state_type(node, self.lanes if shared else 1)} {state};")
         for m in (self.shares if shared else self.features)(arg.size // node.size):
             feature = m
             if node.op == "collect":
                 stride = node.data[0]
                 feature = f"(({m} / {stride} * {node.size} + {k}) * {stride} + {m} % {stride})"
+            self._end_block(state, node, m, self.lanes if shared else 1)
             self.add(state, node, feature, m)
         if shared:
             self.emit(f"fold::join<{self.lanes}>({state});")
         return self.define("v", f"{state}.result()")
+
+    def _end_block(self, state: str, node: Node, position: str, lanes: int) -> None:
+        """Each lane's first features of a block end the block before."""
+        if _is_long(node, lanes):
+            piece = self.piece if lanes == self.lanes else 1
+            self.emit(f"if (u32({position}) % {SUM_BLOCK * lanes} < {lanes * piece}) {state}.end_block();")
+
+
+def _is_long(node: Node, lanes: int) -> bool:
+    return node.op in ("sum", "collect") and node.args[0].size // node.size > SUM_BLOCK * lanes
+
+
+def _state_type(node: Node, lanes: int) -> str:
+    return f"fold::{'long_sum' if _is_long(node, lanes) else 'sum' if node.op == 'collect' else node.op}"
 
 
 def _element(node: Node, k: str) -> Element:

@@ -1,19 +1,22 @@
 """The CUDA source of a plan: its constants, its formulas and its entry point. The rest is in kernels/*.cuh."""
 
+import math
 import textwrap
 from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
 from ..formulas.graph import ONE, ZERO
+from ..formulas.lowering import needs_guards
 from ..formulas.plan import Plan
 from ..formulas.text import describe
 from . import layouts
 from .estimates import second_format, second_product
-from .geometry import Geometry
+from .geometry import Geometry, operations
 from .instructions import INSTRUCTIONS, wgmma_wrapper
+from .printer import SUM_BLOCK
 from .structs import formula, repaired_folds, tiled_folds
-from .tiling import TEAM_REGISTERS, Tiling
+from .tiling import PRODUCT_BLOCK, TEAM_REGISTERS, Tiling, padded_right
 
 REALS = {4: "float", 8: "double"}
 SCHEDULE = 'using real = float;\n#include "schedule.cuh"\n'  # defines the kernel `schedule`
@@ -61,10 +64,10 @@ def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
         CHUNK=geometry.chunk,
         CHUNKS=geometry.chunks,
         VALUES=values,
-        HAS_WEIGHT=reduction.weight is not ONE,
+        HAS_WEIGHT=geometry.has_weight,
         STAGES_COLUMNS=geometry.stages_columns,
         NAN_FIRST=reduction.nan_first,
-        IS_GUARDED=plan.is_guarded,
+        IS_GUARDED=geometry.is_guarded,
         HAS_STRONG_ZERO=reduction.has_strong_zero,
     )
     bounds = f"{geometry.threads(geometry.teams)}, {1 if isinstance(geometry, Tiling) else 2}"
@@ -105,7 +108,9 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
     shared = _constants(**{name.upper(): value for name, value in tiling.shared._asdict().items()})
     formulas = [
         formula("EstimateFormula", tiling.estimates, tiling.estimate, tiling.chunk),
-        tiled_folds(plan.tiled) if plan.tiled else _mma("FirstMma", plan.precision.format, tiling.columns, tiling),
+        tiled_folds(plan, real_bytes)
+        if plan.tiled
+        else _mma("FirstMma", plan.precision.format, tiling.columns, tiling),
         f"struct SharedMemory {{\n{shared}\n}};",
     ]
     *starts, steps = tiling.first_steps
@@ -121,6 +126,7 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         STAGE_STEPS=tiling.shape.stage_steps or steps,
         IS_RESIDENT=not tiling.shape.stage_steps,
         GROUP=tiling.shape.group,
+        BLOCK_STEPS=SUM_BLOCK // INSTRUCTIONS[plan.precision.format].depth if plan.tiled else PRODUCT_BLOCK,
     )
     first_step = "".join(f"product == {index} ? {start} : " for index, start in enumerate(starts)) + "STEPS"
     function = f"  static INLINE constexpr int first_step(int product) {{ return {first_step}; }}"
@@ -144,6 +150,19 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
     kind, second = plan.reduction.kind, second_product(plan)
     formulas = [formula("ExactFormula", tiling.terms, tiling.exact, tiling.chunk), repaired_folds(tiling, real_bytes)]
     types = {"Exact": "ExactFormula", "Folds": "FoldFormula"}
+    right_features = math.gcd(tiling.chunk, 4)  # that a thread takes at a time, where fp16 will not do
+    if tiling.repair.tests:
+        formulas.append(formula("OrderFormula", (ONE, ONE, *tiling.repair.tests), tiling.exact, 1))
+        types["Order"] = "OrderFormula"
+    if tiling.reviewed:
+        formulas.append(formula("ReviewFormula", tiling.reviewed, tiling.review, tiling.chunk))
+        sizes = (str(1 if root.size == 1 else tiling.chunk) for root in tiling.reviewed[:2])
+        formulas.append(formula("UnscreenedFormula", tiling.unscreened, tiling.review, tiling.chunk))
+        types |= {"Reviewed": "ReviewFormula", "Unscreened": "UnscreenedFormula", "Verdict": f"::Terms<{', '.join(sizes)}>"}
+    if second and plan.precision.is_split:
+        right = padded_right(plan, tiling.chunk * tiling.chunks)
+        formulas.append(formula("RightFormula", (right, ONE), tiling.outer, right_features))
+        types["Right"] = "RightFormula"
     if second:
         formulas.append(formula("OuterFormula", (second.left, second.row), tiling.outer, tiling.chunk))
         formulas.append(_mma("FactorMma", second_format(plan), tiling.second_columns, tiling))
@@ -155,9 +174,24 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         HAS_ROW_TERM=plan.factor is not None and plan.factor.row is not ZERO,
         SPECULATES=tiling.speculates,
         LISTED=tiling.repair.listed,
+        CHECKS_ORDER=bool(tiling.repair.tests),
+        HAS_RECIPROCAL=needs_guards(tiling.estimates),
+        REVIEWS=bool(tiling.reviewed),
+        RIGHT_FEATURES=right_features,
+        CROWD=_crowd(plan, tiling),
     )
+    constants += f"\n  static constexpr real NEGLIGIBLE = {tiling.accuracy.negligible.hex()};"
     templates = {"State": _STATES[kind], "Finisher": "WideSums" if second else "NarrowSums"}
     return _Parts(["team"], formulas, types, templates, constants)
+
+
+def _crowd(plan: Plan, tiling: Tiling) -> int:
+    """So many of a warp's pairs in a tile cost as much to repair as all of them do to review."""
+    if ZERO in tiling.estimates[2:]:
+        return 0
+    review = tiling.rows * tiling.columns // 4 * operations(tiling.reviewed, 1) // 2
+    repair = (sum(product.features for product in plan.products) + 24 + 4 * tiling.chunk) // 4
+    return min(max(review // repair, 1), tiling.rows * tiling.columns)
 
 
 def _mma(name: str, form: str, columns: int, tiling: Tiling) -> str:

@@ -1,8 +1,9 @@
 """Formulas as the CUDA structs that the kernels call."""
 
 from ..formulas.graph import COLUMN, ROW, Node, fold, substitute, supplied
-from ..formulas.plan import Fold
-from .printer import Body
+from ..formulas.lowering import lowered_summands
+from ..formulas.plan import Plan
+from .printer import SUM_BLOCK, Body
 from .tables import Tables
 from .tiling import Tiling
 
@@ -45,12 +46,19 @@ def repaired_folds(tiling: Tiling, real_bytes: int) -> str:
     body = Body(places, depth=2, lanes=repair.lanes, piece=16 // real_bytes, unrolled_rounds=rounds)
     for index, folds in enumerate(zip(*copies, strict=True)):
         body.emit(f"out[{index}] = {body.scatter(folds)};")
+    ordered = Body(repair.tables.places, depth=2)
+    for index, node in enumerate(repair.folds if repair.tests else ()):
+        ordered.compute_scalars([node])
+        ordered.emit(f"out[{index}] = {ordered.value(node, '0')};")
     return f"""struct FoldFormula {{
   static constexpr int COUNT = {len(repair.folds)}, LANES = {repair.lanes}, UNIT = {repair.unit};
   static constexpr int ROW_WIDTH = {rows.width}, COLUMN_WIDTH = {columns.width};
 
   static INLINE void evaluate(SharedLine row, const SharedLine* columns, SharedLine parameter, int lane, real* out) {{
 {body}
+  }}
+  static INLINE void in_order(Pieces row, Pieces column, Pieces parameter, real* out) {{
+{ordered}
   }}
 }};"""
 
@@ -67,15 +75,19 @@ def _assign(body: Body, array: str, term: Node, chunk: int) -> None:
         body.emit(f"{array}[{c}] = {body.value(term, feature)};")
 
 
-def tiled_folds(folds: tuple[Fold, ...]) -> str:
+def tiled_folds(plan: Plan, real_bytes: int) -> str:
     """What kernels/fma.cuh takes in the place of an instruction."""
     members = []
-    for number, (op, features, summand, left, right) in enumerate(folds):
+    for number, ((op, features, _, left, right), summand) in enumerate(
+        zip(plan.tiled, lowered_summands(plan, real_bytes), strict=True)
+    ):
         places = {supplied("left", n, ROW): ("row", n) for n in range(len(left))}
         body = Body(places | {supplied("right", n, COLUMN): ("column", n) for n in range(len(right))}, depth=2)
         body.add("state", fold(op, summand), "0", "0")
+        is_long = op == "sum" and features > SUM_BLOCK
         members.append(f"""
   static INLINE constexpr int features(Number<{number}>) {{ return {features}; }}
+  static INLINE constexpr bool is_long(Number<{number}>) {{ return {is_long:d}; }}
   static INLINE real start(Number<{number}>) {{ return fold::{op}{{}}.result(); }}
   static INLINE real add(Number<{number}>, real before, const real* row, const real* column) {{
     fold::{op} state{{before}};

@@ -4,10 +4,13 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from ..formulas.graph import ONE, Node, pad
+from ..formulas.errors import Accuracy, accuracy, random_walk
+from ..formulas.graph import ONE, ZERO, Node, pad
+from ..formulas.lowering import needs_guards
 from ..formulas.plan import Plan
-from .estimates import from_packed, second_product
-from .geometry import Geometry, cut, lowered, operations, power_of_two
+from ..formulas.screening import is_loose
+from .estimates import from_packed, reviewed, second_product, unscreened
+from .geometry import Geometry, cut, operations, power_of_two
 from .gpus import Gpu
 from .instructions import INSTRUCTIONS
 from .layouts import LAYER_ROWS, STEP_BYTES, TEAM_THREADS
@@ -17,6 +20,7 @@ from .tables import Tables, arrange, in_place, tiled
 
 # The registers of a thread and of the producer's, by the number of teams. A block has 65,536.
 TEAM_REGISTERS = {2: (232, 40), 3: (160, 32), 4: (112, 32)}
+PRODUCT_BLOCK = 128  # steps, after which a long product's sums join their totals in float64
 _ROW_REGISTERS = 12  # a row with more inputs reads them from global memory
 CHUNK_REGISTERS = 16  # for the state of one row
 _SPECULATED_OPERATIONS = 20  # in a longer formula, the masks hardly count
@@ -38,16 +42,24 @@ class Shape(NamedTuple):
 @dataclass(frozen=True)
 class Tiling(Geometry):
     shape: Shape
+    accuracy: Accuracy
     estimates: tuple[Node, ...]
     operations: int  # of an estimate
     speculates: bool  # whether a tile is first tried without masks (kernels/narrow.cuh)
     estimate: Tables
+    reviewed: tuple[Node, ...]  # empty if there is no review
+    unscreened: tuple[Node, ...]  # the estimates that go with a review
+    review: Tables
     outer: Tables  # for the other sides of a second product
     repair: Repair
     shared: Shared
     first_steps: tuple[int, ...]  # where each product starts among the packed steps, and where the last one ends
     step_bytes: int
     factor_bytes: int  # of a column, in one block's chunks
+
+    @property
+    def has_weight(self) -> bool:
+        return any(weight is not ONE for weight in (*self.terms[1:], self.estimates[1], *self.unscreened[1:]))
 
     @property
     def team_rows(self) -> int:
@@ -84,7 +96,7 @@ class Tiling(Geometry):
 
     @property
     def tables(self) -> tuple[Tables, ...]:
-        return self.exact, self.estimate, self.outer, self.repair.tables
+        return self.exact, self.estimate, self.review, self.outer, self.repair.tables
 
 
 def steps_of(plan: Plan) -> list[int]:
@@ -95,10 +107,8 @@ def steps_of(plan: Plan) -> list[int]:
 def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) -> Tiling:
     teams, layers, columns, stage_steps, group, _ = shape
     planes, steps, words, rows = plan.precision.planes, steps_of(plan), real_bytes // 4, 2 * layers
-    # The accumulator truncates at each step. On clusters whose pairs lie just above the limit of repair, a Gaussian
-    # product's error was 4.9e-6 with groups of 2 split steps, and 1.1e-5 with 4: the limit grows with the group.
-    caution = max(min(group or max(steps), max(steps)) / 2, 1) if plan.precision.is_split else 1
-    estimates = lowered(from_packed(plan, caution, real_bytes), plan.reduction, real_bytes)
+    errors = _accuracy(plan, real_bytes, gpu, group)
+    estimates, review_roots = from_packed(plan, errors, real_bytes), reviewed(plan, errors, real_bytes)
     second, kind = second_product(plan), plan.reduction.kind
     value, weight = plan.terms
     if second:
@@ -111,10 +121,12 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
         (chunk, chunks, _), factor_bytes = cut(plan.reduction, real_bytes, CHUNK_REGISTERS), 0
     estimate = arrange(estimates, real_bytes, _ROW_REGISTERS * words, chunks > 1 and not second)
     estimate = estimate._replace(columns=tiled(estimate.columns))
+    plain = unscreened(plan, real_bytes) if review_roots else ()
+    review = in_place(review_roots + plain, real_bytes)
     table_line = estimate.columns.width * real_bytes
     staged = table_line <= _STAGED_LINE_BYTES
 
-    repairs = repair(() if kind == "smallest" else (value, weight), real_bytes)
+    repairs = repair(() if kind == "smallest" else (value, weight), kind, errors._replace(biases=()), real_bytes)
     list_bytes = 32 * (rows + 1) * _QUEUE_ENTRY_BYTES if kind == "smallest" else repairs.list_bytes
     step_bytes = planes * STEP_BYTES
     packed = columns * (stage_steps or sum(steps)) * step_bytes, LAYER_ROWS * layers * stage_steps * step_bytes
@@ -125,24 +137,50 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
         shared = shared._replace(slots=max(min(wanted, room, _MOST_SLOTS), 2))
 
     cost = operations(estimates, 1 if second else chunk)
+    outer = (
+        (second.left, second.row, *([padded_right(plan, chunk * chunks)] * plan.precision.is_split)) if second else ()
+    )
     batch = power_of_two((32 if weight is ONE else 8) // chunk, columns // 4) if kind == "exp_sum" else 1
     is_plain_sum = not second and (kind == "sum" or (kind == "exp_sum" and weight is ONE))
     return Tiling(
         *(engine, teams, rows, columns, batch, chunk, chunks, staged, shared.size),
         shape=shape,
+        accuracy=errors,
         estimates=estimates,
         operations=cost,
-        speculates=is_plain_sum and real_bytes == 4 and cost <= _SPECULATED_OPERATIONS,
+        speculates=is_plain_sum and real_bytes == 4 and cost <= _SPECULATED_OPERATIONS and ZERO not in estimates[2:],
+        is_guarded=plan.is_guarded or needs_guards(estimates),
         estimate=estimate,
-        outer=in_place((second.left, second.row) if second else (), real_bytes),
+        reviewed=review_roots,
+        unscreened=plain,
+        review=review._replace(columns=tiled(review.columns)),
+        outer=in_place(outer, real_bytes),
         terms=repairs.terms,
-        exact=in_place(repairs.terms, real_bytes),
+        exact=in_place(repairs.terms + repairs.tests, real_bytes),
         repair=repairs,
         shared=shared,
         first_steps=tuple(accumulate(steps, initial=0)),
         step_bytes=step_bytes,
         factor_bytes=factor_bytes,
     )
+
+
+def padded_right(plan: Plan, features: int) -> Node:
+    second = second_product(plan)
+    assert second is not None
+    return pad(second.right, 0, features)
+
+
+def _accuracy(plan: Plan, real_bytes: int, gpu: Gpu, group: int) -> Accuracy:
+    """An accumulator truncates at each step of a group, and the groups join with rounding (kernels/products.cuh)."""
+
+    def bias(steps: int) -> float:
+        if plan.precision.format == "f64":
+            return 1 + random_walk(4 * steps)
+        run = min(group or steps, steps)
+        return 1 + gpu.truncation * run + random_walk(max(min(steps, PRODUCT_BLOCK) // run - 1, 0))
+
+    return accuracy(plan.precision, real_bytes, tuple(map(bias, steps_of(plan)[: len(plan.products)])), is_loose(plan))
 
 
 def _wide_chunks(engine: str, features: int, most: int) -> tuple[int, int]:

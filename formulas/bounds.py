@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from .graph import COLUMN, ONE, PAIR, ROW, Node, apply, fold, rewrite, substitute, supplied, walk
 from .intervals import Interval, enclosure
-from .operations import NAN, less, where
+from .operations import NAN, less, sign, where
 from .plan import Plan, product_value
 from .precisions import Precision
 from .separation import Product
@@ -62,12 +62,19 @@ def bounded(plan: Plan) -> Plan:
 
 
 def _by_reciprocals(node: Node) -> Node:
-    """p / (r_i · c_j) = p · (1 / r_i) (1 / c_j), for a multiple p of a product, whose slack covers the roundings."""
-    if node.op != "div" or node.args[1].op != "mul" or {arg.axes for arg in node.args[1].args} != {ROW, COLUMN}:
+    """p / (r_i · c_j) = p · (1 / r_i) (1 / c_j), for a multiple p of a product, whose slack covers the roundings.
+
+    Likewise for one hoisted divisor.
+    """
+    if node.op != "div":
         return node
     multiple, divisor = node.args
-    paired = [arg for arg in (multiple.args if multiple.op == "mul" else [multiple]) if arg.axes == PAIR]
+    paired = [arg for arg in (multiple.args if multiple.op in ("mul", "neg") else [multiple]) if arg.axes == PAIR]
     if [arg.op for arg in paired] != ["supplied"]:
+        return node
+    if divisor.axes != PAIR:
+        return multiple * (_reciprocal(apply("abs", divisor)) * sign(divisor))
+    if divisor.op != "mul" or {arg.axes for arg in divisor.args} != {ROW, COLUMN}:
         return node
     return multiple * apply("mul", *map(_reciprocal, divisor.args))
 

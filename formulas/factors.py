@@ -26,10 +26,12 @@ class Factor:
     row: Node
     blocks: int = 1
     differences: tuple[Difference, ...] = ()  # that were expanded: the factor is only as good as their pairs are apart
+    is_difference: bool = False  # the vector is one of them, with a factor for each feature
 
 
 @lru_cache(maxsize=1024)
 def factor(vector: Node) -> Factor | None:
+    """None if it does not separate. Nor is a square expanded: it would cancel in the features where a pair is close."""
     if vector.axes == COLUMN:
         return Factor(ONE, vector, ZERO)
     atoms = Atoms(vector.size)
@@ -39,6 +41,9 @@ def factor(vector: Node) -> Factor | None:
         return None
     if any(atoms.axes(symbol) == PAIR for symbol in polynomial.free_symbols):
         return None
+    differenced = set().union(*(difference.free_symbols for difference in atoms.differences))
+    if differenced and sympy.total_degree(polynomial, *differenced) > 1:
+        return None
     terms = polynomial.as_ordered_terms()
     pairs = fewest_pairs(atoms, [term for term in terms if atoms.axes(term) & COLUMN])
     if not 0 < len(pairs) <= MAX_RANK:
@@ -46,7 +51,8 @@ def factor(vector: Node) -> Factor | None:
     left, right = (concat(*map(atoms.vector, side)) for side in zip(*pairs, strict=True))
     rest = [term for term in terms if not atoms.axes(term) & COLUMN]
     row = pad(atoms.vector(sympy.Add(*rest)), 0, left.size) if rest else ZERO
-    return Factor(left, right, row, len(pairs), tuple(atoms.differences.values()))
+    is_difference = [sympy.rem(polynomial, difference) for difference in atoms.differences] == [0]
+    return Factor(left, right, row, len(pairs), tuple(atoms.differences.values()), is_difference)
 
 
 def scalars_times_vectors(formula: Node, has_strong_zeros: bool = False) -> Terms | None:

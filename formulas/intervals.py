@@ -1,10 +1,13 @@
 """Interval arithmetic: from bounds on some nodes of a formula, formulas that bound the whole.
 
 An end that is NaN is unknown. Every rule keeps to that, so a bound that is a number can be relied on.
+
+Correctly rounded operations are monotone, so they take their ends as they come. The other functions are off by a few
+units, and may fall where they should rise. Their ends move outwards by more than that.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import NamedTuple
 
@@ -14,6 +17,9 @@ from .operations import NAN, at_most, less, relu, where
 _INCREASING = {"add", "exp", "expm1", "atan", "tanh", "sigmoid", "erf", "floor", "minimum", "sum", "min", "max"}
 _INCREASING |= REARRANGEMENTS
 _DOMAIN_STARTS = {"log": 0, "sqrt": 0, "log1p": -1, "acosh": 1}  # of the other increasing functions
+_APPROXIMATE = {"exp", "expm1", "atan", "tanh", "sigmoid", "erf", "pow", "asin", "acos", "atan2", "xlogx", "rsqrt"}
+_APPROXIMATE |= {"sin", "cos", *_DOMAIN_STARTS}
+_OUTWARDS = 2.0**-20  # 16 units of float32: twice the error of the worst of them
 
 
 class Interval(NamedTuple):
@@ -26,12 +32,25 @@ class Interval(NamedTuple):
 
 
 def enclosure(formula: Node, known: Mapping[Node, Interval]) -> Interval:
+    return enclosures([formula], known).get(formula, Interval(formula, formula))
+
+
+def enclosures(
+    roots: Iterable[Node], known: Mapping[Node, Interval], outwards: float = _OUTWARDS
+) -> dict[Node, Interval]:
+    """Of every node that depends on a known one."""
     found = dict(known)
-    for node in walk([formula]):
-        if not found.keys().isdisjoint(node.args):
-            ends = _enclose(node, [found.get(arg, Interval(arg, arg)) for arg in node.args])
-            found[node] = Interval(*(spread(end, node.size) for end in ends))
-    return found.get(formula, Interval(formula, formula))
+    for node in walk(roots, stop=known.__contains__):
+        if node not in known and not found.keys().isdisjoint(node.args):
+            low, high = _enclose(node, [found.get(arg, Interval(arg, arg)) for arg in node.args])
+            if node.op in _APPROXIMATE:
+                low, high = _moved(low, -outwards), _moved(high, outwards)
+            found[node] = Interval(spread(low, node.size), spread(high, node.size))
+    return found
+
+
+def _moved(end: Node, share: float) -> Node:
+    return end * (1 + share) if end.op in ("exp", "sqrt", "sigmoid") else end + apply("abs", end) * share
 
 
 def _enclose(node: Node, args: list[Interval]) -> tuple[Node, Node]:
@@ -46,9 +65,9 @@ def _enclose(node: Node, args: list[Interval]) -> tuple[Node, Node]:
             return -a.high, -a.low
         case "sub":
             return a.low - b.high, a.high - b.low
-        case "mul" if len(a.ends) == 1 and _is_never_negative(a.low):
+        case "mul" if len(a.ends) == 1 and is_never_negative(a.low):
             return at(a.low, b.low), at(a.low, b.high)
-        case "mul" | "div" if len(b.ends) == 1 and _is_never_negative(b.low):
+        case "mul" | "div" if len(b.ends) == 1 and is_never_negative(b.low):
             return at(a.low, b.low), at(a.high, b.low)
         case "mul" | "div" | "pow" | "strong_mul" | "strong_div":  # monotone, away from a pole and a negative base
             hull = _hull([at(x, y) for x in a.ends for y in b.ends])
@@ -98,14 +117,17 @@ def _enclose(node: Node, args: list[Interval]) -> tuple[Node, Node]:
     raise NotImplementedError(f"{node.op} has no interval form")
 
 
-def _is_never_negative(node: Node) -> bool:
+def is_never_negative(node: Node) -> bool:
     """Nor -0, as far as its last operations tell."""
-    factors = [inner for inner in walk([node], stop=lambda inner: inner.op != "mul") if inner.op != "mul"]
+
+    def is_factor(inner: Node) -> bool:
+        return inner.op != "mul" or inner.args[0] is inner.args[1]
+
     return all(
-        factor.op in ("abs", "exp")
+        factor.op in ("abs", "exp", "mul")
         or (factor.op == "power" and factor.data[0] % 2 == 0)
         or (factor.op == "constant" and factor.data[0] > 0)
-        for factor in factors
+        for factor in filter(is_factor, walk([node], stop=is_factor))
     )
 
 

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
-from operator import mul
+from itertools import accumulate
+from operator import add, mul
 from typing import NamedTuple
 
 from .factors import Factor, factor, scalars_times_vectors
-from .graph import COLUMN, FOLDS, PAIR, Node, rewrite, supplied, walk
+from .graph import COLUMN, FOLDS, PAIR, Node, apply, rewrite, supplied, walk
 from .guards import guarded_terms, is_guarded, plain_terms
-from .operations import strong_mul
+from .operations import NAN, less, strong_mul, where
 from .precisions import ACCURATE_HALF, PRECISIONS, Precision
 from .reductions import Reduction
 from .rewrites import unrolled_sum
@@ -16,6 +17,7 @@ from .separation import Product, distance, separate
 from .singularities import varies_with_distance, with_poles_marked
 
 MAX_PRODUCTS = 4  # each costs an engine a tile of accumulators; further sums stay folds
+FEW_FEATURES = 8  # up to here, a GPU evaluates a sum as written faster than it takes and repairs a product
 _NARROW = 4  # a result of so few features is cheaper pair by pair than as a second product
 
 
@@ -34,8 +36,8 @@ class Plan:
     """A pair's terms can be had in two ways: exactly, from `terms`, or by `estimates`, which take the products and
     lack the guards (guards.py).
 
-    In a sum, an estimate stands for the term wherever it is finite and every product is trusted. For the smallest
-    values it only rules pairs out (bounds.py). All other pairs are evaluated exactly.
+    In a sum, an estimate stands for the term wherever it is finite and its error cannot be felt (screening.py,
+    review.py). For the smallest values it only rules pairs out (bounds.py). All other pairs are evaluated exactly.
     """
 
     reduction: Reduction
@@ -46,6 +48,7 @@ class Plan:
     tiled: tuple[Fold, ...] = ()  # for the `fma` engine, in the place of products
     keeps_one: bool = False  # its kernel is for the one smallest value
     verdicts: tuple[int | str, ...] = ()  # for each fold as written: its number among those taken, or why it is left
+    conditions: tuple[Node, ...] = ()  # hoisted: where one is 0, a scalar that left a sum is out of range
 
     @property
     def terms(self) -> tuple[Node, ...]:
@@ -103,6 +106,7 @@ def with_unrolled_sums(plan: Plan, most: int) -> Plan:
 def analyse(reduction: Reduction, precision: Precision) -> Plan:
     products: list[Product] = []
     verdicts: list[int | str] = []
+    conditions: list[Node] = []
 
     def as_product(node: Node) -> Node:
         if node.op not in FOLDS or node.axes != PAIR:
@@ -118,10 +122,32 @@ def analyse(reduction: Reduction, precision: Precision) -> Plan:
             products.append(product)
         verdicts.append(products.index(product))
         is_strong = any(inner.op in ("strong_mul", "strong_div") for inner in per_pair(node.args))
+        scalars, in_range = _joined(scalars)
+        conditions.extend(in_range)
         return reduce(strong_mul if is_strong else mul, scalars, product_value(products.index(product)))
 
     estimates = rewrite(plain_terms(reduction), as_product)
-    return Plan(reduction, precision, tuple(products), estimates, verdicts=tuple(verdicts))
+    return Plan(
+        reduction, precision, tuple(products), estimates, verdicts=tuple(verdicts), conditions=tuple(conditions)
+    )
+
+
+def _joined(scalars: list[Node]) -> tuple[list[Node], list[Node]]:
+    """A product times unlike scalars in turn may overflow on the way, so they are multiplied first. That is NaN unless
+    the conditions hold."""
+    shared = sorted((s for s in scalars if s.axes != PAIR and s.op != "constant"), key=lambda scalar: scalar.axes)
+    if len(set(shared)) < 2:
+        return scalars, []
+    sides = [
+        side for side in ([s for s in shared if s.axes != COLUMN], [s for s in shared if s.axes == COLUMN]) if side
+    ]
+    reach, factors, conditions = 2.0 ** (120 // len(sides)), [], []
+    for side in sides:
+        sizes = [apply("abs", partial) for partial in accumulate(side, mul)]
+        has_zero = reduce(add, (apply("equal", scalar, 0) for scalar in side))
+        conditions.append(reduce(mul, (less(size, reach) * (less(1 / reach, size) + has_zero) for size in sizes)))
+        factors.append(where(conditions[-1], reduce(mul, side), NAN))
+    return [reduce(mul, factors), *(scalar for scalar in scalars if scalar not in shared)], conditions
 
 
 @lru_cache(maxsize=1024)
@@ -151,17 +177,23 @@ def with_second_products(plan: Plan) -> tuple[Plan, ...]:
     if terms is None or any(varies_with_distance(vector, summand) for vector in terms):
         return (plan,)
     parts = [Reduction("sum", scalar, vector, has_strong_zero=plan.is_guarded) for vector, scalar in terms.items()]
-    if not all(factor(plain_terms(part)[1]) for part in parts if part.weight.axes & COLUMN):
+    if len(parts) > 1 and not all(factor(plain_terms(part)[1]) for part in parts if part.weight.axes & COLUMN):
         return (plan,)
     return tuple(_with_factor(analyse(part, plan.precision)) for part in parts)
 
 
 def _with_factor(plan: Plan) -> Plan:
-    """An expanded difference loses close pairs. Unless a product is in doubt for those, their distance is added."""
+    """An expanded difference loses close pairs. Unless a product tells which those are, their distance is added.
+
+    Sums over few features are cheap as written, and then need no repair. One stays a product, which carries the tile.
+    """
     weight = plain_terms(plan.reduction)[1]
     found = factor(weight) if plan.products and weight.axes & COLUMN else None
     if found is None:
         return plan
-    guards = [distance(*d) for d in found.differences if not any(d in p.squares for p in plan.products)]
-    products = (*plan.products, *guards)
-    return replace(plan, products=products, factor=found) if len(products) <= MAX_PRODUCTS else plan
+    taken = plan
+    if plan.precision.name == "accurate" and all(product.features <= FEW_FEATURES for product in plan.products):
+        taken = replace(plan, products=plan.products[:1], estimates=plain_terms(plan.reduction), conditions=())
+    guards = [distance(*d) for d in found.differences if not any(d in p.squares for p in taken.products)]
+    products = (*taken.products, *guards)
+    return replace(taken, products=products, factor=found) if len(products) <= MAX_PRODUCTS else plan

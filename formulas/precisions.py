@@ -15,6 +15,11 @@ class Precision:
         return self.planes == 2 and self.format not in PLAIN.values()
 
     @property
+    def keeps_the_contract(self) -> bool:
+        """Whether its sums are accurate row by row."""
+        return self.name in ("accurate", "3xtf32")
+
+    @property
     def is_integer(self) -> bool:
         """Products and direct evaluation are then both exact."""
         return self in INTEGERS.values()

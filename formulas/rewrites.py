@@ -1,13 +1,10 @@
 """Identities that make a formula cheaper. Those on single nodes are rules for `graph.rewrite`."""
 
-import math
 from functools import reduce
 from operator import add
 
-from .graph import COLUMN, ONE, PAIR, PARAMETER, Node, apply, constant, derived, walk, window
+from .graph import ONE, PAIR, PARAMETER, Node, apply, derived, walk, window
 from .partials import PARTIALS
-
-_MODEST = 256  # a larger divisor could make a small scalar underflow
 
 
 def window_of_operands(node: Node) -> Node:
@@ -33,33 +30,6 @@ def unrolled_sum(node: Node, most: int) -> Node:
         return node
     (summand,) = node.args
     return reduce(add, (window_of_operands(window(summand, k, 1)) for k in range(summand.size)))
-
-
-def divided_scalar(node: Node) -> Node:
-    """s · (a / c) = (s / c) · a for a parameter or a row's scalar s, and a constant c that cannot make it overflow."""
-    if node.op != "mul" or node.axes != PAIR:
-        return node
-    for quotient, scalar in (node.args, node.args[::-1]):
-        if quotient.op == "div" and quotient.axes == PAIR and scalar.size == 1 and not scalar.axes & COLUMN:
-            rest, divisor = quotient.args
-            if divisor.op == "constant" and 1 <= abs(divisor.data[0]) <= _MODEST:
-                return rest * (scalar / divisor)
-    return node
-
-
-def base_two(node: Node) -> Node:
-    """exp(a · s) = 2^(a · (s / ln 2)) for a parameter or a row's scalar s, which saves each pair a multiplication."""
-    if node.op != "exp" or node.axes != PAIR:
-        return node
-    (argument,), coefficient = node.args, 1 / math.log(2)
-    if argument.op == "neg":
-        (argument,), coefficient = argument.args, -coefficient
-    if argument.op not in ("mul", "div"):
-        return node
-    for rest, scalar in (argument.args, argument.args[::-1])[: 2 if argument.op == "mul" else 1]:
-        if scalar.size == 1 and not scalar.axes & COLUMN:
-            return apply("exp2", rest * apply(argument.op, constant(coefficient), scalar))
-    return node
 
 
 def only_exponential(roots: tuple[Node, ...], scalar: Node) -> tuple[Node, Node] | None:

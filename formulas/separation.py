@@ -3,27 +3,28 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import add
 
 import sympy
 
 from .graph import COLUMN, ONE, PAIR, PARAMETER, ZERO, Node, apply, concat, constant, fold
-from .operations import norm, squared_norm
+from .operations import binade, norm, squared_norm
 from .polynomials import Atoms, Difference, NotPolynomialError
 
 MAX_RANK = 4  # pairs of vectors that one product may join
 
-# A product's error is a few roundings of |left| |right|. Below these shares of that, its value is in doubt.
+# A product's error is a few roundings of |left| |right|. Below these shares of that, its value has cancelled.
 CANCELLATION = 1 / 64  # an expanded square: keeps the relative error within 64 times a product's
 _RANGE = 2.0**-18  # a plain product: features this far below a row's largest lose bits to fp16's range
-_UNDERFLOW = 2.0**-100  # float32 has lost no bits to underflow above this
+UNDERFLOW = 2.0**-100  # float32 has lost no bits to underflow above this
 
 
 @dataclass(frozen=True)
 class Product:
-    """The value ⟨left, right⟩ + row + column, trusted where its magnitude exceeds row_limit · column_limit.
+    """The value ⟨left, right⟩ + row + column, which has cancelled unless it exceeds row_limit · column_limit in size.
 
-    Data that is not finite makes the value or the limit fail that test, so it takes the exact path too.
+    Data that is not finite makes the value or the limit fail that test too.
     """
 
     features: int  # of the summand; `left` and `right` may join several vectors of that size
@@ -35,6 +36,8 @@ class Product:
     column_limit: Node
     row_size: Node  # row_size + column_size bounds the summed magnitudes of all the terms
     column_size: Node
+    row_terms: Node = ZERO  # of an expansion: the size by which the roundings of `row` go
+    column_terms: Node = ZERO
     is_distance: bool = False  # Σ (a - b)²: never negative, and its column_limit is 1
     trusts_zero: bool = False  # nothing was expanded, so a zero is that of sparse data
     squares: frozenset[Difference] = frozenset()  # it is in doubt where the two sides of these are close
@@ -75,7 +78,7 @@ def separate(summand: Node) -> tuple[Product, list[Node]] | str:
 def distance(a: Node, b: Node) -> Product:
     """Σ (a - b)² = ⟨a, -2b⟩ + |a|² + |b|². It cancels only where |b| is near |a|, so the limit needs no b."""
     row, column = squared_norm(a), nan_unless_finite(squared_norm(b))
-    limit = row * (2 * CANCELLATION) + _UNDERFLOW
+    limit = row * (2 * CANCELLATION) + UNDERFLOW
     sizes = row * 2, column * 2
     return Product(a.size, a, b * -2, row, column, limit, ONE, *sizes, is_distance=True, squares=frozenset([(a, b)]))
 
@@ -93,15 +96,18 @@ def _expansion(atoms: Atoms, factors: list[sympy.Expr]) -> Product | str:
     if len(pairs) > MAX_RANK:
         return f"it would join {len(pairs)} pairs of vectors, and a product takes up to {MAX_RANK}"
 
-    def total_and_size(side: list[sympy.Expr]) -> tuple[Node, Node]:
+    def total_and_sizes(side: list[sympy.Expr]) -> tuple[Node, Node, Node]:
+        """Its terms may cancel within a feature, too."""
         if not side:
-            return ZERO, ZERO
-        features = atoms.vector(sympy.Add(*side))
-        return nan_unless_finite(fold("sum", features)), fold("sum", apply("abs", features))
+            return ZERO, ZERO, ZERO
+        total = nan_unless_finite(fold("sum", atoms.vector(sympy.Add(*side))))
+        sizes = reduce(add, (apply("abs", atoms.vector(term)) for term in side))
+        unit = binade(fold("max", sizes))
+        return total, fold("sum", sizes), apply("abs", total) + norm(sizes / unit) * unit
 
     left, right = _balanced(*(concat(*map(atoms.vector, side)) for side in zip(*pairs, strict=True)))
-    column, column_size = total_and_size(terms.pop(COLUMN, []))
-    row, row_size = total_and_size([term for side in terms.values() for term in side])
+    column, column_size, column_terms = total_and_sizes(terms.pop(COLUMN, []))
+    row, row_size, row_terms = total_and_sizes([term for side in terms.values() for term in side])
     sums = [factor for factor in factors if factor.is_Add]
     if not sums:
         share = _RANGE
@@ -109,8 +115,8 @@ def _expansion(atoms: Atoms, factors: list[sympy.Expr]) -> Product | str:
         share = CANCELLATION / math.sqrt(left.size)  # terms of either sign: the value and its error both walk randomly
     else:
         share = CANCELLATION
-    limits = (norm(left) + math.sqrt(_UNDERFLOW)) * share, norm(right) + math.sqrt(_UNDERFLOW)
-    sizes = squared_norm(left) * 0.5 + row_size, squared_norm(right) * 0.5 + column_size
+    limits = (norm(left) + math.sqrt(UNDERFLOW)) * share, norm(right) + math.sqrt(UNDERFLOW)
+    sizes = squared_norm(left) * 0.5 + row_size, squared_norm(right) * 0.5 + column_size, row_terms, column_terms
     squares = frozenset(atoms.differences[s] for s in sums if s in atoms.differences and sums.count(s) > 1)
     return Product(atoms.width, left, right, row, column, *limits, *sizes, trusts_zero=not sums, squares=squares)
 
@@ -135,5 +141,6 @@ def _balanced(left: Node, right: Node) -> tuple[Node, Node]:
 
 
 def nan_unless_finite(term: Node) -> Node:
-    """A term that overflowed must not pass for a large value: a scalar factor may bring the true one back in range."""
-    return term + term * 0
+    """Or if a product that holds it could overflow. That must not pass for a large value, since a scalar factor may
+    bring the true one back in range."""
+    return term + term * 4 * 0

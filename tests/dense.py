@@ -1,6 +1,7 @@
 """The reference: LazyTensor's interface on stored float64 arrays (*batch, M, N, D), with PyTorch's own autograd."""
 
 import operator
+from contextlib import contextmanager
 
 import torch
 
@@ -8,7 +9,7 @@ import torch
 def _raw(x):
     if isinstance(x, Dense):
         return x.array
-    return x.double() if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=torch.float64)
+    return x.to(Dense.dtype) if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=Dense.dtype)
 
 
 def _lift(function):
@@ -36,8 +37,19 @@ def _concat(a, b):
 
 
 class Dense:
+    dtype = torch.float64
+
     def __init__(self, array):
-        self.array = array.double()
+        self.array = array.to(Dense.dtype)
+
+    @staticmethod
+    @contextmanager
+    def computing_in(dtype):
+        before, Dense.dtype = Dense.dtype, dtype
+        try:
+            yield
+        finally:
+            Dense.dtype = before
 
     __add__ = __radd__ = _lift(operator.add)
     __mul__ = __rmul__ = _lift(operator.mul)
@@ -48,6 +60,7 @@ class Dense:
     exp, log, sin, cos, abs, sign = map(_lift, (torch.exp, torch.log, torch.sin, torch.cos, torch.abs, torch.sign))
     relu, rsqrt, square, sqrt, concat = map(_lift, (torch.relu, torch.rsqrt, torch.square, _root, _concat))
     step, clamp = _lift(lambda a: a >= 0), _lift(lambda a, low, high: torch.minimum(torch.maximum(a, low), high))
+    sigmoid = _lift(lambda a: torch.nn.functional.logsigmoid(a).exp())  # the usual derivative cancels near 1
     sqnorm2, norm2 = _lift(lambda a: _sum(a * a)), _lift(lambda a: _root(_sum(a * a)))
     sqdist, normalize = _lift(lambda a, b: _sum((a - b) ** 2)), _lift(lambda a: a / _root(_sum(a * a)))
     weightedsqnorm, weightedsqdist = _lift(_quadratic), _lift(lambda a, b, s: _quadratic(a - b, s))

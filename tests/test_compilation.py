@@ -55,8 +55,7 @@ def engines_on(sm):
 
 
 def compiler_report(text, sm):
-    flags = compiler.PER_RANKED_PAIR if text.startswith("// smallest") else compiler.PER_PAIR
-    binary, log = compiler.compile_source(text, sm, *flags, "--ptxas-options=-v")
+    binary, log = compiler.compile_source(text, sm, *compiler.PER_PAIR, "--ptxas-options=-v")
     assert binary.startswith(b"\x7fELF")
     assert "Performance Loss" not in log  # wgmma instructions run one by one, or registers are not handed over
     return log
@@ -129,7 +128,7 @@ def test_the_table_compiles(name):
     for engine in engines + ["fma"] * bool(is_tiled) + ["rank"] * (kind == "smallest"):
         compiler_report(generate(engine, reduction, sm), sm)
         packing = generate(engine, reduction, sm, per_point=True)
-        assert compiler.compile_source(packing, sm, *compiler.PER_POINT)[0].startswith(b"\x7fELF")
+        assert compiler.compile_source(packing, sm)[0].startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("sm", TENSOR_GPUS)
@@ -148,7 +147,7 @@ def test_the_disassembly_shows_tensor_cores(sm, precision, real_bytes, instructi
     if sm < INSTRUCTIONS[resolve(precision, real_bytes == 8).format].capability:
         pytest.skip("this architecture lacks the instruction")
     packing = generate("wmma", reduction_of("gauss", 64), sm, precision, real_bytes, per_point=True)
-    assert compiler.compile_source(packing, sm, *compiler.PER_POINT)[0].startswith(b"\x7fELF")
+    assert compiler.compile_source(packing, sm)[0].startswith(b"\x7fELF")
     assert re.search(
         instruction, disassembly(generate("wmma", reduction_of("gauss", 64), sm, precision, real_bytes), sm)
     )

@@ -56,7 +56,7 @@ struct Filter : ScalarEstimates<C> {
   u32 ties_end[C::ROWS], ruled_out[C::ROWS];
 
   INLINE Filter(Share<C, typename C::Estimate>& share, const FilterArguments& arguments, u32 list)
-      : ScalarEstimates<C>{{share}}, arguments(arguments), queue(at_shared<Survivors>(list)) {
+      : ScalarEstimates<C>{{share, arguments}}, arguments(arguments), queue(at_shared<Survivors>(list)) {
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++)
       ties_end[r] = arguments.level < 0 ? ~0u : place_after(share.states[r].column, arguments.columns, arguments.level);

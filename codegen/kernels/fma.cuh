@@ -58,9 +58,13 @@ struct FoldedTiles {
   template <int P, class Feed>
   static INLINE void add_stages(Dots& dots, Feed& feed, int team) {
     constexpr int FEATURES = Folds::features(Number<P>{}), HALVES = 2 * C::STAGE_STEPS;
+    constexpr int BLOCK = 2 * PIECE * C::BLOCK_STEPS;
     Half rows[C::ROWS];
+    LongSums<C> totals;
 #pragma unroll 1
     for (int left = FEATURES; left > 0; left -= HALVES * PIECE) {
+      if (const int done = FEATURES - left; Folds::is_long(Number<P>{}) && done > 0 && done % BLOCK == 0)
+        totals.end_block(dots.sums[P], done == BLOCK);
       const u32 stage = feed.acquire(), whole = min(left / PIECE, HALVES);
       const char* own = at_shared<char>(stage + L::LEFT + team * L::TEAM_BYTES);
 #pragma unroll 1
@@ -68,6 +72,7 @@ struct FoldedTiles {
       if (FEATURES % PIECE && whole < HALVES)
         load_rows(rows, own, whole), add<P, FEATURES % PIECE>(dots, rows, stage, whole);
     }
+    if constexpr (Folds::is_long(Number<P>{})) totals.finish(dots.sums[P]);
   }
 
   // Returns the stage that holds the tile's tail.

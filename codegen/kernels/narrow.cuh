@@ -1,24 +1,42 @@
 // From a tile's products to the rows' states, a pair at a time. The four lanes of a quad share their rows.
 //
 //   take     deals with the pairs whose estimates suffice, and sets a bit of open[r] for each other column of row r.
+//            It screens them, or else reviews them, and then says whether the next tile is due for a review too.
 //   repair   takes a list of those.
 //   settle   is called before the states settle.
 #pragma once
 #include "repair.cuh"
-
-// One predicated instruction, where the compiler would select and add.
-INLINE void set_unless(bool condition, u32& mask, u32 bit) {
-  asm("{.reg .pred p; setp.eq.u32 p, %1, 0; @p or.b32 %0, %0, %2;}" : "+r"(mask) : "r"((u32)condition), "r"(bit));
-}
+#include "review.cuh"
 
 template <class C>
 struct NarrowSums : Estimates<C> {
   using Dots = typename Products<C>::Dots;
   using Estimates<C>::share;
   static constexpr int PAUSE = 8;  // the tiles that follow a failed speculation often fail too
-  int pause = C::IS_EXP_SUM;       // the first tile finds the shifts
+  int pause = C::IS_EXP_SUM;  // the first tile finds the shifts
 
-  INLINE void take(Dots& dots, const real* table, u32, u32 (&open)[C::ROWS]) {
+  struct Repaired {};
+
+  INLINE bool take(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, u32, Review<C>& review, bool is_reviewed,
+                   u32 (&open)[C::ROWS]) {
+    if constexpr (C::REVIEWS)
+      if (is_reviewed) return take_reviewed(tile, dots, table, review, open);
+    take_screened(dots, table, open);
+    return false;
+  }
+
+  INLINE bool take_reviewed(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, Review<C>& review,
+                            u32 (&open)[C::ROWS]) {
+    using Terms = typename C::Terms;
+    const auto take = [&](int r, int, int, const Terms& terms, bool is_trusted) {
+      is_trusted &= share.states[r].is_plain(terms);
+      share.states[r].template expect<1>({terms}, {is_trusted});
+      return share.states[r].offer(terms, is_trusted);
+    };
+    return review.template each_pair<Terms>(*this, tile, dots, table, open, take);
+  }
+
+  INLINE void take_screened(Dots& dots, const real* table, u32 (&open)[C::ROWS]) {
     if constexpr (C::SPECULATES) {
       if (pause == 0 && speculate(dots, table)) return;
       pause = pause == 0 ? PAUSE : pause - 1;
@@ -71,7 +89,7 @@ struct NarrowSums : Estimates<C> {
     return false;
   }
 
-  INLINE void repair(Repair<C>& list) {
+  INLINE void repair(Repair<C>& list, Repaired&) {
 #pragma unroll 1
     for (int n = list.quad_first + lane_number() % 4; n < list.quad_end; n += 4) {
       typename C::Terms terms;
@@ -81,5 +99,5 @@ struct NarrowSums : Estimates<C> {
     }
   }
 
-  INLINE void settle(const Tables&) {}
+  INLINE void settle(Repaired&) {}
 };

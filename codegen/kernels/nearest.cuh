@@ -45,7 +45,7 @@ struct Nearest : ScalarEstimates<C> {
   using Estimates<C>::share;
   static constexpr int SEATS = LeastTwo<C>::SEATS;
 
-  INLINE Nearest(Share<C, typename C::Estimate>& share, const Arguments&, u32) : ScalarEstimates<C>{{share}} {}
+  INLINE Nearest(Share<C, typename C::Estimate>& share, const Arguments& arguments, u32) : ScalarEstimates<C>{{share, arguments}} {}
 
   INLINE void expect(const Tile<C::COLUMNS>&) {}
   INLINE void take(Dots& dots, const real* table, const Tile<C::COLUMNS>& tile) {

@@ -33,11 +33,31 @@ INLINE float exp2(float a) {
 }
 INLINE float exp(float a) { return exp2(a * 1.4426950408889634f); }
 INLINE double exp(double a) { return ::exp(a); }
-// For a divisor that many pairs share, so that its reciprocal is taken once.
-INLINE real divide_by_shared(real a, real b) { return IS_DOUBLE ? a / b : a * (1 / b); }
 INLINE real log(real a) { return ::log(a); }
-INLINE real sqrt(real a) { return ::sqrt(a); }
-INLINE real rsqrt(real a) { return a == 0 ? real(0) : ::rsqrt(a); }
+
+// Correctly rounded.
+INLINE float div(float a, float b) { return __fdiv_rn(a, b); }
+INLINE double div(double a, double b) { return a / b; }
+INLINE float sqrt(float a) { return __fsqrt_rn(a); }
+INLINE double sqrt(double a) { return ::sqrt(a); }
+INLINE float rsqrt(float a) { return a == 0 ? 0 : __frsqrt_rn(a); }
+INLINE double rsqrt(double a) { return a == 0 ? 0 : ::rsqrt(a); }
+// Within 2 ulp, for what feeds no edge (formulas/lowering.py).
+INLINE real quick_div(real a, real b) { return a / b; }
+INLINE real quick_sqrt(real a) { return ::sqrt(a); }
+INLINE real quick_rsqrt(real a) { return a == 0 ? real(0) : ::rsqrt(a); }
+
+// For a divisor that many pairs share, a / b is a · reciprocal(b). That is NaN unless both it and b are normal numbers.
+// a · boost(b) · boosted_reciprocal(b) has the same bits where they are, and is right where they are not.
+INLINE float normal_reciprocal(float b) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(b));
+  return result;
+}
+INLINE float boost(float b) { return fabs(b) < 0x1p-126f ? 0x1p24f : fabs(b) > 0x1p126f ? 0.25f : 1; }
+INLINE float reciprocal(float b) { return normal_reciprocal(boost(b) == 1 ? b : not_a_number()); }
+INLINE float boosted_reciprocal(float b) { return normal_reciprocal(b * boost(b)); }
+
 OUTLINE inline real sin(real a) { return ::sin(a); }
 OUTLINE inline real cos(real a) { return ::cos(a); }
 OUTLINE inline real pow(real a, real b) { return ::pow(a, b); }
@@ -151,6 +171,18 @@ struct sum {
   INLINE sum of_lane(int distance) const { return {__shfl_xor_sync(~0u, total, distance)}; }
   INLINE void merge(sum other) { total += other.total; }
   INLINE real result() const { return total; }
+};
+
+// Its blocks are added in float64, so that its error does not grow with its length.
+struct long_sum {
+  sum block;
+  double total = 0;
+  INLINE void add(real value, int k) { block.add(value, k); }
+  INLINE void add_product(real a, real b) { block.add_product(a, b); }
+  INLINE void end_block() { total += block.total, block.total = 0; }
+  INLINE long_sum of_lane(int distance) const { return {{}, __shfl_xor_sync(~0u, total + block.total, distance)}; }
+  INLINE void merge(long_sum other) { end_block(), total += other.total; }
+  INLINE real result() const { return total + block.total; }
 };
 
 template <int SIGN>

@@ -23,6 +23,27 @@ INLINE void multiply_steps(Sums* sums, Rows rows, u32 columns) {
   repeat<STEPS>([&](auto s) { multiply(Number < s.value == 0 && PLANES == 1 > {}, s.value, 0, 0); });
 }
 
+// The totals of a tile's long sums, which each block of C::BLOCK_STEPS joins. They stay in memory, and take no registers.
+template <class C>
+struct LongSums {
+  static constexpr int LAYERS = C::ROWS / 2, COUNT = C::COLUMNS / 2;
+  volatile double totals[LAYERS][COUNT];
+
+  template <class Sums>
+  INLINE void end_block(Sums* sums, bool is_first) {
+#pragma unroll
+    for (int n = 0; n < LAYERS * COUNT; n++) {
+      auto& sum = sums[n / COUNT][n % COUNT];
+      totals[n / COUNT][n % COUNT] = (is_first ? 0 : totals[n / COUNT][n % COUNT]) + sum, sum = 0;
+    }
+  }
+  template <class Sums>
+  INLINE void finish(Sums* sums) const {
+#pragma unroll
+    for (int n = 0; n < LAYERS * COUNT; n++) sums[n / COUNT][n % COUNT] += totals[n / COUNT][n % COUNT];
+  }
+};
+
 template <class C>
 struct Products {
   using L = Layout<C>;
@@ -68,9 +89,15 @@ struct Products {
 #pragma unroll
         for (int e = 0; e < L::LAYERS * C::COLUMNS / 2; e++)
           dots.sums[p.value][e / (C::COLUMNS / 2)][e % (C::COLUMNS / 2)] = 0;
+        constexpr bool IS_LONG = C::GROUP > 0 && STEPS > C::BLOCK_STEPS;
+        LongSums<C> totals;
 #pragma unroll 1
-        for (int n = 0; n < STEPS / C::STAGE_STEPS; n++) absorb_stage<C::STAGE_STEPS>(dots.sums[p.value], feed, team);
+        for (int end = C::STAGE_STEPS; end <= STEPS; end += C::STAGE_STEPS) {
+          absorb_stage<C::STAGE_STEPS>(dots.sums[p.value], feed, team);
+          if (IS_LONG && end % C::BLOCK_STEPS == 0) totals.end_block(dots.sums[p.value], end == C::BLOCK_STEPS);
+        }
         if constexpr (STEPS % C::STAGE_STEPS > 0) absorb_stage<STEPS % C::STAGE_STEPS>(dots.sums[p.value], feed, team);
+        if constexpr (IS_LONG) totals.finish(dots.sums[p.value]);
       });
       return feed.acquire();
     }
@@ -121,6 +148,11 @@ struct Engine {
   static INLINE constexpr int row_offset(int r) { return layout::row_offset(r); }
 };
 
+// One predicated instruction, where the compiler would select and add.
+INLINE void set_unless(bool condition, u32& mask, u32 bit) {
+  asm("{.reg .pred p; setp.eq.u32 p, %1, 0; @p or.b32 %0, %0, %2;}" : "+r"(mask) : "r"((u32)condition), "r"(bit));
+}
+
 // A bit for each of this thread's columns that the tile holds.
 template <class C>
 INLINE u32 columns_inside(const Tile<C::COLUMNS>& tile) {
@@ -137,15 +169,23 @@ struct Estimates {
   using Estimate = typename C::Estimate;
   using Dots = typename Products<C>::Dots;
   Share<C, Estimate>& share;
+  const Arguments& arguments;
 
   // The terms of this thread's row r and column k, and whether they are trusted. `table` has the tile's columns.
   template <class Terms>
   INLINE bool estimate(Dots& dots, const real* table, int r, int k, Terms& terms, real threshold = 0) const {
-    const Tiled<Estimate::COLUMN_WIDTH> column(table, lane_number() % 4, k);
-    real dot[C::PRODUCTS + 1];
-    dot[C::PRODUCTS] = threshold;
+    return evaluate<Estimate>(dots, share.rows[r], table, share.parameters, r, k, threshold, terms);
+  }
+
+  // Any formula of the pair's products, and of one more value.
+  template <class Formula, class Row, class Parameters, class Terms>
+  INLINE bool evaluate(Dots& dots, const Row& row, const real* table, const Parameters& parameters, int r, int k,
+                       real last, Terms& terms) const {
+    const Tiled<Formula::COLUMN_WIDTH> column(table, lane_number() % 4, k);
+    real given[C::PRODUCTS + 1];
+    given[C::PRODUCTS] = last;
 #pragma unroll
-    for (int p = 0; p < C::PRODUCTS; p++) dot[p] = dots.at(p, r, k);
-    return Estimate::evaluate(share.rows[r], column, share.parameters, dot, share.first_feature(), terms);
+    for (int p = 0; p < C::PRODUCTS; p++) given[p] = dots.at(p, r, k);
+    return Formula::evaluate(row, column, parameters, given, share.first_feature(), terms);
   }
 };

@@ -36,6 +36,7 @@ struct Sum {
   using Total = typename C::Total;
   real recent[C::CHUNK] = {};
 
+  static INLINE real plus(real sum, real value, real weight) { return C::HAS_WEIGHT ? fma(value, weight, sum) : sum + value; }
   static INLINE Total* totals(const Slot& slot) {
     constexpr int ALIGNMENT = C::CHUNK * sizeof(Total) % 16 ? (C::CHUNK % 2 ? sizeof(Total) : 8) : 16;
     return (Total*)__builtin_assume_aligned((Total*)slot.output.first + slot.index * C::CHUNK, ALIGNMENT);
@@ -57,7 +58,7 @@ struct Sum {
   INLINE bool offer(const Terms& terms, bool is_trusted) {
 #pragma unroll
     for (int c = 0; c < C::CHUNK; c++) {
-      const real sum = recent[c] + terms.value(c) * terms.weight(c);
+      const real sum = plus(recent[c], terms.value(c), terms.weight(c));
       recent[c] = is_trusted ? sum : recent[c];
     }
     return is_trusted;
@@ -66,14 +67,14 @@ struct Sum {
 #pragma unroll
     for (int c = 0; c < C::CHUNK; c++) {
       const bool is_zero = C::HAS_STRONG_ZERO && (terms.value(c) == 0 | terms.weight(c) == 0);
-      recent[c] = is_own & !is_zero ? recent[c] + terms.value(c) * terms.weight(c) : recent[c];
+      recent[c] = is_own & !is_zero ? plus(recent[c], terms.value(c), terms.weight(c)) : recent[c];
     }
   }
   // Whether a pair's estimate can do without the guards.
   static INLINE bool is_plain(const Terms& terms) {
     real sum = 0;
 #pragma unroll
-    for (int c = 0; c < C::CHUNK; c++) sum += terms.value(c) * terms.weight(c);
+    for (int c = 0; c < C::CHUNK; c++) sum = plus(sum, terms.value(c), terms.weight(c));
     return !C::IS_GUARDED || fabs(sum) < infinity();
   }
   INLINE bool is_finite() const {
@@ -96,7 +97,7 @@ struct Sum {
     if (slot.writes) {
       Total* total = totals(slot);
 #pragma unroll
-      for (int c = first; c < first + COUNT; c++) total[c] = total[c] * old_factor + recent[c];
+      for (int c = first; c < first + COUNT; c++) total[c] = fma(total[c], Total(old_factor), Total(recent[c]));
     }
 #pragma unroll
     for (int c = first; c < first + COUNT; c++) recent[c] = 0;
@@ -161,7 +162,7 @@ struct ExpSum : Sum<C> {
     for (int s = 0; s < SHIFTS; s++) factors[s] = op::exp(op::sub_shift(terms.values[s], shift[s]));
 #pragma unroll
     for (int c = 0; c < C::CHUNK; c++) {
-      const real sum = this->recent[c] + factors[c / PER_SHIFT] * terms.weight(c);
+      const real sum = this->plus(this->recent[c], factors[c / PER_SHIFT], terms.weight(c));
       this->recent[c] = is_own & (terms.value(c) != -infinity()) ? sum : this->recent[c];
     }
   }
@@ -169,7 +170,7 @@ struct ExpSum : Sum<C> {
     bool is_plain = true;
     real weights = 0;
 #pragma unroll
-    for (int s = 0; s < SHIFTS; s++) is_plain &= terms.values[s] != infinity();
+    for (int s = 0; s < SHIFTS; s++) is_plain &= terms.values[s] < infinity();
 #pragma unroll
     for (int c = 0; c < C::CHUNK; c++) weights += terms.weight(c);
     return is_plain & (!C::HAS_WEIGHT || fabs(weights) < infinity());

@@ -85,6 +85,21 @@ struct Repair {
     __syncwarp();
     if constexpr (Folds::COUNT > 0) compute_folds(__shfl_sync(~0u, quad_end, 31));
     __syncwarp();
+    if constexpr (C::CHECKS_ORDER) order_folds(__shfl_sync(~0u, quad_end, 31)), __syncwarp();
+  }
+
+  // A pair that could feel the order of its sums adds them again, as one thread of any other kernel would.
+  INLINE void order_folds(int count) const {
+#pragma unroll 1
+    for (int n = lane_number(); n < count; n += 32) {
+      const int number = entries[n] >> 8;
+      Terms<1, 1> unused;
+      if (entries[n] >= FILLER || evaluate<typename C::Order>(n, number, 0, unused)) continue;
+      const Tables& tables = arguments.folded;
+      Folds::in_order(line(tables.rows, warp_row + number, Folds::ROW_WIDTH),
+                      line(tables.columns, column_number(n), Folds::COLUMN_WIDTH), line(tables.parameters, 0, 0),
+                      folds + n * Folds::COUNT);
+    }
   }
 
   INLINE void compute_folds(int count) const {
@@ -115,13 +130,15 @@ struct Repair {
     evaluate(n, entries[n] % FILLER >> 8, first_feature, terms);
   }
   // For a loop over one row, which then reads it once.
-  INLINE void evaluate(int n, int number, int first_feature, typename C::Terms& terms) const {
+  template <class Formula = Exact, class Terms>
+  INLINE bool evaluate(int n, int number, int first_feature, Terms& terms) const {
     const Tables& tables = arguments.exact;
-    const auto line = [&](const Operand& table, u32 point, int width) {
-      return Pieces{table.reals(task.batch) + (unsigned long long)point * width};
-    };
-    Exact::evaluate(line(tables.rows, warp_row + number, Exact::ROW_WIDTH),
-                    line(tables.columns, column_number(n), Exact::COLUMN_WIDTH), line(tables.parameters, 0, 0),
-                    folds + n * Folds::COUNT, first_feature, terms);
+    return Formula::evaluate(line(tables.rows, warp_row + number, Exact::ROW_WIDTH),
+                             line(tables.columns, column_number(n), Exact::COLUMN_WIDTH), line(tables.parameters, 0, 0),
+                             folds + n * Folds::COUNT, first_feature, terms);
+  }
+
+  INLINE Pieces line(const Operand& table, u32 point, int width) const {
+    return {table.reals(task.batch) + (unsigned long long)point * width};
   }
 };

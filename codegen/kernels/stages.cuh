@@ -5,7 +5,7 @@
 
 struct Arguments {
   Job job;
-  Tables exact, estimate, outer, folded;
+  Tables exact, estimate, review, outer, folded;
   Operand left, right, factor;  // packed
 };
 

@@ -20,7 +20,10 @@ INLINE void walk_team(const typename C::Arguments& arguments, const Assignment& 
   const int chunk = L::FACTOR_BYTES ? blockIdx.y * 4 + lane_number() % 4 : blockIdx.y;
   const typename C::template Multiplier<C> products(L::packed_rows(arguments, task, team));
   Share<C, typename C::Estimate> share(task, arguments.estimate, first_row, chunk);
-  typename C::template Finisher<C> finisher{share};
+  typename C::template Finisher<C> finisher{{share, arguments}};
+  typename C::template Finisher<C>::Repaired repaired;
+  Review<C> review;
+  bool is_review_due = __any_sync(~0u, true);  // a constant would have the first tile compiled apart
 
   for (auto tile = Tile<C::COLUMNS>::first_of(task); tile.exists();) {
     typename Products<C>::Dots dots;
@@ -28,18 +31,20 @@ INLINE void walk_team(const typename C::Arguments& arguments, const Assignment& 
     if (tile.count() < C::COLUMNS) blank_outside<C>(dots, tile);
     const real* table = L::table(arguments, task, tile, stage);
     u32 open[C::ROWS] = {};
-    finisher.take(dots, table, stage + L::FACTOR, open);
+    const bool is_reviewed = C::REVIEWS && (C::CROWD == 0 || is_review_due);
+    is_review_due = finisher.take(tile, dots, table, stage + L::FACTOR, review, is_reviewed, open);
     feed.release_tail();
 
     if (Repair<C>::is_needed(open)) {
 #pragma unroll
       for (int r = 0; r < C::ROWS; r++) open[r] &= share.is_live(r) ? columns_inside<C>(tile) : 0;
+      if (C::REVIEWS && !is_reviewed) is_review_due = review.is_crowd(open);
       Repair<C> list(arguments, task, tile, shared + L::LISTS + warp * L::LIST_BYTES, share.first_row);
-      while (Repair<C>::is_needed(open)) list.list(open), finisher.repair(list);
+      while (Repair<C>::is_needed(open)) list.list(open), finisher.repair(list, repaired);
     }
     const int previous = tile.first;
     tile = tile.next(task);
-    if (tile.template starts_run<C::SETTLE_TILES>(previous)) finisher.settle(arguments.outer), share.settle();
+    if (tile.template starts_run<C::SETTLE_TILES>(previous)) finisher.settle(repaired), share.settle();
   }
   share.finish();
 }

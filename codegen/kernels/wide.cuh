@@ -17,38 +17,171 @@ struct WideSums : Estimates<C> {
 
   real masses[C::ROWS] = {};  // Σ_j s_ij, over this lane's columns
 
-  INLINE void take(Dots& dots, const real* table, u32 factor, u32 (&open)[C::ROWS]) {
-    real scalars[C::ROWS][Dots::COLUMNS], scales[Dots::COLUMNS], units[C::ROWS];
-    Terms<1, 1> terms;
+  // The states of a run's repaired pairs, in memory. In the output, each of their tiles would round the whole total.
+  struct alignas(16) Repaired {
+    real totals[C::ROWS][C::CHUNK], shifts[C::ROWS];
+    bool exists[C::ROWS] = {};
+  };
+
+  using Scalars = real[C::ROWS][Dots::COLUMNS];
+  // The estimate that stands for a pair that is left open.
+  static INLINE real nothing() { return C::IS_EXP_SUM ? -infinity() : 0; }
+
+  INLINE bool take(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, u32 factor, Review<C>& review,
+                   bool is_reviewed, u32 (&open)[C::ROWS]) {
+    Scalars scalars;
+    bool is_review_due = false;
+    if (!is_reviewed) {
+      screen(dots, table, scalars, open);
+    } else if constexpr (C::REVIEWS) {
+      const auto take = [&](int r, int group, int k, const Terms<1, 1>& terms, bool is_trusted) {
+        is_trusted &= is_plain(terms.values[0]);
+        review.parked.at(group, 0, r, k) = is_trusted ? terms.values[0] : nothing();
+        return is_trusted;
+      };
+      is_review_due = review.template each_pair<Terms<1, 1>>(*this, tile, dots, table, open, take);
+      review.parked.load(scalars);
+    }
+    if constexpr (IS_SCALED && C::PLANES == 2)
+      if (const u32 marks = marks_of(dots, table); __builtin_expect(__any_sync(~0u, marks), 0))
+        take_beyond_fp16(tile, dots, table, __any_sync(~0u, marks & HAS_TINY), review.parked, scalars, open);
+
+    real scales[Dots::COLUMNS], units[C::ROWS];
 #pragma unroll
-    for (int k = 0; k < Dots::COLUMNS; k++)
-#pragma unroll
-      for (int r = 0; r < C::ROWS; r++) {
-        bool is_trusted = this->estimate(dots, table, r, k, terms);
-        if constexpr (C::IS_GUARDED && !C::IS_EXP_SUM) is_trusted &= fabs(terms.values[0]) < infinity();
-        scalars[r][k] = is_trusted ? terms.values[0] : C::IS_EXP_SUM ? -infinity() : 0;
-        set_unless(is_trusted, open[r], 1u << k);
-      }
-#pragma unroll
-    for (int k = 0; k < Dots::COLUMNS; k++) this->estimate(dots, table, 0, k, terms), scales[k] = terms.weights[0];
+    for (int k = 0; k < Dots::COLUMNS; k++) scales[k] = scale(dots, table, k);
     Operands operands;
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
-      if constexpr (C::IS_EXP_SUM) exponentiate(r, scalars[r]);
+      if constexpr (C::IS_EXP_SUM) raise_shift(r, scalars[r]);
+#pragma unroll
+      for (real& scalar : scalars[r]) scalar = exponential(r, scalar);
       units[r] = convert(r, scalars[r], scales, operands);
       open[r] = units[r] == 0 ? ~0u : open[r];
     }
     multiply(operands, factor, units);
+    return is_review_due;
   }
 
-  INLINE void exponentiate(int r, real (&scores)[Dots::COLUMNS]) {
-    auto& state = share.states[r];
-    real top = state.shift[0];
+  INLINE void screen(Dots& dots, const real* table, Scalars& scalars, u32 (&open)[C::ROWS]) const {
 #pragma unroll
-    for (int k = 0; k < Dots::COLUMNS; k++) top = fmax(top, scores[k]);
-    masses[r] *= state.raise(0, largest_of_lanes<4>(top));
+    for (int k = 0; k < Dots::COLUMNS; k++)
 #pragma unroll
-    for (int k = 0; k < Dots::COLUMNS; k++) scores[k] = op::exp(scores[k] - state.shift[0]);
+      for (int r = 0; r < C::ROWS; r++) {
+        Terms<1, 1> terms;
+        bool is_trusted = this->estimate(dots, table, r, k, terms);
+        is_trusted &= is_plain(terms.values[0]);
+        scalars[r][k] = is_trusted ? terms.values[0] : nothing();
+        set_unless(is_trusted, open[r], 1u << k);
+      }
+  }
+
+  // Whether an estimate can do without the guards.
+  static INLINE bool is_plain(real value) {
+    return C::IS_EXP_SUM ? !C::HAS_RECIPROCAL || value < infinity() : !C::IS_GUARDED || fabs(value) < infinity();
+  }
+
+  INLINE real scale(Dots& dots, const real* table, int k) const {
+    Terms<1, 1> terms;
+    this->estimate(dots, table, 0, k, terms);
+    return terms.weights[0];
+  }
+
+  INLINE void raise_shift(int r, const real (&scores)[Dots::COLUMNS]) {
+    real top = share.states[r].shift[0];
+#pragma unroll
+    for (real score : scores) top = fmax(top, score);
+    masses[r] *= share.states[r].raise(0, largest_of_lanes<4>(top));
+  }
+
+  // A pair's scalar, from its estimate.
+  INLINE real exponential(int r, real value) const {
+    if constexpr (C::IS_EXP_SUM) value = op::exp(value - share.states[r].shift[0]);
+    return value;
+  }
+
+  // Split fp16 holds 40 bits below a row's largest scalar, and below a column's largest entry. That serves each entry of
+  // the result, unless one of a column is smaller still, or is 0 and so leaves the result to much smaller scalars.
+  // A column's scale is a power of two, but for these marks (codegen/estimates.py).
+  static constexpr u32 HAS_TINY = 1, HAS_ZERO = 0x80000000;
+
+  // Each quad looks at one group of the columns.
+  INLINE u32 marks_of(Dots& dots, const real* table) const {
+    using Groups = Parked<C, 1>;
+    table += lane_number() / 4 % Groups::GROUPS * 4 * Groups::GROUP * C::Estimate::COLUMN_WIDTH;
+    u32 marks = 0;
+#pragma unroll
+    for (int k = 0; k < Groups::GROUP; k++) marks |= __float_as_uint(scale(dots, table, k));
+    return marks & (HAS_TINY | HAS_ZERO);
+  }
+
+  // If fp16 will not do, the warp multiplies on the ordinary units, and leaves nothing for the team's tensor cores.
+  template <class Parked>
+  INLINE void take_beyond_fp16(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, bool exceeds,
+                               Parked& parked, Scalars& scalars, u32 (&open)[C::ROWS]) {
+    constexpr int GROUP = Parked::GROUP;
+    real largest[C::ROWS] = {}, least[C::ROWS], mass[C::ROWS] = {};
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++) {
+      if constexpr (C::IS_EXP_SUM) raise_shift(r, scalars[r]);
+      least[r] = infinity();
+    }
+    parked.store([&](int, int r, int k) { return scalars[r][k]; });
+#pragma unroll 1
+    for (int group = 0; group < Parked::GROUPS; group++, table += 4 * GROUP * C::Estimate::COLUMN_WIDTH)
+#pragma unroll
+      for (int n = 0; n < C::ROWS * GROUP; n++) {
+        const int r = n / GROUP, k = n % GROUP;
+        const real scalar = exponential(r, parked.at(group, 0, r, k)), size = fabs(scalar * scale(dots, table, k));
+        largest[r] = op::least<-1>(largest[r], size), mass[r] += scalar;
+        least[r] = size > 0 ? fmin(least[r], size) : least[r];
+      }
+    bool fits[C::ROWS];
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++) {
+      const real size = sum_of_lanes<4>(largest[r]);
+      exceeds |= least[r] < size * 0x1p-21f, fits[r] = size < op::SCALABLE;
+    }
+    if (!__any_sync(~0u, exceeds)) return parked.load(scalars);
+    multiply_in_float(tile, parked, fits);
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++) {
+      masses[r] += fits[r] ? mass[r] : 0, open[r] = fits[r] ? open[r] : ~0u;
+#pragma unroll
+      for (real& scalar : scalars[r]) scalar = nothing();
+    }
+  }
+
+  template <class Parked>
+  INLINE void multiply_in_float(const Tile<C::COLUMNS>& tile, Parked& parked, const bool (&fits)[C::ROWS]) {
+    using Right = typename C::Right;
+    constexpr int FEATURES = C::RIGHT_FEATURES;
+    const real* right = this->arguments.outer.columns.reals(anew(share.task.batch));
+    right += (i64)tile.corner() * Right::COLUMN_WIDTH;
+#pragma unroll
+    for (int first = 0; first < C::CHUNK; first += FEATURES) {
+      real sums[C::ROWS][FEATURES] = {};
+#pragma unroll 1
+      for (int k = 0; k < Dots::COLUMNS; k++) {
+        real own[C::ROWS];
+#pragma unroll
+        for (int r = 0; r < C::ROWS; r++) own[r] = fits[r] ? exponential(r, parked.at(0, 0, r, k)) : 0;
+#pragma unroll
+        for (int lane = 0; lane < 4; lane++) {
+          const Pieces line{right + layout::column(lane, k) * Right::COLUMN_WIDTH};
+          Terms<FEATURES, 1> entries;
+          Right::evaluate(line, line, line, nullptr, anew(share.chunk) * C::CHUNK + first, entries);
+#pragma unroll
+          for (int r = 0; r < C::ROWS; r++) {
+            const real scalar = __shfl_sync(~0u, own[r], lane, 4);
+#pragma unroll
+            for (int c = 0; c < FEATURES; c++) sums[r][c] = fma(scalar, entries.values[c], sums[r][c]);
+          }
+        }
+      }
+#pragma unroll
+      for (int n = 0; n < C::ROWS * FEATURES; n++)
+        share.states[n / FEATURES].recent[first + n % FEATURES] += sums[n / FEATURES][n % FEATURES];
+    }
   }
 
   // Brings a row of the tile to the top of fp16's range, and returns what 1 is then worth in the product.
@@ -114,18 +247,19 @@ struct WideSums : Estimates<C> {
 #pragma unroll
         for (int c = 0; c < Mma::COLUMNS / 4; c++) {
           real& recent = share.states[r].recent[first / 4 + c];
-          const real sum = recent + sums[r / 2][layout::accumulator(r, c)] * units[r];
+          const real sum = fma(real(sums[r / 2][layout::accumulator(r, c)]), units[r], recent);
           recent = units[r] != 0 ? sum : recent;
         }
     }
   }
 
-  // A close pair's weight is not expanded, so it goes straight to the output.
-  INLINE void repair(Repair<C>& list) {
+  // A close pair's weight is not expanded, so it has a state of its own.
+  INLINE void repair(Repair<C>& list, Repaired& repaired) {
+    const Output states{repaired.totals, repaired.shifts};
 #pragma unroll 1
     for (int r = 0; r < C::ROWS; r++) {
       if (list.first(r) == list.end(r)) continue;
-      const Slot slot = share.slot(r);
+      const Slot slot{states, r, true};
       const int first_feature = anew(share.chunk) * C::CHUNK;
       typename C::template State<C> state;
 #pragma unroll 1
@@ -134,13 +268,25 @@ struct WideSums : Estimates<C> {
         list.evaluate(n, C::row_offset(r) + lane_number() / 4, first_feature, terms);
         state.take_guarded(terms);
       }
-      state.settle(slot);
+      if (!repaired.exists[r]) state.open(slot);
+      state.settle(slot), repaired.exists[r] = true;
     }
   }
 
   // The value of C::Outer is left_i, and its weight row_i.
-  INLINE void settle(const Tables& tables) {
+  INLINE void settle(Repaired& repaired) {
+    const Tables& tables = this->arguments.outer;
     using Outer = typename C::Outer;
+#pragma unroll 1
+    for (int r = 0; r < C::ROWS; r++) {
+      if (!repaired.exists[r]) continue;
+      repaired.exists[r] = false;
+      typename C::template State<C> state;
+#pragma unroll
+      for (int c = 0; c < C::CHUNK; c++) state.recent[c] = repaired.totals[r][c];
+      if constexpr (C::IS_EXP_SUM) state.shift[0] = repaired.shifts[r];
+      state.settle(share.slot(r));
+    }
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
       const i64 row = min(anew(share.row(r)), share.task.end_row - 1);

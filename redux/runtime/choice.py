@@ -10,7 +10,7 @@ from ..formulas import precisions
 from ..formulas.folds import on_tiles
 from ..formulas.graph import COLUMN, Node
 from ..formulas.integers import on_integers
-from ..formulas.plan import Plan, analyse, as_written, exactly, on_half_data, with_second_products
+from ..formulas.plan import FEW_FEATURES, Plan, analyse, as_written, exactly, on_half_data, with_second_products
 from ..formulas.precisions import ACCURATE_HALF, PRECISIONS
 from ..formulas.reductions import Reduction, summation
 from ..formulas.text import describe
@@ -20,7 +20,7 @@ _TENSOR_ENGINES = ("wgmma", "wmma")
 _ASKED = "it was asked for"
 
 # Up to this many features, direct evaluation beats a product and its repair.
-_NARROW = {"torch": 4, "tensor": 8}
+_NARROW = {"torch": 4, "tensor": FEW_FEATURES}
 _NARROW_FOLD = 24  # up to this many, it beats a sum's folds on tiles
 _NARROW_RESULT = 8  # and up to this many in the result, it beats a second product
 _SPLIT_FILTER = 16  # features: up to here, three products cost a filter little more than one

@@ -7,13 +7,10 @@ from ..codegen.instructions import WGMMA_CAPABILITY
 from ..codegen.source import headers
 from . import cache
 
-# Per pair, float32 division and square root are within 2 ulp, and have no slow path. Subnormal numbers are kept.
+# Per pair, float32's `/` and `sqrt` are within 2 ulp and have no slow path; the exact ones go by name.
 PER_PAIR = ("--prec-div=false", "--prec-sqrt=false")
-# Values that are ranked have the same bits in every kernel, so nothing is fused but by name.
-PER_RANKED_PAIR = (*PER_PAIR, "--fmad=false")
-# Per point, each operation is rounded by itself: a value that is both tabulated and centred is then one number.
-PER_POINT = ("--fmad=false",)
-_COMMON = ("--std=c++17", "-default-device")
+# Nothing is fused but by name, so a value has the same bits in every kernel. Subnormal numbers are kept.
+_COMMON = ("--std=c++17", "-default-device", "--fmad=false")
 _loading = threading.Lock()
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -12,11 +12,11 @@ from ..formulas.graph import Node, walk
 from ..formulas.plan import hoisted
 from ..formulas.text import INFIX
 from ..formulas.variables import variables
-from .primitives import ELEMENTWISE
+from .primitives import ELEMENTWISE, feature_sum
 
 _SAMPLE = 255  # points that a centre or a balance is estimated from
 
-_WITH_OUT: dict[str, Callable[..., Tensor]] = {**ELEMENTWISE, "sum": partial(torch.sum, dim=-1, keepdim=True)}
+_WITH_OUT: dict[str, Callable[..., Tensor]] = {**ELEMENTWISE, "sum": feature_sum}
 
 
 class Scratch:
@@ -80,7 +80,8 @@ def _steps(roots: tuple[Node, ...], known: frozenset[Node]) -> list[_Step]:
     for node in reversed(walk(roots, known.__contains__)):
         if node in needed and node not in known:
             operands, numbers = node.args, node.data
-            if node.op in INFIX and node.args[1].op == "constant":  # as a Python number, it takes no launch
+            # As a Python number, a constant takes no launch. But on a GPU PyTorch would multiply by its reciprocal.
+            if node.op in INFIX and node.op != "div" and node.args[1].op == "constant":
                 operands, numbers = node.args[:1], node.args[1].data
             steps.append(_Step(node, operands, numbers, [n for n in dict.fromkeys(operands) if n not in needed]))
             needed.update(operands)

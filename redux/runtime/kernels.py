@@ -45,10 +45,9 @@ def geometry_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, most_rows: i
 def load(plan: Plan, geometry: Geometry, real_bytes: int, device: torch.device) -> Kernels:
     capability = driver.gpu(device).capability
     preparation = preparations.preparation(plan, geometry, real_bytes)
-    flags = compiler.PER_RANKED_PAIR if plan.reduction.kind == "smallest" else compiler.PER_PAIR
     with ThreadPoolExecutor(1) as beside:
         per_point = beside.submit(_compiled, preparation, real_bytes, capability)
-        per_pair = compiler.cubin(source(plan, geometry, real_bytes), capability, *flags)
+        per_pair = compiler.cubin(source(plan, geometry, real_bytes), capability, *compiler.PER_PAIR)
     reduce = Function(Module(per_pair, device), "reduce", geometry.shared_bytes)
     return Kernels(plan, geometry, preparation, *_preparing(preparation, per_point.result(), device), reduce)
 
@@ -67,7 +66,7 @@ def scheduling(device: torch.device) -> Function:
 
 
 def _compiled(preparation: Preparation, real_bytes: int, capability: int) -> bytes:
-    return compiler.cubin(preparation_source(preparation, real_bytes), capability, *compiler.PER_POINT)
+    return compiler.cubin(preparation_source(preparation, real_bytes), capability)
 
 
 def _preparing(preparation: Preparation, cubin: bytes, device: torch.device) -> tuple[list[Function], Function]:

@@ -1,12 +1,15 @@
 """The element-wise primitives as PyTorch operations. Each takes `out`: None, a tensor to resize, or an operand."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
 from ..formulas.digits import BITS, COUNT, Operation
+
+FEW_TERMS = 4  # a sum of so few is written out, since PyTorch's loops are fast only along a long axis
+_UNSHARED_TERMS = 16384
 
 
 def strong_mul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
@@ -56,6 +59,20 @@ def _power(a: Tensor, exponent: int, out: Tensor | None) -> Tensor:
         return torch.pow(a, exponent, out=out)
     half = _power(a, exponent // 2, None)
     return torch.mul(half, half * a if exponent % 2 else half, out=out)
+
+
+def feature_sum(a: Tensor, out: Tensor | None) -> Tensor:
+    """In an order that depends on the number of features alone, so that a pair has the same bits in any tile or list.
+
+    PyTorch's own sum has that on a CPU, until it shares one sum among its threads.
+    """
+    if a.shape[-1] <= FEW_TERMS:
+        return reduce(torch.add, a.split(1, -1)) if a.shape[-1] > 1 else a.clone()
+    while a.shape[-1] > (_UNSHARED_TERMS if a.is_cpu else 1):
+        half, is_odd = divmod(a.shape[-1], 2)
+        whole, a = a, a[..., :half] + a[..., half : 2 * half]
+        a[..., :is_odd] += whole[..., 2 * half :]
+    return torch.sum(a.contiguous(), -1, keepdim=True, out=out)
 
 
 def _alike_everywhere(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -13,6 +13,7 @@ from ..formulas.separation import Product
 from ..formulas.variables import variables
 from .evaluate import Scratch, evaluate, hoist, most_values
 from .float64 import has_float64
+from .primitives import FEW_TERMS
 from .problem import Problem
 
 # Pairs in a tile of scalars. On a CPU it stays in the second-level cache; elsewhere it must outlast a launch.
@@ -21,9 +22,7 @@ _TILE_COLUMNS = 1024
 # A search takes longer tiles, since each costs it some dozens of small operations, and finds thresholds anew.
 _SEARCH_PAIRS, _SEARCH_COLUMNS = 16, 16  # times as many
 GROUP = 32  # the most columns that it sifts as one
-# PyTorch's loops are fast along a long contiguous axis. So sums of up to this many features are written out, and
-# columns of so few are stored feature by feature.
-_NARROW = 4
+_NARROW = FEW_TERMS  # columns of so few features are stored feature by feature
 _MANY_VALUES = 64  # a formula that holds more at once takes smaller tiles
 
 Pairs = tuple[Tensor, ...]  # the batches, rows and columns of some pairs of a tile
@@ -46,8 +45,7 @@ class Tiling:
         self.plan = plan = prepared(plan)
         self.problem = problem
         self.like = problem.tensors[0].new_empty(0, 0, 0, 0)
-        limits = [limit for product in plan.products for limit in (product.row_limit, product.column_limit)]
-        self.inputs = hoist(hoisted((*plan.terms, *plan.estimates, *limits)), problem.tensors)
+        self.inputs = hoist(hoisted((*plan.terms, *plan.estimates)), problem.tensors)
         self.scratch, self.exact_scratch = Scratch(self.like), Scratch(self.like)
         self.operands = [_operands(product, plan, problem) for product in plan.products]
 
@@ -60,10 +58,7 @@ class Tiling:
         for batches in slices(self.problem.batches, self.batches):
             for rows in slices(self.problem.rows, self.rows):
                 shape = batches.stop - batches.start, rows.stop - rows.start
-                inputs = {}
-                for node, value in self.inputs.items():
-                    value = _of_batches(value, batches)
-                    inputs[node] = value[:, rows, None] if node.axes == ROW else value[:, None]
+                inputs = _of_block(self.inputs, batches, rows)
                 operands = [
                     (_of_batches(left, batches)[:, rows].expand(*shape, -1), _of_batches(right, batches))
                     for left, right in self.operands
@@ -82,7 +77,7 @@ class Tile:
     def __init__(self, tiling: Tiling, block: Block, columns: slice) -> None:
         self.tiling, self.plan, self.block, self.columns = tiling, tiling.plan, block, columns
         self.shape = (*block.shape, columns.stop - columns.start)
-        self.inputs = {n: value[:, :, columns] if n.axes == COLUMN else value for n, value in block.inputs.items()}
+        self.inputs = _of_columns(block.inputs, columns)
         self.products = [
             matmul(left, right[:, columns].mT, tiling.scratch["product", index])
             for index, (left, right) in enumerate(block.operands)
@@ -90,36 +85,13 @@ class Tile:
 
     def estimates(self) -> list[Tensor]:
         """The plan's value and weight, each broadcastable to (batches, rows, columns, features)."""
-        known = {
-            n: _by_feature(self.inputs[n]) if n.axes == COLUMN else self.inputs[n] for n in hoisted(self.plan.estimates)
-        }
-        known.update((product_value(index), value[..., None]) for index, value in enumerate(self.products))
-        return evaluate(self.plan.estimates, known, self.tiling.like, self.tiling.scratch)
+        return evaluate(self.plan.estimates, self.known(self.plan.estimates), self.tiling.like, self.tiling.scratch)
 
-    def doubtful(self) -> Pairs | None:
-        """The pairs where some product is not trusted."""
-        masks = [self._doubts(*both) for both in zip(self.plan.products, self.products, strict=True)]
-        found = [mask for mask in masks if mask is not None]
-        if not found:
-            return None
-        pairs = (found[0] if len(found) == 1 else torch.cat(found).unique(dim=0)).unbind(1)
-        return pairs if len(pairs[0]) else None
-
-    def _doubts(self, product: Product, value: Tensor) -> Tensor | None:
-        limit = self.inputs[product.row_limit][..., 0]
-        if product.is_distance:  # one cheap pass finds the rows that hold a close pair
-            limit = limit.expand(*self.shape[:2], 1)
-            suspects = (~(value.amin(-1) > limit[..., 0])).nonzero()
-            if not len(suspects):
-                return None
-            rows = suspects.unbind(1)
-            suspect, column = (~(value[rows] > limit[rows])).nonzero().unbind(1)
-            return torch.cat([suspects[suspect], column[:, None]], 1)
-        margin = torch.abs(value, out=self.tiling.scratch["margin"])
-        margin.addcmul_(limit, self.inputs[product.column_limit][..., 0], value=-1)
-        if margin.min() > 0:
-            return None
-        return (~(margin > 0) & (value != 0) if product.trusts_zero else ~(margin > 0)).nonzero()
+    def known(self, roots: tuple[Node, ...], whole: dict[Node, Tensor] | None = None) -> dict[Node, Tensor]:
+        """The products, and what the roots hoist: the tile's own inputs, or its share of the `whole` problem's."""
+        inputs = self.inputs if whole is None else _of_columns(_of_block(whole, *self.block[:2]), self.columns)
+        known = {n: _by_feature(inputs[n]) if n.axes == COLUMN else inputs[n] for n in hoisted(roots)}
+        return known | {product_value(index): value[..., None] for index, value in enumerate(self.products)}
 
     def exact(self, term: Node, pairs: Pairs) -> Tensor:
         """A term as the user wrote it, at some pairs: (pairs, features)."""
@@ -202,6 +174,15 @@ def slices(length: int, step: int) -> Iterator[slice]:
 
 def _of_batches(value: Tensor, batches: slice) -> Tensor:
     return value if len(value) == 1 else value[batches]
+
+
+def _of_block(inputs: dict[Node, Tensor], batches: slice, rows: slice) -> dict[Node, Tensor]:
+    own = {node: _of_batches(value, batches) for node, value in inputs.items()}
+    return {node: value[:, rows, None] if node.axes == ROW else value[:, None] for node, value in own.items()}
+
+
+def _of_columns(inputs: dict[Node, Tensor], columns: slice) -> dict[Node, Tensor]:
+    return {node: value[:, :, columns] if node.axes == COLUMN else value for node, value in inputs.items()}
 
 
 def _by_feature(value: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from ..formulas.reductions import Reduction
 from ..formulas.variables import variables
 from . import driver, states
 from .bands import Bands
+from .doubts import Doubts
 from .evaluate import Scratch, hoist
 from .primitives import strong_mul, sub_shift
 from .problem import Problem
@@ -52,17 +53,18 @@ def _run(plan: Plan, problem: Problem) -> State:
         return (total.clone(memory_format=torch.contiguous_format),)
     tiling = Tiling(plan, problem)
     result, selection = states.initial(plan.reduction, problem), Selection()
+    is_sum = plan.reduction.kind != "smallest"
+    doubts = Doubts(tiling) if is_sum and plan.products else None
     for block in tiling.blocks():
         targets = tuple(tensor[block.batches, block.rows] for tensor in result)
         tiles = tiling.tiles(block)
-        is_sum = plan.reduction.kind != "smallest"
-        found = _total(plan.reduction, tiles, tiling.scratch) if is_sum else selection.smallest(tiles, targets)
+        found = _total(plan.reduction, tiles, tiling.scratch, doubts) if is_sum else selection.smallest(tiles, targets)
         for target, tensor in zip(targets, found, strict=True):
             target.copy_(tensor)
     return result
 
 
-def _total(reduction: Reduction, tiles: Iterator[Tile], scratch: Scratch) -> State:
+def _total(reduction: Reduction, tiles: Iterator[Tile], scratch: Scratch, doubts: Doubts | None) -> State:
     def merged(parts: list[State]) -> State:
         return states.merge(reduction, tuple(torch.stack(tensors) for tensors in zip(*parts, strict=True)))
 
@@ -70,13 +72,13 @@ def _total(reduction: Reduction, tiles: Iterator[Tile], scratch: Scratch) -> Sta
     for tile in tiles:
         if len(parts) == _FAN_IN:
             parts = [merged(parts)]
-        parts.append(_tile_total(tile, scratch))
+        parts.append(_tile_total(tile, scratch, doubts.pairs(tile) if doubts else None))
     return merged(parts)
 
 
-def _tile_total(tile: Tile, scratch: Scratch) -> State:
+def _tile_total(tile: Tile, scratch: Scratch, doubtful: Pairs | None) -> State:
     """In the plain form, and again with the guards if that is not finite (formulas/guards.py)."""
-    plan, doubtful = tile.plan, tile.doubtful()
+    plan = tile.plan
     terms = _repaired(tile, tile.estimates(), doubtful)
     if plan.is_guarded and driver.is_capturing(terms[0].device):  # the estimates are then the guarded terms
         return _guarded_state(tile, terms)

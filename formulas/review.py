@@ -1,0 +1,188 @@
+"""The second test of a pair's estimate, for any formula: whether its error can be felt in its row.
+
+Interval arithmetic carries the most that each product can be off through the formula. If no edge lies within the
+intervals, the term's likely error is the same share of its interval as the products' is of theirs. The pair is excused
+if that is within the term's tolerance, or negligible beside the terms that its row has had so far.
+"""
+
+from collections.abc import Mapping
+from functools import lru_cache, reduce
+from typing import NamedTuple
+
+from .edges import DISCRETE, edges, scores
+from .errors import UNCANCELLED, Accuracy, errors
+from .factors import factor
+from .functions import maximum, minimum
+from .graph import COLUMN, ONE, PAIR, ROW, ZERO, Node, apply, constant, fold, supplied, walk
+from .intervals import Interval, enclosures
+from .operations import INFINITY, at_most, less
+from .plan import Plan, product_value
+from .screening import LARGEST_ADDEND, expands_a_weight
+from .sensitivity import independent_addends
+
+_OUTWARDS = 16  # units
+_REORDERED = 4  # units, by which two orders of a sum are likely to differ
+_UNDERFLOW = -87  # exp of less is 0 in float32
+
+
+class Review(NamedTuple):
+    """A pair is excused if no test is 0, and no feature of `excess` is above its row's allowance.
+
+    In a sum that is `Accuracy.negligible` times the mean of the row's `worth`, of which the least feature counts. In
+    an "exp_sum", `excess` is relative to `top(plan)`, the row's largest `worth`, and the allowance is `negligible`
+    over the number of its terms.
+    """
+
+    excess: Node  # of the term's likely error over its tolerance
+    worth: Node  # at most the term's magnitude, or in an "exp_sum" its logarithm
+    tests: tuple[Node, ...]
+    exact: frozenset[Node]  # the ends of the edges, which must be rounded as written
+
+
+def top(plan: Plan) -> Node:
+    return supplied("top", len(plan.products), PAIR)
+
+
+@lru_cache(maxsize=1024)
+def review(plan: Plan, accuracy: Accuracy) -> Review:
+    ends, likely_share, tests = _products(plan, accuracy)
+    (value, weight), kind = plan.estimates, plan.reduction.kind
+    found = enclosures(plan.estimates, ends, _OUTWARDS * accuracy.unit)
+    if kind == "sum" and weight.size == 1:
+        value, weight = value if weight is ONE else value * weight, ONE
+        found = enclosures([value], found, _OUTWARDS * accuracy.unit)
+    own_edges = [edge for edge in edges(plan.estimates) if edge in found]
+    tests += [*plan.conditions, *(_is_settled(edge, found[edge]) for edge in own_edges if edge.op in DISCRETE)]
+
+    tolerance = constant(accuracy.tolerance)
+    for score in scores(plan.estimates, kind):
+        if (addends := independent_addends(score, ends)) is not ZERO:
+            tolerance -= addends * (accuracy.tolerance / LARGEST_ADDEND)
+    if weight in found:
+        tests.append(_everywhere(at_most(_width(found[weight]) * likely_share, _least(found[weight]) * tolerance)))
+    least_weight, largest_weight, cancellation, more_tests = _weights(plan, weight, ends)
+
+    if kind == "exp_sum":
+        low, high = found.get(value, Interval(value, value))
+        relative = _width(Interval(low, high)) * likely_share - tolerance
+        relative = relative if cancellation is None else maximum(relative, cancellation * accuracy.tolerance)
+        excess = _times(relative * apply("exp", high - top(plan)), largest_weight)
+        worth = low if least_weight is ONE else low + maximum(apply("log", least_weight), constant(_UNDERFLOW))
+    else:
+        core, scale = _peeled(value, found)
+        low, high = interval = found.get(core, Interval(core, core))
+        least, width = low if core.op == "exp" else _least(interval), high - low
+        excess = width * likely_share - least * tolerance
+        if cancellation is not None:
+            excess = maximum(excess, (least + width) * cancellation * accuracy.tolerance)
+        excess, worth = (
+            _times(excess, _times(scale, largest_weight)),
+            _times(least, _times(scale, least_weight)),
+        )
+    exact = frozenset(node for edge in own_edges for node in _own_nodes(edge, found))
+    return Review(excess, worth, (*tests, *more_tests), exact | frozenset(edges(plan.estimates)))
+
+
+def order_tests(terms: tuple[Node, ...], kind: str, sums: list[Node], accuracy: Accuracy) -> tuple[Node, ...]:
+    """Whether no edge and no score could feel the order in which these sums add their terms, which are not negative."""
+    most = max((accuracy.precision.evaluation_error(node.args[0].size) for node in sums), default=0.0)
+    found = enclosures(terms, {s: Interval(s * (1 - most), s * (1 + most)) for s in sums}, _OUTWARDS * accuracy.unit)
+    tests = [_is_settled(edge, found[edge]) for edge in edges(terms) if edge in found]
+    for score in filter(found.__contains__, scores(terms, kind)):
+        likely = _width(found[score]) * (_REORDERED * accuracy.unit / (2 * most))
+        tests.append(_everywhere(less(likely, accuracy.loose_tolerance)))
+        tests.append(less(independent_addends(score, sums), LARGEST_ADDEND))
+    return tuple(tests)
+
+
+def _is_settled(edge: Node, interval: Interval) -> Node:
+    """Whether all of the interval lies on one side of the edge."""
+    return _everywhere(apply("equal", *interval) if edge.op in DISCRETE else at_most(*interval))
+
+
+def _own_nodes(edge: Node, found: Mapping[Node, Interval]) -> list[Node]:
+    """The operations of an edge's interval that take the ends of its arguments."""
+    given = {end for arg in edge.args for end in found.get(arg, (arg,))}
+    return [node for node in walk(found[edge], stop=given.__contains__) if not given.isdisjoint(node.args)]
+
+
+def _products(plan: Plan, accuracy: Accuracy) -> tuple[dict[Node, Interval], Node, list[Node]]:
+    """Their intervals, the share of those that counts as error, and tests that they are finite.
+
+    The part of an error that the formula as written would have too counts only under the loose tolerance.
+    """
+    ends, shares, tests, used = {}, [], [], set(walk(plan.estimates))
+    for number, (product, bias) in enumerate(zip(plan.products, accuracy.biases, strict=True)):
+        value = product_value(number)
+        likely, most = errors(product, value, bias, accuracy)
+        ends[value] = Interval(value - most, value + most)
+        tests.append(less(apply("abs", ends[value].high), INFINITY))
+        excess = likely - apply("abs", value) * (UNCANCELLED * accuracy.unit)
+        counted = maximum(excess, likely * (accuracy.tolerance / accuracy.loose_tolerance))
+        if value in used:
+            shares.append(counted * (ONE / (most + 2.0**-126 if product.trusts_zero else most)))
+    return ends, reduce(maximum, shares) * 0.5 if shares else ZERO, tests
+
+
+def _weights(plan: Plan, weight: Node, ends: Mapping[Node, Interval]) -> tuple[Node, Node, Node | None, list[Node]]:
+    """The least and the most that a weight counts for, and for its expansion an excess in tolerances, or tests.
+
+    Every entry of a wide result keeps its own digits, so a pair is negligible only beside the least entries of the
+    others. A difference of points is one vector instead, which counts by its length.
+    """
+    expanded = [
+        (product, product_value(n)) for n, product in enumerate(plan.products) if expands_a_weight(plan, product)
+    ]
+    found = factor(weight) if weight.size > 1 and weight.axes == PAIR else None
+    for number, product in enumerate(plan.products):
+        if found and found.is_difference and found.differences[0] in product.squares:
+            length = apply("sqrt", maximum(ends[product_value(number)].low, ZERO))
+            limit = apply("sqrt", product.row_limit) * apply("sqrt", product.column_limit)
+            return length, length + limit, ONE - length * 2 / (length + limit) if expanded else None, []
+    tests = [less(product.row_limit * product.column_limit, value) for product, value in expanded]
+    sizes = apply("abs", weight)
+    if not weight.axes & COLUMN:
+        return ONE, ONE, None, tests
+    if weight.axes == COLUMN:
+        return fold("min", sizes), fold("max", sizes), None, tests
+    if plan.factor is None:
+        return sizes, sizes, None, tests
+    sizes, is_product = apply("abs", plan.factor.right), plan.factor.blocks == 1 and plan.factor.row is ZERO
+    return (fold("min", sizes), fold("max", sizes), None, tests) if is_product else (ZERO, ONE, None, tests)
+
+
+def _peeled(value: Node, varying: Mapping[Node, Interval]) -> tuple[Node, Node]:
+    """|value| as |core| · scale, with the factors that no product enters in the scale. A row's own are left out."""
+    factors, divisors = list[Node](), list[Node]()
+    while value.op in ("neg", "mul", "div") and value in varying:
+        first, last = value.args[0], value.args[-1]
+        if value.op == "neg":
+            value = first
+        elif last not in varying:
+            (factors if value.op == "mul" else divisors).append(last)
+            value = first
+        elif value.op == "mul" and first not in varying:
+            factors.append(first)
+            value = last
+        else:
+            break
+    sizes = [apply("abs", node) for node in factors] + [ONE / apply("abs", node) for node in divisors]
+    return value, reduce(_times, sorted((s for s in sizes if s.axes | ROW != ROW), key=lambda s: s.axes), ONE)
+
+
+def _times(a: Node, b: Node) -> Node:
+    return b if a is ONE else a if b is ONE else a * b
+
+
+def _width(interval: Interval) -> Node:
+    """0 between equal infinities."""
+    return apply("sub_shift", interval.high, interval.low)
+
+
+def _least(interval: Interval) -> Node:
+    """Its distance from 0."""
+    return maximum(-minimum(-interval.low, interval.high), ZERO)
+
+
+def _everywhere(test: Node) -> Node:
+    return test if test.size == 1 else fold("min", test)
