@@ -11,9 +11,9 @@ from itertools import count
 
 from ..formulas.graph import FOLDS, ONE, PAIR, Node, walk
 from ..formulas.operations import power
+from ..formulas.precisions import SUM_BLOCK, SUM_RUN
 from ..formulas.text import INFIX
 
-SUM_BLOCK = 256  # features that a thread adds one after another, in every kernel
 _LONGEST_UNROLLED = 256
 _PARTIAL_UNROLL = 16
 # A vector is evaluated again for each place that it is read at, so rearrangements of a shared one multiply the code.
@@ -220,17 +220,21 @@ class Body:
 
     def _end_block(self, state: str, node: Node, position: str, lanes: int) -> None:
         """Each lane's first features of a block end the block before."""
-        if _is_long(node, lanes):
-            piece = self.piece if lanes == self.lanes else 1
-            self.emit(f"if (u32({position}) % {SUM_BLOCK * lanes} < {lanes * piece}) {state}.end_block();")
+        piece = self.piece if lanes == self.lanes else 1
+        for length, method in ((SUM_BLOCK, "end_block"), (SUM_RUN, "end_run")):
+            if _terms(node) > length * lanes:
+                self.emit(f"if (u32({position}) % {length * lanes} < {lanes * piece}) {state}.{method}();")
 
 
-def _is_long(node: Node, lanes: int) -> bool:
-    return node.op in ("sum", "collect") and node.args[0].size // node.size > SUM_BLOCK * lanes
+def _terms(node: Node) -> int:
+    """Of a sum; 0 for any other fold."""
+    return node.args[0].size // node.size if node.op in ("sum", "collect") else 0
 
 
 def _state_type(node: Node, lanes: int) -> str:
-    return f"fold::{'long_sum' if _is_long(node, lanes) else 'sum' if node.op == 'collect' else node.op}"
+    if _terms(node) > SUM_BLOCK * lanes:
+        return f"fold::blocked_sum<{str(_terms(node) > SUM_RUN * lanes).lower()}>"
+    return f"fold::{'sum' if node.op == 'collect' else node.op}"
 
 
 def _element(node: Node, k: str) -> Element:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from ..formulas.plan import Plan
+from ..formulas.precisions import SUM_BLOCK
 from .geometry import cut, operations
 from .gpus import Gpu
 from .instructions import INSTRUCTIONS
@@ -81,7 +82,7 @@ def _shapes(engine: str, plan: Plan, real_bytes: int) -> Iterator[Shape]:
     # A search's bound allows for the accumulator's truncations.
     is_grouped = plan.precision.is_split and longest > 2 and plan.reduction.kind != "smallest"
     stages = (0,) if sum(steps_of(plan)) * planes <= 8 else (0, 4 // planes, 8 // planes)
-    groups = (0,) if not is_grouped else (2, 0) if longest <= 4 else (2, 4)
+    groups = (0,) if not is_grouped else (2,) if plan.is_part else (2, 0) if longest <= 4 else (2, 4)
     size = plan.factor.right.size if plan.factor else 0
     widths = [width for width, smaller in ((128, 80), (80, 32), (32, 0)) if size > smaller] or [0]
     teams = TEAM_REGISTERS if engine == "wgmma" else (1, 2)
@@ -99,6 +100,8 @@ def registers(tiling: Tiling, plan: Plan, real_bytes: int) -> int:
     passing = len(steps) * layers * sums
     if group and (stage_steps or group < max(steps)):
         passing += (layers if is_wmma else 1) * sums
+    if any(fold.op == "sum" and fold.features > SUM_BLOCK for fold in plan.tiled):
+        passing += layers * sums
     if is_wmma:  # it loads the columns' high plane once, for two products
         loaded = stage_steps - 1 if stage_steps else min(max(steps), 4)
         passing += columns // 4 * (loaded if planes == 2 else 1)

@@ -9,14 +9,14 @@ from typing import NamedTuple
 from ..formulas.graph import ONE, ZERO
 from ..formulas.lowering import needs_guards
 from ..formulas.plan import Plan
+from ..formulas.precisions import SUM_BLOCK, SUM_RUN
 from ..formulas.text import describe
 from . import layouts
 from .estimates import second_format, second_product
 from .geometry import Geometry, operations
 from .instructions import INSTRUCTIONS, wgmma_wrapper
-from .printer import SUM_BLOCK
 from .structs import formula, repaired_folds, tiled_folds
-from .tiling import PRODUCT_BLOCK, TEAM_REGISTERS, Tiling, padded_right
+from .tiling import PRODUCT_RUN, TEAM_REGISTERS, Tiling, padded_right
 
 REALS = {4: "float", 8: "double"}
 SCHEDULE = 'using real = float;\n#include "schedule.cuh"\n'  # defines the kernel `schedule`
@@ -126,7 +126,7 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         STAGE_STEPS=tiling.shape.stage_steps or steps,
         IS_RESIDENT=not tiling.shape.stage_steps,
         GROUP=tiling.shape.group,
-        BLOCK_STEPS=SUM_BLOCK // INSTRUCTIONS[plan.precision.format].depth if plan.tiled else PRODUCT_BLOCK,
+        **({"SUM_BLOCK": SUM_BLOCK, "SUM_RUN": SUM_RUN} if plan.tiled else {"RUN_STEPS": PRODUCT_RUN}),
     )
     first_step = "".join(f"product == {index} ? {start} : " for index, start in enumerate(starts)) + "STEPS"
     function = f"  static INLINE constexpr int first_step(int product) {{ return {first_step}; }}"
@@ -158,7 +158,11 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         formulas.append(formula("ReviewFormula", tiling.reviewed, tiling.review, tiling.chunk))
         sizes = (str(1 if root.size == 1 else tiling.chunk) for root in tiling.reviewed[:2])
         formulas.append(formula("UnscreenedFormula", tiling.unscreened, tiling.review, tiling.chunk))
-        types |= {"Reviewed": "ReviewFormula", "Unscreened": "UnscreenedFormula", "Verdict": f"::Terms<{', '.join(sizes)}>"}
+        types |= {
+            "Reviewed": "ReviewFormula",
+            "Unscreened": "UnscreenedFormula",
+            "Verdict": f"::Terms<{', '.join(sizes)}>",
+        }
     if second and plan.precision.is_split:
         right = padded_right(plan, tiling.chunk * tiling.chunks)
         formulas.append(formula("RightFormula", (right, ONE), tiling.outer, right_features))

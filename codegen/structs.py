@@ -3,7 +3,7 @@
 from ..formulas.graph import COLUMN, ROW, Node, fold, substitute, supplied
 from ..formulas.lowering import lowered_summands
 from ..formulas.plan import Plan
-from .printer import SUM_BLOCK, Body
+from .printer import Body
 from .tables import Tables
 from .tiling import Tiling
 
@@ -84,10 +84,9 @@ def tiled_folds(plan: Plan, real_bytes: int) -> str:
         places = {supplied("left", n, ROW): ("row", n) for n in range(len(left))}
         body = Body(places | {supplied("right", n, COLUMN): ("column", n) for n in range(len(right))}, depth=2)
         body.add("state", fold(op, summand), "0", "0")
-        is_long = op == "sum" and features > SUM_BLOCK
         members.append(f"""
   static INLINE constexpr int features(Number<{number}>) {{ return {features}; }}
-  static INLINE constexpr bool is_long(Number<{number}>) {{ return {is_long:d}; }}
+  static INLINE constexpr bool is_sum(Number<{number}>) {{ return {op == "sum":d}; }}
   static INLINE real start(Number<{number}>) {{ return fold::{op}{{}}.result(); }}
   static INLINE real add(Number<{number}>, real before, const real* row, const real* column) {{
     fold::{op} state{{before}};

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from ..formulas.errors import Accuracy, accuracy, random_walk
+from ..formulas.errors import Accuracy, Bias, accuracy
 from ..formulas.graph import ONE, ZERO, Node, pad
 from ..formulas.lowering import needs_guards
 from ..formulas.plan import Plan
@@ -20,7 +20,7 @@ from .tables import Tables, arrange, in_place, tiled
 
 # The registers of a thread and of the producer's, by the number of teams. A block has 65,536.
 TEAM_REGISTERS = {2: (232, 40), 3: (160, 32), 4: (112, 32)}
-PRODUCT_BLOCK = 128  # steps, after which a long product's sums join their totals in float64
+PRODUCT_RUN = 64  # steps, after which a long product's sums join their totals in float64
 _ROW_REGISTERS = 12  # a row with more inputs reads them from global memory
 CHUNK_REGISTERS = 16  # for the state of one row
 _SPECULATED_OPERATIONS = 20  # in a longer formula, the masks hardly count
@@ -174,11 +174,11 @@ def padded_right(plan: Plan, features: int) -> Node:
 def _accuracy(plan: Plan, real_bytes: int, gpu: Gpu, group: int) -> Accuracy:
     """An accumulator truncates at each step of a group, and the groups join with rounding (kernels/products.cuh)."""
 
-    def bias(steps: int) -> float:
+    def bias(steps: int) -> Bias:
         if plan.precision.format == "f64":
-            return 1 + random_walk(4 * steps)
-        run = min(group or steps, steps)
-        return 1 + gpu.truncation * run + random_walk(max(min(steps, PRODUCT_BLOCK) // run - 1, 0))
+            return Bias.of(4 * steps)
+        held = min(group or steps, steps)
+        return Bias.of(max(min(steps, PRODUCT_RUN) // held - 1, 0), gpu.truncation * held)
 
     return accuracy(plan.precision, real_bytes, tuple(map(bias, steps_of(plan)[: len(plan.products)])), is_loose(plan))
 

@@ -104,7 +104,7 @@ def _scaled_down(formula: Node) -> Node | None:
     for node in walk([formula], stop=lambda node: node.axes != PAIR):
         args, holds = list(node.args), [arg in found for arg in node.args]
         is_quotient = node.op == "strong_div" or (node.op == "strong_mul" and args[1].op == "rsqrt")
-        if node.axes != PAIR or not (any(holds) or (is_quotient and args[1].axes == PAIR)):
+        if node.axes != PAIR or not (any(holds) or is_quotient):
             continue
         if node.op in ("add", "sub", "where"):
             args[-2:] = map(scaled, args[-2:])

@@ -49,6 +49,7 @@ class Plan:
     keeps_one: bool = False  # its kernel is for the one smallest value
     verdicts: tuple[int | str, ...] = ()  # for each fold as written: its number among those taken, or why it is left
     conditions: tuple[Node, ...] = ()  # hoisted: where one is 0, a scalar that left a sum is out of range
+    is_part: bool = False  # of a sum whose parts may cancel, and must then agree on their products' errors
 
     @property
     def terms(self) -> tuple[Node, ...]:
@@ -179,7 +180,7 @@ def with_second_products(plan: Plan) -> tuple[Plan, ...]:
     parts = [Reduction("sum", scalar, vector, has_strong_zero=plan.is_guarded) for vector, scalar in terms.items()]
     if len(parts) > 1 and not all(factor(plain_terms(part)[1]) for part in parts if part.weight.axes & COLUMN):
         return (plan,)
-    return tuple(_with_factor(analyse(part, plan.precision)) for part in parts)
+    return tuple(_with_factor(replace(analyse(part, plan.precision), is_part=len(parts) > 1)) for part in parts)
 
 
 def _with_factor(plan: Plan) -> Plan:

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# In every kernel, a thread adds a sum's features in blocks, the blocks of a run, and the runs in float64.
+SUM_BLOCK, SUM_RUN = 32, 512
+
 
 @dataclass(frozen=True)
 class Precision:

@@ -114,11 +114,11 @@ def _products(plan: Plan, accuracy: Accuracy) -> tuple[dict[Node, Interval], Nod
     ends, shares, tests, used = {}, [], [], set(walk(plan.estimates))
     for number, (product, bias) in enumerate(zip(plan.products, accuracy.biases, strict=True)):
         value = product_value(number)
-        likely, most = errors(product, value, bias, accuracy)
+        likely, coherent, most = errors(product, value, bias, accuracy)
         ends[value] = Interval(value - most, value + most)
         tests.append(less(apply("abs", ends[value].high), INFINITY))
         excess = likely - apply("abs", value) * (UNCANCELLED * accuracy.unit)
-        counted = maximum(excess, likely * (accuracy.tolerance / accuracy.loose_tolerance))
+        counted = maximum(excess, coherent * (accuracy.tolerance / accuracy.loose_tolerance))
         if value in used:
             shares.append(counted * (ONE / (most + 2.0**-126 if product.trusts_zero else most)))
     return ends, reduce(maximum, shares) * 0.5 if shares else ZERO, tests

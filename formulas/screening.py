@@ -44,7 +44,7 @@ def is_derivative(plan: Plan) -> bool:
 
 
 def is_loose(plan: Plan) -> bool:
-    return is_derivative(plan) or bool(scores(plan.estimates, plan.reduction.kind))
+    return plan.is_part or is_derivative(plan) or bool(scores(plan.estimates, plan.reduction.kind))
 
 
 @lru_cache(maxsize=1024)
@@ -62,11 +62,13 @@ def screen(plan: Plan, accuracy: Accuracy) -> Screen:
         if bound is None or any(power < -1 if product.trusts_zero else power > 0 for power in bound):
             conditions.append(ZERO)
         elif product.trusts_zero:
-            conditions += _small_dots(product, bound, (bias + 1) * accuracy.unit / accuracy.loose_tolerance)
+            conditions += _small_dots(product, bound, (max(bias) + 1) * accuracy.unit / accuracy.loose_tolerance)
         elif bound:
-            limits[-1] += [_limit(bound, error, size, accuracy) for error, size in _sides(product, bias, accuracy.unit)]
+            likely, coherent = (_sides(product, each, accuracy.unit) for each in (bias.likely, max(bias)))
+            sides = zip(likely, coherent, (product.row_size, product.column_size), strict=False)
+            limits[-1] += [_limit(bound, *side, accuracy) for side in sides]
             if product.is_distance and own_scores:  # a score must hold for far pairs too
-                error = product.column * ((bias + _OWN_ROUNDINGS) * accuracy.unit)
+                error = product.column * ((bias.likely + _OWN_ROUNDINGS) * accuracy.unit)
                 is_possible, limit = _requirements(bound, error / accuracy.loose_tolerance)
                 conditions.append(is_possible)
                 limits[-1] += [limit] * (limit is not ZERO)
@@ -90,30 +92,25 @@ def _relative_change(plan: Plan, product: Node, is_positive: bool) -> Bound:
     return bound_sum(value.slope if plan.reduction.kind == "exp_sum" else value.relative, weight.relative)
 
 
-def _sides(product: Product, bias: float, unit: float) -> list[tuple[Node, Node]]:
-    """The error and the size of a product between two points like this row; and like this column, unless close points
-    are alike."""
+def _sides(product: Product, bias: float, unit: float) -> list[Node]:
+    """The error of a product between two points like this row; and like this column, unless close points are alike."""
     if product.is_distance:
-        return [(product.row * (2 * (bias + term_error(product)) * unit), product.row_size)]
-    sides = (
-        (product.left, product.row_terms, product.row_size),
-        (product.right, product.column_terms, product.column_size),
-    )
+        return [product.row * (2 * (bias + term_error(product)) * unit)]
     return [
-        (squared_norm(side) * ((bias + 1) * unit) + terms * (2 * term_error(product) * unit), size)
-        for side, terms, size in sides
+        squared_norm(side) * ((bias + 1) * unit) + terms * (2 * term_error(product) * unit)
+        for side, terms in ((product.left, product.row_terms), (product.right, product.column_terms))
     ]
 
 
-def _limit(bound: dict[float, Node], error: Node, size: Node, accuracy: Accuracy) -> Node:
+def _limit(bound: dict[float, Node], likely: Node, coherent: Node, size: Node, accuracy: Accuracy) -> Node:
     """It is inf where the product could overflow."""
 
-    def at(tolerance: float) -> Node:
+    def least_product(error: Node, tolerance: float) -> Node:
         is_possible, limit = _requirements(bound, error * (1 / tolerance))
         return where(is_possible, limit, INFINITY)
 
-    tight = minimum(at(accuracy.tolerance), error * (1 / (UNCANCELLED * accuracy.unit)))
-    return maximum(maximum(tight, at(accuracy.loose_tolerance)), size * 2 * _LEAST + UNDERFLOW)
+    tight = minimum(least_product(likely, accuracy.tolerance), likely * (1 / (UNCANCELLED * accuracy.unit)))
+    return maximum(maximum(tight, least_product(coherent, accuracy.loose_tolerance)), size * 2 * _LEAST + UNDERFLOW)
 
 
 def _requirements(bound: dict[float, Node], error: Node) -> tuple[Node, Node]:

@@ -25,7 +25,9 @@ CLOUDS = {
     "duplicates": lambda n, d: torch.randn(n // 9 + 1, d)[torch.randint(n // 9 + 1, (n,))],
     "far-points": with_some(lambda points: 30 * points),
     "padding": with_some(lambda points: torch.full_like(points, 1e4)),
-    "heavy-tails": lambda n, d: torch.randn(n, d) / torch.rand(n, d).clamp(min=1e-3).sqrt() / torch.rand(n, 1).add(0.05),
+    "heavy-tails": lambda n, d: (
+        torch.randn(n, d) / torch.rand(n, d).clamp(min=1e-3).sqrt() / torch.rand(n, 1).add(0.05)
+    ),
     "sparse": lambda n, d: torch.rand(n, d) * (torch.rand(n, d) < 0.15) + torch.eye(d)[torch.randint(d, (n,))],
     "mixed-units": lambda n, d: torch.randn(n, d) * 10 ** (4 * torch.rand(d) - 3),
     "sheet": lambda n, d: torch.randn(n, 2) @ torch.randn(2, d) + 1e-2 * torch.randn(n, d),

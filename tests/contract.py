@@ -24,15 +24,16 @@ def row_sizes(tensor):
     return (tensor.detach() / largest).norm(dim=-1) * largest[..., 0]
 
 
-def assert_holds(got, reference, tensors, gradients=0, names=None):
+def assert_holds(got, reference, tensors, gradients=0, names=None, gain=1):
     """No row of `got` is further from float64 than the tolerance, or than ten times the dense formula's worst row.
 
     `reference(*tensors)` gives a tuple like `got`, of which the last `gradients` are such. It runs in the tensors' dtype.
+    A row below 1e-30 is not judged, since its terms underflow; nor one below `gain` times that, which amplifies them.
     """
     exact = _in(torch.float64, reference, tensors)
     for number, (found, wanted) in enumerate(zip(got, exact, strict=True)):
         tolerance = (ROW_GRADIENT_TOLERANCE if number >= len(got) - gradients else ROW_TOLERANCE)[found.dtype]
-        smallest = _SMALLEST.get(found.dtype, 1e-30)
+        smallest = _SMALLEST.get(found.dtype, 1e-30) * gain
         ours, theirs = worst_row(found, wanted, smallest=smallest), 0.0
         for dense, near in _dense_draws(reference, tensors) if ours > tolerance else ():
             share = 2.0**-29 if found.dtype == torch.float64 else 1  # float64 errs by so much of what float32 does
@@ -50,7 +51,9 @@ def _dense_draws(reference, tensors):
     generator = torch.Generator().manual_seed(0)
     for draw in range(_DRAWS):
         shares = (torch.randint(-2, 3, t.shape, generator=generator).to(t.device) * 2.0**-23 for t in tensors)
-        moved = [(t.detach().double() * (1 + share * bool(draw))).float() for t, share in zip(tensors, shares, strict=True)]
+        moved = [
+            (t.detach().double() * (1 + share * bool(draw))).float() for t, share in zip(tensors, shares, strict=True)
+        ]
         yield _in(torch.float32, reference, moved), _in(torch.float64, reference, moved)
 
 

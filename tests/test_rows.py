@@ -43,7 +43,9 @@ KERNELS = {
     "gauss": Kernel(lambda o, x, y, h, b: (gauss(x, y, h) * b).sum(1, **o), "x y b"),
     "signed-gauss": Kernel(lambda o, x, y, h, b: (gauss(x, y, h) * (b - 1)).sum(1, **o), "x"),
     "own-widths": Kernel(lambda o, x, y, h, b: (-x.sqdist(y) / h / b).exp().sum(1, **o), "y b"),
-    "lengthscales": Kernel(lambda o, x, y, lengths: (-(((x - y) / lengths) ** 2).sum(-1)).exp().sum(1, **o), "x lengths"),
+    "lengthscales": Kernel(
+        lambda o, x, y, lengths: (-(((x - y) / lengths) ** 2).sum(-1)).exp().sum(1, **o), "x lengths"
+    ),
     "laplace": Kernel(lambda o, x, y, r, t: (-(x - y).norm2() / r * t).exp().sum(1, **o), "x"),
     "matern": Kernel(lambda o, x, y, r, t, b: (matern((x - y).norm2() / r * t) * b).sum(1, **o), "x t"),
     "high-power": Kernel(lambda o, x, y, h: ((1 + x.sqdist(y) / h / 60) ** -60).sum(1, **o), "y"),
@@ -76,7 +78,10 @@ def tensors_of(cloud, features, sharpness, scale, chance):
     square, spikes = nearest(x, y) * scale**2, positive(columns, 12)
     spikes[:, :3] *= torch.where(torch.rand(columns, 3) < 0.03, 1, 1e-30)
     spikes[:, 3:6] *= torch.where(torch.rand(columns, 3) < 0.01, 1e12, 1)
-    of_rows, of_columns = {"x": x * scale, "u": u}, {"y": y * scale, "v": v, "b": positive(columns, 1), "spikes": spikes}
+    of_rows, of_columns = (
+        {"x": x * scale, "u": u},
+        {"y": y * scale, "v": v, "b": positive(columns, 1), "spikes": spikes},
+    )
     of_columns |= {"w": positive(columns, 12), "c": torch.eye(10)[y[:, 0].argsort().argsort() * 10 // columns]}
     numbers = {"h": square / sharpness, "r": square.sqrt(), "t": sharpness, "k": 2 * sharpness / nearest(u, v)}
     numbers |= {"e": 10.0 ** -chance.randint(1, 8), "lengths": (square / sharpness).sqrt() * positive(features)}
@@ -97,7 +102,8 @@ def check(engine, kernel, tensors, dtype):
         return [t[..., None] if split else t for t, split in zip((result, *gradients), is_split, strict=True)]
 
     got = results(LazyTensor, {"engine": engine.name}, *given)
-    assert_holds(got, lambda *t: results(Dense, {}, *t), given, len(differentiated), ["result", *differentiated])
+    gain = max(1, 1 / tensors["r"].item(), *[tensors["spikes"].max().item()] * ("spikes" in names))
+    assert_holds(got, lambda *t: results(Dense, {}, *t), given, len(differentiated), ["result", *differentiated], gain)
 
 
 @pytest.mark.parametrize("name", KERNELS)

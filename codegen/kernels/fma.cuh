@@ -10,6 +10,7 @@ template <class C>
 struct FoldedTiles {
   using L = Layout<C>;
   using Dots = typename Products<C>::Dots;
+  using Sums = typename Products<C>::Sums;
   using Folds = typename C::Mma;
   static constexpr int PIECE = HALF_BYTES / sizeof(real);
 
@@ -58,13 +59,15 @@ struct FoldedTiles {
   template <int P, class Feed>
   static INLINE void add_stages(Dots& dots, Feed& feed, int team) {
     constexpr int FEATURES = Folds::features(Number<P>{}), HALVES = 2 * C::STAGE_STEPS;
-    constexpr int BLOCK = 2 * PIECE * C::BLOCK_STEPS;
+    constexpr int TERMS = Folds::is_sum(Number<P>{}) ? FEATURES : 0;
     Half rows[C::ROWS];
+    Sums run[L::LAYERS] = {};
     LongSums<C> totals;
 #pragma unroll 1
     for (int left = FEATURES; left > 0; left -= HALVES * PIECE) {
-      if (const int done = FEATURES - left; Folds::is_long(Number<P>{}) && done > 0 && done % BLOCK == 0)
-        totals.end_block(dots.sums[P], done == BLOCK);
+      const int done = FEATURES - left;
+      if (TERMS > C::SUM_BLOCK && done > 0 && done % C::SUM_BLOCK == 0) move_into(run, dots.sums[P]);
+      if (TERMS > C::SUM_RUN && done > 0 && done % C::SUM_RUN == 0) totals.end_run(run, done == C::SUM_RUN);
       const u32 stage = feed.acquire(), whole = min(left / PIECE, HALVES);
       const char* own = at_shared<char>(stage + L::LEFT + team * L::TEAM_BYTES);
 #pragma unroll 1
@@ -72,7 +75,15 @@ struct FoldedTiles {
       if (FEATURES % PIECE && whole < HALVES)
         load_rows(rows, own, whole), add<P, FEATURES % PIECE>(dots, rows, stage, whole);
     }
-    if constexpr (Folds::is_long(Number<P>{})) totals.finish(dots.sums[P]);
+    if constexpr (TERMS > C::SUM_BLOCK) move_into(dots.sums[P], run);
+    if constexpr (TERMS > C::SUM_RUN) totals.finish(dots.sums[P]);
+  }
+
+  static INLINE void move_into(Sums* totals, Sums* parts) {
+#pragma unroll
+    for (int layer = 0; layer < L::LAYERS; layer++)
+#pragma unroll
+      for (int n = 0; n < C::COLUMNS / 2; n++) totals[layer][n] += parts[layer][n], parts[layer][n] = 0;
   }
 
   // Returns the stage that holds the tile's tail.

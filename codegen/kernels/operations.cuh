@@ -173,16 +173,18 @@ struct sum {
   INLINE real result() const { return total; }
 };
 
-// Its blocks are added in float64, so that its error does not grow with its length.
-struct long_sum {
-  sum block;
+// A sum in blocks, so that its error does not grow with its length. Runs of blocks are added in float64.
+template <bool HAS_RUNS>
+struct blocked_sum {
+  sum block, run;
   double total = 0;
   INLINE void add(real value, int k) { block.add(value, k); }
   INLINE void add_product(real a, real b) { block.add_product(a, b); }
-  INLINE void end_block() { total += block.total, block.total = 0; }
-  INLINE long_sum of_lane(int distance) const { return {{}, __shfl_xor_sync(~0u, total + block.total, distance)}; }
-  INLINE void merge(long_sum other) { end_block(), total += other.total; }
-  INLINE real result() const { return total + block.total; }
+  INLINE void end_block() { run.merge(block), block = {}; }
+  INLINE void end_run() { total += run.total, run = {}; }
+  INLINE real result() const { return HAS_RUNS ? total + (run.total + block.total) : run.total + block.total; }
+  INLINE blocked_sum of_lane(int distance) const { return {sum{result()}.of_lane(distance)}; }
+  INLINE void merge(blocked_sum other) { *this = {{result() + other.block.total}}; }
 };
 
 template <int SIGN>

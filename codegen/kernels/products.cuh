@@ -23,14 +23,14 @@ INLINE void multiply_steps(Sums* sums, Rows rows, u32 columns) {
   repeat<STEPS>([&](auto s) { multiply(Number < s.value == 0 && PLANES == 1 > {}, s.value, 0, 0); });
 }
 
-// The totals of a tile's long sums, which each block of C::BLOCK_STEPS joins. They stay in memory, and take no registers.
+// The totals of a tile's long sums, which each run of their features joins. They stay in memory, and take no registers.
 template <class C>
 struct LongSums {
   static constexpr int LAYERS = C::ROWS / 2, COUNT = C::COLUMNS / 2;
   volatile double totals[LAYERS][COUNT];
 
   template <class Sums>
-  INLINE void end_block(Sums* sums, bool is_first) {
+  INLINE void end_run(Sums* sums, bool is_first) {
 #pragma unroll
     for (int n = 0; n < LAYERS * COUNT; n++) {
       auto& sum = sums[n / COUNT][n % COUNT];
@@ -89,12 +89,12 @@ struct Products {
 #pragma unroll
         for (int e = 0; e < L::LAYERS * C::COLUMNS / 2; e++)
           dots.sums[p.value][e / (C::COLUMNS / 2)][e % (C::COLUMNS / 2)] = 0;
-        constexpr bool IS_LONG = C::GROUP > 0 && STEPS > C::BLOCK_STEPS;
+        constexpr bool IS_LONG = C::GROUP > 0 && STEPS > C::RUN_STEPS;
         LongSums<C> totals;
 #pragma unroll 1
         for (int end = C::STAGE_STEPS; end <= STEPS; end += C::STAGE_STEPS) {
           absorb_stage<C::STAGE_STEPS>(dots.sums[p.value], feed, team);
-          if (IS_LONG && end % C::BLOCK_STEPS == 0) totals.end_block(dots.sums[p.value], end == C::BLOCK_STEPS);
+          if (IS_LONG && end % C::RUN_STEPS == 0) totals.end_run(dots.sums[p.value], end == C::RUN_STEPS);
         }
         if constexpr (STEPS % C::STAGE_STEPS > 0) absorb_stage<STEPS % C::STAGE_STEPS>(dots.sums[p.value], feed, team);
         if constexpr (IS_LONG) totals.finish(dots.sums[p.value]);

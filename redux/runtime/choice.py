@@ -101,7 +101,8 @@ def _tensor_pass(engine: str, plan: Plan, reason: str) -> Pass:
     """A term of a wide sum may hold no product, or have a vector that the columns do not enter."""
     reduction, row_factor = plan.reduction, None
     if reduction.kind == "sum" and reduction.weight.size > 1 and not reduction.weight.axes & COLUMN:
-        plan, row_factor = analyse(summation(reduction.value), plan.precision), plan.terms[1]
+        row_factor = plan.terms[1]
+        plan = replace(analyse(summation(reduction.value), plan.precision), is_part=plan.is_part)
     if not plan.products:
         engine, reason = "direct", "this term of the sum holds no product"
     return Pass(engine, plan, reason, row_factor, reduction.has_strong_zero)
