@@ -8,7 +8,7 @@ from ..formulas.bounds import lower_bound, slacks
 from ..formulas.errors import Accuracy
 from ..formulas.graph import COLUMN, ONE, PAIR, PARAMETER, ZERO, Node, apply, fold, spread, substitute, supplied, walk
 from ..formulas.intervals import Interval
-from ..formulas.lowering import lowered, with_last_product_apart
+from ..formulas.lowering import lowered, with_hoisted_reciprocals, with_last_product_apart
 from ..formulas.operations import NAN, less, where
 from ..formulas.plan import Plan, product_value
 from ..formulas.precisions import Precision
@@ -122,8 +122,9 @@ def unscreened(plan: Plan, real_bytes: int) -> tuple[Node, ...]:
 def _as_terms(plan: Plan, roots: tuple[Node, ...], real_bytes: int) -> tuple[Node, ...]:
     kind, second = plan.reduction.kind, second_product(plan)
     if second:
-        return lowered((roots[0], second.scale, *roots[2:]), kind, real_bytes)
-    return with_last_product_apart(lowered(roots, kind, real_bytes), kind)
+        roots = roots[0], second.scale, *roots[2:]
+    roots = with_hoisted_reciprocals(lowered(roots, kind, real_bytes))
+    return roots if second else with_last_product_apart(roots, kind)
 
 
 @lru_cache(maxsize=1024)
@@ -133,7 +134,7 @@ def reviewed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, ...
         return ()
     excess, worth, tests, exact = review(plan, accuracy)
     roots = substitute((excess, worth, *tests), _values(plan))
-    return lowered(roots, "sum", real_bytes, exact=substitute(exact, _values(plan)))
+    return with_hoisted_reciprocals(lowered(roots, "sum", real_bytes, exact=substitute(exact, _values(plan))))
 
 
 def _dot(index: int) -> Node:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from ..formulas.graph import ONE, Node
+from ..formulas.edges import beneath
+from ..formulas.graph import FOLDS, ONE, Node
 from ..formulas.guards import plain_terms
 from ..formulas.lowering import lowered, needs_guards, with_last_product_apart
 from ..formulas.plan import Plan, per_pair
@@ -119,8 +120,11 @@ def cut(reduction: Reduction, real_bytes: int, most_registers: int) -> tuple[int
 
 
 def operations(roots: tuple[Node, ...], chunk: int) -> int:
-    """Roughly, the arithmetic of one pair."""
-    return 2 * chunk + sum(node.size * (1 + (node.op == "fma")) for node in per_pair(roots) if node.op != "reciprocal")
+    """Roughly, the arithmetic of one pair, for one chunk of the result."""
+    nodes = [node for node in per_pair(roots) if node.op != "reciprocal"]
+    folded = beneath(node for node in nodes if node.op in FOLDS or node.op == "collect")
+    sizes = (node.size if node in folded else min(node.size, max(chunk, 1)) for node in nodes)
+    return 2 * chunk + sum(size * (1 + (node.op == "fma")) for node, size in zip(nodes, sizes, strict=True))
 
 
 def power_of_two(most: int, limit: int) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import product
 
+from ..formulas.graph import PAIR
 from ..formulas.plan import Plan
 from ..formulas.precisions import SUM_BLOCK
 from .geometry import cut, operations
@@ -113,6 +114,8 @@ def registers(tiling: Tiling, plan: Plan, real_bytes: int) -> int:
         state = 3 + max(columns // 8, 8) if plan.keeps_one else words + 2
     else:
         *_, state = cut(plan.reduction, real_bytes, CHUNK_REGISTERS)
+        if any(term.axes == PAIR and term.size > 4 for term in plan.estimates):  # its terms, and their operands
+            passing += (2 + tiling.rows) * tiling.chunk * words
     held = 8 * layers * is_wmma if stage_steps else tiling.held_registers
     if plan.tiled:
         held = (tiling.rows + 2) * (4 * planes if stage_steps else _held_words(plan, real_bytes))

@@ -1,6 +1,5 @@
 """The CUDA source of a plan: its constants, its formulas and its entry point. The rest is in kernels/*.cuh."""
 
-import math
 import textwrap
 from functools import cache
 from importlib.resources import files
@@ -150,7 +149,9 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
     kind, second = plan.reduction.kind, second_product(plan)
     formulas = [formula("ExactFormula", tiling.terms, tiling.exact, tiling.chunk), repaired_folds(tiling, real_bytes)]
     types = {"Exact": "ExactFormula", "Folds": "FoldFormula"}
-    right_features = math.gcd(tiling.chunk, 4)  # that a thread takes at a time, where fp16 will not do
+    right_features = tiling.chunk // (
+        1 if tiling.chunk <= 10 else 2
+    )  # that a thread takes at a time, where fp16 will not do
     if tiling.repair.tests:
         formulas.append(formula("OrderFormula", (ONE, ONE, *tiling.repair.tests), tiling.exact, 1))
         types["Order"] = "OrderFormula"
@@ -181,6 +182,8 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         CHECKS_ORDER=bool(tiling.repair.tests),
         HAS_RECIPROCAL=needs_guards(tiling.estimates),
         REVIEWS=bool(tiling.reviewed),
+        PARKED_GROUPS=tiling.parked_groups,
+        RIGHT_SIZE=second.right.size if second else 0,
         RIGHT_FEATURES=right_features,
         CROWD=_crowd(plan, tiling),
     )

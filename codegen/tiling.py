@@ -26,6 +26,7 @@ CHUNK_REGISTERS = 16  # for the state of one row
 _SPECULATED_OPERATIONS = 20  # in a longer formula, the masks hardly count
 _STAGED_LINE_BYTES = 512  # longer lines of the columns' table are read through the first-level cache
 _MOST_SLOTS = 4
+_PARKED_BYTES = 128  # of a thread
 _QUEUE_ENTRY_BYTES = 12  # kernels/filter.cuh
 _RING_BYTES = 72 * 1024  # what is left of the shared memory is the cache that repairs read through
 
@@ -50,6 +51,7 @@ class Tiling(Geometry):
     reviewed: tuple[Node, ...]  # empty if there is no review
     unscreened: tuple[Node, ...]  # the estimates that go with a review
     review: Tables
+    parked_groups: int
     outer: Tables  # for the other sides of a second product
     repair: Repair
     shared: Shared
@@ -128,6 +130,10 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
 
     repairs = repair(() if kind == "smallest" else (value, weight), kind, errors._replace(biases=()), real_bytes)
     list_bytes = 32 * (rows + 1) * _QUEUE_ENTRY_BYTES if kind == "smallest" else repairs.list_bytes
+    # A review parks all of a thread's products in its warp's list, or else half (kernels/review.cuh).
+    groups, group_bytes = columns // 16, len(plan.products) * rows * 4 * real_bytes
+    parked_groups = groups if groups * group_bytes <= _PARKED_BYTES else max(groups // 2, 1)
+    list_bytes = max(list_bytes, 32 * parked_groups * group_bytes * bool(review_roots))
     step_bytes = planes * STEP_BYTES
     packed = columns * (stage_steps or sum(steps)) * step_bytes, LAYER_ROWS * layers * stage_steps * step_bytes
     shared = two_slots(teams, list_bytes, *packed, columns * factor_bytes, columns * staged * table_line)
@@ -152,6 +158,7 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
         is_guarded=plan.is_guarded or needs_guards(estimates),
         estimate=estimate,
         reviewed=review_roots,
+        parked_groups=parked_groups,
         unscreened=plain,
         review=review._replace(columns=tiled(review.columns)),
         outer=in_place(outer, real_bytes),

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable
 
 from .edges import beneath, edges, pinned, scores, shifted
-from .graph import FOLDS, ONE, PAIR, Node, apply, constant, derived, walk
+from .graph import FOLDS, ONE, PAIR, Node, apply, constant, derived, rewrite, walk
 from .plan import Plan, product_value
 
 _MODEST = 256  # a larger divisor could make a small scalar underflow
@@ -53,6 +53,11 @@ def lowered_summands(plan: Plan, real_bytes: int) -> list[Node]:
     ]
 
 
+def with_hoisted_reciprocals(roots: tuple[Node, ...]) -> tuple[Node, ...]:
+    """For terms whose tables need not serve their guarded form too."""
+    return rewrite(roots, lambda node: apply(node.op, *node.args) if node.op == "reciprocal" else node)
+
+
 def with_last_product_apart(roots: tuple[Node, ...], kind: str) -> tuple[Node, ...]:
     """A sum's value a · b as the value a and the weight b, which one instruction multiplies and adds."""
     value, weight, *rest = roots
@@ -62,7 +67,7 @@ def with_last_product_apart(roots: tuple[Node, ...], kind: str) -> tuple[Node, .
 
 def needs_guards(roots: tuple[Node, ...]) -> bool:
     """Whether lowered terms may be NaN where their guarded form is not."""
-    return any(node.op == "reciprocal" for node in beneath(roots))
+    return any(node.op == "reciprocal" for node in walk(roots))
 
 
 def _quick(node: Node, is_guarded: bool) -> Node:

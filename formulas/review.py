@@ -145,10 +145,11 @@ def _weights(plan: Plan, weight: Node, ends: Mapping[Node, Interval]) -> tuple[N
         return ONE, ONE, None, tests
     if weight.axes == COLUMN:
         return fold("min", sizes), fold("max", sizes), None, tests
-    if plan.factor is None:
+    if weight.size == 1:
         return sizes, sizes, None, tests
-    sizes, is_product = apply("abs", plan.factor.right), plan.factor.blocks == 1 and plan.factor.row is ZERO
-    return (fold("min", sizes), fold("max", sizes), None, tests) if is_product else (ZERO, ONE, None, tests)
+    if found and found.blocks == 1 and found.row is ZERO:
+        return fold("min", apply("abs", found.right)), fold("max", apply("abs", found.right)), None, tests
+    return ZERO, ONE, None, tests
 
 
 def _peeled(value: Node, varying: Mapping[Node, Interval]) -> tuple[Node, Node]:

@@ -1,4 +1,7 @@
-"""Bounds on how fast a formula changes with one product P, as sums of powers of |P| with coefficients free of P."""
+"""Bounds on how fast a formula changes with one product P, as sums of powers of |P| with coefficients.
+
+The coefficients are hoisted wherever that is possible, so that a test of them costs a pair nothing.
+"""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -37,8 +40,18 @@ def sensitivity(formula: Node, product: Node, is_positive: bool, splits_sums: bo
 
     for node in order:
         if not found.keys().isdisjoint(node.args):
-            found[node] = _combined(node, [*map(of, node.args)], splits_sums and node not in inner)
+            found[node] = _completed(node, _combined(node, [*map(of, node.args)], splits_sums and node not in inner))
     return of(formula)
+
+
+def _completed(node: Node, known: Sensitivity) -> Sensitivity:
+    """Where powers of P bound nothing, a scalar's own value does. Each pair then has its own coefficient."""
+    if node.size > 1:
+        return known
+    own = apply("abs", node)
+    size = known.size or {0: own}
+    relative = _product(known.slope, {0: ONE / own}) if known.relative is None else known.relative
+    return Sensitivity(size, _product(size, relative) if known.slope is None else known.slope, relative, known.sign)
 
 
 def _combined(node: Node, args: list[Sensitivity], is_split: bool) -> Sensitivity:
@@ -60,10 +73,9 @@ def _combined(node: Node, args: list[Sensitivity], is_split: bool) -> Sensitivit
             total = _either(a, b)
             if is_split:
                 return total
-            if a.sign is None or b.sign is None:
+            if a.sign is None or b.sign is None or node.op != "add":
                 return total._replace(relative=None)
-            is_alike = at_most(ZERO, a.sign * b.sign if node.op == "add" else -(a.sign * b.sign))
-            joint = sign(apply("add" if node.op == "add" else "sub", a.sign, b.sign))
+            is_alike, joint = at_most(ZERO, a.sign * b.sign), sign(a.sign + b.sign)
             return total._replace(relative=_only_if(is_alike, total.relative), sign=where(is_alike, joint, NAN))
         case "where" if a.slope == {}:
             return _either(args[1], b)
@@ -74,6 +86,8 @@ def _combined(node: Node, args: list[Sensitivity], is_split: bool) -> Sensitivit
         case "log1p" if a.sign:
             relative = _only_if(at_most(ZERO, a.sign), a.relative)
             return Sensitivity(None, relative, relative, a.sign)
+        case "sin" | "cos":
+            return _UNKNOWN._replace(slope=a.slope)
         case op if op in _CONCAVE:
             return a
         case "power" | "sqrt" | "rsqrt":

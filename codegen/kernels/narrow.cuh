@@ -1,7 +1,7 @@
 // From a tile's products to the rows' states, a pair at a time. The four lanes of a quad share their rows.
 //
 //   take     deals with the pairs whose estimates suffice, and sets a bit of open[r] for each other column of row r.
-//            It screens them, or else reviews them, and then says whether the next tile is due for a review too.
+//            It screens them, or else it reviews them.
 //   repair   takes a list of those.
 //   settle   is called before the states settle.
 #pragma once
@@ -17,23 +17,19 @@ struct NarrowSums : Estimates<C> {
 
   struct Repaired {};
 
-  INLINE bool take(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, u32, Review<C>& review, bool is_reviewed,
-                   u32 (&open)[C::ROWS]) {
-    if constexpr (C::REVIEWS)
-      if (is_reviewed) return take_reviewed(tile, dots, table, review, open);
-    take_screened(dots, table, open);
-    return false;
-  }
-
-  INLINE bool take_reviewed(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, Review<C>& review,
-                            u32 (&open)[C::ROWS]) {
-    using Terms = typename C::Terms;
-    const auto take = [&](int r, int, int, const Terms& terms, bool is_trusted) {
-      is_trusted &= share.states[r].is_plain(terms);
-      share.states[r].template expect<1>({terms}, {is_trusted});
-      return share.states[r].offer(terms, is_trusted);
-    };
-    return review.template each_pair<Terms>(*this, tile, dots, table, open, take);
+  INLINE void take(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, u32, u32 list, History<C>& history,
+                   bool is_reviewed, u32 (&open)[C::ROWS]) {
+    if (!is_reviewed) {
+      take_screened(dots, table, open);
+    } else if constexpr (C::REVIEWS) {
+      using Terms = typename C::Terms;
+      const auto take = [&](int r, const Terms& terms, bool is_trusted, real&) {
+        is_trusted &= share.states[r].is_plain(terms);
+        share.states[r].template expect<1>({terms}, {is_trusted});
+        return share.states[r].offer(terms, is_trusted);
+      };
+      Review<C>{{list}}.template each_pair<Terms>(*this, tile, dots, history, open, take);
+    }
   }
 
   INLINE void take_screened(Dots& dots, const real* table, u32 (&open)[C::ROWS]) {

@@ -3,101 +3,164 @@
 #pragma once
 #include "products.cuh"
 
-// Some values of each of a thread's pairs, in its own memory. They free their registers, and a loop can index them.
+// Some values of a thread's pairs, in its warp's list. They free their registers, and a loop can index them.
+// It takes C::PARKED_GROUPS groups of a lane's columns: all of a tile's, or half.
 template <class C, int VALUES>
-struct alignas(16) Parked {
-  static constexpr int GROUP = 4, GROUPS = C::COLUMNS / 4 / GROUP;  // of columns, as they lie in a table
-  real values[GROUPS][VALUES][C::ROWS / 2][2 * GROUP];  // in the order of their registers
+struct Parked {
+  static constexpr int GROUP = 4, IN_GROUP = VALUES * C::ROWS * GROUP, COUNT = C::PARKED_GROUPS * IN_GROUP;
+  static constexpr int PER_PIECE = Line::PER_PIECE;
+  static_assert(32 * COUNT * sizeof(real) <= C::Shared::LIST_BYTES, "they fit in the list");
+  u32 list;
 
-  INLINE real& at(int group, int value, int r, int k) {
-    return values[group + k / GROUP][value][r / 2][layout::accumulator(r, k % GROUP)];
+  // A value's number. They lie in the order of their registers.
+  static INLINE constexpr int number(int value, int r, int k) {
+    return k / GROUP * IN_GROUP + (value * (C::ROWS / 2) + r / 2) * 2 * GROUP + layout::accumulator(r, k % GROUP);
   }
-
-  // `own(value, r, k)` gives the registers.
-  template <class Own>
-  INLINE void store(Own own) {
+  // Value n, counted from the start of a group.
+  INLINE real& at(int group, int n, int lane = lane_number()) const {
+    const u32 piece = list + ((group * (IN_GROUP / PER_PIECE) + n / PER_PIECE) * 32 + lane) * 16;
+    return ((real*)__builtin_assume_aligned(at_shared<real>(piece), 16))[n % PER_PIECE];
+  }
+  // Calls body(n, value, r, k) for each.
+  template <class Body>
+  static INLINE void each(Body body) {
 #pragma unroll
-    for (int n = 0; n < VALUES * C::ROWS * GROUPS * GROUP; n++) {
-      const int k = n % (GROUPS * GROUP), r = n / (GROUPS * GROUP) % C::ROWS, value = n / (GROUPS * GROUP * C::ROWS);
-      at(0, value, r, k) = own(value, r, k);
+    for (int m = 0; m < COUNT; m++) {
+      const int value = m % VALUES, r = m / VALUES % C::ROWS, k = m / VALUES / C::ROWS;
+      body(number(value, r, k), value, r, k);
     }
-  }
-  INLINE void load(real (&first_values)[C::ROWS][GROUPS * GROUP]) {
-    const int group = anew(0);  // or they would stay in their registers all along
-#pragma unroll
-    for (int n = 0; n < C::ROWS * GROUPS * GROUP; n++)
-      first_values[n % C::ROWS][n / C::ROWS] = at(group, 0, n % C::ROWS, n / C::ROWS);
   }
 };
 
-// It lives in a thread's own memory too, so that the tiles that need no review keep all the registers.
+// What a row's pairs have been worth, in the tiles that were reviewed.
 template <class C>
-struct Review {
-  using Dots = typename Products<C>::Dots;
-  static constexpr int GROUP = Parked<C, 1>::GROUP;
-  Parked<C, C::PRODUCTS> parked;
-  // Of the pairs reviewed so far, in each row: a lane's share of their summed worth, or in an "exp_sum" the largest.
-  real worth[C::ROWS];
-  int columns = 0;  // that this lane has reviewed
+struct History {
+  real worth[C::ROWS];  // a lane's share of their sum, or in an "exp_sum" the largest
+  int columns = 0;      // of this lane
+  int failed;           // about how many of this lane's pairs failed the screen in the last such tile
 
-  INLINE Review() {
+  INLINE History() {
 #pragma unroll
     for (real& own : worth) own = C::IS_EXP_SUM ? -LARGEST : 0;
   }
+};
 
-  // Calls take(r, group, k, terms, is_excused) for each pair, which tells whether it has dealt with the pair, and sets
-  // the bits of `open` for the others. Returns whether the next tile is due for a review too.
+// Decides which tiles are reviewed. A review pays if it spares C::CROWD repairs.
+template <class C>
+struct Reviews {
+  using Dots = typename Products<C>::Dots;
+  static constexpr int CALM = -1, PAUSE = 16, SAMPLE = 4;
+  int wait = 0;  // the crowded tiles before the next review, or CALM after a tile that was not crowded
+
+  INLINE bool is_due(const Estimates<C>& estimates, Dots& dots, const real* table, History<C>& history) const {
+    if (!C::REVIEWS || C::CROWD == 0) return C::REVIEWS;
+    if (__all_sync(~0u, wait != 0)) return false;
+    int failed = 0;
+#pragma unroll
+    for (int n = 0; n < C::ROWS * Dots::COLUMNS / SAMPLE; n++) {
+      typename C::Terms unused;
+      failed += estimates.estimate(dots, table, n % C::ROWS, n / C::ROWS, unused) ? 0 : SAMPLE;
+    }
+    history.failed = failed;
+    return is_crowd(failed);
+  }
+
+  // After a tile, which has left these pairs open.
+  INLINE void note(bool is_reviewed, const History<C>& history, const u32 (&open)[C::ROWS]) {
+    if (!C::REVIEWS || C::CROWD == 0) return;
+    int left = 0;
+#pragma unroll
+    for (u32 columns : open) left += __popc(columns);
+    if (is_reviewed)
+      wait = is_crowd(history.failed - left) ? 0 : PAUSE;
+    else
+      wait = is_crowd(left) ? max(wait - 1, 0) : CALM;
+  }
+  INLINE void note_none_open(bool is_reviewed) { wait = is_reviewed ? 0 : CALM; }
+
+  // The vote tells the compiler that the whole warp agrees.
+  static INLINE bool is_crowd(int pairs) { return __any_sync(~0u, sum_of_lanes<32>(pairs) >= C::CROWD); }
+};
+
+// One tile's review.
+template <class C>
+struct Review {
+  using Dots = typename Products<C>::Dots;
+  using Park = Parked<C, C::PRODUCTS>;
+  static constexpr int GROUP = Park::GROUP, GROUPS = Dots::COLUMNS / GROUP, PARKED = C::PARKED_GROUPS;
+  const Park parked;
+  real others[Park::COUNT];  // the half of the tile that is not parked
+
+  // Calls take(r, terms, is_excused, kept) for each pair, which tells whether it has dealt with the pair, and sets the
+  // bits of `open` for the others. What it leaves in `kept`, `collect` returns. `history` is in a thread's own memory.
   template <class Terms, class Take>
-  INLINE bool each_pair(const Estimates<C>& estimates, const Tile<C::COLUMNS>& tile, Dots& dots, const real* table,
+  INLINE void each_pair(const Estimates<C>& estimates, const Tile<C::COLUMNS>& tile, Dots& dots, History<C>& history,
                         u32 (&open)[C::ROWS], Take take) {
     using Formula = typename C::Reviewed;
-    parked.store([&](int product, int r, int k) { return dots.at(product, r, k); });
+    __syncwarp();
+    Park::each([&](int n, int product, int r, int k) {
+      parked.at(0, n) = dots.at(product, r, k);
+      if constexpr (PARKED < GROUPS) others[n] = dots.at(product, r, PARKED * GROUP + k);
+    });
+    hold_back_loads();
     const auto& share = estimates.share;
     const Tables& tables = estimates.arguments.review;
     const int batch = anew(share.task.batch);
     const real* lines = tables.columns.reals(batch) + (i64)tile.corner() * Formula::COLUMN_WIDTH;
     const Pieces parameters{tables.parameters.reals(batch)};
-    Pieces rows[C::ROWS];
-    real so_far[C::ROWS];
+    real worth[C::ROWS];
 #pragma unroll
-    for (int r = 0; r < C::ROWS; r++) {
-      rows[r] = {tables.rows.reals(batch) + (i64)min(anew(share.row(r)), share.task.end_row - 1) * Formula::ROW_WIDTH};
-      so_far[r] = worth[r];
-    }
-    columns += Dots::COLUMNS;
-    const real allowance = C::NEGLIGIBLE / real(C::IS_EXP_SUM ? 4 * columns : columns);
-    int failed = 0;
+    for (int r = 0; r < C::ROWS; r++) worth[r] = history.worth[anew(r)];
+    history.columns += Dots::COLUMNS;
+    const real allowance = C::NEGLIGIBLE / real(C::IS_EXP_SUM ? 4 * history.columns : history.columns);
 #pragma unroll 1
-    for (int group = 0; group < Dots::COLUMNS / GROUP; group++) {
+    for (int group = 0; group < GROUPS; group++, lines += 4 * GROUP * Formula::COLUMN_WIDTH) {
+      if (PARKED < GROUPS && group == PARKED) swap_halves();
       Dots own;
 #pragma unroll
-      for (int n = 0; n < C::PRODUCTS * C::ROWS * GROUP; n++) {
+      for (int n = 0; n < Park::IN_GROUP; n++) {
         const int product = n / GROUP / C::ROWS, r = n / GROUP % C::ROWS;
-        own.at(product, r, n % GROUP) = parked.at(group, product, r, n % GROUP);
+        own.at(product, r, n % GROUP) = parked.at(group % PARKED, Park::number(product, r, n % GROUP));
       }
 #pragma unroll
       for (int r = 0; r < C::ROWS; r++) {
+        // The shuffle keeps the row's loads within the loop, where they take fewer registers.
+        const i64 number = min(__shfl_sync(~0u, share.row(r), lane_number()), share.task.end_row - 1);
+        const Pieces row{tables.rows.reals(batch) + number * Formula::ROW_WIDTH};
         u32 bits = 0;
-        Terms terms;  // one column of a group shows whether the screen still fails
-        if (C::CROWD > 0 && !estimates.estimate(own, table, r, 0, terms)) failed += GROUP;
 #pragma unroll
         for (int k = 0; k < GROUP; k++) {
           typename C::Verdict verdict;
           const bool is_known =
-              estimates.template evaluate<Formula>(own, rows[r], lines, parameters, r, k, so_far[r], verdict);
-          const bool is_small = is_negligible(verdict, C::IS_EXP_SUM ? allowance : allowance * so_far[r]);
-          if (is_known) add_worth(so_far[r], verdict);
-          estimates.template evaluate<typename C::Unscreened>(own, rows[r], lines, parameters, r, k, 0, terms);
-          set_unless(take(r, group, k, terms, is_known & is_small), bits, 1 << k);
+              estimates.template evaluate<Formula>(own, row, lines, parameters, r, k, worth[r], verdict);
+          const bool is_small = is_negligible(verdict, C::IS_EXP_SUM ? allowance : allowance * worth[r]);
+          if (is_known) add_worth(worth[r], verdict);
+          Terms terms;
+          estimates.template evaluate<typename C::Unscreened>(own, row, lines, parameters, r, k, 0, terms);
+          set_unless(take(r, terms, is_known & is_small, parked.at(group % PARKED, Park::number(0, r, k))), bits, 1 << k);
         }
         open[r] |= bits << GROUP * group;
       }
-      lines += 4 * GROUP * Formula::COLUMN_WIDTH, table += 4 * GROUP * C::Estimate::COLUMN_WIDTH;
     }
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++)
-      worth[r] = C::IS_EXP_SUM ? largest_of_lanes<4>(so_far[r]) : sum_of_lanes<4>(so_far[r] / 4);
-    return is_crowd(failed);
+      history.worth[r] = C::IS_EXP_SUM ? largest_of_lanes<4>(worth[r]) : sum_of_lanes<4>(worth[r] / 4);
+  }
+
+  INLINE void swap_halves() {
+#pragma unroll
+    for (int n = 0; n < Park::COUNT; n++) {
+      const real done = parked.at(0, n);
+      parked.at(0, n) = others[n], others[n] = done;
+    }
+  }
+
+  INLINE void collect(real (&kept)[C::ROWS][Dots::COLUMNS]) const {
+    Park::each([&](int n, int product, int r, int k) {
+      if (product > 0) return;
+      if constexpr (PARKED < GROUPS) kept[r][k] = others[n];
+      kept[r][(GROUPS - PARKED) * GROUP + k] = parked.at(0, n);
+    });
   }
 
   template <class Verdict>
@@ -115,17 +178,5 @@ struct Review {
 #pragma unroll
     for (int c = 1; c < sizeof(verdict.weights) / sizeof(real); c++) least = op::least(least, verdict.weights[c]);
     total = fmax(total, C::IS_EXP_SUM ? least : total + least);
-  }
-
-  // Whether the pairs that failed the screen, so many in this lane, take longer to repair than a tile does to review.
-  // The vote tells the compiler that the whole warp agrees.
-  static INLINE bool is_crowd(int failed) {
-    return C::CROWD == 0 || __any_sync(~0u, sum_of_lanes<32>(failed) >= C::CROWD);
-  }
-  static INLINE bool is_crowd(const u32 (&open)[C::ROWS]) {
-    int failed = 0;
-#pragma unroll
-    for (u32 columns : open) failed += __popc(columns);
-    return is_crowd(failed);
   }
 };

@@ -22,8 +22,9 @@ INLINE void walk_team(const typename C::Arguments& arguments, const Assignment& 
   Share<C, typename C::Estimate> share(task, arguments.estimate, first_row, chunk);
   typename C::template Finisher<C> finisher{{share, arguments}};
   typename C::template Finisher<C>::Repaired repaired;
-  Review<C> review;
-  bool is_review_due = __any_sync(~0u, true);  // a constant would have the first tile compiled apart
+  Reviews<C> reviews;
+  History<C> history;
+  const u32 own_list = shared + L::LISTS + warp * L::LIST_BYTES;
 
   for (auto tile = Tile<C::COLUMNS>::first_of(task); tile.exists();) {
     typename Products<C>::Dots dots;
@@ -31,16 +32,18 @@ INLINE void walk_team(const typename C::Arguments& arguments, const Assignment& 
     if (tile.count() < C::COLUMNS) blank_outside<C>(dots, tile);
     const real* table = L::table(arguments, task, tile, stage);
     u32 open[C::ROWS] = {};
-    const bool is_reviewed = C::REVIEWS && (C::CROWD == 0 || is_review_due);
-    is_review_due = finisher.take(tile, dots, table, stage + L::FACTOR, review, is_reviewed, open);
+    const bool is_reviewed = reviews.is_due(finisher, dots, table, history);
+    finisher.take(tile, dots, table, stage + L::FACTOR, own_list, history, is_reviewed, open);
     feed.release_tail();
 
     if (Repair<C>::is_needed(open)) {
 #pragma unroll
       for (int r = 0; r < C::ROWS; r++) open[r] &= share.is_live(r) ? columns_inside<C>(tile) : 0;
-      if (C::REVIEWS && !is_reviewed) is_review_due = review.is_crowd(open);
-      Repair<C> list(arguments, task, tile, shared + L::LISTS + warp * L::LIST_BYTES, share.first_row);
+      reviews.note(is_reviewed, history, open);
+      Repair<C> list(arguments, task, tile, own_list, share.first_row);
       while (Repair<C>::is_needed(open)) list.list(open), finisher.repair(list, repaired);
+    } else {
+      reviews.note_none_open(is_reviewed);
     }
     const int previous = tile.first;
     tile = tile.next(task);

@@ -27,24 +27,24 @@ struct WideSums : Estimates<C> {
   // The estimate that stands for a pair that is left open.
   static INLINE real nothing() { return C::IS_EXP_SUM ? -infinity() : 0; }
 
-  INLINE bool take(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, u32 factor, Review<C>& review,
-                   bool is_reviewed, u32 (&open)[C::ROWS]) {
+  INLINE void take(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, u32 factor, u32 list,
+                   History<C>& history, bool is_reviewed, u32 (&open)[C::ROWS]) {
     Scalars scalars;
-    bool is_review_due = false;
     if (!is_reviewed) {
       screen(dots, table, scalars, open);
     } else if constexpr (C::REVIEWS) {
-      const auto take = [&](int r, int group, int k, const Terms<1, 1>& terms, bool is_trusted) {
+      const auto take = [&](int, const Terms<1, 1>& terms, bool is_trusted, real& scalar) {
         is_trusted &= is_plain(terms.values[0]);
-        review.parked.at(group, 0, r, k) = is_trusted ? terms.values[0] : nothing();
+        scalar = is_trusted ? terms.values[0] : nothing();
         return is_trusted;
       };
-      is_review_due = review.template each_pair<Terms<1, 1>>(*this, tile, dots, table, open, take);
-      review.parked.load(scalars);
+      Review<C> review{{list}};
+      review.template each_pair<Terms<1, 1>>(*this, tile, dots, history, open, take);
+      review.collect(scalars);
     }
     if constexpr (IS_SCALED && C::PLANES == 2)
       if (const u32 marks = marks_of(dots, table); __builtin_expect(__any_sync(~0u, marks), 0))
-        take_beyond_fp16(tile, dots, table, __any_sync(~0u, marks & HAS_TINY), review.parked, scalars, open);
+        take_marked(tile, dots, table, __any_sync(~0u, marks & HAS_TINY), list, scalars, open);
 
     real scales[Dots::COLUMNS], units[C::ROWS];
 #pragma unroll
@@ -59,7 +59,6 @@ struct WideSums : Estimates<C> {
       open[r] = units[r] == 0 ? ~0u : open[r];
     }
     multiply(operands, factor, units);
-    return is_review_due;
   }
 
   INLINE void screen(Dots& dots, const real* table, Scalars& scalars, u32 (&open)[C::ROWS]) const {
@@ -106,73 +105,73 @@ struct WideSums : Estimates<C> {
 
   // Each quad looks at one group of the columns.
   INLINE u32 marks_of(Dots& dots, const real* table) const {
-    using Groups = Parked<C, 1>;
-    table += lane_number() / 4 % Groups::GROUPS * 4 * Groups::GROUP * C::Estimate::COLUMN_WIDTH;
+    constexpr int GROUP = Parked<C, 1>::GROUP;
+    table += lane_number() / 4 % (Dots::COLUMNS / GROUP) * 4 * GROUP * C::Estimate::COLUMN_WIDTH;
     u32 marks = 0;
 #pragma unroll
-    for (int k = 0; k < Groups::GROUP; k++) marks |= __float_as_uint(scale(dots, table, k));
+    for (int k = 0; k < GROUP; k++) marks |= __float_as_uint(scale(dots, table, k));
     return marks & (HAS_TINY | HAS_ZERO);
   }
 
-  // If fp16 will not do, the warp multiplies on the ordinary units, and leaves nothing for the team's tensor cores.
-  template <class Parked>
-  INLINE void take_beyond_fp16(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, bool exceeds,
-                               Parked& parked, Scalars& scalars, u32 (&open)[C::ROWS]) {
-    constexpr int GROUP = Parked::GROUP;
-    real largest[C::ROWS] = {}, least[C::ROWS], mass[C::ROWS] = {};
+  // If fp16 would lose what an entry could feel, the warp multiplies on the ordinary units, and leaves nothing for the
+  // team's tensor cores.
+  INLINE void take_marked(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, bool has_tiny, u32 list,
+                          Scalars& scalars, u32 (&open)[C::ROWS]) {
+    bool is_felt = false, fits[C::ROWS];
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
       if constexpr (C::IS_EXP_SUM) raise_shift(r, scalars[r]);
-      least[r] = infinity();
-    }
-    parked.store([&](int, int r, int k) { return scalars[r][k]; });
-#pragma unroll 1
-    for (int group = 0; group < Parked::GROUPS; group++, table += 4 * GROUP * C::Estimate::COLUMN_WIDTH)
+      real largest = 0, least = infinity(), least_entry = infinity();
 #pragma unroll
-      for (int n = 0; n < C::ROWS * GROUP; n++) {
-        const int r = n / GROUP, k = n % GROUP;
-        const real scalar = exponential(r, parked.at(group, 0, r, k)), size = fabs(scalar * scale(dots, table, k));
-        largest[r] = op::least<-1>(largest[r], size), mass[r] += scalar;
-        least[r] = size > 0 ? fmin(least[r], size) : least[r];
+      for (int k = 0; k < Dots::COLUMNS; k++) {
+        const real size = fabs(exponential(r, scalars[r][k]) * scale(dots, table, k));
+        largest = op::least<-1>(largest, size), least = size > 0 ? fmin(least, size) : least;
       }
-    bool fits[C::ROWS];
+      largest = sum_of_lanes<4>(largest), fits[r] = largest < op::SCALABLE;
+      const bool loses = __any_sync(~0u, has_tiny | (least < largest * 0x1p-21f));
 #pragma unroll
-    for (int r = 0; r < C::ROWS; r++) {
-      const real size = sum_of_lanes<4>(largest[r]);
-      exceeds |= least[r] < size * 0x1p-21f, fits[r] = size < op::SCALABLE;
+      for (int c = 0; c < C::CHUNK; c++)
+        if (anew(share.chunk) * C::CHUNK + c < C::RIGHT_SIZE) least_entry = fmin(least_entry, fabs(share.states[r].recent[c]));
+      is_felt |= loses & (least_entry < largest * 0x1p-9f);  // a run's tiles lose 2^-27 of their largest at most
+      hold_back_loads();
     }
-    if (!__any_sync(~0u, exceeds)) return parked.load(scalars);
-    multiply_in_float(tile, parked, fits);
+    if (!__any_sync(~0u, is_felt)) return;
+
+    using Park = Parked<C, 1>;
+    const Park parked{list};
 #pragma unroll
-    for (int r = 0; r < C::ROWS; r++) {
-      masses[r] += fits[r] ? mass[r] : 0, open[r] = fits[r] ? open[r] : ~0u;
-#pragma unroll
-      for (real& scalar : scalars[r]) scalar = nothing();
+    for (int first = 0; first < Dots::COLUMNS; first += C::PARKED_GROUPS * Park::GROUP) {
+      __syncwarp();
+      Park::each([&](int n, int, int r, int k) {
+        const real scalar = fits[r] ? exponential(r, scalars[r][first + k]) : 0;
+        parked.at(0, n) = scalar, masses[r] += scalar, scalars[r][first + k] = nothing();
+      });
+      __syncwarp();
+      multiply_in_float(parked, tile.corner() + 4 * first);
     }
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++) open[r] = fits[r] ? open[r] : ~0u;
   }
 
-  template <class Parked>
-  INLINE void multiply_in_float(const Tile<C::COLUMNS>& tile, Parked& parked, const bool (&fits)[C::ROWS]) {
+  // The parked scalars are those of the columns from this one on. A round takes the two that one lane has of eight.
+  INLINE void multiply_in_float(const Parked<C, 1>& parked, int first_column) {
     using Right = typename C::Right;
-    constexpr int FEATURES = C::RIGHT_FEATURES;
-    const real* right = this->arguments.outer.columns.reals(anew(share.task.batch));
-    right += (i64)tile.corner() * Right::COLUMN_WIDTH;
+    constexpr int FEATURES = C::RIGHT_FEATURES, WIDTH = Right::COLUMN_WIDTH;
+    const real* right = this->arguments.outer.columns.reals(anew(share.task.batch)) + (i64)first_column * WIDTH;
 #pragma unroll
     for (int first = 0; first < C::CHUNK; first += FEATURES) {
       real sums[C::ROWS][FEATURES] = {};
 #pragma unroll 1
-      for (int k = 0; k < Dots::COLUMNS; k++) {
-        real own[C::ROWS];
+      for (int round = 0; round < 8 * C::PARKED_GROUPS; round++) {
+        const Parked<C, 1> own{parked.list + round / 4 % 2 * 32 * 16};
 #pragma unroll
-        for (int r = 0; r < C::ROWS; r++) own[r] = fits[r] ? exponential(r, parked.at(0, 0, r, k)) : 0;
-#pragma unroll
-        for (int lane = 0; lane < 4; lane++) {
-          const Pieces line{right + layout::column(lane, k) * Right::COLUMN_WIDTH};
+        for (int k = 0; k < 2; k++) {
+          const Pieces line{right + (2 * round + k) * WIDTH};
           Terms<FEATURES, 1> entries;
           Right::evaluate(line, line, line, nullptr, anew(share.chunk) * C::CHUNK + first, entries);
 #pragma unroll
           for (int r = 0; r < C::ROWS; r++) {
-            const real scalar = __shfl_sync(~0u, own[r], lane, 4);
+            const real scalar = own.at(round / 8, own.number(0, r, k), lane_number() / 4 * 4 + round % 4);
 #pragma unroll
             for (int c = 0; c < FEATURES; c++) sums[r][c] = fma(scalar, entries.values[c], sums[r][c]);
           }

@@ -80,7 +80,7 @@ struct Share {
     }
   }
 
-  INLINE int first_feature() const { return chunk * C::CHUNK; }
+  INLINE int first_feature() const { return C::CHUNKS == 1 ? 0 : chunk * C::CHUNK; }
   INLINE int row(int r) const { return first_row + C::row_offset(r); }
   INLINE bool is_live(int r) const { return row(r) >= task.first_row && row(r) < task.end_row; }
   // Of the lanes that share a row, each writes another of its rows.
