@@ -9,6 +9,7 @@ from ..formulas.graph import ONE, ZERO
 from ..formulas.lowering import needs_guards
 from ..formulas.plan import Plan
 from ..formulas.precisions import SUM_BLOCK, SUM_RUN
+from ..formulas.screening import is_derivative
 from ..formulas.text import describe
 from . import layouts
 from .estimates import second_format, second_product
@@ -19,7 +20,15 @@ from .tiling import PRODUCT_RUN, TEAM_REGISTERS, Tiling, padded_right
 
 REALS = {4: "float", 8: "double"}
 SCHEDULE = 'using real = float;\n#include "schedule.cuh"\n'  # defines the kernel `schedule`
+_RETAKE = """
+extern "C" __global__ void retake(const __grid_constant__ RetakeArguments arguments) {
+  Retake<Config>{arguments}.run();
+}
+"""
 _STATES = {"sum": "Sum", "exp_sum": "ExpSum", "smallest": "Smallest"}
+# A wide sum of differences errs by some 20 units of its expanded terms. A row below this share of those is taken again,
+# by whether it is a derivative.
+_LEAST_KEPT = {False: 2.0**-4, True: 2.0**-7}
 _SETTLED_TERMS = 512  # that a thread adds up before they join the total
 _SETTLED_TILES = 128  # the same, where a second product has summed each tile
 
@@ -42,7 +51,7 @@ def headers() -> dict[str, str]:
 
 
 def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
-    """Defines the kernel `reduce`."""
+    """Defines the kernel `reduce`, and perhaps `retake`."""
     reduction = plan.reduction
     title = f"{reduction.kind} over j of {describe(reduction.value)}, with weight {describe(reduction.weight)}"
     values, weights = (1 if term.size == 1 else geometry.chunk for term in reduction.terms)
@@ -86,7 +95,7 @@ struct Config : Engine {{
 extern "C" __global__ __launch_bounds__({bounds}) void reduce(const __grid_constant__ Config::Arguments arguments) {{
   reduce_block<Config>(arguments);
 }}
-"""
+{_RETAKE * (isinstance(geometry, Tiling) and geometry.retakes)}"""
 
 
 def _direct(plan: Plan, geometry: Geometry) -> _Parts:
@@ -168,6 +177,9 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         right = padded_right(plan, tiling.chunk * tiling.chunks)
         formulas.append(formula("RightFormula", (right, ONE), tiling.outer, right_features))
         types["Right"] = "RightFormula"
+    if tiling.retakes:
+        formulas.append(formula("FeatureFormula", tiling.terms, tiling.exact, 1))
+        types["Feature"] = "FeatureFormula"
     if second:
         formulas.append(formula("OuterFormula", (second.left, second.row), tiling.outer, tiling.chunk))
         formulas.append(_mma("FactorMma", second_format(plan), tiling.second_columns, tiling))
@@ -182,14 +194,17 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         CHECKS_ORDER=bool(tiling.repair.tests),
         HAS_RECIPROCAL=needs_guards(tiling.estimates),
         REVIEWS=bool(tiling.reviewed),
+        RETAKES=tiling.retakes,
+        RESULT_SIZE=plan.reduction.width,
         PARKED_GROUPS=tiling.parked_groups,
         RIGHT_SIZE=second.right.size if second else 0,
         RIGHT_FEATURES=right_features,
         CROWD=_crowd(plan, tiling),
+        NEGLIGIBLE=tiling.accuracy.negligible,
+        LEAST_KEPT=_LEAST_KEPT[is_derivative(plan)],
     )
-    constants += f"\n  static constexpr real NEGLIGIBLE = {tiling.accuracy.negligible.hex()};"
     templates = {"State": _STATES[kind], "Finisher": "WideSums" if second else "NarrowSums"}
-    return _Parts(["team"], formulas, types, templates, constants)
+    return _Parts(["team", *["retake"] * tiling.retakes], formulas, types, templates, constants)
 
 
 def _crowd(plan: Plan, tiling: Tiling) -> int:
@@ -208,7 +223,7 @@ def _mma(name: str, form: str, columns: int, tiling: Tiling) -> str:
     return f"{wrapper}\nusing {name} = TeamMma<{name}Instruction, {tiling.team_rows}>;"
 
 
-def _constants(**values: int) -> str:
+def _constants(**values: float) -> str:
     return "\n".join(
         f"  static constexpr {type(value).__name__} {name} = {str(value).lower()};" for name, value in values.items()
     )

@@ -47,7 +47,7 @@ def repaired_folds(tiling: Tiling, real_bytes: int) -> str:
     for index, folds in enumerate(zip(*copies, strict=True)):
         body.emit(f"out[{index}] = {body.scatter(folds)};")
     ordered = Body(repair.tables.places, depth=2)
-    for index, node in enumerate(repair.folds if repair.tests else ()):
+    for index, node in enumerate(repair.folds if repair.tests or tiling.retakes else ()):
         ordered.compute_scalars([node])
         ordered.emit(f"out[{index}] = {ordered.value(node, '0')};")
     return f"""struct FoldFormula {{

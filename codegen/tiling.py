@@ -54,6 +54,7 @@ class Tiling(Geometry):
     parked_groups: int
     outer: Tables  # for the other sides of a second product
     repair: Repair
+    retakes: bool  # whether a second kernel takes the rows that have cancelled most again (kernels/retake.cuh)
     shared: Shared
     first_steps: tuple[int, ...]  # where each product starts among the packed steps, and where the last one ends
     step_bytes: int
@@ -165,6 +166,7 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
         terms=repairs.terms,
         exact=in_place(repairs.terms + repairs.tests, real_bytes),
         repair=repairs,
+        retakes=kind == "sum" and plan.precision.keeps_the_contract and bool(plan.factor and plan.factor.differences),
         shared=shared,
         first_steps=tuple(accumulate(steps, initial=0)),
         step_bytes=step_bytes,

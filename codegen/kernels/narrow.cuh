@@ -17,6 +17,8 @@ struct NarrowSums : Estimates<C> {
 
   struct Repaired {};
 
+  INLINE void open() const {}
+
   INLINE void take(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, u32, u32 list, History<C>& history,
                    bool is_reviewed, u32 (&open)[C::ROWS]) {
     if (!is_reviewed) {

@@ -22,6 +22,7 @@ INLINE void walk_team(const typename C::Arguments& arguments, const Assignment& 
   Share<C, typename C::Estimate> share(task, arguments.estimate, first_row, chunk);
   typename C::template Finisher<C> finisher{{share, arguments}};
   typename C::template Finisher<C>::Repaired repaired;
+  finisher.open();
   Reviews<C> reviews;
   History<C> history;
   const u32 own_list = shared + L::LISTS + warp * L::LIST_BYTES;

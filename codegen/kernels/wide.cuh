@@ -27,6 +27,13 @@ struct WideSums : Estimates<C> {
   // The estimate that stands for a pair that is left open.
   static INLINE real nothing() { return C::IS_EXP_SUM ? -infinity() : 0; }
 
+  // For retake.cuh, the output also sums the size of each run's expanded terms.
+  INLINE void open() const {
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++)
+      if (const Slot slot = share.slot(r); C::RETAKES && slot.writes) ((real*)slot.output.second)[slot.index] = 0;
+  }
+
   INLINE void take(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, u32 factor, u32 list,
                    History<C>& history, bool is_reviewed, u32 (&open)[C::ROWS]) {
     Scalars scalars;
@@ -295,11 +302,15 @@ struct WideSums : Estimates<C> {
       Outer::evaluate(line, line, parameters, nullptr, anew(share.chunk) * C::CHUNK, outer);
       const real mass = C::HAS_ROW_TERM ? sum_of_lanes<4>(masses[r]) : 0;
       masses[r] = 0;
+      real expanded = 0;
 #pragma unroll
       for (int c = 0; c < C::CHUNK; c++) {
         real& recent = share.states[r].recent[c];
-        recent = (recent == 0 ? 0 : recent * outer.values[c]) + (mass == 0 ? 0 : mass * outer.weights[c]);
+        recent = recent == 0 ? 0 : recent * outer.values[c];
+        expanded = fmax(expanded, fabs(recent));
+        recent += mass == 0 ? 0 : mass * outer.weights[c];
       }
+      if (const Slot slot = share.slot(r); C::RETAKES && slot.writes) ((real*)slot.output.second)[slot.index] += expanded;
     }
   }
 };

@@ -10,7 +10,16 @@ from ..formulas import precisions
 from ..formulas.folds import on_tiles
 from ..formulas.graph import COLUMN, Node
 from ..formulas.integers import on_integers
-from ..formulas.plan import FEW_FEATURES, Plan, analyse, as_written, exactly, on_half_data, with_second_products
+from ..formulas.plan import (
+    FEW_FEATURES,
+    Plan,
+    analyse,
+    as_written,
+    exactly,
+    on_half_data,
+    per_pair,
+    with_second_products,
+)
 from ..formulas.precisions import ACCURATE_HALF, PRECISIONS
 from ..formulas.reductions import Reduction, summation
 from ..formulas.text import describe
@@ -56,7 +65,11 @@ def passes(
     integers = on_integers(reduction, types, real_bytes) if types and options.precision == "accurate" else None
     if gpu is None:
         plan = replace(integers, precision=plan.precision) if integers and not plan.products else plan
-        plan = plan if _products_pay(plan, "torch") else as_written(reduction, plan.precision)
+        plan = (
+            plan
+            if _products_pay(plan, "torch") and not _holds_the_vectors(plan)
+            else as_written(reduction, plan.precision)
+        )
         return (Pass("torch", plan, _ASKED if options.engine == "torch" else "the other engines need an NVIDIA GPU"),)
 
     folded = on_tiles(reduction, real_bytes)
@@ -111,6 +124,16 @@ def _tensor_pass(engine: str, plan: Plan, reason: str) -> Pass:
 def _products_pay(plan: Plan, engine: str) -> bool:
     """A precision other than the default describes the products, so they are taken whatever they cost."""
     return any(plan.precision.name != "accurate" or p.features > _NARROW[engine] for p in plan.products)
+
+
+def _holds_the_vectors(plan: Plan) -> bool:
+    """Whether each pair has a vector as long as its products anyway, as in a gradient for the points.
+
+    A product then saves the `torch` engine little, and a sum of both signs would amplify its error.
+    """
+    width = max((node.size for node in per_pair(plan.estimates)), default=0)
+    is_wide = plan.reduction.width > 1 and all(product.features <= width for product in plan.products)
+    return is_wide and plan.reduction.kind == "sum" and plan.precision.name == "accurate"
 
 
 def _automatic(plan: Plan, folded: Plan, gpu: Gpu) -> tuple[str, str]:

@@ -8,6 +8,8 @@ from .kernels import Kernels
 from .problem import Problem
 from .states import State
 
+_RETAKE_BLOCKS = _RETAKE_THREADS = 256  # kernels/retake.cuh
+
 
 def run(kernels: Kernels, problem: Problem, bands: Bands | None) -> State:
     """Reduce over the pairs that `bands` lists, or over all of them."""
@@ -21,10 +23,16 @@ def run(kernels: Kernels, problem: Problem, bands: Bands | None) -> State:
         else:
             launch = launches.of_bands(kernels, batches, bands, overhead)
         output = _output(kernels, problem, launch.parts)
-        arguments = driver.struct([*launch.job, output[0].data_ptr(), output[-1].data_ptr(), kept, *inputs])
-        kernels.reduce(*launch.grid, arguments, stream)
-        del memory  # the merge may take it
-        return _merged(kernels, output, tensors[0].dtype)
+        fields = [*launch.job, output[0].data_ptr(), output[-1].data_ptr(), kept, *inputs]
+        kernels.reduce(*launch.grid, driver.struct(fields), stream)
+        if kernels.retake is None:
+            del memory  # the merge may take it
+            return _merged(kernels, output, tensors[0].dtype)
+        (total,) = _merged(kernels, output[:1], tensors[0].dtype)
+        stride = total.stride(1) if rows > 1 else total.stride(0)
+        arguments = driver.struct([*fields, total.data_ptr(), stride, launch.parts])
+        kernels.retake(min(batches * rows, _RETAKE_BLOCKS), 1, _RETAKE_THREADS, arguments, stream)
+        return (total,)
 
 
 def task_overhead(chunk: int, kept: int) -> int:
@@ -43,7 +51,7 @@ def _output(kernels: Kernels, problem: Problem, parts: int) -> State:
     totals = like.new_empty((*lines, width), dtype=torch.float64 if geometry.total_bytes else None)
     if reduction.kind == "exp_sum":
         return totals, like.new_empty((*lines, geometry.chunks if reduction.value.size == 1 else width))
-    return (totals,)
+    return (totals, like.new_empty((*lines, geometry.chunks))) if kernels.retake else (totals,)
 
 
 def _merged(kernels: Kernels, output: State, dtype: torch.dtype) -> State:

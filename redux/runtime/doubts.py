@@ -12,7 +12,7 @@ from ..formulas.plan import Plan, hoisted, per_pair, product_value
 from ..formulas.review import review, top
 from ..formulas.screening import is_loose, is_positive, screen
 from .evaluate import Scratch, evaluate, hoist
-from .tiles import Block, Pairs, Tile, Tiling, product_block
+from .tiles import Block, Pairs, Tile, Tiling
 
 _LONGEST_RUN = 384  # features that a BLAS kernel adds one after another
 _STEPS_PER_FEATURE = 3  # a repair takes as long for each feature of a pair as so many steps over a tile do
@@ -33,8 +33,8 @@ class Tests(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def tests_of(plan: Plan, real_bytes: int) -> Tests:
-    sizes, run = (product.left.size for product in plan.products), min(product_block(plan), _LONGEST_RUN)
-    biases = tuple(Bias.of(min(size, run) + size // run) for size in sizes)
+    sizes = (product.left.size for product in plan.products)
+    biases = tuple(Bias.of(min(size, _LONGEST_RUN) + size // _LONGEST_RUN) for size in sizes)
     found = accuracy(plan.precision, real_bytes, biases, is_loose(plan))
     limits, conditions = screen(plan, found)
     least, screened = [], [*conditions]

@@ -14,6 +14,7 @@ from ..codegen.gpus import Gpu
 from ..codegen.preparation import Preparation
 from ..codegen.preparation_source import preparation_source
 from ..codegen.source import SCHEDULE, source
+from ..codegen.tiling import Tiling
 from ..formulas.plan import Plan
 from . import compiler, driver
 from .driver import Function, Module
@@ -27,6 +28,7 @@ class Kernels:
     sample: list[Function]  # one for each of the preparation's levels
     prepare: Function
     reduce: Function
+    retake: Function | None
 
 
 @lru_cache(maxsize=1024)
@@ -48,8 +50,10 @@ def load(plan: Plan, geometry: Geometry, real_bytes: int, device: torch.device) 
     with ThreadPoolExecutor(1) as beside:
         per_point = beside.submit(_compiled, preparation, real_bytes, capability)
         per_pair = compiler.cubin(source(plan, geometry, real_bytes), capability, *compiler.PER_PAIR)
-    reduce = Function(Module(per_pair, device), "reduce", geometry.shared_bytes)
-    return Kernels(plan, geometry, preparation, *_preparing(preparation, per_point.result(), device), reduce)
+    module = Module(per_pair, device)
+    reduce = Function(module, "reduce", geometry.shared_bytes)
+    retake = Function(module, "retake") if isinstance(geometry, Tiling) and geometry.retakes else None
+    return Kernels(plan, geometry, preparation, *_preparing(preparation, per_point.result(), device), reduce, retake)
 
 
 @lru_cache(maxsize=256)

@@ -23,7 +23,6 @@ _TILE_COLUMNS = 1024
 _SEARCH_PAIRS, _SEARCH_COLUMNS = 16, 16  # times as many
 GROUP = 32  # the most columns that it sifts as one
 _NARROW = FEW_TERMS  # columns of so few features are stored feature by feature
-_PRODUCT_BLOCK = 48
 _MANY_VALUES = 64  # a formula that holds more at once takes smaller tiles
 
 Pairs = tuple[Tensor, ...]  # the batches, rows and columns of some pairs of a tile
@@ -80,7 +79,7 @@ class Tile:
         self.shape = (*block.shape, columns.stop - columns.start)
         self.inputs = _of_columns(block.inputs, columns)
         self.products = [
-            _in_blocks(left, right[:, columns].mT, product_block(self.plan), tiling.scratch["product", index])
+            matmul(left, right[:, columns].mT, tiling.scratch["product", index])
             for index, (left, right) in enumerate(block.operands)
         ]
 
@@ -125,20 +124,6 @@ def repaired_at_once(term: Node, pairs: int, on_host: bool) -> int:
     """In a problem of so many pairs. Beyond a CPU's tile, a step holds no more values than that, to suit a budget."""
     values = _CPU_PAIRS if on_host else min(max(pairs, _CPU_PAIRS), _DEVICE_PAIRS)
     return max(values // widest((term,)), 1)
-
-
-def product_block(plan: Plan) -> int:
-    """The features that one matrix product takes. BLAS adds hundreds in a row, which a wide sum's cancellation would
-    amplify. Beside its vectors, shorter products cost nothing."""
-    return _PRODUCT_BLOCK if plan.reduction.kind != "smallest" and widest(plan.estimates) > _PRODUCT_BLOCK else 2**31
-
-
-def _in_blocks(a: Tensor, b: Tensor, block: int, out: Tensor) -> Tensor:
-    first, *others = zip(a.split(block, -1), b.split(block, -2), strict=True)
-    total = matmul(*first, out)
-    for sides in others:
-        total += matmul(*sides)
-    return total
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
