@@ -1,6 +1,7 @@
 """A plan's estimates in terms of what the tensor cores give: the dot products of packed, scaled points."""
 
 import math
+from collections.abc import Iterable
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
@@ -84,7 +85,7 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
         ends = [_ends(_dot(n), product, plan.precision) for n, product in enumerate(plan.products)]
         low = _with_quick_roots(lower_bound(plan, ends)) if ends else plan.estimates[0]
         return low if plan.keeps_one else _margin(low, supplied("threshold", len(ends) + len(plan.tiled), PAIR)), ONE
-    second, (limits, conditions) = second_product(plan), screen(plan, accuracy)
+    second, (limits, conditions, exact) = second_product(plan), screen(plan, accuracy)
     if ZERO in conditions:
         return _as_terms(plan, (*substitute(plan.estimates, _values(plan)), ZERO), real_bytes)
     # A column that fails a condition makes its first product NaN, which costs its pairs no test of their own.
@@ -109,7 +110,9 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
             value = values[stand_in] = (_distance if product.is_distance else _value)(dot, product, poison)
             tested = value if is_positive(product) else apply("abs", value)
             tests += [less(limit, tested) for limit in own] or [apply("equal", value, value)]
-    return _as_terms(plan, substitute((*plan.estimates, *tests), _values(plan) | values), real_bytes)
+    values = _values(plan) | values
+    roots = substitute((*plan.estimates, *tests), values)
+    return _as_terms(plan, roots, real_bytes, exact and substitute(exact, values))
 
 
 @lru_cache(maxsize=1024)
@@ -119,11 +122,13 @@ def unscreened(plan: Plan, real_bytes: int) -> tuple[Node, ...]:
     return value, ONE if plan.factor else weight
 
 
-def _as_terms(plan: Plan, roots: tuple[Node, ...], real_bytes: int) -> tuple[Node, ...]:
+def _as_terms(
+    plan: Plan, roots: tuple[Node, ...], real_bytes: int, exact: Iterable[Node] | None = None
+) -> tuple[Node, ...]:
     kind, second = plan.reduction.kind, second_product(plan)
     if second:
         roots = roots[0], second.scale, *roots[2:]
-    roots = with_hoisted_reciprocals(lowered(roots, kind, real_bytes))
+    roots = with_hoisted_reciprocals(lowered(roots, kind, real_bytes, exact=exact))
     return roots if second else with_last_product_apart(roots, kind)
 
 

@@ -15,7 +15,7 @@ class Gpu(NamedTuple):
         later take 16 and keep two such bits, Ampere and Ada 8 and one (Khattak and Mikaitis, arXiv:2512.07004). Turing
         is taken as 4 and one. tests/test_rounding.py derives the figures from that.
         """
-        return 0.9 if self.capability >= 90 else 2.0 if self.capability >= 80 else 2.8
+        return 0.9 if self.capability >= 90 else 2.0 if self.capability >= 80 else 2.4
 
 
 # In KiB, from the CUDA programming guide and CCCL's arch_traits.h. A GPU that is present is asked instead.

@@ -8,7 +8,7 @@ from ..formulas.errors import Accuracy
 from ..formulas.graph import FOLDS, PAIR, Node, substitute, supplied, walk
 from ..formulas.intervals import is_never_negative
 from ..formulas.lowering import lowered
-from ..formulas.review import order_tests
+from ..formulas.settling import order_tests
 from .geometry import power_of_two
 from .tables import Tables, in_place, in_whole_lines
 

@@ -15,6 +15,7 @@ from .separation import UNDERFLOW, Product
 # A product whose error is within so many roundings of its own value has not cancelled: evaluating it as written would
 # gain little.
 UNCANCELLED = 20
+LARGEST_ADDEND = 512  # of a score: beyond this, the rounding of their sum is felt
 _RANGE = 2.0**-17  # a feature this far below its point's largest loses bits to fp16's range
 
 

@@ -7,7 +7,7 @@ units, and may fall where they should rise. Their ends move outwards by more tha
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import reduce
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ _INCREASING |= REARRANGEMENTS
 _DOMAIN_STARTS = {"log": 0, "sqrt": 0, "log1p": -1, "acosh": 1}  # of the other increasing functions
 _APPROXIMATE = {"exp", "expm1", "atan", "tanh", "sigmoid", "erf", "pow", "asin", "acos", "atan2", "xlogx", "rsqrt"}
 _APPROXIMATE |= {"sin", "cos", *_DOMAIN_STARTS}
-_OUTWARDS = 2.0**-20  # 16 units of float32: twice the error of the worst of them
+_OUTWARDS = 16  # units of rounding: twice the error of the worst of them
 
 
 class Interval(NamedTuple):
@@ -30,21 +30,26 @@ class Interval(NamedTuple):
     def ends(self) -> tuple[Node, ...]:
         return (self.low,) if self.low is self.high else (self.low, self.high)
 
+    @property
+    def width(self) -> Node:
+        """0 between equal infinities."""
+        return apply("sub_shift", self.high, self.low)
+
 
 def enclosure(formula: Node, known: Mapping[Node, Interval]) -> Interval:
     return enclosures([formula], known).get(formula, Interval(formula, formula))
 
 
 def enclosures(
-    roots: Iterable[Node], known: Mapping[Node, Interval], outwards: float = _OUTWARDS
+    roots: Iterable[Node], known: Mapping[Node, Interval], unit: float = 2.0**-24, fixed: Collection[Node] = ()
 ) -> dict[Node, Interval]:
-    """Of every node that depends on a known one."""
+    """Of every node that depends on a known one, other than through the `fixed` ones."""
     found = dict(known)
     for node in walk(roots, stop=known.__contains__):
-        if node not in known and not found.keys().isdisjoint(node.args):
+        if node not in known and node not in fixed and not found.keys().isdisjoint(node.args):
             low, high = _enclose(node, [found.get(arg, Interval(arg, arg)) for arg in node.args])
             if node.op in _APPROXIMATE:
-                low, high = _moved(low, -outwards), _moved(high, outwards)
+                low, high = _moved(low, -_OUTWARDS * unit), _moved(high, _OUTWARDS * unit)
             found[node] = Interval(spread(low, node.size), spread(high, node.size))
     return found
 
@@ -95,6 +100,8 @@ def _enclose(node: Node, args: list[Interval]) -> tuple[Node, Node]:
             return less(a.high, b.low), ONE - at_most(b.high, a.low)
         case "equal":
             return at_most(a.high, b.low) * at_most(b.high, a.low), ONE - less(a.high, b.low) - less(b.high, a.low)
+        case "where" if len(a.ends) == 1:
+            return at(a.low, args[1].low, b.low), at(a.low, args[1].high, b.high)
         case "where":
             test, yes, no = args
             is_no = apply("equal", test.low, 0) * apply("equal", test.high, 0)

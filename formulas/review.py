@@ -9,19 +9,18 @@ from collections.abc import Mapping
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
-from .edges import DISCRETE, edges, scores
-from .errors import UNCANCELLED, Accuracy, errors
+from .edges import edges, scores
+from .errors import LARGEST_ADDEND, UNCANCELLED, Accuracy, errors
 from .factors import factor
 from .functions import maximum, minimum
 from .graph import COLUMN, ONE, PAIR, ROW, ZERO, Node, apply, constant, fold, supplied, walk
 from .intervals import Interval, enclosures
-from .operations import INFINITY, at_most, less
+from .operations import at_most, less
 from .plan import Plan, product_value
-from .screening import LARGEST_ADDEND, expands_a_weight
+from .screening import expands_a_weight
 from .sensitivity import independent_addends
+from .settling import everywhere, settling
 
-_OUTWARDS = 16  # units
-_REORDERED = 4  # units, by which two orders of a sum are likely to differ
 _UNDERFLOW = -87  # exp of less is 0 in float32
 
 
@@ -36,7 +35,7 @@ class Review(NamedTuple):
     excess: Node  # of the term's likely error over its tolerance
     worth: Node  # at most the term's magnitude, or in an "exp_sum" its logarithm
     tests: tuple[Node, ...]
-    exact: frozenset[Node]  # the ends of the edges, which must be rounded as written
+    exact: frozenset[Node]  # what must be rounded as written
 
 
 def top(plan: Plan) -> Node:
@@ -45,26 +44,24 @@ def top(plan: Plan) -> Node:
 
 @lru_cache(maxsize=1024)
 def review(plan: Plan, accuracy: Accuracy) -> Review:
-    ends, likely_share, tests = _products(plan, accuracy)
+    ends, finite, settled, exact = settling(plan, accuracy, edges(plan.estimates))
+    tests, likely_share = [*finite, *settled.values(), *plan.conditions], _likely_share(plan, accuracy)
     (value, weight), kind = plan.estimates, plan.reduction.kind
-    found = enclosures(plan.estimates, ends, _OUTWARDS * accuracy.unit)
     if kind == "sum" and weight.size == 1:
-        value, weight = value if weight is ONE else value * weight, ONE
-        found = enclosures([value], found, _OUTWARDS * accuracy.unit)
-    own_edges = [edge for edge in edges(plan.estimates) if edge in found]
-    tests += [*plan.conditions, *(_is_settled(edge, found[edge]) for edge in own_edges if edge.op in DISCRETE)]
+        value, weight = _times(value, weight), ONE
+    found = enclosures((value, weight), ends, accuracy.unit, fixed=settled)
 
     tolerance = constant(accuracy.tolerance)
     for score in scores(plan.estimates, kind):
         if (addends := independent_addends(score, ends)) is not ZERO:
             tolerance -= addends * (accuracy.tolerance / LARGEST_ADDEND)
     if weight in found:
-        tests.append(_everywhere(at_most(_width(found[weight]) * likely_share, _least(found[weight]) * tolerance)))
+        tests.append(everywhere(at_most(found[weight].width * likely_share, _least(found[weight]) * tolerance)))
     least_weight, largest_weight, cancellation, more_tests = _weights(plan, weight, ends)
 
     if kind == "exp_sum":
         low, high = found.get(value, Interval(value, value))
-        relative = _width(Interval(low, high)) * likely_share - tolerance
+        relative = Interval(low, high).width * likely_share - tolerance
         relative = relative if cancellation is None else maximum(relative, cancellation * accuracy.tolerance)
         excess = _times(relative * apply("exp", high - top(plan)), largest_weight)
         worth = low if least_weight is ONE else low + maximum(apply("log", least_weight), constant(_UNDERFLOW))
@@ -79,49 +76,22 @@ def review(plan: Plan, accuracy: Accuracy) -> Review:
             _times(excess, _times(scale, largest_weight)),
             _times(least, _times(scale, least_weight)),
         )
-    exact = frozenset(node for edge in own_edges for node in _own_nodes(edge, found))
-    return Review(excess, worth, (*tests, *more_tests), exact | frozenset(edges(plan.estimates)))
+    return Review(excess, worth, (*tests, *more_tests), exact)
 
 
-def order_tests(terms: tuple[Node, ...], kind: str, sums: list[Node], accuracy: Accuracy) -> tuple[Node, ...]:
-    """Whether no edge and no score could feel the order in which these sums add their terms, which are not negative."""
-    most = max((accuracy.precision.evaluation_error(node.args[0].size) for node in sums), default=0.0)
-    found = enclosures(terms, {s: Interval(s * (1 - most), s * (1 + most)) for s in sums}, _OUTWARDS * accuracy.unit)
-    tests = [_is_settled(edge, found[edge]) for edge in edges(terms) if edge in found]
-    for score in filter(found.__contains__, scores(terms, kind)):
-        likely = _width(found[score]) * (_REORDERED * accuracy.unit / (2 * most))
-        tests.append(_everywhere(less(likely, accuracy.loose_tolerance)))
-        tests.append(less(independent_addends(score, sums), LARGEST_ADDEND))
-    return tuple(tests)
-
-
-def _is_settled(edge: Node, interval: Interval) -> Node:
-    """Whether all of the interval lies on one side of the edge."""
-    return _everywhere(apply("equal", *interval) if edge.op in DISCRETE else at_most(*interval))
-
-
-def _own_nodes(edge: Node, found: Mapping[Node, Interval]) -> list[Node]:
-    """The operations of an edge's interval that take the ends of its arguments."""
-    given = {end for arg in edge.args for end in found.get(arg, (arg,))}
-    return [node for node in walk(found[edge], stop=given.__contains__) if not given.isdisjoint(node.args)]
-
-
-def _products(plan: Plan, accuracy: Accuracy) -> tuple[dict[Node, Interval], Node, list[Node]]:
-    """Their intervals, the share of those that counts as error, and tests that they are finite.
+def _likely_share(plan: Plan, accuracy: Accuracy) -> Node:
+    """The share of the products' intervals that counts as error.
 
     The part of an error that the formula as written would have too counts only under the loose tolerance.
     """
-    ends, shares, tests, used = {}, [], [], set(walk(plan.estimates))
+    shares, used = [], set(walk(plan.estimates))
     for number, (product, bias) in enumerate(zip(plan.products, accuracy.biases, strict=True)):
-        value = product_value(number)
-        likely, coherent, most = errors(product, value, bias, accuracy)
-        ends[value] = Interval(value - most, value + most)
-        tests.append(less(apply("abs", ends[value].high), INFINITY))
-        excess = likely - apply("abs", value) * (UNCANCELLED * accuracy.unit)
-        counted = maximum(excess, coherent * (accuracy.tolerance / accuracy.loose_tolerance))
-        if value in used:
+        if (value := product_value(number)) in used:
+            likely, coherent, most = errors(product, value, bias, accuracy)
+            excess = likely - apply("abs", value) * (UNCANCELLED * accuracy.unit)
+            counted = maximum(excess, coherent * (accuracy.tolerance / accuracy.loose_tolerance))
             shares.append(counted * (ONE / (most + 2.0**-126 if product.trusts_zero else most)))
-    return ends, reduce(maximum, shares) * 0.5 if shares else ZERO, tests
+    return reduce(maximum, shares) * 0.5 if shares else ZERO
 
 
 def _weights(plan: Plan, weight: Node, ends: Mapping[Node, Interval]) -> tuple[Node, Node, Node | None, list[Node]]:
@@ -175,15 +145,6 @@ def _times(a: Node, b: Node) -> Node:
     return b if a is ONE else a if b is ONE else a * b
 
 
-def _width(interval: Interval) -> Node:
-    """0 between equal infinities."""
-    return apply("sub_shift", interval.high, interval.low)
-
-
 def _least(interval: Interval) -> Node:
     """Its distance from 0."""
     return maximum(-minimum(-interval.low, interval.high), ZERO)
-
-
-def _everywhere(test: Node) -> Node:
-    return test if test.size == 1 else fold("min", test)

@@ -10,15 +10,15 @@ from operator import mul
 from typing import NamedTuple
 
 from .edges import scores
-from .errors import UNCANCELLED, Accuracy, term_error
+from .errors import LARGEST_ADDEND, UNCANCELLED, Accuracy, term_error
 from .functions import maximum, minimum
 from .graph import COLUMN, ONE, PAIR, ROW, ZERO, Node, walk
 from .operations import INFINITY, at_most, less, norm, squared_norm, where
-from .plan import Plan, product_value
+from .plan import Plan, per_pair, product_value
 from .sensitivity import Bound, bound_sum, independent_addends, raised, sensitivity
 from .separation import UNDERFLOW, Product
+from .settling import settling
 
-LARGEST_ADDEND = 512  # of a score: beyond this, the rounding of their sum is felt
 _LEAST = 2.0**-16  # a product below this share of its size may be all error
 _OWN_ROUNDINGS = 4  # of a score as written, and of the larger point's squared norm
 
@@ -31,6 +31,7 @@ class Screen(NamedTuple):
 
     limits: tuple[tuple[Node, ...], ...]
     conditions: tuple[Node, ...] = ()
+    exact: frozenset[Node] | None = None  # what they need rounded as written, if more than the formula's edges
 
 
 def is_positive(product: Product) -> bool:
@@ -51,10 +52,12 @@ def is_loose(plan: Plan) -> bool:
 def screen(plan: Plan, accuracy: Accuracy) -> Screen:
     """Under a lower precision, only what has cancelled fails."""
     if not plan.precision.keeps_the_contract:
-        return Screen(tuple(() if p.trusts_zero else (_cancelled(p),) for p in plan.products), plan.conditions)
+        return cancellation_screen(plan)
     own_scores, values = scores(plan.estimates, plan.reduction.kind), [*map(product_value, range(len(plan.products)))]
     addends = (independent_addends(score, values) for score in own_scores)
     conditions = [*plan.conditions, *(less(size, LARGEST_ADDEND) for size in addends if size is not ZERO)]
+    _, finite, settled, exact = settling(plan, accuracy, per_pair(plan.estimates))
+    conditions += [*finite, *settled.values()] if settled else []
     limits: list[list[Node]] = []
     for product, value, bias in zip(plan.products, values, accuracy.biases, strict=True):
         bound = _relative_change(plan, value, is_positive(product))
@@ -74,7 +77,14 @@ def screen(plan: Plan, accuracy: Accuracy) -> Screen:
                 limits[-1] += [limit] * (limit is not ZERO)
     if ZERO in conditions:
         return Screen(((),) * len(limits), (ZERO,))
-    return _with_fewest_tests(limits, conditions)
+    return _with_fewest_tests(limits, conditions)._replace(exact=exact if settled else None)
+
+
+def cancellation_screen(plan: Plan, share: float = 1) -> Screen:
+    """For any formula: it fails the products that have cancelled to this share of their usual limit."""
+    limits = (_cancelled(p) if share == 1 else _cancelled(p) * share + UNDERFLOW for p in plan.products)
+    own = (() if product.trusts_zero else (limit,) for product, limit in zip(plan.products, limits, strict=True))
+    return Screen(tuple(own), plan.conditions)
 
 
 def expands_a_weight(plan: Plan, product: Product) -> bool:

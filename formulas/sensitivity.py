@@ -6,6 +6,7 @@ The coefficients are hoisted wherever that is possible, so that a test of them c
 from collections.abc import Collection
 from typing import NamedTuple
 
+from .edges import DISCRETE
 from .graph import ONE, PAIR, ZERO, Node, apply, fold, walk
 from .operations import INFINITY, NAN, at_most, less, sign, where
 
@@ -27,7 +28,10 @@ _UNKNOWN = Sensitivity(None, None, None, None)
 
 
 def sensitivity(formula: Node, product: Node, is_positive: bool, splits_sums: bool = False) -> Sensitivity:
-    """With `splits_sums`, the addends of the formula count as terms of their own, which cannot cancel."""
+    """With `splits_sums`, the addends of the formula count as terms of their own, which cannot cancel.
+
+    Comparisons and floors count as constants: whether they are is another test (settling.py).
+    """
     order = walk([formula], stop=lambda node: node.axes != PAIR)
     inner = set(walk(n.args[-1] if n.op == "div" else n for n in order if n.op == "div" or n.op not in _LINEAR))
     found = {product: Sensitivity({1: ONE}, {0: ONE}, {-1: ONE}, ONE if is_positive else None)}
@@ -39,7 +43,7 @@ def sensitivity(formula: Node, product: Node, is_positive: bool, splits_sums: bo
         return Sensitivity(size, {}, {}, sign(node) if node.size == 1 else None)
 
     for node in order:
-        if not found.keys().isdisjoint(node.args):
+        if node.op not in DISCRETE and not found.keys().isdisjoint(node.args):
             found[node] = _completed(node, _combined(node, [*map(of, node.args)], splits_sums and node not in inner))
     return of(formula)
 
@@ -78,7 +82,7 @@ def _combined(node: Node, args: list[Sensitivity], is_split: bool) -> Sensitivit
             is_alike, joint = at_most(ZERO, a.sign * b.sign), sign(a.sign + b.sign)
             return total._replace(relative=_only_if(is_alike, total.relative), sign=where(is_alike, joint, NAN))
         case "where" if a.slope == {}:
-            return _either(args[1], b)
+            return _either(_only_where(node.args[0], args[1], True), _only_where(node.args[0], b, False))
         case "exp" | "sigmoid":
             return Sensitivity(None, None, a.slope, ONE)
         case "log":
@@ -102,6 +106,18 @@ def _combined(node: Node, args: list[Sensitivity], is_split: bool) -> Sensitivit
 
 def _either(a: Sensitivity, b: Sensitivity) -> Sensitivity:
     return Sensitivity(bound_sum(a.size, b.size), bound_sum(a.slope, b.slope), bound_sum(a.relative, b.relative), None)
+
+
+def _only_where(test: Node, branch: Sensitivity, is_true: bool) -> Sensitivity:
+    """A pair's own coefficients count only in the branch that it takes."""
+
+    def gated(bound: Bound) -> Bound:
+        return bound and {
+            exponent: c if c.axes != PAIR or test.size > 1 else where(test, c, 0) if is_true else where(test, 0, c)
+            for exponent, c in bound.items()
+        }
+
+    return Sensitivity(gated(branch.size), gated(branch.slope), gated(branch.relative), branch.sign)
 
 
 def _only_if(test: Node, bound: Bound) -> Bound:

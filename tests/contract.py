@@ -11,7 +11,7 @@ _DRAWS = 8
 
 
 def worst_row(got, exact, sizes=None, smallest=1e-30):
-    """The largest relative error of a row, which is the last axis. One that should be finite and is not counts as inf."""
+    """The largest relative error of a row, which is the last axis. It is inf if a row should be finite and is not."""
     assert got.shape == exact.shape
     sizes = row_sizes(exact) if sizes is None else sizes
     errors = row_sizes(got.detach().to(exact) - exact).div(sizes).nan_to_num(torch.inf, torch.inf)
@@ -27,7 +27,7 @@ def row_sizes(tensor):
 def assert_holds(got, reference, tensors, gradients=0, names=None, gain=1):
     """No row of `got` is further from float64 than the tolerance, or than ten times the dense formula's worst row.
 
-    `reference(*tensors)` gives a tuple like `got`, of which the last `gradients` are such. It runs in the tensors' dtype.
+    `reference(*tensors)` gives a tuple like `got`, of which the last `gradients` are such, in the tensors' dtype.
     A row below 1e-30 is not judged, since its terms underflow; nor one below `gain` times that, which amplifies them.
     """
     exact = _in(torch.float64, reference, tensors)

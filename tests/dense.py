@@ -121,11 +121,21 @@ def error(got, want):
     return ((got.detach().cpu().double() - want.detach()).norm() / want.detach().norm().clamp(min=1e-300)).item()
 
 
+def _row_norms(tensor):
+    return torch.atleast_2d(tensor).norm(dim=-1)
+
+
 def assert_matches(got, want, tolerance):
-    """Values within the relative tolerance, and indices equal."""
+    """Values within the relative tolerance, each row within twice that, and indices equal.
+
+    A small row may have cancelled, which only the dense formula's own error could tell (contract.py). Here it counts
+    as a quarter of a typical one.
+    """
     for one, wanted in zip(*((r if isinstance(r, tuple) else (r,)) for r in (got, want)), strict=True):
         if wanted.is_floating_point():
             assert error(one, wanted) <= tolerance
+            off, size = (_row_norms(t) for t in (one.detach().cpu() - wanted.detach(), wanted.detach()))
+            assert (off <= 2 * tolerance * size.clamp(min=size.square().mean().sqrt() / 4)).all()
         else:
             assert one.dtype == torch.int64
             assert torch.equal(one.cpu(), wanted)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from redux import LazyTensor, cluster
 
+from . import clouds
 from .dense import Dense
 
 
@@ -140,7 +141,8 @@ class Case(NamedTuple):
 BATCHES = [((), (), ())] * 4 + [((3,), (3,), ()), ((2,), (), (2,)), ((), (2,), ()), ((2, 1), (1, 2), (2, 2))]
 SIZES = st.sampled_from([33, 2, 7, 63, 64, 65, 127, 129, 257, 700, 2500]) | st.integers(2, 300)
 FEATURES = st.sampled_from([17, 1, 2, 3, 8, 9, 16, 33, 64, 70, 130, 300]) | st.integers(1, 48)
-CLOUDS = ["plain", "offset", "clusters", "duplicates", "close", "outlier", "mixed-units"]
+STRUCTURED = ["clusters-3", "clusters-10", "twins", "far-points", "padding", "heavy-tails", "sparse", "sheet"]
+CLOUDS = ["plain", "offset", "clusters", "duplicates", "close", "outlier", "mixed-units", *STRUCTURED]
 
 
 @st.composite
@@ -191,6 +193,10 @@ def tensors_of(case, device):
         x, y = (blur * t + pool[torch.randint(9, t.shape[:-1])] for t in (x, y))
     elif case.cloud == "outlier":
         y[..., 0, :] *= 300
+    elif case.cloud in STRUCTURED:
+        counts = [t.shape[:-1].numel() for t in (x, y)]
+        both = clouds.CLOUDS[case.cloud](sum(counts), features).split(counts)
+        x, y = (points.view(t.shape) for points, t in zip(both, (x, y), strict=True))
     found = {"x": x * units * case.scale, "y": y * units * case.scale}
     shapes = {"p": x.shape, "q": y.shape, "b": (*y.shape[:-1], 1), "w": (*y.shape[:-1], 5), "s": (*batch, 1, 1, 1)}
     found |= {name: 0.5 + torch.rand(shape) for name, shape in shapes.items()}
@@ -250,9 +256,9 @@ class Disturbed(torch.autograd.Function):
 
 
 class Disturbance:
-    def __init__(self, share, floor, device):
+    def __init__(self, share, floor, device, draw=0):
         self.share, self.floor, self.largest = share, floor, 0.0
-        self.generator = torch.Generator(device).manual_seed(0)
+        self.generator = torch.Generator(device).manual_seed(draw)
 
     def __call__(self, value):
         return Disturbed.apply(value, self._apply)

@@ -6,6 +6,7 @@ import torch
 import redux
 from redux import LazyTensor, Vi, Vj
 
+from .contract import assert_holds, worst_row
 from .dense import Dense, assert_matches, error
 from .table import FORMULAS, data, dense, lazy
 
@@ -46,9 +47,17 @@ def test_hard_clouds(engine, name):
     for kernel in (lambda d2: (-d2 / width**2).exp(), lambda d2: (-d2.sqrt() / width).exp()):
         got = (kernel(square) * signal.to(engine.device)).sum(1, engine=engine.name)
         want = (kernel(exact) * signal).sum(1)
-        assert error(got, want) <= 1e-5
-        gradients = (torch.autograd.grad(result.sum(), points, retain_graph=True)[0] for result in (got, want))
-        assert error(next(gradients), next(gradients).double()) <= 1e-4
+        assert_matches(got, want, 1e-5)
+        assert worst_row(got, want.detach()) <= 2e-5
+        gradient, wanted = (torch.autograd.grad(result.sum(), points, retain_graph=True)[0] for result in (got, want))
+        assert error(gradient, wanted.double()) <= 1e-4
+
+        def dense_gradient(x, y, kernel=kernel):
+            parts = ((kernel(Dense(rows[:, None]).sqdist(y[None])) * signal).sum(1).sum() for rows in x.split(50))
+            return [sum(torch.autograd.grad(part, x)[0] for part in parts)]
+
+        if worst_row(gradient, wanted.double()) > 2e-4:
+            assert_holds([gradient], dense_gradient, [points, fixed], gradients=1)
 
     values, indices = square.Kmin_argKmin(8, 1, engine=engine.name)
     assert (values[:, 0] == 0).all()
@@ -208,3 +217,31 @@ def test_pytorch_settings_do_not_lower_the_precision(engine):
     finally:
         torch.set_float32_matmul_precision("highest")
     assert error(got, (-Dense(x[:, None]).sqdist(y[None])).exp().sum(1)) <= 1e-6
+
+
+@pytest.mark.parametrize("features", [33, 600, 5000, 150_528])
+def test_sums_over_many_features(engine, features):
+    """Equal terms all round the same way."""
+    x, y = (0.7 * (torch.randn(2, 7, features) > 0)).to(engine.device)
+    square, exact = Vi(x).sqdist(Vj(y)), (x[:, None].double() - y).square().sum(-1)
+    assert worst_row(square.sum(1, engine=engine.name), exact.sum(1, keepdim=True)) <= 1e-6 * (
+        1 + 9 * (engine.name == "torch")
+    )
+    assert worst_row(square.min(1, engine=engine.name), exact.amin(1, keepdim=True)) <= 1e-6
+    assert (
+        worst_row((Vi(x).sqnorm2() + 0.0 * square).sum(1, engine=engine.name), 7 * x.double().square().sum(1, True))
+        <= 1e-6
+    )
+
+
+@pytest.mark.parametrize("width", [0.3, 0.03, 0.003])
+def test_gradients_that_nearly_vanish_within_a_line(engine, width):
+    points = (torch.randn(3000, 1) * torch.randn(12) / 12**0.5).to(engine.device)
+
+    def gradient(wrap, options, x, y):
+        sums = ((-wrap(rows[:, None]).sqdist(wrap(y[None])) / width).exp().sum(1, **options) for rows in x.split(600))
+        return [sum(torch.autograd.grad(total.sum(), x)[0] for total in sums)]
+
+    x = points[:600].clone().requires_grad_()
+    got = gradient(LazyTensor, {"engine": engine.name}, x, points)
+    assert_holds(got, lambda *tensors: gradient(Dense, {}, *tensors), [x, points], gradients=1)

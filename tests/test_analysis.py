@@ -76,18 +76,19 @@ def test_gradients_keep_their_products(name):
 def test_wide_gradients_are_second_products(name):
     """Or their vector is the same for all the columns, and needs no product."""
     bound = lazy(FORMULAS[name], data(5, 7, 16))._bound
-    for variable in (variable for variable in variables(bound.formula) if variable.size > 1):
+    for variable in (variable for variable in variables(bound.formula) if variable.size > 1 and variable.axes):
         plan = analyse(adjoint(summation(bound.formula), variable, len(bound.bindings)), PRECISIONS["accurate"])
         parts = with_second_products(plan)
         assert all(part.factor or not part.reduction.weight.axes & graph.COLUMN for part in parts)
         assert all(part.reduction.value.size == 1 for part in parts)
 
 
-@pytest.mark.parametrize("vector", [lambda x, y: (x - y).sin(), lambda x, y: (x - y) ** 9])
+@pytest.mark.parametrize("vector", [lambda x, y: (x - y).sin(), lambda x, y: (x - y) ** 9, lambda x, y: (x - y) ** 2])
 def test_vectors_that_do_not_separate_take_no_second_product(vector):
+    """A square would, but its expansion cancels in the features where a pair is close."""
     x, y = points()
     plan = plan_of(x.sqdist(y) * vector(x, y))
-    assert with_second_products(plan) == (plan,)
+    assert [part.factor for part in with_second_products(plan)] == [None]
 
 
 @pytest.mark.parametrize(

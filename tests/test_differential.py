@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -14,16 +15,17 @@ from redux.scale.footprint import Sizes
 
 from . import generated
 from .conftest import Engine
+from .contract import worst_row
 from .dense import GRADIENT_TOLERANCE, TOLERANCE
 
 CASES_IN_A_SHARD = 50
 MOST_DOUBT = 0.02  # a case whose reference moves by more than this share checks too little, and does not count
 
 
-def reference(case, tensors, kept_pairs, columns, probe, share):
+def reference(case, tensors, kept_pairs, columns, probe, share, draw=0):
     """The result, each gradient, and the largest magnitude on the way. A selection is taken at the given columns."""
     floor = torch.finfo(torch.float64 if case.dtype == torch.float64 else torch.float32).tiny
-    step = generated.Disturbance(share, floor, probe.device)
+    step = generated.Disturbance(share, floor, probe.device, draw)
     exact = {name: tensor.detach().double().requires_grad_(tensor.requires_grad) for name, tensor in tensors.items()}
     values, weight, counts = generated.densely(case, exact, kept_pairs, step)
     best = None
@@ -72,8 +74,14 @@ def check(case, engine, **options):
         names.append("the best values")
         pairs.append([t.masked_fill(is_missing, 0) for t in (want[0], best, *(d[1] for d in disturbed))])
 
-    verdicts = []
-    for name, (found, exact, *moved) in zip(names, pairs, strict=True):
+    def worst_moved(number, exact, smallest, draw):
+        """As the dense formula's worst row would be, with each of its steps off by a rounding."""
+        moved = reference(case, tensors, kept_pairs.to(engine.device), columns, probe, rounding, draw)[0][number]
+        return worst_row(moved, exact, smallest=smallest)
+
+    verdicts, draws = [], range(1, 9)
+    rounding = 2.0 ** (-53 if case.dtype == torch.float64 else -24) * 2
+    for number, (name, (found, exact, *moved)) in enumerate(zip(names, pairs, strict=True)):
         assert found.shape == exact.shape
         tolerance = (GRADIENT_TOLERANCE if name in case.differentiated else TOLERANCE)[case.dtype]
         tolerance = 10 * share if name == "the best values" else tolerance
@@ -82,6 +90,12 @@ def check(case, engine, **options):
         assert error <= tolerance * size + doubt, (
             f"{name}: an error of {error:.2e} in {size:.2e}, with {doubt:.2e} in doubt"
         )
+        if found.dim() and name != "the best values":
+            smallest = max(1e-30 * largest, 16 * limits.tiny)
+            off = worst_row(found, exact, smallest=smallest)
+            assert off <= 2 * tolerance or off <= 10 * max(map(partial(worst_moved, number, exact, smallest), draws)), (
+                f"{name}: a row is off by {off:.2e}"
+            )
         verdicts.append(doubt <= MOST_DOUBT * size)
     assume(verdicts[0])
 

@@ -1,5 +1,8 @@
 """The table on every engine, against dense float64."""
 
+import inspect
+from functools import partial
+
 import pytest
 import torch
 
@@ -7,10 +10,12 @@ from redux import LazyTensor
 from redux.runtime import tiles
 
 from .conftest import Engine
+from .contract import assert_holds
 from .dense import GRADIENT_TOLERANCE, TOLERANCE, Dense, assert_matches
-from .table import FORMULAS, REDUCTIONS, arguments, data, dense, lazy
+from .table import FORMULAS, REDUCTIONS, Formula, data, dense, lazy
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+WEIGHT = Formula(lambda w: w, 0)
 
 
 def check(engine, name, reduction, tensors, axis, orders=0):
@@ -28,21 +33,38 @@ def check(engine, name, reduction, tensors, axis, orders=0):
         with pytest.raises(ValueError, match=refusal):
             reduce(expression, weight, axis, engine=engine.name)
         return
-    got = reduce(expression, weight, axis, engine=engine.name)
-    want = reduce(dense(formula, tensors), Dense(tensors["w"]), axis)
-    assert_matches(got, want, TOLERANCE[dtype])
-    got, want = ((r if isinstance(r, tuple) else (r,))[:1] for r in (got, want))
-    assert got[0].device.type == engine.device
-    if not want[0].is_floating_point():
-        return
-    assert got[0].dtype == dtype
+    names, probes = [*inspect.signature(formula.build).parameters, *["w"] * ("weight" in reduction)], {}
 
-    leaves = arguments(formula, tensors) + [tensors["w"]] * ("weight" in reduction)
-    for _ in range(orders):
-        probes = [torch.randn(w.shape).to(dtype) for w in want]
-        losses = [sum((r.cpu() * p).sum() for r, p in zip(side, probes, strict=True)) for side in (got, want)]
-        got, want = (torch.autograd.grad(loss, leaves, create_graph=True, materialize_grads=True) for loss in losses)
-        assert_matches(got, tuple(w.double() for w in want), GRADIENT_TOLERANCE[dtype])
+    def results(wrap, options, *leaves):
+        """The reduction's, and then the gradients."""
+        given = tensors | dict(zip(names, leaves, strict=True))
+        found = reduce(wrap(formula, given), wrap(WEIGHT, given), axis, **options)
+        found = [*found] if isinstance(found, tuple) else [found]
+        last = found[:1]
+        for order in range(orders * found[0].is_floating_point()):
+            weights = [probes.setdefault((order, n), torch.randn(r.shape).to(dtype)) for n, r in enumerate(last)]
+            loss = sum((r.cpu() * p).sum() for r, p in zip(last, weights, strict=True))
+            last = torch.autograd.grad(loss, leaves, create_graph=True, materialize_grads=True)
+            found += last
+        return found
+
+    leaves = [tensors[name] for name in names]
+    got, want = (
+        results(partial(lazy, device=engine.device), {"engine": engine.name}, *leaves),
+        results(dense, {}, *leaves),
+    )
+    gradients = len(leaves) * orders * got[0].is_floating_point()
+    count = len(got) - gradients
+    assert got[0].device.type == engine.device
+    assert got[0].dtype == (dtype if want[0].is_floating_point() else torch.int64)
+    assert_matches(tuple(got[:count]), tuple(want[:count]), TOLERANCE[dtype])
+    assert_matches(tuple(got[count:]), tuple(w.double() for w in want[count:]), GRADIENT_TOLERANCE[dtype])
+    if got[0].is_floating_point():
+        assert_holds(floats(got), lambda *given: floats(results(dense, {}, *given)), leaves, gradients)
+
+
+def floats(results):
+    return [result for result in results if result.is_floating_point()]
 
 
 @pytest.mark.parametrize("name", FORMULAS)

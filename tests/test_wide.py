@@ -141,4 +141,34 @@ def test_training_steps_stay_on_tensor_cores(monkeypatch, loss):
     assert all(error(one, want.double()) <= 1e-4 for one, want in zip(*gradients, strict=True))
     assert launched
     assert all(kernels.geometry.engine != "direct" for kernels in launched)
-    assert all(kernels.plan.factor or kernels.plan.reduction.width == 1 for kernels in launched)
+    as_written = [kernels for kernels in launched if not kernels.plan.factor and kernels.plan.reduction.width > 1]
+    assert len(as_written) == (loss is gaussian_process_loss)  # the squares in the gradient for the lengths
+
+
+@wide
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_class_masses_down_to_1e_30(engine, function, is_sorted):
+    labels = torch.arange(900) // 90 if is_sorted else torch.arange(900) % 10
+    x, y = points(70, 900)
+    x[:, 0, 0], y[0, :, 0] = (0, labels * 0.9) if function is product else (7.5, -labels)
+    got, want = both(engine, function, x, y, torch.eye(10)[labels][None])
+    assert want.min() < 1e-27
+    torch.testing.assert_close(got.cpu().double(), want, rtol=2e-5, atol=0)
+
+
+def test_a_long_sum_of_repaired_pairs(engine):
+    """Equal terms all round the same way. Enough rows that the columns are not cut into parts."""
+    x = torch.full((30_000 if engine.device == "cuda" else 3, 1, 12), 9.0)
+    y = torch.cat([x[:1].expand(-1, 2**17, -1), torch.zeros(1, 2**17 + 64, 12)], 1)[:, torch.randperm(2**18 + 64)]
+    tensors = x, y, torch.full((1, 2**18 + 64, 12), 0.7)
+    got = product(*(LazyTensor(t.to(engine.device)) for t in tensors), engine=engine.name)
+    assert_matches(got[-1:], product(*map(Dense, (x[-1:], *tensors[1:]))), 1e-5)
+
+
+def test_few_features_under_a_wide_result_are_taken_as_written(engine):
+    x, y = (3 + t / 3 for t in points(70, 300, 3))
+    y[0, ::2] -= 6
+    got, want = both(
+        engine, lambda x, y, v, **o: ((-9 * x.sqdist(y)).exp() * v).sum(1, **o), x, y, torch.rand(1, 300, 24)
+    )
+    torch.testing.assert_close(got.cpu().double(), want, rtol=1e-6, atol=0)

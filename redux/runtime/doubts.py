@@ -1,34 +1,43 @@
 """The pairs that the `torch` engine evaluates as written: those that fail the screen, and that no review excuses."""
 
-from functools import cached_property, lru_cache, reduce
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..formulas.edges import pinned
 from ..formulas.errors import Accuracy, Bias, accuracy
-from ..formulas.graph import COLUMN, PAIR, ZERO, Node, apply
+from ..formulas.graph import COLUMN, PAIR, Node, apply
 from ..formulas.plan import Plan, hoisted, per_pair, product_value
 from ..formulas.review import review, top
-from ..formulas.screening import is_loose, is_positive, screen
+from ..formulas.screening import Screen, cancellation_screen, is_loose, is_positive, screen
+from ..formulas.separation import nan_unless_finite
 from .evaluate import Scratch, evaluate, hoist
+from .float64 import has_float64
 from .tiles import Block, Pairs, Tile, Tiling
 
 _LONGEST_RUN = 384  # features that a BLAS kernel adds one after another
+_FLOAT64_SHARE = 2.0**-19  # of the usual limit: a float64 product that large has all of float32's digits
 _STEPS_PER_FEATURE = 3  # a repair takes as long for each feature of a pair as so many steps over a tile do
 
 
-class Tests(NamedTuple):
-    """Of a plan's pairs. In `screened` and `least` a pair passes above 0."""
+class _Margins(NamedTuple):
+    """A screen, as formulas that are above 0 for the pairs that pass."""
 
-    accuracy: Accuracy
     least: tuple[tuple[int, Node], ...]  # the numbers of products, each with a row's limit that it must exceed
-    screened: tuple[Node, ...]
-    reviewed: tuple[Node, ...]  # the excess, the worth and the tests; empty under a lower precision
+    others: tuple[Node, ...]
 
     @property
-    def screen_roots(self) -> tuple[Node, ...]:
-        return *(limit for _, limit in self.least), *self.screened
+    def roots(self) -> tuple[Node, ...]:
+        return *(limit for _, limit in self.least), *self.others
+
+
+class Tests(NamedTuple):
+    accuracy: Accuracy
+    screened: _Margins
+    reviewed: tuple[Node, ...]  # the excess, the worth and the tests; empty under a lower precision
+    in_float64: _Margins | None  # for such products, which serve a formula whose last bits do not matter
 
 
 @lru_cache(maxsize=1024)
@@ -36,22 +45,28 @@ def tests_of(plan: Plan, real_bytes: int) -> Tests:
     sizes = (product.left.size for product in plan.products)
     biases = tuple(Bias.of(min(size, _LONGEST_RUN) + size // _LONGEST_RUN) for size in sizes)
     found = accuracy(plan.precision, real_bytes, biases, is_loose(plan))
-    limits, conditions = screen(plan, found)
-    least, screened = [], [*conditions]
-    for number, (product, own) in enumerate(zip(plan.products, limits, strict=True)):
-        value, size = product_value(number), apply("abs", product_value(number))
-        if product.trusts_zero:  # its sides may have left the range of their type
-            screened.append(product.row_limit * 0 + 1)
-            screened.append(product.column_limit * 0 + 1)
-        for limit in own:
+    screened = _margins(plan, screen(plan, found))
+    if not plan.precision.keeps_the_contract:
+        return Tests(found, screened, (), None)
+    excess, worth, tests, _ = review(plan, found)
+    is_pinned = any(node.op == "supplied" for node in pinned(plan.estimates, plan.reduction.kind))
+    may_widen = real_bytes == 4 and plan.precision.name == "accurate" and not is_pinned
+    in_float64 = _margins(plan, cancellation_screen(plan, _FLOAT64_SHARE), checks_range=True) if may_widen else None
+    return Tests(found, screened, (excess, worth, *tests), in_float64)
+
+
+def _margins(plan: Plan, screened: Screen, checks_range: bool = False) -> _Margins:
+    least, others = [], [*screened.conditions]
+    for number, (product, limits) in enumerate(zip(plan.products, screened.limits, strict=True)):
+        if checks_range or not limits:  # its sides must be in the range of their type
+            others += [nan_unless_finite(size) + 1 for size in (product.row_size, product.column_size)]
+        value = product_value(number) if is_positive(product) else apply("abs", product_value(number))
+        for limit in limits:
             if is_positive(product) and not limit.axes & COLUMN:
                 least.append((number, limit))
             else:
-                screened.append((value if is_positive(product) else size) - limit)
-    if not plan.precision.keeps_the_contract:
-        return Tests(found, tuple(least), tuple(screened), ())
-    excess, worth, tests, _ = review(plan, found)
-    return Tests(found, tuple(least), tuple(screened), (excess, worth, *tests))
+                others.append(value - limit)
+    return _Margins(tuple(least), tuple(others))
 
 
 class Doubts:
@@ -60,44 +75,48 @@ class Doubts:
     def __init__(self, tiling: Tiling) -> None:
         self._tiling, self._scratch = tiling, Scratch(tiling.like)
         self._tests = tests_of(tiling.plan, tiling.like.element_size())
-        self._screen_inputs = hoist(hoisted(self._tests.screen_roots), tiling.problem.tensors)
+        self._inputs: dict[tuple[Node, ...], dict[Node, Tensor]] = {}  # what each test hoists
         self._block: Block | None = None
         self._worth, self._columns = tiling.like, 0  # of the block's pairs that have been reviewed
 
     def pairs(self, tile: Tile) -> Pairs | None:
-        fails = self._fails_screen(tile)
+        """Where many fail, the tile's products may be taken again in float64."""
+        fails = self._fails(tile, self._tests.screened)
         if fails is not None and self._is_crowd(fails):
-            fails = fails & ~self._excused(tile)
-        pairs = () if fails is None else fails.expand(tile.shape).nonzero(as_tuple=True)
+            if self._tests.in_float64 and has_float64(fails.device):
+                tile.take_products_in_float64()
+                fails = self._fails(tile, self._tests.in_float64)
+            else:
+                fails = fails & ~self._excused(tile)
+        pairs = () if fails is None else fails.nonzero(as_tuple=True)
         return pairs if pairs and len(pairs[0]) else None
 
-    def _fails_screen(self, tile: Tile) -> Tensor | None:
+    def _known(self, tile: Tile, roots: tuple[Node, ...]) -> dict[Node, Tensor]:
+        if roots not in self._inputs:
+            self._inputs[roots] = hoist(hoisted(roots), self._tiling.problem.tensors)
+        return tile.known(roots, self._inputs[roots])
+
+    def _fails(self, tile: Tile, margins: _Margins) -> Tensor | None:
         """Cheap passes first tell whether any pair does."""
-        roots, count = self._tests.screen_roots, len(self._tests.least)
-        values = evaluate(roots, tile.known(roots, self._screen_inputs), self._tiling.like, self._scratch)
-        passing = [margin[..., 0] > 0 for margin in values[count:] if not margin.min() > 0]
-        for (number, _), limit in zip(self._tests.least, values, strict=False):
+        values = evaluate(margins.roots, self._known(tile, margins.roots), self._tiling.like, self._scratch)
+        passing = [margin[..., 0] > 0 for margin in values[len(margins.least) :] if not margin.min() > 0]
+        for (number, _), limit in zip(margins.least, values, strict=False):
             if not (tile.products[number].amin(-1, keepdim=True) > limit[..., 0]).all():
                 passing.append(tile.products[number] > limit[..., 0])
         return ~reduce(torch.logical_and, passing).expand(tile.shape) if passing else None
 
     def _is_crowd(self, fails: Tensor) -> bool:
-        """Whether these pairs would take longer to repair than the tile does to review."""
+        """Whether these pairs would take longer to repair than the tile does to take again, or to review."""
         if not self._tests.reviewed:
             return False
         features = 32 + sum(product.features for product in self._tiling.plan.products)
-        steps = sum(node.size for node in per_pair(self._tests.reviewed))
-        is_all = ZERO in self._tests.screened
-        return is_all or int(fails.count_nonzero()) * features * _STEPS_PER_FEATURE > fails.numel() * steps
-
-    @cached_property
-    def _review_inputs(self) -> dict[Node, Tensor]:
-        return hoist(hoisted(self._tests.reviewed), self._tiling.problem.tensors)
+        steps = features / 8 if self._tests.in_float64 else sum(node.size for node in per_pair(self._tests.reviewed))
+        return int(fails.count_nonzero()) * features * _STEPS_PER_FEATURE > fails.numel() * min(steps, features)
 
     def _excused(self, tile: Tile) -> Tensor:
         """The tile's own worth counts already. An "exp_sum" needs it before the excess."""
         (excess, worth, *tests), plan, like = self._tests.reviewed, self._tiling.plan, self._tiling.like
-        is_sum, known = plan.reduction.kind == "sum", tile.known(self._tests.reviewed, self._review_inputs)
+        is_sum, known = plan.reduction.kind == "sum", self._known(tile, self._tests.reviewed)
         first = (*_before(excess, top(plan)), worth, *tests)
         known.update(zip(first, evaluate(first, known, like, self._scratch), strict=True))
         is_known = reduce(torch.minimum, (known[test] for test in tests))[..., 0] > 0

@@ -1,13 +1,15 @@
 """The pairs of a problem as cache-sized tiles of PyTorch operations: their products, estimates and exact terms."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..formulas.bounds import bounded
-from ..formulas.graph import COLUMN, ROW, Node
+from ..formulas.graph import COLUMN, ROW, Node, walk
+from ..formulas.guards import plain_terms
 from ..formulas.plan import Plan, hoisted, per_pair, product_value, with_unrolled_sums
 from ..formulas.separation import Product
 from ..formulas.variables import variables
@@ -54,6 +56,20 @@ class Tiling:
         self.columns = min(problem.columns, pairs // self.rows)
         self.batches = pairs // (self.rows * self.columns)
 
+    @cached_property
+    def float64_operands(self) -> list[tuple[Tensor, Tensor]]:
+        """What the formula itself computes for a point keeps its own rounding."""
+        own, operands = set(walk((*self.plan.terms, *plain_terms(self.plan.reduction)))), []
+        for product in self.plan.products:
+            written = tuple(node for node in walk(_sides(product), own.__contains__) if node in own)
+            known = {node: value.double() for node, value in hoist(written, self.problem.tensors).items()}
+            operands.append(_joined(*evaluate(_sides(product), known, self.like.flatten(2).double())))
+        return operands
+
+    @cached_property
+    def float64_scratch(self) -> Scratch:
+        return Scratch(self.like.double())
+
     def blocks(self) -> Iterator[Block]:
         for batches in slices(self.problem.batches, self.batches):
             for rows in slices(self.problem.rows, self.rows):
@@ -82,6 +98,12 @@ class Tile:
             matmul(left, right[:, columns].mT, tiling.scratch["product", index])
             for index, (left, right) in enumerate(block.operands)
         ]
+
+    def take_products_in_float64(self) -> None:
+        for product, (left, right) in zip(self.products, self.tiling.float64_operands, strict=True):
+            rows = _of_batches(left, self.block.batches)[:, self.block.rows].expand(*self.block.shape, -1)
+            columns = _of_batches(right, self.block.batches)[:, self.columns].mT
+            product.copy_(matmul(rows, columns, self.tiling.float64_scratch["product"]))
 
     def estimates(self) -> list[Tensor]:
         """The plan's value and weight, each broadcastable to (batches, rows, columns, features)."""
@@ -138,23 +160,29 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
 
 def _operands(product: Product, plan: Plan, problem: Problem) -> tuple[Tensor, Tensor]:
     """Two matrices whose product holds the row and column terms too."""
-    nodes, reuse = (product.left, product.right, product.row, product.column), problem.reuse
+    nodes, reuse = _sides(product), problem.reuse
     if reuse and all(node.data[0] != reuse.changing for node in variables(*nodes)):
         if nodes not in reuse.kept:
             reuse.kept[nodes] = _operands(product, plan, problem._replace(reuse=None))
         kept: tuple[Tensor, Tensor] = reuse.kept[nodes]
         return kept
-    sides = hoist(nodes, problem.tensors)
+    left, right, row, column = map(hoist(nodes, problem.tensors).__getitem__, nodes)
+    if plan.precision.name != "accurate":
+        left, right = _rounded(left, plan.precision.bits), _rounded(right, plan.precision.bits)
+    return _joined(left, right, row, column)
 
+
+def _sides(product: Product) -> tuple[Node, ...]:
+    return product.left, product.right, product.row, product.column
+
+
+def _joined(left: Tensor, right: Tensor, row: Tensor, column: Tensor) -> tuple[Tensor, Tensor]:
     def side(*parts: Tensor) -> Tensor:
         batches, points = (max(part.shape[axis] for part in parts) for axis in (0, 1))
         return torch.cat([part.expand(batches, points, -1) for part in parts], -1)
 
-    left, right = sides[product.left], sides[product.right]
-    if plan.precision.name != "accurate":
-        left, right = _rounded(left, plan.precision.bits), _rounded(right, plan.precision.bits)
     one = left.new_ones(1, 1, 1)
-    return side(left, sides[product.row], one), side(right, one, sides[product.column])
+    return side(left, row, one), side(right, one, column)
 
 
 def _rounded(values: Tensor, bits: int) -> Tensor:

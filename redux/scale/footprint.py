@@ -11,7 +11,7 @@ from ..formulas.guards import guarded_terms
 from ..formulas.plan import hoisted, per_pair
 from ..formulas.reductions import Reduction
 from ..formulas.variables import variables
-from ..runtime import cuda_engines, search, tiles
+from ..runtime import cuda_engines, doubts, search, tiles
 from ..runtime.choice import Pass
 from ..runtime.kernels import geometry_of
 from ..runtime.problem import Problem
@@ -117,11 +117,14 @@ def _of_tiles(step: Pass, real_bytes: int, on_host: bool) -> tuple[_Bytes, ...]:
     """On the `torch` engine, as if every node were held at once: the points', a tile's, and a step of the repair's."""
     plan, reduction = tiles.prepared(step.plan), step.plan.reduction
     sides = [node for p in plan.products for node in (p.left, p.right, p.row, p.column, p.row_size, p.column_size)]
-    points = _by_side({node: 2 * node.size * real_bytes for node in walk([*plan.terms, *plan.estimates, *sides])})
+    tests = doubts.tests_of(plan, real_bytes) if plan.products and reduction.kind != "smallest" else None
+    tested = (*tests.screened.roots, *tests.reviewed) if tests else ()
+    copies = 6 if tests and tests.in_float64 else 2
+    points = _by_side({n: copies * n.size * real_bytes for n in walk([*plan.terms, *plan.estimates, *sides, *tested])})
     lists = _TILE_VALUES * (reduction.width if reduction.kind == "smallest" else max(len(plan.products), 1))
     paired = [term for term in plan.terms if term.axes == PAIR]
     summed = 2 * _values([reduction.value, *paired]) + reduction.width / 2  # with the states of the tiles before
-    pair = real_bytes * (_values(per_pair(plan.estimates)) + summed + lists)
+    pair = real_bytes * (_values(per_pair((*plan.estimates, *tested))) + summed + lists)
     parts = [points, _Bytes(pair=pair, most=pair * tiles.largest_tile(plan, on_host)[0])]
     for term in paired if plan.products or plan.is_guarded else ():
         pair = real_bytes * _values(walk([term], lambda node: node.axes != PAIR))
