@@ -20,6 +20,7 @@ from ..formulas.separation import Product, nan_unless_finite
 
 _TOP = 2.0**14  # a packed point's largest feature is at least this, and less than twice it (kernels/formats.cuh)
 _SCALABLE = 2.0**110
+_SPIKE = 2.0**10  # an entry of so many times its feature's typical size costs its column's others their digits
 _LEAST_ENTRY = 2.0**-7  # packed, an entry of this size keeps 18 bits
 
 
@@ -59,13 +60,20 @@ def second_product(plan: Plan) -> SecondProduct | None:
     sides = where(fits, 0, NAN), spread(left, right.size), spread(plan.factor.row, right.size), where(fits, right, 0)
     if not is_scaled:
         return SecondProduct(sides[-1], ONE, *sides)
-    sizes, entries, scale = apply("abs", right), packed(right, plan.precision), _scale(right) * _TOP
+    entries, scale = packed(right, plan.precision), _scale(right) * _TOP
     if plan.precision.is_split:
-        if not plan.factor.is_difference:  # which is judged as a vector
-            has_zero = apply("equal", fold("min", sizes), 0)
-            entries, scale = entries * where(has_zero, -1, 1), scale * where(has_zero, -1, 1)
-        has_tiny = fold("max", less(0, sizes) * less(sizes, _scale(right) * _LEAST_ENTRY))
-        scale = where(has_tiny, scale * (1 + 2.0**-23), scale)
+        # A feature of both signs may cancel anyway, so it needs only the digits of its typical size.
+        is_signed = (
+            ONE
+            if plan.factor.is_difference
+            else Node("has_both_signs", (plan.factor.right,), (), right.size, PARAMETER)
+        )
+        sizes, is_spike = apply("abs", right), less(_SPIKE, _largest(right))
+        has_zero = fold("max", where(is_signed, 0, apply("equal", sizes, 0)))
+        is_tiny = less(0, sizes) * less(sizes, _scale(right) * _LEAST_ENTRY)
+        has_tiny = fold("max", where(is_signed, is_spike, 1) * is_tiny)
+        sign = where(has_zero, -1, 1)
+        entries, scale = entries * sign, scale * sign * where(has_tiny, 1 + 2.0**-23, 1)
     return SecondProduct(where(fits, entries, 0), where(fits, scale, 0), *sides)
 
 
@@ -90,7 +98,8 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
         return _as_terms(plan, (*substitute(plan.estimates, _values(plan)), ZERO), real_bytes)
     # A column that fails a condition makes its first product NaN, which costs its pairs no test of their own.
     of_columns = [where(test, 0, NAN) for test in conditions if test.axes == COLUMN and plan.products]
-    values, tests = {}, [test for test in conditions if test.axes != COLUMN or not of_columns]
+    of_rows = [test for test in conditions if not test.axes & COLUMN]
+    values, tests = {}, [test for test in conditions if test.axes == PAIR or (test.axes == COLUMN and not of_columns)]
     if plan.tiled:
         tests.append(apply("equal", product_value(0), product_value(0)))  # NaN marks a tile's padding
     for index, (product, own) in enumerate(zip(plan.products, limits, strict=True)):
@@ -99,6 +108,7 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
         found = product.is_distance and real_bytes == 4 and only_exponential(plan.estimates, stand_in)
         if product.trusts_zero:  # its test is on the packed product
             row_limit, column_limit = (_range_limit(side, plan.precision) for side in (product.left, product.right))
+            row_limit, of_rows = reduce(lambda limit, test: where(test, limit, NAN), of_rows, row_limit), []
             tests.append(less(row_limit + _plus(column_limit, poison), apply("abs", dot)))
             values[stand_in] = _value(dot, product, ZERO)
         elif found:
@@ -111,7 +121,7 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
             tested = value if is_positive(product) else apply("abs", value)
             tests += [less(limit, tested) for limit in own] or [apply("equal", value, value)]
     values = _values(plan) | values
-    roots = substitute((*plan.estimates, *tests), values)
+    roots = substitute((*plan.estimates, *tests, *of_rows), values)
     return _as_terms(plan, roots, real_bytes, exact and substitute(exact, values))
 
 

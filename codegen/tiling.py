@@ -187,7 +187,7 @@ def _accuracy(plan: Plan, real_bytes: int, gpu: Gpu, group: int) -> Accuracy:
         if plan.precision.format == "f64":
             return Bias.of(4 * steps)
         held = min(group or steps, steps)
-        return Bias.of(max(min(steps, PRODUCT_RUN) // held - 1, 0), gpu.truncation * held)
+        return Bias.of(max(min(steps, PRODUCT_RUN) // held - 1, 0), gpu.truncation * held, 18 * held)
 
     return accuracy(plan.precision, real_bytes, tuple(map(bias, steps_of(plan)[: len(plan.products)])), is_loose(plan))
 

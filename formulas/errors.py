@@ -6,10 +6,10 @@ import math
 from typing import NamedTuple
 
 from .functions import maximum
-from .graph import Node, apply, fold
+from .graph import ONE, Node, apply, fold
 from .norms import largest_magnitude
 from .operations import NAN, binade, less, norm, power, where
-from .precisions import ACCURATE_HALF, SUM_BLOCK, Precision
+from .precisions import ACCURATE_HALF, SUM_BLOCK, SUM_RUN, Precision
 from .separation import UNDERFLOW, Product
 
 # A product whose error is within so many roundings of its own value has not cancelled: evaluating it as written would
@@ -24,11 +24,13 @@ class Bias(NamedTuple):
 
     likely: float
     coherent: float  # if the terms are equal, as in binary or padded data, and so all round the same way
+    most: float  # as a share of the terms' summed magnitudes
 
     @classmethod
-    def of(cls, additions: float, truncation: float = 0) -> Bias:
-        """Of so many rounded additions in a row, of terms that have lost `truncation` already."""
-        return cls(1 + truncation + math.sqrt(additions) / 4, 1 + truncation + additions / 4.5)
+    def of(cls, additions: float, truncation: float = 0, truncated: int = 0) -> Bias:
+        """Of so many rounded additions in a row. Each adds a sum of `truncated` terms, which has lost `truncation`."""
+        likely = 1 + truncation + math.sqrt(additions) / 4
+        return cls(likely, max(likely, 1 + truncation + additions / 4.5), 2 + 2.5 * truncated + additions)
 
 
 class Accuracy(NamedTuple):
@@ -61,6 +63,19 @@ def term_error(product: Product) -> float:
     return Bias.of(min(product.features / 8, SUM_BLOCK)).likely
 
 
+def sum_error(features: int) -> float:
+    """The most units by which a sum as written errs, with a few roundings of each term, as a share of their sizes."""
+    return 16 + min(features, SUM_BLOCK) + min(features, SUM_RUN) / SUM_BLOCK
+
+
+def most_error(product: Product, bias: Bias, found: Accuracy) -> float:
+    """As a share of the product's size, or for a distance of half that. It covers the operands, the accumulator, the
+    row and column terms, and the sum as written."""
+    precision = found.precision
+    operands = 0 if precision is ACCURATE_HALF else 1.01 * (precision.planes + 1) * 2.0**-precision.bits
+    return operands + (bias.most + 4 * sum_error(product.left.size)) * found.unit
+
+
 class Errors(NamedTuple):
     likely: Node
     coherent: Node
@@ -69,8 +84,8 @@ class Errors(NamedTuple):
 
 def errors(product: Product, value: Node, bias: Bias, found: Accuracy) -> Errors:
     """For a pair whose product has this value."""
-    features, unit, gain = product.left.size, found.unit, term_error(product) * found.unit
-    bound = found.precision.product_error(features) + 2 * found.precision.evaluation_error(features)
+    unit, gain = found.unit, term_error(product) * found.unit
+    bound = most_error(product, bias, found)
     left, right = product.left, product.right
     if product.is_distance:
         size = product.row + UNDERFLOW + product.column
@@ -84,7 +99,7 @@ def errors(product: Product, value: Node, bias: Bias, found: Accuracy) -> Errors
         others = (product.row_terms + UNDERFLOW) * gain + product.column_terms * gain
         others += _spread(left) * (2 * unit) * _spread(right)
         most = (product.row_size + UNDERFLOW) * bound + product.column_size * bound
-    return Errors(dot * (bias.likely * unit) + others, dot * (max(bias) * unit) + others, most)
+    return Errors(dot * (bias.likely * unit) + others, dot * (bias.coherent * unit) + others, most)
 
 
 def _exposure(side: Node) -> Node:
@@ -98,4 +113,4 @@ def _exposure(side: Node) -> Node:
 def _spread(side: Node) -> Node:
     """The 4-norm. Those of two sides bound the root of the summed squares of their terms, by which roundings add up."""
     unit = binade(largest_magnitude(side))
-    return apply("sqrt", apply("sqrt", fold("sum", power(side / unit, 4)))) * unit
+    return apply("sqrt", apply("sqrt", fold("sum", power(side * (ONE / unit), 4)))) * unit

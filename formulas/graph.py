@@ -16,7 +16,8 @@ CATEGORIES = {0: ROW, 1: COLUMN, 2: PARAMETER}  # as users number them
 
 FOLDS = frozenset({"sum", "min", "max", "argmin", "argmax"})
 REARRANGEMENTS = frozenset({"window", "pad", "spread", "collect", "permute"})  # of the features: they are linear
-STATISTICS = frozenset({"median", "balance"})  # parameters that the engines estimate from a sample of the points
+# Parameters that the engines estimate from a sample of the points.
+STATISTICS = frozenset({"median", "balance", "has_both_signs"})
 
 MOST_FEATURES = 2**24  # float32 holds their numbers
 

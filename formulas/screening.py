@@ -10,11 +10,12 @@ from operator import mul
 from typing import NamedTuple
 
 from .edges import scores
-from .errors import LARGEST_ADDEND, UNCANCELLED, Accuracy, term_error
+from .errors import LARGEST_ADDEND, UNCANCELLED, Accuracy, Bias, most_error, term_error
 from .functions import maximum, minimum
-from .graph import COLUMN, ONE, PAIR, ROW, ZERO, Node, walk
+from .graph import COLUMN, ONE, PAIR, PARAMETER, ROW, ZERO, Node, constant, walk
 from .operations import INFINITY, at_most, less, norm, squared_norm, where
 from .plan import Plan, per_pair, product_value
+from .rewrites import only_exponential
 from .sensitivity import Bound, bound_sum, independent_addends, raised, sensitivity
 from .separation import UNDERFLOW, Product
 from .settling import settling
@@ -65,11 +66,14 @@ def screen(plan: Plan, accuracy: Accuracy) -> Screen:
         if bound is None or any(power < -1 if product.trusts_zero else power > 0 for power in bound):
             conditions.append(ZERO)
         elif product.trusts_zero:
-            conditions += _small_dots(product, bound, (max(bias) + 1) * accuracy.unit / accuracy.loose_tolerance)
+            conditions += _small_dots(product, bound, (bias.coherent + 1) * accuracy.unit / accuracy.loose_tolerance)
         elif bound:
-            likely, coherent = (_sides(product, each, accuracy.unit) for each in (bias.likely, max(bias)))
+            likely, coherent = (_sides(product, each, accuracy.unit) for each in (bias.likely, bias.coherent))
             sides = zip(likely, coherent, (product.row_size, product.column_size), strict=False)
-            limits[-1] += [_limit(bound, *side, accuracy) for side in sides]
+            own = [_limit(bound, *side, accuracy) for side in sides]
+            if product.is_distance and (found := only_exponential(plan.estimates, value)):
+                own = [minimum(own[0], _underflowing(product, found[1], bias, accuracy))]
+            limits[-1] += own
             if product.is_distance and own_scores:  # a score must hold for far pairs too
                 error = product.column * ((bias.likely + _OWN_ROUNDINGS) * accuracy.unit)
                 is_possible, limit = _requirements(bound, error / accuracy.loose_tolerance)
@@ -123,6 +127,14 @@ def _limit(bound: dict[float, Node], likely: Node, coherent: Node, size: Node, a
     return maximum(maximum(tight, least_product(coherent, accuracy.loose_tolerance)), size * 2 * _LEAST + UNDERFLOW)
 
 
+def _underflowing(product: Product, gain: Node, bias: Bias, accuracy: Accuracy) -> Node:
+    """The distance beyond which exp(gain · distance) is 0 in spite of any error. The column's squared norm is at most
+    twice the row's and twice the distance."""
+    error, exponent = most_error(product, bias, accuracy), 104 if accuracy.unit > 2.0**-53 else 746
+    least = (constant(-exponent) / gain + product.row_size * 2 * error + UNDERFLOW) * (1 / (1 - 3 * error))
+    return where(less(gain, 0), least, INFINITY)
+
+
 def _requirements(bound: dict[float, Node], error: Node) -> tuple[Node, Node]:
     """For each term of the bound times `error` to stay within 1: a condition, and the least product."""
     limits = [raised(coefficient * error, -1 / power) for power, coefficient in bound.items() if power]
@@ -131,12 +143,15 @@ def _requirements(bound: dict[float, Node], error: Node) -> tuple[Node, Node]:
 
 def _small_dots(product: Product, bound: dict[float, Node], error: float) -> list[Node]:
     """A dot product errs by a share of the most it can be. Each term of the bound times that must be within 1."""
-    return [
-        at_most(coefficient * error, ONE)
-        if power == -1
-        else less(raised(coefficient * error, 1 / (power + 1)) * norm(product.left), ONE / norm(product.right))
-        for power, coefficient in bound.items()
-    ]
+    conditions = []
+    for power, coefficient in bound.items():
+        if power == -1:
+            conditions.append(at_most(coefficient * error, ONE))
+        elif (gain := raised(coefficient * error, 1 / (power + 1))).axes == PARAMETER:  # the sides are balanced
+            conditions += [less(gain * squared_norm(side), ONE) for side in (product.left, product.right)]
+        else:
+            conditions.append(less(gain * norm(product.left), ONE / norm(product.right)))
+    return conditions
 
 
 def _with_fewest_tests(limits: list[list[Node]], conditions: list[Node]) -> Screen:

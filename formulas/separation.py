@@ -103,7 +103,7 @@ def _expansion(atoms: Atoms, factors: list[sympy.Expr]) -> Product | str:
         total = nan_unless_finite(fold("sum", atoms.vector(sympy.Add(*side))))
         sizes = reduce(add, (apply("abs", atoms.vector(term)) for term in side))
         unit = binade(fold("max", sizes))
-        return total, fold("sum", sizes), apply("abs", total) + norm(sizes / unit) * unit
+        return total, fold("sum", sizes), apply("abs", total) + norm(sizes * (ONE / unit)) * unit
 
     left, right = _balanced(*(concat(*map(atoms.vector, side)) for side in zip(*pairs, strict=True)))
     column, column_size, column_terms = total_and_sizes(terms.pop(COLUMN, []))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from .edges import DISCRETE, edges, scores
-from .errors import LARGEST_ADDEND, Accuracy, errors
+from .errors import LARGEST_ADDEND, Accuracy, errors, sum_error
 from .graph import Node, apply, fold, walk
 from .intervals import Interval, enclosures
 from .operations import INFINITY, at_most, less
@@ -38,7 +38,7 @@ def settling(plan: Plan, accuracy: Accuracy, candidates: Iterable[Node]) -> Sett
 
 def order_tests(terms: tuple[Node, ...], kind: str, sums: list[Node], accuracy: Accuracy) -> tuple[Node, ...]:
     """Whether no edge and no score could feel the order in which these sums add their terms, which are not negative."""
-    most = max((accuracy.precision.evaluation_error(node.args[0].size) for node in sums), default=0.0)
+    most = 2 * accuracy.unit * max((sum_error(node.args[0].size) for node in sums), default=0.0)
     found = enclosures(terms, {s: Interval(s * (1 - most), s * (1 + most)) for s in sums}, accuracy.unit)
     tests = [_is_settled(edge, found[edge]) for edge in edges(terms) if edge in found]
     for score in filter(found.__contains__, scores(terms, kind)):

@@ -140,9 +140,10 @@ def test_training_steps_stay_on_tensor_cores(monkeypatch, loss):
     gradients = (torch.autograd.grad(result, leaves, materialize_grads=True) for result in (got, loss(Dense, *leaves)))
     assert all(error(one, want.double()) <= 1e-4 for one, want in zip(*gradients, strict=True))
     assert launched
-    assert all(kernels.geometry.engine != "direct" for kernels in launched)
-    as_written = [kernels for kernels in launched if not kernels.plan.factor and kernels.plan.reduction.width > 1]
-    assert len(as_written) == (loss is gaussian_process_loss)  # the squares in the gradient for the lengths
+    on_tensor_cores = [kernels for kernels in launched if kernels.geometry.engine != "direct"]
+    assert all(kernels.plan.factor or kernels.plan.reduction.width == 1 for kernels in on_tensor_cores)
+    # The gradient for the lengths is a sum of squares, whose expansion would cancel.
+    assert len(launched) - len(on_tensor_cores) == (loss is gaussian_process_loss)
 
 
 @wide

@@ -41,6 +41,7 @@ struct Sample {
     for (int lane = 0; lane < 32; lane++) below += __shfl_sync(~0u, value, lane) < value;
     return largest_of_lanes<32>(below <= 16 ? value : -infinity());
   }
+  static INLINE real has_both_signs(real value) { return __any_sync(~0u, value < 0) & __any_sync(~0u, value > 0); }
   // The mean of log2 |value| over the finite values other than 0; NaN if there is none.
   static INLINE float typical_exponent(real value) {
     const bool counts = value != 0 && fabs(value) <= LARGEST;

@@ -32,6 +32,7 @@ _ASKED = "it was asked for"
 _NARROW = {"torch": 4, "tensor": FEW_FEATURES}
 _NARROW_FOLD = 24  # up to this many, it beats a sum's folds on tiles
 _NARROW_RESULT = 8  # and up to this many in the result, it beats a second product
+_DIRECT_VECTOR = 32  # up to this many features, `direct` holds a pair's vectors and a result in registers
 _SPLIT_FILTER = 16  # features: up to here, three products cost a filter little more than one
 
 
@@ -127,9 +128,9 @@ def _products_pay(plan: Plan, engine: str) -> bool:
 
 
 def _holds_the_vectors(plan: Plan) -> bool:
-    """Whether each pair has a vector as long as its products anyway, as in a gradient for the points.
+    """Whether each pair of a wide sum has a vector as long as its products anyway, as in a gradient.
 
-    A product then saves the `torch` engine little, and a sum of both signs would amplify its error.
+    Without a second product, the first then saves little, and a sum of both signs would amplify its error.
     """
     width = max((node.size for node in per_pair(plan.estimates)), default=0)
     is_wide = plan.reduction.width > 1 and all(product.features <= width for product in plan.products)
@@ -154,6 +155,8 @@ def _automatic(plan: Plan, folded: Plan, gpu: Gpu) -> tuple[str, str]:
         reason = f"sm_{gpu.capability} has no fast {form} tensor cores"
     elif not _products_pay(plan, "tensor"):
         reason = f"up to {_NARROW['tensor']} features, a product and its repair cost more than the formula as written"
+    elif _NARROW_RESULT < width <= _DIRECT_VECTOR and all(map(_holds_the_vectors, with_second_products(plan))):
+        reason = "each pair has a vector as long as the product, which no second product takes"
     elif leaves_folds:
         reason = "beside its products, the formula has a long fold, which tensor cores would leave to each pair"
     else:
