@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from redux.samples import exact_distances
-
 
 class Formula(NamedTuple):
     run: Callable[..., Any]  # (a LazyTensor class, *data)
-    exact: Callable[..., Tensor]  # (*data in float64); for neighbours, the scores that rank them
+    exact: Callable[..., Tensor]  # (*data in one dtype); for neighbours, the scores that rank them
+    is_search: bool = False
 
 
 def _square(lazy: Any, x: Tensor, y: Tensor, area: Tensor | None = None) -> Any:
@@ -22,7 +21,7 @@ def _square(lazy: Any, x: Tensor, y: Tensor, area: Tensor | None = None) -> Any:
 
 
 def _exact_square(x: Tensor, y: Tensor, area: Tensor | float = 1) -> Tensor:
-    return exact_distances(x, y) ** 2 / area
+    return torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist") ** 2 / area
 
 
 def _product(kernel: Callable[[Any], Any]) -> Formula:
@@ -81,7 +80,7 @@ def neighbours(k: int, metric: str) -> Formula:
         scores = _METRICS[metric].run(lazy(x[:, None]), lazy(y[None]))
         return scores.argmin(dim=1) if k == 1 else scores.argKmin(k, dim=1)
 
-    return Formula(run, lambda x, y, *_: _METRICS[metric].exact(x, y))
+    return Formula(run, lambda x, y, *_: _METRICS[metric].exact(x, y), is_search=True)
 
 
 CHAMFER = with_gradient(

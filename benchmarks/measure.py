@@ -11,14 +11,14 @@ from torch import Tensor
 from .data import Data
 from .formulas import Formula
 
-_CHECKED_ROWS = 256
+_CHECKED_ROWS, _LEAST_JUDGED = 256, 1e-30
 _TIMED_SECONDS, _LEAST_CALLS, _MOST_CALLS = 0.5, 3, 200
 
 
 class Measurement(NamedTuple):
     first_seconds: float  # with the analysis, and the compilation unless the disk cache has the kernel
     seconds: float  # the median of the warm calls
-    error: float  # relative, or for neighbours the share of false ones
+    error: float  # of the worst row, relative to itself; or for neighbours the share of false ones
     extra_bytes: int | None  # at the peak, beyond the inputs; on a GPU only
 
 
@@ -53,16 +53,39 @@ def measure(call: Callable[..., Tensor], formula: Formula, data: Data) -> Measur
 
 def error(result: Tensor, formula: Formula, data: Data) -> float:
     """Against float64, on evenly spaced rows."""
-    batches = data[0].shape[:-2].numel()
-    rows = slice(None, None, max(data[0].shape[-2] // max(_CHECKED_ROWS // batches, 16), 1))
-    exact = formula.exact(data[0][..., rows, :].double(), *(tensor.double() for tensor in data[1:]))
-    result = result[..., rows, :]
+    result, exact = _checked_rows(result), _dense(formula, data, torch.float64)
     if result.is_floating_point():
-        return float((result - exact).norm() / exact.norm())
+        return worst_row(result, exact)
     result = result[:, : exact.shape[1]]
     last = exact.topk(result.shape[1], largest=False).values[:, -1:]
     is_false = exact.gather(1, result.long()) > last + 2e-6 * last.abs()  # beyond float32's rounding
     return float(is_false.double().mean())
+
+
+def dense_error(formula: Formula, data: Data) -> float | None:
+    """That of the formula as written in float32, by which the accuracy contract judges a sum."""
+    if formula.is_search or data[0].dtype == torch.float64:
+        return None
+    return worst_row(_dense(formula, data, torch.float32).to(data[0].dtype), _dense(formula, data, torch.float64))
+
+
+def _dense(formula: Formula, data: Data, dtype: torch.dtype) -> Tensor:
+    return formula.exact(*(tensor.to(dtype) for tensor in (_checked_rows(data[0]), *data[1:])))
+
+
+def _checked_rows(tensor: Tensor) -> Tensor:
+    rows = max(_CHECKED_ROWS // tensor.shape[:-2].numel(), 16)
+    return tensor[..., :: max(tensor.shape[-2] // rows, 1), :]
+
+
+def worst_row(result: Tensor, exact: Tensor) -> float:
+    """As in the contract, rows whose terms underflow in float32 are not judged."""
+    sizes = exact.norm(dim=-1)
+    return float(((result - exact).norm(dim=-1) / sizes).where(sizes > _LEAST_JUDGED, 0).max())
+
+
+def scientific(error: float | None) -> str:
+    return "" if error is None else f"{error:.0e}" if error else "0"
 
 
 def figure(value: float) -> str:

@@ -17,7 +17,7 @@ from redux.samples import exact_distances
 from redux.scale.transfer import copier
 
 from .data import noise
-from .measure import figure, print_header, print_row, timed, warm_seconds
+from .measure import figure, print_header, print_row, scientific, timed, warm_seconds, worst_row
 
 _FEATURES, _NEIGHBOURS = 128, 10
 _PIECE = 2**19  # points
@@ -52,12 +52,12 @@ def main() -> None:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         found = streamed()[rows]
-        error = (found != nearest).double().mean() if call is search else (found - sums).norm() / sums.norm()
+        error = float((found != nearest).double().mean()) if call is search else worst_row(found, sums)
         seconds = warm_seconds(streamed, gpu)
         peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
         alone = warm_seconds(partial(_transfer, held, gpu), gpu)
         times = figure(seconds), figure(alone), f"{seconds / alone:.2f}"
-        print_row(name, *times, f"{error:.0e}", *(f"{peak / 1e9:.2f}" for peak in peaks))
+        print_row(name, *times, scientific(error), *(f"{peak / 1e9:.2f}" for peak in peaks))
 
     print(f"{torch.cuda.get_device_name()}, {torch.get_num_threads()} threads, {points.nbytes / 1e9:.1f} GB\n")
     print_header("Work", "s", "Transfer alone, s", "Ratio", "Error", "Allocated GB", "Reserved GB")

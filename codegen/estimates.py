@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterable
 from functools import lru_cache, reduce
-from typing import NamedTuple
 
 from ..formulas.bounds import lower_bound, slacks
 from ..formulas.errors import Accuracy
-from ..formulas.graph import COLUMN, ONE, PAIR, PARAMETER, ZERO, Node, apply, fold, spread, substitute, supplied, walk
+from ..formulas.graph import COLUMN, ONE, PAIR, ZERO, Node, apply, fold, substitute, supplied, walk
 from ..formulas.intervals import Interval
 from ..formulas.lowering import lowered, with_hoisted_reciprocals, with_last_product_apart
 from ..formulas.operations import NAN, less, where
@@ -17,69 +16,8 @@ from ..formulas.review import review
 from ..formulas.rewrites import only_exponential
 from ..formulas.screening import is_positive, screen
 from ..formulas.separation import Product, nan_unless_finite
-
-_TOP = 2.0**14  # a packed point's largest feature is at least this, and less than twice it (kernels/formats.cuh)
-_SCALABLE = 2.0**110
-_SPIKE = 2.0**10  # an entry of so many times its feature's typical size costs its column's others their digits
-_LEAST_ENTRY = 2.0**-7  # packed, an entry of this size keeps 18 bits
-
-
-class SecondProduct(NamedTuple):
-    """A factor's right side as it is packed, what multiplies each of its columns, and its other sides to match.
-
-    The scale also tells where fp16's range may not do (kernels/wide.cuh). It is negative for a column with an entry
-    of 0, and has its last bit set for one with an entry too small to pack.
-    """
-
-    packed: Node
-    scale: Node
-    poison: Node  # NaN for a column that cannot be packed, and else 0
-    left: Node
-    row: Node
-    right: Node  # before it is packed
-
-
-def packed(side: Node, precision: Precision) -> Node:
-    return _integer_side(side)[0] if precision.is_integer else side * (ONE / _scale(side))
-
-
-def _integer_side(side: Node) -> tuple[Node, ...]:
-    """A variable, and the constant that multiplies it."""
-    return side.args or (side, ONE)
-
-
-def second_product(plan: Plan) -> SecondProduct | None:
-    """Each feature is brought to a typical size of 1, and then each column to the top of fp16's range."""
-    if plan.factor is None:
-        return None
-    left, right, is_scaled = plan.factor.left, plan.factor.right, plan.precision.format != "f64"
-    if is_scaled:
-        typical = Node("balance", (ONE / right, right), (), right.size, PARAMETER)
-        left, right = left * typical, right * (ONE / typical)
-    fits = less(_largest(right), _SCALABLE)
-    sides = where(fits, 0, NAN), spread(left, right.size), spread(plan.factor.row, right.size), where(fits, right, 0)
-    if not is_scaled:
-        return SecondProduct(sides[-1], ONE, *sides)
-    entries, scale = packed(right, plan.precision), _scale(right) * _TOP
-    if plan.precision.is_split:
-        # A feature of both signs may cancel anyway, so it needs only the digits of its typical size.
-        is_signed = (
-            ONE
-            if plan.factor.is_difference
-            else Node("has_both_signs", (plan.factor.right,), (), right.size, PARAMETER)
-        )
-        sizes, is_spike = apply("abs", right), less(_SPIKE, _largest(right))
-        has_zero = fold("max", where(is_signed, 0, apply("equal", sizes, 0)))
-        is_tiny = less(0, sizes) * less(sizes, _scale(right) * _LEAST_ENTRY)
-        has_tiny = fold("max", where(is_signed, is_spike, 1) * is_tiny)
-        sign = where(has_zero, -1, 1)
-        entries, scale = entries * sign, scale * sign * where(has_tiny, 1 + 2.0**-23, 1)
-    return SecondProduct(where(fits, entries, 0), where(fits, scale, 0), *sides)
-
-
-def second_format(plan: Plan) -> str:
-    """Scaling gives fp16 the range of the other formats, and it has their bits at least."""
-    return "f64" if plan.precision.format == "f64" else "f16"
+from .packing import integer_side, largest_of, scale_of
+from .second_product import second_product
 
 
 @lru_cache(maxsize=1024)
@@ -182,7 +120,7 @@ def _with_quick_roots(bound: Node) -> Node:
 def _ends(dot: Node, product: Product, precision: Precision) -> Interval:
     """The product less and plus its slack, each in two fused multiply-adds."""
     sides = product.left, product.right
-    row_scale, column_scale = (_integer_side(side)[1] if precision.is_integer else _scale(side) for side in sides)
+    row_scale, column_scale = (integer_side(side)[1] if precision.is_integer else scale_of(side) for side in sides)
     row_slack, column_slack = slacks(product, precision)
 
     def end(op: str) -> Node:
@@ -202,13 +140,14 @@ def _margin(low: Node, threshold: Node) -> Node:
 
 
 def _value(dot: Node, product: Product, poison: Node) -> Node:
-    return _plus(_plus(dot * _scale(product.right) * _scale(product.left), product.row), _plus(product.column, poison))
+    unpacked = dot * scale_of(product.right) * scale_of(product.left)
+    return _plus(_plus(unpacked, product.row), _plus(product.column, poison))
 
 
 def _distance(dot: Node, product: Product, poison: Node, gain: Node = ONE) -> Node:
     """Times `gain`, in two fused multiply-adds. |a|² over the scale of a cannot overflow."""
-    row_scale, column = _scale(product.left), _plus(product.column, poison)
-    inner = apply("fma", dot, _scale(product.right), product.row / row_scale)
+    row_scale, column = scale_of(product.left), _plus(product.column, poison)
+    inner = apply("fma", dot, scale_of(product.right), product.row / row_scale)
     if gain is ONE:
         return apply("fma", inner, row_scale, column)
     return apply("fma", inner, row_scale * gain, nan_unless_finite(column * gain))
@@ -222,20 +161,11 @@ def _range_limit(side: Node, precision: Precision) -> Node:
     has the limit NaN.
     """
     smallest, reach = 2.0**-3 if precision.planes == 2 else 2.0**-14, 2.0 ** (480 if precision.format == "f64" else 48)
-    size, largest = apply("abs", side), _largest(side)
-    loses_bits = fold("max", less(0, size) * less(size, _scale(side) * smallest))
+    size, largest = apply("abs", side), largest_of(side)
+    loses_bits = fold("max", less(0, size) * less(size, scale_of(side) * smallest))
     is_in_range = less(largest, reach) * (less(1 / reach, largest) + apply("equal", largest, 0))
     return where(is_in_range, where(loses_bits, 2.0**12 * side.size, -1), NAN)
 
 
 def _plus(value: Node, term: Node) -> Node:
     return value if term is ZERO else term if value is ZERO else value + term
-
-
-def _largest(side: Node) -> Node:
-    return fold("max", apply("abs", side))
-
-
-def _scale(side: Node) -> Node:
-    """A point is its packed line times this power of two."""
-    return apply("scale", _largest(side))

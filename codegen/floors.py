@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from ..formulas.graph import FOLDS, REARRANGEMENTS, Node, fold, walk
 from ..formulas.plan import Plan, per_pair
-from .estimates import second_format
 from .instructions import INSTRUCTIONS as FORMATS
+from .second_product import second_format
 from .tiling import steps_of
 
 # An H200's rates per second, which an H100 shares. Those of f16, tf32 and f64 are measured, and the others follow from

@@ -94,7 +94,7 @@ def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
     per_row, cost = state + 4 + tables.rows.width * real_bytes // 4, operations(terms, chunk)
     rows = power_of_two(min(64 // per_row, _UNROLLED_OPERATIONS // cost), most_rows)
     columns = power_of_two(_STAGE_BYTES // max(line, 1), 256) if staged else 256
-    batch = power_of_two(min(_UNROLLED_OPERATIONS // (rows * cost), 64 // (rows * state), _REGISTERS // per_row), 16)
+    batch = power_of_two(min(_UNROLLED_OPERATIONS // (rows * cost), 64 // (rows * state)), 16)
     shape = 4, rows, columns, batch, chunk, chunks, staged, staged * columns * line
     return Geometry("direct", *shape, terms, tables, is_guarded=is_guarded, guarded=guarded)
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from ..formulas.graph import COLUMN, PAIR, PARAMETER, ROW, STATISTICS, Node, pad, spread, walk
 from ..formulas.plan import Plan
 from ..formulas.variables import variables
-from .estimates import packed, second_format, second_product
 from .geometry import Geometry, power_of_two
 from .instructions import INSTRUCTIONS
+from .packing import packed
+from .second_product import second_format, second_product
 from .tables import Table, table_of
 from .tiling import Tiling
 

@@ -12,11 +12,11 @@ from ..formulas.precisions import SUM_BLOCK, SUM_RUN
 from ..formulas.screening import is_derivative
 from ..formulas.text import describe
 from . import layouts
-from .estimates import second_format, second_product
 from .geometry import Geometry, operations
 from .instructions import INSTRUCTIONS, wgmma_wrapper
+from .second_product import second_format, second_product
 from .structs import formula, repaired_folds, tiled_folds
-from .tiling import PRODUCT_RUN, TEAM_REGISTERS, Tiling, padded_right
+from .tiling import PRODUCT_RUN, TEAM_REGISTERS, Tiling
 
 REALS = {4: "float", 8: "double"}
 SCHEDULE = 'using real = float;\n#include "schedule.cuh"\n'  # defines the kernel `schedule`
@@ -107,7 +107,8 @@ def _direct(plan: Plan, geometry: Geometry) -> _Parts:
     templates = (
         {"State": "Least" if plan.keeps_one else _STATES[plan.reduction.kind]} if geometry.engine == "direct" else {}
     )
-    constants = _constants(LANES=1, SETTLE_TILES=_SETTLED_TERMS // geometry.columns, RETAKES=bool(geometry.guarded))
+    settle_tiles = _SETTLED_TERMS // geometry.columns
+    constants = _constants(LANES=1, SETTLE_TILES=settle_tiles, HAS_GUARDED_FORM=bool(geometry.guarded))
     return _Parts([], formulas, types, templates, constants)
 
 
@@ -158,9 +159,8 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
     kind, second = plan.reduction.kind, second_product(plan)
     formulas = [formula("ExactFormula", tiling.terms, tiling.exact, tiling.chunk), repaired_folds(tiling, real_bytes)]
     types = {"Exact": "ExactFormula", "Folds": "FoldFormula"}
-    right_features = tiling.chunk // (
-        1 if tiling.chunk <= 10 else 2
-    )  # that a thread takes at a time, where fp16 will not do
+    # A thread takes so many features of the right side at a time (kernels/small_entries.cuh).
+    right_features = tiling.chunk if tiling.chunk <= 10 else tiling.chunk // 2
     if tiling.repair.tests:
         formulas.append(formula("OrderFormula", (ONE, ONE, *tiling.repair.tests), tiling.exact, 1))
         types["Order"] = "OrderFormula"
@@ -173,9 +173,8 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
             "Unscreened": "UnscreenedFormula",
             "Verdict": f"::Terms<{', '.join(sizes)}>",
         }
-    if second and plan.precision.is_split:
-        right = padded_right(plan, tiling.chunk * tiling.chunks)
-        formulas.append(formula("RightFormula", (right, ONE), tiling.outer, right_features))
+    if tiling.right:
+        formulas.append(formula("RightFormula", (tiling.right, ONE), tiling.outer, right_features))
         types["Right"] = "RightFormula"
     if tiling.retakes:
         formulas.append(formula("FeatureFormula", tiling.terms, tiling.exact, 1))

@@ -9,12 +9,13 @@ from ..formulas.graph import ONE, ZERO, Node, pad
 from ..formulas.lowering import needs_guards
 from ..formulas.plan import Plan
 from ..formulas.screening import is_loose
-from .estimates import from_packed, reviewed, second_product, unscreened
+from .estimates import from_packed, reviewed, unscreened
 from .geometry import Geometry, cut, operations, power_of_two
 from .gpus import Gpu
 from .instructions import INSTRUCTIONS
 from .layouts import LAYER_ROWS, STEP_BYTES, TEAM_THREADS
 from .repairs import Repair, repair
+from .second_product import second_product
 from .stages import Shared, two_slots
 from .tables import Tables, arrange, in_place, tiled
 
@@ -51,7 +52,8 @@ class Tiling(Geometry):
     reviewed: tuple[Node, ...]  # empty if there is no review
     unscreened: tuple[Node, ...]  # the estimates that go with a review
     review: Tables
-    parked_groups: int
+    parked_groups: int  # of four columns, whose products a thread parks at a time (kernels/review.cuh)
+    right: Node | None  # of a split second product, unpacked, for kernels/small_entries.cuh
     outer: Tables  # for the other sides of a second product
     repair: Repair
     retakes: bool  # whether a second kernel takes the rows that have cancelled most again (kernels/retake.cuh)
@@ -144,9 +146,8 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
         shared = shared._replace(slots=max(min(wanted, room, _MOST_SLOTS), 2))
 
     cost = operations(estimates, 1 if second else chunk)
-    outer = (
-        (second.left, second.row, *([padded_right(plan, chunk * chunks)] * plan.precision.is_split)) if second else ()
-    )
+    right = pad(second.right, 0, chunk * chunks) if second and plan.precision.is_split else None
+    outer = (second.left, second.row, *filter(None, [right])) if second else ()
     batch = power_of_two((32 if weight is ONE else 8) // chunk, columns // 4) if kind == "exp_sum" else 1
     is_plain_sum = not second and (kind == "sum" or (kind == "exp_sum" and weight is ONE))
     return Tiling(
@@ -162,6 +163,7 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
         parked_groups=parked_groups,
         unscreened=plain,
         review=review._replace(columns=tiled(review.columns)),
+        right=right,
         outer=in_place(outer, real_bytes),
         terms=repairs.terms,
         exact=in_place(repairs.terms + repairs.tests, real_bytes),
@@ -172,12 +174,6 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
         step_bytes=step_bytes,
         factor_bytes=factor_bytes,
     )
-
-
-def padded_right(plan: Plan, features: int) -> Node:
-    second = second_product(plan)
-    assert second is not None
-    return pad(second.right, 0, features)
 
 
 def _accuracy(plan: Plan, real_bytes: int, gpu: Gpu, group: int) -> Accuracy:

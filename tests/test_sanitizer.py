@@ -23,7 +23,7 @@ def test_compute_sanitizer(engine, features, columns, tool):
         pytest.skip("needs a GPU")
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "8"]
     if tool == "racecheck":  # PyTorch's own kernels would take minutes
-        command += ["--kernel-name", r"regex=^(reduce|prepare|schedule|sample\d+)$"]
+        command += ["--kernel-name", r"regex=^(reduce|retake|prepare|schedule|sample\d+)$"]
     command += [sys.executable, "-m", "tests.ragged", engine.name, str(features), str(columns)]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)

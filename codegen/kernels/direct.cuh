@@ -25,7 +25,7 @@ INLINE void take_columns(Share<C, typename C::Exact>& share, const real* lines, 
   }
 #pragma unroll
   for (int r = 0; r < C::ROWS; r++) {
-    if constexpr (C::IS_GUARDED && !C::RETAKES) {  // the terms have their guards already
+    if constexpr (C::IS_GUARDED && !C::HAS_GUARDED_FORM) {  // the terms have their guards already
 #pragma unroll
       for (int k = 0; k < COUNT; k++) share.states[r].take_guarded(terms[r][k]);
     } else {
@@ -48,7 +48,7 @@ INLINE void retake_guarded(Share<C, typename C::Exact>& share, const real* lines
 #pragma unroll 1
       for (int j = tile.first; j < tile.end(); j++) {
         typename C::Terms terms;
-        const Line column{lines + (i64)j * C::Exact::COLUMN_WIDTH};
+        const Pieces column{lines + (i64)j * C::Exact::COLUMN_WIDTH};
         C::Guarded::evaluate(share.rows[r], column, share.parameters, nullptr, share.first_feature(), terms);
         state.take_guarded(terms);
       }
@@ -82,7 +82,8 @@ INLINE void reduce_block(const Arguments& arguments) {
 #pragma unroll 1
     for (; C::BATCH > 1 && q < count; q++) take_columns<C, 1>(share, lines + (i64)q * WIDTH, first + q);
     if (!tile.template starts_run<C::SETTLE_TILES>(first)) continue;
-    if constexpr (C::RETAKES) retake_guarded<C>(share, arguments.exact.columns.reals(task.batch), unsettled, tile);
+    if constexpr (C::HAS_GUARDED_FORM)
+      retake_guarded<C>(share, arguments.exact.columns.reals(task.batch), unsettled, tile);
     share.settle();
     unsettled = tile;
   }

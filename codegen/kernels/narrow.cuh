@@ -13,7 +13,7 @@ struct NarrowSums : Estimates<C> {
   using Dots = typename Products<C>::Dots;
   using Estimates<C>::share;
   static constexpr int PAUSE = 8;  // the tiles that follow a failed speculation often fail too
-  int pause = C::IS_EXP_SUM;  // the first tile finds the shifts
+  int pause = C::IS_EXP_SUM;       // the first tile finds the shifts
 
   struct Repaired {};
 

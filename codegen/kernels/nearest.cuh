@@ -45,7 +45,8 @@ struct Nearest : ScalarEstimates<C> {
   using Estimates<C>::share;
   static constexpr int SEATS = LeastTwo<C>::SEATS;
 
-  INLINE Nearest(Share<C, typename C::Estimate>& share, const Arguments& arguments, u32) : ScalarEstimates<C>{{share, arguments}} {}
+  INLINE Nearest(Share<C, typename C::Estimate>& share, const Arguments& arguments, u32)
+      : ScalarEstimates<C>{{share, arguments}} {}
 
   INLINE void expect(const Tile<C::COLUMNS>&) {}
   INLINE void take(Dots& dots, const real* table, const Tile<C::COLUMNS>& tile) {

@@ -36,7 +36,9 @@ struct Sum {
   using Total = typename C::Total;
   real recent[C::CHUNK] = {};
 
-  static INLINE real plus(real sum, real value, real weight) { return C::HAS_WEIGHT ? fma(value, weight, sum) : sum + value; }
+  static INLINE real plus(real sum, real value, real weight) {
+    return C::HAS_WEIGHT ? fma(value, weight, sum) : sum + value;
+  }
   static INLINE Total* totals(const Slot& slot) {
     constexpr int ALIGNMENT = C::CHUNK * sizeof(Total) % 16 ? (C::CHUNK % 2 ? sizeof(Total) : 8) : 16;
     return (Total*)__builtin_assume_aligned((Total*)slot.output.first + slot.index * C::CHUNK, ALIGNMENT);

@@ -73,21 +73,26 @@ struct Retake {
     __syncthreads();
     for (int share = 1; threadIdx.x < WIDTH && share < SHARES; share++)
       totals[0] += shared_totals[share * WIDTH + threadIdx.x];
-    for (int c = threadIdx.x; c < WIDTH; c += THREADS) arguments.result[line * arguments.stride + c] = totals[c / THREADS];
+    for (int c = threadIdx.x; c < WIDTH; c += THREADS)
+      arguments.result[line * arguments.stride + c] = totals[c / THREADS];
     if (threadIdx.x == 0)  // no later round picks it
-      for (i64 n = 0; n < arguments.parts * C::CHUNKS; n++) sizes(n / C::CHUNKS * job.batches * job.rows + line)[n % C::CHUNKS] = 0;
+      for (i64 n = 0; n < arguments.parts * C::CHUNKS; n++)
+        sizes(n / C::CHUNKS * job.batches * job.rows + line)[n % C::CHUNKS] = 0;
     __syncthreads();
   }
 
   // Each thread computes one column's folds, and then some features of the terms.
   INLINE void add_columns(int batch, int row, int first, int count, double (&totals)[OWN]) const {
     __shared__ real folds[THREADS][Folds::COUNT + 1];
-    const auto line = [&](const Operand& table, i64 point, int width) { return Pieces{table.reals(batch) + point * width}; };
+    const auto line = [&](const Operand& table, i64 point, int width) {
+      return Pieces{table.reals(batch) + point * width};
+    };
     const Tables &folded = arguments.folded, &exact = arguments.exact;
     __syncthreads();
     if (threadIdx.x < count)
-      Folds::in_order(line(folded.rows, row, Folds::ROW_WIDTH), line(folded.columns, first + threadIdx.x, Folds::COLUMN_WIDTH),
-                      line(folded.parameters, 0, 0), folds[threadIdx.x]);
+      Folds::in_order(line(folded.rows, row, Folds::ROW_WIDTH),
+                      line(folded.columns, first + threadIdx.x, Folds::COLUMN_WIDTH), line(folded.parameters, 0, 0),
+                      folds[threadIdx.x]);
     __syncthreads();
     using Feature = typename C::Feature;
     const int share = threadIdx.x / WIDTH;
@@ -97,8 +102,9 @@ struct Retake {
 #pragma unroll 4
       for (int k = share; k < count; k += SHARES) {
         Terms<1, 1> terms;
-        Feature::evaluate(line(exact.rows, row, Feature::ROW_WIDTH).values, line(exact.columns, first + k, Feature::COLUMN_WIDTH).values,
-                          exact.parameters.reals(batch), folds[k], c, terms);
+        Feature::evaluate(line(exact.rows, row, Feature::ROW_WIDTH).values,
+                          line(exact.columns, first + k, Feature::COLUMN_WIDTH).values, exact.parameters.reals(batch),
+                          folds[k], c, terms);
         const bool is_zero = C::HAS_STRONG_ZERO && (terms.value(0) == 0 | terms.weight(0) == 0);
         total += is_zero ? 0 : terms.value(0) * terms.weight(0);
       }

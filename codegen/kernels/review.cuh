@@ -137,7 +137,8 @@ struct Review {
           if (is_known) add_worth(worth[r], verdict);
           Terms terms;
           estimates.template evaluate<typename C::Unscreened>(own, row, lines, parameters, r, k, 0, terms);
-          set_unless(take(r, terms, is_known & is_small, parked.at(group % PARKED, Park::number(0, r, k))), bits, 1 << k);
+          set_unless(take(r, terms, is_known & is_small, parked.at(group % PARKED, Park::number(0, r, k))), bits,
+                     1 << k);
         }
         open[r] |= bits << GROUP * group;
       }

@@ -4,6 +4,7 @@
 // are those of narrow.cuh; an estimate's value is s, or its logarithm, and its weight the scale of the packed right_j.
 #pragma once
 #include "narrow.cuh"
+#include "small_entries.cuh"
 
 template <class C>
 struct WideSums : Estimates<C> {
@@ -49,9 +50,7 @@ struct WideSums : Estimates<C> {
       review.template each_pair<Terms<1, 1>>(*this, tile, dots, history, open, take);
       review.collect(scalars);
     }
-    if constexpr (IS_SCALED && C::PLANES == 2)
-      if (const u32 marks = marks_of(dots, table); __builtin_expect(__any_sync(~0u, marks), 0))
-        take_marked(tile, dots, table, __any_sync(~0u, marks & HAS_TINY), list, scalars, open);
+    if constexpr (IS_SCALED && C::PLANES == 2) SmallEntries<C>{*this, dots, table}.take(tile, list, scalars, open);
 
     real scales[Dots::COLUMNS], units[C::ROWS];
 #pragma unroll
@@ -103,91 +102,6 @@ struct WideSums : Estimates<C> {
   INLINE real exponential(int r, real value) const {
     if constexpr (C::IS_EXP_SUM) value = op::exp(value - share.states[r].shift[0]);
     return value;
-  }
-
-  // Split fp16 holds 40 bits below a row's largest scalar, and below a column's largest entry. That serves each entry of
-  // the result, unless one of a column is smaller still, or is 0 and so leaves the result to much smaller scalars.
-  // A column's scale is a power of two, but for these marks (codegen/estimates.py).
-  static constexpr u32 HAS_TINY = 1, HAS_ZERO = 0x80000000;
-
-  // Each quad looks at one group of the columns.
-  INLINE u32 marks_of(Dots& dots, const real* table) const {
-    constexpr int GROUP = Parked<C, 1>::GROUP;
-    table += lane_number() / 4 % (Dots::COLUMNS / GROUP) * 4 * GROUP * C::Estimate::COLUMN_WIDTH;
-    u32 marks = 0;
-#pragma unroll
-    for (int k = 0; k < GROUP; k++) marks |= __float_as_uint(scale(dots, table, k));
-    return marks & (HAS_TINY | HAS_ZERO);
-  }
-
-  // If fp16 would lose what an entry could feel, the warp multiplies on the ordinary units, and leaves nothing for the
-  // team's tensor cores.
-  INLINE void take_marked(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, bool has_tiny, u32 list,
-                          Scalars& scalars, u32 (&open)[C::ROWS]) {
-    bool is_felt = false, fits[C::ROWS];
-#pragma unroll
-    for (int r = 0; r < C::ROWS; r++) {
-      if constexpr (C::IS_EXP_SUM) raise_shift(r, scalars[r]);
-      real largest = 0, least = infinity(), least_entry = infinity();
-#pragma unroll
-      for (int k = 0; k < Dots::COLUMNS; k++) {
-        const real size = fabs(exponential(r, scalars[r][k]) * scale(dots, table, k));
-        largest = op::least<-1>(largest, size), least = size > 0 ? fmin(least, size) : least;
-      }
-      largest = sum_of_lanes<4>(largest), fits[r] = largest < op::SCALABLE;
-      const bool loses = __any_sync(~0u, has_tiny | (least < largest * 0x1p-21f));
-#pragma unroll
-      for (int c = 0; c < C::CHUNK; c++)
-        if (anew(share.chunk) * C::CHUNK + c < C::RIGHT_SIZE) least_entry = fmin(least_entry, fabs(share.states[r].recent[c]));
-      is_felt |= loses & (least_entry < largest * 0x1p-9f);  // a run's tiles lose 2^-27 of their largest at most
-      hold_back_loads();
-    }
-    if (!__any_sync(~0u, is_felt)) return;
-
-    using Park = Parked<C, 1>;
-    const Park parked{list};
-#pragma unroll
-    for (int first = 0; first < Dots::COLUMNS; first += C::PARKED_GROUPS * Park::GROUP) {
-      __syncwarp();
-      Park::each([&](int n, int, int r, int k) {
-        const real scalar = fits[r] ? exponential(r, scalars[r][first + k]) : 0;
-        parked.at(0, n) = scalar, masses[r] += scalar, scalars[r][first + k] = nothing();
-      });
-      __syncwarp();
-      multiply_in_float(parked, tile.corner() + 4 * first);
-    }
-#pragma unroll
-    for (int r = 0; r < C::ROWS; r++) open[r] = fits[r] ? open[r] : ~0u;
-  }
-
-  // The parked scalars are those of the columns from this one on. A round takes the two that one lane has of eight.
-  INLINE void multiply_in_float(const Parked<C, 1>& parked, int first_column) {
-    using Right = typename C::Right;
-    constexpr int FEATURES = C::RIGHT_FEATURES, WIDTH = Right::COLUMN_WIDTH;
-    const real* right = this->arguments.outer.columns.reals(anew(share.task.batch)) + (i64)first_column * WIDTH;
-#pragma unroll
-    for (int first = 0; first < C::CHUNK; first += FEATURES) {
-      real sums[C::ROWS][FEATURES] = {};
-#pragma unroll 1
-      for (int round = 0; round < 8 * C::PARKED_GROUPS; round++) {
-        const Parked<C, 1> own{parked.list + round / 4 % 2 * 32 * 16};
-#pragma unroll
-        for (int k = 0; k < 2; k++) {
-          const Pieces line{right + (2 * round + k) * WIDTH};
-          Terms<FEATURES, 1> entries;
-          Right::evaluate(line, line, line, nullptr, anew(share.chunk) * C::CHUNK + first, entries);
-#pragma unroll
-          for (int r = 0; r < C::ROWS; r++) {
-            const real scalar = own.at(round / 8, own.number(0, r, k), lane_number() / 4 * 4 + round % 4);
-#pragma unroll
-            for (int c = 0; c < FEATURES; c++) sums[r][c] = fma(scalar, entries.values[c], sums[r][c]);
-          }
-        }
-      }
-#pragma unroll
-      for (int n = 0; n < C::ROWS * FEATURES; n++)
-        share.states[n / FEATURES].recent[first + n % FEATURES] += sums[n / FEATURES][n % FEATURES];
-    }
   }
 
   // Brings a row of the tile to the top of fp16's range, and returns what 1 is then worth in the product.
@@ -310,7 +224,8 @@ struct WideSums : Estimates<C> {
         expanded = fmax(expanded, fabs(recent));
         recent += mass == 0 ? 0 : mass * outer.weights[c];
       }
-      if (const Slot slot = share.slot(r); C::RETAKES && slot.writes) ((real*)slot.output.second)[slot.index] += expanded;
+      if (const Slot slot = share.slot(r); C::RETAKES && slot.writes)
+        ((real*)slot.output.second)[slot.index] += expanded;
     }
   }
 };

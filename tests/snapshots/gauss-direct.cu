@@ -47,7 +47,7 @@ struct Config : Engine {
   template <class C> using State = Sum<C>;
   static constexpr int LANES = 1;
   static constexpr int SETTLE_TILES = 2;
-  static constexpr bool RETAKES = false;
+  static constexpr bool HAS_GUARDED_FORM = false;
 };
 
 extern "C" __global__ __launch_bounds__(128, 2) void reduce(const __grid_constant__ Config::Arguments arguments) {

@@ -33,23 +33,104 @@ struct FoldFormula {
         const real r3 = row.after(k1 * 8)[0 + k2];
         const real c4 = columns[0].after(k1 * 8)[0 + k2];
         const real v5 = r3 - c4;
-        const real v6 = op::power<2>(v5);
-        states0[0].add(v6, ((k1 * 8 + lane) * 4 + k2));
-        const real c7 = columns[1].after(k1 * 8)[0 + k2];
-        const real v8 = r3 - c7;
-        const real v9 = op::power<2>(v8);
-        states0[1].add(v9, ((k1 * 8 + lane) * 4 + k2));
-        const real c10 = columns[2].after(k1 * 8)[0 + k2];
+        states0[0].add_product(v5, v5);
+        const real c6 = columns[1].after(k1 * 8)[0 + k2];
+        const real v7 = r3 - c6;
+        states0[1].add_product(v7, v7);
+        const real c8 = columns[2].after(k1 * 8)[0 + k2];
+        const real v9 = r3 - c8;
+        states0[2].add_product(v9, v9);
+        const real c10 = columns[3].after(k1 * 8)[0 + k2];
         const real v11 = r3 - c10;
-        const real v12 = op::power<2>(v11);
-        states0[2].add(v12, ((k1 * 8 + lane) * 4 + k2));
-        const real c13 = columns[3].after(k1 * 8)[0 + k2];
-        const real v14 = r3 - c13;
-        const real v15 = op::power<2>(v14);
-        states0[3].add(v15, ((k1 * 8 + lane) * 4 + k2));
+        states0[3].add_product(v11, v11);
       }
     }
     out[0] = fold::scatter<8, 4>(states0);
+  }
+  static INLINE void in_order(Pieces row, Pieces column, Pieces parameter, real* out) {
+
+  }
+};
+
+struct ReviewFormula {
+  using Row = InPlace<4>;
+  using Parameters = InPlace<4>;
+  static constexpr int ROW_WIDTH = 4, COLUMN_WIDTH = 5;
+
+  template <class R, class C, class P, class Out>
+  static INLINE bool evaluate(const R& row, const C& column, const P& parameter, const real* given, int first,
+                              Out& out) {
+    const real r0 = row[0];
+    const real c1 = column[0];
+    const real v2 = r0 + c1;
+    const real v3 = op::neg(v2);
+    const real c4 = column[1];
+    const real r5 = row[1];
+    const real v6 = op::fma(given[0], c4, r5);
+    const real r7 = row[2];
+    const real v8 = op::fma(v6, r7, c1);
+    const real v9 = op::fma(v3, real(1.7888545989990235e-05), v8);
+    const real v10 = op::neg(v9);
+    const real v11 = op::exp(v10);
+    const real v12 = op::fma(v2, real(1.7888545989990235e-05), v8);
+    const real v13 = op::neg(v12);
+    const real v14 = op::exp(v13);
+    const real v15 = v14 * real(0.9999990463256836);
+    const real v16 = op::neg(v15);
+    const real v17 = op::fma(v11, real(1.0000009536743164), v16);
+    const real v18 = op::abs(v8);
+    const real v19 = op::neg(v18);
+    const real v20 = v8 - v2;
+    const real v21 = op::abs(v20);
+    const real v22 = v2 * real(8.940696716308594e-08);
+    const real v23 = op::fma(v21, real(2.980232238769531e-07), v22);
+    const real v24 = op::fma(v19, real(1.1920928955078125e-06), v23);
+    const real v25 = op::neg(v24);
+    const real v26 = v23 * real(0.25);
+    const real v27 = op::neg(v26);
+    const real v28 = op::minimum(v25, v27);
+    const real v29 = op::neg(v28);
+    const real v30 = v2 * real(1.7888545989990235e-05);
+    const real v31 = op::quick_div(real(1.0), v30);
+    const real v32 = v29 * v31;
+    const real v33 = v32 * real(0.5);
+    const real p34 = parameter[0];
+    const real v35 = v14 * p34;
+    const real v36 = op::neg(v35);
+    const real v37 = op::fma(v17, v33, v36);
+    const real c38 = column[2];
+    const real v39 = v37 * c38;
+    const real c40 = column[3];
+    const real v41 = v14 * c40;
+    const real v42 = op::abs(v12);
+    const real p43 = parameter[1];
+    const real v44 = op::less(v42, p43);
+    out.values[0] = v39;
+    out.weights[0] = v41;
+    return (v44 != 0);
+  }
+};
+
+struct UnscreenedFormula {
+  using Row = InPlace<4>;
+  using Parameters = InPlace<4>;
+  static constexpr int ROW_WIDTH = 4, COLUMN_WIDTH = 5;
+
+  template <class R, class C, class P, class Out>
+  static INLINE bool evaluate(const R& row, const C& column, const P& parameter, const real* given, int first,
+                              Out& out) {
+    const real c0 = column[1];
+    const real r1 = row[1];
+    const real v2 = op::fma(given[0], c0, r1);
+    const real r3 = row[2];
+    const real c4 = column[0];
+    const real v5 = op::fma(v2, r3, c4);
+    const real v6 = op::neg(v5);
+    const real v7 = op::exp(v6);
+    const real c8 = column[4];
+    out.values[0] = v7;
+    out.weights[0] = c8;
+    return true;
   }
 };
 
@@ -62,21 +143,19 @@ struct EstimateFormula {
   static INLINE bool evaluate(const R& row, const C& column, const P& parameter, const real* given, int first,
                               Out& out) {
     const real c0 = column[0];
-    const real v1 = given[0] * c0;
-    const real r2 = row[0];
-    const real v3 = v1 + r2;
-    const real r4 = row[1];
-    const real v5 = v3 * r4;
-    const real c6 = column[1];
-    const real v7 = v5 + c6;
-    const real v8 = op::exp2(v7);
-    const real c9 = column[2];
-    const real r10 = row[2];
-    const real v11 = op::abs(v7);
-    const real v12 = op::less(r10, v11);
-    out.values[0] = v8;
-    out.weights[0] = c9;
-    return (v12 != 0);
+    const real r1 = row[0];
+    const real v2 = op::fma(given[0], c0, r1);
+    const real r3 = row[1];
+    const real c4 = column[1];
+    const real v5 = op::fma(v2, r3, c4);
+    const real v6 = op::exp2(v5);
+    const real c7 = column[2];
+    const real r8 = row[2];
+    const real v9 = op::abs(v5);
+    const real v10 = op::less(r8, v9);
+    out.values[0] = v6;
+    out.weights[0] = c7;
+    return (v10 != 0);
   }
 };
 
@@ -84,8 +163,8 @@ using FirstMma = WarpMma<f16, float, 64>;
 
 struct SharedMemory {
   static constexpr int LISTS = 128;
-  static constexpr int LIST_BYTES = 3648;
-  static constexpr int RING = 14720;
+  static constexpr int LIST_BYTES = 4096;
+  static constexpr int RING = 16512;
   static constexpr int SLOTS = 2;
   static constexpr int SLOT_BYTES = 8960;
   static constexpr int LEFT = 8192;
@@ -113,6 +192,9 @@ struct Config : Engine {
   using Arguments = ::Arguments;
   using Exact = ExactFormula;
   using Folds = FoldFormula;
+  using Reviewed = ReviewFormula;
+  using Unscreened = UnscreenedFormula;
+  using Verdict = ::Terms<1, 1>;
   using Mma = FirstMma;
   using Estimate = EstimateFormula;
   using Shared = SharedMemory;
@@ -125,6 +207,17 @@ struct Config : Engine {
   static constexpr bool HAS_ROW_TERM = false;
   static constexpr bool SPECULATES = true;
   static constexpr int LISTED = 16;
+  static constexpr bool CHECKS_ORDER = false;
+  static constexpr bool HAS_RECIPROCAL = false;
+  static constexpr bool REVIEWS = true;
+  static constexpr bool RETAKES = false;
+  static constexpr int RESULT_SIZE = 1;
+  static constexpr int PARKED_GROUPS = 2;
+  static constexpr int RIGHT_SIZE = 0;
+  static constexpr int RIGHT_FEATURES = 1;
+  static constexpr int CROWD = 100;
+  static constexpr float NEGLIGIBLE = 9.5367431640625e-07;
+  static constexpr float LEAST_KEPT = 0.0625;
   static constexpr int TEAMS = 1;
   static constexpr int REGISTERS = 0;
   static constexpr int PRODUCER_REGISTERS = 0;
@@ -135,6 +228,7 @@ struct Config : Engine {
   static constexpr int STAGE_STEPS = 2;
   static constexpr bool IS_RESIDENT = true;
   static constexpr int GROUP = 0;
+  static constexpr int RUN_STEPS = 64;
   static INLINE constexpr int first_step(int product) { return product == 0 ? 0 : STEPS; }
 };
 
