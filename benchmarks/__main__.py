@@ -12,11 +12,11 @@ from redux import placement
 from redux.runtime.choice import ENGINES
 
 from . import workloads
-from .measure import dense_error, figure, measure, print_header, print_row, scientific
+from .measure import dense_worst_row, figure, measure, print_header, print_row, scientific
 from .peers import peer_of
 from .workloads import Workload
 
-_OURS = "Work", "ms", "Error", "Dense", "Extra MB", "× inputs", "Of floor", "First s"
+_OURS = "Work", "ms", "Error", "Worst row", "Dense", "Extra MB", "× inputs", "Of floor", "First s"
 
 
 def main() -> None:
@@ -47,8 +47,8 @@ def _row(workload: Workload, device: torch.device, engine: str, with_peer: bool)
     with redux.precision(workload.precision):
         ours = measure(partial(workload.formula.run, workloads.on_engine(engine)), workload.formula, data)
     inputs = sum(tensor.nbytes for tensor in data)
-    row = [workload.label, figure(ours.seconds * 1e3), scientific(ours.error)]
-    row.append(scientific(dense_error(workload.formula, data)))
+    row = [workload.label, figure(ours.seconds * 1e3), *map(scientific, ours.errors)]
+    row.append(scientific(dense_worst_row(workload.formula, data)))
     row += (
         ["", ""] if ours.extra_bytes is None else [f"{ours.extra_bytes / 1e6:.0f}", f"{ours.extra_bytes / inputs:.1f}"]
     )
@@ -61,7 +61,7 @@ def _row(workload: Workload, device: torch.device, engine: str, with_peer: bool)
         row += [
             workload.peer,
             figure(theirs.seconds * 1e3),
-            scientific(theirs.error),
+            scientific(theirs.errors.whole),
             f"{theirs.seconds / ours.seconds:.2f}",
         ]
     return [*row, f"{workload.target:.3g}" if workload.target else ""]

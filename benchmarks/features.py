@@ -29,14 +29,14 @@ def main() -> None:
     offered = {"redux": partial(GAUSS.run, LazyTensor), "PyKeOps": peers.keops(GAUSS), "dense PyTorch": _dense}
     calls = {name: call for name, call in offered.items() if call}
     times: dict[str, list[float]] = {name: [] for name in calls}
-    print_header("Features", *(f"{name}, ms" for name in calls), *(f"{name}, error" for name in calls))
+    print_header("Features", *(f"{name}, ms" for name in calls), *(f"{name}, worst row" for name in calls))
     for features in _FEATURES:
         torch.manual_seed(0)
         data = clouds(features, arguments.points, arguments.points, 1)(device)
         found = [measure(call, GAUSS, data) for call in calls.values()]
         for series, each in zip(times.values(), found, strict=True):
             series.append(each.seconds * 1e3)
-        errors = (f"{each.error:.0e}" for each in found)
+        errors = (f"{each.errors.worst_row:.0e}" for each in found)
         print_row(features, *(figure(series[-1]) for series in times.values()), *errors)
     if arguments.plot:
         machine = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"

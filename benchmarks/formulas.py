@@ -89,7 +89,7 @@ CHAMFER = with_gradient(
 
 
 def laplace(metric: str) -> Formula:
-    run, exact = _METRICS[metric]
+    run, exact, _ = _METRICS[metric]
     return Formula(
         lambda lazy, x, y, b: (-run(lazy(x[:, None]), lazy(y[None]))).exp() @ b,
         lambda x, y, b: (-exact(x, y)).exp() @ b,

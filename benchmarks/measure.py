@@ -15,10 +15,17 @@ _CHECKED_ROWS, _LEAST_JUDGED = 256, 1e-30
 _TIMED_SECONDS, _LEAST_CALLS, _MOST_CALLS = 0.5, 3, 200
 
 
+class Errors(NamedTuple):
+    """Relative, or for neighbours the share of false ones."""
+
+    whole: float
+    worst_row: float
+
+
 class Measurement(NamedTuple):
     first_seconds: float  # with the analysis, and the compilation unless the disk cache has the kernel
     seconds: float  # the median of the warm calls
-    error: float  # of the worst row, relative to itself; or for neighbours the share of false ones
+    errors: Errors
     extra_bytes: int | None  # at the peak, beyond the inputs; on a GPU only
 
 
@@ -48,21 +55,21 @@ def measure(call: Callable[..., Tensor], formula: Formula, data: Data) -> Measur
         extra = torch.cuda.max_memory_allocated() - before
     else:
         result, extra = call(*data), None
-    return Measurement(first, seconds, error(result, formula, data), extra)
+    return Measurement(first, seconds, errors(result, formula, data), extra)
 
 
-def error(result: Tensor, formula: Formula, data: Data) -> float:
+def errors(result: Tensor, formula: Formula, data: Data) -> Errors:
     """Against float64, on evenly spaced rows."""
     result, exact = _checked_rows(result), _dense(formula, data, torch.float64)
     if result.is_floating_point():
-        return worst_row(result, exact)
+        return Errors(float((result - exact).norm() / exact.norm()), worst_row(result, exact))
     result = result[:, : exact.shape[1]]
     last = exact.topk(result.shape[1], largest=False).values[:, -1:]
     is_false = exact.gather(1, result.long()) > last + 2e-6 * last.abs()  # beyond float32's rounding
-    return float(is_false.double().mean())
+    return Errors(float(is_false.double().mean()), float(is_false.double().mean(1).max()))
 
 
-def dense_error(formula: Formula, data: Data) -> float | None:
+def dense_worst_row(formula: Formula, data: Data) -> float | None:
     """That of the formula as written in float32, by which the accuracy contract judges a sum."""
     if formula.is_search or data[0].dtype == torch.float64:
         return None

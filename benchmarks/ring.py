@@ -16,7 +16,7 @@ from redux import Vi, Vj
 
 from .data import noise
 from .formulas import GAUSS, neighbours, with_gradient
-from .measure import error, figure, print_header, print_row
+from .measure import errors, figure, print_header, print_row
 
 _FEATURES, _NEIGHBOURS = 64, 10
 _CALLS = 5
@@ -60,13 +60,13 @@ def main() -> None:
     ones = x.new_ones(arguments.points, 1)  # the references' weights
     backend = "GPU" if device.type == "cuda" else "CPU"
     if rank == 0:
-        print_header("Work", "Ranks", "ms", "Arithmetic alone, ms", "Error")
+        print_header("Work", "Ranks", "ms", "Arithmetic alone, ms", "Worst row")
     for name, (work, reference, rows) in _WORKS.items():
         alone = partial(work, x[:rows], y, backend=backend)
         together = partial(alone, group=dist.group.WORLD)
         whole, block = _seconds(together, device), _seconds(alone, device)
         sides = zip(together(), [(x[:rows], all_y, ones), (y, all_x, ones)], strict=False)  # the formula is symmetric
-        worst = x.new_tensor([error(result, reference, data) for result, data in sides]).max()
+        worst = x.new_tensor([errors(result, reference, data).worst_row for result, data in sides]).max()
         dist.all_reduce(worst, dist.ReduceOp.MAX)
         if rank == 0:
             print_row(name, size, figure(whole * 1e3), figure(size * block * 1e3), f"{worst:.0e}")

@@ -18,6 +18,7 @@ _REGISTERS = 200  # for the rows' inputs and states
 
 _UNROLLED_OPERATIONS = 768  # per pass of the loop over columns: more only lengthens the compilation
 _LONGEST_TWICE = 256  # nodes: a longer formula has only its guarded form, since both take 4 times as long to compile
+_GUARDED_UPDATE = 8  # further operations, to add a guarded term to one feature of a state
 _STAGED_LINE_BYTES = 1024  # longer lines of columns are read through the first-level cache
 _STAGE_BYTES = 16384
 _RANKING_BYTES = 32768  # a block's buffer for 2,048 float32 values; larger ones lie in global memory
@@ -83,7 +84,7 @@ def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
     terms = with_last_product_apart(lowered(plain_terms(plan.reduction), kind, real_bytes), kind)
     is_guarded = plan.is_guarded or needs_guards(terms)
     guarded = lowered(plan.terms, kind, real_bytes, is_guarded=True) if is_guarded else ()
-    if len(per_pair(guarded)) > _LONGEST_TWICE:
+    if guarded and not _pays_twice(terms, guarded, plan.reduction.width):
         terms, guarded = guarded, ()
     line = in_place(terms + guarded, real_bytes).columns.width * real_bytes
     staged = line <= _STAGED_LINE_BYTES
@@ -97,6 +98,12 @@ def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
     batch = power_of_two(min(_UNROLLED_OPERATIONS // (rows * cost), 64 // (rows * state)), 16)
     shape = 4, rows, columns, batch, chunk, chunks, staged, staged * columns * line
     return Geometry("direct", *shape, terms, tables, is_guarded=is_guarded, guarded=guarded)
+
+
+def _pays_twice(terms: tuple[Node, ...], guarded: tuple[Node, ...], width: int) -> bool:
+    """Whether a kernel gains from both forms of a formula. Beside long sums over features, the guards cost nothing."""
+    is_cheap = operations(guarded, width) + _GUARDED_UPDATE * width < 1.05 * operations(terms, width)
+    return len(per_pair(guarded)) <= _LONGEST_TWICE and not is_cheap
 
 
 def ranking(kernel: str, plan: Plan, real_bytes: int) -> Geometry:

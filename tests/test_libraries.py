@@ -15,7 +15,7 @@ from sklearn.manifold import trustworthiness
 import redux
 from redux.runtime import engines
 
-from .dense import assert_matches
+from .dense import assert_matches, error
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +82,8 @@ def test_geomloss_multiscale_sinkhorn(library, device):
     sparse = make(blur=0.03, scaling=0.9, cluster_scale=0.15, backend="multiscale")
     with through_redux(is_sparse=True):
         got = loss_and_gradients(sparse, *on(device, torch.float32, tensors))
-    assert_matches(got, loss_and_gradients(make(blur=0.03, scaling=0.9, backend="tensorized"), *tensors), 0.05)
+    converged = loss_and_gradients(make(blur=0.03, scaling=0.9, backend="tensorized"), *tensors)
+    assert max(map(error, got, converged)) <= 0.05
 
     def dense_softmin(eps, cost, potential, log_conv):
         x, y, _, _, ranges = cost

@@ -110,8 +110,11 @@ def few_points(monkeypatch):
 def test_benchmarks_agree_with_their_references(workload, few_points):
     tensors = tuple(tensor[..., :100, :] for tensor in workload.data(torch.device("cpu")))
     with redux.precision(workload.precision):
-        error = measure.error(workload.formula.run(LazyTensor, *tensors), workload.formula, tensors)
-    assert error <= (1e-5 if workload.precision == "accurate" and tensors[0].dtype != torch.float16 else 2e-3)
+        errors = measure.errors(workload.formula.run(LazyTensor, *tensors), workload.formula, tensors)
+    tolerance = 1e-5 if workload.precision == "accurate" and tensors[0].dtype != torch.float16 else 2e-3
+    assert errors.whole <= tolerance
+    if workload.precision == "accurate":
+        assert errors.worst_row <= max(2 * tolerance, 10 * (measure.dense_worst_row(workload.formula, tensors) or 0))
 
 
 def printed_rows(monkeypatch, capsys, command, *arguments):

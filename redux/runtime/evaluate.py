@@ -64,6 +64,16 @@ def most_values(roots: tuple[Node, ...]) -> int:
     return len({step.slot for step in _steps(roots, frozenset(hoisted(roots)))})
 
 
+def peak_features(nodes: tuple[Node, ...], axes: int) -> int:
+    """The most features on these axes that hoisting the nodes holds at once."""
+    held = peak = 0
+    for step in _steps(nodes, frozenset(variables(*nodes))):
+        held += step.node.size * (step.node.axes == axes)
+        peak = max(peak, held)
+        held -= sum(node.size for node in step.dead if node.axes == axes and node.op != "variable")
+    return peak
+
+
 class _Step(NamedTuple):
     node: Node
     operands: tuple[Node, ...]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..formulas.graph import ONE, PAIR, PARAMETER, ROW
 from ..formulas.plan import Plan
+from ..formulas.precisions import SUM_RUN
 from ..formulas.reductions import Reduction
 from ..formulas.variables import variables
 from . import driver, states
@@ -135,5 +136,15 @@ def _contract(value: Tensor, weight: Tensor, scratch: Scratch) -> Tensor:
     if value.shape[-1] == weight.shape[-1] or weight.shape[-1] == 1:
         return torch.mul(value, weight, out=scratch["weighted"]).sum(2)
     if weight.shape[1] == 1:
-        return matmul(value[..., 0], weight[:, 0])
-    return matmul(value.mT, weight)[:, :, 0]
+        return _matmul_in_runs(value[..., 0], weight[:, 0])
+    return _matmul_in_runs(value.mT, weight)[:, :, 0]
+
+
+def _matmul_in_runs(a: Tensor, b: Tensor) -> Tensor:
+    """A tile of few rows has many columns, and BLAS would add them one after another."""
+    if a.shape[-1] <= 2 * SUM_RUN:
+        return matmul(a, b)
+    whole = a.shape[-1] // SUM_RUN * SUM_RUN
+    left = torch.unflatten(a[..., :whole], -1, (-1, SUM_RUN)).movedim(-2, -3)
+    right = torch.unflatten(b[..., :whole, :], -2, (-1, SUM_RUN))
+    return matmul(left, right).sum(-3) + matmul(a[..., whole:], b[..., whole:, :])

@@ -8,14 +8,16 @@ from ..codegen.gpus import Gpu
 from ..codegen.preparation import preparation
 from ..formulas.graph import COLUMN, PAIR, PARAMETER, ROW, Node, walk
 from ..formulas.guards import guarded_terms
-from ..formulas.plan import hoisted, per_pair
+from ..formulas.plan import Plan, hoisted, per_pair
 from ..formulas.reductions import Reduction
 from ..formulas.variables import variables
 from ..runtime import cuda_engines, doubts, search, tiles
 from ..runtime.choice import Pass
+from ..runtime.evaluate import most_values, peak_features
 from ..runtime.kernels import geometry_of
 from ..runtime.problem import Problem
 
+_SIDES = PARAMETER, ROW, COLUMN  # in the order of _Bytes
 _PADDING = 128  # points: a side is packed in whole tiles. No chunk is cut smaller
 _ROUNDING_BYTES = 2**23  # the allocator's, of large blocks, and the lists of tasks
 _CUBLAS_BYTES = 2**25
@@ -83,7 +85,7 @@ def chunk_sizes(
 
 
 def _by_side(sizes: dict[Node, int]) -> _Bytes:
-    return _Bytes(*(sum(size for n, size in sizes.items() if n.axes == axes) for axes in (PARAMETER, ROW, COLUMN)))
+    return _Bytes(*(sum(size for n, size in sizes.items() if n.axes == axes) for axes in _SIDES))
 
 
 def _values(nodes: Iterable[Node]) -> int:
@@ -117,17 +119,26 @@ def _of_tiles(step: Pass, real_bytes: int, on_host: bool) -> tuple[_Bytes, ...]:
     """On the `torch` engine, as if every node were held at once: the points', a tile's, and a step of the repair's."""
     plan, reduction = tiles.prepared(step.plan), step.plan.reduction
     sides = [node for p in plan.products for node in (p.left, p.right, p.row, p.column, p.row_size, p.column_size)]
-    tests = doubts.tests_of(plan, real_bytes) if plan.products and reduction.kind != "smallest" else None
-    tested = (*tests.screened.roots, *tests.reviewed) if tests else ()
-    copies = 6 if tests and tests.in_float64 else 2
-    points = _by_side({n: copies * n.size * real_bytes for n in walk([*plan.terms, *plan.estimates, *sides, *tested])})
+    points = _by_side({node: 2 * node.size * real_bytes for node in walk([*plan.terms, *plan.estimates, *sides])})
     lists = _TILE_VALUES * (reduction.width if reduction.kind == "smallest" else max(len(plan.products), 1))
     paired = [term for term in plan.terms if term.axes == PAIR]
     summed = 2 * _values([reduction.value, *paired]) + reduction.width / 2  # with the states of the tiles before
-    pair = real_bytes * (_values(per_pair((*plan.estimates, *tested))) + summed + lists)
+    pair = real_bytes * (_values(per_pair(plan.estimates)) + summed + lists)
     parts = [points, _Bytes(pair=pair, most=pair * tiles.largest_tile(plan, on_host)[0])]
+    if plan.products and reduction.kind != "smallest":
+        parts += _of_doubts(plan, sides, real_bytes, on_host)
     for term in paired if plan.products or plan.is_guarded else ():
         pair = real_bytes * _values(walk([term], lambda node: node.axes != PAIR))
         least, most = (pair * tiles.repaired_at_once(term, pairs, on_host) for pairs in (0, _MOST_PAIRS[False]))
         parts += [_Bytes(pair=pair, most=least), _Bytes(pair=pair / tiles.widest((term,)), most=most - least)]
     return tuple(parts)
+
+
+def _of_doubts(plan: Plan, sides: list[Node], real_bytes: int, on_host: bool) -> list[_Bytes]:
+    """The screen's values, and the review's or the float64 products'. Only off the host may float64 be missing."""
+    tests = doubts.tests_of(plan, real_bytes)
+    tested = (*tests.screened.roots, *(() if tests.in_float64 and on_host else tests.reviewed))
+    points = _Bytes(*(2 * real_bytes * peak_features(hoisted(tested), axes) for axes in _SIDES))
+    pair = real_bytes * min(_values(per_pair(tested)), 2 * most_values(tested) * tiles.widest(tested))
+    parts = [points, _Bytes(pair=pair, most=pair * tiles.largest_tile(plan, on_host)[0])]
+    return [*parts, _by_side({node: 8 * node.size for node in walk(sides)})] if tests.in_float64 else parts
