@@ -46,6 +46,11 @@ def clusters(device: torch.device) -> Data:
     return against_itself(centres[torch.randint(10, (POINTS,))] + noise(POINTS, 64, device), 100)
 
 
+def classes(device: torch.device) -> Data:
+    x, y = clouds(64, POINTS, POINTS)(device)
+    return x, y, torch.eye(10, device=device)[torch.randint(10, (len(y),))]
+
+
 def heads(dtype: torch.dtype, device: torch.device) -> Data:
     return tuple(torch.randn(3, 16, 8192, 64, device=device, dtype=dtype))
 

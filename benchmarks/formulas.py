@@ -41,11 +41,27 @@ def _attention(lazy: Any, q: Tensor, k: Tensor, v: Tensor) -> Any:
     return ((lazy(q[:, :, None]) | lazy(k[:, None])) / 8).sumsoftmaxweight(lazy(v[:, None]), dim=2)
 
 
-GAUSS, MATERN = _product(lambda square: (-square).exp()), _product(_matern)
-SOFTMIN = Formula(
-    lambda lazy, x, y, g, *area: (lazy(g[None]) - _square(lazy, x, y, *area) / 0.05).logsumexp(1),
-    lambda x, y, g, *area: (g.T - _exact_square(x, y, *area) / 0.05).logsumexp(1, keepdim=True),
-)
+def softmin(eps: float) -> Formula:
+    return Formula(
+        lambda lazy, x, y, g, *area: (lazy(g[None]) - _square(lazy, x, y, *area) / eps).logsumexp(1),
+        lambda x, y, g, *area: (g.T - _exact_square(x, y, *area) / eps).logsumexp(1, keepdim=True),
+    )
+
+
+def _second_moments(lazy: Any, x: Tensor, y: Tensor) -> Any:
+    squares = (lazy(x[:, None]) - lazy(y[None])) ** 2
+    return ((-squares.sum(-1)).exp() * squares).sum(1)
+
+
+def _exact_second_moments(x: Tensor, y: Tensor) -> Tensor:
+    squares = ((row - y) ** 2 for row in x)
+    return torch.stack([((-own.sum(1, keepdim=True)).exp() * own).sum(0) for own in squares])
+
+
+GAUSS, MATERN, SOFTMIN = _product(lambda square: (-square).exp()), _product(_matern), softmin(0.05)
+NARROW_GAUSS = _product(lambda square: (-30 * square).exp())
+CUT_GAUSS = _product(lambda square: (square < 1.2) * (-square).exp())
+SECOND_MOMENTS = Formula(_second_moments, _exact_second_moments)  # the sum that a lengthscale's gradient takes
 ATTENTION = Formula(_attention, lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v)
 
 

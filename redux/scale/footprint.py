@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import torch
+
 from ..codegen.gpus import Gpu
 from ..codegen.preparation import preparation
 from ..formulas.graph import COLUMN, PAIR, PARAMETER, ROW, Node, walk
@@ -14,6 +16,7 @@ from ..formulas.variables import variables
 from ..runtime import cuda_engines, doubts, search, tiles
 from ..runtime.choice import Pass
 from ..runtime.evaluate import most_values, peak_features
+from ..runtime.float64 import has_float64
 from ..runtime.kernels import geometry_of
 from ..runtime.problem import Problem
 
@@ -56,7 +59,7 @@ class _Bytes(NamedTuple):
 
 
 def chunk_sizes(
-    reduction: Reduction, problem: Problem, offered: Sequence[Pass], gpu: Gpu | None, on_host: bool, budget: int
+    reduction: Reduction, problem: Problem, offered: Sequence[Pass], gpu: Gpu | None, device: torch.device, budget: int
 ) -> Sizes:
     """Batches are cut first, since that copies nothing twice; and then the side that takes more."""
     real_bytes, used = problem.dtype.itemsize, variables(*reduction.terms)
@@ -67,8 +70,8 @@ def chunk_sizes(
     always = [copied, copied, converted, _Bytes(row=_STATES * state)]  # one chunk arrives while another is in use
     if reduction.kind == "smallest" and gpu:
         always += _of_search(reduction, problem.kept, real_bytes)
-    engines = [(_of_kernels(s, real_bytes, gpu),) if gpu else _of_tiles(s, real_bytes, on_host) for s in offered]
-    fixed = 0 if on_host else _ROUNDING_BYTES + (0 if gpu else _CUBLAS_BYTES)
+    engines = [(_of_kernels(s, real_bytes, gpu),) if gpu else _of_tiles(s, real_bytes, device) for s in offered]
+    fixed = 0 if device.type == "cpu" else _ROUNDING_BYTES + (0 if gpu else _CUBLAS_BYTES)
 
     def needed(sizes: Sizes) -> float:
         return fixed + max(sum(part.of(sizes) for part in (*always, *own)) for own in engines)
@@ -115,9 +118,9 @@ def _of_search(reduction: Reduction, kept: int, real_bytes: int) -> list[_Bytes]
 
 
 @lru_cache(maxsize=1024)
-def _of_tiles(step: Pass, real_bytes: int, on_host: bool) -> tuple[_Bytes, ...]:
+def _of_tiles(step: Pass, real_bytes: int, device: torch.device) -> tuple[_Bytes, ...]:
     """On the `torch` engine, as if every node were held at once: the points', a tile's, and a step of the repair's."""
-    plan, reduction = tiles.prepared(step.plan), step.plan.reduction
+    plan, reduction, on_host = tiles.prepared(step.plan), step.plan.reduction, device.type == "cpu"
     sides = [node for p in plan.products for node in (p.left, p.right, p.row, p.column, p.row_size, p.column_size)]
     points = _by_side({node: 2 * node.size * real_bytes for node in walk([*plan.terms, *plan.estimates, *sides])})
     lists = _TILE_VALUES * (reduction.width if reduction.kind == "smallest" else max(len(plan.products), 1))
@@ -126,19 +129,20 @@ def _of_tiles(step: Pass, real_bytes: int, on_host: bool) -> tuple[_Bytes, ...]:
     pair = real_bytes * (_values(per_pair(plan.estimates)) + summed + lists)
     parts = [points, _Bytes(pair=pair, most=pair * tiles.largest_tile(plan, on_host)[0])]
     if plan.products and reduction.kind != "smallest":
-        parts += _of_doubts(plan, sides, real_bytes, on_host)
-    for term in paired if plan.products or plan.is_guarded else ():
+        parts += _of_doubts(plan, sides, real_bytes, device)
+    for term in paired if plan.products or (plan.is_guarded and reduction.kind == "sum") else ():
         pair = real_bytes * _values(walk([term], lambda node: node.axes != PAIR))
         least, most = (pair * tiles.repaired_at_once(term, pairs, on_host) for pairs in (0, _MOST_PAIRS[False]))
         parts += [_Bytes(pair=pair, most=least), _Bytes(pair=pair / tiles.widest((term,)), most=most - least)]
     return tuple(parts)
 
 
-def _of_doubts(plan: Plan, sides: list[Node], real_bytes: int, on_host: bool) -> list[_Bytes]:
-    """The screen's values, and the review's or the float64 products'. Only off the host may float64 be missing."""
+def _of_doubts(plan: Plan, sides: list[Node], real_bytes: int, device: torch.device) -> list[_Bytes]:
+    """The screen's values, and the review's or the float64 products'."""
     tests = doubts.tests_of(plan, real_bytes)
-    tested = (*tests.screened.roots, *(() if tests.in_float64 and on_host else tests.reviewed))
+    in_float64 = tests.in_float64 if has_float64(device) else None
+    tested = (*tests.screened.roots, *(in_float64.roots if in_float64 else tests.reviewed))
     points = _Bytes(*(2 * real_bytes * peak_features(hoisted(tested), axes) for axes in _SIDES))
     pair = real_bytes * min(_values(per_pair(tested)), 2 * most_values(tested) * tiles.widest(tested))
-    parts = [points, _Bytes(pair=pair, most=pair * tiles.largest_tile(plan, on_host)[0])]
-    return [*parts, _by_side({node: 8 * node.size for node in walk(sides)})] if tests.in_float64 else parts
+    parts = [points, _Bytes(pair=pair, most=pair * tiles.largest_tile(plan, device.type == "cpu")[0])]
+    return [*parts, _by_side({node: 8 * node.size for node in walk(sides)})] if in_float64 else parts

@@ -58,7 +58,7 @@ class Stream(Route):
         if not whole.pairs or not result[0].numel():
             return result
         budget = self.budget or (int(_FREE_SHARE * free_bytes(self.device)) if self.device.type == "cuda" else 0)
-        sizes = chunk_sizes(reduction, problem, offered, gpu, self.device.type == "cpu", budget or _OTHER_BUDGET)
+        sizes = chunk_sizes(reduction, problem, offered, gpu, self.device, budget or _OTHER_BUDGET)
         name, total = "gradient" if options.is_gradient else "reduction", State()
         bar = tqdm(total=whole.pairs, desc=name, unit=" pairs", unit_scale=True, disable=not self.progress)
         with torch.no_grad(), bar:
