@@ -10,7 +10,7 @@ from ..formulas.graph import COLUMN, ONE, PAIR, ZERO, Node, apply, fold, substit
 from ..formulas.intervals import Interval
 from ..formulas.lowering import lowered, with_hoisted_reciprocals, with_last_product_apart
 from ..formulas.operations import NAN, less, where
-from ..formulas.plan import Plan, product_value
+from ..formulas.plan import Plan, per_pair, product_value
 from ..formulas.precisions import Precision
 from ..formulas.review import review
 from ..formulas.rewrites import only_exponential
@@ -18,6 +18,8 @@ from ..formulas.screening import is_positive, screen
 from ..formulas.separation import Product, nan_unless_finite
 from .packing import integer_side, largest_of, scale_of
 from .second_product import second_product
+
+_LONGEST_REVIEW = 768  # nodes: a longer one takes seconds to compile, and about as long to run as the repairs
 
 
 @lru_cache(maxsize=1024)
@@ -87,7 +89,8 @@ def reviewed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, ...
         return ()
     excess, worth, tests, exact = review(plan, accuracy)
     roots = substitute((excess, worth, *tests), _values(plan))
-    return with_hoisted_reciprocals(lowered(roots, "sum", real_bytes, exact=substitute(exact, _values(plan))))
+    roots = with_hoisted_reciprocals(lowered(roots, "sum", real_bytes, exact=substitute(exact, _values(plan))))
+    return roots if len(per_pair(roots)) <= _LONGEST_REVIEW else ()
 
 
 def _dot(index: int) -> Node:

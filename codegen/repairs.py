@@ -5,14 +5,16 @@ from functools import lru_cache
 
 from ..formulas.edges import pinned
 from ..formulas.errors import Accuracy
-from ..formulas.graph import FOLDS, PAIR, Node, substitute, supplied, walk
+from ..formulas.graph import FOLDS, PAIR, ZERO, Node, substitute, supplied, walk
 from ..formulas.intervals import is_never_negative
 from ..formulas.lowering import lowered
+from ..formulas.plan import per_pair
 from ..formulas.settling import order_tests
 from .geometry import power_of_two
 from .tables import Tables, in_place, in_whole_lines
 
 _MOST_FOLDS = 8  # beyond these, each pair computes its own
+_LONGEST_TESTS = 768  # nodes: with longer ones, which are slow to compile, every pair adds its features again
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ def repair(written: tuple[Node, ...], kind: str, accuracy: Accuracy, real_bytes:
     folds = folds if len(folds) <= _MOST_FOLDS else ()
     given = {node: supplied("fold", n, PAIR) for n, node in enumerate(folds)}
     tests = order_tests(written, kind, [node for node in folds if node.op == "sum" and node in sensitive], accuracy)
+    tests = tests if len(per_pair(tests)) <= _LONGEST_TESTS else (ZERO,)
     longest = max((node.args[0].size for node in folds), default=1)
     lanes = power_of_two(longest * real_bytes // 16, 8)
     unit, listed = min(lanes, 4), 16 // power_of_two(len(folds) * real_bytes // 4, 8)

@@ -133,10 +133,11 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
 
     repairs = repair(() if kind == "smallest" else (value, weight), kind, errors._replace(biases=()), real_bytes)
     list_bytes = 32 * (rows + 1) * _QUEUE_ENTRY_BYTES if kind == "smallest" else repairs.list_bytes
-    # A review parks all of a thread's products in its warp's list, or else half (kernels/review.cuh).
+    right = pad(second.right, 0, chunk * chunks) if second and plan.precision.is_split else None
+    # A review parks all of a thread's products in its warp's list, or else half. So do small entries on the right.
     groups, group_bytes = columns // 16, len(plan.products) * rows * 4 * real_bytes
     parked_groups = groups if groups * group_bytes <= _PARKED_BYTES else max(groups // 2, 1)
-    list_bytes = max(list_bytes, 32 * parked_groups * group_bytes * bool(review_roots))
+    list_bytes = max(list_bytes, 32 * parked_groups * group_bytes * bool(review_roots or right))
     step_bytes = planes * STEP_BYTES
     packed = columns * (stage_steps or sum(steps)) * step_bytes, LAYER_ROWS * layers * stage_steps * step_bytes
     shared = two_slots(teams, list_bytes, *packed, columns * factor_bytes, columns * staged * table_line)
@@ -146,7 +147,6 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
         shared = shared._replace(slots=max(min(wanted, room, _MOST_SLOTS), 2))
 
     cost = operations(estimates, 1 if second else chunk)
-    right = pad(second.right, 0, chunk * chunks) if second and plan.precision.is_split else None
     outer = (second.left, second.row, *filter(None, [right])) if second else ()
     batch = power_of_two((32 if weight is ONE else 8) // chunk, columns // 4) if kind == "exp_sum" else 1
     is_plain_sum = not second and (kind == "sum" or (kind == "exp_sum" and weight is ONE))

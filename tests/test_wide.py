@@ -173,3 +173,16 @@ def test_few_features_under_a_wide_result_are_taken_as_written(engine):
         engine, lambda x, y, v, **o: ((-9 * x.sqdist(y)).exp() * v).sum(1, **o), x, y, torch.rand(1, 300, 24)
     )
     torch.testing.assert_close(got.cpu().double(), want, rtol=1e-6, atol=0)
+
+
+def test_a_formula_too_long_to_review(engine):
+    """Its close pairs are all repaired, and its classes still keep their digits."""
+
+    def mixture(x, y, v, **options):
+        square = x.sqdist(y)
+        kernel = sum((-square * (20 + n)).exp() * (n + 0.5) for n in range(40))
+        return (kernel * v).sum(1, **options)
+
+    x, y = points(70, 300)
+    got, want = both(engine, mixture, x, y, torch.eye(10)[torch.arange(300) % 10][None])
+    torch.testing.assert_close(got.cpu().double(), want, rtol=2e-5, atol=1e-35)
