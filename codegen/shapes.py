@@ -12,7 +12,7 @@ from .instructions import INSTRUCTIONS
 from .tiling import CHUNK_REGISTERS, TEAM_REGISTERS, Shape, Tiling, steps_of, tiling_of
 
 _WARP_REGISTERS = 255
-_BLACKWELL, _BLACKWELL_FOLD_REGISTERS = 100, 192  # from sm_100 on, NVRTC 13.5 spills the folds estimated at 200
+_BLACKWELL, _BLACKWELL_FOLD_REGISTERS = 100, 184  # from sm_100 on, NVRTC 13.5 spills the folds estimated at 188
 _OTHER_REGISTERS = {"wgmma": 18, "wmma": 64, "fma": 40}  # addresses, counters and the formula's values
 _HELD_FOLD_WORDS = 8  # a row's operands stay in registers if they take no more
 _UNROLLED_OPERATIONS = 2400  # a thread's share of a tile is one run of code: more only lengthens the compilation

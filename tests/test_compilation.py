@@ -94,6 +94,7 @@ def test_common_kernels_fit_in_registers(sm, engine, name, features, kind):
     ("engine", "name", "features", "kind", "options"),
     [
         ("fma", "manhattan", 128, "sum", {}),
+        ("fma", "manhattan", 40, "exp_sum", {}),
         ("fma", "chebyshev", 37, "exp_sum", {}),
         ("fma", "sqdist", 3, "smallest", {}),
         ("fma", "sqdist", 64, "smallest", {"real_bytes": 8}),
