@@ -1,7 +1,7 @@
 """A formula in a GPU's cheaper instructions: fused multiply-adds, reciprocals, and approximate division and roots.
 
-The compiler fuses nothing by itself, so the graph alone decides a value's bits. Each rule looks only at a node and its
-arguments, so a score comes out alike in the forward and the backward pass. What feeds an edge stays as written.
+The compiler fuses nothing by itself, so the graph alone decides a value's bits. Each rule looks only at a node and what
+is under it, so a score comes out alike in the forward and the backward pass. What feeds an edge stays as written.
 """
 
 import math
@@ -13,6 +13,7 @@ from .plan import Plan, product_value
 
 _MODEST = 256  # a larger divisor could make a small scalar underflow
 _QUICK = ("div", "sqrt", "rsqrt")
+_TERM_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "fma": (0, 0, 1)}  # of the arguments; 0 for a factor
 
 
 def lowered(
@@ -115,13 +116,38 @@ def _base_two(node: Node) -> Node:
 
 
 def _fused(node: Node) -> Node:
+    """a · b + c in one instruction, unless c subtracts a · b: the two cancel only if both are rounded alike."""
     if node.op not in ("add", "sub"):
         return node
     first, second = node.args[0], node.args[1] if node.op == "add" else -node.args[1]
     for term, other in ((first, second), (second, first)):
-        is_negated = False
-        while term.op == "neg":
-            term, is_negated = term.args[0], not is_negated
-        if term.axes == PAIR and (term.op == "mul" or (term.op, term.data) == ("power", (2,))):
-            return apply("fma", -term.args[0] if is_negated else term.args[0], term.args[-1], other)
+        product, sign = _unsigned(term)
+        if product.axes == PAIR and _is_product(product) and _products(-term).isdisjoint(_products(other)):
+            return apply("fma", -product.args[0] if sign < 0 else product.args[0], product.args[-1], other)
     return node
+
+
+def _unsigned(node: Node) -> tuple[Node, int]:
+    """The node under its minus signs, and the sign that they give it."""
+    sign = 1
+    while node.op == "neg":
+        node, sign = node.args[0], -sign
+    return node, sign
+
+
+def _is_product(node: Node) -> bool:
+    return node.op == "mul" or (node.op, node.data) == ("power", (2,))
+
+
+def _products(total: Node) -> set[tuple[int, frozenset[Node]]]:
+    """The sign and the factors of each product among the terms of a sum."""
+    products, pending, seen = set(), {(total, 1)}, set()
+    while pending:
+        node, sign = term = pending.pop()
+        seen.add(term)
+        if node.op == "fma" or _is_product(node):
+            (left, left_sign), (right, right_sign) = map(_unsigned, (node.args[0], node.args[:2][-1]))
+            products.add((sign * left_sign * right_sign, frozenset((left, right))))
+        signs = _TERM_SIGNS.get(node.op, ())
+        pending |= {(arg, sign * own) for arg, own in zip(node.args, signs, strict=False) if own} - seen
+    return products

@@ -120,3 +120,24 @@ def test_factors_that_leave_a_sum_neither_overflow_nor_underflow(engine, size, w
     x, y = torch.randn(40, 1, 40) * size, torch.randn(1, 50, 40) * size
     lazy = (((Vi(x[:, 0].to(engine.device)) - Vj(y[0].to(engine.device))) / size) ** 2 * weight).sum(-1)
     assert_rows_match(lazy.sum(1, engine=engine.name), (((Dense(x) - y) / size) ** 2 * weight).sum(-1).sum(1), 2e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "nothing",
+    [
+        lambda x, y: x * y - x * y,
+        lambda x, y: -(y * x) + x * y,
+        lambda x, y: (x - y) ** 2 - (x - y) ** 2,
+        lambda x, y: x * y + 0 * y - x * y,
+        lambda x, y: (x - y).cos() * (x - x),
+    ],
+)
+def test_a_product_less_itself_is_exactly_zero(engine, nothing, dtype):
+    """A fused multiply-add would leave the product's rounding error, in the value or in the gradient."""
+    if engine.name == "wgmma" and dtype == torch.float64:
+        pytest.skip("wgmma has no float64 instruction")
+    x, y = (torch.randn(n, 1, dtype=dtype, device=engine.device, requires_grad=True) for n in (30, 70))
+    total = (nothing(Vi(x), Vj(y)) * Vi(x).sqdist(Vj(y)).exp()).sum(1, engine=engine.name)
+    assert not total.any()
+    assert not any(gradient.any() for gradient in torch.autograd.grad(total.sum(), (x, y)))
