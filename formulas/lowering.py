@@ -15,6 +15,8 @@ _MODEST = 256  # a larger divisor could make a small scalar underflow
 _QUICK = ("div", "sqrt", "rsqrt")
 _TERM_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "fma": (0, 0, 1)}  # of the arguments; 0 for a factor
 
+_Products = dict[int, set[frozenset[Node]]]  # the factors of each product that a sum adds (1) or subtracts (-1)
+
 
 def lowered(
     roots: tuple[Node, ...], kind: str, real_bytes: int, is_guarded: bool = False, exact: Iterable[Node] | None = None
@@ -31,6 +33,7 @@ def lowered(
     kept = (beneath(exact) - exact - in_scores) | {node for node in in_scores if node.op in FOLDS}
 
     new: dict[Node, Node] = {}
+    products: dict[Node, _Products] = {}
     for node in walk(roots, stop=lambda node: node.axes != PAIR or node in kept or node in exact):
         if node.axes != PAIR or node in kept or not node.args:
             new[node] = node
@@ -38,7 +41,7 @@ def lowered(
         result = node if node in exact else derived(node.op, tuple(new[a] for a in node.args), node.data, node.size)
         if real_bytes == 4:
             result = _base_two(_joined_factors(_quick(result, is_guarded)))
-        new[node] = result if node in unfused else _fused(result)
+        new[node] = result if node in unfused else _fused(result, products)
     return tuple(new[root] for root in roots)
 
 
@@ -115,14 +118,17 @@ def _base_two(node: Node) -> Node:
     return apply("exp2", found[0] * (found[1] * constant(coefficient))) if found else node
 
 
-def _fused(node: Node) -> Node:
+def _fused(node: Node, known: dict[Node, _Products]) -> Node:
     """a · b + c in one instruction, unless c subtracts a · b: the two cancel only if both are rounded alike."""
     if node.op not in ("add", "sub"):
         return node
     first, second = node.args[0], node.args[1] if node.op == "add" else -node.args[1]
     for term, other in ((first, second), (second, first)):
         product, sign = _unsigned(term)
-        if product.axes == PAIR and _is_product(product) and _products(-term).isdisjoint(_products(other)):
+        if product.axes != PAIR or not _is_product(product):
+            continue
+        own, others = _products(term, known), _products(other, known)
+        if own[1].isdisjoint(others[-1]) and own[-1].isdisjoint(others[1]):
             return apply("fma", -product.args[0] if sign < 0 else product.args[0], product.args[-1], other)
     return node
 
@@ -139,15 +145,17 @@ def _is_product(node: Node) -> bool:
     return node.op == "mul" or (node.op, node.data) == ("power", (2,))
 
 
-def _products(total: Node) -> set[tuple[int, frozenset[Node]]]:
-    """The sign and the factors of each product among the terms of a sum."""
-    products, pending, seen = set(), {(total, 1)}, set()
-    while pending:
-        node, sign = term = pending.pop()
-        seen.add(term)
+def _products(total: Node, known: dict[Node, _Products]) -> _Products:
+    """The products among the terms of a sum. `known` keeps those of its partial sums, so that each is walked once."""
+    for node in walk([total], stop=lambda node: node in known or node.op not in _TERM_SIGNS):
+        if node in known:
+            continue
+        found = known[node] = {1: set(), -1: set()}
         if node.op == "fma" or _is_product(node):
             (left, left_sign), (right, right_sign) = map(_unsigned, (node.args[0], node.args[:2][-1]))
-            products.add((sign * left_sign * right_sign, frozenset((left, right))))
-        signs = _TERM_SIGNS.get(node.op, ())
-        pending |= {(arg, sign * own) for arg, own in zip(node.args, signs, strict=False) if own} - seen
-    return products
+            found[left_sign * right_sign].add(frozenset((left, right)))
+        for arg, sign in zip(node.args, _TERM_SIGNS.get(node.op, ()), strict=False):
+            if sign:
+                found[1] |= known[arg][sign]
+                found[-1] |= known[arg][-sign]
+    return known[total]
