@@ -84,7 +84,7 @@ def _as_terms(
 
 @lru_cache(maxsize=1024)
 def reviewed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, ...]:
-    """Likewise the excess, the worth and the tests of the review (formulas/review.py); or nothing, if there is none."""
+    """The review's excess, worth and tests (formulas/review.py), from packed products. Empty if there is no review."""
     if plan.reduction.kind == "smallest" or not plan.products or not plan.precision.keeps_the_contract:
         return ()
     excess, worth, tests, exact = review(plan, accuracy)
@@ -108,7 +108,7 @@ def _values(plan: Plan) -> dict[Node, Node]:
 
 
 def _with_quick_roots(bound: Node) -> Node:
-    """The root of a product's end has moved outwards by more than the approximate one errs."""
+    """Takes approximate roots in a search's bound: intervals.py has widened them by more than their error."""
     varying, roots = set[Node](), []
     for node in walk([bound]):
         if node.op == "supplied" or not varying.isdisjoint(node.args):

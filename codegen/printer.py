@@ -219,7 +219,7 @@ class Body:
         return self.define("v", f"{state}.result()")
 
     def _end_block(self, state: str, node: Node, position: str, lanes: int) -> None:
-        """Each lane's first features of a block end the block before."""
+        """Emits the test that flushes a blocked sum's partial sums when a lane reaches a new block or run."""
         piece = self.piece if lanes == self.lanes else 1
         for length, method in ((SUM_BLOCK, "end_block"), (SUM_RUN, "end_run")):
             if _terms(node) > length * lanes:
@@ -227,7 +227,7 @@ class Body:
 
 
 def _terms(node: Node) -> int:
-    """Of a sum; 0 for any other fold."""
+    """The number of terms that a sum adds; 0 for any other fold."""
     return node.args[0].size // node.size if node.op in ("sum", "collect") else 0
 
 

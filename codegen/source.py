@@ -26,8 +26,8 @@ extern "C" __global__ void retake(const __grid_constant__ RetakeArguments argume
 }
 """
 _STATES = {"sum": "Sum", "exp_sum": "ExpSum", "smallest": "Smallest"}
-# A wide sum of differences errs by some 20 units of its expanded terms. A row below this share of those is taken again,
-# by whether it is a derivative.
+# A wide sum of differences errs by some 20 units of its expanded terms. A row below this share of those is evaluated
+# again as written. The key is whether the sum is a derivative.
 _LEAST_KEPT = {False: 2.0**-4, True: 2.0**-7}
 _SETTLED_TERMS = 512  # that a thread adds up before they join the total
 _SETTLED_TILES = 128  # the same, where a second product has summed each tile
@@ -207,7 +207,7 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
 
 
 def _crowd(plan: Plan, tiling: Tiling) -> int:
-    """So many of a warp's pairs in a tile cost as much to repair as all of them do to review."""
+    """The number of a warp's pairs in a tile that cost as much to repair as the whole tile does to review."""
     if ZERO in tiling.estimates[2:]:
         return 0
     review = tiling.rows * tiling.columns // 4 * operations(tiling.reviewed, 1) // 2

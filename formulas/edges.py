@@ -20,7 +20,7 @@ _FROM_ZERO = frozenset({"sqrt", "rsqrt", "log", "xlogx", "pow"})  # their domain
 
 @lru_cache(maxsize=1024)
 def edges(roots: tuple[Node, ...]) -> tuple[Node, ...]:
-    """Among the nodes of a pair. A comparison that only makes a kink, as in `relu`, changes no value and is none."""
+    """The edges among the nodes computed per pair. A comparison that only makes a kink, as in `relu`, is not one."""
     order = _of_pairs(roots)
     used = {*roots, *(arg for node in order for arg in node.args[_is_kink(node) :])}
     return tuple(node for node in order if node in used and _is_edge(node))
@@ -34,7 +34,7 @@ def shifted(roots: tuple[Node, ...]) -> tuple[Node, ...]:
 
 
 def scores(roots: tuple[Node, ...], kind: str) -> tuple[Node, ...]:
-    """`roots` start with the value of a reduction of this kind."""
+    """The softmax scores in the terms of a reduction of this kind, whose value is the first of the `roots`."""
     return (*roots[: kind == "exp_sum"], *(node.args[0] for node in shifted(roots)))
 
 
@@ -44,7 +44,7 @@ def beneath(nodes: Iterable[Node]) -> frozenset[Node]:
 
 
 def pinned(roots: tuple[Node, ...], kind: str) -> frozenset[Node]:
-    """The nodes whose bits matter."""
+    """The nodes that feed an edge or a score, and so must have the same bits in every kernel."""
     return beneath([*edges(roots), *scores(roots, kind)])
 
 

@@ -28,13 +28,13 @@ class Bias(NamedTuple):
 
     @classmethod
     def of(cls, additions: float, truncation: float = 0, truncated: int = 0) -> Bias:
-        """Of so many rounded additions in a row. Each adds a sum of `truncated` terms, which has lost `truncation`."""
+        """The bias of `additions` rounded additions, each of a sum of `truncated` terms that has lost `truncation`."""
         likely = 1 + truncation + math.sqrt(additions) / 4
         return cls(likely, max(likely, 1 + truncation + additions / 4.5), 2 + 2.5 * truncated + additions)
 
 
 class Accuracy(NamedTuple):
-    """Of an engine's products. The tolerances are relative errors of one term."""
+    """The error model of an engine's products, and the relative errors that one term of a sum may have."""
 
     precision: Precision
     unit: float  # of rounding, in the data's type
@@ -59,7 +59,7 @@ def accuracy(precision: Precision, real_bytes: int, biases: tuple[Bias, ...], is
 
 
 def term_error(product: Product) -> float:
-    """In units, as a share of the row and column terms: of their own sums, by eight lanes, and of adding them."""
+    """The likely relative error of a product's row and column terms, in units of rounding. Eight lanes sum each."""
     return Bias.of(min(product.features / 8, SUM_BLOCK)).likely
 
 
@@ -69,8 +69,8 @@ def sum_error(features: int) -> float:
 
 
 def most_error(product: Product, bias: Bias, found: Accuracy) -> float:
-    """As a share of the product's size, or for a distance of half that. It covers the operands, the accumulator, the
-    row and column terms, and the sum as written."""
+    """A bound on a product's error, as a share of its size, or for a distance of half that. It covers the operands,
+    the accumulator, the row and column terms, and the sum as written."""
     precision = found.precision
     operands = 0 if precision is ACCURATE_HALF else 1.01 * (precision.planes + 1) * 2.0**-precision.bits
     return operands + (bias.most + 4 * sum_error(product.left.size)) * found.unit
@@ -83,7 +83,7 @@ class Errors(NamedTuple):
 
 
 def errors(product: Product, value: Node, bias: Bias, found: Accuracy) -> Errors:
-    """For a pair whose product has this value."""
+    """Formulas for the absolute errors of one pair's product, given its estimated value."""
     unit, gain = found.unit, term_error(product) * found.unit
     bound = most_error(product, bias, found)
     left, right = product.left, product.right

@@ -46,7 +46,7 @@ def lowered(
 
 
 def lowered_summands(plan: Plan, real_bytes: int) -> list[Node]:
-    """Of the folds that tiles take. A NaN among those leaves its pair to be evaluated with its guards."""
+    """The lowered summands of the `fma` engine's folds. A pair whose fold is NaN is evaluated again with guards."""
     kind = plan.reduction.kind
     kept = pinned(plan.estimates, kind)
     return [
@@ -58,7 +58,7 @@ def lowered_summands(plan: Plan, real_bytes: int) -> list[Node]:
 
 
 def with_hoisted_reciprocals(roots: tuple[Node, ...]) -> tuple[Node, ...]:
-    """For terms whose tables need not serve their guarded form too."""
+    """Moves reciprocals into the per-point tables. Only for terms whose guarded form does not read those tables."""
     return rewrite(roots, lambda node: apply(node.op, *node.args) if node.op == "reciprocal" else node)
 
 

@@ -146,5 +146,5 @@ def _times(a: Node, b: Node) -> Node:
 
 
 def _least(interval: Interval) -> Node:
-    """Its distance from 0."""
+    """The least magnitude of a value in the interval."""
     return maximum(-minimum(-interval.low, interval.high), ZERO)

@@ -36,7 +36,7 @@ class Screen(NamedTuple):
 
 
 def is_positive(product: Product) -> bool:
-    """It is meant to be: a distance, perhaps with weights."""
+    """Whether the exact product is expected to be positive: a squared distance, perhaps with weights."""
     return bool(product.squares)
 
 
@@ -51,7 +51,7 @@ def is_loose(plan: Plan) -> bool:
 
 @lru_cache(maxsize=1024)
 def screen(plan: Plan, accuracy: Accuracy) -> Screen:
-    """Under a lower precision, only what has cancelled fails."""
+    """The tests that a pair's estimate must pass. Under a lower precision, only a product that has cancelled fails."""
     if not plan.precision.keeps_the_contract:
         return cancellation_screen(plan)
     own_scores, values = scores(plan.estimates, plan.reduction.kind), [*map(product_value, range(len(plan.products)))]
@@ -101,7 +101,7 @@ def _cancelled(product: Product) -> Node:
 
 
 def _relative_change(plan: Plan, product: Node, is_positive: bool) -> Bound:
-    """Of a term, for a unit change of the product."""
+    """A bound on a term's relative change when the product changes by 1."""
     value, weight = (sensitivity(term, product, is_positive, is_derivative(plan)) for term in plan.estimates)
     return bound_sum(value.slope if plan.reduction.kind == "exp_sum" else value.relative, weight.relative)
 
@@ -117,7 +117,7 @@ def _sides(product: Product, bias: float, unit: float) -> list[Node]:
 
 
 def _limit(bound: dict[float, Node], likely: Node, coherent: Node, size: Node, accuracy: Accuracy) -> Node:
-    """It is inf where the product could overflow."""
+    """The least product at which a term keeps its tolerances; inf where the product could overflow."""
 
     def least_product(error: Node, tolerance: float) -> Node:
         is_possible, limit = _requirements(bound, error * (1 / tolerance))

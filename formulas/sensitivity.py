@@ -171,7 +171,7 @@ def _product(a: Bound, b: Bound) -> Bound:
 
 
 def _raised(bound: Bound, exponent: float) -> Bound:
-    """Of a single power."""
+    """A bound to the power `exponent`, or None unless the bound has a single term."""
     if bound is None or len(bound) != 1:
         return None
     ((power, coefficient),) = bound.items()

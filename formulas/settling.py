@@ -15,14 +15,14 @@ _REORDERED = 4  # units, by which two orders of a sum are likely to differ
 
 
 class Settling(NamedTuple):
-    ends: dict[Node, Interval]  # of the products
-    finite: tuple[Node, ...]  # tests that those are
+    ends: dict[Node, Interval]  # for each product, the interval that holds its exact value
+    finite: tuple[Node, ...]  # for each product, a test that its interval is finite
     settled: dict[Node, Node]  # for each comparison or floor that a product enters, a test that its estimate is right
     exact: frozenset[Node]  # what must be rounded as written for those tests, and for the estimates
 
 
 def settling(plan: Plan, accuracy: Accuracy, candidates: Iterable[Node]) -> Settling:
-    """For those of the candidates that are discrete."""
+    """Tests that the products' errors cannot change the outcome of the comparisons and floors among `candidates`."""
     ends = {}
     for number, (product, bias) in enumerate(zip(plan.products, accuracy.biases, strict=True)):
         value = product_value(number)

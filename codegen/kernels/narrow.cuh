@@ -15,8 +15,8 @@ struct NarrowSums : Estimates<C> {
   static constexpr int PAUSE = 8;  // the tiles that follow a failed speculation often fail too
   int pause = C::IS_EXP_SUM;       // the first tile finds the shifts
 
+  // Only wide.cuh keeps repaired pairs apart, and has an output to clear before the first tile.
   struct Repaired {};
-
   INLINE void open() const {}
 
   INLINE void take(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, u32, u32 list, History<C>& history,

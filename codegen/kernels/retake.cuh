@@ -8,7 +8,8 @@
 
 struct RetakeArguments : Arguments {
   real* result;
-  i64 stride, parts;  // between its rows; and of the job's output, whose second tensor has the sizes of those terms
+  i64 stride;  // between the rows of `result`
+  i64 parts;   // that the columns were split into; job.output.second has the size of each part's expanded terms
 };
 
 template <class C>

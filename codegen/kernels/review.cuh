@@ -3,8 +3,8 @@
 #pragma once
 #include "products.cuh"
 
-// Some values of a thread's pairs, in its warp's list. They free their registers, and a loop can index them.
-// It takes C::PARKED_GROUPS groups of a lane's columns: all of a tile's, or half.
+// Per-pair values that a thread has moved from registers to its warp's repair list in shared memory, where a loop can
+// index them. It takes C::PARKED_GROUPS groups of a lane's columns: all of a tile's, or half.
 template <class C, int VALUES>
 struct Parked {
   static constexpr int GROUP = 4, IN_GROUP = VALUES * C::ROWS * GROUP, COUNT = C::PARKED_GROUPS * IN_GROUP;
@@ -32,7 +32,7 @@ struct Parked {
   }
 };
 
-// What a row's pairs have been worth, in the tiles that were reviewed.
+// A running lower bound on the size of each row's terms (their "worth"), over the tiles that were reviewed.
 template <class C>
 struct History {
   real worth[C::ROWS];  // a lane's share of their sum, or in an "exp_sum" the largest
@@ -78,7 +78,7 @@ struct Reviews {
   }
   INLINE void note_none_open(bool is_reviewed) { wait = is_reviewed ? 0 : CALM; }
 
-  // The vote tells the compiler that the whole warp agrees.
+  // Whether the lanes' counts of pairs add up to C::CROWD. The vote tells the compiler that the whole warp agrees.
   static INLINE bool is_crowd(int pairs) { return __any_sync(~0u, sum_of_lanes<32>(pairs) >= C::CROWD); }
 };
 

@@ -70,7 +70,7 @@ def _margins(plan: Plan, screened: Screen, checks_range: bool = False) -> _Margi
 
 
 class Doubts:
-    """It follows the tiles of one block of rows after another."""
+    """Finds the pairs to repair in each tile. Tiles must come block by block: a review uses its rows' earlier terms."""
 
     def __init__(self, tiling: Tiling) -> None:
         self._tiling, self._scratch = tiling, Scratch(tiling.like)
@@ -80,7 +80,7 @@ class Doubts:
         self._worth, self._columns = tiling.like, 0  # of the block's pairs that have been reviewed
 
     def pairs(self, tile: Tile) -> Pairs | None:
-        """Where many fail, the tile's products may be taken again in float64."""
+        """The pairs to evaluate as written. If many fail the screen, the tile's products may be redone in float64."""
         fails = self._fails(tile, self._tests.screened)
         if fails is not None and self._is_crowd(fails):
             if self._tests.in_float64 and has_float64(fails.device):
@@ -97,7 +97,7 @@ class Doubts:
         return tile.known(roots, self._inputs[roots])
 
     def _fails(self, tile: Tile, margins: _Margins) -> Tensor | None:
-        """Cheap passes first tell whether any pair does."""
+        """A mask of the pairs that fail the screen, or None. Minima tell cheaply whether a mask is needed."""
         values = evaluate(margins.roots, self._known(tile, margins.roots), self._tiling.like, self._scratch)
         passing = [margin[..., 0] > 0 for margin in values[len(margins.least) :] if not margin.min() > 0]
         for (number, _), limit in zip(margins.least, values, strict=False):
@@ -114,7 +114,7 @@ class Doubts:
         return int(fails.count_nonzero()) * features * _STEPS_PER_FEATURE > fails.numel() * min(steps, features)
 
     def _excused(self, tile: Tile) -> Tensor:
-        """The tile's own worth counts already. An "exp_sum" needs it before the excess."""
+        """A mask of the pairs whose error is negligible beside their row's terms so far, this tile's included."""
         (excess, worth, *tests), plan, like = self._tests.reviewed, self._tiling.plan, self._tiling.like
         is_sum, known = plan.reduction.kind == "sum", self._known(tile, self._tests.reviewed)
         first = (*_before(excess, top(plan)), worth, *tests)

@@ -58,7 +58,7 @@ class Tiling:
 
     @cached_property
     def float64_operands(self) -> list[tuple[Tensor, Tensor]]:
-        """What the formula itself computes for a point keeps its own rounding."""
+        """The products' operands in float64. Values that the formula itself computes per point keep their rounding."""
         own, operands = set(walk((*self.plan.terms, *plain_terms(self.plan.reduction)))), []
         for product in self.plan.products:
             written = tuple(node for node in walk(_sides(product), own.__contains__) if node in own)
