@@ -5,18 +5,18 @@ from collections.abc import Iterable
 from functools import lru_cache, reduce
 
 from ..formulas.bounds import lower_bound, slacks
-from ..formulas.errors import Accuracy
-from ..formulas.graph import COLUMN, ONE, PAIR, ZERO, Node, apply, fold, substitute, supplied, walk
+from ..formulas.errors import Accuracy, has_features_below, is_in_range
+from ..formulas.graph import COLUMN, ONE, PAIR, ZERO, Node, apply, substitute, supplied, walk
 from ..formulas.intervals import Interval
 from ..formulas.lowering import lowered, with_hoisted_reciprocals, with_last_product_apart
-from ..formulas.operations import NAN, less, where
+from ..formulas.operations import NAN, less, plus, where
 from ..formulas.plan import Plan, per_pair, product_value
 from ..formulas.precisions import Precision
 from ..formulas.review import review
 from ..formulas.rewrites import only_exponential
 from ..formulas.screening import is_positive, screen
 from ..formulas.separation import Product, nan_unless_finite
-from .packing import integer_side, largest_of, scale_of
+from .packing import integer_side, scale_of
 from .second_product import second_product
 
 _LONGEST_REVIEW = 768  # nodes: a longer one takes seconds to compile, and about as long to run as the repairs
@@ -44,12 +44,12 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
         tests.append(apply("equal", product_value(0), product_value(0)))  # NaN marks a tile's padding
     for index, (product, own) in enumerate(zip(plan.products, limits, strict=True)):
         dot, stand_in = _dot(index), product_value(index)
-        poison = reduce(_plus, of_columns, second.poison if second else ZERO) if index == 0 else ZERO
+        poison = reduce(plus, of_columns, second.poison if second else ZERO) if index == 0 else ZERO
         found = product.is_distance and real_bytes == 4 and only_exponential(plan.estimates, stand_in)
         if product.trusts_zero:  # its test is on the packed product
             row_limit, column_limit = (_range_limit(side, plan.precision) for side in (product.left, product.right))
             row_limit, of_rows = reduce(lambda limit, test: where(test, limit, NAN), of_rows, row_limit), []
-            tests.append(less(row_limit + _plus(column_limit, poison), apply("abs", dot)))
+            tests.append(less(row_limit + plus(column_limit, poison), apply("abs", dot)))
             values[stand_in] = _value(dot, product, ZERO)
         elif found:
             gain = found[1] * (1 / math.log(2))  # goes into the tables, which spares each pair a multiplication
@@ -144,12 +144,12 @@ def _margin(low: Node, threshold: Node) -> Node:
 
 def _value(dot: Node, product: Product, poison: Node) -> Node:
     unpacked = dot * scale_of(product.right) * scale_of(product.left)
-    return _plus(_plus(unpacked, product.row), _plus(product.column, poison))
+    return plus(plus(unpacked, product.row), plus(product.column, poison))
 
 
 def _distance(dot: Node, product: Product, poison: Node, gain: Node = ONE) -> Node:
     """Times `gain`, in two fused multiply-adds. |a|² over the scale of a cannot overflow."""
-    row_scale, column = scale_of(product.left), _plus(product.column, poison)
+    row_scale, column = scale_of(product.left), plus(product.column, poison)
     inner = apply("fma", dot, scale_of(product.right), product.row / row_scale)
     if gain is ONE:
         return apply("fma", inner, row_scale, column)
@@ -164,11 +164,5 @@ def _range_limit(side: Node, precision: Precision) -> Node:
     has the limit NaN.
     """
     smallest, reach = 2.0**-3 if precision.planes == 2 else 2.0**-14, 2.0 ** (480 if precision.format == "f64" else 48)
-    size, largest = apply("abs", side), largest_of(side)
-    loses_bits = fold("max", less(0, size) * less(size, scale_of(side) * smallest))
-    is_in_range = less(largest, reach) * (less(1 / reach, largest) + apply("equal", largest, 0))
-    return where(is_in_range, where(loses_bits, 2.0**12 * side.size, -1), NAN)
-
-
-def _plus(value: Node, term: Node) -> Node:
-    return value if term is ZERO else term if value is ZERO else value + term
+    loses_bits = has_features_below(side, scale_of(side) * smallest)
+    return where(is_in_range(side, reach), where(loses_bits, 2.0**12 * side.size, -1), NAN)

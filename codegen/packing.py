@@ -1,6 +1,7 @@
 """How a point is scaled for the tensor cores."""
 
-from ..formulas.graph import ONE, Node, apply, fold
+from ..formulas.graph import ONE, Node, apply
+from ..formulas.norms import largest_magnitude
 from ..formulas.precisions import Precision
 
 
@@ -13,10 +14,6 @@ def integer_side(side: Node) -> tuple[Node, ...]:
     return side.args or (side, ONE)
 
 
-def largest_of(side: Node) -> Node:
-    return fold("max", apply("abs", side))
-
-
 def scale_of(side: Node) -> Node:
     """A point is its packed line times this power of two."""
-    return apply("scale", largest_of(side))
+    return apply("scale", largest_magnitude(side))

@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from ..formulas.graph import ONE, PARAMETER, Node, apply, fold, spread
+from ..formulas.norms import largest_magnitude
 from ..formulas.operations import NAN, less, where
 from ..formulas.plan import Plan
-from .packing import largest_of, packed, scale_of
+from .packing import packed, scale_of
 
 _TOP = 2.0**14  # a packed point's largest feature is at least this, and less than twice it (kernels/formats.cuh)
 _SCALABLE = 2.0**110
@@ -36,7 +37,7 @@ def second_product(plan: Plan) -> SecondProduct | None:
     if is_scaled:
         typical = Node("balance", (ONE / right, right), (), right.size, PARAMETER)
         left, right = left * typical, right * (ONE / typical)
-    fits = less(largest_of(right), _SCALABLE)
+    fits = less(largest_magnitude(right), _SCALABLE)
     sides = where(fits, 0, NAN), spread(left, right.size), spread(plan.factor.row, right.size), where(fits, right, 0)
     if not is_scaled:
         return SecondProduct(sides[-1], ONE, *sides)
@@ -45,7 +46,7 @@ def second_product(plan: Plan) -> SecondProduct | None:
         # A feature of both signs may cancel anyway, so it needs only the digits of its typical size.
         has_both_signs = Node("has_both_signs", (plan.factor.right,), (), right.size, PARAMETER)
         is_signed = ONE if plan.factor.is_difference else has_both_signs
-        sizes, is_spike = apply("abs", right), less(_SPIKE, largest_of(right))
+        sizes, is_spike = apply("abs", right), less(_SPIKE, largest_magnitude(right))
         has_zero = fold("max", where(is_signed, 0, apply("equal", sizes, 0)))
         is_tiny = less(0, sizes) * less(sizes, scale_of(right) * _LEAST_ENTRY)
         has_tiny = fold("max", where(is_signed, is_spike, 1) * is_tiny)

@@ -12,7 +12,7 @@ from itertools import pairwise, product
 from typing import NamedTuple
 
 from .graph import PAIR, REARRANGEMENTS, ZERO, Node, apply, constant, derived, permute, spread, variable, walk, window
-from .operations import less, where
+from .operations import less, plus, where
 
 BITS, COUNT = 16, 4  # of a digit; and the digits of an int64
 BASE, INT64 = 1 << BITS, 1 << 63
@@ -267,7 +267,7 @@ def _of_constant(value: float) -> _Number:
 def _plus(a: Node, b: Node) -> Node:
     if b.op == "neg" and a is not ZERO:
         return a - b.args[0]
-    return b if a is ZERO else a if b is ZERO else a + b
+    return plus(a, b)
 
 
 def _value(number: _Number) -> Node:

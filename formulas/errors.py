@@ -104,10 +104,20 @@ def errors(product: Product, value: Node, bias: Bias, found: Accuracy) -> Errors
 
 def _exposure(side: Node) -> Node:
     """1 for a point with a negative feature, a little for one that loses bits, and NaN for one that is out of range."""
-    sizes, largest = apply("abs", side), largest_magnitude(side)
-    loses_bits = fold("max", less(0, sizes) * less(sizes, largest * _RANGE))
-    is_in_range = less(largest, 2.0**48) * (less(2.0**-48, largest) + apply("equal", largest, 0))
-    return where(is_in_range, maximum(less(fold("min", side), 0), loses_bits * 2.0**-10), NAN)
+    loses_bits = has_features_below(side, largest_magnitude(side) * _RANGE)
+    return where(is_in_range(side, 2.0**48), maximum(less(fold("min", side), 0), loses_bits * 2.0**-10), NAN)
+
+
+def has_features_below(point: Node, limit: Node) -> Node:
+    """Whether some feature other than 0 is smaller than the limit in magnitude."""
+    sizes = apply("abs", point)
+    return fold("max", less(0, sizes) * less(sizes, limit))
+
+
+def is_in_range(point: Node, reach: float) -> Node:
+    """Whether the point is 0, or its largest feature lies between 1 / reach and reach in magnitude."""
+    largest = largest_magnitude(point)
+    return less(largest, reach) * (less(1 / reach, largest) + apply("equal", largest, 0))
 
 
 def _spread(side: Node) -> Node:

@@ -24,13 +24,23 @@ def where(test: Node, a: Node | float, b: Node | float) -> Node:
     return apply("where", test, a, b)
 
 
+def plus(a: Node, b: Node) -> Node:
+    """a + b, with no node for an addition of the constant 0."""
+    return b if a is ZERO else a if b is ZERO else a + b
+
+
+def times(a: Node, b: Node) -> Node:
+    """a · b, with no node for a multiplication by the constant 1."""
+    return b if a is ONE else a if b is ONE else a * b
+
+
 def strong_mul(first: Node, *others: Node) -> Node:
     """A product that is 0 if any factor is, even if another is inf or NaN."""
 
-    def times(a: Node, b: Node) -> Node:
+    def multiply(a: Node, b: Node) -> Node:
         return b if a is ONE else apply("mul" if _is_ordinary(a) or _is_ordinary(b) else "strong_mul", a, b)
 
-    return reduce(times, others, first)
+    return reduce(multiply, others, first)
 
 
 def strong_div(a: Node, b: Node) -> Node:

@@ -15,7 +15,7 @@ from .factors import factor
 from .functions import maximum, minimum
 from .graph import COLUMN, ONE, PAIR, ROW, ZERO, Node, apply, constant, fold, supplied, walk
 from .intervals import Interval, enclosures
-from .operations import at_most, less
+from .operations import at_most, less, times
 from .plan import Plan, product_value
 from .screening import expands_a_weight
 from .sensitivity import independent_addends
@@ -48,7 +48,7 @@ def review(plan: Plan, accuracy: Accuracy) -> Review:
     tests, likely_share = [*finite, *settled.values(), *plan.conditions], _likely_share(plan, accuracy)
     (value, weight), kind = plan.estimates, plan.reduction.kind
     if kind == "sum" and weight.size == 1:
-        value, weight = _times(value, weight), ONE
+        value, weight = times(value, weight), ONE
     found = enclosures((value, weight), ends, accuracy.unit, fixed=settled)
 
     tolerance = constant(accuracy.tolerance)
@@ -63,7 +63,7 @@ def review(plan: Plan, accuracy: Accuracy) -> Review:
         low, high = found.get(value, Interval(value, value))
         relative = Interval(low, high).width * likely_share - tolerance
         relative = relative if cancellation is None else maximum(relative, cancellation * accuracy.tolerance)
-        excess = _times(relative * apply("exp", high - top(plan)), largest_weight)
+        excess = times(relative * apply("exp", high - top(plan)), largest_weight)
         worth = low if least_weight is ONE else low + maximum(apply("log", least_weight), constant(_UNDERFLOW))
     else:
         core, scale = _peeled(value, found)
@@ -73,8 +73,8 @@ def review(plan: Plan, accuracy: Accuracy) -> Review:
         if cancellation is not None:
             excess = maximum(excess, (least + width) * cancellation * accuracy.tolerance)
         excess, worth = (
-            _times(excess, _times(scale, largest_weight)),
-            _times(least, _times(scale, least_weight)),
+            times(excess, times(scale, largest_weight)),
+            times(least, times(scale, least_weight)),
         )
     return Review(excess, worth, (*tests, *more_tests), exact)
 
@@ -138,11 +138,7 @@ def _peeled(value: Node, varying: Mapping[Node, Interval]) -> tuple[Node, Node]:
         else:
             break
     sizes = [apply("abs", node) for node in factors] + [ONE / apply("abs", node) for node in divisors]
-    return value, reduce(_times, sorted((s for s in sizes if s.axes | ROW != ROW), key=lambda s: s.axes), ONE)
-
-
-def _times(a: Node, b: Node) -> Node:
-    return b if a is ONE else a if b is ONE else a * b
+    return value, reduce(times, sorted((s for s in sizes if s.axes | ROW != ROW), key=lambda s: s.axes), ONE)
 
 
 def _least(interval: Interval) -> Node:

@@ -13,7 +13,7 @@ from .edges import scores
 from .errors import LARGEST_ADDEND, UNCANCELLED, Accuracy, Bias, most_error, term_error
 from .functions import maximum, minimum
 from .graph import COLUMN, ONE, PAIR, PARAMETER, ROW, ZERO, Node, constant, walk
-from .operations import INFINITY, at_most, less, norm, squared_norm, where
+from .operations import INFINITY, at_most, less, norm, squared_norm, times, where
 from .plan import Plan, per_pair, product_value
 from .rewrites import only_exponential
 from .sensitivity import Bound, bound_sum, independent_addends, raised, sensitivity
@@ -97,7 +97,7 @@ def expands_a_weight(plan: Plan, product: Product) -> bool:
 
 
 def _cancelled(product: Product) -> Node:
-    return product.row_limit if product.column_limit is ONE else product.row_limit * product.column_limit
+    return times(product.row_limit, product.column_limit)
 
 
 def _relative_change(plan: Plan, product: Node, is_positive: bool) -> Bound:

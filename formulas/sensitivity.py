@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .edges import DISCRETE
 from .graph import ONE, PAIR, ZERO, Node, apply, fold, walk
-from .operations import INFINITY, NAN, at_most, less, sign, where
+from .operations import INFINITY, NAN, at_most, less, plus, sign, times, where
 
 Bound = dict[float, Node] | None  # the coefficient of each power; None if no bound is known
 _MOST_POWERS = 4
@@ -137,16 +137,12 @@ def independent_addends(score: Node, products: Collection[Node]) -> Node:
             continue
         sizes = [size(arg) for arg in node.args[-2:]]
         if node.op in ("add", "sub", "neg", "where"):
-            found[node] = sizes[0] if sizes[-1] is ZERO or node.op == "neg" else _plus(*sizes)
+            found[node] = sizes[0] if sizes[-1] is ZERO or node.op == "neg" else plus(*sizes)
         elif node.op in ("mul", "div") and ZERO not in sizes and (node.op == "mul" or node.args[1] not in found):
             found[node] = apply(node.op, *sizes)
         else:
             found[node] = ZERO
     return found.get(score, ZERO)
-
-
-def _plus(a: Node, b: Node) -> Node:
-    return b if a is ZERO else a + b
 
 
 def _largest(node: Node) -> Node:
@@ -166,7 +162,7 @@ def _product(a: Bound, b: Bound) -> Bound:
         return None
     total: Bound = {}
     for m, c in a.items():
-        total = bound_sum(total, {m + n: d if c is ONE else c if d is ONE else c * d for n, d in b.items()})
+        total = bound_sum(total, {m + n: times(c, d) for n, d in b.items()})
     return total
 
 
