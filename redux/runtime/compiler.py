@@ -25,8 +25,13 @@ def cubin(source: str, capability: int, *flags: str) -> bytes:
 
 def compile_source(source: str, capability: int, *flags: str) -> tuple[bytes, str]:
     """What the driver loads, and the compiler's log."""
-    nvrtc, target = _nvrtc(), architecture(capability)
-    names, texts = [name.encode() for name in headers()], [text.encode() for text in headers().values()]
+    return compile_for(architecture(capability), source, headers(), *flags)
+
+
+def compile_for(target: str, source: str, included: dict[str, str], *flags: str) -> tuple[bytes, str]:
+    """A cubin for a target "sm_..." or PTX for "compute_...", and the log. `included` has the headers by name."""
+    nvrtc = _nvrtc()
+    names, texts = [name.encode() for name in included], [text.encode() for text in included.values()]
     program = nvrtc.createProgram(source, "redux.cu", texts, names)
     try:
         nvrtc.compileProgram(program, [f"--gpu-architecture={target}", *_COMMON, *flags])
