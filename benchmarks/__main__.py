@@ -8,8 +8,8 @@ from functools import partial
 import torch
 
 import redux
-from redux import placement
-from redux.runtime.choice import ENGINES
+from redux.ops import request
+from redux.runtime.cuda.choice import ENGINES
 
 from . import workloads
 from .measure import dense_worst_row, figure, measure, print_header, print_row, scientific
@@ -31,7 +31,7 @@ def main() -> None:
     chosen = workloads.matching(offered, arguments.patterns, parser.error)
 
     device = torch.device(arguments.device)
-    placement.host_data.uses_gpu = False
+    request.host_data.uses_gpu = False
     name = torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(f"{name}, PyTorch {torch.__version__}\n")
     print_header(*_OURS, "Peer", "ms", "Error", "Ratio", "Target")

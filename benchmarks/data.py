@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from redux import samples
+from redux.cli import samples
 
 Data = tuple[Tensor, ...]  # the first tensor holds the rows, on its last axis but one
 Maker = Callable[[torch.device], Data]

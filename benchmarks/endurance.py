@@ -9,8 +9,9 @@ from unittest import mock
 import psutil
 import torch
 
-from redux import Vi, Vj, placement
-from redux.runtime import compiler
+from redux import Vi, Vj
+from redux.ops import request
+from redux.runtime.cuda import compiler
 
 from .measure import print_header, print_row
 
@@ -25,7 +26,7 @@ def main() -> None:
     parser.add_argument("--points", type=int, default=_MOST_POINTS, help="the most on a side")
     arguments = parser.parse_args()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    placement.host_data.uses_gpu = False
+    request.host_data.uses_gpu = False
     points, chance = torch.randn(2, arguments.points, _FEATURES, device=device) / _FEATURES**0.5, random.Random(0)
 
     print_header("Calls", "s", "Host MB", "Python objects", "Tensors' MB", "Reserved MB", "Other GPU MB", "Kernels")

@@ -5,7 +5,8 @@ from functools import partial
 
 import torch
 
-from redux import LazyTensor, samples
+from redux import LazyTensor
+from redux.cli import samples
 
 from . import peers
 from .data import HARD, POINTS, TIED, Data

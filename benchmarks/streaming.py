@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from redux import Vi, Vj
-from redux.inputs import from_numpy
-from redux.samples import exact_distances
+from redux.cli.samples import exact_distances
+from redux.ops.inputs import from_numpy
 from redux.scale.transfer import copier
 
 from .data import noise

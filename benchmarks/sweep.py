@@ -10,10 +10,10 @@ from unittest import mock
 import torch
 
 import redux
-from redux.codegen.shapes import candidates
-from redux.codegen.tiling import Shape, Tiling
-from redux.runtime import cuda_engines, driver, kernels, search
-from redux.runtime.kernels import Kernels
+from redux.codegen.cuda.shapes import candidates
+from redux.codegen.cuda.tiling import Shape, Tiling
+from redux.runtime.cuda import driver, kernels, search, sums
+from redux.runtime.cuda.kernels import Kernels
 from redux.runtime.problem import Problem
 
 from . import workloads
@@ -51,13 +51,13 @@ def last_pass(workload: Workload, engine: str) -> tuple[Kernels | None, Problem,
     """What the workload runs last: its gradient, if it has one. Of a search, the first filter."""
     with (
         redux.precision(workload.precision),
-        mock.patch.object(cuda_engines, "run", wraps=cuda_engines.run) as summed,
+        mock.patch.object(sums, "run", wraps=sums.run) as summed,
         mock.patch.object(search, "run", wraps=search.run) as searched,
     ):
         workload.formula.run(workloads.on_engine(engine), *workload.data(torch.device("cuda")))
     if summed.called:
         loaded, problem, bands = summed.call_args.args
-        return loaded, problem, lambda other: cuda_engines.run(other, problem, bands)
+        return loaded, problem, lambda other: sums.run(other, problem, bands)
     reduction, ladder, problem = searched.call_args.args
 
     def run(other: Kernels) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from redux import LazyTensor
-from redux.codegen.floors import EXPONENTIALS, INSTRUCTIONS, TENSOR_OPERATIONS
+from redux.codegen.cuda.roofline import EXPONENTIALS, INSTRUCTIONS, TENSOR_OPERATIONS
 
 from . import data, formulas
 from .data import POINTS, Maker, clouds

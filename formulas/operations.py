@@ -1,7 +1,7 @@
 """The element-wise primitives, and the common operations that are built from them.
 
-A primitive has its derivative in `partials.py`, and is spelled once per target: in `codegen/kernels/operations.cuh` and
-in `redux/runtime/evaluate.py`.
+A primitive has its derivative in `partials.py`, and is spelled once per target: in `codegen/cuda/kernels/operations.cuh` and
+in `redux/runtime/aten/evaluate.py`.
 """
 
 import math

@@ -15,20 +15,7 @@ from functools import lru_cache, reduce
 from operator import add
 
 from .derivatives import tangent
-from .graph import (
-    ONE,
-    PARAMETER,
-    REARRANGEMENTS,
-    ZERO,
-    Node,
-    apply,
-    derived,
-    fold,
-    rewrite,
-    spread,
-    supplied,
-    walk,
-)
+from .graph import ONE, PARAMETER, REARRANGEMENTS, ZERO, Node, apply, derived, fold, rewrite, spread, supplied, walk
 from .operations import at_most, sign, strong_div, strong_mul, where
 from .partials import radicand
 

@@ -10,13 +10,14 @@ from pathlib import Path
 if not Path(__file__).with_name("formulas").is_dir():
     __path__.append(str(Path(__file__).parents[1]))
 
-from . import cluster, recording  # noqa: F401 (it wraps the classes' methods)
+from . import cluster
 from .compat import install_as_pykeops
 from .complexes import ComplexLazyTensor
 from .genred import Genred, KernelSolve, generic_argkmin, generic_argmin, generic_logsumexp, generic_sum
+from .lazy import recording  # noqa: F401 (it wraps the classes' methods)
 from .lazytensor import LazyTensor, Pm, Vi, Vj, column_index, row_index
 from .neighbours import knn
-from .options import precision
+from .ops.options import precision
 
 __version__ = "0.2.0"
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .ranges import Ranges
-from .runtime.float64 import as_float64
+from .runtime.devices import as_float64
+from .runtime.sparsity import Ranges
 
 __all__ = [
     "cluster_centroids",

@@ -9,11 +9,13 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 
-from . import overrides
-from .formulas import complexes, graph, language, masks, operations, tensors
+from .formulas import graph, operations
 from .formulas.graph import Node, apply
-from .inputs import bind, holds_complex
+from .formulas.library import complexes, masks, tensors
+from .formulas.text import language
+from .lazy import overrides
 from .lazytensor import LazyTensor
+from .ops.inputs import bind, holds_complex
 from .scale.agreement import collective
 
 _ARITHMETIC: dict[str, Callable[[Node, Node], Node]] = {

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self
 
-from .bindings import Binding, Bound, Placeholder
-from .calls import Call
 from .formulas.graph import CATEGORIES, Node, substitute, variable
-from .formulas.parser import parse
-from .inputs import fill
+from .formulas.text.parser import parse
 from .lazytensor import LazyTensor
-from .options import as_integer
+from .ops.calls import Call
+from .ops.expression import Binding, Bound, Placeholder
+from .ops.inputs import fill
+from .ops.options import as_integer
+from .ops.solve.system import System
 from .scale.agreement import together
-from .solve import System
 
 _ALIAS = re.compile(r"(?:(?P<name>[^\W\d]\w*)=)?(?P<kind>Vi|Vj|Pm)\((?:(?P<position>[0-9]+),)?(?P<size>[0-9]+)\)")
 _KINDS = {"Vi": CATEGORIES[0], "Vj": CATEGORIES[1], "Pm": CATEGORIES[2]}

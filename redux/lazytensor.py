@@ -9,17 +9,19 @@ from typing import Any, Unpack
 import numpy as np
 from torch import Tensor
 
-from . import dense, overrides
-from .bindings import NOTHING, Binding, Bound, unite
-from .calls import Call, TopK
 from .explanations import Explanation, explain
-from .features import Features
-from .formulas import functions, graph
+from .formulas import graph
 from .formulas.graph import COLUMN, ROW, Node
-from .inputs import as_arguments, bind, bind_indices, fill, from_numpy, holds_complex, to_numpy
-from .options import Keywords, as_integer, check_choice, check_count
+from .formulas.library import functions
+from .lazy import overrides
+from .lazy.features import Features
+from .ops import entries
+from .ops.calls import Call, TopK
+from .ops.expression import NOTHING, Binding, Bound, unite
+from .ops.inputs import as_arguments, bind, bind_indices, fill, from_numpy, holds_complex, to_numpy
+from .ops.options import Keywords, as_integer, check_choice, check_count
+from .ops.solve.system import System
 from .scale.agreement import collective, together
-from .solve import System
 
 Action = Callable[[Bound, Any], Any]  # of a formula with all its data, and the options
 
@@ -308,11 +310,11 @@ class LazyTensor(Features):
 
     def to_dense(self) -> Any:
         """A tensor of this `shape`. One that would not fit in memory is refused."""
-        return self._exported(dense.whole(fill(self._bound, ())).squeeze(-1))
+        return self._exported(entries.whole(fill(self._bound, ())).squeeze(-1))
 
     def diagonal(self) -> Any:
         """The entries with i = j: (*batch, n), with a last axis D unless that is 1."""
-        return self._exported(dense.diagonal(fill(self._bound, ())).squeeze(-1))
+        return self._exported(entries.diagonal(fill(self._bound, ())).squeeze(-1))
 
 
 class Deferred(LazyTensor):

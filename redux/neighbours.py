@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .lazytensor import LazyTensor
-from .options import Keywords, check_choice, check_count
+from .ops.options import Keywords, check_choice, check_count
 from .scale.agreement import agree, collective
 
 Metric = str | Callable[[LazyTensor, LazyTensor], LazyTensor]

@@ -12,9 +12,9 @@ try:
 except ImportError as error:
     raise ImportError('redux.sklearn needs scikit-learn 1.6 or later: install "redux-kernels[sklearn]"') from error
 
-from .inputs import check_unmasked
 from .neighbours import NAMES, Neighbours, knn
-from .options import check_choice, check_count
+from .ops.inputs import check_unmasked
+from .ops.options import check_choice, check_count
 
 __all__ = ["KNeighborsTransformer"]
 

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from redux import placement
-from redux.runtime import engines
+from redux.ops import request
+from redux.runtime import dispatch
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -42,13 +42,13 @@ def device(request):
 @pytest.fixture
 def chunks():
     """The sizes and the device of each problem that the engines get."""
-    seen, run = [], engines.run
+    seen, run = [], dispatch.run
 
     def spy(reduction, problem, options):
         seen.append((*problem[1:4], problem.tensors[0].device.type))
         return run(reduction, problem, options)
 
-    with mock.patch.object(engines, "run", spy):
+    with mock.patch.object(dispatch, "run", spy):
         yield seen
 
 
@@ -64,7 +64,7 @@ def private_cache(tmp_path_factory, pytestconfig):
 
 @pytest.fixture(autouse=True)
 def host_data_stays_on_the_host(monkeypatch):
-    monkeypatch.setattr(placement.host_data, "uses_gpu", False)
+    monkeypatch.setattr(request.host_data, "uses_gpu", False)
 
 
 @pytest.fixture(autouse=True)

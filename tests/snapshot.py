@@ -20,10 +20,10 @@ from pathlib import Path
 import torch
 
 from redux import LazyTensor
-from redux.codegen.source import headers
-from redux.runtime import compiler
+from redux.codegen.cuda.source import headers
+from redux.runtime.cuda import compiler
 
-from . import table
+from .support import table
 
 FEATURES = {"direct": 5, "fma": 40, "wmma": 40, "wgmma": 64}
 REDUCTIONS = {

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from .. import numpy as on_arrays
-from ..inputs import from_numpy
-from ..options import check_choice
+from ..ops.inputs import from_numpy
+from ..ops.options import check_choice
 from . import dense_torch
 
 __all__ = [

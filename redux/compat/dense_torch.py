@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import cluster, genred
-from ..options import check_choice
+from ..ops.options import check_choice
 
 __all__ = ["squared_distances", "torch_kernel", "torchtools"]
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from .. import lazytensor, placement
+from .. import lazytensor
 from .. import numpy as on_arrays
+from ..ops import request
 from ..runtime import cache
 
 __all__ = ["check_health", "test_numpy_bindings", "test_torch_bindings"]
@@ -32,7 +33,7 @@ def _test(name: str, kind: Any) -> None:
 
 def check_health() -> None:
     print(f"PyTorch {torch.__version__}, with {get_gpu_number()} GPUs")
-    print(f"GPU kernels: {'available' if placement.has_gpu() else 'none; they need an NVIDIA GPU and CuPy'}")
+    print(f"GPU kernels: {'available' if request.has_gpu() else 'none; they need an NVIDIA GPU and CuPy'}")
     print(f"Their cache: {cache.folder()}")
     test_torch_bindings()
     test_numpy_bindings()

@@ -7,8 +7,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .. import cluster, complexes, genred, lazytensor, placement
+from .. import cluster, complexes, genred, lazytensor
 from .. import numpy as on_arrays
+from ..ops import request
 from ..runtime import cache
 from . import dense_numpy, dense_torch, health
 
@@ -25,21 +26,21 @@ class _Flags(_Module):
 
     @property
     def use_cuda(self) -> bool:
-        return placement.host_data.uses_gpu and placement.has_gpu()
+        return request.host_data.uses_gpu and request.has_gpu()
 
     @use_cuda.setter
     def use_cuda(self, flag: bool) -> None:
-        placement.host_data.uses_gpu = bool(flag)
+        request.host_data.uses_gpu = bool(flag)
 
     gpu_available = use_cuda
 
     @property
     def default_device_id(self) -> int:
-        return placement.host_data.device_id or 0
+        return request.host_data.device_id or 0
 
     @default_device_id.setter
     def default_device_id(self, number: int) -> None:
-        placement.host_data.device_id = number
+        request.host_data.device_id = number
 
 
 def get_build_folder() -> str:

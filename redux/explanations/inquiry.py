@@ -5,19 +5,20 @@ from typing import Any
 
 import torch
 
-from ..bindings import NOTHING, Bound, Placeholder
-from ..calls import SELECTIONS, Call
-from ..codegen.gpus import GPUS, Gpu
+from ..codegen.cuda.hardware import GPUS, Gpu
 from ..formulas.graph import COLUMN, ROW, Node
 from ..formulas.limits import check_reduced
 from ..formulas.reductions import Reduction, adjoint
 from ..formulas.variables import transpose
-from ..options import Keywords, as_integer, check_choice
-from ..placement import Work, place
-from ..runtime import ladder, states
-from ..runtime.availability import has_kernels, target
-from ..runtime.choice import Options
-from ..runtime.problem import Problem, Route
+from ..ops.calls import SELECTIONS, Call
+from ..ops.expression import NOTHING, Bound, Placeholder
+from ..ops.options import Keywords, as_integer, check_choice
+from ..ops.request import Work, place
+from ..runtime import states
+from ..runtime.cuda import cascade
+from ..runtime.cuda.availability import has_kernels, target
+from ..runtime.cuda.choice import passes_of
+from ..runtime.problem import Options, Problem, Route
 from ..runtime.states import State
 from .mathematics import Mathematics
 from .passes import describe_passes
@@ -53,8 +54,8 @@ def explain(call: Call, bound: Bound, of: Node | None, sizes: Any, gpu: str | No
         problem, is_flipped = (problem.transposed(), not is_flipped) if of.axes == COLUMN else (problem, is_flipped)
 
     reduction = reduction.ranked
-    offered = problem.passes(reduction, found, options)
-    steps = ladder.filters(offered, problem, options) if found and reduction.kind == "smallest" else offered
+    offered = passes_of(problem, reduction, found, options)
+    steps = cascade.filters(offered, problem, options) if found and reduction.kind == "smallest" else offered
     mathematics = Mathematics(call, bound, work, reduction, of, is_flipped, len(exact.bound.bindings))
     described = describe_passes(steps, reduction, problem, found)
     return Explanation(subformulas(reduction, mathematics), described, mathematics, machine)

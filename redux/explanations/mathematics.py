@@ -3,14 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from ..bindings import Binding, Bound, Indices
-from ..calls import Call
+from ..formulas.analysis.guards import plain_terms
 from ..formulas.graph import COLUMN, ONE, PARAMETER, ROW, Node, walk
-from ..formulas.guards import plain_terms
-from ..formulas.notation import Notation
 from ..formulas.reductions import Reduction
+from ..formulas.text.notation import Notation
 from ..formulas.variables import variables
-from ..placement import Work
+from ..ops.calls import Call
+from ..ops.expression import Binding, Bound, Indices
+from ..ops.request import Work
 
 _LETTERS = {ROW: "xuar", COLUMN: "yvbs", PARAMETER: "pqcd"}
 _INDICES = {ROW: "i", COLUMN: "j", PARAMETER: ""}

@@ -4,22 +4,23 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..codegen import diagrams, preparation
-from ..codegen.diagrams import Diagram
-from ..codegen.floors import Floor, floor
-from ..codegen.geometry import Geometry
-from ..codegen.gpus import Gpu
-from ..codegen.layouts import TEAM_WARPS
-from ..codegen.preparation_source import preparation_source
-from ..codegen.source import source
-from ..codegen.tiling import Tiling
-from ..formulas.plan import Plan, exactly
+from ..codegen.cuda import preparation
+from ..codegen.cuda.geometry import Geometry
+from ..codegen.cuda.hardware import Gpu
+from ..codegen.cuda.layouts import TEAM_WARPS
+from ..codegen.cuda.preparation_source import preparation_source
+from ..codegen.cuda.roofline import Floor, floor
+from ..codegen.cuda.source import source
+from ..codegen.cuda.tiling import Tiling
+from ..formulas.analysis.plan import Plan, exactly
 from ..formulas.reductions import Reduction
-from ..options import check_choice
-from ..runtime import choice
-from ..runtime.engines import most_rows
-from ..runtime.kernels import geometry_of
+from ..ops.options import check_choice
+from ..runtime.cuda import choice
+from ..runtime.cuda.kernels import geometry_of
+from ..runtime.dispatch import most_rows
 from ..runtime.problem import Problem
+from . import diagrams
+from .diagrams import Diagram
 
 _SCAN = "the search is so small that no filter pays, and every pair is evaluated as written"
 

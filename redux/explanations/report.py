@@ -7,14 +7,14 @@ import textwrap
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..codegen.diagrams import Diagram
-from ..formulas.folds import on_tiles
+from ..formulas.analysis.folds import on_tiles
+from ..formulas.analysis.guards import plain_terms
+from ..formulas.analysis.plan import analyse, per_pair
+from ..formulas.analysis.precisions import PRECISIONS
+from ..formulas.analysis.separation import Product
 from ..formulas.graph import FOLDS, Node
-from ..formulas.guards import plain_terms
-from ..formulas.plan import analyse, per_pair
-from ..formulas.precisions import PRECISIONS
 from ..formulas.reductions import Reduction
-from ..formulas.separation import Product
+from .diagrams import Diagram
 from .mathematics import Mathematics
 from .passes import Pass
 

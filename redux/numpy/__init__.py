@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from .. import complexes, genred, lazytensor, neighbours
-from ..inputs import from_lists, from_numpy, to_numpy
 from ..lazytensor import column_index, row_index
+from ..ops.inputs import from_lists, from_numpy, to_numpy
 from . import cluster
 
 __all__ = [

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import cluster
-from ..inputs import from_lists, from_numpy, to_numpy
+from ..ops.inputs import from_lists, from_numpy, to_numpy
 
 __all__ = cluster.__all__
 

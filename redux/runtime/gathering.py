@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .float64 import as_float64, like
+from .devices import as_float64, like
 
 _FAN_IN = 128  # terms that one thread adds up: few enough for float32, and for a point that all rows chose
 

@@ -1,4 +1,4 @@
-"""The search for the smallest norms (formulas/norms.py).
+"""The search for the smallest norms (formulas/library/norms.py).
 
 Pairs are ranked by their plain sum of powers, which has tensor cores. The rows where that overflowed or underflowed
 are searched again by the scaled form, so ordinary data pays only for the check.
@@ -12,13 +12,11 @@ from torch import Tensor
 from ..formulas.graph import COLUMN, ROW, Node
 from ..formulas.reductions import Reduction
 from ..formulas.variables import variables
-from . import driver
-from .choice import Options
-from .evaluate import evaluate, hoist
+from .aten.evaluate import evaluate, hoist
+from .devices import is_capturing
 from .gathering import gather
-from .problem import Problem
+from .problem import Options, Problem, slices
 from .states import State
-from .tiles import slices
 
 _FULL_BITS = 2.0**26  # a sum this far above the least normal number has lost nothing to underflow
 _CHECKED_VALUES = 2**22  # of the selected points at a time, or else one point for each row
@@ -31,7 +29,7 @@ def search(
     safe, quick, largest = reduction.value.args
     scaled = Reduction("smallest", safe, nan_first=reduction.nan_first)
     any_engine = Options(options.engine if options.engine in ("torch", "direct") else "auto", "accurate")
-    if driver.is_capturing(problem.tensors[0].device):  # nothing can be checked
+    if is_capturing(problem.tensors[0].device):  # nothing can be checked
         return run(scaled, problem, any_engine)
     sums, columns = run(reduction.ranked, problem, options)
     with torch.no_grad():

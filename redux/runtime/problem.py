@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..codegen.gpus import Gpu
 from ..formulas.reductions import Reduction
-from .bands import Bands
-from .blocks import Blocks
-from .choice import Options, Pass, passes
 from .gathering import take
+from .sparsity import Bands, Blocks
+
+
+class Options(NamedTuple):
+    engine: str
+    precision: str
+    is_gradient: bool = False
 
 
 class Reuse(NamedTuple):
@@ -79,10 +82,11 @@ class Problem(NamedTuple):
         pattern, route = self.pattern and self.pattern[::-1], self.route and self.route.transposed()
         return self._replace(rows=self.columns, columns=self.rows, pattern=pattern, route=route)
 
-    def passes(self, reduction: Reduction, gpu: Gpu | None, options: Options) -> tuple[Pass, ...]:
-        return passes(reduction.ranked, self.dtype.itemsize, gpu, options, self.is_half, self.types)
-
     def bands(self) -> Bands | None:
         if self.pattern is None or self.tensors[0].is_meta or not self.rows:
             return None
         return self.pattern[0].bands(self.rows, self.columns, self.tensors[0].device)
+
+
+def slices(length: int, step: int) -> Iterator[slice]:
+    return (slice(start, min(start + step, length)) for start in range(0, length, step))

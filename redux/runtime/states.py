@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ..formulas.reductions import Reduction
-from .float64 import as_float64
-from .primitives import sub_shift
+from .aten.primitives import sub_shift
+from .devices import as_float64
 from .problem import Problem
 
 State = tuple[Tensor, ...]

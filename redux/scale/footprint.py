@@ -6,18 +6,19 @@ from typing import NamedTuple
 
 import torch
 
-from ..codegen.gpus import Gpu
-from ..codegen.preparation import preparation
+from ..codegen.cuda.hardware import Gpu
+from ..codegen.cuda.preparation import preparation
+from ..formulas.analysis.guards import guarded_terms
+from ..formulas.analysis.plan import Plan, hoisted, per_pair
 from ..formulas.graph import COLUMN, PAIR, PARAMETER, ROW, Node, walk
-from ..formulas.guards import guarded_terms
-from ..formulas.plan import Plan, hoisted, per_pair
 from ..formulas.reductions import Reduction
 from ..formulas.variables import variables
-from ..runtime import cuda_engines, doubts, search, tiles
-from ..runtime.choice import Pass
-from ..runtime.evaluate import most_values, peak_features
-from ..runtime.float64 import has_float64
-from ..runtime.kernels import geometry_of
+from ..runtime.aten import flagging, tiles
+from ..runtime.aten.evaluate import most_values, peak_features
+from ..runtime.cuda import search, sums
+from ..runtime.cuda.choice import Pass
+from ..runtime.cuda.kernels import geometry_of
+from ..runtime.devices import has_float64
 from ..runtime.problem import Problem
 
 _SIDES = PARAMETER, ROW, COLUMN  # in the order of _Bytes
@@ -105,7 +106,7 @@ def _of_kernels(step: Pass, real_bytes: int, gpu: Gpu) -> _Bytes:
         row += real_bytes * _values(walk([step.row_factor]))
     part = geometry.chunks * geometry.chunk * {"sum": 8, "exp_sum": 32, "smallest": 64}[reduction.kind]
     batch = sum(each.line_bytes for each in outputs if each.axes not in (ROW, COLUMN))
-    return _Bytes(batch, row + 2 * part, column, part / cuda_engines.task_overhead(geometry.chunk, 0))
+    return _Bytes(batch, row + 2 * part, column, part / sums.task_overhead(geometry.chunk, 0))
 
 
 def _of_search(reduction: Reduction, kept: int, real_bytes: int) -> list[_Bytes]:
@@ -139,7 +140,7 @@ def _of_tiles(step: Pass, real_bytes: int, device: torch.device) -> tuple[_Bytes
 
 def _of_doubts(plan: Plan, sides: list[Node], real_bytes: int, device: torch.device) -> list[_Bytes]:
     """The screen's values, and the review's or the float64 products'."""
-    tests = doubts.tests_of(plan, real_bytes)
+    tests = flagging.tests_of(plan, real_bytes)
     in_float64 = tests.in_float64 if has_float64(device) else None
     tested = (*tests.screened.roots, *(in_float64.roots if in_float64 else tests.reviewed))
     points = _Bytes(*(2 * real_bytes * peak_features(hoisted(tested), axes) for axes in _SIDES))

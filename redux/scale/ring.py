@@ -18,12 +18,11 @@ from torch import Tensor
 
 from ..formulas.graph import COLUMN, ONE, PARAMETER, flatten
 from ..formulas.reductions import Reduction
-from ..formulas.text import describe
+from ..formulas.text.describe import describe
 from ..formulas.variables import variables
-from ..runtime import engines, states
-from ..runtime.choice import Options
+from ..runtime import dispatch, states
 from ..runtime.gathering import sum_by_point
-from ..runtime.problem import Problem, Route
+from ..runtime.problem import Options, Problem, Route
 from ..runtime.states import State
 from .agreement import agree
 
@@ -57,7 +56,7 @@ class Ring(Route):
         """A rank whose engine fails still passes the blocks on, and raises afterwards."""
         self._agree("reducing", _terms(reduction, problem))
         travelling = [node.data[0] for node in variables(*reduction.terms) if node.axes == COLUMN]
-        run, total = self.inner.run if self.inner else engines.run, State()
+        run, total = self.inner.run if self.inner else dispatch.run, State()
         blocks = self._circulate([problem.tensors[index] for index in travelling], self.columns)
         try:
             for owner, block in blocks:

@@ -14,14 +14,12 @@ from tqdm.auto import tqdm
 from ..formulas.graph import COLUMN, PARAMETER, ROW, Node
 from ..formulas.reductions import Reduction
 from ..formulas.variables import variables
-from ..runtime import engines, states
-from ..runtime.availability import target
-from ..runtime.choice import Options
-from ..runtime.driver import free_bytes
-from ..runtime.float64 import has_float64
-from ..runtime.problem import Problem, Route
+from ..runtime import dispatch, states
+from ..runtime.cuda.availability import target
+from ..runtime.cuda.choice import passes_of
+from ..runtime.devices import free_bytes, has_float64
+from ..runtime.problem import Options, Problem, Route, slices
 from ..runtime.states import State
-from ..runtime.tiles import slices
 from .footprint import Sizes, chunk_sizes
 from .transfer import copier
 
@@ -53,7 +51,7 @@ class Stream(Route):
         if problem.dtype == torch.float64 and not has_float64(self.device):
             return replace(self, device=torch.device("cpu")).run(reduction, problem, options)
         gpu, result = target(self.device, options.engine), states.initial(reduction, problem)
-        offered = problem.passes(reduction, gpu, options)
+        offered = passes_of(problem, reduction, gpu, options)
         whole = Sizes(problem.batches, problem.rows, problem.columns)
         if not whole.pairs or not result[0].numel():
             return result
@@ -82,7 +80,7 @@ class Stream(Route):
 
         def reduced(chunk: _Chunk) -> State:
             part = blank.with_tensors({number: tensor.to(problem.dtype) for number, tensor in held.items()})
-            return engines.run(reduction, part._replace(**chunk.sizes._asdict()), options)
+            return dispatch.run(reduction, part._replace(**chunk.sizes._asdict()), options)
 
         with copier(problem.tensors[0].device, self.device) as start:
             for chunk, coming in pairwise(chain([None], map(_Chunk._make, cuts), [None])):

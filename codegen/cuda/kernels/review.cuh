@@ -1,0 +1,183 @@
+// Where many pairs fail the screen, all of a tile's pairs are reviewed: those whose error cannot be felt are excused
+// from repair (formulas/accuracy/review.py).
+#pragma once
+#include "products.cuh"
+
+// Per-pair values that a thread has moved from registers to its warp's repair list in shared memory, where a loop can
+// index them. It takes C::PARKED_GROUPS groups of a lane's columns: all of a tile's, or half.
+template <class C, int VALUES>
+struct Parked {
+  static constexpr int GROUP = 4, IN_GROUP = VALUES * C::ROWS * GROUP, COUNT = C::PARKED_GROUPS * IN_GROUP;
+  static constexpr int PER_PIECE = Line::PER_PIECE;
+  static_assert(32 * COUNT * sizeof(real) <= C::Shared::LIST_BYTES, "they fit in the list");
+  u32 list;
+
+  // A value's number. They lie in the order of their registers.
+  static INLINE constexpr int number(int value, int r, int k) {
+    return k / GROUP * IN_GROUP + (value * (C::ROWS / 2) + r / 2) * 2 * GROUP + layout::accumulator(r, k % GROUP);
+  }
+  // Value n, counted from the start of a group.
+  INLINE real& at(int group, int n, int lane = lane_number()) const {
+    const u32 piece = list + ((group * (IN_GROUP / PER_PIECE) + n / PER_PIECE) * 32 + lane) * 16;
+    return ((real*)__builtin_assume_aligned(at_shared<real>(piece), 16))[n % PER_PIECE];
+  }
+  // Calls body(n, value, r, k) for each.
+  template <class Body>
+  static INLINE void each(Body body) {
+#pragma unroll
+    for (int m = 0; m < COUNT; m++) {
+      const int value = m % VALUES, r = m / VALUES % C::ROWS, k = m / VALUES / C::ROWS;
+      body(number(value, r, k), value, r, k);
+    }
+  }
+};
+
+// A running lower bound on the size of each row's terms (their "worth"), over the tiles that were reviewed.
+template <class C>
+struct History {
+  real worth[C::ROWS];  // a lane's share of their sum, or in an "exp_sum" the largest
+  int columns = 0;      // of this lane
+  int failed;           // about how many of this lane's pairs failed the screen in the last such tile
+
+  INLINE History() {
+#pragma unroll
+    for (real& own : worth) own = C::IS_EXP_SUM ? -LARGEST : 0;
+  }
+};
+
+// Decides which tiles are reviewed. A review pays if it spares C::CROWD repairs.
+template <class C>
+struct Reviews {
+  using Dots = typename Products<C>::Dots;
+  static constexpr int CALM = -1, PAUSE = 16, SAMPLE = 4;
+  int wait = 0;  // the crowded tiles before the next review, or CALM after a tile that was not crowded
+
+  INLINE bool is_due(const Estimates<C>& estimates, Dots& dots, const real* table, History<C>& history) const {
+    if (!C::REVIEWS || C::CROWD == 0) return C::REVIEWS;
+    if (__all_sync(~0u, wait != 0)) return false;
+    int failed = 0;
+#pragma unroll
+    for (int n = 0; n < C::ROWS * Dots::COLUMNS / SAMPLE; n++) {
+      typename C::Terms unused;
+      failed += estimates.estimate(dots, table, n % C::ROWS, n / C::ROWS, unused) ? 0 : SAMPLE;
+    }
+    history.failed = failed;
+    return is_crowd(failed);
+  }
+
+  // After a tile, which has left these pairs open.
+  INLINE void note(bool is_reviewed, const History<C>& history, const u32 (&open)[C::ROWS]) {
+    if (!C::REVIEWS || C::CROWD == 0) return;
+    int left = 0;
+#pragma unroll
+    for (u32 columns : open) left += __popc(columns);
+    if (is_reviewed)
+      wait = is_crowd(history.failed - left) ? 0 : PAUSE;
+    else
+      wait = is_crowd(left) ? max(wait - 1, 0) : CALM;
+  }
+  INLINE void note_none_open(bool is_reviewed) { wait = is_reviewed ? 0 : CALM; }
+
+  // Whether the lanes' counts of pairs add up to C::CROWD. The vote tells the compiler that the whole warp agrees.
+  static INLINE bool is_crowd(int pairs) { return __any_sync(~0u, sum_of_lanes<32>(pairs) >= C::CROWD); }
+};
+
+// One tile's review.
+template <class C>
+struct Review {
+  using Dots = typename Products<C>::Dots;
+  using Park = Parked<C, C::PRODUCTS>;
+  static constexpr int GROUP = Park::GROUP, GROUPS = Dots::COLUMNS / GROUP, PARKED = C::PARKED_GROUPS;
+  const Park parked;
+  real others[Park::COUNT];  // the half of the tile that is not parked
+
+  // Calls take(r, terms, is_excused, kept) for each pair, which tells whether it has dealt with the pair, and sets the
+  // bits of `open` for the others. What it leaves in `kept`, `collect` returns. `history` is in a thread's own memory.
+  template <class Terms, class Take>
+  INLINE void each_pair(const Estimates<C>& estimates, const Tile<C::COLUMNS>& tile, Dots& dots, History<C>& history,
+                        u32 (&open)[C::ROWS], Take take) {
+    using Formula = typename C::Reviewed;
+    __syncwarp();
+    Park::each([&](int n, int product, int r, int k) {
+      parked.at(0, n) = dots.at(product, r, k);
+      if constexpr (PARKED < GROUPS) others[n] = dots.at(product, r, PARKED * GROUP + k);
+    });
+    hold_back_loads();
+    const auto& share = estimates.share;
+    const Tables& tables = estimates.arguments.review;
+    const int batch = anew(share.task.batch);
+    const real* lines = tables.columns.reals(batch) + (i64)tile.corner() * Formula::COLUMN_WIDTH;
+    const Pieces parameters{tables.parameters.reals(batch)};
+    real worth[C::ROWS];
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++) worth[r] = history.worth[anew(r)];
+    history.columns += Dots::COLUMNS;
+    const real allowance = C::NEGLIGIBLE / real(C::IS_EXP_SUM ? 4 * history.columns : history.columns);
+#pragma unroll 1
+    for (int group = 0; group < GROUPS; group++, lines += 4 * GROUP * Formula::COLUMN_WIDTH) {
+      if (PARKED < GROUPS && group == PARKED) swap_halves();
+      Dots own;
+#pragma unroll
+      for (int n = 0; n < Park::IN_GROUP; n++) {
+        const int product = n / GROUP / C::ROWS, r = n / GROUP % C::ROWS;
+        own.at(product, r, n % GROUP) = parked.at(group % PARKED, Park::number(product, r, n % GROUP));
+      }
+#pragma unroll
+      for (int r = 0; r < C::ROWS; r++) {
+        // The shuffle keeps the row's loads within the loop, where they take fewer registers.
+        const i64 number = min(__shfl_sync(~0u, share.row(r), lane_number()), share.task.end_row - 1);
+        const Pieces row{tables.rows.reals(batch) + number * Formula::ROW_WIDTH};
+        u32 bits = 0;
+#pragma unroll
+        for (int k = 0; k < GROUP; k++) {
+          typename C::Verdict verdict;
+          const bool is_known =
+              estimates.template evaluate<Formula>(own, row, lines, parameters, r, k, worth[r], verdict);
+          const bool is_small = is_negligible(verdict, C::IS_EXP_SUM ? allowance : allowance * worth[r]);
+          if (is_known) add_worth(worth[r], verdict);
+          Terms terms;
+          estimates.template evaluate<typename C::Unscreened>(own, row, lines, parameters, r, k, 0, terms);
+          set_unless(take(r, terms, is_known & is_small, parked.at(group % PARKED, Park::number(0, r, k))), bits,
+                     1 << k);
+        }
+        open[r] |= bits << GROUP * group;
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++)
+      history.worth[r] = C::IS_EXP_SUM ? largest_of_lanes<4>(worth[r]) : sum_of_lanes<4>(worth[r] / 4);
+  }
+
+  INLINE void swap_halves() {
+#pragma unroll
+    for (int n = 0; n < Park::COUNT; n++) {
+      const real done = parked.at(0, n);
+      parked.at(0, n) = others[n], others[n] = done;
+    }
+  }
+
+  INLINE void collect(real (&kept)[C::ROWS][Dots::COLUMNS]) const {
+    Park::each([&](int n, int product, int r, int k) {
+      if (product > 0) return;
+      if constexpr (PARKED < GROUPS) kept[r][k] = others[n];
+      kept[r][(GROUPS - PARKED) * GROUP + k] = parked.at(0, n);
+    });
+  }
+
+  template <class Verdict>
+  static INLINE bool is_negligible(const Verdict& verdict, real allowance) {
+    bool is_within = true;
+#pragma unroll
+    for (real excess : verdict.values) is_within &= excess <= allowance;
+    return is_within;
+  }
+
+  // A NaN adds nothing.
+  template <class Verdict>
+  static INLINE void add_worth(real& total, const Verdict& verdict) {
+    real least = verdict.weights[0];
+#pragma unroll
+    for (int c = 1; c < sizeof(verdict.weights) / sizeof(real); c++) least = op::least(least, verdict.weights[c]);
+    total = fmax(total, C::IS_EXP_SUM ? least : total + least);
+  }
+};

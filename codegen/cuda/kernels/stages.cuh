@@ -1,0 +1,94 @@
+// What the tiled engines read, and how it passes through shared memory.
+#pragma once
+#include "formats.cuh"
+#include "work.cuh"
+
+struct Arguments {
+  Job job;
+  Tables exact, estimate, review, outer, folded;
+  Operand left, right, factor;  // packed
+};
+
+// Shared memory holds the barriers, a list for each warp (repair.cuh, filter.cuh), and a ring of slots, each for one
+// stage.
+//
+// Where the rows stay in registers, a tile is one stage: its columns' steps, and then its tail, which is their table
+// and the second product's factor. Otherwise it is several stages with a few steps of the columns and of each team's
+// rows, and a last one with the tail, unless a fold has none. The offsets are from codegen/cuda/shared_memory.py.
+template <class C>
+struct Layout : C::Shared {
+  using S = typename C::Shared;
+  static constexpr int LAYERS = C::ROWS / 2, TEAM_ROWS = LAYERS * LAYER_ROWS;
+  static constexpr int COLUMN_STEP = C::PLANES * C::COLUMNS * STEP_BYTES, ROW_STEP = C::PLANES * TEAM_ROWS * STEP_BYTES;
+  static constexpr bool HAS_TAIL = S::FACTOR_BYTES + S::TABLE_BYTES > 0 || C::TAKES_PRODUCTS;
+  static_assert(S::RING % 128 == 0 && S::SLOT_BYTES % 128 == 0, "slots are aligned");
+
+  // A block starts at the team that holds its first row. Teams past its last row do nothing.
+  static INLINE int first_team(const Task& task) { return task.first_row / TEAM_ROWS; }
+  static INLINE int live_teams(const Task& task) { return (task.end_row - 1) / TEAM_ROWS + 1 - first_team(task); }
+  static INLINE const char* packed_rows(const Arguments& arguments, const Assignment& task, int team) {
+    return arguments.left.bytes(task.batch) + (i64)(first_team(task) + team) * C::STEPS * ROW_STEP;
+  }
+  // This thread's, where `warp` counts among the warps of all the teams.
+  static INLINE int first_row(const Task& task, int warp) {
+    return (first_team(task) + warp / 4) * TEAM_ROWS + layout::first_row(warp, lane_number());
+  }
+  static INLINE const real* table(const Arguments& arguments, const Assignment& task, Tile<C::COLUMNS> tile,
+                                  u32 stage) {
+    if constexpr (C::STAGES_COLUMNS) return at_shared<real>(stage + S::TABLE);
+    return arguments.estimate.columns.reals(task.batch) + (i64)tile.corner() * C::Estimate::COLUMN_WIDTH;
+  }
+};
+
+template <class C>
+INLINE bool is_idle(const Arguments&, const Assignment&) {
+  return false;
+}
+
+// From team.cuh or sieve.cuh. An engine's `reduce_block` calls it with its feed.
+template <class C, class Feed>
+INLINE void walk_team(const typename C::Arguments& arguments, const Assignment& task, Feed& feed, u32 shared, int warp);
+
+// A block's stages, in the order in which it takes them.
+template <class C>
+struct Stages {
+  using L = Layout<C>;
+  const Arguments& arguments;
+  const Assignment& task;
+  Tile<C::COLUMNS> tile;
+  int step = 0;
+
+  INLINE Stages(const Arguments& arguments, const Assignment& task)
+      : arguments(arguments), task(task), tile(Tile<C::COLUMNS>::first_of(task)) {}
+
+  // Calls copy(offset in the slot, source, bytes) for each part of the next stage.
+  template <class Copy>
+  INLINE void fetch(Copy copy) {
+    const i64 number = (u32)tile.first / C::COLUMNS;
+    const char* columns = arguments.right.bytes(task.batch) + number * C::STEPS * L::COLUMN_STEP;
+    if constexpr (C::IS_RESIDENT) {
+      copy(0, columns, L::LEFT);
+    } else if (step < C::STEPS) {
+      int steps = C::STAGE_STEPS;
+      repeat<C::PRODUCTS>([&](auto p) {
+        constexpr int END = C::first_step(p.value + 1);
+        steps = step < END ? min(steps, END - step) : steps;
+      });
+      copy(0, columns + step * L::COLUMN_STEP, steps * L::COLUMN_STEP);
+#pragma unroll 1
+      for (int team = 0; team < L::live_teams(task); team++) {
+        const char* rows = L::packed_rows(arguments, task, team) + step * L::ROW_STEP;
+        copy(L::LEFT + team * L::TEAM_BYTES, rows, steps * L::ROW_STEP);
+      }
+      step += steps;
+      if (L::HAS_TAIL || step < C::STEPS) return;
+    }
+    if constexpr (L::FACTOR_BYTES > 0) {
+      const i64 piece = number * gridDim.y + blockIdx.y;
+      copy(L::FACTOR, arguments.factor.bytes(task.batch) + piece * L::FACTOR_BYTES, L::FACTOR_BYTES);
+    }
+    if constexpr (L::TABLE_BYTES > 0)
+      copy(L::TABLE, arguments.estimate.columns.bytes(task.batch) + number * L::TABLE_BYTES, L::TABLE_BYTES);
+    step = 0, tile = tile.next(task);
+  }
+};

@@ -1,0 +1,104 @@
+// Which pairs a block reduces. Its rows and its intervals of columns are data, from redux/runtime/cuda/schedule.py.
+#pragma once
+#include "memory.cuh"
+#include "reductions.cuh"
+
+struct Interval {
+  int first, end;
+};
+
+// Some rows, against ascending intervals, up to the first empty one. Tasks that share rows write to different parts.
+struct Task {
+  int first_row, end_row, first_interval, part;
+};
+
+struct Job {
+  const Task* tasks;
+  const Interval* intervals;
+  i64 task_count, batches, rows;
+  Output output;
+};
+
+// A block's task. The grid's x axis runs over tasks and batches, and its y axis over chunks of the result's features.
+struct Assignment : Task {
+  const Job& job;
+  int batch;
+  INLINE Assignment(const Job& job)
+      : Task(job.tasks[blockIdx.x % (u32)job.task_count]), job(job), batch(blockIdx.x / (u32)job.task_count) {}
+};
+
+// The columns of one interval between two multiples of WIDTH. Past the last interval there are none.
+template <int WIDTH>
+struct Tile {
+  int interval, first, interval_end;
+
+  static INLINE Tile of_interval(const Assignment& task, int interval) {
+    const Interval columns = task.job.intervals[interval];
+    return {interval, columns.first, columns.end};
+  }
+  static INLINE Tile first_of(const Assignment& task) { return of_interval(task, task.first_interval); }
+
+  INLINE bool exists() const { return first < interval_end; }
+  INLINE int corner() const { return first & -WIDTH; }
+  INLINE int end() const { return min(corner() + WIDTH, interval_end); }
+  INLINE int count() const { return end() - first; }
+  INLINE Tile next(const Assignment& task) const {
+    return corner() + WIDTH < interval_end ? Tile{interval, corner() + WIDTH, interval_end}
+                                           : of_interval(task, interval + 1);
+  }
+  // Whether the states must settle before this tile, which follows one that starts at column `previous`. They do after
+  // each run of TILES, so the error of a sum does not grow with its length.
+  template <u32 TILES>
+  INLINE bool starts_run(int previous) const {
+    return !exists() || first / (TILES * WIDTH) != previous / (TILES * WIDTH);
+  }
+};
+
+// For rare paths: the addresses that follow from a value would be computed once, and fill registers all the while.
+INLINE int anew(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// A thread's share of a task: C::ROWS rows, each with the state of one chunk of its reduction.
+template <class C, class Formula>
+struct Share {
+  using State = typename C::template State<C>;
+  const Assignment& task;
+  int first_row, chunk;
+  typename Formula::Row rows[C::ROWS];
+  typename Formula::Parameters parameters;
+  State states[C::ROWS];
+
+  INLINE Share(const Assignment& task, const Tables& tables, int first_row, int chunk)
+      : task(task), first_row(first_row), chunk(C::CHUNKS == 1 ? 0 : chunk) {
+    parameters.open(tables.parameters.reals(task.batch), 0, 1);
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++) {
+      rows[r].open(tables.rows.reals(task.batch), min(row(r), task.end_row - 1), task.job.rows);
+      states[r].open(slot(r));
+    }
+  }
+
+  INLINE int first_feature() const { return C::CHUNKS == 1 ? 0 : chunk * C::CHUNK; }
+  INLINE int row(int r) const { return first_row + C::row_offset(r); }
+  INLINE bool is_live(int r) const { return row(r) >= task.first_row && row(r) < task.end_row; }
+  // Of the lanes that share a row, each writes another of its rows.
+  INLINE Slot slot(int r) const {
+    const int number = anew(row(r));
+    const i64 line = (task.part * task.job.batches + task.batch) * task.job.rows + number;
+    const bool is_own = number >= task.first_row && number < task.end_row && lane_number() % C::LANES == r % C::LANES;
+    return {task.job.output, line * C::CHUNKS + chunk, is_own};
+  }
+
+  INLINE void settle() {
+    // The assembler sees through `anew`, but not through a shuffle from the same lane.
+    first_row = __shfl_sync(~0u, first_row, lane_number());
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++) states[r].settle(slot(r));
+  }
+  INLINE void finish() {
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++) states[r].finish(slot(r));
+  }
+};

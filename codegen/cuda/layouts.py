@@ -1,0 +1,114 @@
+"""Who has which pair of a tile, and where a packed operand lies.
+
+Each function is plain integer arithmetic, and serves twice: on symbols it prints itself into the header `layouts.cuh`,
+by which the kernels index, and on numbers it draws and checks a tile (diagrams.py).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from inspect import signature
+from typing import Any
+
+LANES, TEAM_WARPS = 32, 4
+TEAM_THREADS = LANES * TEAM_WARPS
+LAYER_ROWS = 64  # a team's rows come in layers, of which each warp has 16 rows and each thread 2
+STEP_BYTES = 32  # of a point: the depth of every tensor-core instruction
+HALF_BYTES = STEP_BYTES // 2
+
+
+# The tiled engines. A thread's pair (r, k) is its row number r with its column number k.
+
+
+def first_row(warp: Any, lane: Any) -> Any:
+    """A thread's first row among its team's. The four lanes of a quad share their rows."""
+    return warp % 4 * 16 + lane // 4
+
+
+def row_offset(r: Any) -> Any:
+    """From there to its row number r."""
+    return r // 2 * LAYER_ROWS + r % 2 * 8
+
+
+def column(lane: Any, k: Any) -> Any:
+    """A thread's column number k in the tile: it has two of every eight."""
+    return k // 2 * 8 + lane % 4 * 2 + k % 2
+
+
+def accumulator(r: Any, k: Any) -> Any:
+    """The register of a thread's pair, among those of its layer r / 2."""
+    return k // 2 * 4 + r % 2 * 2 + k % 2
+
+
+def plane_start(points: Any, planes: Any, step: Any, plane: Any) -> Any:
+    """A packed tile is [step][plane][half of the step][point][16 bytes], so any run of its steps is one copy."""
+    return (step * planes + plane) * points * STEP_BYTES
+
+
+def in_plane(points: Any, point: Any, half: Any) -> Any:
+    """Eight points of a half are the 128-byte matrix that both ldmatrix and wgmma read."""
+    return (half * points + point) * HALF_BYTES
+
+
+# The direct engine
+
+
+def direct_row(rows: Any, warp: Any, lane: Any, r: Any) -> Any:
+    """A thread's row number r among its block's, if each thread has `rows`. It takes all their columns."""
+    return (warp * rows + r) * LANES + lane
+
+
+@dataclass(frozen=True)
+class _Symbol:
+    """An expression in C, over integers that are never negative."""
+
+    text: str
+    is_sum: bool = False
+
+    def __str__(self) -> str:
+        return f"({self.text})" if self.is_sum else self.text
+
+    def __add__(self, other: _Symbol) -> _Symbol:
+        return _Symbol(f"{self.text} + {other}", is_sum=True)
+
+    def __mul__(self, other: _Symbol | int) -> _Symbol:
+        return self._times("*", other)
+
+    def __floordiv__(self, other: int) -> _Symbol:
+        return self._times("/", other)
+
+    def __mod__(self, other: int) -> _Symbol:
+        return self._times("%", other)
+
+    def _times(self, operator: str, other: _Symbol | int) -> _Symbol:
+        right = str(other)
+        return _Symbol(f"{self} {operator} {right if right.isalnum() else f'({right})'}")
+
+
+def header() -> str:
+    functions: list[Any] = [first_row, row_offset, column, accumulator, plane_start, in_plane, direct_row]
+    return f"""// Generated from codegen/cuda/layouts.py.
+#pragma once
+#include "operations.cuh"
+
+constexpr int TEAM_THREADS = {TEAM_THREADS}, LAYER_ROWS = {LAYER_ROWS};
+constexpr int STEP_BYTES = {STEP_BYTES}, HALF_BYTES = {HALF_BYTES};
+
+namespace layout {{
+{"".join(map(_printed, functions))}
+}}  // namespace layout
+"""
+
+
+def _printed(function: Callable[..., Any]) -> str:
+    """Each argument keeps its type: a division of an unsigned number is a shift."""
+    names = list(signature(function).parameters)
+    types = ", ".join(f"class {name.title()}" for name in names)
+    parameters = ", ".join(f"{name.title()} {name}" for name in names)
+    return f"""
+template <{types}>
+INLINE constexpr auto {function.__name__}({parameters}) {{
+  return {function(*map(_Symbol, names)).text};
+}}
+"""

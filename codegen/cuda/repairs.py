@@ -1,0 +1,58 @@
+"""How a warp shares the pairs that their estimates left open (kernels/repair.cuh)."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ...formulas.accuracy.crossings import order_tests
+from ...formulas.accuracy.errors import Accuracy
+from ...formulas.accuracy.intervals import is_never_negative
+from ...formulas.analysis.edges import pinned
+from ...formulas.analysis.lowering import lowered
+from ...formulas.analysis.plan import per_pair
+from ...formulas.graph import FOLDS, PAIR, ZERO, Node, substitute, supplied, walk
+from .geometry import power_of_two
+from .tables import Tables, in_place, in_whole_lines
+
+_MOST_FOLDS = 8  # beyond these, each pair computes its own
+_LONGEST_TESTS = 768  # nodes: with longer ones, which are slow to compile, every pair adds its features again
+
+
+@dataclass(frozen=True)
+class Repair:
+    folds: tuple[Node, ...]  # the warp computes them together
+    tables: Tables  # that they read
+    terms: tuple[Node, ...]  # the exact value and weight, given the folds
+    tests: tuple[Node, ...]  # if one is 0, the pair could feel the order of its sums
+    lanes: int  # that share a fold
+    unit: int  # the pairs of a row that they take at once
+    listed: int  # by each thread, in one round
+    list_bytes: int  # of a warp
+
+
+@lru_cache(maxsize=1024)
+def repair(written: tuple[Node, ...], kind: str, accuracy: Accuracy, real_bytes: int) -> Repair:
+    """Lanes add a sum's features in another order than one thread does. Where its bits matter (formulas/analysis/edges.py), they
+    share it only if it cannot cancel, and a pair that could feel the difference adds its features again in order."""
+    terms, sensitive = lowered(written, kind, real_bytes, is_guarded=True), pinned(written, kind)
+    reached = walk(terms, stop=lambda node: node.op in FOLDS or node.axes != PAIR)
+    folds = tuple(node for node in reached if node.op in FOLDS and node.axes == PAIR)
+    folds = tuple(
+        node for node in folds if node.op != "sum" or node not in sensitive or is_never_negative(node.args[0])
+    )
+    folds = folds if len(folds) <= _MOST_FOLDS else ()
+    given = {node: supplied("fold", n, PAIR) for n, node in enumerate(folds)}
+    tests = order_tests(written, kind, [node for node in folds if node.op == "sum" and node in sensitive], accuracy)
+    tests = tests if len(per_pair(tests)) <= _LONGEST_TESTS else (ZERO,)
+    longest = max((node.args[0].size for node in folds), default=1)
+    lanes = power_of_two(longest * real_bytes // 16, 8)
+    unit, listed = min(lanes, 4), 16 // power_of_two(len(folds) * real_bytes // 4, 8)
+    return Repair(
+        folds=folds,
+        tables=Tables(*(in_whole_lines(table, real_bytes) for table in in_place(folds, real_bytes))),
+        terms=substitute(terms, given),
+        tests=substitute(tests, given),
+        lanes=lanes,
+        unit=unit,
+        listed=listed,
+        list_bytes=32 * (listed + unit - 1) * (len(folds) * real_bytes + 2),
+    )

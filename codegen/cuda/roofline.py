@@ -1,0 +1,54 @@
+"""The time that a plan's arithmetic alone would take: no kernel can be faster."""
+
+from typing import NamedTuple
+
+from ...formulas.analysis.plan import Plan, per_pair
+from ...formulas.graph import FOLDS, REARRANGEMENTS, Node, fold, walk
+from .hardware import INSTRUCTIONS as FORMATS
+from .packing import second_format
+from .tiling import steps_of
+
+# An H200's rates per second, which an H100 shares. Those of f16, tf32 and f64 are measured, and the others follow from
+# them or from the clock.
+TENSOR_OPERATIONS = {"f16": 756e12, "bf16": 756e12, "tf32": 410e12, "f64": 57e12, "u8": 1512e12, "s8": 1512e12}
+EXPONENTIALS = 4.2e12
+INSTRUCTIONS = 3.3e13
+
+_SPECIAL = frozenset({"exp", "log", "sqrt", "rsqrt", "sigmoid", "xlogx"})  # each takes the unit of the exponentials
+_FREE = frozenset({"abs", "neg", "supplied", *REARRANGEMENTS})
+
+
+class Floor(NamedTuple):
+    seconds: float
+    unit: str  # that is busy the longest
+
+
+def floor(plan: Plan, pairs: int) -> Floor:
+    nodes, is_exp_sum = per_pair(plan.estimates[: 1 if plan.factor else 2]), plan.reduction.kind == "exp_sum"
+    instructions = sum(map(_instructions, nodes)) + (1 if plan.factor else plan.reduction.width)
+    for each in plan.tiled:
+        instructions += each.features * sum(map(_instructions, walk([fold(each.op, each.summand)])))
+    specials = sum(node.size for node in nodes if node.op in _SPECIAL) + is_exp_sum * plan.reduction.value.size
+    return max(
+        Floor(pairs * _products(plan), "tensor-core products"),
+        Floor(pairs * specials / EXPONENTIALS, "exponentials and roots"),
+        Floor(pairs * instructions / INSTRUCTIONS, "ordinary instructions"),
+    )
+
+
+def _products(plan: Plan) -> float:
+    if not plan.products:
+        return 0
+    form, depth = plan.precision.format, FORMATS[plan.precision.format].depth
+    first = depth * sum(steps_of(plan)) / TENSOR_OPERATIONS[form]
+    second = plan.factor.right.size / TENSOR_OPERATIONS[second_format(plan)] if plan.factor else 0
+    return 2 * (3 if plan.precision.is_split else 1) * (first + second)
+
+
+def _instructions(node: Node) -> int:
+    """A sum fuses its last multiplication."""
+    if node.op in FOLDS:
+        return 0 if node.op == "sum" and node.args[0].op in ("mul", "power") else node.args[0].size
+    if node.op == "power":
+        return node.size * int(node.data[0] - 1).bit_length()
+    return 0 if node.op in _FREE or not node.args else node.size

@@ -1,0 +1,124 @@
+"""Every shape of tile that fits a GPU, and the choice among them."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from ...formulas.analysis.plan import Plan
+from ...formulas.analysis.precisions import SUM_BLOCK
+from ...formulas.graph import PAIR
+from .geometry import cut, operations
+from .hardware import INSTRUCTIONS, Gpu
+from .tiling import CHUNK_REGISTERS, TEAM_REGISTERS, Shape, Tiling, steps_of, tiling_of
+
+_WARP_REGISTERS = 255
+_BLACKWELL, _BLACKWELL_FOLD_REGISTERS = 100, 184  # from sm_100 on, NVRTC 13.5 spills the folds estimated at 188
+_OTHER_REGISTERS = {"wgmma": 18, "wmma": 64, "fma": 40}  # addresses, counters and the formula's values
+_HELD_FOLD_WORDS = 8  # a row's operands stay in registers if they take no more
+_UNROLLED_OPERATIONS = 2400  # a thread's share of a tile is one run of code: more only lengthens the compilation
+_SHORT_LINE_BYTES = 1024  # of a packed point: up to here, small stages cost no time, and leave more cache
+_RESIDENT_LINE_BYTES = 512  # longer ones leave a warp of `wmma` too few registers for its tile
+
+
+def choose(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Tiling:
+    """The fewest passes over the pairs, and then the most warps that have a tile of some size."""
+
+    def merit(tiling: Tiling) -> tuple[int, ...]:
+        teams, layers, columns, stage_steps, group, width = tiling.shape
+        if engine == "fma":  # a column's load serves more rows, and small blocks hide each other's barriers
+            return -tiling.chunks, not stage_steps, layers * columns, layers, -teams, stage_steps
+        if engine == "wmma":  # a warp loads every column itself, so it wants rows; several blocks share a processor
+            is_resident, size = not stage_steps and tiling.line_bytes <= _RESIDENT_LINE_BYTES, layers * columns
+            fit = -abs(size - 128), layers, -teams
+            return -tiling.chunks, columns >= 32, is_resident, *fit, stage_steps, group or 8
+        if plan.reduction.kind == "smallest":
+            return columns >= 64, not stage_steps, columns, teams, layers, stage_steps
+        is_resident = not stage_steps and (teams > 2 or width > 0)
+        busy = teams * (columns if stage_steps or tiling.speculates else min(columns, 64))
+        # Streamed rows are long, so repairs are dear, and short groups halve their limit.
+        grouping = -group if stage_steps else group or 8
+        stage = stage_steps if tiling.line_bytes > _SHORT_LINE_BYTES else -stage_steps
+        return -tiling.chunks, columns >= 64, is_resident, -layers, busy, columns, stage, grouping
+
+    return max(candidates(engine, plan, real_bytes, gpu), key=merit)
+
+
+def candidates(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> list[Tiling]:
+    """The tilings that fit in shared memory and in the registers. If none does, the one that spills least."""
+    tilings = (tiling_of(engine, plan, real_bytes, gpu, shape) for shape in _shapes(engine, plan, real_bytes))
+    fitting = [tiling for tiling in tilings if tiling.shared_bytes <= gpu.shared_bytes]
+
+    def is_comfortable(tiling: Tiling) -> bool:
+        most = TEAM_REGISTERS[tiling.teams][0] if engine == "wgmma" else _WARP_REGISTERS
+        most = _BLACKWELL_FOLD_REGISTERS if engine == "fma" and gpu.capability >= _BLACKWELL else most
+        pairs = tiling.rows * tiling.columns // 4
+        is_short = (
+            pairs * (tiling.operations + _fold_operations(plan, real_bytes)) <= _UNROLLED_OPERATIONS or pairs == 8
+        )
+        return is_short and registers(tiling, plan, real_bytes) <= most
+
+    comfortable = [*filter(is_comfortable, fitting)]
+    comfortable = comfortable or [min(fitting, key=lambda tiling: (registers(tiling, plan, real_bytes), tiling.teams))]
+    largest = max(tiling.rows * tiling.columns for tiling in comfortable)
+    return [tiling for tiling in comfortable if 4 * tiling.rows * tiling.columns >= largest]
+
+
+def _held_words(plan: Plan, real_bytes: int) -> int:
+    """The operands of one row's folds."""
+    return sum(fold.features * len(fold.left) for fold in plan.tiled) * real_bytes // 4
+
+
+def _fold_operations(plan: Plan, real_bytes: int) -> int:
+    """What one pair adds to the code: a piece of 16 bytes, or up to two where the rows are held."""
+    most = (32 if _held_words(plan, real_bytes) <= _HELD_FOLD_WORDS else 16) // real_bytes
+    return sum(min(fold.features, most) * operations((fold.summand,), 0) for fold in plan.tiled)
+
+
+def _shapes(engine: str, plan: Plan, real_bytes: int) -> Iterator[Shape]:
+    planes, longest = plan.precision.planes, max(steps_of(plan))
+    if engine == "fma":
+        held = (0,) if _held_words(plan, real_bytes) <= _HELD_FOLD_WORDS else {1, max(4 // planes, 1)}
+        yield from map(Shape._make, product((1, 2), (1, 2), (128, 64, 32, 16), held, [0], [0]))
+        return
+    # A search's bound allows for the accumulator's truncations.
+    is_grouped = plan.precision.is_split and longest > 2 and plan.reduction.kind != "smallest"
+    stages = (0,) if sum(steps_of(plan)) * planes <= 8 else (0, 4 // planes, 8 // planes)
+    groups = (0,) if not is_grouped else (2,) if plan.is_part else (2, 0) if longest <= 4 else (2, 4)
+    size = plan.factor.right.size if plan.factor else 0
+    widths = [width for width, smaller in ((128, 80), (80, 32), (32, 0)) if size > smaller] or [0]
+    teams = TEAM_REGISTERS if engine == "wgmma" else (1, 2)
+    for shape in map(Shape._make, product(teams, (1, 2), (128, 64, 32, 16), stages, groups, widths)):
+        if not (is_grouped and shape.stage_steps) or 0 < shape.group <= shape.stage_steps:
+            yield shape
+
+
+def registers(tiling: Tiling, plan: Plan, real_bytes: int) -> int:
+    """An estimate of what a thread needs, fitted to the compiler's reports of spills."""
+    _, layers, columns, stage_steps, group, _ = tiling.shape
+    planes, steps, words, is_wmma = plan.precision.planes, steps_of(plan), real_bytes // 4, tiling.engine == "wmma"
+    sum_words = INSTRUCTIONS[plan.precision.format].accumulator_bytes // 4
+    sums = columns // 2 * sum_words
+    passing = len(steps) * layers * sums
+    if group and (stage_steps or group < max(steps)):
+        passing += (layers if is_wmma else 1) * sums
+    if any(fold.op == "sum" and fold.features > SUM_BLOCK for fold in plan.tiled):
+        passing += layers * sums
+    if is_wmma:  # it loads the columns' high plane once, for two products
+        loaded = stage_steps - 1 if stage_steps else min(max(steps), 4)
+        passing += columns // 4 * (loaded if planes == 2 else 1)
+    if plan.factor:
+        state = (tiling.chunk + 2) * words + 16 * (plan.reduction.kind == "exp_sum")
+        second_sums = tiling.second_columns // 2 * sum_words
+        passing = max(passing + columns // 4, layers * (columns // 4 * planes * sum_words**2 + second_sums))
+    elif plan.reduction.kind == "smallest":
+        state = 3 + max(columns // 8, 8) if plan.keeps_one else words + 2
+    else:
+        *_, state = cut(plan.reduction, real_bytes, CHUNK_REGISTERS)
+        if any(term.axes == PAIR and term.size > 4 for term in plan.estimates):  # its terms, and their operands
+            passing += (2 + tiling.rows) * tiling.chunk * words
+    held = 8 * layers * is_wmma if stage_steps else tiling.held_registers
+    if plan.tiled:
+        held = (tiling.rows + 2) * (4 * planes if stage_steps else _held_words(plan, real_bytes))
+    row = tiling.estimate.rows
+    inputs = sum(node.size for node in row.inputs) * words if row.access == "Held" else 8
+    others = _OTHER_REGISTERS[tiling.engine] + 18 * (words - 1) + 8 * min((tiling.operations - 2) // 16, 6)
+    return held + passing + tiling.rows * (state + inputs + 1) + others

@@ -1,0 +1,228 @@
+"""The CUDA source of a plan: its constants, its formulas and its entry point. The rest is in kernels/*.cuh."""
+
+import textwrap
+from functools import cache
+from importlib.resources import files
+from typing import NamedTuple
+
+from ...formulas.accuracy.screening import is_derivative
+from ...formulas.analysis.lowering import needs_guards
+from ...formulas.analysis.plan import Plan
+from ...formulas.analysis.precisions import SUM_BLOCK, SUM_RUN
+from ...formulas.graph import ONE, ZERO
+from ...formulas.text.describe import describe
+from . import layouts
+from .geometry import Geometry, operations
+from .hardware import INSTRUCTIONS, wgmma_wrapper
+from .packing import second_format, second_product
+from .structs import formula, repaired_folds, tiled_folds
+from .tiling import PRODUCT_RUN, TEAM_REGISTERS, Tiling
+
+REALS = {4: "float", 8: "double"}
+SCHEDULE = 'using real = float;\n#include "schedule.cuh"\n'  # defines the kernel `schedule`
+_RETAKE = """
+extern "C" __global__ void retake(const __grid_constant__ RetakeArguments arguments) {
+  Retake<Config>{arguments}.run();
+}
+"""
+_STATES = {"sum": "Sum", "exp_sum": "ExpSum", "smallest": "Smallest"}
+# A wide sum of differences errs by some 20 units of its expanded terms. A row below this share of those is evaluated
+# again as written. The key is whether the sum is a derivative.
+_LEAST_KEPT = {False: 2.0**-4, True: 2.0**-7}
+_SETTLED_TERMS = 512  # that a thread adds up before they join the total
+_SETTLED_TILES = 128  # the same, where a second product has summed each tile
+
+
+class _Parts(NamedTuple):
+    """What precedes the configuration, and its members."""
+
+    headers: list[str]
+    formulas: list[str]
+    types: dict[str, str]
+    templates: dict[str, str]
+    constants: str
+
+
+@cache
+def headers() -> dict[str, str]:
+    entries = sorted(files(f"{__package__}.kernels").iterdir(), key=lambda entry: entry.name)
+    written = {entry.name: entry.read_text(encoding="utf-8") for entry in entries if entry.name.endswith(".cuh")}
+    return written | {"layouts.cuh": layouts.header()}
+
+
+def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
+    """Defines the kernel `reduce`, and perhaps `retake`."""
+    reduction = plan.reduction
+    title = f"{reduction.kind} over j of {describe(reduction.value)}, with weight {describe(reduction.weight)}"
+    values, weights = (1 if term.size == 1 else geometry.chunk for term in reduction.terms)
+    parts = _tiled(plan, geometry, real_bytes) if isinstance(geometry, Tiling) else _direct(plan, geometry)
+    includes = "\n".join(f'#include "{name}.cuh"' for name in (geometry.engine, *parts.headers))
+    formulas = "\n\n".join(parts.formulas)
+    members = "\n".join(
+        [
+            *(f"  using {name} = {meaning};" for name, meaning in ({"Arguments": "::Arguments"} | parts.types).items()),
+            *(f"  template <class C> using {name} = {meaning}<C>;" for name, meaning in parts.templates.items()),
+            parts.constants,
+        ]
+    )
+    constants = _constants(
+        ROWS=geometry.rows,
+        COLUMNS=geometry.columns,
+        BATCH=geometry.batch,
+        CHUNK=geometry.chunk,
+        CHUNKS=geometry.chunks,
+        VALUES=values,
+        HAS_WEIGHT=geometry.has_weight,
+        STAGES_COLUMNS=geometry.stages_columns,
+        NAN_FIRST=reduction.nan_first,
+        IS_GUARDED=geometry.is_guarded,
+        HAS_STRONG_ZERO=reduction.has_strong_zero,
+    )
+    bounds = f"{geometry.threads(geometry.teams)}, {1 if isinstance(geometry, Tiling) else 2}"
+    return f"""{textwrap.fill(title, 120, initial_indent="// ", subsequent_indent="// ")}
+using real = {REALS[real_bytes]};
+{includes}
+
+{formulas}
+
+struct Config : Engine {{
+  using Terms = ::Terms<{values}, {weights}>;
+  using Total = {REALS[geometry.total_bytes or real_bytes]};
+{constants}
+{members}
+}};
+
+extern "C" __global__ __launch_bounds__({bounds}) void reduce(const __grid_constant__ Config::Arguments arguments) {{
+  reduce_block<Config>(arguments);
+}}
+{_RETAKE * (isinstance(geometry, Tiling) and geometry.retakes)}"""
+
+
+def _direct(plan: Plan, geometry: Geometry) -> _Parts:
+    formulas = [formula("ExactFormula", geometry.terms, geometry.exact, geometry.chunk)]
+    types = {"Exact": "ExactFormula"}
+    if geometry.guarded:
+        formulas.append(formula("GuardedFormula", geometry.guarded, geometry.exact, geometry.chunk))
+        types["Guarded"] = "GuardedFormula"
+    templates = (
+        {"State": "Least" if plan.keeps_one else _STATES[plan.reduction.kind]} if geometry.engine == "direct" else {}
+    )
+    settle_tiles = _SETTLED_TERMS // geometry.columns
+    constants = _constants(LANES=1, SETTLE_TILES=settle_tiles, HAS_GUARDED_FORM=bool(geometry.guarded))
+    return _Parts([], formulas, types, templates, constants)
+
+
+def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
+    own = _sieve(plan) if plan.reduction.kind == "smallest" else _sums(plan, tiling, real_bytes)
+    shared = _constants(**{name.upper(): value for name, value in tiling.shared._asdict().items()})
+    formulas = [
+        formula("EstimateFormula", tiling.estimates, tiling.estimate, tiling.chunk),
+        tiled_folds(plan, real_bytes)
+        if plan.tiled
+        else _mma("FirstMma", plan.precision.format, tiling.columns, tiling),
+        f"struct SharedMemory {{\n{shared}\n}};",
+    ]
+    *starts, steps = tiling.first_steps
+    registers, producer_registers = TEAM_REGISTERS[tiling.teams] if tiling.engine == "wgmma" else (0, 0)
+    constants = _constants(
+        TEAMS=tiling.teams,
+        REGISTERS=registers,
+        PRODUCER_REGISTERS=producer_registers,
+        PRODUCTS=len(starts),
+        TAKES_PRODUCTS=not plan.tiled,
+        PLANES=plan.precision.planes,
+        STEPS=steps,
+        STAGE_STEPS=tiling.shape.stage_steps or steps,
+        IS_RESIDENT=not tiling.shape.stage_steps,
+        GROUP=tiling.shape.group,
+        **({"SUM_BLOCK": SUM_BLOCK, "SUM_RUN": SUM_RUN} if plan.tiled else {"RUN_STEPS": PRODUCT_RUN}),
+    )
+    first_step = "".join(f"product == {index} ? {start} : " for index, start in enumerate(starts)) + "STEPS"
+    function = f"  static INLINE constexpr int first_step(int product) {{ return {first_step}; }}"
+    return _Parts(
+        own.headers,
+        own.formulas + formulas,
+        own.types | {"Mma": "FirstMma", "Estimate": "EstimateFormula", "Shared": "SharedMemory"},
+        own.templates | {"Multiplier": "FoldedTiles" if plan.tiled else "Products"},
+        f"{own.constants}\n{constants}\n{function}",
+    )
+
+
+def _sieve(plan: Plan) -> _Parts:
+    if plan.keeps_one:
+        return _Parts(["nearest"], [], {}, {"State": "LeastTwo", "Finisher": "Nearest"}, _constants(LANES=1))
+    templates = {"State": "Threshold", "Finisher": "Filter"}
+    return _Parts(["filter"], [], {"Arguments": "FilterArguments"}, templates, _constants(LANES=1))
+
+
+def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
+    kind, second = plan.reduction.kind, second_product(plan)
+    formulas = [formula("ExactFormula", tiling.terms, tiling.exact, tiling.chunk), repaired_folds(tiling, real_bytes)]
+    types = {"Exact": "ExactFormula", "Folds": "FoldFormula"}
+    # A thread takes so many features of the right side at a time (kernels/small_entries.cuh).
+    right_features = tiling.chunk if tiling.chunk <= 10 else tiling.chunk // 2
+    if tiling.repair.tests:
+        formulas.append(formula("OrderFormula", (ONE, ONE, *tiling.repair.tests), tiling.exact, 1))
+        types["Order"] = "OrderFormula"
+    if tiling.reviewed:
+        formulas.append(formula("ReviewFormula", tiling.reviewed, tiling.review, tiling.chunk))
+        sizes = (str(1 if root.size == 1 else tiling.chunk) for root in tiling.reviewed[:2])
+        formulas.append(formula("UnscreenedFormula", tiling.unscreened, tiling.review, tiling.chunk))
+        types |= {
+            "Reviewed": "ReviewFormula",
+            "Unscreened": "UnscreenedFormula",
+            "Verdict": f"::Terms<{', '.join(sizes)}>",
+        }
+    if tiling.right:
+        formulas.append(formula("RightFormula", (tiling.right, ONE), tiling.outer, right_features))
+        types["Right"] = "RightFormula"
+    if tiling.retakes:
+        formulas.append(formula("FeatureFormula", tiling.terms, tiling.exact, 1))
+        types["Feature"] = "FeatureFormula"
+    if second:
+        formulas.append(formula("OuterFormula", (second.left, second.row), tiling.outer, tiling.chunk))
+        formulas.append(_mma("FactorMma", second_format(plan), tiling.second_columns, tiling))
+        types |= {"SecondMma": "FactorMma", "Outer": "OuterFormula"}
+    constants = _constants(
+        LANES=1 if second else 4,
+        SETTLE_TILES=_SETTLED_TILES if second else 4 * _SETTLED_TERMS // tiling.columns,
+        IS_EXP_SUM=kind == "exp_sum",
+        HAS_ROW_TERM=plan.factor is not None and plan.factor.row is not ZERO,
+        SPECULATES=tiling.speculates,
+        LISTED=tiling.repair.listed,
+        CHECKS_ORDER=bool(tiling.repair.tests),
+        HAS_RECIPROCAL=needs_guards(tiling.estimates),
+        REVIEWS=bool(tiling.reviewed),
+        RETAKES=tiling.retakes,
+        RESULT_SIZE=plan.reduction.width,
+        PARKED_GROUPS=tiling.parked_groups,
+        RIGHT_SIZE=second.right.size if second else 0,
+        RIGHT_FEATURES=right_features,
+        CROWD=_crowd(plan, tiling),
+        NEGLIGIBLE=tiling.accuracy.negligible,
+        LEAST_KEPT=_LEAST_KEPT[is_derivative(plan)],
+    )
+    templates = {"State": _STATES[kind], "Finisher": "WideSums" if second else "NarrowSums"}
+    return _Parts(["team", *["retake"] * tiling.retakes], formulas, types, templates, constants)
+
+
+def _crowd(plan: Plan, tiling: Tiling) -> int:
+    """The number of a warp's pairs in a tile that cost as much to repair as the whole tile does to review."""
+    if ZERO in tiling.estimates[2:]:
+        return 0
+    review = tiling.rows * tiling.columns // 4 * operations(tiling.reviewed, 1) // 2
+    repair = (sum(product.features for product in plan.products) + 24 + 4 * tiling.chunk) // 4
+    return min(max(review // repair, 1), tiling.rows * tiling.columns)
+
+
+def _mma(name: str, form: str, columns: int, tiling: Tiling) -> str:
+    if tiling.engine == "wmma":
+        return f"using {name} = WarpMma<{form}, {INSTRUCTIONS[form].accumulator}, {columns}>;"
+    wrapper = wgmma_wrapper(f"{name}Instruction", INSTRUCTIONS[form], columns)
+    return f"{wrapper}\nusing {name} = TeamMma<{name}Instruction, {tiling.team_rows}>;"
+
+
+def _constants(**values: float) -> str:
+    return "\n".join(
+        f"  static constexpr {type(value).__name__} {name} = {str(value).lower()};" for name, value in values.items()
+    )

@@ -1,0 +1,84 @@
+"""Lower bounds on a formula, from products that are only roughly right. docs/neighbours.md derives them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from ..analysis.plan import Plan, product_value
+from ..analysis.precisions import Precision
+from ..analysis.separation import Product
+from ..graph import COLUMN, ONE, PAIR, ROW, Node, apply, fold, rewrite, substitute, supplied, walk
+from ..operations import NAN, less, sign, where
+from .intervals import Interval, enclosure
+
+_UNDERFLOW = 2.0**-120  # far more than all that float32's subnormal numbers can lose
+_INVERTIBLE = 2.0**60  # two numbers within this factor of 1 have a normal product, and so have their reciprocals
+
+
+def slacks(product: Product, precision: Precision) -> tuple[Node, Node]:
+    """A row's and a column's share of the most by which the product may differ from direct evaluation."""
+    features = product.left.size
+    sides = 0.5 if product.is_distance else 1.0  # |left| |right| is at most this share of the sizes
+    error = sides * precision.product_error(features) + precision.evaluation_error(features)
+    row, column = (size * error for size in (product.row_size, product.column_size))
+    if not product.is_distance:
+        return row + _UNDERFLOW, column
+    row_floor, column_floor = (less(0, fold("max", apply("abs", side))) for side in (product.left, product.right))
+    return row + row_floor * _UNDERFLOW, column + column_floor * _UNDERFLOW  # copies of the centre have no slack
+
+
+def float64_errors(features: int) -> tuple[float, float, float]:
+    """(s, t, f) such that float32's Σ (x - y)² is at least (1 - s) (P - t (|a|² + |b|²) - f).
+
+    P is a float64 product of the centred float32 sides a and b.
+    """
+    return 2.0**-12 + (features + 16) * 2.0**-24, 2.0**-34 + (features + 16) * 2.0**-50, _UNDERFLOW
+
+
+def lower_bound(plan: Plan, products: Sequence[Interval]) -> Node:
+    """At most what direct evaluation gives, wherever each product lies in its interval; or NaN."""
+    (value,) = rewrite(plan.estimates[:1], _by_reciprocals)
+    return enclosure(value, {product_value(index): ends for index, ends in enumerate(products)}).low
+
+
+@lru_cache(maxsize=1024)
+def bounded(plan: Plan) -> Plan:
+    """The plan whose estimate is that lower bound.
+
+    Each product takes its slack into its terms, to be an end itself. A distance stays one only as a lower end.
+    """
+    ends = [Interval(supplied("low", n, PAIR), supplied("high", n, PAIR)) for n in range(len(plan.products))]
+    bound = lower_bound(plan, ends)
+    used, products, values = set(walk([bound])), [], dict[Node, Node]()
+    for index, (product, (low, high)) in enumerate(zip(plan.products, ends, strict=True)):
+        row, column = slacks(product, plan.precision)
+        op, value = "sub" if low in used else "add", product_value(index)
+        row_end, column_end = apply(op, product.row, row), apply(op, product.column, column)
+        products.append(
+            replace(product, row=row_end, column=column_end, is_distance=product.is_distance and low in used)
+        )
+        values |= {low: value, high: value + row * 2 + column * 2} if low in used else {high: value}
+    return replace(plan, products=tuple(products), estimates=(*substitute([bound], values), ONE))
+
+
+def _by_reciprocals(node: Node) -> Node:
+    """p / (r_i · c_j) = p · (1 / r_i) (1 / c_j), for a multiple p of a product, whose slack covers the roundings.
+
+    Likewise for one hoisted divisor.
+    """
+    if node.op != "div":
+        return node
+    multiple, divisor = node.args
+    paired = [arg for arg in (multiple.args if multiple.op in ("mul", "neg") else [multiple]) if arg.axes == PAIR]
+    if [arg.op for arg in paired] != ["supplied"]:
+        return node
+    if divisor.axes != PAIR:
+        return multiple * (_reciprocal(apply("abs", divisor)) * sign(divisor))
+    if divisor.op != "mul" or {arg.axes for arg in divisor.args} != {ROW, COLUMN}:
+        return node
+    return multiple * apply("mul", *map(_reciprocal, divisor.args))
+
+
+def _reciprocal(value: Node) -> Node:
+    """Unknown unless it is positive, so that one end of the product is enough."""
+    return apply("abs", where(less(1 / _INVERTIBLE, value) * less(value, _INVERTIBLE), ONE / value, NAN))

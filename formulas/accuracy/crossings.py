@@ -1,0 +1,63 @@
+"""Whether a pair's estimate lies safely on one side of each edge (edges.py), by interval arithmetic."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from ..analysis.edges import DISCRETE, edges, scores
+from ..analysis.plan import Plan, product_value
+from ..graph import Node, apply, fold, walk
+from ..operations import INFINITY, at_most, less
+from .errors import LARGEST_ADDEND, Accuracy, errors, sum_error
+from .intervals import Interval, enclosures
+from .sensitivity import independent_addends
+
+_REORDERED = 4  # units, by which two orders of a sum are likely to differ
+
+
+class Settling(NamedTuple):
+    ends: dict[Node, Interval]  # for each product, the interval that holds its exact value
+    finite: tuple[Node, ...]  # for each product, a test that its interval is finite
+    settled: dict[Node, Node]  # for each comparison or floor that a product enters, a test that its estimate is right
+    exact: frozenset[Node]  # what must be rounded as written for those tests, and for the estimates
+
+
+def settling(plan: Plan, accuracy: Accuracy, candidates: Iterable[Node]) -> Settling:
+    """Tests that the products' errors cannot change the outcome of the comparisons and floors among `candidates`."""
+    ends = {}
+    for number, (product, bias) in enumerate(zip(plan.products, accuracy.biases, strict=True)):
+        value = product_value(number)
+        most = errors(product, value, bias, accuracy).most
+        ends[value] = Interval(value - most, value + most)
+    discrete = [node for node in candidates if node.op in DISCRETE]
+    found = enclosures(discrete, ends, accuracy.unit)
+    settled = {node: _is_settled(node, found[node]) for node in discrete if node in found}
+    exact = {*edges(plan.estimates), *(own for node in settled for own in _operations(node, found))}
+    finite = tuple(less(apply("abs", interval.high), INFINITY) for interval in ends.values())
+    return Settling(ends, finite, settled, frozenset(exact))
+
+
+def order_tests(terms: tuple[Node, ...], kind: str, sums: list[Node], accuracy: Accuracy) -> tuple[Node, ...]:
+    """Whether no edge and no score could feel the order in which these sums add their terms, which are not negative."""
+    most = 2 * accuracy.unit * max((sum_error(node.args[0].size) for node in sums), default=0.0)
+    found = enclosures(terms, {s: Interval(s * (1 - most), s * (1 + most)) for s in sums}, accuracy.unit)
+    tests = [_is_settled(edge, found[edge]) for edge in edges(terms) if edge in found]
+    for score in filter(found.__contains__, scores(terms, kind)):
+        likely = found[score].width * (_REORDERED * accuracy.unit / (2 * most))
+        tests.append(everywhere(less(likely, accuracy.loose_tolerance)))
+        tests.append(less(independent_addends(score, sums), LARGEST_ADDEND))
+    return tuple(tests)
+
+
+def everywhere(test: Node) -> Node:
+    return test if test.size == 1 else fold("min", test)
+
+
+def _is_settled(edge: Node, interval: Interval) -> Node:
+    """An interval that leaves a function's domain has an end that is NaN."""
+    return everywhere(apply("equal", *interval) if edge.op in DISCRETE else at_most(*interval))
+
+
+def _operations(edge: Node, found: Mapping[Node, Interval]) -> list[Node]:
+    """Those of an edge's interval that take the ends of its arguments."""
+    given = {end for arg in edge.args for end in found.get(arg, (arg,))}
+    return [node for node in walk(found[edge], stop=given.__contains__) if not given.isdisjoint(node.args)]

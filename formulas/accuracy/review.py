@@ -1,0 +1,146 @@
+"""The second test of a pair's estimate, for any formula: whether its error can be felt in its row.
+
+Interval arithmetic carries the most that each product can be off through the formula. If no edge lies within the
+intervals, the term's likely error is the same share of its interval as the products' is of theirs. The pair is excused
+if that is within the term's tolerance, or negligible beside the terms that its row has had so far.
+"""
+
+from collections.abc import Mapping
+from functools import lru_cache, reduce
+from typing import NamedTuple
+
+from ..analysis.edges import edges, scores
+from ..analysis.factors import factor
+from ..analysis.plan import Plan, product_value
+from ..graph import COLUMN, ONE, PAIR, ROW, ZERO, Node, apply, constant, fold, supplied, walk
+from ..library.functions import maximum, minimum
+from ..operations import at_most, less, times
+from .crossings import everywhere, settling
+from .errors import LARGEST_ADDEND, UNCANCELLED, Accuracy, errors
+from .intervals import Interval, enclosures
+from .screening import expands_a_weight
+from .sensitivity import independent_addends
+
+_UNDERFLOW = -87  # exp of less is 0 in float32
+
+
+class Review(NamedTuple):
+    """A pair is excused if no test is 0, and no feature of `excess` is above its row's allowance.
+
+    In a sum that is `Accuracy.negligible` times the mean of the row's `worth`, of which the least feature counts. In
+    an "exp_sum", `excess` is relative to `top(plan)`, the row's largest `worth`, and the allowance is `negligible`
+    over the number of its terms.
+    """
+
+    excess: Node  # of the term's likely error over its tolerance
+    worth: Node  # at most the term's magnitude, or in an "exp_sum" its logarithm
+    tests: tuple[Node, ...]
+    exact: frozenset[Node]  # what must be rounded as written
+
+
+def top(plan: Plan) -> Node:
+    return supplied("top", len(plan.products), PAIR)
+
+
+@lru_cache(maxsize=1024)
+def review(plan: Plan, accuracy: Accuracy) -> Review:
+    ends, finite, settled, exact = settling(plan, accuracy, edges(plan.estimates))
+    tests, likely_share = [*finite, *settled.values(), *plan.conditions], _likely_share(plan, accuracy)
+    (value, weight), kind = plan.estimates, plan.reduction.kind
+    if kind == "sum" and weight.size == 1:
+        value, weight = times(value, weight), ONE
+    found = enclosures((value, weight), ends, accuracy.unit, fixed=settled)
+
+    tolerance = constant(accuracy.tolerance)
+    for score in scores(plan.estimates, kind):
+        if (addends := independent_addends(score, ends)) is not ZERO:
+            tolerance -= addends * (accuracy.tolerance / LARGEST_ADDEND)
+    if weight in found:
+        tests.append(everywhere(at_most(found[weight].width * likely_share, _least(found[weight]) * tolerance)))
+    least_weight, largest_weight, cancellation, more_tests = _weights(plan, weight, ends)
+
+    if kind == "exp_sum":
+        low, high = found.get(value, Interval(value, value))
+        relative = Interval(low, high).width * likely_share - tolerance
+        relative = relative if cancellation is None else maximum(relative, cancellation * accuracy.tolerance)
+        excess = times(relative * apply("exp", high - top(plan)), largest_weight)
+        worth = low if least_weight is ONE else low + maximum(apply("log", least_weight), constant(_UNDERFLOW))
+    else:
+        core, scale = _peeled(value, found)
+        low, high = interval = found.get(core, Interval(core, core))
+        least, width = low if core.op == "exp" else _least(interval), high - low
+        excess = width * likely_share - least * tolerance
+        if cancellation is not None:
+            excess = maximum(excess, (least + width) * cancellation * accuracy.tolerance)
+        excess, worth = (
+            times(excess, times(scale, largest_weight)),
+            times(least, times(scale, least_weight)),
+        )
+    return Review(excess, worth, (*tests, *more_tests), exact)
+
+
+def _likely_share(plan: Plan, accuracy: Accuracy) -> Node:
+    """The share of the products' intervals that counts as error.
+
+    The part of an error that the formula as written would have too counts only under the loose tolerance.
+    """
+    shares, used = [], set(walk(plan.estimates))
+    for number, (product, bias) in enumerate(zip(plan.products, accuracy.biases, strict=True)):
+        if (value := product_value(number)) in used:
+            likely, coherent, most = errors(product, value, bias, accuracy)
+            excess = likely - apply("abs", value) * (UNCANCELLED * accuracy.unit)
+            counted = maximum(excess, coherent * (accuracy.tolerance / accuracy.loose_tolerance))
+            shares.append(counted * (ONE / (most + 2.0**-126 if product.trusts_zero else most)))
+    return reduce(maximum, shares) * 0.5 if shares else ZERO
+
+
+def _weights(plan: Plan, weight: Node, ends: Mapping[Node, Interval]) -> tuple[Node, Node, Node | None, list[Node]]:
+    """The least and the most that a weight counts for, and for its expansion an excess in tolerances, or tests.
+
+    Every entry of a wide result keeps its own digits, so a pair is negligible only beside the least entries of the
+    others. A difference of points is one vector instead, which counts by its length.
+    """
+    expanded = [
+        (product, product_value(n)) for n, product in enumerate(plan.products) if expands_a_weight(plan, product)
+    ]
+    found = factor(weight) if weight.size > 1 and weight.axes == PAIR else None
+    for number, product in enumerate(plan.products):
+        if found and found.is_difference and found.differences[0] in product.squares:
+            length = apply("sqrt", maximum(ends[product_value(number)].low, ZERO))
+            limit = apply("sqrt", product.row_limit) * apply("sqrt", product.column_limit)
+            return length, length + limit, ONE - length * 2 / (length + limit) if expanded else None, []
+    tests = [less(product.row_limit * product.column_limit, value) for product, value in expanded]
+    sizes = apply("abs", weight)
+    if not weight.axes & COLUMN:
+        return ONE, ONE, None, tests
+    if weight.axes == COLUMN:
+        return fold("min", sizes), fold("max", sizes), None, tests
+    if weight.size == 1:
+        return sizes, sizes, None, tests
+    if found and found.blocks == 1 and found.row is ZERO:
+        return fold("min", apply("abs", found.right)), fold("max", apply("abs", found.right)), None, tests
+    return ZERO, ONE, None, tests
+
+
+def _peeled(value: Node, varying: Mapping[Node, Interval]) -> tuple[Node, Node]:
+    """|value| as |core| · scale, with the factors that no product enters in the scale. A row's own are left out."""
+    factors, divisors = list[Node](), list[Node]()
+    while value.op in ("neg", "mul", "div") and value in varying:
+        first, last = value.args[0], value.args[-1]
+        if value.op == "neg":
+            value = first
+        elif last not in varying:
+            (factors if value.op == "mul" else divisors).append(last)
+            value = first
+        elif value.op == "mul" and first not in varying:
+            factors.append(first)
+            value = last
+        else:
+            break
+    sizes = [apply("abs", node) for node in factors] + [ONE / apply("abs", node) for node in divisors]
+    return value, reduce(times, sorted((s for s in sizes if s.axes | ROW != ROW), key=lambda s: s.axes), ONE)
+
+
+def _least(interval: Interval) -> Node:
+    """The least magnitude of a value in the interval."""
+    return maximum(-minimum(-interval.low, interval.high), ZERO)

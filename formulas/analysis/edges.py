@@ -1,0 +1,78 @@
+"""The places where a formula turns the last bit of a value into a different answer.
+
+An edge is a comparison, a floor or the end of a function's domain. Users take a threshold from a search and compare
+with it in a sum, so what feeds an edge is rounded as written, and alike in every kernel.
+
+A score is what a softmax exponentiates after it subtracts a shift. One unit in the last place of a score of 1e8 is a
+factor of 3,000, so a score has the same bits in the forward and the backward pass.
+"""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+from ..graph import ONE, PAIR, Node, walk
+from ..operations import INFINITY
+
+DISCRETE = frozenset({"less", "equal", "floor", "argmin", "argmax", "int64"})
+_ALWAYS = DISCRETE | {"mod", "asin", "acos", "acosh"}
+_FROM_ZERO = frozenset({"sqrt", "rsqrt", "log", "xlogx", "pow"})  # their domain starts at 0
+
+
+@lru_cache(maxsize=1024)
+def edges(roots: tuple[Node, ...]) -> tuple[Node, ...]:
+    """The edges among the nodes computed per pair. A comparison that only makes a kink, as in `relu`, is not one."""
+    order = _of_pairs(roots)
+    used = {*roots, *(arg for node in order for arg in node.args[_is_kink(node) :])}
+    return tuple(node for node in order if node in used and _is_edge(node))
+
+
+@lru_cache(maxsize=1024)
+def shifted(roots: tuple[Node, ...]) -> tuple[Node, ...]:
+    """The differences between a score and its shift, under an exponential."""
+    exponents = (node.args[0] for node in _of_pairs(roots) if node.op == "exp")
+    return tuple(node for node in exponents if node.op in ("sub", "sub_shift") and node.args[1].axes != PAIR)
+
+
+def scores(roots: tuple[Node, ...], kind: str) -> tuple[Node, ...]:
+    """The softmax scores in the terms of a reduction of this kind, whose value is the first of the `roots`."""
+    return (*roots[: kind == "exp_sum"], *(node.args[0] for node in shifted(roots)))
+
+
+def beneath(nodes: Iterable[Node]) -> frozenset[Node]:
+    """The nodes of a pair that these are computed from, and themselves."""
+    return frozenset(_of_pairs(nodes))
+
+
+def pinned(roots: tuple[Node, ...], kind: str) -> frozenset[Node]:
+    """The nodes that feed an edge or a score, and so must have the same bits in every kernel."""
+    return beneath([*edges(roots), *scores(roots, kind)])
+
+
+def _of_pairs(roots: Iterable[Node]) -> list[Node]:
+    return [node for node in walk(roots, stop=lambda node: node.axes != PAIR) if node.axes == PAIR]
+
+
+def _is_edge(node: Node) -> bool:
+    if node.op in _ALWAYS:
+        return INFINITY not in node.args
+    if node.op in _FROM_ZERO:
+        return _may_cancel(node.args[0], ("add", "sub"))
+    if node.op == "log1p":
+        return node.args[0].op == "neg"
+    return node.op in ("div", "strong_div") and _may_cancel(node.args[1], ("sub",))
+
+
+def _may_cancel(node: Node, sums: tuple[str, ...]) -> bool:
+    """Whether a factor of it is one of these sums. Adding 1 makes no threshold."""
+    scaling = ("mul", "div", "neg", "abs", "power")
+    factors = walk([node], stop=lambda inner: inner.op not in scaling or inner.axes != PAIR)
+    return any(f.axes == PAIR and f.op in sums and not (f.op == "add" and ONE in f.args) for f in factors)
+
+
+def _is_kink(node: Node) -> bool:
+    """Whether it is the lesser or the greater of the two values that it compares, or a `clamp`."""
+    if node.op != "where" or node.args[0].op != "less":
+        return False
+    test, yes, no = node.args
+    is_clamp = no.op == "where" and no.args[0].op == "less" and no.args[0].args == no.args[1:]
+    return {yes, no.args[2] if is_clamp else no} == set(test.args)

@@ -1,0 +1,56 @@
+"""Sums over 8-bit or bool features that are one exact product of the data as it stands."""
+
+from functools import lru_cache
+
+from ..graph import COLUMN, ONE, PAIR, ROW, ZERO, Node, rewrite
+from ..operations import squared_norm
+from ..reductions import Reduction
+from .guards import plain_terms
+from .plan import MAX_PRODUCTS, Plan, product_value
+from .precisions import INTEGERS
+from .separation import Product, distance
+
+FLOAT32_FEATURES = 256  # 256 · 255² < 2^24: up to here, float32 holds every such sum
+_MOST_FEATURES = 32768  # likewise for the 32-bit accumulators
+
+
+@lru_cache(maxsize=1024)
+def on_integers(reduction: Reduction, types: tuple[str, ...], real_bytes: int) -> Plan | None:
+    """`types` names each variable's dtype. None unless every sum over a pair's features is such a product."""
+    products: list[Product] = []
+    used: set[str] = set()
+
+    def as_product(node: Node) -> Node:
+        if node.op != "sum" or node.axes != PAIR:
+            return node
+        kind, operands = _pattern(node.args[0])
+        own = {types[operand.data[0]] if operand.op == "variable" else "" for operand in operands}
+        features = node.args[0].size
+        most = _MOST_FEATURES if real_bytes == 8 or own == {"bool"} else FLOAT32_FEATURES
+        is_pair = {(operand.axes, operand.size) for operand in operands} == {(ROW, features), (COLUMN, features)}
+        if not is_pair or features > most or (kind in ("different", "same") and own != {"bool"}):
+            used.add("")
+            return node
+        used.update(own)
+        a, b = sorted(operands, key=lambda operand: operand.axes)
+        sizes = squared_norm(a) * 0.5, squared_norm(b) * 0.5
+        products.append(Product(features, a, b, ZERO, ZERO, ZERO, ONE, *sizes) if kind == "dot" else distance(a, b))
+        value = product_value(len(products) - 1)
+        return -value + features if kind == "same" else value
+
+    estimates = rewrite(plain_terms(reduction), as_product)
+    for name, precision in INTEGERS.items():
+        if used <= {name, "bool"} and 0 < len(products) <= MAX_PRODUCTS:
+            return Plan(reduction, precision, tuple(products), estimates)
+    return None
+
+
+def _pattern(summand: Node) -> tuple[str, tuple[Node, ...]]:
+    """What the summand does, and to what. Of bits, |a - b| and a != b are (a - b)², and a == b is 1 less that."""
+    first = summand.args[0] if summand.args else summand
+    is_square = (summand.op, summand.data) == ("power", (2,)) or (summand.op, summand.args) == ("mul", (first, first))
+    if first.op == "sub" and (is_square or summand.op == "abs"):
+        return "distance" if is_square else "different", first.args
+    if summand.op == "equal":
+        return ("different", first.args) if first.op == "equal" and summand.args[1] is ZERO else ("same", summand.args)
+    return "dot", summand.args if summand.op == "mul" else ()

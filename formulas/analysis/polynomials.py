@@ -1,0 +1,135 @@
+"""A summand over the features as a SymPy polynomial in atoms that depend on i alone or on j alone.
+
+SymPy sees only symbols and integers, and only sums, products and powers of them.
+"""
+
+from functools import reduce
+from operator import add, mul
+
+import sympy
+
+from ..graph import COLUMN, ONE, PAIR, PARAMETER, REARRANGEMENTS, ROW, Node, constant, rewrite, spread, walk
+from ..operations import power
+from .rewrites import window_of_operands
+
+# Beyond these a summand stays a fold: its products would be too many to pay, and factoring it slow.
+_MAX_NODES, _MAX_TERMS, _MAX_DEGREE = 128, 24, 12
+_MAX_COEFFICIENT = 2**24  # a larger one might be rounded, or overflow, where the formula as written does not
+_TOO_LONG = f"its summand expands to more than {_MAX_TERMS} terms, or to a degree above {_MAX_DEGREE}"
+
+Difference = tuple[Node, Node]  # a_i and b_j, centred
+
+
+class NotPolynomialError(Exception):
+    """The summand is no polynomial of a useful size. The message tells a user why."""
+
+
+def _obstacle(op: str) -> str:
+    if op in REARRANGEMENTS:
+        return "it rearranges features that depend on both i and j"
+    names = {
+        "div": "a divisor",
+        "strong_div": "a divisor",
+        "pow": "a power that is no whole number",
+        "less": "a comparison",
+    }
+    names |= {"equal": "a comparison", "where": "a choice"}
+    return f"{names.get(op, op)} depends on both i and j"
+
+
+class Atoms:
+    """The nodes that a summand's symbols stand for, and the translation both ways."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+        self.nodes: dict[sympy.Symbol, Node] = {}
+        self.differences: dict[sympy.Expr, Difference] = {}
+        self._symbols: dict[Node, sympy.Symbol] = {}
+
+    def is_scalar(self, node: Node) -> bool:
+        return node.size < self.width
+
+    def axes(self, expression: sympy.Expr) -> int:
+        return reduce(int.__or__, (self.nodes[s].axes for s in expression.free_symbols), PARAMETER)
+
+    def polynomial(self, summand: Node) -> sympy.Expr:
+        def is_atom(node: Node) -> bool:
+            return node.axes != PAIR or self.is_scalar(node)
+
+        (summand,) = rewrite([summand], window_of_operands)
+        order = walk([summand], stop=is_atom)
+        if len(order) > _MAX_NODES:
+            raise NotPolynomialError(f"its summand has more than {_MAX_NODES} operations")
+        found: dict[Node, sympy.Expr] = {}
+        for node in order:
+            found[node] = self._atom(node) if is_atom(node) else self._combine(node, [found[a] for a in node.args])
+        return found[summand]
+
+    def formula(self, expression: sympy.Expr) -> Node:
+        """The node that computes a polynomial."""
+        terms = []
+        for term in expression.as_ordered_terms():
+            coefficient, monomial = term.as_coeff_Mul()
+            powers = [factor.as_base_exp() for factor in monomial.as_ordered_factors() if factor != 1]
+            factors = [power(self.nodes[symbol], int(exponent)) for symbol, exponent in powers]
+            if coefficient != 1 or not factors:
+                factors.append(constant(float(coefficient)))
+            terms.append(reduce(mul, factors))
+        return reduce(add, terms)
+
+    def vector(self, expression: sympy.Expr) -> Node:
+        return spread(self.formula(expression), self.width)
+
+    def _atom(self, node: Node) -> sympy.Expr:
+        if node.op == "constant" and node.data[0].is_integer() and abs(node.data[0]) <= _MAX_COEFFICIENT:
+            return sympy.Integer(int(node.data[0]))
+        if node.op == "neg" and node.args[0].op != "neg":
+            return -self._atom(node.args[0])
+        if node not in self._symbols:
+            self._symbols[node] = symbol = sympy.Symbol(f"a{len(self._symbols):03}")
+            self.nodes[symbol] = node
+        return self._symbols[node]
+
+    def _combine(self, node: Node, args: list[sympy.Expr]) -> sympy.Expr:
+        match node.op:
+            case "add":
+                result = self._centred(args[0] + args[1])
+            case "sub":
+                result = self._centred(args[0] - args[1])
+            case "neg":
+                result = -args[0]
+            case "mul" | "strong_mul":
+                result = args[0] * args[1]
+            case "div" | "strong_div" if node.args[1].axes != PAIR or self.is_scalar(node.args[1]):
+                result = args[0] * self._atom(ONE / node.args[1])
+            case "power" if node.data[0] * len(sympy.Add.make_args(args[0])) <= _MAX_TERMS:
+                result = args[0] ** node.data[0]
+            case "power":
+                raise NotPolynomialError(_TOO_LONG)
+            case op:
+                raise NotPolynomialError(f"its summand is no polynomial, since {_obstacle(op)}")
+        result = sympy.expand(result)
+        coefficients = result.as_coefficients_dict().values()
+        if len(coefficients) > _MAX_TERMS or sympy.total_degree(result) > _MAX_DEGREE:
+            raise NotPolynomialError(_TOO_LONG)
+        if any(abs(coefficient) > _MAX_COEFFICIENT for coefficient in coefficients):
+            raise NotPolynomialError("its summand expands to coefficients that float32 would round")
+        return result
+
+    def _centred(self, expression: sympy.Expr) -> sympy.Expr:
+        """a_i - b_j = (a_i - c) - (b_j - c), with c the median of b: the expansion then cancels far fewer digits.
+
+        This happens at the subtraction that the user wrote, where direct evaluation is exact too.
+        """
+        terms = sympy.Add.make_args(expression)
+        axes = [self.axes(term) for term in terms]
+        if PAIR in axes or ROW not in axes or COLUMN not in axes:
+            return expression
+        column = sympy.Add(*(term for term, axis in zip(terms, axes, strict=True) if axis == COLUMN))
+        row = expression - column
+        sign = -1 if row.could_extract_minus_sign() else 1
+        a, b = self.formula(sign * row), self.formula(-sign * column)
+        centre = Node("median", (b,), (), b.size, PARAMETER)
+        difference = self._atom(a - centre) - self._atom(b - centre)
+        self.differences[difference] = spread(a - centre, self.width), spread(b - centre, self.width)
+        return sign * difference

@@ -1,0 +1,146 @@
+"""Separation: Σ_k p(a_k, b_k) = ⟨left_i, right_j⟩ + row_i + column_j, for a polynomial p."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+from operator import add
+
+import sympy
+
+from ..graph import COLUMN, ONE, PAIR, PARAMETER, ZERO, Node, apply, concat, constant, fold
+from ..operations import binade, norm, squared_norm
+from .polynomials import Atoms, Difference, NotPolynomialError
+
+MAX_RANK = 4  # pairs of vectors that one product may join
+
+# A product's error is a few roundings of |left| |right|. Below these shares of that, its value has cancelled.
+CANCELLATION = 1 / 64  # an expanded square: keeps the relative error within 64 times a product's
+_RANGE = 2.0**-18  # a plain product: features this far below a row's largest lose bits to fp16's range
+UNDERFLOW = 2.0**-100  # float32 has lost no bits to underflow above this
+
+
+@dataclass(frozen=True)
+class Product:
+    """The value ⟨left, right⟩ + row + column, which has cancelled unless it exceeds row_limit · column_limit in size.
+
+    Data that is not finite makes the value or the limit fail that test too.
+    """
+
+    features: int  # of the summand; `left` and `right` may join several vectors of that size
+    left: Node
+    right: Node
+    row: Node
+    column: Node
+    row_limit: Node
+    column_limit: Node
+    row_size: Node  # row_size + column_size bounds the summed magnitudes of all the terms
+    column_size: Node
+    row_terms: Node = ZERO  # of an expansion: the size by which the roundings of `row` go
+    column_terms: Node = ZERO
+    is_distance: bool = False  # Σ (a - b)²: never negative, and its column_limit is 1
+    trusts_zero: bool = False  # nothing was expanded, so a zero is that of sparse data
+    squares: frozenset[Difference] = frozenset()  # it is in doubt where the two sides of these are close
+
+    @property
+    def is_of_variables(self) -> bool:
+        """Whether each side is one of the caller's tensors, but for its balance."""
+        return self.trusts_zero and all(side.args[0].op == "variable" for side in (self.left, self.right))
+
+
+@lru_cache(maxsize=1024)
+def separate(summand: Node) -> tuple[Product, list[Node]] | str:
+    """The sum of `summand` over its features, as a product and the scalars that multiply it; or why it is none."""
+    atoms = Atoms(summand.size)
+    try:
+        polynomial = atoms.polynomial(summand)
+    except NotPolynomialError as error:
+        return str(error)
+    coefficient, factors = sympy.factor_list(polynomial)
+    scalars: list[Node] = []
+    vectors: list[sympy.Expr] = []
+    for factor, exponent in factors:
+        if factor.is_Symbol and atoms.is_scalar(atoms.nodes[factor]):
+            scalars += [atoms.nodes[factor]] * int(exponent)
+        elif -factor in atoms.differences:
+            coefficient *= (-1) ** exponent
+            vectors += [-factor] * int(exponent)
+        else:
+            vectors += [factor] * int(exponent)
+    if coefficient != 1:
+        scalars.append(constant(float(coefficient)))
+
+    is_distance = len(vectors) == 2 and vectors[0] == vectors[1] and vectors[0] in atoms.differences
+    product = distance(*atoms.differences[vectors[0]]) if is_distance else _expansion(atoms, vectors)
+    return product if isinstance(product, str) else (product, scalars)
+
+
+def distance(a: Node, b: Node) -> Product:
+    """Σ (a - b)² = ⟨a, -2b⟩ + |a|² + |b|². It cancels only where |b| is near |a|, so the limit needs no b."""
+    row, column = squared_norm(a), nan_unless_finite(squared_norm(b))
+    limit = row * (2 * CANCELLATION) + UNDERFLOW
+    sizes = row * 2, column * 2
+    return Product(a.size, a, b * -2, row, column, limit, ONE, *sizes, is_distance=True, squares=frozenset([(a, b)]))
+
+
+def _expansion(atoms: Atoms, factors: list[sympy.Expr]) -> Product | str:
+    polynomial = sympy.expand(sympy.Mul(*factors))
+    if any(atoms.axes(symbol) == PAIR for symbol in polynomial.free_symbols):
+        return "a scalar that depends on both i and j enters its summand other than as a factor"
+    terms: dict[int, list[sympy.Expr]] = defaultdict(list)
+    for term in polynomial.as_ordered_terms():
+        terms[atoms.axes(term)].append(term)
+    pairs = fewest_pairs(atoms, terms.pop(PAIR, []))
+    if not pairs:
+        return "no term of its summand multiplies a row by a column"
+    if len(pairs) > MAX_RANK:
+        return f"it would join {len(pairs)} pairs of vectors, and a product takes up to {MAX_RANK}"
+
+    def total_and_sizes(side: list[sympy.Expr]) -> tuple[Node, Node, Node]:
+        """Its terms may cancel within a feature, too."""
+        if not side:
+            return ZERO, ZERO, ZERO
+        total = nan_unless_finite(fold("sum", atoms.vector(sympy.Add(*side))))
+        sizes = reduce(add, (apply("abs", atoms.vector(term)) for term in side))
+        unit = binade(fold("max", sizes))
+        return total, fold("sum", sizes), apply("abs", total) + norm(sizes * (ONE / unit)) * unit
+
+    left, right = _balanced(*(concat(*map(atoms.vector, side)) for side in zip(*pairs, strict=True)))
+    column, column_size, column_terms = total_and_sizes(terms.pop(COLUMN, []))
+    row, row_size, row_terms = total_and_sizes([term for side in terms.values() for term in side])
+    sums = [factor for factor in factors if factor.is_Add]
+    if not sums:
+        share = _RANGE
+    elif len(sums) == 1 and sums[0] in atoms.differences:
+        share = CANCELLATION / math.sqrt(left.size)  # terms of either sign: the value and its error both walk randomly
+    else:
+        share = CANCELLATION
+    limits = (norm(left) + math.sqrt(UNDERFLOW)) * share, norm(right) + math.sqrt(UNDERFLOW)
+    sizes = squared_norm(left) * 0.5 + row_size, squared_norm(right) * 0.5 + column_size, row_terms, column_terms
+    squares = frozenset(atoms.differences[s] for s in sums if s in atoms.differences and sums.count(s) > 1)
+    return Product(atoms.width, left, right, row, column, *limits, *sizes, trusts_zero=not sums, squares=squares)
+
+
+def fewest_pairs(atoms: Atoms, terms: list[sympy.Expr]) -> list[tuple[sympy.Expr, sympy.Expr]]:
+    """Write Σ terms as Σ_r f_r(i) g_r(j), by collecting on one side's monomials, whichever are fewer."""
+    columns = [symbol for symbol, node in atoms.nodes.items() if node.axes == COLUMN]
+    by_column: dict[sympy.Expr, sympy.Expr] = defaultdict(int)
+    by_row: dict[sympy.Expr, sympy.Expr] = defaultdict(int)
+    for term in terms:
+        f, g = term.as_independent(*columns, as_Add=False)
+        coefficient, monomial = f.as_coeff_Mul()
+        by_column[g] += f
+        by_row[monomial] += coefficient * g
+    return min([(f, g) for g, f in by_column.items()], list(by_row.items()), key=len)
+
+
+def _balanced(left: Node, right: Node) -> tuple[Node, Node]:
+    """⟨f, g⟩ = ⟨f s, g / s⟩, with s a power of two per feature that gives both sides the same typical size."""
+    scale = Node("balance", (left, right), (), left.size, PARAMETER)
+    return left * scale, right * (ONE / scale)
+
+
+def nan_unless_finite(term: Node) -> Node:
+    """Or if a product that holds it could overflow. That must not pass for a large value, since a scalar factor may
+    bring the true one back in range."""
+    return term + term * 4 * 0

@@ -1,0 +1,337 @@
+"""Exact arithmetic on integers that floats cannot hold, as digits in base 2^16 that they can.
+
+An integer subformula stays in floats wherever its range shows that to be exact, or rounding to be harmless. It takes
+digits only where rounding would be amplified: in a difference, a comparison, a remainder or a floored quotient. The
+rest of the formula keeps its dtype, and its tensor cores.
+"""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from functools import lru_cache, reduce
+from itertools import pairwise, product
+from typing import NamedTuple
+
+from ..graph import PAIR, REARRANGEMENTS, ZERO, Node, apply, constant, derived, permute, spread, variable, walk, window
+from ..operations import less, plus, where
+
+BITS, COUNT = 16, 4  # of a digit; and the digits of an int64
+BASE, INT64 = 1 << BITS, 1 << 63
+_MOST_DIGIT = 1 << 23  # digits need no carry until they reach this: float32 holds the sum of two
+_MOST_RANGE = 1 << 70
+_MOVES = REARRANGEMENTS - {"collect"}
+
+
+class Operation(IntEnum):
+    """Of the primitive "int64". Stored programs hold these numbers."""
+
+    MULTIPLY, QUOTIENT, REMAINDER = range(3)
+
+
+class Range(NamedTuple):
+    low: int
+    high: int
+    is_whole: bool = True  # a Python number may have a fraction
+    digits: int = COUNT  # that a variable's data has
+
+    @property
+    def magnitude(self) -> int:
+        return max(-self.low, self.high)
+
+
+class Source(NamedTuple):
+    """A new variable: another one's digits, feature by feature with the lowest first, or else its fraction."""
+
+    number: int
+    is_fraction: bool = False
+
+
+class Exact(NamedTuple):
+    terms: tuple[Node, ...]
+    sources: tuple[Source, ...]  # they are numbered after the other variables
+    rounded: frozenset[int]  # the variables whose large values reach a result or arithmetic on floats
+    is_large: bool  # whether the first term's own value may be an integer that floats round
+
+
+class _Number(NamedTuple):
+    """Σ digits[k] · BASE^k + rest."""
+
+    digits: tuple[Node, ...]
+    most: int  # the largest magnitude of a digit
+    rest: Node = ZERO  # a fraction, or what a product lost by wrapping
+
+
+@lru_cache(maxsize=1024)
+def exact_integers(terms: tuple[Node, ...], ranges: tuple[Range | None, ...], limit: int) -> Exact:
+    """`ranges` has one for each variable that holds integers. Floats hold all integers up to `limit`."""
+    return _Rewriting(terms, ranges, limit).result()
+
+
+class _Rewriting:
+    def __init__(self, terms: tuple[Node, ...], ranges: tuple[Range | None, ...], limit: int) -> None:
+        self._terms, self._limit, self._first_source = terms, limit, len(ranges)
+        self._ranges: dict[Node, Range] = {}
+        self._floats: dict[Node, Node] = {}
+        self._numbers: dict[Node, _Number] = {}
+        self._sources: list[Source] = []
+        for node in walk(terms):
+            found = ranges[node.data[0]] if node.op == "variable" else _range(node, self._ranges, limit)
+            if found:
+                self._ranges[node] = found
+            args = tuple(self._floats[arg] for arg in node.args)
+            self._floats[node] = node if args == node.args else derived(node.op, args, node.data, node.size)
+            self._floats[node] = self._exact_float(node) or self._floats[node]
+
+    def result(self) -> Exact:
+        leaving = [
+            arg
+            for node in self._floats
+            for arg in node.args
+            if not all(each in self._ranges for each in node.args[-2:]) or node not in self._ranges
+        ]
+        large = walk([*leaving, *self._terms], stop=lambda node: not self._is_large(node))
+        rounded = frozenset(node.data[0] for node in large if node.op == "variable" and self._is_large(node))
+        chosen = [self._terms[0]]
+        for node in chosen:  # the values that the first term picks from
+            chosen += [arg for arg in node.args[-2:] if node.op in ("where", "neg", "minimum") and arg not in chosen]
+        terms = tuple(self._floats[term] for term in self._terms)
+        return Exact(terms, tuple(self._sources), rounded, any(map(self._is_large, chosen)))
+
+    def _is_large(self, node: Node) -> bool:
+        return node in self._ranges and self._ranges[node].magnitude > self._limit
+
+    def _exact_float(self, node: Node) -> Node | None:
+        """None where the operation on floats is as good."""
+        operands = _operands(node)
+        if node not in self._ranges or not all(operand in self._ranges for operand in operands):
+            return None
+        ranges = [self._ranges[operand] for operand in operands]
+        if not any(map(self._is_large, operands)):
+            return None
+        if node.op in ("less", "equal") and min(each.magnitude for each in ranges) > self._limit // 2:
+            a, b = map(self._number, operands)
+            is_data = all(each.op == "variable" and each.axes and self._is_large(each) for each in operands)
+            if node.op == "equal" and is_data and a is not b:
+                return _equal_as_read(a, b)
+            return apply(node.op, _value(_added(a, _negated(b))), 0)
+        if node.op in ("add", "sub"):
+            first, second = ranges[0], ranges[1] if node.op == "add" else _range_negated(ranges[1])
+            cancels = min(first.low, second.low) < 0 < max(first.high, second.high)
+            return spread(_value(self._computed(node)), node.size) if cancels else None
+        if node.op == "mod" or (node.op == "floor" and len(operands) == 2):
+            return spread(_value(self._computed(node)), node.size)
+        return None
+
+    def _number(self, root: Node) -> _Number:
+        for node in walk([root], stop=lambda node: node in self._numbers or not self._is_large(node)):
+            if node in self._numbers or node not in self._ranges:
+                continue
+            if self._is_large(node):
+                self._numbers[node] = self._computed(node)
+            elif self._ranges[node].is_whole:
+                small = _Number((self._floats[node], *[ZERO] * (COUNT - 1)), self._ranges[node].magnitude)
+                self._numbers[node] = small if small.most <= BASE else _carried(small)
+            else:
+                self._numbers[node] = _Number((ZERO,) * COUNT, 0, self._floats[node])
+        return self._numbers[root]
+
+    def _computed(self, node: Node) -> _Number:
+        if not node.args:
+            return self._read(node) if node.op == "variable" else _of_constant(node.data[0])
+        args = [self._number(operand) for operand in _operands(node)]
+        a, b = args[0], args[-1]
+        match node.op:
+            case "add" | "sub":
+                return _added(a, b if node.op == "add" else _negated(b))
+            case "neg":
+                return _negated(a)
+            case "abs":
+                return _chosen(less(self._floats[node.args[0]], 0), _negated(a), a)
+            case "minimum":
+                return _chosen(less(_value(_added(a, _negated(b))), 0), a, b)
+            case "where":
+                return _chosen(self._floats[node.args[0]], a, b)
+            case "mul" | "power":
+                factors = args if node.op == "mul" else [a] * node.data[0]
+                return self._unwrapped(node, reduce(_multiplied, factors))
+            case "mod":
+                self._check_signed(node)
+                remainder = _int64(Operation.REMAINDER, _added(a, _negated(b)), args[1])
+                return _added(_trimmed(remainder, self._ranges[node.args[1]]), b)
+            case "floor" if len(args) == 2:
+                self._check_signed(node)
+                return self._unwrapped(node, _int64(Operation.QUOTIENT, a, b), node.args[0].args[0])
+            case "floor":
+                return a
+        a = _carried(a) if node.op == "sum" else a
+
+        def moved(part: Node) -> Node:
+            return part if part is ZERO else derived(node.op, (spread(part, node.args[0].size),), node.data, node.size)
+
+        return _Number(
+            tuple(map(moved, a.digits)), a.most * (node.args[0].size if node.op == "sum" else 1), moved(a.rest)
+        )
+
+    def _unwrapped(self, node: Node, wrapped: _Number, largest: Node | None = None) -> _Number:
+        """Past int64, the digits wrap as in PyTorch, which a hash relies on. The value stays that of the floats."""
+        if self._ranges[largest or node].magnitude <= INT64:
+            return wrapped
+        fits = less(apply("abs", self._floats[largest or node]), INT64 * (1 - 2.0**-20))
+        return wrapped._replace(rest=where(fits, 0, self._floats[node] - _value(wrapped)))
+
+    def _check_signed(self, node: Node) -> None:
+        leaves = (each for each in walk([node]) if each.op == "variable" and each in self._ranges)
+        if any(self._ranges[leaf].high > INT64 for leaf in leaves):
+            raise TypeError("remainders and floored quotients take integers up to int64: convert the uint64 data")
+
+    def _read(self, node: Node) -> _Number:
+        """The data's lower digits may have a sign, as its bits do when they are read as int16."""
+        held = self._ranges[node]
+        interleaved = self._source(Source(node.data[0]), node.size * held.digits, node.axes)
+        apart = permute(interleaved, (node.size, held.digits), (1, 0))
+        read = [window(apart, k * node.size, node.size) for k in range(held.digits)]
+        digits = [read[0], *(digit + less(lower, 0) for lower, digit in pairwise(read))]
+        if held.high > INT64:
+            digits[-1] += less(read[-1], 0) * BASE
+        rest = ZERO if held.is_whole else self._source(Source(node.data[0], True), node.size, node.axes)
+        return _Number((*digits, *[ZERO] * (COUNT - held.digits)), BASE, rest)
+
+    def _source(self, source: Source, size: int, axes: int) -> Node:
+        if source not in self._sources:
+            self._sources.append(source)
+        return variable(self._first_source + self._sources.index(source), size, axes)
+
+
+def _operands(node: Node) -> tuple[Node, ...]:
+    """Those whose digits it needs."""
+    if node.op == "floor" and node.args[0].op == "div":
+        return node.args[0].args
+    return node.args[1:] if node.op == "where" else node.args
+
+
+def _range(node: Node, known: dict[Node, Range], limit: int) -> Range | None:
+    """None for a float."""
+    if node.op in ("less", "equal"):
+        return Range(0, 1)
+    if node.op == "positions":
+        return Range(0, node.size)
+    if node.op == "constant":
+        (value,) = node.data
+        return Range(int(value // 1), -int(-value // 1), value.is_integer()) if abs(value) < INT64 else None
+    if not node.args or not all(operand in known for operand in _operands(node)):
+        return None
+    args = [known[operand] for operand in _operands(node)]
+    a, b, is_whole = args[0], args[-1], all(arg.is_whole for arg in args)
+    ends: Sequence[int]
+    match node.op:
+        case "add" | "sub":
+            b = b if node.op == "add" else _range_negated(b)
+            ends = a.low + b.low, a.high + b.high
+        case "neg":
+            ends = -a.high, -a.low
+        case "abs":
+            ends = 0, a.magnitude
+        case "minimum" | "where":
+            ends = a.low, a.high, b.low, b.high
+        case "mul" if is_whole:
+            ends = [x * y for x, y in product(a[:2], b[:2])]
+        case "power" if is_whole and node.data[0] < 64:
+            ends = 0, a.low ** node.data[0], a.high ** node.data[0]
+        case "mod" if is_whole:
+            ends = min(args[1].low, 0) + b.low, max(args[1].high, 0) + b.high
+        case "floor" if is_whole:
+            ends = 0 if min(a.low, b.low) >= 0 else -a.magnitude, a.magnitude
+        case "sum" if node.axes != PAIR and node.args[0].size * 2 * BASE <= _MOST_DIGIT:
+            ends = a.low * node.args[0].size, a.high * node.args[0].size
+        case op if op in _MOVES:
+            ends = 0, a.low, a.high
+        case _:
+            return None
+    found = Range(max(min(ends), -_MOST_RANGE), min(max(ends), _MOST_RANGE), is_whole)
+    is_for_tensor_cores = node.op in ("mul", "power") and node.axes == PAIR and node.size > 1
+    return None if is_for_tensor_cores and found.magnitude > limit else found
+
+
+def _range_negated(held: Range) -> Range:
+    return held._replace(low=-held.high, high=-held.low)
+
+
+def split(value: int, count: int = COUNT) -> list[int]:
+    """The digits of a Python integer. Only the last has a sign."""
+    return [*(value // BASE**k % BASE for k in range(count - 1)), value // BASE ** (count - 1)]
+
+
+def _of_constant(value: float) -> _Number:
+    return _Number(tuple(map(constant, split(int(value // 1)))), BASE, constant(value % 1))
+
+
+def _plus(a: Node, b: Node) -> Node:
+    if b.op == "neg" and a is not ZERO:
+        return a - b.args[0]
+    return plus(a, b)
+
+
+def _value(number: _Number) -> Node:
+    """From the highest digit down, so that a small value is exact, and any other has its sign and its leading bits."""
+    total = ZERO
+    for digit in reversed(number.digits):
+        total = _plus(ZERO if total is ZERO else total * BASE, digit)
+    return _plus(total, number.rest)
+
+
+def _equal_as_read(a: _Number, b: _Number) -> Node:
+    """Equal data has equal digits, so a mask on labels needs no subtraction. Three floats hold four digits."""
+
+    def words(number: _Number) -> tuple[Node, ...]:
+        lowest, second, third, highest = number.digits
+        upper_byte = apply("floor", second * (1 / 256))
+        return (
+            lowest + (second - upper_byte * 256) * BASE,
+            _plus(upper_byte, third if third is ZERO else third * 256),
+            highest,
+        )
+
+    tests = (apply("equal", u, v) for u, v in zip(words(a), words(b), strict=True) if u is not v)
+    return reduce(lambda rest, test: where(test, rest, 0), tests)
+
+
+def _negated(number: _Number) -> _Number:
+    *digits, rest = (part if part is ZERO else -part for part in (*number.digits, number.rest))
+    return _Number(tuple(digits), number.most, rest)
+
+
+def _added(a: _Number, b: _Number) -> _Number:
+    total = _Number(tuple(map(_plus, a.digits, b.digits)), a.most + b.most, _plus(a.rest, b.rest))
+    return total if total.most <= _MOST_DIGIT else _carried(total)
+
+
+def _carried(number: _Number) -> _Number:
+    digits, carry = [], ZERO
+    for digit in number.digits[:-1]:
+        above = ZERO if digit is ZERO else apply("floor", digit * (1 / BASE))
+        digits.append(_plus(digit if digit is ZERO else digit - above * BASE, carry))
+        carry = above
+    return _Number((*digits, _plus(number.digits[-1], carry)), 2 * BASE, number.rest)
+
+
+def _chosen(test: Node, a: _Number, b: _Number) -> _Number:
+    both = zip((*a.digits, a.rest), (*b.digits, b.rest), strict=True)
+    *digits, rest = (yes if yes is no else where(test, yes, no) for yes, no in both)
+    return _Number(tuple(digits), max(a.most, b.most), rest)
+
+
+def _multiplied(a: _Number, b: _Number) -> _Number:
+    for small, other in ((a, b), (b, a)):
+        if set(small.digits[1:]) == {ZERO} and small.most * other.most <= _MOST_DIGIT:
+            digits = tuple(digit if digit is ZERO else digit * small.digits[0] for digit in other.digits)
+            return _Number(digits, small.most * other.most)
+    return _int64(Operation.MULTIPLY, a, b)
+
+
+def _trimmed(remainder: _Number, modulus: Range) -> _Number:
+    """Without the digits that a positive modulus leaves 0."""
+    kept = COUNT if modulus.low < 0 else -(-modulus.high.bit_length() // BITS) or 1
+    return remainder._replace(digits=(*remainder.digits[:kept], *[ZERO] * (COUNT - kept)))
+
+
+def _int64(operation: Operation, a: _Number, b: _Number) -> _Number:
+    return _Number(tuple(apply("int64", *a.digits, *b.digits, data=(int(operation), k)) for k in range(COUNT)), BASE)

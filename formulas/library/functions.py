@@ -1,0 +1,112 @@
+"""Special functions, built from the primitives. They take no code of their own in any engine, and no derivative."""
+
+import math
+from functools import reduce
+
+from ..graph import ONE, Node, apply, concat, constant, positions, window
+from ..limits import check_nodes
+from ..operations import at_most, less, power, sign, where
+
+_SERIES_BELOW, _SERIES_TERMS = 0.5, 8  # of sin(x) / x: exact to float64's rounding, and so is its derivative
+_MOST_DECIMALS = 300  # float64 holds such a power of ten
+
+
+def minimum(a: Node, b: Node) -> Node:
+    return apply("minimum", a, b)
+
+
+def maximum(a: Node, b: Node) -> Node:
+    return -minimum(-a, -b)
+
+
+def unequal(a: Node, b: Node) -> Node:
+    return apply("equal", apply("equal", a, b), 0)
+
+
+def ifelse(test: Node, a: Node, b: Node) -> Node:
+    return where(at_most(constant(0), test), a, b)
+
+
+def within(a: Node, low: Node, high: Node) -> Node:
+    return at_most(low, a) * at_most(a, high)
+
+
+def softplus(a: Node) -> Node:
+    negative = less(a, 0)
+    return where(negative, 0, a) + apply("log1p", apply("exp", where(negative, a, -a)))
+
+
+def sinxdivx(a: Node) -> Node:
+    """Near 0 a series, since the quotient's derivatives would cancel."""
+    is_small, square = less(apply("abs", a), _SERIES_BELOW), power(a, 2)
+    coefficients = (constant((-1) ** n / math.factorial(2 * n + 1)) for n in reversed(range(_SERIES_TERMS)))
+    return where(is_small, reduce(lambda total, c: total * square + c, coefficients), apply("sin", a) / a)
+
+
+def rounded(a: Node, decimals: int = 0) -> Node:
+    """Halves go away from zero."""
+    if abs(decimals) > _MOST_DECIMALS:
+        raise ValueError(f"rounding takes from -{_MOST_DECIMALS} to {_MOST_DECIMALS} decimals, not {decimals}")
+    scaled = apply("abs", a) * 10.0**decimals if decimals else apply("abs", a)
+    below = apply("floor", scaled)
+    whole = sign(a) * (below + at_most(constant(0.5), scaled - below))
+    return whole / 10.0**decimals if decimals else whole
+
+
+def mod(a: Node, modulus: Node, offset: Node | float = 0) -> Node:
+    """Exact, however many times the modulus fits."""
+    return apply("mod", a, modulus, offset)
+
+
+def one_hot(a: Node, size: int) -> Node:
+    if a.size != 1 or size < 1:
+        raise ValueError(f"one_hot takes a scalar to a size from 1, not a vector of size {a.size} to size {size}")
+    return apply("equal", positions(size), apply("floor", a + 0.5))
+
+
+def product(a: Node) -> Node:
+    """Of the features, by halves."""
+    while a.size > 1:
+        a = concat(a, ONE) if a.size % 2 else a
+        a = window(a, 0, a.size // 2) * window(a, a.size // 2, a.size // 2)
+    return a
+
+
+def bspline(knots: Node, x: Node, degree: int) -> Node:
+    """The Cox–de Boor recursion, on half-open intervals. A repeated knot's term is 0."""
+    if x.size != 1 or not 0 <= degree < knots.size - 1:
+        raise ValueError(
+            f"a B-spline on {knots.size} knots takes a scalar and a degree from 0 to {knots.size - 2}, "
+            f"not a vector of size {x.size} and degree {degree}"
+        )
+    check_nodes(16 * degree, "a B-spline of this degree")
+    size = knots.size - 1
+    basis = at_most(window(knots, 0, size), x) * less(x, window(knots, 1, size))
+    for step in range(1, degree + 1):
+        first, last = window(knots, 0, basis.size), window(knots, step, basis.size)
+        is_empty = apply("equal", first, last)
+        scaled = where(is_empty, 0, basis / (last - first))
+        basis = window((x - first) * scaled, 0, size - step) + window((last - x) * scaled, 1, size - step)
+    return basis
+
+
+def soft_dtw(x: Node, y: Node, gamma: Node) -> Node:
+    """Soft dynamic time warping of two scalar series. The table is written out, a dozen nodes for each entry."""
+    if gamma.size != 1:
+        raise ValueError(f"soft-DTW takes a scalar gamma, not a vector of size {gamma.size}")
+    check_nodes(12 * x.size * y.size, "soft-DTW of such long series")
+
+    def soft_minimum(costs: list[Node]) -> Node:
+        if len(costs) == 1:
+            return costs[0]
+        least = reduce(minimum, costs)
+        return least - gamma * apply("log", reduce(Node.__add__, (apply("exp", (least - c) / gamma) for c in costs)))
+
+    above: list[Node] = []
+    for i in range(x.size):
+        row: list[Node] = []
+        for j in range(y.size):
+            cost, before = power(window(x, i, 1) - window(y, j, 1), 2), above[max(j - 1, 0) : j + 1] + row[-1:]
+            row.append(cost + soft_minimum(before) if before else cost)
+        above = row
+    return above[-1]

@@ -1,0 +1,74 @@
+"""Features as matrices and tensors, flattened by rows."""
+
+import math
+from collections.abc import Sequence
+
+from ..graph import Node, apply, collect, permute, spread
+
+
+def outer(op: str, a: Node, b: Node) -> Node:
+    """The matrix op(a[m], b[n])."""
+    size = a.size * b.size
+    return apply(op, spread(a, size, b.size), spread(b, size))
+
+
+def matrix_times_vector(matrix: Node, vector: Node) -> Node:
+    return _matrix_product(matrix, vector, _inner_size(matrix, vector))
+
+
+def vector_times_matrix(vector: Node, matrix: Node) -> Node:
+    return _matrix_product(vector, matrix, _inner_size(matrix, vector))
+
+
+def _inner_size(matrix: Node, vector: Node) -> int:
+    if matrix.size % vector.size:
+        raise ValueError(f"a matrix of {matrix.size} entries has no side of {vector.size}, the size of the vector")
+    return vector.size
+
+
+def _matrix_product(a: Node, b: Node, inner: int) -> Node:
+    rows, columns = a.size // inner, b.size // inner
+    terms = spread(a, a.size * columns, columns) * spread(b, a.size * columns)
+    if rows == 1:
+        return collect(terms, columns)
+    return collect(permute(terms, (rows, inner, columns), (0, 2, 1)), rows * columns, inner)
+
+
+def tensordot(
+    a: Node,
+    b: Node,
+    shape_a: Sequence[int],
+    shape_b: Sequence[int],
+    axes_a: Sequence[int],
+    axes_b: Sequence[int],
+    destinations: Sequence[int] | None = None,
+) -> Node:
+    """Axis k of the contraction becomes axis `destinations[k]` of the result."""
+    kept_a, kept_b = _other_axes(a, shape_a, axes_a), _other_axes(b, shape_b, axes_b)
+    inner_a, inner_b = [shape_a[axis] for axis in axes_a], [shape_b[axis] for axis in axes_b]
+    if inner_a != inner_b:
+        raise ValueError(f"the contracted axes have the sizes {inner_a} and {inner_b}, which must be equal")
+    left, right = permute(a, shape_a, [*kept_a, *axes_a]), permute(b, shape_b, [*axes_b, *kept_b])
+    result = _matrix_product(left, right, math.prod(inner_a))
+    if not destinations:
+        return result
+    shape = [*(shape_a[axis] for axis in kept_a), *(shape_b[axis] for axis in kept_b)]
+    if sorted(destinations) != list(range(len(shape))):
+        raise ValueError(f"{list(destinations)} is no permutation of the {len(shape)} axes of the result")
+    return permute(result, shape, sorted(range(len(shape)), key=destinations.__getitem__))
+
+
+def kron(a: Node, b: Node, shape_a: Sequence[int], shape_b: Sequence[int]) -> Node:
+    rank = len(shape_a)
+    if rank != len(shape_b):
+        raise ValueError(f"a Kronecker product needs shapes of one rank, not {list(shape_a)} and {list(shape_b)}")
+    return tensordot(a, b, shape_a, shape_b, (), (), [*range(0, 2 * rank, 2), *range(1, 2 * rank, 2)])
+
+
+def _other_axes(vector: Node, shape: Sequence[int], axes: Sequence[int]) -> list[int]:
+    if math.prod(shape) != vector.size or min(shape, default=1) < 1:
+        raise ValueError(f"a vector of size {vector.size} is no tensor of shape {list(shape)}")
+    others = [axis for axis in range(len(shape)) if axis not in axes]
+    if len(others) + len(axes) != len(shape):
+        raise ValueError(f"{list(axes)} are not distinct axes of a tensor of shape {list(shape)}")
+    return others

@@ -1,0 +1,133 @@
+"""A kernel's tile, element by element, from the functions that the kernel indexes by (layouts.py)."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import product
+from os import PathLike
+from pathlib import Path
+
+from ..codegen.cuda import layouts
+from ..codegen.cuda.geometry import Geometry
+from ..codegen.cuda.hardware import INSTRUCTIONS
+from ..codegen.cuda.layouts import HALF_BYTES, LANES, TEAM_WARPS
+from ..codegen.cuda.tiling import Tiling
+from ..formulas.analysis.plan import Plan
+from . import pictures
+
+_BANKS, _BANK_BYTES = 32, 4
+_DRAWN = 64, 128  # the most rows and columns of a picture, by default
+
+Record = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Diagram:
+    """A record for each element. Making one checks that each element has exactly one owner, or one place."""
+
+    title: str
+    fields: tuple[str, ...]
+    records: list[Record] = field(repr=False)
+    _grid: tuple[int, int] = field(repr=False)
+    _cells: list[tuple[int, int]] = field(repr=False)  # of each record in the grid
+    _axes: tuple[str, str] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        owners = Counter[tuple[int, ...]](self._cells)
+        for cell in [*product(*map(range, self._grid)), *owners]:
+            is_inside = all(0 <= n < size for n, size in zip(cell, self._grid, strict=True))
+            if owners[cell] != is_inside:
+                raise RuntimeError(f"{self.title}: element {cell} has {owners[cell]} owners, in a tile of {self._grid}")
+
+    def csv(self) -> str:
+        return "".join(",".join(map(str, line)) + "\n" for line in (self.fields, *self.records))
+
+    def svg(self, rows: int = _DRAWN[0], columns: int = _DRAWN[1]) -> str:
+        """Of the first so many rows and columns."""
+        colour, label = ("warp", "lane") if "warp" in self.fields else ("bank", "bank")
+        hue, text = map(self.fields.index, (colour, label))
+        shown = min(rows, self._grid[0]), min(columns, self._grid[1])
+        cells = {cell: (record[hue], record[text]) for cell, record in zip(self._cells, self.records, strict=True)}
+        meaning, legend = ("Numbers are lanes", "warp") if colour == "warp" else ("Numbers are banks", "")
+        corner = "" if shown == self._grid else ". The first {} × {} of {} × {}".format(*shown, *self._grid)
+        return pictures.grid(cells, shown, self.title, meaning + corner, self._axes, legend)
+
+    def save(self, path: str | PathLike[str], **window: int) -> None:
+        """As .svg or .csv."""
+        suffix = Path(path).suffix.lower()
+        if suffix not in (".svg", ".csv"):
+            raise ValueError(f"a layout is saved as .svg or .csv, and {str(path)!r} is neither")
+        Path(path).write_text(self.svg(**window) if suffix == ".svg" else self.csv(), encoding="utf-8")
+
+    def _repr_svg_(self) -> str:
+        return self.svg()
+
+
+def pairs(geometry: Geometry) -> Diagram:
+    """Of a block's tile. `register` counts among a thread's accumulators of one product, or its rows for `direct`."""
+    records = sorted(_tiled_pairs(geometry) if isinstance(geometry, Tiling) else _direct_pairs(geometry))
+    grid, title = (geometry.most_block_rows, geometry.columns), f"The pairs of a tile of {geometry.engine}"
+    if isinstance(geometry, Tiling) and len({record[2:] for record in records}) < len(records):
+        raise RuntimeError(f"{title}: two pairs share a register")
+    fields = "row", "column", "warp", "lane", "register"
+    return Diagram(title, fields, records, grid, [(row, column) for row, column, *_ in records], ("row", "column"))
+
+
+def _tiled_pairs(tiling: Tiling) -> list[Record]:
+    producers = tiling.threads(0) // LANES  # warps, which come first
+    return [
+        (
+            warp // TEAM_WARPS * tiling.team_rows + layouts.first_row(warp, lane) + layouts.row_offset(r),
+            layouts.column(lane, k),
+            producers + warp,
+            lane,
+            r // 2 * (tiling.columns // 2) + layouts.accumulator(r, k),
+        )
+        for warp, lane, r, k in product(
+            *map(range, (TEAM_WARPS * tiling.teams, LANES, tiling.rows, tiling.columns // 4))
+        )
+    ]
+
+
+def _direct_pairs(geometry: Geometry) -> list[Record]:
+    return [
+        (layouts.direct_row(geometry.rows, warp, lane, r), column, warp, lane, r)
+        for warp, lane, r, column in product(*map(range, (geometry.teams, LANES, geometry.rows, geometry.columns)))
+    ]
+
+
+def operand(side: str, plan: Plan, geometry: Geometry, real_bytes: int) -> Diagram:
+    """Of the "columns", or the first team's "rows", in the first stage. `byte` counts from the block's memory."""
+    if not (geometry.streamed_row_bytes if side == "rows" else isinstance(geometry, Tiling) or geometry.shared_bytes):
+        place = "in registers, or in global memory" if side == "rows" else "in global memory"
+        raise ValueError(f"this kernel's {side} do not pass through shared memory: they lie {place}")
+    if isinstance(geometry, Tiling):
+        start, size, records = _packed(side, plan, geometry)
+    else:
+        start, size, width = 0, real_bytes, geometry.exact.columns.width
+        records = [(n, k, 0, (n * width + k) * size) for n in range(geometry.columns) for k in range(width)]
+    title, points = f"The {side} of a tile of {geometry.engine}, in shared memory", records[-1][0] + 1
+    if sorted(record[-1] for record in records) != list(range(start, start + size * len(records), size)):
+        raise RuntimeError(f"{title}: elements overlap, or leave their stage")
+    grid = points, len(records) // points
+    planes = records[-1][2] + 1
+    cells = [(point, plane * grid[1] // planes + feature) for point, feature, plane, _ in records]
+    records = [(*record, record[-1] // _BANK_BYTES % _BANKS) for record in records]
+    across = "feature" if planes == 1 else f"feature; {planes} planes of {grid[1] // planes} follow one another"
+    return Diagram(title, (side[:-1], "feature", "plane", "byte", "bank"), records, grid, cells, (side[:-1], across))
+
+
+def _packed(side: str, plan: Plan, tiling: Tiling) -> tuple[int, int, list[Record]]:
+    """The first byte, the bytes of an element, and the records. The two words of a double count as planes."""
+    instruction, planes, shared = INSTRUCTIONS[plan.precision.format], plan.precision.planes, tiling.shared
+    start, points = (shared.ring + shared.left, tiling.team_rows) if side == "rows" else (shared.ring, tiling.columns)
+    steps = min(tiling.shape.stage_steps, tiling.first_steps[1]) or tiling.first_steps[-1]
+    is_words = instruction.format == "f64"
+    size = 4 if is_words else instruction.element_bytes
+    records: list[Record] = []
+    for point, step, plane, half, n in product(*map(range, (points, steps, planes, 2, HALF_BYTES // size))):
+        byte = start + layouts.plane_start(points, planes, step, plane) + layouts.in_plane(points, point, half)
+        feature = step * instruction.depth + n + (0 if is_words else half * instruction.depth // 2)
+        records.append((point, feature, half if is_words else plane, byte + n * size))
+    return start, size, sorted(records)

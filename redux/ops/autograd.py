@@ -1,0 +1,147 @@
+"""Reductions under autograd and `torch.func`. A derivative is another reduction, so every order is differentiable."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ..formulas.graph import COLUMN
+from ..formulas.reductions import Reduction, adjoint, directional
+from ..formulas.variables import variables
+from ..runtime.problem import Options, Problem
+from ..runtime.states import State
+from . import operators
+
+
+@dataclass(frozen=True)
+class Job:
+    """All of a reduction but its tensors. `torch.func` would look for tensors in a tuple.
+
+    The backward pass runs on another thread, outside any `redux.precision`: the options go with the graph.
+    """
+
+    reduction: Reduction
+    sizes: Problem
+    options: Options
+
+    def run(self, tensors: Sequence[Tensor]) -> State:
+        return reduce(self.reduction, self.sizes._replace(tensors=tensors), self.options)
+
+    def gradients(self, tensors: Sequence[Tensor], needed: Sequence[bool], *given: Tensor) -> list[Tensor | None]:
+        """`given` is the total's cotangent, and an "exp_sum"'s shift."""
+        problem, options = self.sizes._replace(tensors=(*tensors, *given)), self.options._replace(is_gradient=True)
+        nodes = {node.data[0]: node for node in variables(*self.reduction.terms)}
+        gradients: list[Tensor | None] = []
+        for index, (tensor, is_needed) in enumerate(zip(tensors, needed, strict=True)):
+            step = adjoint(self.reduction, nodes[index], len(tensors)) if is_needed and index in nodes else None
+            if step is None:
+                gradients.append(torch.zeros_like(tensor) if is_needed else None)
+            else:
+                (total,) = reduce(step, problem.transposed() if nodes[index].axes == COLUMN else problem, options)
+                gradients.append(total.sum_to_size(tensor.shape))
+        return gradients
+
+    def tangent(self, tensors: Sequence[Tensor], directions: Sequence[Tensor | None], *shift: Tensor) -> Tensor:
+        shape = self.sizes.batches, self.sizes.rows, self.reduction.width
+        tangent = tensors[0].new_zeros(shape, dtype=self.sizes.computed)
+        for node in variables(*self.reduction.terms):
+            direction = directions[node.data[0]]
+            if direction is not None and (step := directional(self.reduction, node, len(tensors))):
+                problem = self.sizes._replace(tensors=(*tensors, direction, *shift))
+                tangent = tangent + reduce(step, problem, self.options._replace(is_gradient=True))[0]
+        return tangent
+
+    def mapped(self, size: int, axes: Sequence[int | None], tensors: Sequence[Tensor]) -> tuple["Job", list[Tensor]]:
+        """With an axis of `torch.vmap` merged into the batches, as the outer one."""
+        merged = []
+        for tensor, axis in zip(tensors, axes, strict=True):
+            if axis is not None or len(tensor) != 1:
+                tensor = tensor[None] if axis is None else tensor.movedim(axis, 0)
+                tensor = tensor.expand(size, self.sizes.batches, -1, -1).flatten(0, 1)
+            merged.append(tensor)
+        return replace(self, sizes=self.sizes._replace(batches=size * self.sizes.batches)), merged
+
+
+def reduce(reduction: Reduction, problem: Problem, options: Options) -> State:
+    """The total of a "sum" or an "exp_sum" is differentiable."""
+    if not is_tracked(problem.tensors):
+        return operators.run(reduction, problem, options)
+    sizes = problem._replace(tensors=(), route=problem.route and problem.route.branch())
+    state: State = _Reduce.apply(Job(reduction, sizes, options), *problem.tensors)
+    return state
+
+
+def smallest(reduction: Reduction, problem: Problem, options: Options) -> State:
+    if not is_transformed():
+        return operators.run(reduction, problem, options)
+    return reduce(reduction, problem._replace(tensors=[tensor.detach() for tensor in problem.tensors]), options)
+
+
+def is_tracked(tensors: Sequence[Tensor]) -> bool:
+    return (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)) or is_transformed()
+
+
+def is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def forward_inputs(ctx: Any) -> list[Tensor]:
+    """What `jvp` was left, without the tangents that it is given, but with those of outer transforms."""
+    return [forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
+
+
+class _Reduce(torch.autograd.Function):
+    @staticmethod
+    def forward(job: Job, *tensors: Tensor) -> State:
+        first, *rest = operators.run(job.reduction, job.sizes._replace(tensors=tensors), job.options)
+        return first.clone() if first._is_view() else first, *rest  # autograd forbids editing a view returned from here
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: State) -> None:
+        ctx.job, ctx.count = inputs[0], len(inputs) - 1
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.save_for_backward(*inputs[1:], *output[1:])
+        ctx.save_for_forward(*inputs[1:], *output[1:])
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        if cotangent is None:
+            return (None,) * len(ctx.needs_input_grad)
+        job: Job = ctx.job
+        saved = ctx.saved_tensors
+        return None, *job.gradients(saved[: ctx.count], ctx.needs_input_grad[1:], cotangent, *saved[ctx.count :])
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *directions: Tensor | None) -> tuple[Tensor | None, ...]:
+        with forward_ad._set_fwd_grad_enabled(True):  # or an outer forward derivative of this one would be 0
+            saved = forward_inputs(ctx)
+            shift = saved[ctx.count :]
+            tangent = ctx.job.tangent(saved[: ctx.count], directions, *shift)
+            return (tangent, None) if shift else (tangent,)
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, ...], job: Job, *tensors: Tensor) -> tuple[State, int]:
+        larger, merged = job.mapped(info.batch_size, axes[1:], tensors)
+        return tuple(torch.unflatten(t, 0, (info.batch_size, job.sizes.batches)) for t in larger.run(merged)), 0
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    """An exported program calls the operators by themselves, outside `_Reduce`."""
+    reduction, problem, options = operators.from_arguments(*inputs)
+    ctx.job, ctx.count = Job(reduction, problem._replace(tensors=()), options), len(problem.tensors)
+    ctx.mark_non_differentiable(*output[reduction.kind != "smallest" :])
+    ctx.save_for_backward(*problem.tensors, *output[1:])
+
+
+def _operator_gradients(ctx: Any, cotangents: list[Tensor]) -> tuple[Any, ...]:
+    saved, (needed, pattern, *_) = ctx.saved_tensors, ctx.needs_input_grad
+    gradients = ctx.job.gradients(saved[: ctx.count], needed, cotangents[0], *saved[ctx.count :])
+    return gradients, [None] * len(pattern), None, None
+
+
+for _operator in (operators.reduce, operators.reduce_waiting):
+    _operator.register_autograd(_operator_gradients, setup_context=_keep)

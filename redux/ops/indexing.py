@@ -1,0 +1,76 @@
+"""A formula over some of its batches, rows and columns."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..formulas.graph import COLUMN, ROW
+from ..runtime.sparsity import as_tensor
+from .expression import Binding, Bound, Indices
+from .inputs import from_numpy
+from .options import as_integer
+
+
+def select(bound: Bound, keys: Sequence[Any]) -> Bound:
+    """A key for each batch axis, for i and for j. Each selects on its own, and keeps its axis."""
+    for axis, key in enumerate(keys):
+        if not (isinstance(key, slice) and key == slice(None)):
+            bound = _select(bound, axis, key)
+    return bound
+
+
+def _select(bound: Bound, axis: int, key: Any) -> Bound:
+    rank, size = len(bound.batch), bound.shape[axis]
+    axes = {rank: ROW, rank + 1: COLUMN}.get(axis)
+    if axes and bound.ranges:
+        raise ValueError("ranges number the rows and columns as they are: select first, and then set a pattern")
+    if (axes == ROW and bound.rows is None) or (axes == COLUMN and bound.columns is None):
+        raise ValueError(f"no data in this formula of shape {bound.shape} varies along axis {axis}: select with ':'")
+    key = _checked(key, axis, size)
+    count = len(range(size)[key]) if isinstance(key, slice) else len(key)
+
+    def selected(binding: Binding) -> Binding:
+        data, own = binding.data, axis - rank + len(binding.batch)
+        if not (binding.axes == axes if axes else own >= 0 and binding.batch[own] != 1):
+            return binding
+        if isinstance(data, Indices):
+            numbers = torch.arange(size, device="cpu") if data.selected is None else data.selected
+            return replace(
+                binding,
+                data=Indices(numbers[key if isinstance(key, slice) else key.cpu()], max(size, data.selected_from)),
+            )
+        if not isinstance(data, Tensor):
+            raise ValueError("rows and columns cannot be selected from a placeholder: select from its argument")
+        data = data.reshape(*binding.batch, binding.points, data.shape[-1])
+        data = data[
+            (slice(None),) * min(own, len(binding.batch)) + (key if isinstance(key, slice) else key.to(data.device),)
+        ]
+        return replace(binding, data=data, batch=tuple(data.shape[:-2]), points=data.shape[-2])
+
+    bound = bound._replace(bindings=tuple(map(selected, bound.bindings)))
+    if axes:
+        return bound._replace(rows=count) if axes == ROW else bound._replace(columns=count)
+    return bound._replace(batch=(*bound.batch[:axis], count, *bound.batch[axis + 1 :]))
+
+
+def _checked(key: Any, axis: int, size: int) -> slice | Tensor:
+    """A slice that PyTorch takes, or a list of numbers."""
+    if isinstance(key, slice):
+        is_forward = key.step is None or operator.index(key.step) > 0
+        return key if is_forward else torch.tensor(range(size)[key], dtype=torch.int64, device="cpu")
+    is_listed = isinstance(key, bool | list | range) or hasattr(key, "shape")
+    given = from_numpy(key) if is_listed else as_integer(key)
+    numbers = None if given is None else as_tensor(given)
+    if numbers is not None and numbers.dtype == torch.bool and numbers.shape == (size,):
+        return numbers.nonzero()[:, 0]
+    is_listing = numbers is not None and numbers.dim() <= 1 and numbers.dtype != torch.bool
+    if numbers is None or not is_listing or (numbers.numel() and (numbers.is_floating_point() or numbers.is_complex())):
+        raise ValueError(f"axis {axis} takes a slice, an integer, a list of integers or a mask of {size}, not {key!r}")
+    numbers = numbers.long().reshape(-1)
+    if len(outside := numbers[(numbers < -size) | (numbers >= size)]):
+        raise IndexError(f"index {int(outside[0])} is outside axis {axis}, which has the size {size}")
+    return numbers

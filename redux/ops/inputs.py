@@ -1,0 +1,194 @@
+"""What users may wrap in a LazyTensor, or pass for its placeholders."""
+
+from collections.abc import Sequence
+from numbers import Complex, Integral, Real
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import SymFloat, SymInt, Tensor
+
+from ..formulas.graph import CATEGORIES, COLUMN, PARAMETER, ROW, constant, variable
+from .expression import Binding, Bound, Indices, Placeholder, unite
+from .options import as_integer, check_integer
+
+_MOST_CONSTANT = 16  # larger integers, such as numbers of points, are parameters: a new one compiles nothing
+
+
+def from_numpy(x: Any) -> Any:
+    """An array as a tensor, on the same memory wherever PyTorch can share it. Likewise in a tuple or a list."""
+    if isinstance(x, tuple | list):
+        return type(x)([*map(from_numpy, x)])
+    if not isinstance(x, np.ndarray):
+        return x
+    check_unmasked(x)
+    if not x.dtype.isnative or any(stride < 0 or stride % x.itemsize for stride in x.strides):
+        x = x.astype(x.dtype.newbyteorder("="), order="C")
+    elif not x.flags.writeable:  # such as a memory map. PyTorch has no read-only tensors, and redux only reads
+        interface = x.__array_interface__ | {"data": (x.ctypes.data, False)}
+        x = np.asarray(SimpleNamespace(__array_interface__=interface, owner=x))
+    return torch.from_numpy(x)
+
+
+def check_unmasked(x: Any) -> None:
+    if np.ma.is_masked(x):
+        raise ValueError(
+            f"this array has {np.ma.count_masked(x):,} masked entries, and a reduction would read what lies beneath "
+            "them: use x.filled(value), or pass the mask to `where`"
+        )
+
+
+def from_lists(x: Any) -> Any:
+    """As `from_numpy`, where an array is expected: a list is then that array."""
+    return from_numpy(np.ma.asarray(x) if isinstance(x, list) else x)
+
+
+def to_numpy(x: Any) -> Any:
+    if isinstance(x, tuple | list):
+        return getattr(x, "_make", type(x))([*map(to_numpy, x)])  # a named tuple has `_make`
+    return x.numpy(force=True) if isinstance(x, Tensor) else x
+
+
+def holds_complex(x: Any) -> bool:
+    if isinstance(x, Tensor):
+        return x.is_complex()
+    if isinstance(x, list):
+        return any(map(holds_complex, x))
+    return not isinstance(x, float | int | Real) and isinstance(x, Complex)
+
+
+def bind(x: Any, axis: int | None = None) -> Bound:
+    """Wrap a tensor, a number, a list of numbers or a placeholder. Complex data has its parts interleaved."""
+    if axis is not None and as_integer(axis) not in CATEGORIES:
+        raise ValueError(f"axis must be 0 (indexed by i), 1 (indexed by j) or 2 (a parameter), not {axis!r}")
+    axis = None if axis is None else as_integer(axis)
+    if isinstance(x, Tensor):
+        return _bind_tensor(x, axis)
+    if isinstance(x, tuple):
+        return _bind_placeholder(x, axis)
+    if isinstance(x, Integral) and abs(int(x)) <= _MOST_CONSTANT:
+        return Bound(constant(int(x)))
+    numbers = x if isinstance(x, list) else [x]
+    if not numbers or not all(isinstance(number, float | SymInt | SymFloat | Complex) for number in numbers):
+        advice = ": for arrays, use redux.numpy" if isinstance(x, np.ndarray) else ""
+        raise TypeError(
+            f"a LazyTensor holds a tensor, a number or a list of numbers, not this {type(x).__name__}{advice}"
+        )
+    if axis not in (None, 2):
+        raise ValueError(f"numbers and lists are parameters, so axis must be None or 2, not {axis}")
+    if holds_complex(x):
+        numbers = [part for number in numbers for part in (number.real, number.imag)]
+    values: Any = tuple(n if isinstance(n, SymInt | SymFloat) else _plain(n) for n in numbers)
+    return _leaf(Binding(values, len(numbers)))
+
+
+def _plain(number: Any) -> float:
+    """An integer stays one, so that integer data can meet it exactly."""
+    return float(number) if isinstance(number, float) or not isinstance(number, Integral) else int(number)
+
+
+def bind_indices(axes: int, size: int | None) -> Bound:
+    if size is not None and not isinstance(size, SymInt):
+        size = check_integer("the size of an index", size)
+    return _leaf(Binding(Indices(), 1, axes), size)
+
+
+def _leaf(binding: Binding, points: int | None = None, device: torch.device | None = None) -> Bound:
+    axes = binding.axes
+    rows, columns = points if axes == ROW else None, points if axes == COLUMN else None
+    return Bound(variable(0, binding.size, axes), (binding,), binding.batch, rows, columns, device)
+
+
+def _bind_placeholder(x: tuple[Any, ...], axis: int | None) -> Bound:
+    position, size, category = map(as_integer, x) if len(x) == 3 else (None, None, None)
+    if position is None or position < 0 or size is None or size < 1 or category not in CATEGORIES:
+        raise ValueError(f"a placeholder is (position from 0, size from 1, category 0, 1 or 2), not {x!r}")
+    if axis not in (None, category):
+        raise ValueError(f"the placeholder {x} has the category {category}, so axis cannot be {axis}")
+    return _leaf(Binding(Placeholder(position), size, CATEGORIES[category]))
+
+
+def _bind_tensor(x: Tensor, axis: int | None) -> Bound:
+    shape = tuple(x.shape)
+    if len(shape) >= 3:
+        rows, columns = shape[-3:-1]
+        if axis is not None:
+            raise ValueError(
+                f"axis (and Vi, Vj) are for 2-D tensors, not for the shape {shape}: for batches (B, n, D), write "
+                "LazyTensor(x[:, :, None]) for i and LazyTensor(y[:, None]) for j"
+            )
+        if rows != 1 and columns != 1:
+            raise ValueError(f"the shape {shape} varies with both i and j: expected (..., M, 1, D) or (..., 1, N, D)")
+        axes, points = ROW if rows != 1 else COLUMN if columns != 1 else PARAMETER, rows * columns
+    elif len(shape) == 2:
+        if axis not in (0, 1):
+            raise ValueError(
+                f"a tensor of shape {shape} could be indexed by i or by j: use Vi(x) or Vj(x), axis=0 or axis=1, "
+                "or x[:, None] or x[None]"
+            )
+        axes, points = CATEGORIES[axis], shape[0]
+    else:
+        if axis not in (None, 2):
+            raise ValueError(f"a tensor of shape {shape} is a parameter: to index it by i or j, pass x[:, None]")
+        axes, points = PARAMETER, 1
+    return _of_tensor(x, axes, shape[:-3], points)
+
+
+def _of_tensor(x: Tensor, axes: int, batch: tuple[int, ...], points: int) -> Bound:
+    shape = x.shape
+    size = int(shape[-1]) if shape else 1  # a traced program is specialised on it
+    if x.layout != torch.strided:
+        raise TypeError(f"a LazyTensor holds dense data, not a tensor of layout {x.layout}")
+    if size == 0:
+        raise ValueError(f"a tensor of shape {tuple(shape)} has no features: its last axis is empty")
+    device = x.device if shape or not x.is_cpu else None  # as in PyTorch, a scalar on the host goes with any device
+    return _leaf(Binding(x, 2 * size if x.is_complex() else size, axes, batch, points), points, device)
+
+
+def fill(bound: Bound, arguments: Sequence[Any]) -> Bound:
+    """Placeholder k takes argument k: (*batch, points, size) for i or j, and (*batch, size) for a parameter."""
+    waiting = [(binding, binding.data) for binding in bound.bindings if isinstance(binding.data, Placeholder)]
+    expected = max((placeholder.position + 1 for _, placeholder in waiting), default=0)
+    if len(arguments) != expected:
+        raise ValueError(f"this formula takes {expected} arguments, and was given {len(arguments)}")
+    rank = len(bound.batch)
+    for binding, placeholder in waiting:
+        x = arguments[placeholder.position]
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{_named(placeholder)} must be a tensor, not this {type(x).__name__}")
+        rank = rank if binding.axes == PARAMETER else max(rank, x.dim() - 2)
+    leaves = {b: _argument(arguments[placeholder.position], b, placeholder, rank) for b, placeholder in waiting}
+    bindings = tuple(leaves[b].bindings[0] if b in leaves else b for b in bound.bindings)
+    return unite(Bound(bound.formula, bindings, *bound[2:]), *leaves.values())[0]
+
+
+def as_arguments(bound: Bound) -> tuple[Bound, list[Tensor]]:
+    """With a further placeholder in the place of each tensor; and those tensors, in the shapes that `fill` takes."""
+    first = max((b.data.position + 1 for b in bound.bindings if isinstance(b.data, Placeholder)), default=0)
+    bindings, tensors = list(bound.bindings), list[Tensor]()
+    for number, binding in enumerate(bound.bindings):
+        if isinstance(data := binding.data, Tensor):
+            bindings[number] = Binding(Placeholder(first + len(tensors)), binding.size, binding.axes)
+            points = () if binding.axes == PARAMETER else (binding.points,)
+            tensors.append(data.reshape((*binding.batch, *points, *data.shape[-1:])))
+    counted = {b.axes for b in bindings if isinstance(b.data, Placeholder)}
+    rows, columns = None if ROW in counted else bound.rows, None if COLUMN in counted else bound.columns
+    batch = (1,) * len(bound.batch)
+    return bound._replace(bindings=tuple(bindings), batch=batch, rows=rows, columns=columns, device=None), tensors
+
+
+def _argument(x: Tensor, binding: Binding, placeholder: Placeholder, rank: int) -> Bound:
+    """A parameter has no more batch axes than the variables, but for leading ones of size 1."""
+    shape, is_parameter = tuple(x.shape), binding.axes == PARAMETER
+    batch, points = (shape[:-1], 1) if is_parameter else (shape[:-2], shape[-2] if len(shape) > 1 else 0)
+    extra = max(len(batch) - rank, 0)
+    width = (shape[-1] if shape else 1) * (2 if x.is_complex() else 1)
+    if width != binding.size or set(batch[:extra]) - {1} or (len(shape) < 2 and not is_parameter):
+        layout = ", ".join(["*batch"] * (rank > 0) + ["points"] * (not is_parameter) + [str(binding.size)])
+        raise ValueError(f"{_named(placeholder)} is declared with the shape ({layout}), and was given {shape}")
+    return _of_tensor(x, binding.axes, batch[extra:], points)
+
+
+def _named(placeholder: Placeholder) -> str:
+    return f"argument {placeholder.position}" + (f" ({placeholder.name})" if placeholder.name else "")

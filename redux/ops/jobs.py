@@ -1,0 +1,64 @@
+"""The text of an operator's job. Programs that `torch.export` saved hold it, so every later release must read it.
+
+Each stored name is written out here, and follows no name in the code. docs/internals.md describes the format.
+"""
+
+import json
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from ..formulas.graph import flatten, unflatten
+from ..formulas.reductions import Reduction
+from ..runtime.problem import Options
+
+VERSION = 2  # version 1 has no number, and lacks "has_strong_zero"
+
+
+class Stored(NamedTuple):
+    reduction: Reduction
+    options: Options
+    is_half: bool
+    types: tuple[str, ...]
+    pattern_names: tuple[Any, ...]  # of each half's arrays, for errors
+
+
+@lru_cache(maxsize=1024)
+def write(job: Stored) -> str:
+    reduction, options = job.reduction, job.options
+    fields = {
+        "version": VERSION,
+        "reduction": {
+            "kind": reduction.kind,
+            "value": flatten(reduction.value),
+            "weight": flatten(reduction.weight),
+            "nan_first": reduction.nan_first,
+            "is_logged": reduction.is_logged,
+            "has_strong_zero": reduction.has_strong_zero,
+        },
+        "options": {"engine": options.engine, "precision": options.precision, "is_gradient": options.is_gradient},
+        "is_half": job.is_half,
+        "types": job.types,
+        "names": job.pattern_names,
+    }
+    return json.dumps(fields, separators=(",", ":"))
+
+
+@lru_cache(maxsize=1024)
+def read(text: str) -> Stored:
+    fields = json.loads(text)
+    if (version := fields.get("version", 1)) > VERSION:
+        raise ValueError(
+            f"this program was saved by a later redux, in format {version}, and this one reads up to format {VERSION}: "
+            "upgrade redux"
+        )
+    stored, options = fields["reduction"], fields["options"]
+    reduction = Reduction(
+        kind=stored["kind"],
+        value=unflatten(stored["value"]),
+        weight=unflatten(stored["weight"]),
+        nan_first=stored["nan_first"],
+        is_logged=stored["is_logged"],
+        has_strong_zero=version > 1 and stored["has_strong_zero"],
+    )
+    chosen = Options(engine=options["engine"], precision=options["precision"], is_gradient=options["is_gradient"])
+    return Stored(reduction, chosen, fields["is_half"], tuple(fields["types"]), tuple(map(tuple, fields["names"])))

@@ -1,0 +1,73 @@
+"""Reductions as PyTorch operators, for whatever traces or intercepts a program. Plain calls skip the dispatcher."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..formulas.reductions import Reduction
+from ..runtime import dispatch, states
+from ..runtime.problem import Options, Problem
+from ..runtime.sparsity import Blocks, as_tensor
+from ..runtime.states import State
+from . import jobs
+
+SCHEMA = "Tensor[] tensors, Tensor[] pattern, SymInt[] sizes, str job"
+WAITS: Any = (torch.Tag.cudagraph_unsafe,)  # the tags of an operator that waits for the GPU
+
+Arguments = tuple[list[Tensor], list[Tensor], list[int], str]
+
+
+def run(reduction: Reduction, problem: Problem, options: Options) -> State:
+    if problem.route:
+        return problem.route.run(reduction, problem, options)
+    if not is_traced(problem.tensors):
+        return dispatch.run(reduction, problem, options)
+    waits = reduction.kind == "smallest" or problem.pattern or options.engine == "torch"
+    return tuple((reduce_waiting if waits else reduce)(*to_arguments(reduction, problem, options)))
+
+
+def is_traced(tensors: Sequence[Tensor]) -> bool:
+    """A tracer would not see a kernel's launch, and its tensors may have no memory."""
+    if torch._C._is_tracing():
+        raise RuntimeError("torch.jit.trace cannot record a reduction: use torch.compile or torch.export")
+    return torch._C._len_torch_dispatch_stack() > 0 or {*map(type, tensors)} != {Tensor}
+
+
+def to_arguments(reduction: Reduction, problem: Problem, options: Options) -> Arguments:
+    sides = problem.pattern or ()
+    job = jobs.write(jobs.Stored(reduction, options, problem.is_half, problem.types, tuple(s.names for s in sides)))
+    pattern = [as_tensor(array) for side in sides for array in side.arrays]
+    return list(problem.tensors), pattern, [problem.batches, problem.rows, problem.columns, problem.kept], job
+
+
+def from_arguments(
+    tensors: Sequence[Tensor], pattern: Sequence[Tensor], sizes: Sequence[int], job: str
+) -> tuple[Reduction, Problem, Options]:
+    reduction, options, is_half, types, names = jobs.read(job)
+    sides = (Blocks(pattern[:3], names[0]), Blocks(pattern[3:], names[1])) if pattern else None
+    batches, rows, columns, kept = sizes
+    return reduction, Problem(tensors, batches, rows, columns, kept, is_half, types, sides), options
+
+
+def _compute(*arguments: Any) -> list[Tensor]:
+    state = dispatch.run(*from_arguments(*arguments))
+    return [
+        t if t.is_contiguous() and not t._is_view() else t.clone(memory_format=torch.contiguous_format) for t in state
+    ]
+
+
+def _shapes(*arguments: Any) -> list[Tensor]:
+    reduction, problem, _ = from_arguments(*arguments)
+    return list(states.initial(reduction, problem))
+
+
+def _operator(name: str, tags: Any = ()) -> Any:
+    schema = f"({SCHEMA}) -> Tensor[]"
+    operator = torch.library.custom_op(f"redux::{name}", _compute, mutates_args=(), schema=schema, tags=tags)
+    operator.register_fake(_shapes)
+    return operator
+
+
+reduce, reduce_waiting = _operator("reduce"), _operator("reduce_waiting", WAITS)

@@ -1,0 +1,120 @@
+"""The public reductions over the columns of a bound formula: from an engine's state to the user's tensors."""
+
+import torch
+from torch import Tensor
+
+from ..formulas.graph import ONE, Node, apply, concat
+from ..formulas.operations import INFINITY, NAN, binade, less, power, strong_mul, where
+from ..formulas.reductions import Reduction, summation
+from ..runtime.problem import Options
+from . import autograd
+from .operators import is_traced
+from .pairs import differentiable_selection
+from .request import Work
+
+_MOST_ZEROS = 8  # of a product, that have all their derivatives
+_MODEST = 2.0**12  # a weight within this factor of 1 needs no scaling
+
+
+def total(work: Work) -> Tensor:
+    (result,) = autograd.reduce(summation(work.bound.formula), work.problem(), work.options)
+    return work.delivered(result)
+
+
+def mean(work: Work) -> Tensor:
+    """Under a pattern, over each row's own columns."""
+    problem = work.problem()
+    (result,) = autograd.reduce(summation(work.bound.formula), problem, work.options)
+    if problem.pattern and is_traced(problem.tensors):  # the pattern cannot be read yet
+        return work.delivered(result / autograd.reduce(summation(ONE), problem, Options("auto", "accurate"))[0])
+    bands = problem.bands()
+    return work.delivered(result / (bands.columns_per_row()[:, None] if bands else problem.all_columns))
+
+
+def product(work: Work) -> Tensor:
+    """From a sum of logarithms, which only float64 makes as accurate as the factors. Zeros are counted apart."""
+    factor, problem = work.bound.formula, work._replace(in_float64=True).problem()
+    is_zero = apply("equal", factor, 0)
+    terms = [apply("log", apply("abs", where(is_zero, 1, factor))), less(factor, 0), is_zero]
+    if autograd.is_tracked(problem.tensors):
+        terms += [where(is_zero, power(factor, m), 0) for m in range(1, _MOST_ZEROS + 1)]
+        terms.append(where(is_zero, strong_mul(power(factor, _MOST_ZEROS + 1), NAN), 0))
+    (sums,) = autograd.reduce(summation(concat(*terms)), problem, work.options)
+    logarithm, negatives, zeros, *power_sums = sums.chunk(len(terms), -1)
+    others = logarithm.exp() * (1 - 2 * (negatives.detach() % 2))
+    return work.delivered(others * _product_of_zeros(zeros.detach(), power_sums))
+
+
+def _product_of_zeros(count: Tensor, power_sums: list[Tensor]) -> Tensor:
+    """0, or 1 where there are none. n zeros have derivatives of order n, which Newton's identities give.
+
+    The last of `power_sums` stands for more than _MOST_ZEROS zeros: its derivatives are 0 to that order, then NaN.
+    """
+    symmetric = [torch.ones_like(count)]  # the elementary symmetric polynomials of the zeros
+    product = power_sums[-1] if power_sums else torch.zeros_like(count)
+    for n in range(1, len(power_sums)):
+        terms = [(-1) ** m * symmetric[n - 1 - m] * power_sums[m] for m in range(n)]
+        symmetric.append(torch.stack(terms).sum(0) / n)
+        product = torch.where(count == n, symmetric[n], product)
+    return torch.where(count == 0, 1, product)
+
+
+def logsumexp(work: Work) -> Tensor:
+    """A weight's order of magnitude joins its score, so each feature's shift follows its largest weighted term."""
+    score, weight = _checked_terms(work)
+    if weight is not ONE:
+        size = binade(weight)
+        size = where(less(1 / _MODEST, size) * less(size, _MODEST), 1, size)
+        weight = weight / size
+        score = where(weight, score + apply("log", size), -INFINITY)
+    sums, shift = autograd.reduce(Reduction("exp_sum", score, weight), work.problem(), work.options)
+    if not autograd.is_tracked([sums]):
+        return work.delivered(shift + sums.log())
+    empty = sums == 0  # the logarithm never sees a 0, whose gradient would be NaN
+    return work.delivered((shift + sums.masked_fill(empty, 1).log()).masked_fill(empty, -torch.inf))
+
+
+def softmax_mean(work: Work) -> Tensor:
+    if work.bound.formula.size != 1:
+        raise ValueError(f"a softmax needs one score per pair, and this formula has {work.bound.formula.size}")
+    reduction = Reduction("exp_sum", work.bound.formula, concat(work.weight, ONE))
+    weighted, mass = autograd.reduce(reduction, work.problem(), work.options)[0].split([work.weight.size, 1], -1)
+    return work.delivered(weighted / mass.masked_fill(mass == 0, 1))
+
+
+def maximum_and_sums(work: Work) -> Tensor:
+    """The largest score m, which counts as a constant, beside Σ weight · exp(score - m).
+
+    An engine's own shift may lie below the maximum, so that takes a pass of its own.
+    """
+    problem = work.problem()
+    sums, shift = autograd.reduce(Reduction("exp_sum", *_checked_terms(work), is_logged=True), problem, work.options)
+    values, _ = autograd.smallest(Reduction("smallest", -work.bound.formula), problem._replace(kept=1), work.options)
+    largest = (0 - values[..., 0]).nan_to_num(-torch.inf, torch.inf, -torch.inf)
+    return work.delivered(torch.cat([largest, sums * (shift - largest).nan_to_num(0, 0, 0).exp()], -1))
+
+
+def _checked_terms(work: Work) -> tuple[Node, Node]:
+    score, weight = work.bound.formula, work.weight
+    if 1 not in (score.size, weight.size) and score.size != weight.size:
+        raise ValueError(f"scores of size {score.size} do not go with weights of size {weight.size}")
+    return score, weight
+
+
+def extremes(work: Work, count: int, largest: bool, nan: str, is_differentiable: bool = True) -> tuple[Tensor, Tensor]:
+    """The `count` smallest or largest values and their columns, as (*batch, rows, count, features).
+
+    A NaN ranks "last", or first if it is to "propagate", or is no candidate if it is to be left out ("omit").
+    """
+    bound = work.bound
+    formula, problem = -bound.formula if largest else bound.formula, work.problem(count)
+    reduction = Reduction("smallest", formula, nan_first=nan == "propagate")
+    values, columns = autograd.smallest(reduction, problem, work.options)
+    if nan == "omit":
+        columns = columns.masked_fill(values.isnan(), -1)
+    if nan == "omit" or count > problem.all_columns or problem.pattern:
+        values = values.masked_fill(columns < 0, torch.inf)
+    if is_differentiable:
+        values = differentiable_selection(values, columns, formula, problem)
+    values = 0 - values if largest else values  # never -0
+    return work.delivered(values.mT, bound.ranked_dtype), work.delivered(columns.mT)

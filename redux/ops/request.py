@@ -1,0 +1,184 @@
+"""Where a reduction runs and in which dtype, and how its result comes back."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formulas.graph import ONE, PARAMETER, Node
+from ..formulas.variables import transpose
+from ..runtime.cuda.availability import has_kernels
+from ..runtime.devices import has_float64, is_capturing
+from ..runtime.problem import Options, Problem, Route
+from ..runtime.sparsity import Ranges
+from ..scale.ring import Ring
+from .autograd import is_tracked
+from .expression import BYTES, NOTHING, Binding, Bound, Indices
+from .integers import holds_integers, numbers_of, with_exact_integers
+from .options import BACKENDS, Keywords, as_integer, check_choice, resolve, wants_float64
+
+_HOST = torch.device("cpu")
+
+
+def ranked_problem(bound: Bound, kept: int, given: torch.dtype | None = None, keeps_dtypes: bool = False) -> Problem:
+    dtypes = [b.data.dtype if isinstance(b.data, Tensor) else None for b in bound.bindings]
+    has_bytes = any(dtype in (*BYTES, torch.bool) for dtype in dtypes)
+    types = tuple(str(dtype).removeprefix("torch.") for dtype in dtypes) if has_bytes else ()
+    return problem_of(bound, given or bound.ranked_dtype, keeps_dtypes)._replace(kept=kept, types=types)
+
+
+def problem_of(bound: Bound, given: torch.dtype | None = None, keeps_dtypes: bool = False) -> Problem:
+    """The data in the engines' form, by differentiable steps.
+
+    Half types are computed in float32.
+    With `keeps_dtypes`, rows and columns are not converted: a route does that, a chunk at a time. Differentiated ones
+    still are, since autograd adds up the parts of a tensor's gradient in that tensor's dtype.
+    """
+    given = given or bound.dtype or torch.get_default_dtype()
+    *_, rows, columns, _ = bound.shape
+    dtype = torch.float64 if given == torch.float64 else torch.float32
+    tensors = [_tensor(bound, binding, dtype, keeps_dtypes) for binding in bound.bindings or (Binding(NOTHING, 1),)]
+    pattern = bound.ranges.sides if bound.ranges else None
+    problem = Problem(tensors, math.prod(bound.batch), rows, columns, is_half=given != dtype, pattern=pattern)
+    return problem._replace(computed=dtype) if keeps_dtypes else problem
+
+
+def _tensor(bound: Bound, binding: Binding, dtype: torch.dtype, keeps_dtype: bool) -> Tensor:
+    data: Any = binding.data
+    if type(data) is tuple:
+        return _numbers(data, dtype, bound.device)
+    if type(data) is Indices:
+        return numbers_of(bound, binding).to(dtype).view(1, -1, 1)
+    shape = binding.points, binding.size
+    if keeps_dtype and binding.axes != PARAMETER and not _is_differentiated(data):
+        dtype = data.dtype.to_real()
+    if data.dtype != dtype or data.device != bound.device:
+        data = _moved(data, dtype, bound.device)
+    tensor: Tensor = data
+    if math.prod(binding.batch) == 1:
+        return tensor.reshape(1, *shape)
+    return tensor.reshape(*binding.batch, *shape).expand(*bound.batch, *shape).reshape(math.prod(bound.batch), *shape)
+
+
+def _is_differentiated(data: Tensor) -> bool:
+    return data.dtype.to_real().is_floating_point and is_tracked([data])
+
+
+def _numbers(values: tuple[float, ...], dtype: torch.dtype, device: torch.device | None) -> Tensor:
+    """By fills where that is cheap or needed: a copy from the host stalls the stream, and no CUDA graph captures it."""
+    values = tuple([float(value) if type(value) is int else value for value in values])
+    if len(values) == 1 and type(values[0]) is float:
+        return torch.full((1, 1, 1), _in_range(values[0], dtype), dtype=dtype, device=device)
+    if len(values) == 1:  # a traced program's symbol
+        return torch.ones((1, 1, 1), dtype=dtype, device=device) * values[0]
+    if {*map(type, values)} != {float} or (device and is_capturing(device)):
+        return torch.cat([_numbers((value,), dtype, device) for value in values], -1)
+    return torch.tensor([[values]], dtype=dtype, device=device)
+
+
+def _moved(data: Tensor, dtype: torch.dtype, device: torch.device | None) -> Tensor:
+    """Likewise, a scalar on the host travels as a kernel's argument."""
+    if data.is_complex():
+        data = torch.view_as_real(data.resolve_conj())
+    if not data.dim() and data.is_cpu and data.device != device:
+        return torch.ones(1, dtype=dtype, device=device) * data
+    return data.to(device, dtype) if has_float64(data.device) else data.to(device).to(dtype)
+
+
+def _in_range(value: float, dtype: torch.dtype) -> float:
+    return math.copysign(math.inf, value) if abs(value) > torch.finfo(dtype).max else value
+
+
+@dataclass
+class _HostData:
+    """Where it runs under backend="auto". PyKeOps's module-level flags set this."""
+
+    uses_gpu: bool = True
+    device_id: int | None = None  # or else the current device
+
+
+host_data = _HostData()
+
+
+class Work(NamedTuple):
+    """A formula on the device where it is reduced over its columns."""
+
+    bound: Bound
+    options: Options
+    home: torch.device  # of the data and the result
+    in_float64: bool = False
+    weight: Node = ONE  # over the same variables as the formula
+    route: Route | None = None
+    keeps_dtypes: bool = False
+
+    def problem(self, kept: int | None = None) -> Problem:
+        """With `kept`, for the smallest values."""
+        given, bound = torch.float64 if self.in_float64 else None, self.bound
+        if given and bound.device and not has_float64(bound.device):
+            bound = bound._replace(device=_HOST)
+        if kept is None:
+            problem = problem_of(bound, given, self.keeps_dtypes)
+        else:
+            problem = ranked_problem(bound, kept, given, self.keeps_dtypes)
+        return problem._replace(route=self.route) if self.route else problem
+
+    def with_exact_integers(self, is_search: bool = False, unknown: int | None = None) -> Work:
+        """After its route is known, since ranks number the rows and columns together."""
+        if not any(map(holds_integers, self.bound.bindings)):
+            return self
+        is_shared = isinstance(self.route, Ring)
+        bound, weight, needs_float64 = with_exact_integers(self.bound, self.weight, is_search, is_shared, unknown)
+        return self._replace(bound=bound, weight=weight, in_float64=self.in_float64 or needs_float64)
+
+    def delivered(self, result: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """With the formula's batch axes, contiguous, and in the data's dtype and place."""
+        result = result.reshape(*self.bound.batch, *result.shape[1:])
+        dtype = dtype or self.bound.dtype if result.is_floating_point() else None
+        if dtype not in (None, result.dtype) or result.device != self.home:
+            result = result.to(dtype or result.dtype).to(self.home)
+        return result.contiguous()
+
+
+def place(bound: Bound, keywords: Keywords, over_rows: bool = False, is_sum: bool = True, weight: Node = ONE) -> Work:
+    options, home, ranges = resolve(keywords), bound.device or _HOST, keywords.get("ranges")
+    device = _device(home, keywords.get("backend") or bound.backend or "auto", keywords.get("device_id"), options)
+    if device is not bound.device or ranges is not None:
+        bound = bound._replace(device=device, ranges=bound.ranges if ranges is None else Ranges(ranges))
+    if over_rows:
+        bound, weight = bound.transposed(), transpose(weight)
+    return Work(bound, options, home, bool(keywords) and wants_float64(keywords, is_sum), weight)
+
+
+@cache
+def has_gpu() -> bool:
+    return torch.cuda.is_available() and has_kernels(torch.device("cuda", torch.cuda.current_device()))
+
+
+def _device(home: torch.device, backend: str, device_id: int | None, options: Options) -> torch.device:
+    number = -1 if device_id is None else as_integer(device_id)
+    if number is None or number < -1:
+        raise ValueError(f"device_id is the number of a GPU, or -1 to follow the data, not {device_id!r}")
+    device_id = None if number == -1 else number
+    if check_choice("backend", backend, BACKENDS) == "CPU" and home.type != "meta":
+        return _HOST
+    if home.type == "meta" or (home.type == "cuda" and device_id is None):
+        return home
+    if backend == "auto" and home.type != "cuda" and not (home == _HOST and _lends_gpu(options)):
+        return home
+    if not torch.cuda.is_available():
+        raise ValueError(f"backend={backend!r} needs a GPU, and PyTorch sees none: use 'auto' or 'CPU'")
+    number = next(n for n in (device_id, host_data.device_id, torch.cuda.current_device()) if n is not None)
+    if number >= torch.cuda.device_count():
+        raise ValueError(f"there is no GPU number {number}: PyTorch sees {torch.cuda.device_count()}")
+    return torch.device("cuda", number)
+
+
+def _lends_gpu(options: Options) -> bool:
+    """A forked process cannot use its parent's GPU, and a DataLoader's worker should not."""
+    is_wanted = host_data.uses_gpu and options.engine != "torch" and torch.utils.data.get_worker_info() is None
+    return is_wanted and not torch.cuda._is_in_bad_fork() and has_gpu()

@@ -1,0 +1,1 @@
+"""Linear systems whose matrix is a formula."""

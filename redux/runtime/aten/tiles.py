@@ -1,0 +1,221 @@
+"""The pairs of a problem as cache-sized tiles of PyTorch operations: their products, estimates and exact terms."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...formulas.accuracy.bounds import bounded
+from ...formulas.analysis.guards import plain_terms
+from ...formulas.analysis.plan import Plan, hoisted, per_pair, product_value, with_unrolled_sums
+from ...formulas.analysis.separation import Product
+from ...formulas.graph import COLUMN, ROW, Node, walk
+from ...formulas.variables import variables
+from ..devices import has_float64
+from ..problem import Problem, slices
+from .evaluate import Scratch, evaluate, hoist, most_values
+from .primitives import FEW_TERMS
+
+# Pairs in a tile of scalars. On a CPU it stays in the second-level cache; elsewhere it must outlast a launch.
+_CPU_PAIRS, _DEVICE_PAIRS = 2**19, 2**24
+_TILE_COLUMNS = 1024
+# A search takes longer tiles, since each costs it some dozens of small operations, and finds thresholds anew.
+_SEARCH_PAIRS, _SEARCH_COLUMNS = 16, 16  # times as many
+GROUP = 32  # the most columns that it sifts as one
+_NARROW = FEW_TERMS  # columns of so few features are stored feature by feature
+_MANY_VALUES = 64  # a formula that holds more at once takes smaller tiles
+
+Pairs = tuple[Tensor, ...]  # the batches, rows and columns of some pairs of a tile
+
+
+class Block(NamedTuple):
+    """Some rows of some batches, with their share of each hoisted input as (batches, rows, columns, features)."""
+
+    batches: slice
+    rows: slice
+    shape: tuple[int, int]
+    inputs: dict[Node, Tensor]
+    operands: list[tuple[Tensor, Tensor]]
+
+
+class Tiling:
+    """Computes what is hoisted, once, and cuts the problem into blocks of rows and those into tiles."""
+
+    def __init__(self, plan: Plan, problem: Problem) -> None:
+        self.plan = plan = prepared(plan)
+        self.problem = problem
+        self.like = problem.tensors[0].new_empty(0, 0, 0, 0)
+        self.inputs = hoist(hoisted((*plan.terms, *plan.estimates)), problem.tensors)
+        self.scratch, self.exact_scratch = Scratch(self.like), Scratch(self.like)
+        self.operands = [_operands(product, plan, problem) for product in plan.products]
+
+        pairs, columns = largest_tile(plan, self.like.is_cpu)
+        self.rows = min(problem.rows, max(pairs // min(problem.columns, columns), 1))
+        self.columns = min(problem.columns, pairs // self.rows)
+        self.batches = pairs // (self.rows * self.columns)
+
+    @cached_property
+    def float64_operands(self) -> list[tuple[Tensor, Tensor]]:
+        """The products' operands in float64. Values that the formula itself computes per point keep their rounding."""
+        own, operands = set(walk((*self.plan.terms, *plain_terms(self.plan.reduction)))), []
+        for product in self.plan.products:
+            written = tuple(node for node in walk(_sides(product), own.__contains__) if node in own)
+            known = {node: value.double() for node, value in hoist(written, self.problem.tensors).items()}
+            operands.append(_joined(*evaluate(_sides(product), known, self.like.flatten(2).double())))
+        return operands
+
+    @cached_property
+    def float64_scratch(self) -> Scratch:
+        return Scratch(self.like.double())
+
+    def blocks(self) -> Iterator[Block]:
+        for batches in slices(self.problem.batches, self.batches):
+            for rows in slices(self.problem.rows, self.rows):
+                shape = batches.stop - batches.start, rows.stop - rows.start
+                inputs = _of_block(self.inputs, batches, rows)
+                operands = [
+                    (_of_batches(left, batches)[:, rows].expand(*shape, -1), _of_batches(right, batches))
+                    for left, right in self.operands
+                ]
+                yield Block(batches, rows, shape, inputs, operands)
+
+    def tiles(self, block: Block) -> Iterator["Tile"]:
+        """A long search takes whole groups of columns, and then the rest."""
+        end, step = self.problem.columns, self.columns
+        unit = GROUP if self.plan.reduction.kind == "smallest" and step >= 16 * GROUP else 1
+        cuts = [*slices(end - end % unit, step - step % unit), slice(end - end % unit, end)]
+        return (Tile(self, block, columns) for columns in cuts if columns.start < columns.stop)
+
+
+class Tile:
+    def __init__(self, tiling: Tiling, block: Block, columns: slice) -> None:
+        self.tiling, self.plan, self.block, self.columns = tiling, tiling.plan, block, columns
+        self.shape = (*block.shape, columns.stop - columns.start)
+        self.inputs = _of_columns(block.inputs, columns)
+        self.products = [
+            matmul(left, right[:, columns].mT, tiling.scratch["product", index])
+            for index, (left, right) in enumerate(block.operands)
+        ]
+
+    def take_products_in_float64(self) -> None:
+        for product, (left, right) in zip(self.products, self.tiling.float64_operands, strict=True):
+            rows = _of_batches(left, self.block.batches)[:, self.block.rows].expand(*self.block.shape, -1)
+            columns = _of_batches(right, self.block.batches)[:, self.columns].mT
+            product.copy_(matmul(rows, columns, self.tiling.float64_scratch["product"]))
+
+    def estimates(self) -> list[Tensor]:
+        """The plan's value and weight, each broadcastable to (batches, rows, columns, features)."""
+        return evaluate(self.plan.estimates, self.known(self.plan.estimates), self.tiling.like, self.tiling.scratch)
+
+    def known(self, roots: tuple[Node, ...], whole: dict[Node, Tensor] | None = None) -> dict[Node, Tensor]:
+        """The products, and what the roots hoist: the tile's own inputs, or its share of the `whole` problem's."""
+        inputs = self.inputs if whole is None else _of_columns(_of_block(whole, *self.block[:2]), self.columns)
+        known = {n: _by_feature(inputs[n]) if n.axes == COLUMN else inputs[n] for n in hoisted(roots)}
+        return known | {product_value(index): value[..., None] for index, value in enumerate(self.products)}
+
+    def exact(self, term: Node, pairs: Pairs) -> Tensor:
+        """A term as the user wrote it, at some pairs: (pairs, features)."""
+        like, scratch = self.tiling.like.flatten(1), self.tiling.exact_scratch
+        result, problem = like.new_empty(len(pairs[0]), term.size), self.tiling.problem
+        step = repaired_at_once(term, problem.batches * problem.rows * problem.columns, like.is_cpu)
+        for part, batch, row, column in zip(*(tensor.split(step) for tensor in (result, *pairs)), strict=True):
+            known = {
+                n: _at(self.inputs[n], batch, row if n.axes == ROW else column, scratch[n]) for n in hoisted((term,))
+            }
+            part.copy_(evaluate((term,), known, like, scratch)[0])
+        return result
+
+
+def prepared(plan: Plan) -> Plan:
+    """As the tiles compute it."""
+    return with_unrolled_sums(bounded(plan) if plan.reduction.kind == "smallest" else plan, _NARROW)
+
+
+def largest_tile(plan: Plan, on_host: bool) -> tuple[int, int]:
+    """Its pairs, and its columns if there are rows enough to fill it."""
+    size = max(widest(plan.estimates) // _NARROW, most_values(plan.estimates) // _MANY_VALUES, 1)
+    pairs = max((_CPU_PAIRS if on_host else _DEVICE_PAIRS) // size, 1)
+    if plan.reduction.kind == "smallest" and on_host and size == widest(plan.estimates) == 1:
+        return pairs * _SEARCH_PAIRS, _TILE_COLUMNS * _SEARCH_COLUMNS
+    return pairs, _TILE_COLUMNS
+
+
+def repaired_at_once(term: Node, pairs: int, on_host: bool) -> int:
+    """In a problem of so many pairs. Beyond a CPU's tile, a step holds no more values than that, to suit a budget."""
+    values = _CPU_PAIRS if on_host else min(max(pairs, _CPU_PAIRS), _DEVICE_PAIRS)
+    return max(values // widest((term,)), 1)
+
+
+def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    """a @ b with all its digits, also in a program that lets PyTorch's float32 products drop some."""
+    backend = torch.backends.cuda if a.is_cuda else torch.backends.mkldnn
+    if backend.matmul.fp32_precision in ("tf32", "bf16") and has_float64(a.device):  # MPS heeds neither
+        return (a.double() @ b.double()).to(a.dtype)
+    if a.shape[:-2] == b.shape[:-2] == (1,):  # the batched routine is several times slower for a thin b
+        return torch.mm(a[0], b[0], out=out)[None]
+    return torch.matmul(a, b, out=out)
+
+
+def _operands(product: Product, plan: Plan, problem: Problem) -> tuple[Tensor, Tensor]:
+    """Two matrices whose product holds the row and column terms too."""
+    nodes, reuse = _sides(product), problem.reuse
+    if reuse and all(node.data[0] != reuse.changing for node in variables(*nodes)):
+        if nodes not in reuse.kept:
+            reuse.kept[nodes] = _operands(product, plan, problem._replace(reuse=None))
+        kept: tuple[Tensor, Tensor] = reuse.kept[nodes]
+        return kept
+    left, right, row, column = map(hoist(nodes, problem.tensors).__getitem__, nodes)
+    if plan.precision.name != "accurate":
+        left, right = _rounded(left, plan.precision.bits), _rounded(right, plan.precision.bits)
+    return _joined(left, right, row, column)
+
+
+def _sides(product: Product) -> tuple[Node, ...]:
+    return product.left, product.right, product.row, product.column
+
+
+def _joined(left: Tensor, right: Tensor, row: Tensor, column: Tensor) -> tuple[Tensor, Tensor]:
+    def side(*parts: Tensor) -> Tensor:
+        batches, points = (max(part.shape[axis] for part in parts) for axis in (0, 1))
+        return torch.cat([part.expand(batches, points, -1) for part in parts], -1)
+
+    one = left.new_ones(1, 1, 1)
+    return side(left, row, one), side(right, one, column)
+
+
+def _rounded(values: Tensor, bits: int) -> Tensor:
+    """The operand that a tensor core would see: `bits` significant bits of each value."""
+    integers, stored = (torch.int32, 24) if values.dtype == torch.float32 else (torch.int64, 53)
+    unit = 1 << (stored - bits)
+    return torch.where(values.isnan(), values, ((values.view(integers) + unit // 2) & -unit).view(values.dtype))
+
+
+def widest(terms: tuple[Node, ...]) -> int:
+    return max((node.size for pair in per_pair(terms) for node in (pair, *pair.args)), default=1)
+
+
+def _of_batches(value: Tensor, batches: slice) -> Tensor:
+    return value if len(value) == 1 else value[batches]
+
+
+def _of_block(inputs: dict[Node, Tensor], batches: slice, rows: slice) -> dict[Node, Tensor]:
+    own = {node: _of_batches(value, batches) for node, value in inputs.items()}
+    return {node: value[:, rows, None] if node.axes == ROW else value[:, None] for node, value in own.items()}
+
+
+def _of_columns(inputs: dict[Node, Tensor], columns: slice) -> dict[Node, Tensor]:
+    return {node: value[:, :, columns] if node.axes == COLUMN else value for node, value in inputs.items()}
+
+
+def _by_feature(value: Tensor) -> Tensor:
+    return value.movedim(-1, 0).contiguous().movedim(0, -1) if value.shape[-1] <= _NARROW else value
+
+
+def _at(value: Tensor, batch: Tensor, point: Tensor, out: Tensor) -> Tensor:
+    """From a tile's input (batches, rows, columns, features), the features at the given batches and points."""
+    value = value.flatten(1, 2)
+    if value.shape[1] == 1:
+        return value[0] if len(value) == 1 else value[batch, 0]
+    return torch.index_select(value[0], 0, point, out=out) if len(value) == 1 else value[batch, point]

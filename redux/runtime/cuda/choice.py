@@ -1,0 +1,195 @@
+"""Which engines take a reduction, and by which plans. It needs only a GPU's description."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from ...codegen.cuda.hardware import INSTRUCTIONS, WGMMA_CAPABILITY, Gpu
+from ...formulas.analysis import precisions
+from ...formulas.analysis.folds import on_tiles
+from ...formulas.analysis.integers import on_integers
+from ...formulas.analysis.plan import (
+    FEW_FEATURES,
+    Plan,
+    analyse,
+    as_written,
+    exactly,
+    on_half_data,
+    per_pair,
+    with_second_products,
+)
+from ...formulas.analysis.precisions import ACCURATE_HALF, PRECISIONS
+from ...formulas.graph import COLUMN, Node
+from ...formulas.reductions import Reduction, summation
+from ...formulas.text.describe import describe
+from ..problem import Options, Problem
+
+ENGINES = ("auto", "wgmma", "wmma", "fma", "direct", "torch")
+_TENSOR_ENGINES = ("wgmma", "wmma")
+_ASKED = "it was asked for"
+
+# Up to this many features, direct evaluation beats a product and its repair.
+_NARROW = {"torch": 4, "tensor": FEW_FEATURES}
+_NARROW_FOLD = 24  # up to this many, it beats a sum's folds on tiles
+_NARROW_RESULT = 8  # and up to this many in the result, it beats a second product
+_DIRECT_VECTOR = 32  # up to this many features, `direct` holds a pair's vectors and a result in registers
+_SPLIT_FILTER = 16  # features: up to here, three products cost a filter little more than one
+
+
+class Pass(NamedTuple):
+    """One pass over the pairs. The results of a sum's passes add up, and a search's are its ladder of filters."""
+
+    engine: str
+    plan: Plan
+    reason: str  # for the engine, in a user's terms
+    row_factor: Node | None = None  # multiplies the result
+    has_strong_zero: bool = False  # whether that product is 0 if either side is
+
+
+@lru_cache(maxsize=1024)
+def passes(
+    reduction: Reduction,
+    real_bytes: int,
+    gpu: Gpu | None,
+    options: Options,
+    is_half: bool = False,
+    types: tuple[str, ...] = (),
+) -> tuple[Pass, ...]:
+    """With no `gpu`, the `torch` engine takes it. Raises if what the options ask for cannot be had."""
+    plan = analyse(reduction, precisions.resolve(options.precision, real_bytes == 8))
+    integers = on_integers(reduction, types, real_bytes) if types and options.precision == "accurate" else None
+    if gpu is None:
+        plan = replace(integers, precision=plan.precision) if integers and not plan.products else plan
+        plan = (
+            plan
+            if _products_pay(plan, "torch") and not _holds_the_vectors(plan)
+            else as_written(reduction, plan.precision)
+        )
+        return (Pass("torch", plan, _ASKED if options.engine == "torch" else "the other engines need an NVIDIA GPU"),)
+
+    folded = on_tiles(reduction, real_bytes)
+    if reduction.kind == "smallest":
+        return _ladder(options.engine, _product_filters(plan, integers, gpu.capability), folded, gpu)
+    engine, reason = _automatic(plan, folded, gpu) if options.engine == "auto" else (options.engine, _ASKED)
+    if options.is_gradient and options.engine != "auto" and not (folded.tiled if engine == "fma" else plan.products):
+        engine, reason = "direct", f"this gradient holds nothing for {engine}"
+    written = as_written(reduction, plan.precision)
+    # A fold's gradient may hold a product.
+    _check(engine, written if engine in ("direct", "fma") and options.is_gradient else plan, folded, gpu)
+    if engine not in _TENSOR_ENGINES:
+        return (Pass(engine, folded if engine == "fma" else written, reason),)
+    plan = on_half_data(plan) if is_half and not options.is_gradient else plan
+    return tuple(_tensor_pass(engine, part, reason) for part in with_second_products(plan))
+
+
+def _ladder(engine: str, filters: list[Plan], folded: Plan, gpu: Gpu) -> tuple[Pass, ...]:
+    """A search's filters. The last, on `fma`, is exact."""
+    engine, reason = _automatic(filters[0], folded, gpu) if engine == "auto" else (engine, _ASKED)
+    _check(engine, filters[0], folded, gpu)
+    if engine == "direct":
+        return (Pass(engine, exactly(folded.reduction), reason),)
+    rungs = [(engine, each) for each in filters if engine != "fma"] + [("fma", folded)] * bool(folded.tiled)
+    later = "it takes the rows that the filter before it leaves undecided"
+    return tuple(Pass(*rung, later if number else reason) for number, rung in enumerate(rungs))
+
+
+def _product_filters(plan: Plan, integers: Plan | None, capability: int) -> list[Plan]:
+    """The cheapest first. They only rule pairs out, so fp16 serves float64 data too."""
+    if integers and INSTRUCTIONS[integers.precision.format].is_fast_on(capability):
+        return [integers]
+    split, asked = analyse(plan.reduction, PRECISIONS["accurate"]), plan.precision
+    if asked.name != "accurate":
+        return [plan] if asked.is_split else [plan, split]
+    if all(product.left.size <= _SPLIT_FILTER for product in split.products):
+        return [split]
+    return [analyse(plan.reduction, ACCURATE_HALF), split]
+
+
+def _tensor_pass(engine: str, plan: Plan, reason: str) -> Pass:
+    """A term of a wide sum may hold no product, or have a vector that the columns do not enter."""
+    reduction, row_factor = plan.reduction, None
+    if reduction.kind == "sum" and reduction.weight.size > 1 and not reduction.weight.axes & COLUMN:
+        row_factor = plan.terms[1]
+        plan = replace(analyse(summation(reduction.value), plan.precision), is_part=plan.is_part)
+    if not plan.products:
+        engine, reason = "direct", "this term of the sum holds no product"
+    return Pass(engine, plan, reason, row_factor, reduction.has_strong_zero)
+
+
+def _products_pay(plan: Plan, engine: str) -> bool:
+    """A precision other than the default describes the products, so they are taken whatever they cost."""
+    return any(plan.precision.name != "accurate" or p.features > _NARROW[engine] for p in plan.products)
+
+
+def _holds_the_vectors(plan: Plan) -> bool:
+    """Whether each pair of a wide sum has a vector as long as its products anyway, as in a gradient.
+
+    Without a second product, the first then saves little, and a sum of both signs would amplify its error.
+    """
+    width = max((node.size for node in per_pair(plan.estimates)), default=0)
+    is_wide = plan.reduction.width > 1 and all(product.features <= width for product in plan.products)
+    return is_wide and plan.reduction.kind == "sum" and plan.precision.name == "accurate"
+
+
+def _automatic(plan: Plan, folded: Plan, gpu: Gpu) -> tuple[str, str]:
+    """The engine, and the reason."""
+    form, width = plan.precision.format, plan.reduction.width
+    tensor_engine = "wgmma" if gpu.capability == WGMMA_CAPABILITY and form != "f64" else "wmma"
+    if plan.products and plan.precision.name != "accurate":
+        return tensor_engine, f"precision {plan.precision.name!r} describes a tensor-core product"
+    is_search, has_instruction = plan.reduction.kind == "smallest", INSTRUCTIONS[form].is_fast_on(gpu.capability)
+    if has_instruction and width > _NARROW_RESULT and any(part.factor for part in with_second_products(plan)):
+        return tensor_engine, f"a result of more than {_NARROW_RESULT} features is a second product"
+    longest = max((fold.features for fold in folded.tiled), default=0)
+    folds_pay = (longest > _NARROW_FOLD and width <= _NARROW_RESULT) or (is_search and longest > 0 and width == 1)
+    leaves_folds = folds_pay and not folded.folds and any(fold.args[0].size > _NARROW_FOLD for fold in plan.folds)
+    if not plan.products:
+        reason = "the formula holds no product"
+    elif not has_instruction:
+        reason = f"sm_{gpu.capability} has no fast {form} tensor cores"
+    elif not _products_pay(plan, "tensor"):
+        reason = f"up to {_NARROW['tensor']} features, a product and its repair cost more than the formula as written"
+    elif _NARROW_RESULT < width <= _DIRECT_VECTOR and all(map(_holds_the_vectors, with_second_products(plan))):
+        reason = "each pair has a vector as long as the product, which no second product takes"
+    elif leaves_folds:
+        reason = "beside its products, the formula has a long fold, which tensor cores would leave to each pair"
+    else:
+        return tensor_engine, f"the formula holds a product of more than {_NARROW['tensor']} features"
+    if folds_pay:
+        return "fma", f"{reason}; its folds pay on tiles"
+    short = f"; on tiles, a fold pays beyond {_NARROW_FOLD} features, for a result of up to {_NARROW_RESULT}"
+    return "direct", reason + short * (longest > 0 and not plan.products)
+
+
+def _check(engine: str, plan: Plan, folded: Plan, gpu: Gpu) -> None:
+    if engine == "fma" and not folded.tiled:
+        raise ValueError(
+            "engine='fma' needs a sum, min or max over the features of an element-wise formula of up to four "
+            f"operands a side, and {describe(plan.reduction.value)} has none: use engine='direct'"
+        )
+    if engine in ("direct", "fma"):
+        if plan.products and plan.precision.name != "accurate":
+            raise ValueError(
+                f"precision={plan.precision.name!r} describes a tensor-core product, and engine={engine!r} takes none: "
+                "use engine='wmma', or precision='accurate'"
+            )
+        return
+    if not plan.products:
+        raise ValueError(
+            f"engine={engine!r} needs a sum over the features that separates into a matrix product, and "
+            f"{describe(plan.reduction.value)} has none: use engine='direct'"
+        )
+    needed, found = INSTRUCTIONS[plan.precision.format].capability, gpu.capability
+    if engine == "wgmma" and found != WGMMA_CAPABILITY:
+        raise ValueError(f"engine='wgmma' needs a Hopper GPU (sm_90), and this one is sm_{found}: use engine='wmma'")
+    if engine == "wgmma" and plan.precision.format == "f64":
+        raise ValueError("engine='wgmma' has no float64 instruction: use engine='wmma', or a lower precision")
+    if found < needed:
+        raise ValueError(
+            f"precision={plan.precision.name!r} on engine='wmma' takes {plan.precision.format} tensor cores, "
+            f"which need sm_{needed} or later, and this GPU is sm_{found}"
+        )
+
+
+def passes_of(problem: Problem, reduction: Reduction, gpu: Gpu | None, options: Options) -> tuple[Pass, ...]:
+    return passes(reduction.ranked, problem.dtype.itemsize, gpu, options, problem.is_half, problem.types)

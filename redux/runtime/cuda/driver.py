@@ -1,0 +1,144 @@
+"""Loading and launching kernels through CuPy's driver binding. PyTorch owns the memory and the stream."""
+
+import ctypes
+import sys
+import weakref
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import torch
+
+from ...codegen.cuda.hardware import Gpu
+from ..devices import is_capturing
+
+_OUT_OF_MEMORY = 2  # the driver's status
+
+_unused: deque[tuple[int, torch.device]] = deque()  # modules that wait to be unloaded
+_captured: set["Module"] = set()  # a CUDA graph may replay these at any time
+
+
+@cache
+def gpu(device: torch.device) -> Gpu:
+    properties: Any = torch.cuda.get_device_properties(device)
+    return Gpu(10 * properties.major + properties.minor, properties.shared_memory_per_block_optin)
+
+
+def version() -> tuple[int, int]:
+    """Of CUDA, that the driver is for."""
+    number = _cupy().runtime.driverGetVersion()
+    return number // 1000, number % 1000 // 10
+
+
+class Current:
+    """Makes a device current, and gives PyTorch's stream there. The thread's context is left as it was found.
+
+    A context that is current on that device stays so, such as a green one, unless the primary one is asked for.
+    On a thread that has launched nothing, none may be current although the device is. PyTorch's way back creates no
+    context on a GPU that the program has not used.
+    """
+
+    def __init__(self, device: torch.device, is_primary: bool = False) -> None:
+        self._index, self._is_primary = device.index, is_primary
+
+    def __enter__(self) -> int:
+        self._context = _cupy().driver.ctxGetCurrent()
+        self._before = torch.cuda._exchange_device(self._index)
+        self._switches = self._is_primary or not self._context or self._before != self._index
+        if self._switches:
+            _cupy().runtime.setDevice(self._index)
+        return torch._C._cuda_getCurrentRawStream(self._index)
+
+    def __exit__(self, *_: object) -> None:
+        torch.cuda._maybe_exchange_device(self._before)
+        if self._switches and self._context:
+            _cupy().driver.ctxSetCurrent(self._context)
+
+
+def struct(fields: Sequence[int]) -> "array[int]":
+    """A kernel's one argument: a struct of 8-byte fields."""
+    return array("q", fields)
+
+
+class Module:
+    """Compiled code on a device. Once nothing holds it, a later module's loading unloads it."""
+
+    def __init__(self, cubin: bytes, device: torch.device) -> None:
+        if not is_capturing(device):
+            _unload_the_unused()
+        with Current(device, is_primary=True):  # it outlasts any green context
+            self.handle: int = _with_memory(_cupy().driver.moduleLoadData, cubin)
+        self.device = device
+        weakref.finalize(self, _unused.append, (self.handle, device))
+
+
+def _unload_the_unused() -> None:
+    """The driver itself waits for a module's launches. Synchronising the device would spoil any thread's capture."""
+    with suppress(IndexError):
+        while True:
+            handle, device = _unused.popleft()
+            with Current(device, is_primary=True), _beside_captures():
+                _cupy().driver.moduleUnload(handle)
+
+
+@contextmanager
+def _beside_captures() -> Iterator[None]:
+    """In CUDA's relaxed mode, this thread's calls leave other threads' graph captures alone. CuPy lacks the switch."""
+    library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    exchange = library.cuThreadExchangeStreamCaptureMode
+    mode = ctypes.c_int(_cupy().runtime.streamCaptureModeRelaxed)
+    exchange(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        exchange(ctypes.byref(mode))
+
+
+def _with_memory(call: Callable[..., Any], *arguments: Any) -> Any:
+    """The driver takes memory for code and for spilled registers, and PyTorch's cache may hold it all."""
+    for is_last in (False, True):
+        try:
+            return call(*arguments)
+        except _cupy().driver.CUDADriverError as error:
+            if error.status != _OUT_OF_MEMORY:
+                raise
+            if is_last:
+                raise torch.OutOfMemoryError("CUDA out of memory: the driver has no room for a kernel") from error
+            torch.cuda.empty_cache()
+
+
+class Function:
+    """A kernel. It is called where its device is `Current`."""
+
+    def __init__(self, module: Module, name: str, shared_bytes: int = 0) -> None:
+        driver = _cupy().driver
+        self._module, self._launch, self._shared_bytes = module, driver.launchKernel, shared_bytes
+        self._processors: int = torch.cuda.get_device_properties(module.device).multi_processor_count
+        with Current(module.device, is_primary=True):
+            self._handle = _with_memory(driver.moduleGetFunction, module.handle, name)
+            attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.funcSetAttribute(self._handle, attribute, shared_bytes)
+
+    def concurrent_blocks(self, threads: int, shared_bytes: int | None = None) -> int:
+        shared = self._shared_bytes if shared_bytes is None else shared_bytes
+        each: int = _cupy().driver.occupancyMaxActiveBlocksPerMultiprocessor(self._handle, threads, shared)
+        return each * self._processors
+
+    def __call__(
+        self, x: int, y: int, threads: int, argument: "array[int]", stream: int, shared_bytes: int | None = None
+    ) -> None:
+        shared = self._shared_bytes if shared_bytes is None else shared_bytes
+        pointers = array("Q", argument.buffer_info()[:1])
+        if torch._C._cuda_isCurrentStreamCapturing():
+            _captured.add(self._module)
+        _with_memory(self._launch, self._handle, x, y, 1, threads, 1, 1, shared, stream, pointers.buffer_info()[0], 0)
+
+
+@cache
+def _cupy() -> Any:
+    import cupy.cuda
+
+    return cupy.cuda

@@ -1,0 +1,78 @@
+"""A plan's kernels, generated, compiled and loaded once for each device."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+
+import torch
+
+from ...codegen.cuda import geometry as geometries
+from ...codegen.cuda import preparation as preparations
+from ...codegen.cuda import shapes
+from ...codegen.cuda.geometry import MOST_ROWS, Geometry
+from ...codegen.cuda.hardware import Gpu
+from ...codegen.cuda.preparation import Preparation
+from ...codegen.cuda.preparation_source import preparation_source
+from ...codegen.cuda.source import SCHEDULE, source
+from ...codegen.cuda.tiling import Tiling
+from ...formulas.analysis.plan import Plan
+from . import compiler, driver
+from .driver import Function, Module
+
+
+@dataclass(frozen=True, eq=False)
+class Kernels:
+    plan: Plan
+    geometry: Geometry
+    preparation: Preparation
+    sample: list[Function]  # one for each of the preparation's levels
+    prepare: Function
+    reduce: Function
+    retake: Function | None
+
+
+@lru_cache(maxsize=1024)
+def kernels(engine: str, plan: Plan, real_bytes: int, device: torch.device, most_rows: int = MOST_ROWS) -> Kernels:
+    return load(plan, geometry_of(engine, plan, real_bytes, driver.gpu(device), most_rows), real_bytes, device)
+
+
+def geometry_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, most_rows: int = MOST_ROWS) -> Geometry:
+    if engine == "direct":
+        return geometries.direct(plan, real_bytes, most_rows)
+    if engine in ("rank", "confirm"):
+        return geometries.ranking(engine, plan, real_bytes)
+    return shapes.choose(engine, plan, real_bytes, gpu)
+
+
+def load(plan: Plan, geometry: Geometry, real_bytes: int, device: torch.device) -> Kernels:
+    capability = driver.gpu(device).capability
+    preparation = preparations.preparation(plan, geometry, real_bytes)
+    with ThreadPoolExecutor(1) as beside:
+        per_point = beside.submit(_compiled, preparation, real_bytes, capability)
+        per_pair = compiler.cubin(source(plan, geometry, real_bytes), capability, *compiler.PER_PAIR)
+    module = Module(per_pair, device)
+    reduce = Function(module, "reduce", geometry.shared_bytes)
+    retake = Function(module, "retake") if isinstance(geometry, Tiling) and geometry.retakes else None
+    return Kernels(plan, geometry, preparation, *_preparing(preparation, per_point.result(), device), reduce, retake)
+
+
+@lru_cache(maxsize=256)
+def refreshing(whole: Kernels, changed: int, real_bytes: int, device: torch.device) -> Kernels:
+    """The same, but in a workspace that `whole` has filled it prepares only what one variable enters."""
+    preparation = preparations.refreshing(whole.preparation, changed)
+    sample, prepare = _preparing(preparation, _compiled(preparation, real_bytes, driver.gpu(device).capability), device)
+    return replace(whole, preparation=preparation, sample=sample, prepare=prepare)
+
+
+@cache
+def scheduling(device: torch.device) -> Function:
+    return Function(Module(compiler.cubin(SCHEDULE, driver.gpu(device).capability), device), "schedule")
+
+
+def _compiled(preparation: Preparation, real_bytes: int, capability: int) -> bytes:
+    return compiler.cubin(preparation_source(preparation, real_bytes), capability)
+
+
+def _preparing(preparation: Preparation, cubin: bytes, device: torch.device) -> tuple[list[Function], Function]:
+    module = Module(cubin, device)
+    return [Function(module, f"sample{n}") for n in range(len(preparation.levels))], Function(module, "prepare")

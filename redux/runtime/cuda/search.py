@@ -1,0 +1,183 @@
+"""The smallest values on a GPU: filters rule pairs out, and the rest are evaluated exactly (docs/neighbours.md).
+
+A search goes down a ladder of filters. The rows that one cannot settle go on to the next, and at last to a scan.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ...formulas.graph import ROW
+from ...formulas.reductions import Reduction
+from ...formulas.variables import variables
+from .. import states
+from ..devices import is_capturing
+from ..problem import Problem
+from ..sparsity import Bands
+from ..states import State
+from . import driver, launches, operands
+from .cascade import is_scanned
+from .choice import Pass
+from .kernels import Kernels, kernels
+from .ranking import Ranking
+from .schedule import Interval
+
+_WORD = 2**32 - 1
+Place = tuple[Tensor, Tensor]  # of some rows of each batch
+
+NO_CAPTURE = "a CUDA graph cannot capture this search, since the host follows its progress: use engine='direct'"
+
+_FIRST_COLUMNS = 16  # at least so many are evaluated to find the first thresholds
+_MANY_ROWS = 2**17
+_EXPECTED = 64  # one row in so many: twice the near ties of noise in 128 dimensions
+_TASK_OVERHEAD = 768  # in columns
+# A list has room beyond what an exact filter needs: as much as is cheaper to evaluate than to take the next filter.
+PAIRS_PER_CANDIDATE, SPARE_CANDIDATES = 48, 2**25
+
+
+def in_places(bands: Bands, columns: int, places: Interval) -> Bands:
+    """The same pairs within some whole levels, with places for columns. A level's columns ascend."""
+    levels = [(first, own) for first, own in _levels(columns, bands.intervals.device) if first in range(*places)]
+    intervals = torch.cat([first + torch.searchsorted(own, bands.intervals.long()) for first, own in levels[::-1]])
+    owners, order = bands.owners.repeat(len(levels)).sort(stable=True)
+    return Bands.of(bands.edges, owners, intervals[order])
+
+
+def _levels(columns: int, device: torch.device) -> Iterator[tuple[int, Tensor]]:
+    """The first place and the columns of each, from level 0."""
+    members, level = torch.arange(columns, device=device), 0
+    while len(members):
+        groups = torch.arange(len(members) // 4, device=device)[:, None]
+        mixed = (groups + level * 0x632BE5AB) * 0x9E3779B1 & _WORD
+        promoted = ((mixed ^ mixed >> 15) * 0x85EBCA6B & _WORD) >> 30
+        digits = torch.arange(3, device=device)
+        staying = (4 * groups + digits + (digits >= promoted)).flatten()
+        yield len(groups), torch.cat([members[staying], members[4 * len(groups) :]])
+        members, level = members[(4 * groups + promoted)[:, 0]], level + 1
+
+
+def run(reduction: Reduction, ladder: Sequence[Pass], problem: Problem) -> State:
+    """The first filter runs at any size."""
+    with driver.Current(problem.tensors[0].device) as stream, torch.no_grad():
+        return _search(reduction, ladder, problem, stream)
+
+
+def within(ladder: Sequence[Pass], problem: Problem, bands: Bands) -> State | None:
+    """A block-sparse search, by the first filter that settles every row. None if none does."""
+    with driver.Current(problem.tensors[0].device) as stream, torch.no_grad():
+        for step in ladder:
+            state, undecided = _by_levels(_loaded(step, problem), problem, stream, bands=bands)
+            if undecided is None or not any(_longest([undecided])):
+                return state
+    return None
+
+
+def least_capacity(kept: int) -> int:
+    """Under an exact filter, a level's candidates number 3 K, with a standard deviation of sqrt(12 K)."""
+    return 5 * kept + 96
+
+
+def _search(reduction: Reduction, ladder: Sequence[Pass], problem: Problem, stream: int) -> State:
+    if not ladder:
+        return Ranking("rank", reduction, problem, stream).scan()
+    keeps_one, loaded = ladder[0].plan.keeps_one, _loaded(ladder[0], problem)
+    state, undecided = _one_pass(loaded, problem, stream) if keeps_one else _by_levels(loaded, problem, stream)
+    if undecided is None:
+        return state
+
+    done, lists = 0, [undecided]
+    if keeps_one and len(ladder) > 1 and problem.rows >= _MANY_ROWS:
+        # Some rows are sure to have near ties. Their second look is queued before their number is known.
+        done = problem.rows // _EXPECTED
+        place, rest = _listed_rows(reduction, problem, undecided, 0, done)
+        guess = tuple(tensor[place] for tensor in state)
+        again, overflowed = _by_levels(_loaded(ladder[1], rest), rest, stream, guess)
+        _put(state, place, again)
+        lists += [] if overflowed is None else [overflowed]
+    count, *overflows = _longest(lists)
+    if any(overflows):
+        count, done = count + 1, 0  # with row 0, which pads the lists
+    count = max(count - done, 0)
+    count += -count % (1 << max(count.bit_length() - 3, 0))  # few sizes, so that their launch plans are reused
+    if count >= problem.rows - done:
+        return _search(reduction, () if is_scanned(reduction, problem) else ladder[1:], problem, stream)
+    if count:
+        place, rest = _listed_rows(reduction, problem, undecided, done, count)
+        _put(state, place, _search(reduction, () if is_scanned(reduction, rest) else ladder[1:], rest, stream))
+    return state
+
+
+def _loaded(step: Pass, problem: Problem) -> Kernels:
+    like = problem.tensors[0]
+    return kernels(step.engine, step.plan, like.element_size(), like.device)
+
+
+def _longest(lists: list[Tensor]) -> list[int]:
+    """Of each tensor's lists of rows. This waits for the GPU."""
+    if is_capturing(lists[0].device):
+        raise RuntimeError(NO_CAPTURE)
+    if len(lists) == 1 and len(lists[0]) == 1:
+        return [int(lists[0][0, 0])]
+    return torch.stack([each[:, 0] for each in lists]).amax(1).tolist()
+
+
+def _listed_rows(
+    reduction: Reduction, problem: Problem, lists: Tensor, first: int, count: int
+) -> tuple[Place, Problem]:
+    place = torch.arange(problem.batches, device=lists.device)[:, None], lists[:, 1 + first : 1 + first + count].long()
+    numbers = [node.data[0] for node in variables(reduction.value) if node.axes == ROW]
+    listed = {number: problem.tensors[number].expand(problem.batches, -1, -1)[place] for number in numbers}
+    return place, problem.with_tensors(listed)._replace(rows=count)
+
+
+def _put(state: State, place: Place, rows: State) -> None:
+    for tensor, part in zip(state, rows, strict=True):
+        tensor.index_put_(place, part)
+
+
+def _one_pass(loaded: Kernels, problem: Problem, stream: int) -> tuple[State, Tensor]:
+    """kernels/nearest.cuh, and then confirm.cuh."""
+    like = problem.tensors[0]
+    inputs, _memory = operands.prepared(loaded, problem, stream)
+    launch = launches.over(loaded, *problem[1:3], (0, problem.columns), _TASK_OVERHEAD, like.device, stream)
+    lines = problem.batches * problem.rows * loaded.plan.reduction.width
+    finalists = like.new_empty((launch.parts, lines, 4, 3), dtype=torch.int32)
+    loaded.reduce(*launch.grid, driver.struct([*launch.job, finalists.data_ptr(), 0, 1, *inputs]), stream)
+    return Ranking("confirm", loaded.plan.reduction, problem, stream).confirm(finalists)
+
+
+def _by_levels(
+    loaded: Kernels, problem: Problem, stream: int, guess: State = (), bands: Bands | None = None
+) -> tuple[State, Tensor | None]:
+    """kernels/filter.cuh and rank.cuh in turn, on four times as many columns each time (order.cuh).
+
+    After a `guess`, which holds one column for each line, they take all the columns at once. Under `bands`, the first
+    places too go through the filter, which has no thresholds yet.
+    """
+    like, columns, kept, first = problem.tensors[0], problem.columns, problem.kept, problem.columns
+    levels: list[tuple[int, Interval]] = [(-1, (0, columns))] if guess else []
+    most = int(bands.lengths.max()) if bands else columns
+    while not guess and most // 4 >= max(kept, _FIRST_COLUMNS):
+        levels.append((len(levels), (first // 4, first)))
+        first, most = first // 4, most // 4
+    if bands:
+        levels, guess = [*levels, (-1, (0, first))], states.initial(loaded.plan.reduction, problem)
+    inputs, _memory = operands.prepared(loaded, problem, stream)
+    ranking = Ranking("rank", loaded.plan.reduction, problem, stream)
+    spare = min(columns // PAIRS_PER_CANDIDATE, SPARE_CANDIDATES // ranking.lines)
+    longest = max((end - start for _, (start, end) in levels), default=0)
+    capacity = min(max(least_capacity(kept), spare), longest)
+    lists = like.new_empty(ranking.lines * capacity, dtype=torch.int32)
+    counts = (like.new_zeros if guess else like.new_empty)(ranking.lines, dtype=torch.int32)
+    state = guess or ranking.start(first, counts)
+    undecided = ranking.no_rows() if capacity < longest else None
+    fields = [*(tensor.data_ptr() for tensor in state), kept, *inputs, lists.data_ptr(), counts.data_ptr(), capacity]
+    for level, places in reversed(levels):
+        if bands:
+            launch = launches.of_bands(loaded, problem.batches, bands.derived(in_places, columns, places))
+        else:
+            launch = launches.over(loaded, *problem[1:3], places, _TASK_OVERHEAD, like.device, stream)
+        loaded.reduce(*launch.grid, driver.struct([*launch.job, *fields, columns, level]), stream)
+        ranking.resume(state, lists, counts, None if level > 0 else undecided)
+    return state, undecided

@@ -1,0 +1,66 @@
+"""Sums, and all that `direct` reduces: the launch over the pairs, and the merge of its parts."""
+
+import torch
+
+from .. import states
+from ..problem import Problem
+from ..sparsity import Bands
+from ..states import State
+from . import driver, launches, operands
+from .kernels import Kernels
+
+_RETAKE_BLOCKS = _RETAKE_THREADS = 256  # kernels/retake.cuh
+
+
+def run(kernels: Kernels, problem: Problem, bands: Bands | None) -> State:
+    """Reduce over the pairs that `bands` lists, or over all of them."""
+    tensors, batches, rows, columns, kept, *_ = problem
+    device = tensors[0].device
+    with driver.Current(device) as stream:
+        inputs, memory = operands.prepared(kernels, problem, stream)
+        overhead = task_overhead(kernels.geometry.chunk, kept)
+        if bands is None:
+            launch = launches.over(kernels, batches, rows, (0, columns), overhead, device, stream)
+        else:
+            launch = launches.of_bands(kernels, batches, bands, overhead)
+        output = _output(kernels, problem, launch.parts)
+        fields = [*launch.job, output[0].data_ptr(), output[-1].data_ptr(), kept, *inputs]
+        kernels.reduce(*launch.grid, driver.struct(fields), stream)
+        if kernels.retake is None:
+            del memory  # the merge may take it
+            return _merged(kernels, output, tensors[0].dtype)
+        (total,) = _merged(kernels, output[:1], tensors[0].dtype)
+        stride = total.stride(1) if rows > 1 else total.stride(0)
+        arguments = driver.struct([*fields, total.data_ptr(), stride, launch.parts])
+        kernels.retake(min(batches * rows, _RETAKE_BLOCKS), 1, _RETAKE_THREADS, arguments, stream)
+        return (total,)
+
+
+def task_overhead(chunk: int, kept: int) -> int:
+    """In columns. Each part writes its own state, and finds its own smallest values from nothing."""
+    return 256 + 32 * chunk + 512 * kept
+
+
+def _output(kernels: Kernels, problem: Problem, parts: int) -> State:
+    """A state for each part, with its features padded to whole chunks (kernels/reductions.cuh)."""
+    reduction, geometry, like = kernels.plan.reduction, kernels.geometry, problem.tensors[0]
+    lines = (parts, problem.batches, problem.rows) if parts > 1 else (problem.batches, problem.rows)
+    width = geometry.chunks * geometry.chunk
+    if reduction.kind == "smallest":
+        shape = *lines, width, problem.kept
+        return like.new_empty(shape), like.new_empty(shape, dtype=torch.int64)
+    totals = like.new_empty((*lines, width), dtype=torch.float64 if geometry.total_bytes else None)
+    if reduction.kind == "exp_sum":
+        return totals, like.new_empty((*lines, geometry.chunks if reduction.value.size == 1 else width))
+    return (totals, like.new_empty((*lines, geometry.chunks))) if kernels.retake else (totals,)
+
+
+def _merged(kernels: Kernels, output: State, dtype: torch.dtype) -> State:
+    reduction, factor = kernels.plan.reduction, kernels.plan.factor
+    axis, blocks = -2 if reduction.kind == "smallest" else -1, factor.blocks if factor else 1
+    widths = blocks * reduction.width, reduction.value.size
+    state = tuple(t if t.shape[axis] == w else t.narrow(axis, 0, w) for t, w in zip(output, widths, strict=False))
+    first, *rest = states.merge(reduction, state) if output[0].dim() + axis > 2 else state
+    if blocks > 1:
+        first = torch.unflatten(first, -1, (blocks, -1)).sum(-2)
+    return first.to(dtype), *rest

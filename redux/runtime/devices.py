@@ -1,0 +1,36 @@
+"""What differs between devices: float64, free memory and graph capture.
+
+Apple's GPUs have no float64, so what needs it is done on the host.
+"""
+
+import torch
+from torch import Tensor
+
+_WITHOUT = ("mps",)
+
+
+def has_float64(device: torch.device) -> bool:
+    return device.type not in _WITHOUT
+
+
+def as_float64(tensor: Tensor) -> Tensor:
+    return (tensor if has_float64(tensor.device) else tensor.cpu()).double()
+
+
+def like(wide: Tensor, original: Tensor) -> Tensor:
+    """Back in the original's dtype, and then on its device."""
+    return wide.to(original.dtype).to(original.device)
+
+
+def free_bytes(device: torch.device) -> int:
+    """What PyTorch could allocate on a GPU."""
+    (free, total), allocated = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device)
+    allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
+    return max(min(free + torch.cuda.memory_reserved(device), allowed) - allocated, 0)
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda" or not torch.cuda.is_initialized():
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,206 @@
+"""The generated kernels compile for every architecture. This needs NVRTC, and no GPU."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from redux import LazyTensor
+from redux.codegen.cuda import preparation
+from redux.codegen.cuda.hardware import GPUS, INSTRUCTIONS
+from redux.codegen.cuda.preparation_source import preparation_source
+from redux.codegen.cuda.source import source
+from redux.formulas.analysis.folds import on_tiles
+from redux.formulas.analysis.integers import on_integers
+from redux.formulas.analysis.plan import analyse, keeping_one, with_second_products
+from redux.formulas.analysis.precisions import PRECISIONS, resolve
+from redux.formulas.reductions import Reduction, adjoint, summation
+from redux.formulas.variables import variables
+from redux.runtime.cuda import compiler, kernels
+
+from ..support.table import FORMULAS, data, lazy
+
+pytest.importorskip("cupy")
+
+TENSOR_GPUS = [sm for sm in (75, 80, 89, 90, 120) if sm in compiler.capabilities()]  # those with tensor cores
+
+
+def reduction_of(name, features, kind="sum"):
+    bound = lazy(FORMULAS[name], data(2, 3, features))._bound
+    if kind == "gradient":
+        return adjoint(summation(bound.formula), variables(bound.formula)[0], len(bound.bindings))
+    return summation(bound.formula) if kind == "sum" else Reduction(kind, bound.formula)
+
+
+def generate(engine, reduction, sm, precision="accurate", real_bytes=4, per_point=False, keeps_one=False, types=""):
+    plan = analyse(reduction, resolve(precision, real_bytes == 8))
+    if engine == "fma":
+        plan = on_tiles(reduction, real_bytes)
+    elif engine in ("wmma", "wgmma"):
+        plan = on_integers(reduction, (types,) * 2, real_bytes) if types else plan
+        plan = next(part for part in with_second_products(plan) if part.products)
+    plan = keeping_one(plan) if keeps_one else plan
+    shape = kernels.geometry_of(engine, plan, real_bytes, GPUS[sm])
+    assert shape.shared_bytes <= GPUS[sm].shared_bytes
+    if per_point:
+        return preparation_source(preparation.preparation(plan, shape, real_bytes), real_bytes)
+    return source(plan, shape, real_bytes)
+
+
+def engines_on(sm):
+    return ["direct", "wmma", "wgmma"][: 3 if sm == 90 else 2]
+
+
+def compiler_report(text, sm):
+    binary, log = compiler.compile_source(text, sm, *compiler.PER_PAIR, "--ptxas-options=-v")
+    assert binary.startswith(b"\x7fELF")
+    assert "Performance Loss" not in log  # wgmma instructions run one by one, or registers are not handed over
+    return log
+
+
+@pytest.fixture
+def disassembly(tmp_path):
+    nvdisasm = pytest.importorskip("cuda.pathfinder").find_nvidia_binary_utility("nvdisasm")
+    if nvdisasm is None:
+        pytest.skip("needs nvdisasm")
+
+    def disassemble(text, sm):
+        (tmp_path / "kernel.cubin").write_bytes(compiler.cubin(text, sm))
+        return subprocess.check_output([nvdisasm, tmp_path / "kernel.cubin"], text=True)
+
+    return disassemble
+
+
+@pytest.mark.parametrize(("sm", "engine"), [(sm, engine) for sm in TENSOR_GPUS for engine in engines_on(sm)])
+@pytest.mark.parametrize(
+    ("name", "features", "kind"),
+    [
+        *(("gauss", features, "sum") for features in (3, 64, 128, 784)),
+        ("gauss", 32, "gradient"),
+        ("sqdist", 64, "exp_sum"),
+        ("sqdist", 64, "smallest"),
+    ],
+)
+def test_common_kernels_fit_in_registers(sm, engine, name, features, kind):
+    log = compiler_report(generate(engine, reduction_of(name, features, kind), sm), sm)
+    assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
+
+
+@pytest.mark.parametrize("sm", TENSOR_GPUS)
+@pytest.mark.parametrize(
+    ("engine", "name", "features", "kind", "options"),
+    [
+        ("fma", "manhattan", 128, "sum", {}),
+        ("fma", "manhattan", 40, "exp_sum", {}),
+        ("fma", "chebyshev", 37, "exp_sum", {}),
+        ("fma", "sqdist", 3, "smallest", {}),
+        ("fma", "sqdist", 64, "smallest", {"real_bytes": 8}),
+        ("direct", "sqdist", 3, "smallest", {"keeps_one": True}),
+        ("tensor", "sqdist", 128, "smallest", {"precision": "fast"}),
+        ("tensor", "sqdist", 128, "smallest", {"precision": "fast", "keeps_one": True}),
+        ("rank", "sqdist", 37, "smallest", {}),
+        ("confirm", "sqdist", 128, "smallest", {}),
+    ],
+)
+def test_folds_and_searches_fit_in_registers(sm, engine, name, features, kind, options):
+    engine = engines_on(sm)[-1] if engine == "tensor" else engine
+    log = compiler_report(generate(engine, reduction_of(name, features, kind), sm, **options), sm)
+    assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
+
+
+@pytest.mark.parametrize(("sm", "engine"), [(80, "wmma"), (120, "wmma"), (90, "wgmma")])
+@pytest.mark.parametrize(("types", "operands"), [("uint8", "U8.U8"), ("int8", "S8.S8"), ("bool", "U8.U8")])
+def test_the_disassembly_shows_integer_tensor_cores(sm, engine, types, operands, disassembly):
+    text = generate(engine, reduction_of("manhattan" if types == "bool" else "sqdist", 64, "smallest"), sm, types=types)
+    assert re.search(rf"IG?MMA\.\w+\.{operands}", disassembly(text, sm))
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_the_table_compiles(name):
+    """The architectures and the reductions take turns."""
+    number = list(FORMULAS).index(name)
+    sm, kind = TENSOR_GPUS[number % len(TENSOR_GPUS)], ["sum", "exp_sum", "smallest", "gradient"][number % 4]
+    reduction = reduction_of(name, 19, kind)
+    engines = engines_on(sm) if analyse(reduction, PRECISIONS["accurate"]).products else ["direct"]
+    is_tiled = on_tiles(reduction, 4).tiled and (FORMULAS[name].folds or number % 3 == 0)
+    for engine in engines + ["fma"] * bool(is_tiled) + ["rank"] * (kind == "smallest"):
+        compiler_report(generate(engine, reduction, sm), sm)
+        packing = generate(engine, reduction, sm, per_point=True)
+        assert compiler.compile_source(packing, sm)[0].startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("sm", TENSOR_GPUS)
+@pytest.mark.parametrize(
+    ("precision", "real_bytes", "instruction"),
+    [
+        ("accurate", 4, r"HMMA\.\d+\.F32 "),
+        ("fast", 4, r"HMMA\.\d+\.F32 "),
+        ("tf32", 4, r"HMMA\.\d+\.F32\.TF32"),
+        ("3xtf32", 4, r"HMMA\.\d+\.F32\.TF32"),
+        ("bf16", 4, r"HMMA\.\d+\.F32\.BF16"),
+        ("accurate", 8, r"DMMA"),
+    ],
+)
+def test_the_disassembly_shows_tensor_cores(sm, precision, real_bytes, instruction, disassembly):
+    if sm < INSTRUCTIONS[resolve(precision, real_bytes == 8).format].capability:
+        pytest.skip("this architecture lacks the instruction")
+    packing = generate("wmma", reduction_of("gauss", 64), sm, precision, real_bytes, per_point=True)
+    assert compiler.compile_source(packing, sm)[0].startswith(b"\x7fELF")
+    assert re.search(
+        instruction, disassembly(generate("wmma", reduction_of("gauss", 64), sm, precision, real_bytes), sm)
+    )
+
+
+@pytest.mark.parametrize(("precision", "types"), [("accurate", "F32"), ("tf32", "F32.TF32"), ("bf16", "F32.BF16")])
+def test_the_disassembly_shows_both_products_of_a_gradient(precision, types, disassembly):
+    text = disassembly(generate("wgmma", reduction_of("gauss", 40, "gradient"), 90, precision), 90)
+    assert re.search(rf"HGMMA\.64x(64|128)x\d+\.{types} ", text)
+    assert "HGMMA.64x40x16.F32 " in text
+    assert "UBLKCP" in text  # a bulk copy
+
+
+@pytest.mark.skipif(70 not in compiler.capabilities(), reason="needs the NVRTC of CUDA 12")
+@pytest.mark.parametrize(
+    ("engine", "kind"), [("direct", "sum"), ("fma", "exp_sum"), ("fma", "smallest"), ("rank", "smallest")]
+)
+def test_the_oldest_gpu_compiles(engine, kind):
+    reduction = reduction_of("manhattan", 37, kind)
+    for per_point in (False, True):
+        compiler_report(generate(engine, reduction, 70, per_point=per_point), 70)
+
+
+def test_padding_avoids_the_clamp_that_older_assemblers_miscompile(disassembly):
+    packing = generate("wmma", reduction_of("hoisted-folds", 130), 90, per_point=True)
+    assert "VIMNMX.RELU" not in disassembly(packing, 90)
+
+
+@pytest.mark.parametrize("sm", TENSOR_GPUS)
+@pytest.mark.parametrize("real_bytes", [4, 8])
+@pytest.mark.parametrize("features", [1, 64, 250, 4096])
+@pytest.mark.parametrize("name", ["three-products", "wide-columns", "weights-on-both-sides"])
+def test_some_tile_fits_every_gpu(sm, real_bytes, features, name):
+    assert "wmma.cuh" in generate("wmma", reduction_of(name, features), sm, real_bytes=real_bytes)
+
+
+def test_deep_formulas_compile():
+    f = LazyTensor(torch.zeros(2, 1, 4)) - LazyTensor(torch.zeros(1, 2, 4))
+    for _ in range(1000):
+        f = f.sin()
+    assert compiler.compile_source(generate("direct", summation(f.sum(-1)._bound.formula), 90), 90)[0]
+
+
+def test_the_first_two_compilations_may_run_side_by_side():
+    """The hook delays NVRTC's second library, so that the other thread finds it half loaded."""
+    program = """
+import sys, time
+from concurrent.futures import ThreadPoolExecutor
+import cupy
+from redux.runtime.compiler import cubin
+sys.addaudithook(lambda event, details: event == "ctypes.dlopen" and "builtins" in str(details) and time.sleep(1))
+beside = ThreadPoolExecutor(1).submit(cubin, "// one", 90)
+time.sleep(0.9)
+print(cubin("// two", 90)[1:4].decode(), beside.result()[1:4].decode())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["ELF", "ELF"]

@@ -1,0 +1,173 @@
+"""The demo, the benchmark command and the code in the manual."""
+
+import contextlib
+import io
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import redux
+from benchmarks import data, endurance, features, hard, libraries, measure, peers, streaming, sweep, workloads
+from redux import LazyTensor
+from redux.__main__ import main
+from redux.ops import autograd
+
+from ..conftest import TENSOR_ENGINE, needs_gpu
+from ..support.ranks import LOOPBACK
+from .test_examples import python
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_demo_passes():
+    output = subprocess.check_output([sys.executable, "-m", "redux", "demo"], cwd=ROOT, text=True)
+    engines = ["scan", TENSOR_ENGINE] if torch.cuda.is_available() else ["torch", "torch"]
+    assert re.findall(r"engine (\w+)", output) == engines
+    assert "All results are right" in output
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [("reduce", lambda state: (state[0] * 1.0001,)), ("smallest", lambda both: (both[0], both[1].flip(1)))],
+)
+def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys, name, spoil):
+    right = getattr(autograd, name)
+    monkeypatch.setattr(autograd, name, lambda *arguments: spoil(right(*arguments)))
+    monkeypatch.setattr(sys, "argv", ["redux", "demo"])
+    assert main() == 1
+    assert "WRONG" in capsys.readouterr().out
+
+
+def code_in(page):
+    return "\n".join(re.findall(r"```py(?:thon)?\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+
+
+PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+RUN_AND_CHECK = """
+import runpy, sys, torch
+names = runpy.run_path(sys.argv[1], run_name="__main__")
+tensors = {name: value for name, value in names.items() if isinstance(value, torch.Tensor)}
+assert tensors, "the page computes no tensor"
+print("not finite:", [name for name, tensor in tensors.items() if not tensor.isfinite().all()])
+"""
+
+
+@pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=lambda page: page.relative_to(ROOT).as_posix())
+def test_the_code_in_the_manual_runs(page, tmp_path):
+    (tmp_path / "page.py").write_text(code_in(page), encoding="utf-8")
+    assert python(RUN_AND_CHECK, "page.py", folder=tmp_path).endswith("not finite: []\n")
+
+
+def test_the_report_in_the_manual_is_the_real_one(tmp_path):
+    page = ROOT / "docs" / "explain.md"
+    (report,) = re.findall(r"```text\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    with contextlib.chdir(tmp_path), contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(code_in(page), {})
+    assert printed.getvalue() == report
+    assert all(
+        (tmp_path / name).read_bytes() == (page.parent / name).read_bytes() for name in ("pairs.svg", "banks.svg")
+    )
+
+
+def torchrun(*arguments, **options):
+    """Two ranks on the CPU, which meet at a free port on loopback."""
+    rendezvous = "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *rendezvous, *arguments]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": LOOPBACK, "PYTHONPATH": str(ROOT)}
+    return subprocess.check_output(command, env=environment, text=True, timeout=300, **options)
+
+
+def test_the_ring_in_the_manual_runs_under_torchrun(tmp_path):
+    _, program = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "scale.md").read_text(encoding="utf-8"), re.DOTALL)
+    (tmp_path / "ring.py").write_text(f"{program}\nprint(f'[{{int(nearest.max()) // 500}}]')", encoding="utf-8")
+    assert torchrun("ring.py", cwd=tmp_path).count("[1]") == 2
+
+
+def test_the_links_of_the_manual_lead_somewhere():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / name if name else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, name, anchor)
+
+
+@pytest.fixture
+def few_points(monkeypatch):
+    monkeypatch.setattr(
+        data, "noise", lambda points, features, device: torch.randn(500, features).to(device) / features**0.5
+    )
+    monkeypatch.setattr(data, "POINTS", 500)
+
+
+@pytest.mark.parametrize("workload", workloads.GPU, ids=lambda workload: workload.label)
+def test_benchmarks_agree_with_their_references(workload, few_points):
+    tensors = tuple(tensor[..., :100, :] for tensor in workload.data(torch.device("cpu")))
+    with redux.precision(workload.precision):
+        errors = measure.errors(workload.formula.run(LazyTensor, *tensors), workload.formula, tensors)
+    tolerance = 1e-5 if workload.precision == "accurate" and tensors[0].dtype != torch.float16 else 2e-3
+    assert errors.whole <= tolerance
+    if workload.precision == "accurate":
+        assert errors.worst_row <= max(2 * tolerance, 10 * (measure.dense_worst_row(workload.formula, tensors) or 0))
+
+
+def printed_rows(monkeypatch, capsys, command, *arguments):
+    monkeypatch.setattr(sys, "argv", ["benchmark", *arguments])
+    monkeypatch.setattr(measure, "_TIMED_SECONDS", 0)
+    monkeypatch.setattr(peers, "keops", lambda formula: None)
+    command.main()
+    return [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][1:]
+
+
+@pytest.mark.parametrize(("options", "clouds"), [([], data.HARD), (["--neighbours"], data.HARD | data.TIED)])
+def test_the_benchmark_of_hard_data(monkeypatch, capsys, options, clouds):
+    rows = printed_rows(monkeypatch, capsys, hard, "--points", "200", *options)
+    assert [row[0] for row in rows] == list(clouds)
+    assert all(float(row[-1]) <= 1e-4 for row in rows)
+
+
+def test_the_plot_against_the_features(monkeypatch, capsys, tmp_path):
+    rows = printed_rows(monkeypatch, capsys, features, "--points", "50", "--plot", str(tmp_path / "plot.svg"))
+    assert [rows[0][0], rows[-1][0]] == ["1", "1024"]
+    assert all(float(row[-2]) <= 1e-5 for row in rows)
+    assert "dense PyTorch" in (tmp_path / "plot.svg").read_text(encoding="utf-8")
+
+
+def test_the_benchmark_of_endurance(monkeypatch, capsys):
+    first, *_, last = printed_rows(monkeypatch, capsys, endurance, "--calls", "40", "--points", "50")
+    assert (first[0], last[0], last[-1].strip("| ")) == ("8", "40", first[-1].strip("| "))
+
+
+def test_the_benchmark_of_libraries(monkeypatch, capsys):
+    names = ["geomloss-d64", "gpytorch-d64", "multiscale-d3"]
+    rows = printed_rows(monkeypatch, capsys, libraries, "--points", "40", "--no-peers", "--only", *names)
+    assert [row[0] for row in rows] == names
+    assert all(float(row[1]) > 0 for row in rows)
+
+
+@needs_gpu
+@pytest.mark.parametrize("arguments", [("gauss-d16", "gauss-d3"), ("knn-d3-k10", "--engine", "fma")])
+def test_the_sweep_of_tiles(monkeypatch, capsys, few_points, arguments):
+    ((label, shapes, *_, ratio),) = printed_rows(monkeypatch, capsys, sweep, *arguments)
+    assert label == arguments[0]
+    assert int(shapes) > 1
+    assert float(ratio) >= 1
+
+
+@needs_gpu
+def test_the_benchmark_of_streaming(monkeypatch, capsys, tmp_path):
+    sizes = "--queries", "100", "--points", "200000", "--memory", "5e7"
+    rows = printed_rows(monkeypatch, capsys, streaming, *sizes, "--folder", str(tmp_path))
+    assert [float(row[4]) <= 1e-5 for row in rows] == [True] * 3
+
+
+def test_the_benchmark_of_the_ring():
+    rows = re.findall(r"\| 2 \| (\S+) \| \S+ \| (\S+) \|", torchrun("-m", "benchmarks.ring", "--points", "200"))
+    assert [float(milliseconds) > 0 and float(error) <= 1e-5 for milliseconds, error in rows] == [True] * 4

@@ -1,0 +1,86 @@
+"""The peak of memory of a reduction under a budget."""
+
+from functools import partial
+from itertools import accumulate
+from math import prod
+
+import pytest
+import torch
+
+from redux import Vi, Vj
+
+from ..conftest import needs_gpu
+from ..support.dense import assert_matches
+from .test_stream import backend, gauss
+
+
+def peak_of(call, device="cuda"):
+    """The result, and the most bytes that were allocated at once. On the host, those of the result do not count."""
+    if device == "cpu":
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+            result = call()
+        changes = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
+        return result, max(accumulate(size for _, size in changes)) - result.nbytes
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result = call()
+    return result, torch.cuda.max_memory_allocated() - before
+
+
+# Of LazyTensors x and y, a tensor v for the columns, and options
+BUDGETED = {
+    "product": lambda x, y, v, **o: gauss(x, y).matvec(v[:, :1], **o),
+    "wide": lambda x, y, v, **o: gauss(x, y).matvec(v, **o),
+    "attention": lambda x, y, v, **o: (x | y).sumsoftmaxweight(Vj(v), 1, **o),
+    "fold": lambda x, y, v, **o: (-(x - y).abs().sum(-1)).logsumexp(1, **o),
+    "narrow": lambda x, y, v, **o: gauss(x[:3], y[:3]).sum(1, **o),
+    "least": lambda x, y, v, **o: x.sqdist(y).min(1, **o),
+    "neighbours": lambda x, y, v, **o: x.sqdist(y).Kmin(10, 1, **o),
+    "many-neighbours": lambda x, y, v, **o: x.sqdist(y).Kmin(100, 1, **o),
+}
+ON_GPU = BUDGETED | {"torch": lambda x, y, v, **o: gauss(x, y).sum(1, engine="torch", **o)}
+
+
+def clusters(rows, columns):
+    """They have half of all pairs repaired, and send a search down its ladder."""
+    x, y, v = (torch.randn(count, 64) / 8 for count in (rows, columns, columns))
+    x[::2] += 30
+    y[::2] += 30
+    return x, y, v
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ON_GPU)
+@pytest.mark.parametrize(("rows", "columns"), [(2, 600_000), (3000, 300_000), (300_000, 700)])
+def test_the_budget_holds(name, rows, columns, chunks):
+    """The reference is the same reduction in one piece."""
+    x, y, v = clusters(rows, columns)
+    run, budget = ON_GPU[name], 10**8
+    found, peak = peak_of(lambda: run(Vi(x), Vj(y), v, memory=budget, backend="GPU"))
+    assert peak <= budget and len(chunks) > 1
+    assert_matches(found, run(Vi(x.cuda()), Vj(y.cuda()), v.cuda()).cpu().double(), 1e-5)
+
+
+@pytest.mark.parametrize("name", BUDGETED)
+@pytest.mark.parametrize(("rows", "columns", "factor"), [(20, 60_000, 1), (10_000, 200, 1), (900, 2000, torch.nan)])
+def test_the_torch_engine_holds_a_budget_in_few_chunks(device, name, rows, columns, factor, chunks):
+    """With NaN, every pair is repaired."""
+    x, y, v = clusters(rows, columns)
+    x, y, budget = factor * Vi(x), Vj(y), 6e7 if device == "cpu" else 1e8
+    run = partial(BUDGETED[name], x, y, v, engine="torch", backend=backend(device), memory=budget)
+    _, peak = peak_of(run, device)
+    assert peak <= budget
+    assert prod(chunks[0][:3]) >= 50_000
+
+
+@needs_gpu
+def test_the_budget_holds_for_gradients():
+    x, y = ((torch.randn(count, 64) / 8).requires_grad_() for count in (2000, 400_000))
+
+    def gradients(x, y, **options):
+        return torch.autograd.grad(gauss(Vi(x), Vj(y)).sum(1, **options).log().sum(), (x, y))
+
+    found, peak = peak_of(lambda: gradients(x, y, memory=6e7, backend="GPU"))
+    assert peak <= 6e7
+    assert_matches(found, tuple(tensor.cpu().double() for tensor in gradients(x.cuda(), y.cuda())), 1e-4)

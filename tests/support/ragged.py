@@ -1,0 +1,43 @@
+"""Every kind of kernel, at sizes that fill no tile. test_sanitizer.py runs this file for an engine."""
+
+import sys
+
+import torch
+
+from redux import LazyTensor, cluster
+from redux.runtime.cuda import schedule
+
+
+def results(engine, features, columns, device="cuda"):
+    torch.manual_seed(0)
+    x, y, b = (
+        torch.randn(shape) / features**0.5
+        for shape in [(2, 137, 1, features), (1, columns, features), (1, columns, 37)]
+    )
+    x[:, :60], y[:, :90] = x[:, :60] + 30, y[:, :90] + 30  # these pairs need repair, and overflow a search's lists
+    y[:, 100:140] = y[:, 100]
+    x, y, b = (tensor.to(device).requires_grad_() for tensor in (x, y, b))
+    square, options = LazyTensor(x).sqdist(y), {"engine": engine}
+    blocks = torch.tensor([[0, 70], [70, 130]]), torch.tensor([[3, 131], [200, columns]])
+    ranges = cluster.from_matrix(*blocks, torch.tensor([[1, 1], [0, 1]]))
+    kernel = (-square).exp()
+    total = kernel.sum(2, **options)
+    yield total
+    yield from torch.autograd.grad(total.sum(), y)
+    yield kernel.sum(2, ranges=ranges, **options)
+    yield (-square).logsumexp(1, **options)
+    yield (-square).sumsoftmaxweight(b, 2, **options)
+    with torch.no_grad():
+        yield from square.min_argmin(2, **options)
+        yield from square.Kmin_argKmin(7, 2, **options)
+        yield from square.Kmin_argKmin(70, 2, ranges=ranges, **options)
+        yield (LazyTensor(x.mul(20).byte()).sqdist(y.mul(20).byte())).argKmin(3, 2, **options)
+        yield square.argKmin(2100, 1, **options)
+        if engine != "wgmma":
+            yield (-LazyTensor(x.double()).sqdist(y)).exp().sum(2, **options)
+
+
+if __name__ == "__main__":
+    schedule.best_parts = lambda *_: 1  # so that a block has enough tiles to use each buffer again
+    print(sum(1 for _ in results(sys.argv[1], *map(int, sys.argv[2:]))), "results")
+    torch.cuda.synchronize()
