@@ -56,18 +56,18 @@ def last_pass(workload: Workload, engine: str) -> tuple[Kernels | None, Problem,
     ):
         workload.formula.run(workloads.on_engine(engine), *workload.data(torch.device("cuda")))
     if summed.called:
-        loaded, problem, bands = summed.call_args.args
-        return loaded, problem, lambda other: sums.run(other, problem, bands)
-    reduction, ladder, problem = searched.call_args.args
+        loaded, problem, csr = summed.call_args.args
+        return loaded, problem, lambda other: sums.run(other, problem, csr)
+    reduction, cascade, problem = searched.call_args.args
 
     def run(other: Kernels) -> None:
         with mock.patch.object(
             search, "kernels", lambda *key: other if key[1] is other.plan else kernels.kernels(*key)
         ):
-            search.run(reduction, ladder, problem)
+            search.run(reduction, cascade, problem)
 
     like = problem.tensors[0]
-    return kernels.kernels(*ladder[0][:2], like.element_size(), like.device) if ladder else None, problem, run
+    return kernels.kernels(*cascade[0][:2], like.element_size(), like.device) if cascade else None, problem, run
 
 
 def sweep(loaded: Kernels, problem: Problem, run: Run) -> dict[Shape, float]:

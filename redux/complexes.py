@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 
+from . import pickles
 from .formulas import graph, operations
 from .formulas.graph import Node, apply
 from .formulas.library import complexes, masks, tensors
@@ -81,6 +82,13 @@ class ComplexLazyTensor:
 
     def __setattr__(self, name: str, value: Any) -> None:
         object.__setattr__(self if name == "_reals" else self._reals, name, value)
+
+    def __getstate__(self) -> pickles.State:
+        return {"version": pickles.VERSION, "reals": self._reals}
+
+    def __setstate__(self, state: Any) -> None:
+        is_old = pickles.version_of(state) == 1
+        self._reals = pickles.slots_of_version_1(state, "_reals")[0] if is_old else state["reals"]
 
     def _refuse(self, name: str, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(

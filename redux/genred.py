@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self
 
+from . import pickles
 from .formulas.graph import CATEGORIES, Node, substitute, variable
 from .formulas.text.parser import parse
 from .lazytensor import LazyTensor
 from .ops.calls import Call
-from .ops.expression import Binding, Bound, Placeholder
+from .ops.expression import Binding, Expression, Placeholder
 from .ops.inputs import fill
 from .ops.options import as_integer
 from .ops.solve.system import System
@@ -22,7 +23,7 @@ _KINDS = {"Vi": CATEGORIES[0], "Vj": CATEGORIES[1], "Pm": CATEGORIES[2]}
 
 
 class _Parsed(NamedTuple):
-    bound: Bound  # over placeholders
+    expression: Expression  # over placeholders
     weight: Node | None
     numbers: dict[str, int]  # of the aliases' variables
 
@@ -48,7 +49,7 @@ def _parsed(formula: str, weight: str | None, aliases: tuple[str, ...]) -> _Pars
     bindings = tuple(Binding(Placeholder(n.data[0], labels.get(n, "")), n.size, n.axes) for n in leaves)
     value, *weights = substitute(roots, {node: variable(k, node.size, node.axes) for k, node in enumerate(leaves)})
     numbers = {name: leaves.index(node) for name, node in names.items()}
-    return _Parsed(Bound(value, bindings), weights[0] if weights else None, numbers)
+    return _Parsed(Expression(value, bindings), weights[0] if weights else None, numbers)
 
 
 class _Routine:
@@ -65,8 +66,19 @@ class _Routine:
             raise TypeError(f"aliases is a list of strings, as in [{aliases!r}]")
         self.formula, self.aliases, self.axis, self._options = formula, list(aliases), as_integer(axis), options
 
-    def _run(self, action: Call | System, bound: Bound, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
-        filled = fill(bound, [*map(self._kind._array, arguments)])
+    def __getstate__(self) -> pickles.State:
+        """The other attributes have the names of the constructor's arguments."""
+        attributes = {name: value for name, value in vars(self).items() if name != "_options"}
+        return {"version": pickles.VERSION, "options": self._options, "attributes": attributes}
+
+    def __setstate__(self, state: pickles.State) -> None:
+        is_old = pickles.version_of(state) == 1
+        vars(self).update(state if is_old else state["attributes"] | {"_options": state["options"]})
+
+    def _run(
+        self, action: Call | System, expression: Expression, arguments: Sequence[Any], options: dict[str, Any]
+    ) -> Any:
+        filled = fill(expression, [*map(self._kind._array, arguments)])
         return self._kind._exported(action.run(filled, self._options | options))
 
 
@@ -100,9 +112,9 @@ class Genred(_Routine):
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         with together(options.get("group", self._options.get("group"))):
-            bound, weight, _ = _parsed(self.formula, self.formula2, tuple(self.aliases))
+            expression, weight, _ = _parsed(self.formula, self.formula2, tuple(self.aliases))
             call = Call.named(self.reduction_op, self.axis == 0, weight, self.opt_arg)
-            return self._run(call, bound, arguments, options)
+            return self._run(call, expression, arguments, options)
 
     @classmethod
     def _generic(cls, reduction_op: str, formula: str, output: str, /, *aliases: str, **options: Any) -> Self:
@@ -132,11 +144,11 @@ class KernelSolve(_Routine):
         self.varinvalias = varinvalias
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        bound, _, numbers = _parsed(self.formula, None, tuple(self.aliases))
+        expression, _, numbers = _parsed(self.formula, None, tuple(self.aliases))
         if self.varinvalias not in numbers:
             raise ValueError(f"varinvalias {self.varinvalias!r} is none of the aliases {', '.join(numbers)}")
         number = numbers[self.varinvalias]
-        return self._run(System(number, number, self.axis == 0, self._kind._exported), bound, arguments, options)
+        return self._run(System(number, number, self.axis == 0, self._kind._exported), expression, arguments, options)
 
 
 generic_sum = partial(Genred._generic, "Sum")

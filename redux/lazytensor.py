@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import numpy as np
 from torch import Tensor
 
+from . import pickles
 from .explanations import Explanation, explain
 from .formulas import graph
 from .formulas.graph import COLUMN, ROW, Node
@@ -17,13 +18,13 @@ from .lazy import overrides
 from .lazy.features import Features
 from .ops import entries
 from .ops.calls import Call, TopK
-from .ops.expression import NOTHING, Binding, Bound, unite
+from .ops.expression import NOTHING, Binding, Expression, unite
 from .ops.inputs import as_arguments, bind, bind_indices, fill, from_numpy, holds_complex, to_numpy
 from .ops.options import Keywords, as_integer, check_choice, check_count
 from .ops.solve.system import System
 from .scale.agreement import collective, together
 
-Action = Callable[[Bound, Any], Any]  # of a formula with all its data, and the options
+Action = Callable[[Expression, Any], Any]  # of a formula with all its data, and the options
 
 _SUM, _COMPLEX_SUM = Call("sum", False), Call("sum", False, is_complex=True)
 _OVER_FEATURES: dict[str, Callable[[Node], Node]] = {
@@ -49,7 +50,7 @@ class LazyTensor(Features):
         return cls._complex(x, axis) if is_complex or holds_complex(cls._imported(x)) else object.__new__(cls)
 
     def __init__(self, x: Any = None, axis: int | None = None, is_complex: bool = False) -> None:
-        self._bound = bind(self._imported(x), axis)
+        self._expression = bind(self._imported(x), axis)
 
     @staticmethod
     def _indices(axes: int, size: int | None) -> LazyTensor:
@@ -62,10 +63,10 @@ class LazyTensor(Features):
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         raise ValueError("only a reduction can be called, and this LazyTensor is not reduced: use sum(1, call=False)")
 
-    def _run(self, action: Action, bound: Bound, options: Any) -> Any:
-        if options.get("call", True) and not bound.is_deferred:
-            return self._exported(action(bound, options))
-        return Deferred(type(self), action, bound, options)
+    def _run(self, action: Action, expression: Expression, options: Any) -> Any:
+        if options.get("call", True) and not expression.is_deferred:
+            return self._exported(action(expression, options))
+        return Deferred(type(self), action, expression, options)
 
     def _axis(self, axis: int | None, dim: int | None) -> int | None:
         if dim is not None and axis is not None and axis != dim:
@@ -91,7 +92,7 @@ class LazyTensor(Features):
         self, name: str, axis: int | None = None, dim: int | None = None, *, nan: str = "propagate", **options: Any
     ) -> Any:
         check_choice("nan", nan, ("propagate", "omit") if "min" in name or "max" in name else ("propagate",))
-        return self._run(Call(name, self._is_over_rows(axis, dim), nan=nan).run, self._bound, options)
+        return self._run(Call(name, self._is_over_rows(axis, dim), nan=nan).run, self._expression, options)
 
     def _fold_or_reduce(
         self, name: str, axis: int | None, dim: int | None, options: Any, nan: str = "propagate"
@@ -105,7 +106,7 @@ class LazyTensor(Features):
     def _weighted(self, name: str, weight: Any, axis: int | None, dim: int | None, options: Any) -> Any:
         kind, joint, (score, weights) = self._unite(weight)
         scores = kind._of(joint._replace(formula=score))
-        return scores._run(Call(name, self._is_over_rows(axis, dim), weights).run, scores._bound, options)
+        return scores._run(Call(name, self._is_over_rows(axis, dim), weights).run, scores._expression, options)
 
     @collective
     def reduction(
@@ -192,8 +193,8 @@ class LazyTensor(Features):
     @collective
     def _smallest(self, name: str, K: int, axis: int | None = None, dim: int | None = None, **options: Any) -> Any:
         """The K smallest values, ascending, or their indices: (*batch, M, K), with a last axis D unless that is 1."""
-        call = Call(name, self._is_over_rows(axis, dim), kept=check_count("K", K), nan="last")
-        return self._run(call.run, self._bound, options)
+        call = Call(name, self._is_over_rows(axis, dim), k=check_count("K", K), nan="last")
+        return self._run(call.run, self._expression, options)
 
     Kmin = Kmin_reduction = partialmethod(_smallest, "Kmin")
     argKmin = argKmin_reduction = partialmethod(_smallest, "argKmin")
@@ -215,7 +216,7 @@ class LazyTensor(Features):
         """As `torch.topk` on an array of this one's `shape`, over i or j. The result is always sorted."""
         count, axis = check_count("k", k), self._axis(dim, None)
         axis = axis + len(self.shape) if isinstance(axis, int) and axis < 0 else axis
-        return self._run(TopK(count, self._is_over_rows(axis, None), largest).run, self._bound, options)
+        return self._run(TopK(count, self._is_over_rows(axis, None), largest).run, self._expression, options)
 
     # Linear algebra
 
@@ -236,7 +237,7 @@ class LazyTensor(Features):
         factor = self._of(bind(v.unsqueeze(-3)) if v.dim() > 2 else bind(v if v.dim() == 2 else v[:, None], 1))
         terms = kernel._arithmetic("mul", self._complex._of(factor) if v.is_complex() else factor)
         reals = terms._reals if terms.is_complex else terms
-        product = reals._run((_COMPLEX_SUM if terms.is_complex else _SUM).run, reals._bound, options)
+        product = reals._run((_COMPLEX_SUM if terms.is_complex else _SUM).run, reals._expression, options)
         return product.reshape(-1) if v.dim() == 1 and not isinstance(product, Deferred) else product
 
     def __rmatmul__(self, v: Any) -> Any:
@@ -253,7 +254,7 @@ class LazyTensor(Features):
 
     def _matvec(self, kernel: Any, v: Any, options: Any) -> Any:
         if isinstance(v, np.ndarray):
-            return to_numpy(self._product(kernel, from_numpy(v).to(self._bound.device), options))
+            return to_numpy(self._product(kernel, from_numpy(v).to(self._expression.device), options))
         return self._product(kernel, v, options)
 
     def rmatvec(self, v: Any, **options: Unpack[Keywords]) -> Any:
@@ -269,15 +270,15 @@ class LazyTensor(Features):
         is_flat = isinstance(b, Tensor) and b.dim() == 1
         if isinstance(b, Tensor) and b.dim() and not b.is_complex():
             b = self._of(bind(b.unsqueeze(-2)) if b.dim() > 2 else bind(b[:, None] if is_flat else b, 0))
-        if not isinstance(b, LazyTensor) or b._bound.formula.op != "variable":
+        if not isinstance(b, LazyTensor) or b._expression.formula.op != "variable":
             raise ValueError("solve takes a real tensor (M,) or (*batch, M, E), or a variable that is indexed by i")
         if var is None and None not in (self.ni, self.nj) and self.ni != self.nj:
             raise ValueError(f"solve needs a square kernel, and this one has {self.ni} rows and {self.nj} columns")
         product = self
         if var is None:
-            var = self._of(Bound(graph.variable(0, b.ndim, COLUMN), (Binding(NOTHING, b.ndim, COLUMN),)))
+            var = self._of(Expression(graph.variable(0, b.ndim, COLUMN), (Binding(NOTHING, b.ndim, COLUMN),)))
             product = self * var
-        joint, (formula, unknown, right) = unite(product._bound, self._operand(var), b._bound)
+        joint, (formula, unknown, right) = unite(product._expression, self._operand(var), b._expression)
         joint = joint._replace(formula=formula).with_one_copy(unknown)
         system = System(unknown.data[0], right.data[0], unknown.axes == ROW, self._exported, is_flat)
         return self._run(system.run, joint if unknown is right else joint.without(unknown), {**options, "call": call})
@@ -310,11 +311,11 @@ class LazyTensor(Features):
 
     def to_dense(self) -> Any:
         """A tensor of this `shape`. One that would not fit in memory is refused."""
-        return self._exported(entries.whole(fill(self._bound, ())).squeeze(-1))
+        return self._exported(entries.whole(fill(self._expression, ())).squeeze(-1))
 
     def diagonal(self) -> Any:
         """The entries with i = j: (*batch, n), with a last axis D unless that is 1."""
-        return self._exported(entries.diagonal(fill(self._bound, ())).squeeze(-1))
+        return self._exported(entries.diagonal(fill(self._expression, ())).squeeze(-1))
 
 
 class Deferred(LazyTensor):
@@ -323,26 +324,34 @@ class Deferred(LazyTensor):
     def __new__(cls, *_: Any) -> Deferred:
         return object.__new__(cls)
 
-    def __init__(self, kind: type[LazyTensor], action: Action, bound: Bound, options: Any) -> None:
-        self._formula, self._action, self._options = kind._of(bound), action, dict(options)
+    def __init__(self, kind: type[LazyTensor], action: Action, expression: Expression, options: Any) -> None:
+        self._formula, self._action, self._options = kind._of(expression), action, dict(options)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_bound":
+        if name == "_expression":
             raise ValueError("this LazyTensor is a reduction, and takes no further operation: call it for its result")
         raise AttributeError(name)
 
     @property
     def variables(self) -> tuple[Any, ...]:
         """The arrays that the formula holds, shaped as a `Genred` takes them."""
-        return tuple(map(self._formula._exported, as_arguments(self._formula._bound)[1]))
+        return tuple(map(self._formula._exported, as_arguments(self._formula._expression)[1]))
 
     @property
     def callfun(self) -> Deferred:
         """The same reduction as a `Genred` is called: with the placeholders' arguments, and then `variables`."""
-        return Deferred(type(self._formula), self._action, as_arguments(self._formula._bound)[0], self._options)
+        return Deferred(type(self._formula), self._action, as_arguments(self._formula._expression)[0], self._options)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Deferred, (type(self._formula), self._action, self._formula._bound, self._options)
+    def __getstate__(self) -> pickles.State:
+        action = pickles.action_state(self._action.__self__)  # type: ignore[attr-defined]
+        return {"version": pickles.VERSION, "formula": self._formula, "action": action, "options": self._options}
+
+    def __setstate__(self, state: pickles.State) -> None:
+        """Version 1 has no state: it calls the constructor with a class, an action's `run`, an expression and options."""
+        pickles.version_of(state)
+        self._formula = state["formula"]
+        self._action = pickles.restore_action(state["action"], self._formula._exported).run
+        self._options = state["options"]
 
     def __bool__(self) -> bool:
         return True  # as for any function
@@ -353,7 +362,7 @@ class Deferred(LazyTensor):
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         formula, options = self._formula, self._options | options
         with together(options.get("group")):
-            result = self._action(fill(formula._bound, [*map(formula._array, arguments)]), options)
+            result = self._action(fill(formula._expression, [*map(formula._array, arguments)]), options)
         self._options = options
         return formula._exported(result)
 

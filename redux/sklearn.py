@@ -12,6 +12,7 @@ try:
 except ImportError as error:
     raise ImportError('redux.sklearn needs scikit-learn 1.6 or later: install "redux-kernels[sklearn]"') from error
 
+from . import pickles
 from .neighbours import NAMES, Neighbours, knn
 from .ops.inputs import check_unmasked
 from .ops.options import check_choice, check_count
@@ -46,6 +47,14 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         self.mode, self.n_neighbors, self.device = mode, n_neighbors, device
         self.metric, self.p, self.metric_params = metric, p, metric_params
         self.algorithm, self.leaf_size, self.n_jobs = algorithm, leaf_size, n_jobs
+
+    def __getstate__(self) -> pickles.State:
+        """scikit-learn's own state, with a version. The fitted samples are stored as "_points"."""
+        return {**super().__getstate__(), "version": pickles.VERSION}
+
+    def __setstate__(self, state: pickles.State) -> None:
+        pickles.version_of(state)
+        super().__setstate__({name: value for name, value in state.items() if name != "version"})
 
     def fit(self, X: Any, y: Any = None) -> Self:
         check_choice("mode", self.mode, _MODES)

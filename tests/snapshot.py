@@ -12,6 +12,7 @@ PTX but for names.
 import argparse
 import re
 import sys
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from fnmatch import fnmatch
 from itertools import product
@@ -20,7 +21,7 @@ from pathlib import Path
 import torch
 
 from redux import LazyTensor
-from redux.codegen.cuda.source import headers
+from redux.codegen.cuda.headers import headers
 from redux.runtime.cuda import compiler
 
 from .support import table
@@ -94,6 +95,8 @@ def ptx(path):
         compiled.write_bytes(binary)
     numbers = {}
     text = re.sub(r"//.*", "", compiled.read_text(encoding="utf-8"))
+    uses = Counter(re.findall(r"\w+", text))  # every C++ constant is declared, even if no instruction reads it
+    text = re.sub(r"(?m)^\.global \.align \d+ \.\w+ (\w+)\b.*", lambda line: line[0] if uses[line[1]] > 1 else "", text)
     return re.sub(
         r"\b_Z\w+|\$\w+|%[a-z]+\d+", lambda name: f"#{numbers.setdefault(name[0], len(numbers))}", text
     ).split()

@@ -11,8 +11,8 @@ import pytest
 from redux import Vi, Vj
 
 ROOT = Path(__file__).parents[1]
-# Each may import those before it. "redux" stands for the modules at its top, and "explanations" is one of them.
-LAYERS = ["formulas", "codegen", "runtime", "scale", "redux", "numpy", "compat"]
+# Each may import those before it. "redux" stands for the modules at its top, and their parts in "lazy".
+LAYERS = ["formulas", "codegen", "runtime", "scale", "ops", "explanations", "redux", "numpy", "compat", "cli"]
 FORBIDDEN = {"formulas": {"torch", "cupy", "numpy"}, "codegen": {"torch", "cupy", "numpy", "sympy"}}
 
 
@@ -54,7 +54,7 @@ def test_no_import_is_circular():
 def test_no_layer_imports_a_later_one():
     upward = {
         (module, other)
-        for module in MODULES.keys() - {"redux"}  # which gathers the public names
+        for module in MODULES.keys() - {"redux", "redux.__main__"}  # the entry points
         for other in IMPORTS[module] & MODULES.keys()
         if LAYERS.index(layer(other)) > LAYERS.index(layer(module))
     }
@@ -66,8 +66,8 @@ def test_outside_packages_stay_in_their_layers():
     packages = {module: {name.split(".")[0] for name in names} for module, names in IMPORTS.items()}
     assert not [module for module, used in packages.items() if used & FORBIDDEN.get(layer(module), set())]
     assert {module for module, used in packages.items() if "cupy" in used} == {
-        "redux.runtime.compiler",
-        "redux.runtime.driver",
+        "redux.runtime.cuda.compiler",
+        "redux.runtime.cuda.driver",
     }
     assert not [module for module, used in packages.items() if used & {"pykeops", "keopscore", "tests", "benchmarks"}]
 

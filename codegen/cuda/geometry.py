@@ -26,10 +26,10 @@ _RANKING_BYTES = 32768  # a block's buffer for 2,048 float32 values; larger ones
 
 @dataclass(frozen=True)
 class Geometry:
-    """A block of up to `teams` teams walks over tiles of `columns` columns. Each launch says how many teams."""
+    """A block of up to `warpgroups` warpgroups walks over tiles of `columns` columns. Each launch says how many warpgroups."""
 
     engine: str
-    teams: int
+    warpgroups: int
     rows: int  # of a thread
     columns: int
     batch: int  # columns whose terms a thread has at once
@@ -48,15 +48,15 @@ class Geometry:
         return self.terms[1] is not ONE
 
     @property
-    def team_rows(self) -> int:
+    def warpgroup_rows(self) -> int:
         return 32 * self.rows
 
     @property
     def most_block_rows(self) -> int:
-        return self.teams * self.team_rows
+        return self.warpgroups * self.warpgroup_rows
 
-    def threads(self, teams: int) -> int:
-        return 32 * teams
+    def threads(self, warpgroups: int) -> int:
+        return 32 * warpgroups
 
     @property
     def block_chunks(self) -> int:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from inspect import signature
 from typing import Any
 
-LANES, TEAM_WARPS = 32, 4
-TEAM_THREADS = LANES * TEAM_WARPS
-LAYER_ROWS = 64  # a team's rows come in layers, of which each warp has 16 rows and each thread 2
+LANES, WARPGROUP_WARPS = 32, 4
+WARPGROUP_THREADS = LANES * WARPGROUP_WARPS
+LAYER_ROWS = 64  # a warpgroup's rows come in layers, of which each warp has 16 rows and each thread 2
 STEP_BYTES = 32  # of a point: the depth of every tensor-core instruction
 HALF_BYTES = STEP_BYTES // 2
 
@@ -22,7 +22,7 @@ HALF_BYTES = STEP_BYTES // 2
 
 
 def first_row(warp: Any, lane: Any) -> Any:
-    """A thread's first row among its team's. The four lanes of a quad share their rows."""
+    """A thread's first row among its warpgroup's. The four lanes of a quad share their rows."""
     return warp % 4 * 16 + lane // 4
 
 
@@ -92,7 +92,7 @@ def header() -> str:
 #pragma once
 #include "operations.cuh"
 
-constexpr int TEAM_THREADS = {TEAM_THREADS}, LAYER_ROWS = {LAYER_ROWS};
+constexpr int WARPGROUP_THREADS = {WARPGROUP_THREADS}, LAYER_ROWS = {LAYER_ROWS};
 constexpr int STEP_BYTES = {STEP_BYTES}, HALF_BYTES = {HALF_BYTES};
 
 namespace layout {{

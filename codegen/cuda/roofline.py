@@ -18,21 +18,21 @@ _SPECIAL = frozenset({"exp", "log", "sqrt", "rsqrt", "sigmoid", "xlogx"})  # eac
 _FREE = frozenset({"abs", "neg", "supplied", *REARRANGEMENTS})
 
 
-class Floor(NamedTuple):
+class Roofline(NamedTuple):
     seconds: float
     unit: str  # that is busy the longest
 
 
-def floor(plan: Plan, pairs: int) -> Floor:
+def roofline(plan: Plan, pairs: int) -> Roofline:
     nodes, is_exp_sum = per_pair(plan.estimates[: 1 if plan.factor else 2]), plan.reduction.kind == "exp_sum"
     instructions = sum(map(_instructions, nodes)) + (1 if plan.factor else plan.reduction.width)
     for each in plan.tiled:
         instructions += each.features * sum(map(_instructions, walk([fold(each.op, each.summand)])))
     specials = sum(node.size for node in nodes if node.op in _SPECIAL) + is_exp_sum * plan.reduction.value.size
     return max(
-        Floor(pairs * _products(plan), "tensor-core products"),
-        Floor(pairs * specials / EXPONENTIALS, "exponentials and roots"),
-        Floor(pairs * instructions / INSTRUCTIONS, "ordinary instructions"),
+        Roofline(pairs * _products(plan), "tensor-core products"),
+        Roofline(pairs * specials / EXPONENTIALS, "exponentials and roots"),
+        Roofline(pairs * instructions / INSTRUCTIONS, "ordinary instructions"),
     )
 
 

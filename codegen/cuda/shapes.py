@@ -8,7 +8,7 @@ from ...formulas.analysis.precisions import SUM_BLOCK
 from ...formulas.graph import PAIR
 from .geometry import cut, operations
 from .hardware import INSTRUCTIONS, Gpu
-from .tiling import CHUNK_REGISTERS, TEAM_REGISTERS, Shape, Tiling, steps_of, tiling_of
+from .tiling import CHUNK_REGISTERS, WARPGROUP_REGISTERS, Shape, Tiling, steps_of, tiling_of
 
 _WARP_REGISTERS = 255
 _BLACKWELL, _BLACKWELL_FOLD_REGISTERS = 100, 184  # from sm_100 on, NVRTC 13.5 spills the folds estimated at 188
@@ -23,17 +23,17 @@ def choose(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Tiling:
     """The fewest passes over the pairs, and then the most warps that have a tile of some size."""
 
     def merit(tiling: Tiling) -> tuple[int, ...]:
-        teams, layers, columns, stage_steps, group, width = tiling.shape
+        warpgroups, layers, columns, stage_steps, group, width = tiling.shape
         if engine == "fma":  # a column's load serves more rows, and small blocks hide each other's barriers
-            return -tiling.chunks, not stage_steps, layers * columns, layers, -teams, stage_steps
+            return -tiling.chunks, not stage_steps, layers * columns, layers, -warpgroups, stage_steps
         if engine == "wmma":  # a warp loads every column itself, so it wants rows; several blocks share a processor
             is_resident, size = not stage_steps and tiling.line_bytes <= _RESIDENT_LINE_BYTES, layers * columns
-            fit = -abs(size - 128), layers, -teams
+            fit = -abs(size - 128), layers, -warpgroups
             return -tiling.chunks, columns >= 32, is_resident, *fit, stage_steps, group or 8
         if plan.reduction.kind == "smallest":
-            return columns >= 64, not stage_steps, columns, teams, layers, stage_steps
-        is_resident = not stage_steps and (teams > 2 or width > 0)
-        busy = teams * (columns if stage_steps or tiling.speculates else min(columns, 64))
+            return columns >= 64, not stage_steps, columns, warpgroups, layers, stage_steps
+        is_resident = not stage_steps and (warpgroups > 2 or width > 0)
+        busy = warpgroups * (columns if stage_steps or tiling.speculates else min(columns, 64))
         # Streamed rows are long, so repairs are dear, and short groups halve their limit.
         grouping = -group if stage_steps else group or 8
         stage = stage_steps if tiling.line_bytes > _SHORT_LINE_BYTES else -stage_steps
@@ -48,7 +48,7 @@ def candidates(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> list[Tilin
     fitting = [tiling for tiling in tilings if tiling.shared_bytes <= gpu.shared_bytes]
 
     def is_comfortable(tiling: Tiling) -> bool:
-        most = TEAM_REGISTERS[tiling.teams][0] if engine == "wgmma" else _WARP_REGISTERS
+        most = WARPGROUP_REGISTERS[tiling.warpgroups][0] if engine == "wgmma" else _WARP_REGISTERS
         most = _BLACKWELL_FOLD_REGISTERS if engine == "fma" and gpu.capability >= _BLACKWELL else most
         pairs = tiling.rows * tiling.columns // 4
         is_short = (
@@ -57,7 +57,9 @@ def candidates(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> list[Tilin
         return is_short and registers(tiling, plan, real_bytes) <= most
 
     comfortable = [*filter(is_comfortable, fitting)]
-    comfortable = comfortable or [min(fitting, key=lambda tiling: (registers(tiling, plan, real_bytes), tiling.teams))]
+    comfortable = comfortable or [
+        min(fitting, key=lambda tiling: (registers(tiling, plan, real_bytes), tiling.warpgroups))
+    ]
     largest = max(tiling.rows * tiling.columns for tiling in comfortable)
     return [tiling for tiling in comfortable if 4 * tiling.rows * tiling.columns >= largest]
 
@@ -85,8 +87,8 @@ def _shapes(engine: str, plan: Plan, real_bytes: int) -> Iterator[Shape]:
     groups = (0,) if not is_grouped else (2,) if plan.is_part else (2, 0) if longest <= 4 else (2, 4)
     size = plan.factor.right.size if plan.factor else 0
     widths = [width for width, smaller in ((128, 80), (80, 32), (32, 0)) if size > smaller] or [0]
-    teams = TEAM_REGISTERS if engine == "wgmma" else (1, 2)
-    for shape in map(Shape._make, product(teams, (1, 2), (128, 64, 32, 16), stages, groups, widths)):
+    warpgroups = WARPGROUP_REGISTERS if engine == "wgmma" else (1, 2)
+    for shape in map(Shape._make, product(warpgroups, (1, 2), (128, 64, 32, 16), stages, groups, widths)):
         if not (is_grouped and shape.stage_steps) or 0 < shape.group <= shape.stage_steps:
             yield shape
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .layouts import TEAM_WARPS
+from .layouts import WARPGROUP_WARPS
 
 _BARRIER_BYTES = 128
 _ALIGNMENT = 128
@@ -16,8 +16,8 @@ class Shared(NamedTuple):
     ring: int
     slots: int
     slot_bytes: int
-    left: int  # in a slot: where the columns end, and the teams' rows start if they stream
-    team_bytes: int
+    left: int  # in a slot: where the columns end, and the warpgroups' rows start if they stream
+    warpgroup_bytes: int
     factor: int  # in a slot: a second product's factor, and the columns' table. They are a tile's tail
     factor_bytes: int
     table: int
@@ -29,19 +29,19 @@ class Shared(NamedTuple):
 
 
 def two_slots(
-    teams: int, list_bytes: int, column_bytes: int, team_bytes: int, factor_bytes: int, table_bytes: int
+    warpgroups: int, list_bytes: int, column_bytes: int, warpgroup_bytes: int, factor_bytes: int, table_bytes: int
 ) -> Shared:
     """Where rows stream, the tail is a stage of its own."""
-    factor = 0 if team_bytes else column_bytes
-    filled = max(column_bytes + teams * team_bytes, factor + factor_bytes + table_bytes)
+    factor = 0 if warpgroup_bytes else column_bytes
+    filled = max(column_bytes + warpgroups * warpgroup_bytes, factor + factor_bytes + table_bytes)
     return Shared(
         lists=_BARRIER_BYTES,
         list_bytes=list_bytes,
-        ring=_BARRIER_BYTES + TEAM_WARPS * teams * list_bytes,
+        ring=_BARRIER_BYTES + WARPGROUP_WARPS * warpgroups * list_bytes,
         slots=2,
         slot_bytes=-(-filled // _ALIGNMENT) * _ALIGNMENT,
         left=column_bytes,
-        team_bytes=team_bytes,
+        warpgroup_bytes=warpgroup_bytes,
         factor=factor,
         factor_bytes=factor_bytes,
         table=factor + factor_bytes,

@@ -1,8 +1,6 @@
 """The CUDA source of a plan: its constants, its formulas and its entry point. The rest is in kernels/*.cuh."""
 
 import textwrap
-from functools import cache
-from importlib.resources import files
 from typing import NamedTuple
 
 from ...formulas.accuracy.screening import is_derivative
@@ -11,12 +9,11 @@ from ...formulas.analysis.plan import Plan
 from ...formulas.analysis.precisions import SUM_BLOCK, SUM_RUN
 from ...formulas.graph import ONE, ZERO
 from ...formulas.text.describe import describe
-from . import layouts
 from .geometry import Geometry, operations
 from .hardware import INSTRUCTIONS, wgmma_wrapper
 from .packing import second_format, second_product
 from .structs import formula, repaired_folds, tiled_folds
-from .tiling import PRODUCT_RUN, TEAM_REGISTERS, Tiling
+from .tiling import PRODUCT_RUN, WARPGROUP_REGISTERS, Tiling
 
 REALS = {4: "float", 8: "double"}
 SCHEDULE = 'using real = float;\n#include "schedule.cuh"\n'  # defines the kernel `schedule`
@@ -29,8 +26,8 @@ _STATES = {"sum": "Sum", "exp_sum": "ExpSum", "smallest": "Smallest"}
 # A wide sum of differences errs by some 20 units of its expanded terms. A row below this share of those is evaluated
 # again as written. The key is whether the sum is a derivative.
 _LEAST_KEPT = {False: 2.0**-4, True: 2.0**-7}
-_SETTLED_TERMS = 512  # that a thread adds up before they join the total
-_SETTLED_TILES = 128  # the same, where a second product has summed each tile
+_FLUSHED_TERMS = 512  # that a thread adds up before they join the total
+_FLUSHED_TILES = 128  # the same, where a second product has summed each tile
 
 
 class _Parts(NamedTuple):
@@ -41,13 +38,6 @@ class _Parts(NamedTuple):
     types: dict[str, str]
     templates: dict[str, str]
     constants: str
-
-
-@cache
-def headers() -> dict[str, str]:
-    entries = sorted(files(f"{__package__}.kernels").iterdir(), key=lambda entry: entry.name)
-    written = {entry.name: entry.read_text(encoding="utf-8") for entry in entries if entry.name.endswith(".cuh")}
-    return written | {"layouts.cuh": layouts.header()}
 
 
 def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
@@ -78,7 +68,7 @@ def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
         IS_GUARDED=geometry.is_guarded,
         HAS_STRONG_ZERO=reduction.has_strong_zero,
     )
-    bounds = f"{geometry.threads(geometry.teams)}, {1 if isinstance(geometry, Tiling) else 2}"
+    bounds = f"{geometry.threads(geometry.warpgroups)}, {1 if isinstance(geometry, Tiling) else 2}"
     return f"""{textwrap.fill(title, 120, initial_indent="// ", subsequent_indent="// ")}
 using real = {REALS[real_bytes]};
 {includes}
@@ -107,13 +97,13 @@ def _direct(plan: Plan, geometry: Geometry) -> _Parts:
     templates = (
         {"State": "Least" if plan.keeps_one else _STATES[plan.reduction.kind]} if geometry.engine == "direct" else {}
     )
-    settle_tiles = _SETTLED_TERMS // geometry.columns
-    constants = _constants(LANES=1, SETTLE_TILES=settle_tiles, HAS_GUARDED_FORM=bool(geometry.guarded))
+    flush_tiles = _FLUSHED_TERMS // geometry.columns
+    constants = _constants(LANES=1, FLUSH_TILES=flush_tiles, HAS_GUARDED_FORM=bool(geometry.guarded))
     return _Parts([], formulas, types, templates, constants)
 
 
 def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
-    own = _sieve(plan) if plan.reduction.kind == "smallest" else _sums(plan, tiling, real_bytes)
+    own = _filter_mainloop(plan) if plan.reduction.kind == "smallest" else _sums(plan, tiling, real_bytes)
     shared = _constants(**{name.upper(): value for name, value in tiling.shared._asdict().items()})
     formulas = [
         formula("EstimateFormula", tiling.estimates, tiling.estimate, tiling.chunk),
@@ -123,9 +113,9 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         f"struct SharedMemory {{\n{shared}\n}};",
     ]
     *starts, steps = tiling.first_steps
-    registers, producer_registers = TEAM_REGISTERS[tiling.teams] if tiling.engine == "wgmma" else (0, 0)
+    registers, producer_registers = WARPGROUP_REGISTERS[tiling.warpgroups] if tiling.engine == "wgmma" else (0, 0)
     constants = _constants(
-        TEAMS=tiling.teams,
+        WARPGROUPS=tiling.warpgroups,
         REGISTERS=registers,
         PRODUCER_REGISTERS=producer_registers,
         PRODUCTS=len(starts),
@@ -148,10 +138,10 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
     )
 
 
-def _sieve(plan: Plan) -> _Parts:
+def _filter_mainloop(plan: Plan) -> _Parts:
     if plan.keeps_one:
-        return _Parts(["nearest"], [], {}, {"State": "LeastTwo", "Finisher": "Nearest"}, _constants(LANES=1))
-    templates = {"State": "Threshold", "Finisher": "Filter"}
+        return _Parts(["nearest"], [], {}, {"State": "LeastTwo", "Epilogue": "Nearest"}, _constants(LANES=1))
+    templates = {"State": "Threshold", "Epilogue": "Filter"}
     return _Parts(["filter"], [], {"Arguments": "FilterArguments"}, templates, _constants(LANES=1))
 
 
@@ -185,7 +175,7 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         types |= {"SecondMma": "FactorMma", "Outer": "OuterFormula"}
     constants = _constants(
         LANES=1 if second else 4,
-        SETTLE_TILES=_SETTLED_TILES if second else 4 * _SETTLED_TERMS // tiling.columns,
+        FLUSH_TILES=_FLUSHED_TILES if second else 4 * _FLUSHED_TERMS // tiling.columns,
         IS_EXP_SUM=kind == "exp_sum",
         HAS_ROW_TERM=plan.factor is not None and plan.factor.row is not ZERO,
         SPECULATES=tiling.speculates,
@@ -195,18 +185,18 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         REVIEWS=bool(tiling.reviewed),
         RETAKES=tiling.retakes,
         RESULT_SIZE=plan.reduction.width,
-        PARKED_GROUPS=tiling.parked_groups,
+        STASHED_GROUPS=tiling.stashed_groups,
         RIGHT_SIZE=second.right.size if second else 0,
         RIGHT_FEATURES=right_features,
-        CROWD=_crowd(plan, tiling),
+        BREAK_EVEN=_break_even(plan, tiling),
         NEGLIGIBLE=tiling.accuracy.negligible,
         LEAST_KEPT=_LEAST_KEPT[is_derivative(plan)],
     )
-    templates = {"State": _STATES[kind], "Finisher": "WideSums" if second else "NarrowSums"}
-    return _Parts(["team", *["retake"] * tiling.retakes], formulas, types, templates, constants)
+    templates = {"State": _STATES[kind], "Epilogue": "WideSums" if second else "NarrowSums"}
+    return _Parts(["mainloop", *["retake"] * tiling.retakes], formulas, types, templates, constants)
 
 
-def _crowd(plan: Plan, tiling: Tiling) -> int:
+def _break_even(plan: Plan, tiling: Tiling) -> int:
     """The number of a warp's pairs in a tile that cost as much to repair as the whole tile does to review."""
     if ZERO in tiling.estimates[2:]:
         return 0
@@ -219,7 +209,7 @@ def _mma(name: str, form: str, columns: int, tiling: Tiling) -> str:
     if tiling.engine == "wmma":
         return f"using {name} = WarpMma<{form}, {INSTRUCTIONS[form].accumulator}, {columns}>;"
     wrapper = wgmma_wrapper(f"{name}Instruction", INSTRUCTIONS[form], columns)
-    return f"{wrapper}\nusing {name} = TeamMma<{name}Instruction, {tiling.team_rows}>;"
+    return f"{wrapper}\nusing {name} = WarpgroupMma<{name}Instruction, {tiling.warpgroup_rows}>;"
 
 
 def _constants(**values: float) -> str:

@@ -12,28 +12,28 @@ from ...formulas.graph import ONE, ZERO, Node, pad
 from .estimates import from_packed, reviewed, unscreened
 from .geometry import Geometry, cut, operations, power_of_two
 from .hardware import INSTRUCTIONS, Gpu
-from .layouts import LAYER_ROWS, STEP_BYTES, TEAM_THREADS
+from .layouts import LAYER_ROWS, STEP_BYTES, WARPGROUP_THREADS
 from .packing import second_product
 from .repairs import Repair, repair
 from .shared_memory import Shared, two_slots
 from .tables import Tables, arrange, in_place, tiled
 
-# The registers of a thread and of the producer's, by the number of teams. A block has 65,536.
-TEAM_REGISTERS = {2: (232, 40), 3: (160, 32), 4: (112, 32)}
+# The registers of a thread and of the producer's, by the number of warpgroups. A block has 65,536.
+WARPGROUP_REGISTERS = {2: (232, 40), 3: (160, 32), 4: (112, 32)}
 PRODUCT_RUN = 64  # steps, after which a long product's sums join their totals in float64
 _ROW_REGISTERS = 12  # a row with more inputs reads them from global memory
 CHUNK_REGISTERS = 16  # for the state of one row
 _SPECULATED_OPERATIONS = 20  # in a longer formula, the masks hardly count
 _STAGED_LINE_BYTES = 512  # longer lines of the columns' table are read through the first-level cache
 _MOST_SLOTS = 4
-_PARKED_BYTES = 128  # of a thread
+_STASHED_BYTES = 128  # of a thread
 _QUEUE_ENTRY_BYTES = 12  # kernels/filter.cuh
 _RING_BYTES = 72 * 1024  # what is left of the shared memory is the cache that repairs read through
 
 
 class Shape(NamedTuple):
-    teams: int
-    layers: int  # of 64 rows in a team
+    warpgroups: int
+    layers: int  # of 64 rows in a warpgroup
     columns: int
     stage_steps: int  # 0 keeps the rows in registers, and all of a tile's steps in one stage
     group: int  # the steps of a split product that one accumulator takes; 0 for all
@@ -51,7 +51,7 @@ class Tiling(Geometry):
     reviewed: tuple[Node, ...]  # empty if there is no review
     unscreened: tuple[Node, ...]  # the estimates that go with a review
     review: Tables
-    parked_groups: int  # of four columns, whose products a thread parks at a time (kernels/review.cuh)
+    stashed_groups: int  # of four columns, whose products a thread parks at a time (kernels/review.cuh)
     right: Node | None  # of a split second product, unpacked, for kernels/small_entries.cuh
     outer: Tables  # for the other sides of a second product
     repair: Repair
@@ -66,11 +66,11 @@ class Tiling(Geometry):
         return any(weight is not ONE for weight in (*self.terms[1:], self.estimates[1], *self.unscreened[1:]))
 
     @property
-    def team_rows(self) -> int:
+    def warpgroup_rows(self) -> int:
         return LAYER_ROWS * self.shape.layers
 
-    def threads(self, teams: int) -> int:
-        return TEAM_THREADS * (teams + (self.engine == "wgmma"))
+    def threads(self, warpgroups: int) -> int:
+        return WARPGROUP_THREADS * (warpgroups + (self.engine == "wgmma"))
 
     @property
     def block_chunks(self) -> int:
@@ -109,7 +109,7 @@ def steps_of(plan: Plan) -> list[int]:
 
 
 def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) -> Tiling:
-    teams, layers, columns, stage_steps, group, _ = shape
+    warpgroups, layers, columns, stage_steps, group, _ = shape
     planes, steps, words, rows = plan.precision.planes, steps_of(plan), real_bytes // 4, 2 * layers
     errors = _accuracy(plan, real_bytes, gpu, group)
     estimates, review_roots = from_packed(plan, errors, real_bytes), reviewed(plan, errors, real_bytes)
@@ -135,11 +135,11 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
     right = pad(second.right, 0, chunk * chunks) if second and plan.precision.is_split else None
     # A review parks all of a thread's products in its warp's list, or else half. So do small entries on the right.
     groups, group_bytes = columns // 16, len(plan.products) * rows * 4 * real_bytes
-    parked_groups = groups if groups * group_bytes <= _PARKED_BYTES else max(groups // 2, 1)
-    list_bytes = max(list_bytes, 32 * parked_groups * group_bytes * bool(review_roots or right))
+    stashed_groups = groups if groups * group_bytes <= _STASHED_BYTES else max(groups // 2, 1)
+    list_bytes = max(list_bytes, 32 * stashed_groups * group_bytes * bool(review_roots or right))
     step_bytes = planes * STEP_BYTES
     packed = columns * (stage_steps or sum(steps)) * step_bytes, LAYER_ROWS * layers * stage_steps * step_bytes
-    shared = two_slots(teams, list_bytes, *packed, columns * factor_bytes, columns * staged * table_line)
+    shared = two_slots(warpgroups, list_bytes, *packed, columns * factor_bytes, columns * staged * table_line)
     if engine == "wgmma":
         wanted = _MOST_SLOTS if kind == "smallest" else max(_RING_BYTES // shared.slot_bytes, 3)
         room = (gpu.shared_bytes - shared.ring) // shared.slot_bytes
@@ -150,7 +150,7 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
     batch = power_of_two((32 if weight is ONE else 8) // chunk, columns // 4) if kind == "exp_sum" else 1
     is_plain_sum = not second and (kind == "sum" or (kind == "exp_sum" and weight is ONE))
     return Tiling(
-        *(engine, teams, rows, columns, batch, chunk, chunks, staged, shared.size),
+        *(engine, warpgroups, rows, columns, batch, chunk, chunks, staged, shared.size),
         shape=shape,
         accuracy=errors,
         estimates=estimates,
@@ -159,7 +159,7 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
         is_guarded=plan.is_guarded or needs_guards(estimates),
         estimate=estimate,
         reviewed=review_roots,
-        parked_groups=parked_groups,
+        stashed_groups=stashed_groups,
         unscreened=plain,
         review=review._replace(columns=tiled(review.columns)),
         right=right,

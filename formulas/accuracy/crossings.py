@@ -14,14 +14,14 @@ from .sensitivity import independent_addends
 _REORDERED = 4  # units, by which two orders of a sum are likely to differ
 
 
-class Settling(NamedTuple):
+class Crossings(NamedTuple):
     ends: dict[Node, Interval]  # for each product, the interval that holds its exact value
     finite: tuple[Node, ...]  # for each product, a test that its interval is finite
-    settled: dict[Node, Node]  # for each comparison or floor that a product enters, a test that its estimate is right
+    uncrossed: dict[Node, Node]  # for each comparison or floor that a product enters, a test that its estimate is right
     exact: frozenset[Node]  # what must be rounded as written for those tests, and for the estimates
 
 
-def settling(plan: Plan, accuracy: Accuracy, candidates: Iterable[Node]) -> Settling:
+def crossings(plan: Plan, accuracy: Accuracy, candidates: Iterable[Node]) -> Crossings:
     """Tests that the products' errors cannot change the outcome of the comparisons and floors among `candidates`."""
     ends = {}
     for number, (product, bias) in enumerate(zip(plan.products, accuracy.biases, strict=True)):
@@ -30,10 +30,10 @@ def settling(plan: Plan, accuracy: Accuracy, candidates: Iterable[Node]) -> Sett
         ends[value] = Interval(value - most, value + most)
     discrete = [node for node in candidates if node.op in DISCRETE]
     found = enclosures(discrete, ends, accuracy.unit)
-    settled = {node: _is_settled(node, found[node]) for node in discrete if node in found}
-    exact = {*edges(plan.estimates), *(own for node in settled for own in _operations(node, found))}
+    uncrossed = {node: _is_settled(node, found[node]) for node in discrete if node in found}
+    exact = {*edges(plan.estimates), *(own for node in uncrossed for own in _operations(node, found))}
     finite = tuple(less(apply("abs", interval.high), INFINITY) for interval in ends.values())
-    return Settling(ends, finite, settled, frozenset(exact))
+    return Crossings(ends, finite, uncrossed, frozenset(exact))
 
 
 def order_tests(terms: tuple[Node, ...], kind: str, sums: list[Node], accuracy: Accuracy) -> tuple[Node, ...]:

@@ -15,7 +15,7 @@ from ..analysis.plan import Plan, product_value
 from ..graph import COLUMN, ONE, PAIR, ROW, ZERO, Node, apply, constant, fold, supplied, walk
 from ..library.functions import maximum, minimum
 from ..operations import at_most, less, times
-from .crossings import everywhere, settling
+from .crossings import crossings, everywhere
 from .errors import LARGEST_ADDEND, UNCANCELLED, Accuracy, errors
 from .intervals import Interval, enclosures
 from .screening import expands_a_weight
@@ -27,13 +27,13 @@ _UNDERFLOW = -87  # exp of less is 0 in float32
 class Review(NamedTuple):
     """A pair is excused if no test is 0, and no feature of `excess` is above its row's allowance.
 
-    In a sum that is `Accuracy.negligible` times the mean of the row's `worth`, of which the least feature counts. In
-    an "exp_sum", `excess` is relative to `top(plan)`, the row's largest `worth`, and the allowance is `negligible`
+    In a sum that is `Accuracy.negligible` times the mean of the row's `contribution`, of which the least feature counts. In
+    an "exp_sum", `excess` is relative to `top(plan)`, the row's largest `contribution`, and the allowance is `negligible`
     over the number of its terms.
     """
 
     excess: Node  # of the term's likely error over its tolerance
-    worth: Node  # at most the term's magnitude, or in an "exp_sum" its logarithm
+    contribution: Node  # at most the term's magnitude, or in an "exp_sum" its logarithm
     tests: tuple[Node, ...]
     exact: frozenset[Node]  # what must be rounded as written
 
@@ -44,12 +44,12 @@ def top(plan: Plan) -> Node:
 
 @lru_cache(maxsize=1024)
 def review(plan: Plan, accuracy: Accuracy) -> Review:
-    ends, finite, settled, exact = settling(plan, accuracy, edges(plan.estimates))
-    tests, likely_share = [*finite, *settled.values(), *plan.conditions], _likely_share(plan, accuracy)
+    ends, finite, uncrossed, exact = crossings(plan, accuracy, edges(plan.estimates))
+    tests, likely_share = [*finite, *uncrossed.values(), *plan.conditions], _likely_share(plan, accuracy)
     (value, weight), kind = plan.estimates, plan.reduction.kind
     if kind == "sum" and weight.size == 1:
         value, weight = times(value, weight), ONE
-    found = enclosures((value, weight), ends, accuracy.unit, fixed=settled)
+    found = enclosures((value, weight), ends, accuracy.unit, fixed=uncrossed)
 
     tolerance = constant(accuracy.tolerance)
     for score in scores(plan.estimates, kind):
@@ -64,7 +64,7 @@ def review(plan: Plan, accuracy: Accuracy) -> Review:
         relative = Interval(low, high).width * likely_share - tolerance
         relative = relative if cancellation is None else maximum(relative, cancellation * accuracy.tolerance)
         excess = times(relative * apply("exp", high - top(plan)), largest_weight)
-        worth = low if least_weight is ONE else low + maximum(apply("log", least_weight), constant(_UNDERFLOW))
+        contribution = low if least_weight is ONE else low + maximum(apply("log", least_weight), constant(_UNDERFLOW))
     else:
         core, scale = _peeled(value, found)
         low, high = interval = found.get(core, Interval(core, core))
@@ -72,11 +72,11 @@ def review(plan: Plan, accuracy: Accuracy) -> Review:
         excess = width * likely_share - least * tolerance
         if cancellation is not None:
             excess = maximum(excess, (least + width) * cancellation * accuracy.tolerance)
-        excess, worth = (
+        excess, contribution = (
             times(excess, times(scale, largest_weight)),
             times(least, times(scale, least_weight)),
         )
-    return Review(excess, worth, (*tests, *more_tests), exact)
+    return Review(excess, contribution, (*tests, *more_tests), exact)
 
 
 def _likely_share(plan: Plan, accuracy: Accuracy) -> Node:

@@ -16,7 +16,7 @@ from ..analysis.separation import UNDERFLOW, Product
 from ..graph import COLUMN, ONE, PAIR, PARAMETER, ROW, ZERO, Node, constant, walk
 from ..library.functions import maximum, minimum
 from ..operations import INFINITY, at_most, less, norm, squared_norm, times, where
-from .crossings import settling
+from .crossings import crossings
 from .errors import LARGEST_ADDEND, UNCANCELLED, Accuracy, Bias, most_error, term_error
 from .sensitivity import Bound, bound_sum, independent_addends, raised, sensitivity
 
@@ -57,8 +57,8 @@ def screen(plan: Plan, accuracy: Accuracy) -> Screen:
     own_scores, values = scores(plan.estimates, plan.reduction.kind), [*map(product_value, range(len(plan.products)))]
     addends = (independent_addends(score, values) for score in own_scores)
     conditions = [*plan.conditions, *(less(size, LARGEST_ADDEND) for size in addends if size is not ZERO)]
-    _, finite, settled, exact = settling(plan, accuracy, per_pair(plan.estimates))
-    conditions += [*finite, *settled.values()] if settled else []
+    _, finite, uncrossed, exact = crossings(plan, accuracy, per_pair(plan.estimates))
+    conditions += [*finite, *uncrossed.values()] if uncrossed else []
     limits: list[list[Node]] = []
     for product, value, bias in zip(plan.products, values, accuracy.biases, strict=True):
         bound = _relative_change(plan, value, is_positive(product))
@@ -81,7 +81,7 @@ def screen(plan: Plan, accuracy: Accuracy) -> Screen:
                 limits[-1] += [limit] * (limit is not ZERO)
     if ZERO in conditions:
         return Screen(((),) * len(limits), (ZERO,))
-    return _with_fewest_tests(limits, conditions)._replace(exact=exact if settled else None)
+    return _with_fewest_tests(limits, conditions)._replace(exact=exact if uncrossed else None)
 
 
 def cancellation_screen(plan: Plan, share: float = 1) -> Screen:

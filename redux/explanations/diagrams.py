@@ -11,7 +11,7 @@ from pathlib import Path
 from ..codegen.cuda import layouts
 from ..codegen.cuda.geometry import Geometry
 from ..codegen.cuda.hardware import INSTRUCTIONS
-from ..codegen.cuda.layouts import HALF_BYTES, LANES, TEAM_WARPS
+from ..codegen.cuda.layouts import HALF_BYTES, LANES, WARPGROUP_WARPS
 from ..codegen.cuda.tiling import Tiling
 from ..formulas.analysis.plan import Plan
 from . import pictures
@@ -78,14 +78,14 @@ def _tiled_pairs(tiling: Tiling) -> list[Record]:
     producers = tiling.threads(0) // LANES  # warps, which come first
     return [
         (
-            warp // TEAM_WARPS * tiling.team_rows + layouts.first_row(warp, lane) + layouts.row_offset(r),
+            warp // WARPGROUP_WARPS * tiling.warpgroup_rows + layouts.first_row(warp, lane) + layouts.row_offset(r),
             layouts.column(lane, k),
             producers + warp,
             lane,
             r // 2 * (tiling.columns // 2) + layouts.accumulator(r, k),
         )
         for warp, lane, r, k in product(
-            *map(range, (TEAM_WARPS * tiling.teams, LANES, tiling.rows, tiling.columns // 4))
+            *map(range, (WARPGROUP_WARPS * tiling.warpgroups, LANES, tiling.rows, tiling.columns // 4))
         )
     ]
 
@@ -93,12 +93,12 @@ def _tiled_pairs(tiling: Tiling) -> list[Record]:
 def _direct_pairs(geometry: Geometry) -> list[Record]:
     return [
         (layouts.direct_row(geometry.rows, warp, lane, r), column, warp, lane, r)
-        for warp, lane, r, column in product(*map(range, (geometry.teams, LANES, geometry.rows, geometry.columns)))
+        for warp, lane, r, column in product(*map(range, (geometry.warpgroups, LANES, geometry.rows, geometry.columns)))
     ]
 
 
 def operand(side: str, plan: Plan, geometry: Geometry, real_bytes: int) -> Diagram:
-    """Of the "columns", or the first team's "rows", in the first stage. `byte` counts from the block's memory."""
+    """Of the "columns", or the first warpgroup's "rows", in the first stage. `byte` counts from the block's memory."""
     if not (geometry.streamed_row_bytes if side == "rows" else isinstance(geometry, Tiling) or geometry.shared_bytes):
         place = "in registers, or in global memory" if side == "rows" else "in global memory"
         raise ValueError(f"this kernel's {side} do not pass through shared memory: they lie {place}")
@@ -121,7 +121,9 @@ def operand(side: str, plan: Plan, geometry: Geometry, real_bytes: int) -> Diagr
 def _packed(side: str, plan: Plan, tiling: Tiling) -> tuple[int, int, list[Record]]:
     """The first byte, the bytes of an element, and the records. The two words of a double count as planes."""
     instruction, planes, shared = INSTRUCTIONS[plan.precision.format], plan.precision.planes, tiling.shared
-    start, points = (shared.ring + shared.left, tiling.team_rows) if side == "rows" else (shared.ring, tiling.columns)
+    start, points = (
+        (shared.ring + shared.left, tiling.warpgroup_rows) if side == "rows" else (shared.ring, tiling.columns)
+    )
     steps = min(tiling.shape.stage_steps, tiling.first_steps[1]) or tiling.first_steps[-1]
     is_words = instruction.format == "f64"
     size = 4 if is_words else instruction.element_bytes

@@ -11,14 +11,14 @@ from ..formulas.limits import check_reduced
 from ..formulas.reductions import Reduction, adjoint
 from ..formulas.variables import transpose
 from ..ops.calls import SELECTIONS, Call
-from ..ops.expression import NOTHING, Bound, Placeholder
+from ..ops.expression import NOTHING, Expression, Placeholder
 from ..ops.options import Keywords, as_integer, check_choice
-from ..ops.request import Work, place
+from ..ops.request import Request, place
 from ..runtime import states
 from ..runtime.cuda import cascade
 from ..runtime.cuda.availability import has_kernels, target
 from ..runtime.cuda.choice import passes_of
-from ..runtime.problem import Options, Problem, Route
+from ..runtime.problem import Executor, Options, Problem
 from ..runtime.states import State
 from .mathematics import Mathematics
 from .passes import describe_passes
@@ -29,7 +29,7 @@ _NAMED_GPUS = {f"sm_{capability}": gpu for capability, gpu in GPUS.items()}
 
 
 @dataclass(frozen=True)
-class _Listener(Route):
+class _Listener(Executor):
     heard: list[tuple[Reduction, Problem]] = field(default_factory=list)
 
     def run(self, reduction: Reduction, problem: Problem, options: Options) -> State:
@@ -37,16 +37,21 @@ class _Listener(Route):
         return states.initial(reduction, problem)
 
 
-def explain(call: Call, bound: Bound, of: Node | None, sizes: Any, gpu: str | None, keywords: Keywords) -> Explanation:
+def explain(
+    call: Call, expression: Expression, of: Node | None, sizes: Any, gpu: str | None, keywords: Keywords
+) -> Explanation:
     """`of` is a variable, to explain its gradient."""
-    check_reduced(bound.formula, call.weight)
-    bound = _with_sizes(bound, sizes)
-    work, listener = place(bound, keywords, call.over_rows, call.name not in SELECTIONS, call.weight), _Listener()
-    found, machine = _machine(work, gpu, keywords.get("backend") or bound.backend)
-    exact = work.with_exact_integers(call.name in SELECTIONS)
+    check_reduced(expression.formula, call.weight)
+    expression = _with_sizes(expression, sizes)
+    request, listener = (
+        place(expression, keywords, call.over_rows, call.name not in SELECTIONS, call.weight),
+        _Listener(),
+    )
+    found, machine = _machine(request, gpu, keywords.get("backend") or expression.backend)
+    exact = request.with_exact_integers(call.name in SELECTIONS)
     with torch.no_grad():
         call.finish(_shapes_only(exact, listener))
-    (reduction, problem), options = listener.heard[0], work.options
+    (reduction, problem), options = listener.heard[0], request.options
     is_flipped = call.over_rows
     if of is not None:
         of = transpose(of) if call.over_rows else of
@@ -56,32 +61,34 @@ def explain(call: Call, bound: Bound, of: Node | None, sizes: Any, gpu: str | No
     reduction = reduction.ranked
     offered = passes_of(problem, reduction, found, options)
     steps = cascade.filters(offered, problem, options) if found and reduction.kind == "smallest" else offered
-    mathematics = Mathematics(call, bound, work, reduction, of, is_flipped, len(exact.bound.bindings))
+    mathematics = Mathematics(call, expression, request, reduction, of, is_flipped, len(exact.expression.bindings))
     described = describe_passes(steps, reduction, problem, found)
     return Explanation(subformulas(reduction, mathematics), described, mathematics, machine)
 
 
-def _with_sizes(bound: Bound, sizes: Any) -> Bound:
+def _with_sizes(expression: Expression, sizes: Any) -> Expression:
     if sizes is not None:
         is_pair = isinstance(sizes, tuple | list) and len(sizes) == 2
         if not is_pair or not all((as_integer(n) or 0) > 0 for n in sizes):
             raise ValueError(f"sizes is a pair (rows, columns) of integers from 1, not {sizes!r}")
-        bound = bound._replace(rows=as_integer(sizes[0]), columns=as_integer(sizes[1]))
-    extents = {ROW: bound.rows, COLUMN: bound.columns}
-    if any(isinstance(b.data, Placeholder) and extents.get(b.axes, 1) is None for b in bound.bindings):
+        expression = expression._replace(rows=as_integer(sizes[0]), columns=as_integer(sizes[1]))
+    extents = {ROW: expression.rows, COLUMN: expression.columns}
+    if any(isinstance(b.data, Placeholder) and extents.get(b.axes, 1) is None for b in expression.bindings):
         raise ValueError("a placeholder does not tell how many points it has: pass sizes=(rows, columns)")
-    return bound
+    return expression
 
 
-def _shapes_only(work: Work, route: Route) -> Work:
-    meta, held = torch.device("meta"), work.bound.bindings
+def _shapes_only(request: Request, executor: Executor) -> Request:
+    meta, held = torch.device("meta"), request.expression.bindings
     bindings = tuple(replace(b, data=NOTHING) if isinstance(b.data, Placeholder) else b for b in held)
-    return work._replace(bound=work.bound._replace(bindings=bindings, device=meta), home=meta, route=route)
+    return request._replace(
+        expression=request.expression._replace(bindings=bindings, device=meta), home=meta, executor=executor
+    )
 
 
-def _machine(work: Work, gpu: str | None, backend: str | None) -> tuple[Gpu | None, str]:
+def _machine(request: Request, gpu: str | None, backend: str | None) -> tuple[Gpu | None, str]:
     """The GPU that kernels would be generated for, and its description."""
-    device, engine = work.bound.device or work.home, work.options.engine
+    device, engine = request.expression.device or request.home, request.options.engine
     named = None if gpu is None else _NAMED_GPUS[check_choice("gpu", gpu, _NAMED_GPUS)]
     if engine == "torch" or (backend == "CPU" and not named):
         return target(device, engine), str(device)

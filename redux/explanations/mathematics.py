@@ -9,8 +9,8 @@ from ..formulas.reductions import Reduction
 from ..formulas.text.notation import Notation
 from ..formulas.variables import variables
 from ..ops.calls import Call
-from ..ops.expression import Binding, Bound, Indices
-from ..ops.request import Work
+from ..ops.expression import Binding, Expression, Indices
+from ..ops.request import Request
 
 _LETTERS = {ROW: "xuar", COLUMN: "yvbs", PARAMETER: "pqcd"}
 _INDICES = {ROW: "i", COLUMN: "j", PARAMETER: ""}
@@ -32,8 +32,8 @@ Name = tuple[str, str] | float
 @dataclass(frozen=True)
 class Mathematics:
     call: Call
-    bound: Bound  # as the user has it
-    work: Work
+    expression: Expression  # as the user has it
+    request: Request
     reduction: Reduction  # as the engines get it
     of: Node | None  # the variable whose gradient that is
     is_flipped: bool  # whether the engines' columns are the user's rows
@@ -47,7 +47,9 @@ class Mathematics:
 
     @property
     def _terms(self) -> tuple[Node, ...]:
-        return (self.work.bound.formula, self.work.weight) if self.of is None else plain_terms(self.reduction)
+        return (
+            (self.request.expression.formula, self.request.weight) if self.of is None else plain_terms(self.reduction)
+        )
 
     def equation(self, is_latex: bool) -> list[str]:
         """Its first line, and the definitions of what that names."""
@@ -55,7 +57,7 @@ class Mathematics:
         template = _EQUATIONS.get("sum" if self.of else call.name, _EQUATIONS["selection"])[is_latex]
         parts = {
             "<J>": "i" if self.is_flipped else "j",
-            "<N>": call.name.replace("_", ",") + (f"({call.kept})" if "K" in call.name else ""),
+            "<N>": call.name.replace("_", ",") + (f"({call.k})" if "K" in call.name else ""),
             "<E>": notation.whole(value),
             "<F>": notation.factor(value),
             "<W>": "" if weight is ONE else (r" \cdot " if is_latex else " · ") + notation.factor(weight),
@@ -66,7 +68,7 @@ class Mathematics:
 
     def legend(self) -> str:
         """The shapes of the variables that have names."""
-        bindings, names, rows = self.bound.bindings, self._names(), []
+        bindings, names, rows = self.expression.bindings, self._names(), []
         for number in sorted({node.data[0] for node in variables(*self._terms)}):
             name = names[number]
             if number >= len(bindings) and isinstance(name, tuple):
@@ -77,14 +79,14 @@ class Mathematics:
         return "; ".join(rows) + (f". This is the gradient for {varied[0]}" if isinstance(varied, tuple) else "")
 
     def _shape(self, binding: Binding) -> tuple[int, ...]:
-        points = {ROW: self.bound.shape[-3:-2], COLUMN: self.bound.shape[-2:-1], PARAMETER: ()}[binding.axes]
+        points = {ROW: self.expression.shape[-3:-2], COLUMN: self.expression.shape[-2:-1], PARAMETER: ()}[binding.axes]
         return *binding.batch, *points, binding.size
 
     def _names(self) -> list[Name]:
         """By the variables' numbers. A gradient's cotangent and shift follow."""
         names: list[Name] = []
         counts = Counter[int]()
-        for binding in self.bound.bindings:
+        for binding in self.expression.bindings:
             if isinstance(binding.data, Indices):
                 names.append((_INDICES[binding.axes], ""))
             elif isinstance(binding.data, tuple) and len(binding.data) == 1:

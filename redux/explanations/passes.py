@@ -7,9 +7,9 @@ import torch
 from ..codegen.cuda import preparation
 from ..codegen.cuda.geometry import Geometry
 from ..codegen.cuda.hardware import Gpu
-from ..codegen.cuda.layouts import TEAM_WARPS
+from ..codegen.cuda.layouts import WARPGROUP_WARPS
 from ..codegen.cuda.preparation_source import preparation_source
-from ..codegen.cuda.roofline import Floor, floor
+from ..codegen.cuda.roofline import Roofline, roofline
 from ..codegen.cuda.source import source
 from ..codegen.cuda.tiling import Tiling
 from ..formulas.analysis.plan import Plan, exactly
@@ -26,7 +26,7 @@ _SCAN = "the search is so small that no filter pays, and every pair is evaluated
 
 
 @dataclass(frozen=True)
-class Pass:
+class ExplainedPass:
     engine: str
     reason: str
     _plan: Plan = field(repr=False)
@@ -51,11 +51,11 @@ class Pass:
     @property
     def floor(self) -> float | None:
         """In seconds."""
-        return self._floor.seconds if self._geometry else None
+        return self._roofline.seconds if self._geometry else None
 
     @property
-    def _floor(self) -> Floor:
-        return floor(self._plan, self._pairs)
+    def _roofline(self) -> Roofline:
+        return roofline(self._plan, self._pairs)
 
     def cuda(self, kernel: str = "reduce") -> str:
         """The source of the kernel over the pairs, or of those that "prepare" its operands."""
@@ -84,7 +84,7 @@ class Pass:
             return facts
         if self.tile:
             facts |= {"Tile": _tile(self._geometry), "Shared memory": _shared(self._geometry)}
-        seconds, unit = self._floor
+        seconds, unit = self._roofline
         return facts | {"Floor": f"{seconds * 1e3:.3g} ms for {self._pairs:,} pairs, by {unit}, at an H100's rates"}
 
     def _arithmetic(self) -> str:
@@ -93,37 +93,39 @@ class Pass:
             return f"{real}, as written"
         if self._geometry is None:
             rounded = "" if self.precision == "accurate" else f" on operands of {plan.precision.bits} bits"
-            return f"{self.precision}: {real} matrix products{rounded}; pairs in doubt are evaluated as written"
+            return f"{self.precision}: {real} matrix products{rounded}; flagged pairs are evaluated as written"
         form = plan.precision.format
         taken = f"three {form} products of split operands" if plan.precision.is_split else f"one {form} product"
         second = f", and likewise a second product for {plan.reduction.width} features" if plan.factor else ""
-        rest = "what it cannot rule out is" if plan.reduction.kind == "smallest" else "pairs in doubt are"
+        rest = "what it cannot rule out is" if plan.reduction.kind == "smallest" else "flagged pairs are"
         return f"{self.precision}: {taken}{second}; {rest} evaluated as written, in {real}"
 
 
 def describe_passes(
     steps: tuple[choice.Pass, ...], reduction: Reduction, problem: Problem, gpu: Gpu | None
-) -> tuple[Pass, ...]:
+) -> tuple[ExplainedPass, ...]:
     real_bytes, (batches, rows, columns) = problem.dtype.itemsize, problem[1:4]
-    bands = problem.pattern[0].bands(rows, columns, torch.device("cpu")) if problem.pattern and rows else None
-    pairs = batches * (int(bands.heights @ bands.lengths) if bands else rows * columns)
+    csr = problem.pattern[0].csr(rows, columns, torch.device("cpu")) if problem.pattern and rows else None
+    pairs = batches * (int(csr.heights @ csr.lengths) if csr else rows * columns)
     described = []
     for engine, plan, reason, *_ in steps or [choice.Pass("scan", exactly(reduction), _SCAN)]:
         kernel = "rank" if engine == "scan" else engine
-        geometry = gpu and geometry_of(kernel, plan, real_bytes, gpu, most_rows(engine, bands))
-        described.append(Pass(engine, reason, plan, geometry, real_bytes, pairs))
+        geometry = gpu and geometry_of(kernel, plan, real_bytes, gpu, most_rows(engine, csr))
+        described.append(ExplainedPass(engine, reason, plan, geometry, real_bytes, pairs))
     return tuple(described)
 
 
 def _tile(geometry: Geometry) -> str:
     size = f"{geometry.most_block_rows} rows × {geometry.columns} columns"
-    threads = f"{geometry.threads(geometry.teams)} threads"
+    threads = f"{geometry.threads(geometry.warpgroups)} threads"
     chunks = f"; {geometry.block_chunks} blocks share a row's features" if geometry.block_chunks > 1 else ""
     if not isinstance(geometry, Tiling):
         return f"{size}, {threads}{chunks}"
-    teams = f"{geometry.teams} × {TEAM_WARPS} warps" + (" and a producer" if geometry.engine == "wgmma" else "")
+    warpgroups = f"{geometry.warpgroups} × {WARPGROUP_WARPS} warps" + (
+        " and a producer" if geometry.engine == "wgmma" else ""
+    )
     rows = "stream through shared memory" if geometry.streamed_row_bytes else "stay in registers"
-    return f"{size}, {threads} ({teams}); the rows {rows}{chunks}"
+    return f"{size}, {threads} ({warpgroups}); the rows {rows}{chunks}"
 
 
 def _shared(geometry: Geometry) -> str:

@@ -16,7 +16,7 @@ from ..formulas.graph import FOLDS, Node
 from ..formulas.reductions import Reduction
 from .diagrams import Diagram
 from .mathematics import Mathematics
-from .passes import Pass
+from .passes import ExplainedPass
 
 _LABEL, _WIDTH = 15, 110  # characters
 _ASCII = str.maketrans(
@@ -73,7 +73,7 @@ def _verdict(node: Node, product: Product | str, tiled: int | str) -> tuple[str,
 @dataclass(frozen=True, repr=False)
 class Explanation:
     subformulas: tuple[Subformula, ...]
-    passes: tuple[Pass, ...]  # the terms of a wide sum, or the filters of a search
+    passes: tuple[ExplainedPass, ...]  # the terms of a wide sum, or the filters of a search
     _mathematics: Mathematics
     _machine: str
 

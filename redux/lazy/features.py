@@ -29,7 +29,7 @@ class Features(Elementwise):
             key = (*key[: gaps[0]], *[slice(None)] * (len(self.shape) - len(key) + 1), *key[gaps[0] + 1 :])
         if len(gaps) > 1 or len(key) not in (len(self.shape), self.dim()):
             raise ValueError(f"a formula of shape {self.shape} takes {len(self.shape)} keys, not {key}")
-        selected = self._of(indexing.select(self._bound, key[: self.dim() - 1]))
+        selected = self._of(indexing.select(self._expression, key[: self.dim() - 1]))
         return selected._features(key[-1]) if len(key) == self.dim() else selected
 
     def _features(self, key: Any) -> Self:

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from ..complexes import ComplexLazyTensor
 from ..genred import Genred, KernelSolve
 from ..lazytensor import Deferred, LazyTensor
-from ..ops.expression import Bound
+from ..ops.expression import Expression
 from ..ops.options import defaults
 from . import steps
 from .steps import Step
@@ -61,12 +61,12 @@ class Recorded(LazyTensor):
         return steps.perform(steps.listed(self._step))
 
     @property
-    def _bound(self) -> Bound:
+    def _expression(self) -> Expression:
         return LazyTensor(0)._operand(self._built())
 
-    @_bound.setter
-    def _bound(self, bound: Bound) -> None:
-        self._step = steps.given(bound)
+    @_expression.setter
+    def _expression(self, expression: Expression) -> None:
+        self._step = steps.given(expression)
 
 
 _RECORDED_KINDS = LazyTensor, ComplexLazyTensor, Recorded  # the methods of other classes run between graphs
@@ -77,7 +77,7 @@ def _operand(value: Any) -> Any:
         return value._step
     if type(value) is ComplexLazyTensor:
         return Step("complex", "", (_operand(value._reals),), {})
-    return steps.given(value._bound) if type(value) is LazyTensor else value
+    return steps.given(value._expression) if type(value) is LazyTensor else value
 
 
 def _step(action: str, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Step:

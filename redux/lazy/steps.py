@@ -13,7 +13,7 @@ from ..complexes import ComplexLazyTensor
 from ..formulas.graph import Node, nodes_in_use
 from ..genred import Genred, KernelSolve
 from ..lazytensor import LazyTensor
-from ..ops.expression import Binding, Bound, Indices, Placeholder
+from ..ops.expression import Binding, Expression, Indices, Placeholder
 from ..runtime.sparsity import Ranges
 from . import overrides
 
@@ -64,12 +64,12 @@ def listed(last: Step) -> list[Listed]:
     return order
 
 
-def given(bound: Bound) -> Step:
+def given(expression: Expression) -> Step:
     """A formula that was built before. A compiled function keeps to its structure, and reads its data anew."""
-    bindings = [(_data(b.data), b.size, b.axes, b.batch, b.points) for b in bound.bindings]
-    ranges = None if bound.ranges is None else tuple(bound.ranges)
-    rest = bound.batch, bound.rows, bound.columns, bound.device, ranges, bound.backend
-    return Step("given", "", (id(bound.formula), bindings, *rest), {})
+    bindings = [(_data(b.data), b.size, b.axes, b.batch, b.points) for b in expression.bindings]
+    ranges = None if expression.ranges is None else tuple(expression.ranges)
+    rest = expression.batch, expression.rows, expression.columns, expression.device, ranges, expression.backend
+    return Step("given", "", (id(expression.formula), bindings, *rest), {})
 
 
 def _data(data: Any) -> Any:
@@ -131,7 +131,7 @@ def _rebuilt(shared: dict[tuple[int, int], Binding], identity: int, listed: list
         bindings.append(binding if known in bindings else known)
     batch, rows, columns, device, ranges, backend = rest
     pattern = None if ranges is None else Ranges(ranges)
-    return LazyTensor._of(Bound(_node(identity), tuple(bindings), batch, rows, columns, device, pattern, backend))
+    return LazyTensor._of(Expression(_node(identity), tuple(bindings), batch, rows, columns, device, pattern, backend))
 
 
 @lru_cache(maxsize=1024)

@@ -12,12 +12,13 @@ from ..formulas.graph import COLUMN
 from ..formulas.reductions import Reduction, adjoint, directional
 from ..formulas.variables import variables
 from ..runtime.problem import Options, Problem
+from ..runtime.pytorch_internals import is_transformed, is_view, with_forward_gradients
 from ..runtime.states import State
 from . import operators
 
 
 @dataclass(frozen=True)
-class Job:
+class ReductionFunction:
     """All of a reduction but its tensors. `torch.func` would look for tensors in a tuple.
 
     The backward pass runs on another thread, outside any `redux.precision`: the options go with the graph.
@@ -54,7 +55,9 @@ class Job:
                 tangent = tangent + reduce(step, problem, self.options._replace(is_gradient=True))[0]
         return tangent
 
-    def mapped(self, size: int, axes: Sequence[int | None], tensors: Sequence[Tensor]) -> tuple["Job", list[Tensor]]:
+    def mapped(
+        self, size: int, axes: Sequence[int | None], tensors: Sequence[Tensor]
+    ) -> tuple["ReductionFunction", list[Tensor]]:
         """With an axis of `torch.vmap` merged into the batches, as the outer one."""
         merged = []
         for tensor, axis in zip(tensors, axes, strict=True):
@@ -69,8 +72,8 @@ def reduce(reduction: Reduction, problem: Problem, options: Options) -> State:
     """The total of a "sum" or an "exp_sum" is differentiable."""
     if not is_tracked(problem.tensors):
         return operators.run(reduction, problem, options)
-    sizes = problem._replace(tensors=(), route=problem.route and problem.route.branch())
-    state: State = _Reduce.apply(Job(reduction, sizes, options), *problem.tensors)
+    sizes = problem._replace(tensors=(), executor=problem.executor and problem.executor.branch())
+    state: State = _Reduce.apply(ReductionFunction(reduction, sizes, options), *problem.tensors)
     return state
 
 
@@ -84,10 +87,6 @@ def is_tracked(tensors: Sequence[Tensor]) -> bool:
     return (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)) or is_transformed()
 
 
-def is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def forward_inputs(ctx: Any) -> list[Tensor]:
     """What `jvp` was left, without the tangents that it is given, but with those of outer transforms."""
     return [forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
@@ -95,13 +94,13 @@ def forward_inputs(ctx: Any) -> list[Tensor]:
 
 class _Reduce(torch.autograd.Function):
     @staticmethod
-    def forward(job: Job, *tensors: Tensor) -> State:
-        first, *rest = operators.run(job.reduction, job.sizes._replace(tensors=tensors), job.options)
-        return first.clone() if first._is_view() else first, *rest  # autograd forbids editing a view returned from here
+    def forward(function: ReductionFunction, *tensors: Tensor) -> State:
+        first, *rest = operators.run(function.reduction, function.sizes._replace(tensors=tensors), function.options)
+        return first.clone() if is_view(first) else first, *rest  # autograd forbids editing a view returned from here
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: State) -> None:
-        ctx.job, ctx.count = inputs[0], len(inputs) - 1
+        ctx.function, ctx.count = inputs[0], len(inputs) - 1
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*output[1:])
         ctx.save_for_backward(*inputs[1:], *output[1:])
@@ -111,35 +110,37 @@ class _Reduce(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         if cotangent is None:
             return (None,) * len(ctx.needs_input_grad)
-        job: Job = ctx.job
+        function: ReductionFunction = ctx.function
         saved = ctx.saved_tensors
-        return None, *job.gradients(saved[: ctx.count], ctx.needs_input_grad[1:], cotangent, *saved[ctx.count :])
+        return None, *function.gradients(saved[: ctx.count], ctx.needs_input_grad[1:], cotangent, *saved[ctx.count :])
 
     @staticmethod
     def jvp(ctx: Any, _: None, *directions: Tensor | None) -> tuple[Tensor | None, ...]:
-        with forward_ad._set_fwd_grad_enabled(True):  # or an outer forward derivative of this one would be 0
+        with with_forward_gradients():
             saved = forward_inputs(ctx)
             shift = saved[ctx.count :]
-            tangent = ctx.job.tangent(saved[: ctx.count], directions, *shift)
+            tangent = ctx.function.tangent(saved[: ctx.count], directions, *shift)
             return (tangent, None) if shift else (tangent,)
 
     @staticmethod
-    def vmap(info: Any, axes: tuple[int | None, ...], job: Job, *tensors: Tensor) -> tuple[State, int]:
-        larger, merged = job.mapped(info.batch_size, axes[1:], tensors)
-        return tuple(torch.unflatten(t, 0, (info.batch_size, job.sizes.batches)) for t in larger.run(merged)), 0
+    def vmap(
+        info: Any, axes: tuple[int | None, ...], function: ReductionFunction, *tensors: Tensor
+    ) -> tuple[State, int]:
+        larger, merged = function.mapped(info.batch_size, axes[1:], tensors)
+        return tuple(torch.unflatten(t, 0, (info.batch_size, function.sizes.batches)) for t in larger.run(merged)), 0
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     """An exported program calls the operators by themselves, outside `_Reduce`."""
     reduction, problem, options = operators.from_arguments(*inputs)
-    ctx.job, ctx.count = Job(reduction, problem._replace(tensors=()), options), len(problem.tensors)
+    ctx.function, ctx.count = ReductionFunction(reduction, problem._replace(tensors=()), options), len(problem.tensors)
     ctx.mark_non_differentiable(*output[reduction.kind != "smallest" :])
     ctx.save_for_backward(*problem.tensors, *output[1:])
 
 
 def _operator_gradients(ctx: Any, cotangents: list[Tensor]) -> tuple[Any, ...]:
     saved, (needed, pattern, *_) = ctx.saved_tensors, ctx.needs_input_grad
-    gradients = ctx.job.gradients(saved[: ctx.count], needed, cotangents[0], *saved[ctx.count :])
+    gradients = ctx.function.gradients(saved[: ctx.count], needed, cotangents[0], *saved[ctx.count :])
     return gradients, [None] * len(pattern), None, None
 
 

@@ -11,29 +11,29 @@ from ..formulas.limits import check_size
 from ..formulas.variables import move, variables
 from ..runtime.devices import free_bytes
 from ..runtime.problem import Options, Problem
-from .expression import Bound
+from .expression import Expression
 from .pairs import at_pairs
-from .request import Work
+from .request import Request
 
 _CPU_VALUES, _DEVICE_VALUES = 2**22, 2**26  # in the widest step of one slab of rows
 
 
-def whole(bound: Bound) -> Tensor:
+def whole(expression: Expression) -> Tensor:
     """(*batch, rows, columns, features), with zeros outside the pattern."""
-    check_size(bound.formula)
-    work = _work(bound)
-    problem, formula = work.problem(), work.bound.formula
+    check_size(expression.formula)
+    request = _request(expression)
+    problem, formula = request.problem(), request.expression.formula
     like, batches, rows, columns = problem.tensors[0], problem.batches, problem.rows, problem.columns
-    size = math.prod(bound.shape) * like.element_size()
+    size = math.prod(expression.shape) * like.element_size()
     if 2 * size > (free := _free_bytes(like.device)):
         raise MemoryError(
-            f"an array of shape {bound.shape} takes {size / 1e9:,.1f} GB, and twice that to assemble, and "
+            f"an array of shape {expression.shape} takes {size / 1e9:,.1f} GB, and twice that to assemble, and "
             f"{like.device} has {free / 1e9:,.1f} GB free: reduce it, or select rows and columns first"
         )
     line = batches * columns * max(node.size for node in walk([formula]))
     step = max((_CPU_VALUES if like.is_cpu else _DEVICE_VALUES) // max(line, 1), 1)
     slabs = [_slab(formula, problem, first, min(first + step, rows)) for first in range(0, max(rows, 1), step)]
-    return work.delivered(torch.cat(slabs, 1))
+    return request.delivered(torch.cat(slabs, 1))
 
 
 def _slab(formula: Node, problem: Problem, first: int, end: int) -> Tensor:
@@ -49,26 +49,28 @@ def _slab(formula: Node, problem: Problem, first: int, end: int) -> Tensor:
     return _masked(torch.unflatten(values, 0, (batches, count)), problem, rows[:, None], columns)
 
 
-def diagonal(bound: Bound) -> Tensor:
+def diagonal(expression: Expression) -> Tensor:
     """(*batch, the lesser of rows and columns, features)."""
-    check_size(bound.formula)
-    work = _work(bound)
-    problem = work.problem()
+    check_size(expression.formula)
+    request = _request(expression)
+    problem = request.problem()
     count = min(problem.rows, problem.columns)
     tensors = [tensor[:, : max(count, 1)] for tensor in problem.tensors]
     numbers = torch.arange(count, device=tensors[0].device)
-    values = _masked(at_pairs(work.bound.formula, tensors, problem.batches, count), problem, numbers, numbers)
-    return work.delivered(values)
+    values = _masked(at_pairs(request.expression.formula, tensors, problem.batches, count), problem, numbers, numbers)
+    return request.delivered(values)
 
 
-def _work(bound: Bound) -> Work:
+def _request(expression: Expression) -> Request:
     """Entries are computed where the data is."""
-    return Work(bound, Options("torch", "accurate"), bound.device or torch.device("cpu")).with_exact_integers()
+    return Request(
+        expression, Options("torch", "accurate"), expression.device or torch.device("cpu")
+    ).with_exact_integers()
 
 
 def _masked(values: Tensor, problem: Problem, rows: Tensor, columns: Tensor) -> Tensor:
-    bands = problem.bands()
-    return torch.where(bands.holds(rows, columns)[..., None], values, 0) if bands else values
+    csr = problem.csr()
+    return torch.where(csr.holds(rows, columns)[..., None], values, 0) if csr else values
 
 
 def _free_bytes(device: torch.device) -> float:

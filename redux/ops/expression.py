@@ -46,7 +46,7 @@ class Binding:
 NOTHING = (0.0,)  # the data of a variable that the formula does not read
 
 
-class Bound(NamedTuple):
+class Expression(NamedTuple):
     """A formula whose variable k is `bindings[k]`. It stands for an array (*batch, rows, columns, formula.size)."""
 
     formula: Node
@@ -93,13 +93,15 @@ class Bound(NamedTuple):
         kinds = {type(binding.data) for binding in self.bindings}
         return Placeholder in kinds or kinds <= {tuple}
 
-    def transposed(self) -> Bound:
+    def transposed(self) -> Expression:
         """A variable that changes its index is a new variable: `K + K.T` holds both."""
         formula, bindings, batch, rows, columns, device, ranges, backend = self
         bindings = tuple(Binding(b.data, b.size, _TRANSPOSED[b.axes], b.batch, b.points) for b in bindings)
-        return Bound(transpose(formula), bindings, batch, columns, rows, device, ranges and ranges.swapped(), backend)
+        return Expression(
+            transpose(formula), bindings, batch, columns, rows, device, ranges and ranges.swapped(), backend
+        )
 
-    def with_one_copy(self, leaf: Node) -> Bound:
+    def with_one_copy(self, leaf: Node) -> Expression:
         """Every variable that wraps the same data, or the same placeholder, becomes this one."""
         if leaf.op != "variable":
             raise ValueError("a derivative or an unknown needs a variable, not a formula or a constant")
@@ -108,7 +110,7 @@ class Bound(NamedTuple):
         (formula,) = substitute([self.formula], {variable(n, own.size, own.axes): leaf for n in copies})
         return self._replace(formula=formula)
 
-    def without(self, leaf: Node) -> Bound:
+    def without(self, leaf: Node) -> Expression:
         """The variable and its copies need no data any more."""
         own = self.bindings[leaf.data[0]]
         return self._replace(bindings=tuple(replace(b, data=NOTHING) if _is_copy(own, b) else b for b in self.bindings))
@@ -120,7 +122,7 @@ def _is_copy(a: Binding, b: Binding) -> bool:
     return a.data is b.data and a.axes == b.axes
 
 
-def unite(*operands: Bound) -> tuple[Bound, list[Node]]:
+def unite(*operands: Expression) -> tuple[Expression, list[Node]]:
     """The operands' joint data and extent, and their formulas over it. The largest keeps its variables' numbers."""
     joint = operands[0]
     for operand in operands:
@@ -144,16 +146,16 @@ def unite(*operands: Bound) -> tuple[Bound, list[Node]]:
             raise ValueError(f"cannot combine LazyTensors with the backends {backend!r} and {operand.backend!r}")
         backend = backend or operand.backend
         formulas.append(formula)
-    return Bound(own, bindings, batch, rows, columns, device, ranges, backend), formulas
+    return Expression(own, bindings, batch, rows, columns, device, ranges, backend), formulas
 
 
-def _same(a: int | None, b: int | None, what: str, operands: tuple[Bound, ...]) -> int | None:
+def _same(a: int | None, b: int | None, what: str, operands: tuple[Expression, ...]) -> int | None:
     if a is not None and b is not None and a != b:
         raise _mismatch(operands, f"they have {a} and {b} {what}")
     return b if a is None else a
 
 
-def _broadcast(a: tuple[int, ...], b: tuple[int, ...], operands: tuple[Bound, ...]) -> tuple[int, ...]:
+def _broadcast(a: tuple[int, ...], b: tuple[int, ...], operands: tuple[Expression, ...]) -> tuple[int, ...]:
     if a == b or not b:
         return a
     try:
@@ -162,6 +164,6 @@ def _broadcast(a: tuple[int, ...], b: tuple[int, ...], operands: tuple[Bound, ..
         raise _mismatch(operands, f"their batch axes {a} and {b} do not broadcast") from None
 
 
-def _mismatch(operands: tuple[Bound, ...], reason: str) -> ValueError:
+def _mismatch(operands: tuple[Expression, ...], reason: str) -> ValueError:
     shapes = " and ".join(str(operand.shape) for operand in operands)
     return ValueError(f"cannot combine LazyTensors of shapes {shapes}: {reason}")

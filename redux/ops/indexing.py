@@ -10,26 +10,28 @@ from torch import Tensor
 
 from ..formulas.graph import COLUMN, ROW
 from ..runtime.sparsity import as_tensor
-from .expression import Binding, Bound, Indices
+from .expression import Binding, Expression, Indices
 from .inputs import from_numpy
 from .options import as_integer
 
 
-def select(bound: Bound, keys: Sequence[Any]) -> Bound:
+def select(expression: Expression, keys: Sequence[Any]) -> Expression:
     """A key for each batch axis, for i and for j. Each selects on its own, and keeps its axis."""
     for axis, key in enumerate(keys):
         if not (isinstance(key, slice) and key == slice(None)):
-            bound = _select(bound, axis, key)
-    return bound
+            expression = _select(expression, axis, key)
+    return expression
 
 
-def _select(bound: Bound, axis: int, key: Any) -> Bound:
-    rank, size = len(bound.batch), bound.shape[axis]
+def _select(expression: Expression, axis: int, key: Any) -> Expression:
+    rank, size = len(expression.batch), expression.shape[axis]
     axes = {rank: ROW, rank + 1: COLUMN}.get(axis)
-    if axes and bound.ranges:
+    if axes and expression.ranges:
         raise ValueError("ranges number the rows and columns as they are: select first, and then set a pattern")
-    if (axes == ROW and bound.rows is None) or (axes == COLUMN and bound.columns is None):
-        raise ValueError(f"no data in this formula of shape {bound.shape} varies along axis {axis}: select with ':'")
+    if (axes == ROW and expression.rows is None) or (axes == COLUMN and expression.columns is None):
+        raise ValueError(
+            f"no data in this formula of shape {expression.shape} varies along axis {axis}: select with ':'"
+        )
     key = _checked(key, axis, size)
     count = len(range(size)[key]) if isinstance(key, slice) else len(key)
 
@@ -51,10 +53,10 @@ def _select(bound: Bound, axis: int, key: Any) -> Bound:
         ]
         return replace(binding, data=data, batch=tuple(data.shape[:-2]), points=data.shape[-2])
 
-    bound = bound._replace(bindings=tuple(map(selected, bound.bindings)))
+    expression = expression._replace(bindings=tuple(map(selected, expression.bindings)))
     if axes:
-        return bound._replace(rows=count) if axes == ROW else bound._replace(columns=count)
-    return bound._replace(batch=(*bound.batch[:axis], count, *bound.batch[axis + 1 :]))
+        return expression._replace(rows=count) if axes == ROW else expression._replace(columns=count)
+    return expression._replace(batch=(*expression.batch[:axis], count, *expression.batch[axis + 1 :]))
 
 
 def _checked(key: Any, axis: int, size: int) -> slice | Tensor:

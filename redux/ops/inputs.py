@@ -10,7 +10,7 @@ import torch
 from torch import SymFloat, SymInt, Tensor
 
 from ..formulas.graph import CATEGORIES, COLUMN, PARAMETER, ROW, constant, variable
-from .expression import Binding, Bound, Indices, Placeholder, unite
+from .expression import Binding, Expression, Indices, Placeholder, unite
 from .options import as_integer, check_integer
 
 _MOST_CONSTANT = 16  # larger integers, such as numbers of points, are parameters: a new one compiles nothing
@@ -58,7 +58,7 @@ def holds_complex(x: Any) -> bool:
     return not isinstance(x, float | int | Real) and isinstance(x, Complex)
 
 
-def bind(x: Any, axis: int | None = None) -> Bound:
+def bind(x: Any, axis: int | None = None) -> Expression:
     """Wrap a tensor, a number, a list of numbers or a placeholder. Complex data has its parts interleaved."""
     if axis is not None and as_integer(axis) not in CATEGORIES:
         raise ValueError(f"axis must be 0 (indexed by i), 1 (indexed by j) or 2 (a parameter), not {axis!r}")
@@ -68,7 +68,7 @@ def bind(x: Any, axis: int | None = None) -> Bound:
     if isinstance(x, tuple):
         return _bind_placeholder(x, axis)
     if isinstance(x, Integral) and abs(int(x)) <= _MOST_CONSTANT:
-        return Bound(constant(int(x)))
+        return Expression(constant(int(x)))
     numbers = x if isinstance(x, list) else [x]
     if not numbers or not all(isinstance(number, float | SymInt | SymFloat | Complex) for number in numbers):
         advice = ": for arrays, use redux.numpy" if isinstance(x, np.ndarray) else ""
@@ -88,19 +88,19 @@ def _plain(number: Any) -> float:
     return float(number) if isinstance(number, float) or not isinstance(number, Integral) else int(number)
 
 
-def bind_indices(axes: int, size: int | None) -> Bound:
+def bind_indices(axes: int, size: int | None) -> Expression:
     if size is not None and not isinstance(size, SymInt):
         size = check_integer("the size of an index", size)
     return _leaf(Binding(Indices(), 1, axes), size)
 
 
-def _leaf(binding: Binding, points: int | None = None, device: torch.device | None = None) -> Bound:
+def _leaf(binding: Binding, points: int | None = None, device: torch.device | None = None) -> Expression:
     axes = binding.axes
     rows, columns = points if axes == ROW else None, points if axes == COLUMN else None
-    return Bound(variable(0, binding.size, axes), (binding,), binding.batch, rows, columns, device)
+    return Expression(variable(0, binding.size, axes), (binding,), binding.batch, rows, columns, device)
 
 
-def _bind_placeholder(x: tuple[Any, ...], axis: int | None) -> Bound:
+def _bind_placeholder(x: tuple[Any, ...], axis: int | None) -> Expression:
     position, size, category = map(as_integer, x) if len(x) == 3 else (None, None, None)
     if position is None or position < 0 or size is None or size < 1 or category not in CATEGORIES:
         raise ValueError(f"a placeholder is (position from 0, size from 1, category 0, 1 or 2), not {x!r}")
@@ -109,7 +109,7 @@ def _bind_placeholder(x: tuple[Any, ...], axis: int | None) -> Bound:
     return _leaf(Binding(Placeholder(position), size, CATEGORIES[category]))
 
 
-def _bind_tensor(x: Tensor, axis: int | None) -> Bound:
+def _bind_tensor(x: Tensor, axis: int | None) -> Expression:
     shape = tuple(x.shape)
     if len(shape) >= 3:
         rows, columns = shape[-3:-1]
@@ -135,7 +135,7 @@ def _bind_tensor(x: Tensor, axis: int | None) -> Bound:
     return _of_tensor(x, axes, shape[:-3], points)
 
 
-def _of_tensor(x: Tensor, axes: int, batch: tuple[int, ...], points: int) -> Bound:
+def _of_tensor(x: Tensor, axes: int, batch: tuple[int, ...], points: int) -> Expression:
     shape = x.shape
     size = int(shape[-1]) if shape else 1  # a traced program is specialised on it
     if x.layout != torch.strided:
@@ -146,39 +146,39 @@ def _of_tensor(x: Tensor, axes: int, batch: tuple[int, ...], points: int) -> Bou
     return _leaf(Binding(x, 2 * size if x.is_complex() else size, axes, batch, points), points, device)
 
 
-def fill(bound: Bound, arguments: Sequence[Any]) -> Bound:
+def fill(expression: Expression, arguments: Sequence[Any]) -> Expression:
     """Placeholder k takes argument k: (*batch, points, size) for i or j, and (*batch, size) for a parameter."""
-    waiting = [(binding, binding.data) for binding in bound.bindings if isinstance(binding.data, Placeholder)]
+    waiting = [(binding, binding.data) for binding in expression.bindings if isinstance(binding.data, Placeholder)]
     expected = max((placeholder.position + 1 for _, placeholder in waiting), default=0)
     if len(arguments) != expected:
         raise ValueError(f"this formula takes {expected} arguments, and was given {len(arguments)}")
-    rank = len(bound.batch)
+    rank = len(expression.batch)
     for binding, placeholder in waiting:
         x = arguments[placeholder.position]
         if not isinstance(x, Tensor):
             raise TypeError(f"{_named(placeholder)} must be a tensor, not this {type(x).__name__}")
         rank = rank if binding.axes == PARAMETER else max(rank, x.dim() - 2)
     leaves = {b: _argument(arguments[placeholder.position], b, placeholder, rank) for b, placeholder in waiting}
-    bindings = tuple(leaves[b].bindings[0] if b in leaves else b for b in bound.bindings)
-    return unite(Bound(bound.formula, bindings, *bound[2:]), *leaves.values())[0]
+    bindings = tuple(leaves[b].bindings[0] if b in leaves else b for b in expression.bindings)
+    return unite(Expression(expression.formula, bindings, *expression[2:]), *leaves.values())[0]
 
 
-def as_arguments(bound: Bound) -> tuple[Bound, list[Tensor]]:
+def as_arguments(expression: Expression) -> tuple[Expression, list[Tensor]]:
     """With a further placeholder in the place of each tensor; and those tensors, in the shapes that `fill` takes."""
-    first = max((b.data.position + 1 for b in bound.bindings if isinstance(b.data, Placeholder)), default=0)
-    bindings, tensors = list(bound.bindings), list[Tensor]()
-    for number, binding in enumerate(bound.bindings):
+    first = max((b.data.position + 1 for b in expression.bindings if isinstance(b.data, Placeholder)), default=0)
+    bindings, tensors = list(expression.bindings), list[Tensor]()
+    for number, binding in enumerate(expression.bindings):
         if isinstance(data := binding.data, Tensor):
             bindings[number] = Binding(Placeholder(first + len(tensors)), binding.size, binding.axes)
             points = () if binding.axes == PARAMETER else (binding.points,)
             tensors.append(data.reshape((*binding.batch, *points, *data.shape[-1:])))
     counted = {b.axes for b in bindings if isinstance(b.data, Placeholder)}
-    rows, columns = None if ROW in counted else bound.rows, None if COLUMN in counted else bound.columns
-    batch = (1,) * len(bound.batch)
-    return bound._replace(bindings=tuple(bindings), batch=batch, rows=rows, columns=columns, device=None), tensors
+    rows, columns = None if ROW in counted else expression.rows, None if COLUMN in counted else expression.columns
+    batch = (1,) * len(expression.batch)
+    return expression._replace(bindings=tuple(bindings), batch=batch, rows=rows, columns=columns, device=None), tensors
 
 
-def _argument(x: Tensor, binding: Binding, placeholder: Placeholder, rank: int) -> Bound:
+def _argument(x: Tensor, binding: Binding, placeholder: Placeholder, rank: int) -> Expression:
     """A parameter has no more batch axes than the variables, but for leading ones of size 1."""
     shape, is_parameter = tuple(x.shape), binding.axes == PARAMETER
     batch, points = (shape[:-1], 1) if is_parameter else (shape[:-2], shape[-2] if len(shape) > 1 else 0)

@@ -13,52 +13,56 @@ from ..formulas.graph import ROW, Node
 from ..formulas.library.digits import BITS, COUNT, INT64, Range, Source, exact_integers, split
 from ..formulas.variables import variables
 from ..runtime.devices import is_capturing
-from .autograd import is_transformed
-from .expression import NOTHING, Binding, Bound, Indices
+from ..runtime.pytorch_internals import is_transformed
+from .expression import NOTHING, Binding, Expression, Indices
 from .operators import is_traced
 
 _FLOAT32, _FLOAT64 = 2**24, 2**53  # they hold every integer up to these
 
 
 class Rewritten(NamedTuple):
-    bound: Bound
+    expression: Expression
     weight: Node
     needs_float64: bool
 
 
-def with_exact_integers(bound: Bound, weight: Node, is_search: bool, is_shared: bool, unknown: int | None) -> Rewritten:
+def with_exact_integers(
+    expression: Expression, weight: Node, is_search: bool, is_shared: bool, unknown: int | None
+) -> Rewritten:
     """The same formula, with variables for digits after its own (formulas/library/digits.py).
 
     Where ranks share it (`is_shared`), it must not depend on one rank's values. The variable number `unknown` will
     take other values than its data's.
     """
     ranges = tuple(
-        None if number == unknown else _range(bound, binding, is_search, is_shared)
-        for number, binding in enumerate(bound.bindings)
+        None if number == unknown else _range(expression, binding, is_search, is_shared)
+        for number, binding in enumerate(expression.bindings)
     )
-    terms, is_float64 = (bound.formula, weight), bound.dtype == torch.float64
+    terms, is_float64 = (expression.formula, weight), expression.dtype == torch.float64
     exact = exact_integers(terms, ranges, _FLOAT64 if is_float64 else _FLOAT32)
     # In float32, a search would tie large integers, and a large index would leave its neighbours' company.
-    is_index_rounded = any(isinstance(bound.bindings[number].data, Indices) for number in exact.rounded)
+    is_index_rounded = any(isinstance(expression.bindings[number].data, Indices) for number in exact.rounded)
     if needs_float64 := not is_float64 and (is_index_rounded or (is_search and exact.is_large)):
         exact = exact_integers(terms, ranges, _FLOAT64)
     unused = {source.number for source in exact.sources} - {node.data[0] for node in variables(*exact.terms)}
-    own = (replace(b, data=NOTHING) if number in unused else b for number, b in enumerate(bound.bindings))
-    added = (_binding(bound, source, ranges[source.number]) for source in exact.sources)
-    return Rewritten(bound._replace(formula=exact.terms[0], bindings=(*own, *added)), exact.terms[1], needs_float64)
+    own = (replace(b, data=NOTHING) if number in unused else b for number, b in enumerate(expression.bindings))
+    added = (_binding(expression, source, ranges[source.number]) for source in exact.sources)
+    return Rewritten(
+        expression._replace(formula=exact.terms[0], bindings=(*own, *added)), exact.terms[1], needs_float64
+    )
 
 
-def numbers_of(bound: Bound, binding: Binding) -> Tensor:
+def numbers_of(expression: Expression, binding: Binding) -> Tensor:
     """What `row_index` or `column_index` stands for."""
     indices: Any = binding.data
     if indices.selected is not None:
-        selected: Tensor = indices.selected.to(bound.device)
+        selected: Tensor = indices.selected.to(expression.device)
         return selected
-    return torch.arange(_extent(bound, binding), device=bound.device)
+    return torch.arange(_extent(expression, binding), device=expression.device)
 
 
-def _extent(bound: Bound, binding: Binding) -> int:
-    extent = bound.rows if binding.axes == ROW else bound.columns
+def _extent(expression: Expression, binding: Binding) -> int:
+    extent = expression.rows if binding.axes == ROW else expression.columns
     if extent is None:
         name = "row_index" if binding.axes == ROW else "column_index"
         raise ValueError(f"nothing in this formula tells how far {name}() counts: give it a size")
@@ -70,10 +74,10 @@ def holds_integers(binding: Binding) -> bool:
     return not (data.is_floating_point() or data.is_complex()) if isinstance(data, Tensor) else type(data) is Indices
 
 
-def _range(bound: Bound, binding: Binding, is_search: bool, is_shared: bool) -> Range | None:
+def _range(expression: Expression, binding: Binding, is_search: bool, is_shared: bool) -> Range | None:
     data = binding.data
     if isinstance(data, Indices):
-        count = _extent(bound, binding) if data.selected is None else data.selected_from
+        count = _extent(expression, binding) if data.selected is None else data.selected_from
         return _rounded_out(0, count - 1)
     if isinstance(data, tuple):
         if any(isinstance(n, SymFloat) or (not isinstance(n, SymInt) and not abs(n) < INT64) for n in data):
@@ -112,8 +116,8 @@ def _signed(data: Tensor) -> Tensor:
     return data.long() if data.dtype == torch.uint32 else data.view(torch.int64) if data.dtype == torch.uint64 else data
 
 
-def _binding(bound: Bound, source: Source, held: Any) -> Binding:
-    binding = bound.bindings[source.number]
+def _binding(expression: Expression, source: Source, held: Any) -> Binding:
+    binding = expression.bindings[source.number]
     data: Any = binding.data
     if source.is_fraction:
         return replace(binding, data=tuple(n % 1 for n in data))
@@ -121,7 +125,7 @@ def _binding(bound: Bound, source: Source, held: Any) -> Binding:
     if isinstance(data, tuple):
         wholes: Any = (n if isinstance(n, SymInt) else math.floor(n) for n in data)
         return replace(binding, data=tuple(digit for n in wholes for digit in split(n)), size=size)
-    integers = numbers_of(bound, binding) if isinstance(data, Indices) else _signed(data)
+    integers = numbers_of(expression, binding) if isinstance(data, Indices) else _signed(data)
     points = len(integers) if isinstance(data, Indices) else binding.points
     if is_transformed():  # in PyTorch 2.11, torch.vmap cannot view a tensor as another dtype
         digits = torch.stack([integers >> BITS * k for k in range(held.digits)], -1).to(torch.int16)

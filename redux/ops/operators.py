@@ -9,6 +9,7 @@ from torch import Tensor
 from ..formulas.reductions import Reduction
 from ..runtime import dispatch, states
 from ..runtime.problem import Options, Problem
+from ..runtime.pytorch_internals import has_dispatch_mode, is_view
 from ..runtime.sparsity import Blocks, as_tensor
 from ..runtime.states import State
 from . import jobs
@@ -20,8 +21,8 @@ Arguments = tuple[list[Tensor], list[Tensor], list[int], str]
 
 
 def run(reduction: Reduction, problem: Problem, options: Options) -> State:
-    if problem.route:
-        return problem.route.run(reduction, problem, options)
+    if problem.executor:
+        return problem.executor.run(reduction, problem, options)
     if not is_traced(problem.tensors):
         return dispatch.run(reduction, problem, options)
     waits = reduction.kind == "smallest" or problem.pattern or options.engine == "torch"
@@ -30,16 +31,16 @@ def run(reduction: Reduction, problem: Problem, options: Options) -> State:
 
 def is_traced(tensors: Sequence[Tensor]) -> bool:
     """A tracer would not see a kernel's launch, and its tensors may have no memory."""
-    if torch._C._is_tracing():
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
         raise RuntimeError("torch.jit.trace cannot record a reduction: use torch.compile or torch.export")
-    return torch._C._len_torch_dispatch_stack() > 0 or {*map(type, tensors)} != {Tensor}
+    return has_dispatch_mode() or {*map(type, tensors)} != {Tensor}
 
 
 def to_arguments(reduction: Reduction, problem: Problem, options: Options) -> Arguments:
     sides = problem.pattern or ()
     job = jobs.write(jobs.Stored(reduction, options, problem.is_half, problem.types, tuple(s.names for s in sides)))
     pattern = [as_tensor(array) for side in sides for array in side.arrays]
-    return list(problem.tensors), pattern, [problem.batches, problem.rows, problem.columns, problem.kept], job
+    return list(problem.tensors), pattern, [problem.batches, problem.rows, problem.columns, problem.k], job
 
 
 def from_arguments(
@@ -47,14 +48,14 @@ def from_arguments(
 ) -> tuple[Reduction, Problem, Options]:
     reduction, options, is_half, types, names = jobs.read(job)
     sides = (Blocks(pattern[:3], names[0]), Blocks(pattern[3:], names[1])) if pattern else None
-    batches, rows, columns, kept = sizes
-    return reduction, Problem(tensors, batches, rows, columns, kept, is_half, types, sides), options
+    batches, rows, columns, k = sizes
+    return reduction, Problem(tensors, batches, rows, columns, k, is_half, types, sides), options
 
 
 def _compute(*arguments: Any) -> list[Tensor]:
     state = dispatch.run(*from_arguments(*arguments))
     return [
-        t if t.is_contiguous() and not t._is_view() else t.clone(memory_format=torch.contiguous_format) for t in state
+        t if t.is_contiguous() and not is_view(t) else t.clone(memory_format=torch.contiguous_format) for t in state
     ]
 
 

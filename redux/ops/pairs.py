@@ -19,7 +19,7 @@ def differentiable_selection(values: Tensor, columns: Tensor, formula: Node, pro
     if not is_tracked(problem.tensors) or problem.all_columns == 0:
         return values
     batches, rows, width, count = values.shape
-    tensors, taken = list(problem.tensors), problem.route.take if problem.route else take
+    tensors, taken = list(problem.tensors), problem.executor.take if problem.executor else take
     for node in variables(formula):
         (index,) = node.data
         if node.axes == ROW and width * count != 1:

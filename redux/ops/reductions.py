@@ -10,39 +10,39 @@ from ..runtime.problem import Options
 from . import autograd
 from .operators import is_traced
 from .pairs import differentiable_selection
-from .request import Work
+from .request import Request
 
 _MOST_ZEROS = 8  # of a product, that have all their derivatives
 _MODEST = 2.0**12  # a weight within this factor of 1 needs no scaling
 
 
-def total(work: Work) -> Tensor:
-    (result,) = autograd.reduce(summation(work.bound.formula), work.problem(), work.options)
-    return work.delivered(result)
+def total(request: Request) -> Tensor:
+    (result,) = autograd.reduce(summation(request.expression.formula), request.problem(), request.options)
+    return request.delivered(result)
 
 
-def mean(work: Work) -> Tensor:
+def mean(request: Request) -> Tensor:
     """Under a pattern, over each row's own columns."""
-    problem = work.problem()
-    (result,) = autograd.reduce(summation(work.bound.formula), problem, work.options)
+    problem = request.problem()
+    (result,) = autograd.reduce(summation(request.expression.formula), problem, request.options)
     if problem.pattern and is_traced(problem.tensors):  # the pattern cannot be read yet
-        return work.delivered(result / autograd.reduce(summation(ONE), problem, Options("auto", "accurate"))[0])
-    bands = problem.bands()
-    return work.delivered(result / (bands.columns_per_row()[:, None] if bands else problem.all_columns))
+        return request.delivered(result / autograd.reduce(summation(ONE), problem, Options("auto", "accurate"))[0])
+    csr = problem.csr()
+    return request.delivered(result / (csr.columns_per_row()[:, None] if csr else problem.all_columns))
 
 
-def product(work: Work) -> Tensor:
+def product(request: Request) -> Tensor:
     """From a sum of logarithms, which only float64 makes as accurate as the factors. Zeros are counted apart."""
-    factor, problem = work.bound.formula, work._replace(in_float64=True).problem()
+    factor, problem = request.expression.formula, request._replace(in_float64=True).problem()
     is_zero = apply("equal", factor, 0)
     terms = [apply("log", apply("abs", where(is_zero, 1, factor))), less(factor, 0), is_zero]
     if autograd.is_tracked(problem.tensors):
         terms += [where(is_zero, power(factor, m), 0) for m in range(1, _MOST_ZEROS + 1)]
         terms.append(where(is_zero, strong_mul(power(factor, _MOST_ZEROS + 1), NAN), 0))
-    (sums,) = autograd.reduce(summation(concat(*terms)), problem, work.options)
+    (sums,) = autograd.reduce(summation(concat(*terms)), problem, request.options)
     logarithm, negatives, zeros, *power_sums = sums.chunk(len(terms), -1)
     others = logarithm.exp() * (1 - 2 * (negatives.detach() % 2))
-    return work.delivered(others * _product_of_zeros(zeros.detach(), power_sums))
+    return request.delivered(others * _product_of_zeros(zeros.detach(), power_sums))
 
 
 def _product_of_zeros(count: Tensor, power_sums: list[Tensor]) -> Tensor:
@@ -59,57 +59,65 @@ def _product_of_zeros(count: Tensor, power_sums: list[Tensor]) -> Tensor:
     return torch.where(count == 0, 1, product)
 
 
-def logsumexp(work: Work) -> Tensor:
+def logsumexp(request: Request) -> Tensor:
     """A weight's order of magnitude joins its score, so each feature's shift follows its largest weighted term."""
-    score, weight = _checked_terms(work)
+    score, weight = _checked_terms(request)
     if weight is not ONE:
         size = binade(weight)
         size = where(less(1 / _MODEST, size) * less(size, _MODEST), 1, size)
         weight = weight / size
         score = where(weight, score + apply("log", size), -INFINITY)
-    sums, shift = autograd.reduce(Reduction("exp_sum", score, weight), work.problem(), work.options)
+    sums, shift = autograd.reduce(Reduction("exp_sum", score, weight), request.problem(), request.options)
     if not autograd.is_tracked([sums]):
-        return work.delivered(shift + sums.log())
+        return request.delivered(shift + sums.log())
     empty = sums == 0  # the logarithm never sees a 0, whose gradient would be NaN
-    return work.delivered((shift + sums.masked_fill(empty, 1).log()).masked_fill(empty, -torch.inf))
+    return request.delivered((shift + sums.masked_fill(empty, 1).log()).masked_fill(empty, -torch.inf))
 
 
-def softmax_mean(work: Work) -> Tensor:
-    if work.bound.formula.size != 1:
-        raise ValueError(f"a softmax needs one score per pair, and this formula has {work.bound.formula.size}")
-    reduction = Reduction("exp_sum", work.bound.formula, concat(work.weight, ONE))
-    weighted, mass = autograd.reduce(reduction, work.problem(), work.options)[0].split([work.weight.size, 1], -1)
-    return work.delivered(weighted / mass.masked_fill(mass == 0, 1))
+def softmax_mean(request: Request) -> Tensor:
+    if request.expression.formula.size != 1:
+        raise ValueError(f"a softmax needs one score per pair, and this formula has {request.expression.formula.size}")
+    reduction = Reduction("exp_sum", request.expression.formula, concat(request.weight, ONE))
+    weighted, mass = autograd.reduce(reduction, request.problem(), request.options)[0].split(
+        [request.weight.size, 1], -1
+    )
+    return request.delivered(weighted / mass.masked_fill(mass == 0, 1))
 
 
-def maximum_and_sums(work: Work) -> Tensor:
+def maximum_and_sums(request: Request) -> Tensor:
     """The largest score m, which counts as a constant, beside Σ weight · exp(score - m).
 
     An engine's own shift may lie below the maximum, so that takes a pass of its own.
     """
-    problem = work.problem()
-    sums, shift = autograd.reduce(Reduction("exp_sum", *_checked_terms(work), is_logged=True), problem, work.options)
-    values, _ = autograd.smallest(Reduction("smallest", -work.bound.formula), problem._replace(kept=1), work.options)
+    problem = request.problem()
+    sums, shift = autograd.reduce(
+        Reduction("exp_sum", *_checked_terms(request), is_logged=True), problem, request.options
+    )
+    values, _ = autograd.smallest(
+        Reduction("smallest", -request.expression.formula), problem._replace(k=1), request.options
+    )
     largest = (0 - values[..., 0]).nan_to_num(-torch.inf, torch.inf, -torch.inf)
-    return work.delivered(torch.cat([largest, sums * (shift - largest).nan_to_num(0, 0, 0).exp()], -1))
+    return request.delivered(torch.cat([largest, sums * (shift - largest).nan_to_num(0, 0, 0).exp()], -1))
 
 
-def _checked_terms(work: Work) -> tuple[Node, Node]:
-    score, weight = work.bound.formula, work.weight
+def _checked_terms(request: Request) -> tuple[Node, Node]:
+    score, weight = request.expression.formula, request.weight
     if 1 not in (score.size, weight.size) and score.size != weight.size:
         raise ValueError(f"scores of size {score.size} do not go with weights of size {weight.size}")
     return score, weight
 
 
-def extremes(work: Work, count: int, largest: bool, nan: str, is_differentiable: bool = True) -> tuple[Tensor, Tensor]:
+def extremes(
+    request: Request, count: int, largest: bool, nan: str, is_differentiable: bool = True
+) -> tuple[Tensor, Tensor]:
     """The `count` smallest or largest values and their columns, as (*batch, rows, count, features).
 
     A NaN ranks "last", or first if it is to "propagate", or is no candidate if it is to be left out ("omit").
     """
-    bound = work.bound
-    formula, problem = -bound.formula if largest else bound.formula, work.problem(count)
+    expression = request.expression
+    formula, problem = -expression.formula if largest else expression.formula, request.problem(count)
     reduction = Reduction("smallest", formula, nan_first=nan == "propagate")
-    values, columns = autograd.smallest(reduction, problem, work.options)
+    values, columns = autograd.smallest(reduction, problem, request.options)
     if nan == "omit":
         columns = columns.masked_fill(values.isnan(), -1)
     if nan == "omit" or count > problem.all_columns or problem.pattern:
@@ -117,4 +125,4 @@ def extremes(work: Work, count: int, largest: bool, nan: str, is_differentiable:
     if is_differentiable:
         values = differentiable_selection(values, columns, formula, problem)
     values = 0 - values if largest else values  # never -0
-    return work.delivered(values.mT, bound.ranked_dtype), work.delivered(columns.mT)
+    return request.delivered(values.mT, expression.ranked_dtype), request.delivered(columns.mT)

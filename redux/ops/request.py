@@ -14,55 +14,64 @@ from ..formulas.graph import ONE, PARAMETER, Node
 from ..formulas.variables import transpose
 from ..runtime.cuda.availability import has_kernels
 from ..runtime.devices import has_float64, is_capturing
-from ..runtime.problem import Options, Problem, Route
+from ..runtime.problem import Executor, Options, Problem
+from ..runtime.pytorch_internals import is_bad_fork
 from ..runtime.sparsity import Ranges
 from ..scale.ring import Ring
 from .autograd import is_tracked
-from .expression import BYTES, NOTHING, Binding, Bound, Indices
+from .expression import BYTES, NOTHING, Binding, Expression, Indices
 from .integers import holds_integers, numbers_of, with_exact_integers
 from .options import BACKENDS, Keywords, as_integer, check_choice, resolve, wants_float64
 
 _HOST = torch.device("cpu")
 
 
-def ranked_problem(bound: Bound, kept: int, given: torch.dtype | None = None, keeps_dtypes: bool = False) -> Problem:
-    dtypes = [b.data.dtype if isinstance(b.data, Tensor) else None for b in bound.bindings]
+def ranked_problem(
+    expression: Expression, k: int, given: torch.dtype | None = None, keeps_dtypes: bool = False
+) -> Problem:
+    dtypes = [b.data.dtype if isinstance(b.data, Tensor) else None for b in expression.bindings]
     has_bytes = any(dtype in (*BYTES, torch.bool) for dtype in dtypes)
     types = tuple(str(dtype).removeprefix("torch.") for dtype in dtypes) if has_bytes else ()
-    return problem_of(bound, given or bound.ranked_dtype, keeps_dtypes)._replace(kept=kept, types=types)
+    return problem_of(expression, given or expression.ranked_dtype, keeps_dtypes)._replace(k=k, types=types)
 
 
-def problem_of(bound: Bound, given: torch.dtype | None = None, keeps_dtypes: bool = False) -> Problem:
+def problem_of(expression: Expression, given: torch.dtype | None = None, keeps_dtypes: bool = False) -> Problem:
     """The data in the engines' form, by differentiable steps.
 
     Half types are computed in float32.
-    With `keeps_dtypes`, rows and columns are not converted: a route does that, a chunk at a time. Differentiated ones
+    With `keeps_dtypes`, rows and columns are not converted: an executor does that, a chunk at a time. Differentiated ones
     still are, since autograd adds up the parts of a tensor's gradient in that tensor's dtype.
     """
-    given = given or bound.dtype or torch.get_default_dtype()
-    *_, rows, columns, _ = bound.shape
+    given = given or expression.dtype or torch.get_default_dtype()
+    *_, rows, columns, _ = expression.shape
     dtype = torch.float64 if given == torch.float64 else torch.float32
-    tensors = [_tensor(bound, binding, dtype, keeps_dtypes) for binding in bound.bindings or (Binding(NOTHING, 1),)]
-    pattern = bound.ranges.sides if bound.ranges else None
-    problem = Problem(tensors, math.prod(bound.batch), rows, columns, is_half=given != dtype, pattern=pattern)
+    tensors = [
+        _tensor(expression, binding, dtype, keeps_dtypes) for binding in expression.bindings or (Binding(NOTHING, 1),)
+    ]
+    pattern = expression.ranges.sides if expression.ranges else None
+    problem = Problem(tensors, math.prod(expression.batch), rows, columns, is_half=given != dtype, pattern=pattern)
     return problem._replace(computed=dtype) if keeps_dtypes else problem
 
 
-def _tensor(bound: Bound, binding: Binding, dtype: torch.dtype, keeps_dtype: bool) -> Tensor:
+def _tensor(expression: Expression, binding: Binding, dtype: torch.dtype, keeps_dtype: bool) -> Tensor:
     data: Any = binding.data
     if type(data) is tuple:
-        return _numbers(data, dtype, bound.device)
+        return _numbers(data, dtype, expression.device)
     if type(data) is Indices:
-        return numbers_of(bound, binding).to(dtype).view(1, -1, 1)
+        return numbers_of(expression, binding).to(dtype).view(1, -1, 1)
     shape = binding.points, binding.size
     if keeps_dtype and binding.axes != PARAMETER and not _is_differentiated(data):
         dtype = data.dtype.to_real()
-    if data.dtype != dtype or data.device != bound.device:
-        data = _moved(data, dtype, bound.device)
+    if data.dtype != dtype or data.device != expression.device:
+        data = _moved(data, dtype, expression.device)
     tensor: Tensor = data
     if math.prod(binding.batch) == 1:
         return tensor.reshape(1, *shape)
-    return tensor.reshape(*binding.batch, *shape).expand(*bound.batch, *shape).reshape(math.prod(bound.batch), *shape)
+    return (
+        tensor.reshape(*binding.batch, *shape)
+        .expand(*expression.batch, *shape)
+        .reshape(math.prod(expression.batch), *shape)
+    )
 
 
 def _is_differentiated(data: Tensor) -> bool:
@@ -105,53 +114,57 @@ class _HostData:
 host_data = _HostData()
 
 
-class Work(NamedTuple):
+class Request(NamedTuple):
     """A formula on the device where it is reduced over its columns."""
 
-    bound: Bound
+    expression: Expression
     options: Options
     home: torch.device  # of the data and the result
     in_float64: bool = False
     weight: Node = ONE  # over the same variables as the formula
-    route: Route | None = None
+    executor: Executor | None = None
     keeps_dtypes: bool = False
 
-    def problem(self, kept: int | None = None) -> Problem:
-        """With `kept`, for the smallest values."""
-        given, bound = torch.float64 if self.in_float64 else None, self.bound
-        if given and bound.device and not has_float64(bound.device):
-            bound = bound._replace(device=_HOST)
-        if kept is None:
-            problem = problem_of(bound, given, self.keeps_dtypes)
+    def problem(self, k: int | None = None) -> Problem:
+        """With `k`, for the smallest values."""
+        given, expression = torch.float64 if self.in_float64 else None, self.expression
+        if given and expression.device and not has_float64(expression.device):
+            expression = expression._replace(device=_HOST)
+        if k is None:
+            problem = problem_of(expression, given, self.keeps_dtypes)
         else:
-            problem = ranked_problem(bound, kept, given, self.keeps_dtypes)
-        return problem._replace(route=self.route) if self.route else problem
+            problem = ranked_problem(expression, k, given, self.keeps_dtypes)
+        return problem._replace(executor=self.executor) if self.executor else problem
 
-    def with_exact_integers(self, is_search: bool = False, unknown: int | None = None) -> Work:
-        """After its route is known, since ranks number the rows and columns together."""
-        if not any(map(holds_integers, self.bound.bindings)):
+    def with_exact_integers(self, is_search: bool = False, unknown: int | None = None) -> Request:
+        """After its executor is known, since ranks number the rows and columns together."""
+        if not any(map(holds_integers, self.expression.bindings)):
             return self
-        is_shared = isinstance(self.route, Ring)
-        bound, weight, needs_float64 = with_exact_integers(self.bound, self.weight, is_search, is_shared, unknown)
-        return self._replace(bound=bound, weight=weight, in_float64=self.in_float64 or needs_float64)
+        is_shared = isinstance(self.executor, Ring)
+        expression, weight, needs_float64 = with_exact_integers(
+            self.expression, self.weight, is_search, is_shared, unknown
+        )
+        return self._replace(expression=expression, weight=weight, in_float64=self.in_float64 or needs_float64)
 
     def delivered(self, result: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """With the formula's batch axes, contiguous, and in the data's dtype and place."""
-        result = result.reshape(*self.bound.batch, *result.shape[1:])
-        dtype = dtype or self.bound.dtype if result.is_floating_point() else None
+        result = result.reshape(*self.expression.batch, *result.shape[1:])
+        dtype = dtype or self.expression.dtype if result.is_floating_point() else None
         if dtype not in (None, result.dtype) or result.device != self.home:
             result = result.to(dtype or result.dtype).to(self.home)
         return result.contiguous()
 
 
-def place(bound: Bound, keywords: Keywords, over_rows: bool = False, is_sum: bool = True, weight: Node = ONE) -> Work:
-    options, home, ranges = resolve(keywords), bound.device or _HOST, keywords.get("ranges")
-    device = _device(home, keywords.get("backend") or bound.backend or "auto", keywords.get("device_id"), options)
-    if device is not bound.device or ranges is not None:
-        bound = bound._replace(device=device, ranges=bound.ranges if ranges is None else Ranges(ranges))
+def place(
+    expression: Expression, keywords: Keywords, over_rows: bool = False, is_sum: bool = True, weight: Node = ONE
+) -> Request:
+    options, home, ranges = resolve(keywords), expression.device or _HOST, keywords.get("ranges")
+    device = _device(home, keywords.get("backend") or expression.backend or "auto", keywords.get("device_id"), options)
+    if device is not expression.device or ranges is not None:
+        expression = expression._replace(device=device, ranges=expression.ranges if ranges is None else Ranges(ranges))
     if over_rows:
-        bound, weight = bound.transposed(), transpose(weight)
-    return Work(bound, options, home, bool(keywords) and wants_float64(keywords, is_sum), weight)
+        expression, weight = expression.transposed(), transpose(weight)
+    return Request(expression, options, home, bool(keywords) and wants_float64(keywords, is_sum), weight)
 
 
 @cache
@@ -181,4 +194,4 @@ def _device(home: torch.device, backend: str, device_id: int | None, options: Op
 def _lends_gpu(options: Options) -> bool:
     """A forked process cannot use its parent's GPU, and a DataLoader's worker should not."""
     is_wanted = host_data.uses_gpu and options.engine != "torch" and torch.utils.data.get_worker_info() is None
-    return is_wanted and not torch.cuda._is_in_bad_fork() and has_gpu()
+    return is_wanted and not is_bad_fork() and has_gpu()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..formulas.reductions import Reduction
 from .gathering import take
-from .sparsity import Bands, Blocks
+from .sparsity import BlockCSR, Blocks
 
 
 class Options(NamedTuple):
@@ -24,20 +24,20 @@ class Reuse(NamedTuple):
     """For a series of problems that differ in the values of one variable: what the engines keep of the others."""
 
     changing: int
-    kept: dict[Hashable, Any]
+    cached: dict[Hashable, Any]
 
 
-class Route(ABC):
+class Executor(ABC):
     """What takes a problem in the engines' place, such as to give it to them in parts. Derivatives go the same way."""
 
     @abstractmethod
     def run(self, reduction: Reduction, problem: Problem, options: Options) -> tuple[Tensor, ...]: ...
 
-    def transposed(self) -> Route:
+    def transposed(self) -> Executor:
         return self
 
-    def branch(self) -> Route:
-        """The route that a new node of the autograd graph keeps."""
+    def branch(self) -> Executor:
+        """The executor that a new node of the autograd graph keeps."""
         return self
 
     def all_columns(self, own: int) -> int:
@@ -58,13 +58,13 @@ class Problem(NamedTuple):
     batches: int
     rows: int
     columns: int
-    kept: int = 0  # how many smallest values a row keeps
+    k: int = 0  # how many smallest values a row keeps
     is_half: bool = False  # the user's data was of a half type
     types: tuple[str, ...] = ()  # for the smallest values, if any data was of 8 bits: the names of the user's dtypes
     pattern: tuple[Blocks, Blocks] | None = None  # the pairs that count in every batch, and their transpose
     reuse: Reuse | None = None
-    route: Route | None = None
-    computed: torch.dtype | None = None  # that dtype, if the route converts the tensors
+    executor: Executor | None = None
+    computed: torch.dtype | None = None  # that dtype, if the executor converts the tensors
 
     @property
     def dtype(self) -> torch.dtype:
@@ -73,19 +73,19 @@ class Problem(NamedTuple):
     @property
     def all_columns(self) -> int:
         """With those of other ranks."""
-        return self.route.all_columns(self.columns) if self.route else self.columns
+        return self.executor.all_columns(self.columns) if self.executor else self.columns
 
     def with_tensors(self, changed: Mapping[int, Tensor]) -> Problem:
         return self._replace(tensors=[changed.get(number, tensor) for number, tensor in enumerate(self.tensors)])
 
     def transposed(self) -> Problem:
-        pattern, route = self.pattern and self.pattern[::-1], self.route and self.route.transposed()
-        return self._replace(rows=self.columns, columns=self.rows, pattern=pattern, route=route)
+        pattern, executor = self.pattern and self.pattern[::-1], self.executor and self.executor.transposed()
+        return self._replace(rows=self.columns, columns=self.rows, pattern=pattern, executor=executor)
 
-    def bands(self) -> Bands | None:
+    def csr(self) -> BlockCSR | None:
         if self.pattern is None or self.tensors[0].is_meta or not self.rows:
             return None
-        return self.pattern[0].bands(self.rows, self.columns, self.tensors[0].device)
+        return self.pattern[0].csr(self.rows, self.columns, self.tensors[0].device)
 
 
 def slices(length: int, step: int) -> Iterator[slice]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .devices import is_capturing
+from .pytorch_internals import edit_count, outside_transforms
 
 Integers = NDArray[np.int64]
 T = TypeVar("T")
@@ -22,17 +23,17 @@ _NAMES = ("ranges_i", "slices_i", "redranges_j"), ("ranges_j", "slices_j", "redr
 
 
 @dataclass(frozen=True, eq=False)
-class Bands:
+class BlockCSR:
     """Every row lies in one band. What there is of each band is on the host, and the intervals are on the device."""
 
     edges: Integers  # band b has the rows from edges[b] up to edges[b + 1]
     starts: Integers  # of each band among the intervals
     lengths: Integers  # the columns of each band
-    intervals: Tensor  # (count, 2), int32; an empty one follows each band's (kernels/work.cuh)
+    intervals: Tensor  # (count, 2), int32; an empty one follows each band's (kernels/tasks.cuh)
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, edges: Integers, owners: Tensor, intervals: Tensor) -> Bands:
+    def of(cls, edges: Integers, owners: Tensor, intervals: Tensor) -> BlockCSR:
         """From disjoint intervals in order of their bands, `owners`, and then of their columns. Neighbours join."""
         kept = (intervals[:, 0] < intervals[:, 1]).nonzero()[:, 0]
         owners, (first, end), count = owners[kept], intervals[kept].unbind(1), len(edges) - 1
@@ -122,21 +123,21 @@ class Blocks:
 
     def __init__(self, arrays: Sequence[Any], names: Sequence[str]) -> None:
         self.arrays, self.names = arrays, tuple(names)
-        self._last: tuple[Hashable, Bands] | None = None
+        self._last: tuple[Hashable, BlockCSR] | None = None
 
-    def bands(self, rows: int, columns: int, device: torch.device) -> Bands:
+    def csr(self, rows: int, columns: int, device: torch.device) -> BlockCSR:
         """They are made anew unless PyTorch vouches that no array has been edited, and on another stream."""
         if is_capturing(device):
             raise RuntimeError("a CUDA graph cannot capture a reduction with ranges, since the host reads the pattern")
         stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
-        versions = tuple(a._version for a in self.arrays if isinstance(a, Tensor) and not a.is_inference())
+        versions = tuple(edit_count(a) for a in self.arrays if isinstance(a, Tensor) and not a.is_inference())
         key, last = (rows, columns, device, stream, versions), self._last
         if last is None or last[0] != key or len(versions) < len(self.arrays):
-            with torch._C._DisableFuncTorch():
+            with outside_transforms():
                 self._last = last = key, self._translate(rows, columns, device)
         return last[1]
 
-    def _translate(self, rows: int, columns: int, device: torch.device) -> Bands:
+    def _translate(self, rows: int, columns: int, device: torch.device) -> BlockCSR:
         blocks, ends = self._integers(0, 2).cpu().numpy(), self._integers(1, 1).cpu().numpy()
         intervals, counts = self._integers(2, 2).to(device), np.diff(ends, prepend=0)
         if len(ends) != len(blocks) or (counts < 0).any() or counts.sum() > len(intervals):
@@ -149,7 +150,7 @@ class Blocks:
         own = np.where(blocks[:, 0] < blocks[:, 1], edges.searchsorted(blocks[:, 0]), -1)
         owners, repeats = torch.from_numpy(np.stack([own, counts])).to(device)
         owners = owners.repeat_interleave(repeats, output_size=int(counts.sum()))
-        return Bands.of(edges, *self._check(2, intervals[: len(owners)], owners, columns))
+        return BlockCSR.of(edges, *self._check(2, intervals[: len(owners)], owners, columns))
 
     def _integers(self, which: int, rank: int) -> Tensor:
         tensor = as_tensor(self.arrays[which])
@@ -197,9 +198,6 @@ class Ranges(tuple[Any, ...]):
         made = super().__new__(cls, arrays)
         made.sides = Blocks(arrays[:3], _NAMES[0]), Blocks(arrays[3:], _NAMES[1])
         return made
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Ranges, (tuple(self),)
 
     def swapped(self) -> Ranges:
         made = tuple.__new__(Ranges, self[3:] + self[:3])

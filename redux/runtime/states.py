@@ -25,7 +25,7 @@ def initial(reduction: Reduction, problem: Problem) -> State:
     full = partial(torch.full, dtype=problem.dtype, device=problem.tensors[0].device)
     shape = problem.batches, problem.rows, reduction.width
     if reduction.kind == "smallest":
-        return full((*shape, problem.kept), torch.nan), full((*shape, problem.kept), -1, dtype=torch.int64)
+        return full((*shape, problem.k), torch.nan), full((*shape, problem.k), -1, dtype=torch.int64)
     if reduction.kind == "exp_sum":
         return full(shape, 0), full((*shape[:2], reduction.value.size), torch.finfo(problem.dtype).min)
     return (full(shape, 0),)

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any, TypeVar, cast
 
-import torch
 import torch.distributed as dist
+
+from ..runtime.pytorch_internals import outside_transforms
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -41,7 +42,7 @@ def agree(group: Any, terms: Mapping[str, object], own: Any = None) -> list[Any]
 def _exchange(group: Any, terms: Mapping[str, object], own: Any) -> list[Any]:
     reports: list[Any] = [None] * group.size()
     _exchanges.count += 1
-    with torch._C._DisableFuncTorch():
+    with outside_transforms():
         dist.all_gather_object(reports, (terms, own), group)
     return reports
 

@@ -67,10 +67,10 @@ def chunk_sizes(
     stored = {node: problem.tensors[node.data[0]] for node in used}
     copied = _by_side({node: node.size * tensor.element_size() for node, tensor in stored.items()})
     converted = _by_side({n: n.size * real_bytes for n, tensor in stored.items() if tensor.dtype != problem.dtype})
-    state = reduction.width * 16 * (problem.kept if reduction.kind == "smallest" else 1)
+    state = reduction.width * 16 * (problem.k if reduction.kind == "smallest" else 1)
     always = [copied, copied, converted, _Bytes(row=_STATES * state)]  # one chunk arrives while another is in use
     if reduction.kind == "smallest" and gpu:
-        always += _of_search(reduction, problem.kept, real_bytes)
+        always += _of_search(reduction, problem.k, real_bytes)
     engines = [(_of_kernels(s, real_bytes, gpu),) if gpu else _of_tiles(s, real_bytes, device) for s in offered]
     fixed = 0 if device.type == "cpu" else _ROUNDING_BYTES + (0 if gpu else _CUBLAS_BYTES)
 
@@ -109,13 +109,13 @@ def _of_kernels(step: Pass, real_bytes: int, gpu: Gpu) -> _Bytes:
     return _Bytes(batch, row + 2 * part, column, part / sums.task_overhead(geometry.chunk, 0))
 
 
-def _of_search(reduction: Reduction, kept: int, real_bytes: int) -> list[_Bytes]:
+def _of_search(reduction: Reduction, k: int, real_bytes: int) -> list[_Bytes]:
     """The exact side's tables, each filter's undecided rows, the lists of candidates, and the parts of a scan."""
     tables = _by_side({node: node.size * real_bytes for node in hoisted(guarded_terms(reduction))})
     rows = 3 * real_bytes * _values(node for node in variables(reduction.value) if node.axes == ROW)
     width, spare = reduction.width, 4 * search.SPARE_CANDIDATES
-    lists = _Bytes(0, rows + 4 * width * search.least_capacity(kept), 0, 4 * width / search.PAIRS_PER_CANDIDATE, spare)
-    return [tables, lists, _Bytes(pair=16 * width, most=64 * kept * _SCANNING_BLOCKS)]
+    lists = _Bytes(0, rows + 4 * width * search.least_capacity(k), 0, 4 * width / search.PAIRS_PER_CANDIDATE, spare)
+    return [tables, lists, _Bytes(pair=16 * width, most=64 * k * _SCANNING_BLOCKS)]
 
 
 @lru_cache(maxsize=1024)
@@ -130,7 +130,7 @@ def _of_tiles(step: Pass, real_bytes: int, device: torch.device) -> tuple[_Bytes
     pair = real_bytes * (_values(per_pair(plan.estimates)) + summed + lists)
     parts = [points, _Bytes(pair=pair, most=pair * tiles.largest_tile(plan, on_host)[0])]
     if plan.products and reduction.kind != "smallest":
-        parts += _of_doubts(plan, sides, real_bytes, device)
+        parts += _of_flagging(plan, sides, real_bytes, device)
     for term in paired if plan.products or (plan.is_guarded and reduction.kind == "sum") else ():
         pair = real_bytes * _values(walk([term], lambda node: node.axes != PAIR))
         least, most = (pair * tiles.repaired_at_once(term, pairs, on_host) for pairs in (0, _MOST_PAIRS[False]))
@@ -138,7 +138,7 @@ def _of_tiles(step: Pass, real_bytes: int, device: torch.device) -> tuple[_Bytes
     return tuple(parts)
 
 
-def _of_doubts(plan: Plan, sides: list[Node], real_bytes: int, device: torch.device) -> list[_Bytes]:
+def _of_flagging(plan: Plan, sides: list[Node], real_bytes: int, device: torch.device) -> list[_Bytes]:
     """The screen's values, and the review's or the float64 products'."""
     tests = flagging.tests_of(plan, real_bytes)
     in_float64 = tests.in_float64 if has_float64(device) else None

@@ -22,7 +22,7 @@ from ..formulas.text.describe import describe
 from ..formulas.variables import variables
 from ..runtime import dispatch, states
 from ..runtime.gathering import sum_by_point
-from ..runtime.problem import Options, Problem, Route
+from ..runtime.problem import Executor, Options, Problem
 from ..runtime.states import State
 from .agreement import agree
 
@@ -36,12 +36,12 @@ Linear = Callable[[Tensor, Tensor], Tensor]  # in its first argument; the second
 
 
 @dataclass(frozen=True)
-class Ring(Route):
+class Ring(Executor):
     group: Any
     rows: tuple[int, ...]  # of each rank
     columns: tuple[int, ...]
-    inner: Route | None = None  # takes each block
-    _serial: list[int] = field(default_factory=lambda: [0])  # of the last step on this route, as rank 0 counts them
+    inner: Executor | None = None  # takes each block
+    _serial: list[int] = field(default_factory=lambda: [0])  # of the last step on this executor, as rank 0 counts them
 
     def branch(self) -> Ring:
         return replace(self, _serial=[*self._serial])
@@ -61,7 +61,7 @@ class Ring(Route):
         try:
             for owner, block in blocks:
                 part = problem.with_tensors(dict(zip(travelling, block, strict=True)))
-                state = run(reduction, part._replace(columns=self.columns[owner], route=None), options)
+                state = run(reduction, part._replace(columns=self.columns[owner], executor=None), options)
                 total = states.join(reduction, total, state, sum(self.columns[:owner]))
         except Exception:
             for _ in blocks:

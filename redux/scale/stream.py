@@ -18,7 +18,7 @@ from ..runtime import dispatch, states
 from ..runtime.cuda.availability import target
 from ..runtime.cuda.choice import passes_of
 from ..runtime.devices import free_bytes, has_float64
-from ..runtime.problem import Options, Problem, Route, slices
+from ..runtime.problem import Executor, Options, Problem, slices
 from ..runtime.states import State
 from .footprint import Sizes, chunk_sizes
 from .transfer import copier
@@ -42,7 +42,7 @@ class _Chunk(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stream(Route):
+class Stream(Executor):
     device: torch.device  # that computes
     budget: int | None = None
     progress: bool = False
@@ -75,7 +75,7 @@ class Stream(Route):
         """While a chunk is reduced, what the next one does not share with it is on its way."""
         stored = {node: problem.tensors[node.data[0]].detach() for node in variables(*reduction.terms)}
         unread = torch.zeros((1, 1, 1), dtype=problem.dtype, device=self.device)
-        blank = problem._replace(tensors=[unread] * len(problem.tensors), computed=None, route=None)
+        blank = problem._replace(tensors=[unread] * len(problem.tensors), computed=None, executor=None)
         held: dict[int, Tensor] = {}
 
         def reduced(chunk: _Chunk) -> State:

@@ -94,7 +94,7 @@ def rotated(f):
 )
 def test_what_only_a_kernel_cannot_hold(build, words):
     formula = build()
-    plan = as_written(summation(formula._bound.formula), PRECISIONS["accurate"])
+    plan = as_written(summation(formula._expression.formula), PRECISIONS["accurate"])
     shape = geometry.direct(plan, 8)
     with pytest.raises(ValueError, match=words):
         source(plan, shape, 8), preparation.preparation(plan, shape, 8)

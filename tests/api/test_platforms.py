@@ -26,9 +26,9 @@ def test_a_clone_without_symbolic_links(tmp_path):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("formulas", "codegen"))
     for name in ("formulas", "codegen"):
         (tmp_path / "redux" / name).write_text(f"../{name}")
-    program = "from redux.codegen.cuda import source; print(source.__file__, 'direct.cuh' in source.headers())"
+    program = "from redux.codegen.cuda import headers; print(headers.__file__, 'direct.cuh' in headers.headers())"
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
-    assert printed == f"{tmp_path / 'codegen' / 'source.py'} True\n"
+    assert printed == f"{tmp_path / 'codegen' / 'cuda' / 'headers.py'} True\n"
 
 
 def test_an_explanation_on_a_pipe_without_unicode():

@@ -4,12 +4,13 @@ import io
 import json
 import pickle
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import redux
-from redux import Vi, Vj
+from redux import Vi, Vj, pickles
 from redux.formulas.graph import ONE
 from redux.formulas.reductions import Reduction
 from redux.ops import jobs
@@ -41,6 +42,64 @@ PRODUCT, NEAREST = (-SQUARES).exp() @ B.double(), SQUARES.topk(3, largest=False)
 )
 def test_the_pickles_of_the_first_release(name, use, want):
     assert_matches(use(pickle.loads((STORED / f"{name}.pickle").read_bytes())), want, 1e-6)
+
+
+def check_the_others(stored):
+    kernel, solution = (
+        (-SQUARES).exp(),
+        torch.linalg.solve((-torch.cdist(Y, Y).double().square()).exp() + torch.eye(9), B.double()),
+    )
+    sparse = (kernel * torch.block_diag(torch.ones(3, 4), torch.ones(3, 5))).sum(1, keepdim=True)
+    assert_matches(stored["sparse"].sum(1), sparse, 1e-6)
+    assert_matches((-Vi(X).sqdist(Vj(Y))).exp().sum(1, ranges=stored["ranges"]), sparse, 1e-6)
+    assert_matches(stored["indices"].sum(1), kernel.triu(1)[1:].sum(1, keepdim=True), 1e-6)
+    assert_matches(stored["logsumexp"](X), PRODUCT.log(), 1e-6)
+    assert_matches(stored["argKmin"](X), NEAREST.indices, 0)
+    assert_matches(tuple(stored["topk"](X)), tuple(NEAREST), 1e-6)
+    assert_matches(tuple(stored["neighbours"]), (NEAREST.values.sqrt(), NEAREST.indices), 1e-6)
+    assert_matches(
+        torch.view_as_real(stored["complex"](X)[:, 0]), torch.view_as_real((-1j * SQUARES).exp().sum(1)), 1e-6
+    )
+    for found in (stored["solve"](), torch.from_numpy(stored["numpy_solve"]()), stored["kernel_solve"](Y, Y, B)):
+        assert_matches(found, solution, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["others.pickle", "others.pt"])
+def test_patterns_indices_and_deferred_reductions_of_the_first_release(name):
+    """`torch.save` writes an older protocol of pickle, which names methods in another way."""
+    path = STORED / name
+    stored = torch.load(path, weights_only=False) if path.suffix == ".pt" else pickle.loads(path.read_bytes())
+    check_the_others(stored)
+    check_the_others(pickle.loads(pickle.dumps(stored)))
+
+
+def test_a_pickle_names_no_internal_module():
+    modules = set()
+
+    class Spy(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    for path in STORED.glob("*.pickle"):
+        Spy(io.BytesIO(pickle.dumps(pickle.loads(path.read_bytes())))).load()
+    stable = {"lazytensor", "complexes", "genred", "neighbours", "numpy", "sklearn", "pickles"}
+    assert {name.removeprefix("redux.") for name in modules if name.startswith("redux")} == stable
+
+
+@pytest.mark.parametrize("name", ["lazytensor", "complex", "genred", "transformer"])
+def test_a_pickle_of_a_later_release_is_refused(name):
+    stored = pickle.loads((STORED / f"{name}.pickle").read_bytes())
+    with mock.patch.object(pickles, "VERSION", 3):
+        later = pickle.dumps(stored)
+    with pytest.raises(ValueError, match="a later redux, in format 3"):
+        pickle.loads(later)
+
+
+def test_a_formula_follows_its_tensors_to_another_device():
+    file = io.BytesIO()
+    torch.save(Vi(X).sqdist(Vj(Y)), file)
+    assert torch.load(io.BytesIO(file.getvalue()), map_location="meta", weights_only=False).sum(1).is_meta
 
 
 def test_the_program_of_the_first_release():

@@ -62,15 +62,15 @@ def test_every_plan_fits_its_gpu(sm):
             for engine, plan, *_ in passes:
                 shape = kernels.geometry_of(engine, plan, dtype.itemsize, GPUS[sm])
                 assert shape.shared_bytes <= GPUS[sm].shared_bytes
-                assert shape.threads(shape.teams) <= 1024
+                assert shape.threads(shape.warpgroups) <= 1024
                 assert engine in ("direct", "fma") or sm >= FIRST[plan.precision.format]
                 engines.add(engine)
     assert engines == {"direct", "fma", *{70: [], 90: ["wgmma", "wmma"]}.get(sm, ["wmma"])}
 
 
-def test_teams_share_no_more_registers_than_a_block_has():
-    for teams, (each, producers) in tiling.TEAM_REGISTERS.items():
-        assert 128 * (teams * each + producers) <= 65_536
+def test_warpgroups_share_no_more_registers_than_a_block_has():
+    for warpgroups, (each, producers) in tiling.WARPGROUP_REGISTERS.items():
+        assert 128 * (warpgroups * each + producers) <= 65_536
         assert all(count % 8 == 0 and 24 <= count <= 256 for count in (each, producers))
 
 

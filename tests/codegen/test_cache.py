@@ -30,7 +30,7 @@ SOURCE = 'extern "C" __global__ void kernel(int* out) { *out = 1; }'
 CACHED = [
     function
     for module in pkgutil.walk_packages(redux.__path__, "redux.")
-    if module.name.count(".") < 3 and not module.name.endswith("sklearn")
+    if not module.name.startswith(("redux.compat.path", "redux.sklearn"))
     for function in vars(importlib.import_module(module.name)).values()
     if hasattr(function, "cache_info") and function.__module__ == module.name
 ]
@@ -104,7 +104,7 @@ def test_eight_cold_processes_at_once(folder):
     program = f"""
 import multiprocessing, torch
 from redux import Vi, Vj
-from redux.runtime import compiler
+from redux.runtime.cuda import compiler
 
 def work(seed):
     barrier.wait()

@@ -14,10 +14,10 @@ from ..support.table import FORMULAS
 
 def chosen(sm, name, features, kind, dtype=torch.float32, engine="auto", precision="accurate"):
     x, y = (LazyTensor(torch.ones(2, features, dtype=dtype), axis) for axis in (0, 1))
-    bound = FORMULAS[name].build(x, y)._bound
+    bound = FORMULAS[name].build(x, y)._expression
     reduction = summation(bound.formula) if kind == "sum" else Reduction(kind, bound.formula)
     problem, options = ranked_problem(bound, 1), choice.Options(engine, precision)
-    found = problem.passes(reduction, GPUS[sm], options)
+    found = choice.passes_of(problem, reduction, GPUS[sm], options)
     return ", ".join(
         f"{step.engine} {step.plan.precision.planes} {step.plan.precision.format}"
         if step.plan.products

@@ -28,7 +28,7 @@ TENSOR_GPUS = [sm for sm in (75, 80, 89, 90, 120) if sm in compiler.capabilities
 
 
 def reduction_of(name, features, kind="sum"):
-    bound = lazy(FORMULAS[name], data(2, 3, features))._bound
+    bound = lazy(FORMULAS[name], data(2, 3, features))._expression
     if kind == "gradient":
         return adjoint(summation(bound.formula), variables(bound.formula)[0], len(bound.bindings))
     return summation(bound.formula) if kind == "sum" else Reduction(kind, bound.formula)
@@ -188,7 +188,7 @@ def test_deep_formulas_compile():
     f = LazyTensor(torch.zeros(2, 1, 4)) - LazyTensor(torch.zeros(1, 2, 4))
     for _ in range(1000):
         f = f.sin()
-    assert compiler.compile_source(generate("direct", summation(f.sum(-1)._bound.formula), 90), 90)[0]
+    assert compiler.compile_source(generate("direct", summation(f.sum(-1)._expression.formula), 90), 90)[0]
 
 
 def test_the_first_two_compilations_may_run_side_by_side():

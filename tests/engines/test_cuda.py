@@ -30,7 +30,7 @@ def test_every_tile_shape(monkeypatch, tensor_engine, formula, features, share):
     tensors = data(700, 450, features)
     tensors["y"].detach()[0, :300] = tensors["x"].detach()[:300, 0]
     expression, want = lazy(FORMULAS[formula], tensors, "cuda"), dense(FORMULAS[formula], tensors).sum(1)
-    bound = expression._bound
+    bound = expression._expression
     options = choice.Options(tensor_engine, "accurate")
     ((_, plan, *_),) = choice.passes(summation(bound.formula), 4, driver.gpu(bound.device), options)
     for shape in shapes.candidates(tensor_engine, plan, 4, driver.gpu(bound.device))[share::4]:

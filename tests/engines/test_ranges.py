@@ -153,14 +153,14 @@ def test_schedules_visit_each_kept_pair_once(seed):
     torch.manual_seed(seed)
     rows, columns, alignment = *torch.randint(1, 400, (2,)).tolist(), [1, 64][seed % 2]
     ranges, mask = pattern(rows, columns)
-    bands = ranges.sides[0].bands(rows, columns, torch.device("cpu"))
-    work = schedule.sparse(bands, 128, alignment)
+    csr = ranges.sides[0].csr(rows, columns, torch.device("cpu"))
+    work = schedule.sparse(csr, 128, alignment)
     assert torch.equal(visits(work, rows, columns), mask[..., 0].float())
     assert all(end - (first - first % alignment) <= 128 for first, end, *_ in work.tasks.tolist())
     assert sorted(row for first, end, *_ in work.tasks.tolist() for row in range(first, end)) == list(range(rows))
 
     parts = 2 + 3 * seed
-    work = schedule.sparse(bands, 128, alignment, parts)
+    work = schedule.sparse(csr, 128, alignment, parts)
     assert torch.equal(visits(work, rows, columns), mask[..., 0].float())
     each = [visits(work._replace(tasks=work.tasks[work.tasks[:, 3] == p]), rows, columns) for p in range(parts)]
     shares = torch.stack(each).sum(2)
@@ -170,7 +170,7 @@ def test_schedules_visit_each_kept_pair_once(seed):
     column_at = torch.cat([own for _, own in search._levels(columns, torch.device("cpu"))][::-1])
     assert sorted(column_at.tolist()) == list(range(columns))
     parts = (
-        search.in_places(bands, columns, places) for places in [(0, columns // 4), (columns // 4, columns)] if places[1]
+        search.in_places(csr, columns, places) for places in [(0, columns // 4), (columns // 4, columns)] if places[1]
     )
     seen = sum(visits(schedule.sparse(part, 128, 1), rows, columns) for part in parts)
     assert torch.equal(seen, mask[:, column_at, 0].float())

@@ -207,11 +207,11 @@ def rungs(monkeypatch):
     """The filters that a search takes, with their rows."""
     taken, step = [], search._search
 
-    def spy(reduction, ladder, problem, *others):
+    def spy(reduction, cascade, problem, *others):
         taken.extend(
-            (name, plan.precision.format, plan.precision.planes, problem.rows) for name, plan, *_ in ladder[:1]
+            (name, plan.precision.format, plan.precision.planes, problem.rows) for name, plan, *_ in cascade[:1]
         )
-        return step(reduction, ladder, problem, *others)
+        return step(reduction, cascade, problem, *others)
 
     monkeypatch.setattr(search, "_search", spy)
     return taken
@@ -226,7 +226,7 @@ def test_one_product_settles_noise(rungs, score):
 
 
 @needs_gpu
-def test_only_undecided_rows_go_down_the_ladder(rungs):
+def test_only_undecided_rows_go_down_the_cascade(rungs):
     points = torch.randn(20_000, D, device="cuda")
     points[:4096] += 1000
     Vi(points).sqdist(Vj(points)).argKmin(10, 1)

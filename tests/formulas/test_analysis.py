@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from redux import LazyTensor, Vi, Vj
-from redux.codegen.cuda.source import headers
+from redux.codegen.cuda.headers import headers
 from redux.formulas import graph, operations
 from redux.formulas.accuracy.intervals import Interval, enclosure
 from redux.formulas.analysis.plan import (
@@ -30,7 +30,7 @@ from ..support.table import FORMULAS, data, lazy
 
 
 def plan_of(expression):
-    return analyse(summation(expression._bound.formula), PRECISIONS["accurate"])
+    return analyse(summation(expression._expression.formula), PRECISIONS["accurate"])
 
 
 def points():
@@ -74,7 +74,7 @@ def test_what_depends_on_one_index_is_hoisted():
 
 @pytest.mark.parametrize("name", ["gauss", "laplace", "cosine", "lengthscales", "poincare"])
 def test_gradients_keep_their_products(name):
-    bound = lazy(FORMULAS[name], data(5, 7, 16))._bound
+    bound = lazy(FORMULAS[name], data(5, 7, 16))._expression
     for variable in variables(bound.formula):
         plan = analyse(adjoint(summation(bound.formula), variable, len(bound.bindings)), PRECISIONS["accurate"])
         assert (len(plan.products), plan.folds) == (1, [])
@@ -83,7 +83,7 @@ def test_gradients_keep_their_products(name):
 @pytest.mark.parametrize("name", ["gauss", "laplace", "dot", "lengthscales", "poincare", "wide-columns"])
 def test_wide_gradients_are_second_products(name):
     """Or their vector is the same for all the columns, and needs no product."""
-    bound = lazy(FORMULAS[name], data(5, 7, 16))._bound
+    bound = lazy(FORMULAS[name], data(5, 7, 16))._expression
     for variable in (variable for variable in variables(bound.formula) if variable.size > 1 and variable.axes):
         plan = analyse(adjoint(summation(bound.formula), variable, len(bound.bindings)), PRECISIONS["accurate"])
         parts = with_second_products(plan)
@@ -136,7 +136,7 @@ def test_text_is_linear_in_the_nodes():
     f = LazyTensor(torch.zeros(2, 1, 1))
     for _ in range(30):
         f = f.sin() + f.cos()
-    assert len(describe(f._bound.formula)) < 2000
+    assert len(describe(f._expression.formula)) < 2000
 
 
 MARKS = {"inverse_root", "abs_slope", "kink", "ranked_by"}  # no engine sees them
@@ -228,7 +228,7 @@ def test_a_distance_that_only_an_exponential_uses(formula, gain):
     x, y = points()
     expression = formula(x.sqdist(y), x)
     found = only_exponential(plan_of(expression).estimates, product_value(0))
-    assert (found and evaluate.hoist(found[1:], problem_of(expression._bound).tensors)[found[1]].item()) == gain
+    assert (found and evaluate.hoist(found[1:], problem_of(expression._expression).tensors)[found[1]].item()) == gain
 
 
 @pytest.mark.parametrize("parts", [1, 3, 500])

@@ -43,7 +43,7 @@ ON_GPU = BUDGETED | {"torch": lambda x, y, v, **o: gauss(x, y).sum(1, engine="to
 
 
 def clusters(rows, columns):
-    """They have half of all pairs repaired, and send a search down its ladder."""
+    """They have half of all pairs repaired, and send a search down its cascade."""
     x, y, v = (torch.randn(count, 64) / 8 for count in (rows, columns, columns))
     x[::2] += 30
     y[::2] += 30

@@ -46,7 +46,7 @@ struct Config : Engine {
   using Exact = ExactFormula;
   template <class C> using State = Sum<C>;
   static constexpr int LANES = 1;
-  static constexpr int SETTLE_TILES = 2;
+  static constexpr int FLUSH_TILES = 2;
   static constexpr bool HAS_GUARDED_FORM = false;
 };
 

@@ -1,7 +1,7 @@
 // sum over j of exp((-sum((x0_i - y1_j)^2))), with weight y2_j
 using real = float;
 #include "wmma.cuh"
-#include "team.cuh"
+#include "mainloop.cuh"
 
 struct ExactFormula {
   using Row = InPlace<0>;
@@ -168,7 +168,7 @@ struct SharedMemory {
   static constexpr int SLOTS = 2;
   static constexpr int SLOT_BYTES = 8960;
   static constexpr int LEFT = 8192;
-  static constexpr int TEAM_BYTES = 0;
+  static constexpr int WARPGROUP_BYTES = 0;
   static constexpr int FACTOR = 8192;
   static constexpr int FACTOR_BYTES = 0;
   static constexpr int TABLE = 8192;
@@ -199,10 +199,10 @@ struct Config : Engine {
   using Estimate = EstimateFormula;
   using Shared = SharedMemory;
   template <class C> using State = Sum<C>;
-  template <class C> using Finisher = NarrowSums<C>;
+  template <class C> using Epilogue = NarrowSums<C>;
   template <class C> using Multiplier = Products<C>;
   static constexpr int LANES = 4;
-  static constexpr int SETTLE_TILES = 32;
+  static constexpr int FLUSH_TILES = 32;
   static constexpr bool IS_EXP_SUM = false;
   static constexpr bool HAS_ROW_TERM = false;
   static constexpr bool SPECULATES = true;
@@ -212,13 +212,13 @@ struct Config : Engine {
   static constexpr bool REVIEWS = true;
   static constexpr bool RETAKES = false;
   static constexpr int RESULT_SIZE = 1;
-  static constexpr int PARKED_GROUPS = 2;
+  static constexpr int STASHED_GROUPS = 2;
   static constexpr int RIGHT_SIZE = 0;
   static constexpr int RIGHT_FEATURES = 1;
-  static constexpr int CROWD = 100;
+  static constexpr int BREAK_EVEN = 100;
   static constexpr float NEGLIGIBLE = 9.5367431640625e-07;
   static constexpr float LEAST_KEPT = 0.0625;
-  static constexpr int TEAMS = 1;
+  static constexpr int WARPGROUPS = 1;
   static constexpr int REGISTERS = 0;
   static constexpr int PRODUCER_REGISTERS = 0;
   static constexpr int PRODUCTS = 1;

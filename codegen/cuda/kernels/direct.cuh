@@ -2,10 +2,10 @@
 #pragma once
 #include "layouts.cuh"
 #include "smallest.cuh"
-#include "work.cuh"
+#include "tasks.cuh"
 
 struct Arguments {
-  Job job;
+  Schedule schedule;
   Tables exact;
 };
 
@@ -14,42 +14,42 @@ struct Engine {
 };
 
 template <class C, int COUNT>
-INLINE void take_columns(Share<C, typename C::Exact>& share, const real* lines, int first_column) {
+INLINE void take_columns(ThreadState<C, typename C::Exact>& thread, const real* lines, int first_column) {
   typename C::Terms terms[C::ROWS][COUNT];
 #pragma unroll
   for (int k = 0; k < COUNT; k++) {
     const Line column{lines + k * C::Exact::COLUMN_WIDTH};
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++)
-      C::Exact::evaluate(share.rows[r], column, share.parameters, nullptr, share.first_feature(), terms[r][k]);
+      C::Exact::evaluate(thread.rows[r], column, thread.parameters, nullptr, thread.first_feature(), terms[r][k]);
   }
 #pragma unroll
   for (int r = 0; r < C::ROWS; r++) {
     if constexpr (C::IS_GUARDED && !C::HAS_GUARDED_FORM) {  // the terms have their guards already
 #pragma unroll
-      for (int k = 0; k < COUNT; k++) share.states[r].take_guarded(terms[r][k]);
+      for (int k = 0; k < COUNT; k++) thread.states[r].take_guarded(terms[r][k]);
     } else {
-      share.states[r].update(terms[r], first_column, share.slot(r));
+      thread.states[r].update(terms[r], first_column, thread.slot(r));
     }
   }
 }
 
 // Takes the tiles from `first` up to `end` again with the formula's guards, for each row that they left not finite.
 template <class C>
-INLINE void retake_guarded(Share<C, typename C::Exact>& share, const real* lines, Tile<C::COLUMNS> first,
+INLINE void retake_guarded(ThreadState<C, typename C::Exact>& thread, const real* lines, Tile<C::COLUMNS> first,
                            Tile<C::COLUMNS> end) {
 #pragma unroll
   for (int r = 0; r < C::ROWS; r++) {
-    auto& state = share.states[r];
+    auto& state = thread.states[r];
     if (state.is_finite()) continue;
     state.clear();
 #pragma unroll 1
-    for (auto tile = first; tile.interval != end.interval || tile.first != end.first; tile = tile.next(share.task))
+    for (auto tile = first; tile.interval != end.interval || tile.first != end.first; tile = tile.next(thread.task))
 #pragma unroll 1
       for (int j = tile.first; j < tile.end(); j++) {
         typename C::Terms terms;
         const Pieces column{lines + (i64)j * C::Exact::COLUMN_WIDTH};
-        C::Guarded::evaluate(share.rows[r], column, share.parameters, nullptr, share.first_feature(), terms);
+        C::Guarded::evaluate(thread.rows[r], column, thread.parameters, nullptr, thread.first_feature(), terms);
         state.take_guarded(terms);
       }
   }
@@ -60,12 +60,12 @@ INLINE void reduce_block(const Arguments& arguments) {
   constexpr int WIDTH = C::Exact::COLUMN_WIDTH;
   extern __shared__ __align__(128) real staged[];
 
-  const Assignment task(arguments.job);
+  const Assignment task(arguments.schedule);
   const int warp_row = task.first_row + layout::direct_row(C::ROWS, warp_number(), 0, 0);
-  Share<C, typename C::Exact> share(task, arguments.exact, warp_row + layout::direct_row(1, 0, lane_number(), 0),
-                                    blockIdx.y);
-  auto unsettled = Tile<C::COLUMNS>::first_of(task);
-  for (auto tile = unsettled; tile.exists();) {
+  ThreadState<C, typename C::Exact> thread(task, arguments.exact, warp_row + layout::direct_row(1, 0, lane_number(), 0),
+                                           blockIdx.y);
+  auto unflushed = Tile<C::COLUMNS>::first_of(task);
+  for (auto tile = unflushed; tile.exists();) {
     const real* lines = arguments.exact.columns.reals(task.batch) + (i64)tile.first * WIDTH;
     const int first = tile.first, count = tile.count();
     if constexpr (C::STAGES_COLUMNS) {
@@ -78,14 +78,14 @@ INLINE void reduce_block(const Arguments& arguments) {
     if (warp_row >= task.end_row) continue;
     int q = 0;
 #pragma unroll 1
-    for (; q + C::BATCH <= count; q += C::BATCH) take_columns<C, C::BATCH>(share, lines + (i64)q * WIDTH, first + q);
+    for (; q + C::BATCH <= count; q += C::BATCH) take_columns<C, C::BATCH>(thread, lines + (i64)q * WIDTH, first + q);
 #pragma unroll 1
-    for (; C::BATCH > 1 && q < count; q++) take_columns<C, 1>(share, lines + (i64)q * WIDTH, first + q);
-    if (!tile.template starts_run<C::SETTLE_TILES>(first)) continue;
+    for (; C::BATCH > 1 && q < count; q++) take_columns<C, 1>(thread, lines + (i64)q * WIDTH, first + q);
+    if (!tile.template starts_run<C::FLUSH_TILES>(first)) continue;
     if constexpr (C::HAS_GUARDED_FORM)
-      retake_guarded<C>(share, arguments.exact.columns.reals(task.batch), unsettled, tile);
-    share.settle();
-    unsettled = tile;
+      retake_guarded<C>(thread, arguments.exact.columns.reals(task.batch), unflushed, tile);
+    thread.flush();
+    unflushed = tile;
   }
-  share.finish();
+  thread.finish();
 }

@@ -2,10 +2,10 @@
 // The job's output is each row's best values so far, and is only read. So the loop does not depend on their number.
 #pragma once
 #include "order.cuh"
-#include "sieve.cuh"
+#include "filter_mainloop.cuh"
 
 struct FilterArguments : Arguments {
-  u32 *places, *counts;  // a count beyond the capacity tells that the list has overflowed
+  u32 *survivors, *counts;  // a count beyond the capacity tells that the list has overflowed
   i64 capacity, columns;
   i64 level;  // -1 for all of them at once
 };
@@ -34,7 +34,7 @@ template <class C>
 INLINE bool is_idle(const FilterArguments& arguments, const Assignment& task) {
   bool is_full = true;
   for (int row = task.first_row + threadIdx.x; row < task.end_row; row += blockDim.x)
-    is_full &= arguments.counts[(task.batch * task.job.rows + row) * C::CHUNKS + blockIdx.y] > arguments.capacity;
+    is_full &= arguments.counts[(task.batch * task.schedule.rows + row) * C::CHUNKS + blockIdx.y] > arguments.capacity;
   return __syncthreads_and(is_full);
 }
 
@@ -42,10 +42,10 @@ INLINE bool is_idle(const FilterArguments& arguments, const Assignment& task) {
 template <class C>
 struct Filter : ScalarEstimates<C> {
   using Dots = typename Products<C>::Dots;
-  using Estimates<C>::share;
+  using Estimates<C>::thread;
   // Survivors wait in a warp's queue, so that its lanes share the latency of their atomic additions.
   struct Survivors {
-    u32 row, first_place, columns;
+    u32 row, first_permuted, columns;
   };
   static constexpr int FLUSHED = 24;
   static_assert((32 + 32 * C::ROWS) * sizeof(Survivors) <= C::Shared::LIST_BYTES, "a warp's queue fits");
@@ -55,18 +55,19 @@ struct Filter : ScalarEstimates<C> {
   int queued = 0;
   u32 ties_end[C::ROWS], ruled_out[C::ROWS];
 
-  INLINE Filter(Share<C, typename C::Estimate>& share, const FilterArguments& arguments, u32 list)
-      : ScalarEstimates<C>{{share, arguments}}, arguments(arguments), queue(at_shared<Survivors>(list)) {
+  INLINE Filter(ThreadState<C, typename C::Estimate>& thread, const FilterArguments& arguments, u32 list)
+      : ScalarEstimates<C>{{thread, arguments}}, arguments(arguments), queue(at_shared<Survivors>(list)) {
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++)
-      ties_end[r] = arguments.level < 0 ? ~0u : place_after(share.states[r].column, arguments.columns, arguments.level);
+      ties_end[r] =
+          arguments.level < 0 ? ~0u : permuted_after(thread.states[r].column, arguments.columns, arguments.level);
   }
 
   // Past its own column, a tie with the threshold cannot enter.
   INLINE void expect(const Tile<C::COLUMNS>& tile) {
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
-      real& threshold = share.states[r].value;
+      real& threshold = thread.states[r].value;
       if (tile.first >= ties_end[r]) threshold = nextafter(threshold, -infinity()) + 0, ties_end[r] = ~0u;
       ruled_out[r] = ~0u;
     }
@@ -77,7 +78,7 @@ struct Filter : ScalarEstimates<C> {
     for (int k = 0; k < Dots::COLUMNS; k++)
 #pragma unroll
       for (int r = 0; r < C::ROWS; r++)
-        ruled_out[r] = push_sign(ruled_out[r], this->at(dots, table, r, k, share.states[r].value));
+        ruled_out[r] = push_sign(ruled_out[r], this->at(dots, table, r, k, thread.states[r].value));
   }
 
   INLINE void record(const Tile<C::COLUMNS>& tile) {
@@ -90,7 +91,7 @@ struct Filter : ScalarEstimates<C> {
     for (int r = 0; r < C::ROWS; r++) {
       const u32 columns = __brev(~ruled_out[r]) >> (32 - Dots::COLUMNS) & inside, lanes = __ballot_sync(~0u, columns);
       if (columns)
-        queue[queued + __popc(lanes & ((1u << lane_number()) - 1))] = {(u32)share.row(r),
+        queue[queued + __popc(lanes & ((1u << lane_number()) - 1))] = {(u32)thread.row(r),
                                                                        (u32)tile.corner() + Dots::column(0), columns};
       queued += __popc(lanes);
     }
@@ -98,18 +99,18 @@ struct Filter : ScalarEstimates<C> {
   }
 
   INLINE void finish() {
-    const Assignment& task = share.task;
+    const Assignment& task = thread.task;
     __syncwarp();
 #pragma unroll 1
     for (int n = lane_number(); n < queued; n += 32) {
-      auto [row, first_place, columns] = queue[n];
+      auto [row, first_permuted, columns] = queue[n];
       if (row < task.first_row || row >= task.end_row) continue;
-      const i64 line = (task.batch * task.job.rows + row) * C::CHUNKS + share.chunk;
-      u32* places = arguments.places + line * arguments.capacity;
+      const i64 line = (task.batch * task.schedule.rows + row) * C::CHUNKS + thread.chunk;
+      u32* survivors = arguments.survivors + line * arguments.capacity;
 #pragma unroll 1
       for (u32 at = atomicAdd(arguments.counts + line, __popc(columns)); columns && at < arguments.capacity; at++) {
         const int k = __ffs(columns) - 1;
-        places[at] = first_place + layout::column(0, k), columns &= columns - 1;
+        survivors[at] = first_permuted + layout::column(0, k), columns &= columns - 1;
       }
     }
     __syncwarp();

@@ -3,7 +3,7 @@
 // A thread has the same rows and columns as under the tensor-core engines, and the stages are theirs too. The planes
 // of a step hold a fold's several operands. Features are taken in their order, so the values are those of direct.cuh.
 #pragma once
-#include "feed.cuh"
+#include "pipeline.cuh"
 #include "products.cuh"
 
 template <class C>
@@ -29,10 +29,11 @@ struct FoldedTiles {
   };
   Half held[C::IS_RESIDENT ? 2 * C::STEPS : 1][C::ROWS];
 
-  static INLINE void load_rows(Half* rows, const char* team, u32 half) {
-    team += layout::first_row(threadIdx.x % TEAM_THREADS / 32, lane_number()) * HALF_BYTES;
+  static INLINE void load_rows(Half* rows, const char* warpgroup, u32 half) {
+    warpgroup += layout::first_row(threadIdx.x % WARPGROUP_THREADS / 32, lane_number()) * HALF_BYTES;
 #pragma unroll
-    for (int r = 0; r < C::ROWS; r++) rows[r].template load<L::TEAM_ROWS>(team + C::row_offset(r) * HALF_BYTES, half);
+    for (int r = 0; r < C::ROWS; r++)
+      rows[r].template load<L::WARPGROUP_ROWS>(warpgroup + C::row_offset(r) * HALF_BYTES, half);
   }
 
   INLINE FoldedTiles(const char* rows) {
@@ -56,8 +57,8 @@ struct FoldedTiles {
     }
   }
 
-  template <int P, class Feed>
-  static INLINE void add_stages(Dots& dots, Feed& feed, int team) {
+  template <int P, class Pipeline>
+  static INLINE void add_stages(Dots& dots, Pipeline& pipeline, int warpgroup) {
     constexpr int FEATURES = Folds::features(Number<P>{}), HALVES = 2 * C::STAGE_STEPS;
     constexpr int TERMS = Folds::is_sum(Number<P>{}) ? FEATURES : 0;
     Half rows[C::ROWS];
@@ -68,8 +69,8 @@ struct FoldedTiles {
       const int done = FEATURES - left;
       if (TERMS > C::SUM_BLOCK && done > 0 && done % C::SUM_BLOCK == 0) move_into(run, dots.sums[P]);
       if (TERMS > C::SUM_RUN && done > 0 && done % C::SUM_RUN == 0) totals.end_run(run, done == C::SUM_RUN);
-      const u32 stage = feed.acquire(), whole = min(left / PIECE, HALVES);
-      const char* own = at_shared<char>(stage + L::LEFT + team * L::TEAM_BYTES);
+      const u32 stage = pipeline.acquire(), whole = min(left / PIECE, HALVES);
+      const char* own = at_shared<char>(stage + L::LEFT + warpgroup * L::WARPGROUP_BYTES);
 #pragma unroll 1
       for (u32 half = 0; half < whole; half++) load_rows(rows, own, half), add<P, PIECE>(dots, rows, stage, half);
       if (FEATURES % PIECE && whole < HALVES)
@@ -87,9 +88,9 @@ struct FoldedTiles {
   }
 
   // Returns the stage that holds the tile's tail.
-  template <class Feed>
-  INLINE u32 take(Dots& dots, Feed& feed, int team) const {
-    const u32 stage = C::IS_RESIDENT ? feed.acquire() : 0;
+  template <class Pipeline>
+  INLINE u32 take(Dots& dots, Pipeline& pipeline, int warpgroup) const {
+    const u32 stage = C::IS_RESIDENT ? pipeline.acquire() : 0;
     repeat<C::PRODUCTS>([&](auto p) {
       constexpr int P = p.value, FEATURES = Folds::features(Number<P>{});
 #pragma unroll
@@ -100,8 +101,8 @@ struct FoldedTiles {
           add<P, (LEFT < PIECE ? LEFT : PIECE)>(dots, held[HALF], stage, HALF);
         });
       else
-        add_stages<P>(dots, feed, team);
+        add_stages<P>(dots, pipeline, warpgroup);
     });
-    return C::IS_RESIDENT || !L::HAS_TAIL ? stage : feed.acquire();
+    return C::IS_RESIDENT || !L::HAS_TAIL ? stage : pipeline.acquire();
   }
 };

@@ -103,7 +103,7 @@ struct Fragment {
   u32 words[4];
 };
 
-// A step of a team's rows in shared memory.
+// A step of a warpgroup's rows in shared memory.
 struct Staged {
   u32 address;
 };

@@ -1,9 +1,9 @@
 // From a tile's products to the rows' states, a pair at a time. The four lanes of a quad share their rows.
 //
-//   take     deals with the pairs whose estimates suffice, and sets a bit of open[r] for each other column of row r.
+//   take     deals with the pairs whose estimates suffice, and sets a bit of flagged[r] for each other column of row r.
 //            It screens them, or else it reviews them.
 //   repair   takes a list of those.
-//   settle   is called before the states settle.
+//   flush    is called before the states settle.
 #pragma once
 #include "repair.cuh"
 #include "review.cuh"
@@ -11,7 +11,7 @@
 template <class C>
 struct NarrowSums : Estimates<C> {
   using Dots = typename Products<C>::Dots;
-  using Estimates<C>::share;
+  using Estimates<C>::thread;
   static constexpr int PAUSE = 8;  // the tiles that follow a failed speculation often fail too
   int pause = C::IS_EXP_SUM;       // the first tile finds the shifts
 
@@ -20,21 +20,21 @@ struct NarrowSums : Estimates<C> {
   INLINE void open() const {}
 
   INLINE void take(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, u32, u32 list, History<C>& history,
-                   bool is_reviewed, u32 (&open)[C::ROWS]) {
+                   bool is_reviewed, u32 (&flagged)[C::ROWS]) {
     if (!is_reviewed) {
-      take_screened(dots, table, open);
+      take_screened(dots, table, flagged);
     } else if constexpr (C::REVIEWS) {
       using Terms = typename C::Terms;
       const auto take = [&](int r, const Terms& terms, bool is_trusted, real&) {
-        is_trusted &= share.states[r].is_plain(terms);
-        share.states[r].template expect<1>({terms}, {is_trusted});
-        return share.states[r].offer(terms, is_trusted);
+        is_trusted &= thread.states[r].is_plain(terms);
+        thread.states[r].template expect<1>({terms}, {is_trusted});
+        return thread.states[r].offer(terms, is_trusted);
       };
-      Review<C>{{list}}.template each_pair<Terms>(*this, tile, dots, history, open, take);
+      Review<C>{{list}}.template each_pair<Terms>(*this, tile, dots, history, flagged, take);
     }
   }
 
-  INLINE void take_screened(Dots& dots, const real* table, u32 (&open)[C::ROWS]) {
+  INLINE void take_screened(Dots& dots, const real* table, u32 (&flagged)[C::ROWS]) {
     if constexpr (C::SPECULATES) {
       if (pause == 0 && speculate(dots, table)) return;
       pause = pause == 0 ? PAUSE : pause - 1;
@@ -49,14 +49,14 @@ struct NarrowSums : Estimates<C> {
 #pragma unroll
         for (int r = 0; r < C::ROWS; r++) {
           is_trusted[r][b] = this->estimate(dots, table, r, first + b, terms[r][b]);
-          is_trusted[r][b] &= share.states[r].is_plain(terms[r][b]);
+          is_trusted[r][b] &= thread.states[r].is_plain(terms[r][b]);
         }
 #pragma unroll
       for (int r = 0; r < C::ROWS; r++) {
-        share.states[r].expect(terms[r], is_trusted[r]);
+        thread.states[r].expect(terms[r], is_trusted[r]);
 #pragma unroll
         for (int b = 0; b < C::BATCH; b++)
-          set_unless(share.states[r].offer(terms[r][b], is_trusted[r][b]), open[r], 1u << (first + b));
+          set_unless(thread.states[r].offer(terms[r][b], is_trusted[r][b]), flagged[r], 1u << (first + b));
       }
     }
   }
@@ -66,7 +66,7 @@ struct NarrowSums : Estimates<C> {
     typename C::template State<C> after[C::ROWS];
     bool holds = true;
 #pragma unroll
-    for (int r = 0; r < C::ROWS; r++) after[r] = share.states[r];
+    for (int r = 0; r < C::ROWS; r++) after[r] = thread.states[r];
 #pragma unroll
     for (int n = 0; n < Dots::COLUMNS * C::ROWS; n++) {
       typename C::Terms terms;
@@ -77,7 +77,7 @@ struct NarrowSums : Estimates<C> {
     for (int r = 0; r < C::ROWS; r++) holds &= after[r].is_sound();
     if (__all_sync(~0u, holds)) {
 #pragma unroll
-      for (int r = 0; r < C::ROWS; r++) share.states[r] = after[r];
+      for (int r = 0; r < C::ROWS; r++) thread.states[r] = after[r];
       return true;
     }
     // Or the compiler would keep each pair's terms for the second attempt.
@@ -91,11 +91,11 @@ struct NarrowSums : Estimates<C> {
 #pragma unroll 1
     for (int n = list.quad_first + lane_number() % 4; n < list.quad_end; n += 4) {
       typename C::Terms terms;
-      list.evaluate(n, share.first_feature(), terms);
+      list.evaluate(n, thread.first_feature(), terms);
 #pragma unroll
-      for (int r = 0; r < C::ROWS; r++) share.states[r].take_guarded(terms, list.is_in_row(n, r));
+      for (int r = 0; r < C::ROWS; r++) thread.states[r].take_guarded(terms, list.is_in_row(n, r));
     }
   }
 
-  INLINE void settle(Repaired&) {}
+  INLINE void flush(Repaired&) {}
 };

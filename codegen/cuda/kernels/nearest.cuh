@@ -1,7 +1,7 @@
 // The search for one smallest value, in a single pass: each lane finds its least lower bound, and the next.
 #pragma once
-#include "finalists.cuh"
-#include "sieve.cuh"
+#include "candidates.cuh"
+#include "filter_mainloop.cuh"
 
 // A lane's columns form a grid: groups of SEATS, and a seat in the group. Two columns differ in one or the other, so
 // the minima of the groups and of the seats hold both answers, for little more than two comparisons a pair.
@@ -26,7 +26,7 @@ struct LeastTwo {
     second = fminf(second, fmaxf(least, group)), least = fminf(least, group);
   }
 
-  INLINE Finalist finalist() const {
+  INLINE Candidate candidate() const {
     const u32 bits = __float_as_uint(second);
     float low = infinity(), others = __uint_as_float(second < 0 ? bits | NUMBER : bits & ~NUMBER);
     int seat = 0;
@@ -42,11 +42,11 @@ struct LeastTwo {
 template <class C>
 struct Nearest : ScalarEstimates<C> {
   using Dots = typename Products<C>::Dots;
-  using Estimates<C>::share;
+  using Estimates<C>::thread;
   static constexpr int SEATS = LeastTwo<C>::SEATS;
 
-  INLINE Nearest(Share<C, typename C::Estimate>& share, const Arguments& arguments, u32)
-      : ScalarEstimates<C>{{share, arguments}} {}
+  INLINE Nearest(ThreadState<C, typename C::Estimate>& thread, const Arguments& arguments, u32)
+      : ScalarEstimates<C>{{thread, arguments}} {}
 
   INLINE void expect(const Tile<C::COLUMNS>&) {}
   INLINE void take(Dots& dots, const real* table, const Tile<C::COLUMNS>& tile) {
@@ -58,7 +58,7 @@ struct Nearest : ScalarEstimates<C> {
   INLINE void take(Dots& dots, const real* table, int corner, u32 inside) {
     float before[C::ROWS];
 #pragma unroll
-    for (int r = 0; r < C::ROWS; r++) before[r] = share.states[r].least;
+    for (int r = 0; r < C::ROWS; r++) before[r] = thread.states[r].least;
 #pragma unroll
     for (int first = 0; first < Dots::COLUMNS; first += SEATS)
 #pragma unroll
@@ -69,19 +69,20 @@ struct Nearest : ScalarEstimates<C> {
           const real low = this->at(dots, table, r, first + s);
           lows[s] = inside >> (first + s) & 1 ? IS_DOUBLE ? __double2float_rd(low) : low : LARGEST_FLOAT;
         }
-        share.states[r].add(lows, first / SEATS);
+        thread.states[r].add(lows, first / SEATS);
       }
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++)
-      if (share.states[r].least < before[r]) share.states[r].corner = corner;
+      if (thread.states[r].least < before[r]) thread.states[r].corner = corner;
   }
   INLINE void record(const Tile<C::COLUMNS>&) {}
 
   INLINE void finish() {
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
-      const Slot slot = share.slot(r);
-      if (slot.writes) ((Finalist*)slot.output.first)[4 * slot.index + lane_number() % 4] = share.states[r].finalist();
+      const Slot slot = thread.slot(r);
+      if (slot.writes)
+        ((Candidate*)slot.output.first)[4 * slot.index + lane_number() % 4] = thread.states[r].candidate();
     }
   }
 };

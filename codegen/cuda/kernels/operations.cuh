@@ -115,8 +115,8 @@ INLINE real mod(real a, real n, real offset) {
   return __builtin_expect((past >= 0) & (past < abs(n)), 1) ? rest : mod_with_care(a, n, offset);
 }
 
-// Arithmetic on 64-bit integers that are given by four digits in base 2^16, the lowest first (formulas/library/digits.py).
-// The result is its digit number DIGIT. Products wrap, and quotients round down.
+// Arithmetic on 64-bit integers that are given by four digits in base 2^16, the lowest first
+// (formulas/library/digits.py). The result is its digit number DIGIT. Products wrap, and quotients round down.
 enum Operation { MULTIPLY, QUOTIENT, REMAINDER };
 template <int OPERATION, int DIGIT>
 INLINE real int64(real a0, real a1, real a2, real a3, real b0, real b1, real b2, real b3) {

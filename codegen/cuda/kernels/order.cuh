@@ -10,18 +10,18 @@ INLINE u32 promoted(u32 group, int level) {
   return (mixed ^ mixed >> 15) * 0x85ebca6bu >> 30;
 }
 
-INLINE u32 column_at(u32 place, u32 columns) {
+INLINE u32 column_at(u32 permuted, u32 columns) {
   int level = 0;
 #pragma unroll 1
-  for (; place < columns / 4; level++) columns /= 4;
-  const u32 groups = columns / 4, group = (place - groups) / 3, digit = (place - groups) % 3;
-  u32 column = group < groups ? 4 * group + digit + (digit >= promoted(group, level)) : place;
+  for (; permuted < columns / 4; level++) columns /= 4;
+  const u32 groups = columns / 4, group = (permuted - groups) / 3, digit = (permuted - groups) % 3;
+  u32 column = group < groups ? 4 * group + digit + (digit >= promoted(group, level)) : permuted;
 #pragma unroll 1
   while (level-- > 0) column = 4 * column + promoted(column, level);
   return column;
 }
 
 // From this place on, a level has only later columns than the given one.
-INLINE u32 place_after(u32 column, u32 columns, int level) {
+INLINE u32 permuted_after(u32 column, u32 columns, int level) {
   return (columns >> 2 * level) / 4 + 3 * ((column >> 2 * level) / 4 + 1);
 }

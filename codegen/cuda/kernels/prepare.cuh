@@ -59,15 +59,15 @@ template <class Arguments, int AXES, int LANES, bool SCRAMBLED>
 struct Point {
   const Arguments& arguments;
   i64 batch;
-  u32 place, number;
+  u32 position, number;
 
   INLINE Point(const Arguments& arguments) : arguments(arguments) {
     const Side& side = arguments.sides[AXES];
     const i64 line =
         min(((blockIdx.x - side.first_block) * blockDim.x + threadIdx.x) / LANES, side.batches * side.padded - 1);
     batch = side.batches == 1 ? 0 : line / side.padded;
-    place = line - batch * side.padded;
-    number = min((i64)place, side.points - 1);
+    position = line - batch * side.padded;
+    number = min((i64)position, side.points - 1);
     if constexpr (SCRAMBLED) number = column_at(number, side.points);
   }
 
@@ -79,7 +79,7 @@ struct Point {
 
   template <int OUTPUT, int WIDTH>
   INLINE void tabulate(int k, real value) const {
-    ((real*)output(OUTPUT))[(i64)place * WIDTH + k] = value;
+    ((real*)output(OUTPUT))[(i64)position * WIDTH + k] = value;
   }
   template <int OUTPUT, int WIDTH>
   INLINE void tabulate_transposed(int k, real value) const {
@@ -87,14 +87,14 @@ struct Point {
   }
   template <int OUTPUT, int WIDTH>
   INLINE void tabulate_tiled(int k, real value) const {
-    ((real*)output(OUTPUT))[Tiled<WIDTH>::index(place, k)] = value;
+    ((real*)output(OUTPUT))[Tiled<WIDTH>::index(position, k)] = value;
   }
 
   // Feature k of a side, counted over all the products.
   template <int OUTPUT, class Format, int PLANES, int POINTS, int STEPS, int PLANE = -1>
   INLINE void pack(int k, real value) const {
-    char* tile = output(OUTPUT) + (i64)(place / POINTS) * plane_offset<POINTS, PLANES>(STEPS);
-    store_packed<Format, PLANES, POINTS, PLANE>(tile, place % POINTS, k, value);
+    char* tile = output(OUTPUT) + (i64)(position / POINTS) * plane_offset<POINTS, PLANES>(STEPS);
+    store_packed<Format, PLANES, POINTS, PLANE>(tile, position % POINTS, k, value);
   }
 
   // Feature k of a second product's factor, where columns are the depth. Features are placed so that each lane of a
@@ -102,9 +102,9 @@ struct Point {
   template <int OUTPUT, class Format, int PLANES, int COLUMNS, int CHUNK, int CHUNKS>
   INLINE void pack_factor(u32 k, real value) const {
     constexpr int BYTES = sizeof(typename Format::Stored), WIDTH = 4 * CHUNK;
-    const u32 c = k % CHUNK, j = place % COLUMNS;
+    const u32 c = k % CHUNK, j = position % COLUMNS;
     char* tile =
-        output(OUTPUT) + ((i64)(place / COLUMNS) * (CHUNKS / 4) + k / WIDTH) * WIDTH * COLUMNS * PLANES * BYTES;
+        output(OUTPUT) + ((i64)(position / COLUMNS) * (CHUNKS / 4) + k / WIDTH) * WIDTH * COLUMNS * PLANES * BYTES;
     const u32 depth = BYTES == 8 ? j / 8 * 8 + j % 2 * 4 + j % 8 / 2 : j;
     store_packed<Format, PLANES, WIDTH>(tile, layout::column(k / CHUNK, c), depth, value);
   }

@@ -1,8 +1,8 @@
-// A team's products with a tile of columns, in the registers of its threads.
+// A warpgroup's products with a tile of columns, in the registers of its threads.
 //
 // An engine gives the instruction: Mma::multiply<ADDS, LAYERS, POINTS>(sums, rows, columns) takes one plane of one
 // step, for some layers of rows against the tile of POINTS points at the shared address `columns`. The sums may be read
-// after Mma::finish. It also gives the feed, whose `acquire` waits for the next stage, and whose `release` frees it
+// after Mma::finish. It also gives the pipeline, whose `acquire` waits for the next stage, and whose `release` frees it
 // (`release_tail`, once the threads have read a tile's tail).
 #pragma once
 #include "stages.cuh"
@@ -61,22 +61,22 @@ struct Products {
 
   INLINE Products(const char* rows) {
     if constexpr (C::IS_RESIDENT) {
-      rows += threadIdx.x % TEAM_THREADS / 32 * 16 * HALF_BYTES + lane_number() * 4;
+      rows += threadIdx.x % WARPGROUP_THREADS / 32 * 16 * HALF_BYTES + lane_number() * 4;
 #pragma unroll
       for (int n = 0; n < C::STEPS * C::PLANES * L::LAYERS * 4; n++) {
         const int word = n % 4, layer = n / 4 % L::LAYERS, plane = n / 4 / L::LAYERS;
-        const int offset = layout::in_plane(L::TEAM_ROWS, layout::row_offset(2 * layer + word % 2), word / 2);
+        const int offset = layout::in_plane(L::WARPGROUP_ROWS, layout::row_offset(2 * layer + word % 2), word / 2);
         held[plane / C::PLANES][plane % C::PLANES][layer].words[word] =
-            *(const u32*)(rows + plane_offset<L::TEAM_ROWS, 1>(plane) + offset);
+            *(const u32*)(rows + plane_offset<L::WARPGROUP_ROWS, 1>(plane) + offset);
       }
     }
   }
 
   // Returns the stage that holds the tile's tail.
-  template <class Feed>
-  INLINE u32 take(Dots& dots, Feed& feed, int team) const {
+  template <class Pipeline>
+  INLINE u32 take(Dots& dots, Pipeline& pipeline, int warpgroup) const {
     if constexpr (C::IS_RESIDENT) {
-      const u32 stage = feed.acquire();
+      const u32 stage = pipeline.acquire();
       repeat<C::PRODUCTS>([&](auto p) {
         constexpr int FIRST = C::first_step(p.value), STEPS = C::first_step(p.value + 1) - FIRST;
         const auto rows = [&](int step, int plane, int layer) { return &held[FIRST + step][plane][layer]; };
@@ -93,24 +93,25 @@ struct Products {
         LongSums<C> totals;
 #pragma unroll 1
         for (int end = C::STAGE_STEPS; end <= STEPS; end += C::STAGE_STEPS) {
-          absorb_stage<C::STAGE_STEPS>(dots.sums[p.value], feed, team);
+          absorb_stage<C::STAGE_STEPS>(dots.sums[p.value], pipeline, warpgroup);
           if (IS_LONG && end % C::RUN_STEPS == 0) totals.end_run(dots.sums[p.value], end == C::RUN_STEPS);
         }
-        if constexpr (STEPS % C::STAGE_STEPS > 0) absorb_stage<STEPS % C::STAGE_STEPS>(dots.sums[p.value], feed, team);
+        if constexpr (STEPS % C::STAGE_STEPS > 0)
+          absorb_stage<STEPS % C::STAGE_STEPS>(dots.sums[p.value], pipeline, warpgroup);
         if constexpr (IS_LONG) totals.finish(dots.sums[p.value]);
       });
-      return feed.acquire();
+      return pipeline.acquire();
     }
   }
 
-  template <int STEPS, class Feed>
-  static INLINE void absorb_stage(Sums* sums, Feed& feed, int team) {
-    const u32 stage = feed.acquire(), left = stage + L::LEFT + team * L::TEAM_BYTES;
+  template <int STEPS, class Pipeline>
+  static INLINE void absorb_stage(Sums* sums, Pipeline& pipeline, int warpgroup) {
+    const u32 stage = pipeline.acquire(), left = stage + L::LEFT + warpgroup * L::WARPGROUP_BYTES;
     const auto rows = [&](int step, int plane, int layer) {
-      return Staged{left + plane_offset<L::TEAM_ROWS, C::PLANES>(step, plane) + layer * LAYER_ROWS * HALF_BYTES};
+      return Staged{left + plane_offset<L::WARPGROUP_ROWS, C::PLANES>(step, plane) + layer * LAYER_ROWS * HALF_BYTES};
     };
     absorb<STEPS, true>(sums, rows, stage);
-    feed.release();
+    pipeline.release();
   }
 
   // Unless C::GROUP is 0, the sums leave the accumulator after that many steps, and are joined with rounding.
@@ -168,13 +169,13 @@ template <class C>
 struct Estimates {
   using Estimate = typename C::Estimate;
   using Dots = typename Products<C>::Dots;
-  Share<C, Estimate>& share;
+  ThreadState<C, Estimate>& thread;
   const Arguments& arguments;
 
   // The terms of this thread's row r and column k, and whether they are trusted. `table` has the tile's columns.
   template <class Terms>
   INLINE bool estimate(Dots& dots, const real* table, int r, int k, Terms& terms, real threshold = 0) const {
-    return evaluate<Estimate>(dots, share.rows[r], table, share.parameters, r, k, threshold, terms);
+    return evaluate<Estimate>(dots, thread.rows[r], table, thread.parameters, r, k, threshold, terms);
   }
 
   // Any formula of the pair's products, and of one more value.
@@ -186,6 +187,6 @@ struct Estimates {
     given[C::PRODUCTS] = last;
 #pragma unroll
     for (int p = 0; p < C::PRODUCTS; p++) given[p] = dots.at(p, r, k);
-    return Formula::evaluate(row, column, parameters, given, share.first_feature(), terms);
+    return Formula::evaluate(row, column, parameters, given, thread.first_feature(), terms);
   }
 };

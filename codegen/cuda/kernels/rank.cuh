@@ -4,7 +4,7 @@
 
 struct Arguments {
   Search search;
-  i64 parts;    // of a line's candidates, each with its own results
+  i64 splits;   // of a line's candidates, each with its own results
   i64 resumes;  // whether the results hold the best of earlier candidates
   // A line's candidates are the numbers below `length`, or as many in its list, or the count that filter.cuh has left.
   i64 length;
@@ -35,7 +35,7 @@ INLINE void sort(Entry* entries, u32 size) {
 
 // The entries that beat the last one kept gather behind the others, until the buffer needs sorting.
 template <class Entry>
-struct Selection {
+struct BlockSelect {
   Entry* entries;
   u32& next;  // in shared memory
   u32 kept, filled = 0;
@@ -51,7 +51,7 @@ struct Selection {
     if (entry < last) entries[atomicAdd(&next, 1)] = entry;
     filled += __syncthreads_count(entry < last);
   }
-  INLINE void settle() {
+  INLINE void flush() {
     const u32 size = 1u << (32 - __clz(max(filled, kept) - 1));
     for (u32 n = filled + threadIdx.x; n < size; n += blockDim.x) entries[n] = Entry::missing();
     sort(entries, size);
@@ -60,12 +60,12 @@ struct Selection {
 };
 
 template <class C>
-INLINE void rank_part(const Arguments& arguments, i64 line, i64 part, Selection<Entry<C::NAN_FIRST>> best) {
+INLINE void rank_split(const Arguments& arguments, i64 line, i64 split, BlockSelect<Entry<C::NAN_FIRST>> best) {
   using Entry = Entry<C::NAN_FIRST>;
   const Search& search = arguments.search;
   const Pairs<C> pairs(search, arguments.exact, line);
-  real* values = search.values + (line * arguments.parts + part) * search.kept;
-  i64* columns = search.columns + (line * arguments.parts + part) * search.kept;
+  real* values = search.values + (line * arguments.splits + split) * search.kept;
+  i64* columns = search.columns + (line * arguments.splits + split) * search.kept;
 
   u32 first = 0, end = arguments.resumes ? arguments.counts[line] : arguments.length;
   if (end > arguments.length) {  // the count stays, and the threshold rules all else out
@@ -73,7 +73,7 @@ INLINE void rank_part(const Arguments& arguments, i64 line, i64 part, Selection<
     if (threadIdx.x == 0 && search.undecided) pairs.leave_undecided();
     return;
   }
-  if (arguments.parts > 1) first = end * part / arguments.parts, end = end * (part + 1) / arguments.parts;
+  if (arguments.splits > 1) first = end * split / arguments.splits, end = end * (split + 1) / arguments.splits;
   for (u32 n = threadIdx.x; arguments.resumes && n < best.kept; n += blockDim.x)
     best.entries[n] = Entry::of(values[n], columns[n]);
   best.restart(arguments.resumes ? best.kept : 0);
@@ -91,7 +91,7 @@ INLINE void rank_part(const Arguments& arguments, i64 line, i64 part, Selection<
       }
     }
     best.offer(entry);
-    if (best.filled + blockDim.x > arguments.room || first + blockDim.x >= end) best.settle();
+    if (best.filled + blockDim.x > arguments.room || first + blockDim.x >= end) best.flush();
   }
   for (u32 n = threadIdx.x; n < best.kept; n += blockDim.x)
     values[n] = best.entries[n].value(), columns[n] = (int)best.entries[n].column;
@@ -103,7 +103,7 @@ INLINE void reduce_block(const Arguments& arguments) {
   extern __shared__ __align__(16) char shared[];
   __shared__ u32 next;
   Entry* buffer = arguments.buffers ? (Entry*)arguments.buffers + blockIdx.x * arguments.room : (Entry*)shared;
-  for (i64 line = blockIdx.x % arguments.search.lines, part = blockIdx.x / arguments.search.lines;
+  for (i64 line = blockIdx.x % arguments.search.lines, split = blockIdx.x / arguments.search.lines;
        line < arguments.search.lines; line += gridDim.x)
-    rank_part<C>(arguments, line, part, {buffer, next, (u32)arguments.search.kept});
+    rank_split<C>(arguments, line, split, {buffer, next, (u32)arguments.search.kept});
 }

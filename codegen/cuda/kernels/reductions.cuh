@@ -5,7 +5,7 @@
 //   take_guarded  takes one pair as written, with its guards (formulas/analysis/guards.py).
 //   expect        sees the estimates of some pairs, before each of them is offered.
 //   offer         takes a pair's estimate, and says whether that has dealt with the pair.
-//   settle        adds what C::LANES lanes have gathered to the output: now and then, and after the last column.
+//   flush         adds what C::LANES lanes have gathered to the output: now and then, and after the last column.
 //   finish        leaves the output as redux/runtime/states.py merges it.
 #pragma once
 #include "operations.cuh"
@@ -91,9 +91,9 @@ struct Sum {
 #pragma unroll
     for (int c = 0; c < C::CHUNK; c++) recent[c] = 0;
   }
-  INLINE void settle(const Slot& slot) { settle_features<C::CHUNK>(slot, 0, 1); }
+  INLINE void flush(const Slot& slot) { flush_features<C::CHUNK>(slot, 0, 1); }
   template <int COUNT>
-  INLINE void settle_features(const Slot& slot, int first, real old_factor) {
+  INLINE void flush_features(const Slot& slot, int first, real old_factor) {
 #pragma unroll
     for (int c = first; c < first + COUNT; c++) recent[c] = sum_of_lanes<C::LANES>(recent[c]);
     if (slot.writes) {
@@ -118,12 +118,12 @@ struct ExpSum : Sum<C> {
 #pragma unroll
     for (int s = 0; s < SHIFTS; s++) shift[s] = -LARGEST;
   }
-  static INLINE real* settled(const Slot& slot) { return (real*)slot.output.second + slot.index * SHIFTS; }
+  static INLINE real* flushed(const Slot& slot) { return (real*)slot.output.second + slot.index * SHIFTS; }
 
   INLINE void open(const Slot& slot) {
     Sum<C>::open(slot);
 #pragma unroll 1
-    for (int s = 0; slot.writes && s < SHIFTS; s++) settled(slot)[s] = -LARGEST;
+    for (int s = 0; slot.writes && s < SHIFTS; s++) flushed(slot)[s] = -LARGEST;
   }
   template <int COUNT>
   INLINE void update(const Terms (&terms)[COUNT], int, const Slot&) {
@@ -192,13 +192,13 @@ struct ExpSum : Sum<C> {
     for (int c = 0; c < PER_SHIFT; c++) this->recent[s + c] *= factor;
     return factor;
   }
-  INLINE void settle(const Slot& slot) {
+  INLINE void flush(const Slot& slot) {
 #pragma unroll
     for (int s = 0; s < SHIFTS; s++) {
-      const real old = slot.writes ? settled(slot)[s] : -LARGEST;
+      const real old = slot.writes ? flushed(slot)[s] : -LARGEST;
       raise(s, largest_of_lanes<C::LANES>(fmax(shift[s], old)));
-      if (slot.writes) settled(slot)[s] = shift[s];
-      this->template settle_features<PER_SHIFT>(slot, s, op::exp(op::sub_shift(old, shift[s])));
+      if (slot.writes) flushed(slot)[s] = shift[s];
+      this->template flush_features<PER_SHIFT>(slot, s, op::exp(op::sub_shift(old, shift[s])));
     }
   }
 };

@@ -1,4 +1,4 @@
-// The pairs of a tile that their estimates left open: the formula as written, on the original values.
+// The pairs of a tile that their estimates flagged: the formula as written, on the original values.
 //
 // Such pairs crowd into few rows, so a warp lists them, and shares the sums over their features evenly. A few lanes
 // take a unit: some pairs of one row, which they read once, in whole lines of the cache. What is left of the formula
@@ -32,10 +32,10 @@ struct Repair {
     entries = (Entry*)(folds + CAPACITY * Folds::COUNT);
   }
 
-  static INLINE bool is_needed(const u32 (&open)[C::ROWS]) {
+  static INLINE bool is_needed(const u32 (&flagged)[C::ROWS]) {
     u32 any = 0;
 #pragma unroll
-    for (int r = 0; r < C::ROWS; r++) any |= open[r];
+    for (int r = 0; r < C::ROWS; r++) any |= flagged[r];
     return __any_sync(~0u, any);
   }
 
@@ -57,12 +57,12 @@ struct Repair {
   }
 
   // Takes up to C::LISTED bits out of each thread's masks, and computes the folds of those pairs.
-  INLINE void list(u32 (&open)[C::ROWS]) {
+  INLINE void list(u32 (&flagged)[C::ROWS]) {
     constexpr u32 EACH = 0x01010101;
     u32 own = 0;
 #pragma unroll
     for (int r = 0, room = C::LISTED; r < C::ROWS; r++) {
-      const int count = min(__popc(open[r]), room);
+      const int count = min(__popc(flagged[r]), room);
       own |= count << 8 * r, room -= count;
     }
     const u32 through = running_sum<1, 4>(own);
@@ -76,8 +76,8 @@ struct Repair {
 #pragma unroll 1
       for (int n = own_end - byte(own, r); n < own_end; n++) {
         u32 k;
-        asm("bfind.u32 %0, %1;" : "=r"(k) : "r"(open[r]));
-        entries[n] = (row << 8) + Products<C>::Dots::column(k), open[r] ^= 1u << k;
+        asm("bfind.u32 %0, %1;" : "=r"(k) : "r"(flagged[r]));
+        entries[n] = (row << 8) + Products<C>::Dots::column(k), flagged[r] ^= 1u << k;
       }
       if (lane_number() % 4 < byte(filled - counts, r))
         entries[end(r) + lane_number() % 4] = FILLER | (tile.first - tile.corner());

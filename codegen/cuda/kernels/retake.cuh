@@ -9,7 +9,7 @@
 struct RetakeArguments : Arguments {
   real* result;
   i64 stride;  // between the rows of `result`
-  i64 parts;   // that the columns were split into; job.output.second has the size of each part's expanded terms
+  i64 splits;  // that the columns were split into; job.output.second has the size of each part's expanded terms
 };
 
 template <class C>
@@ -23,7 +23,7 @@ struct Retake {
   // A block has every gridDim.x-th row of all the batches.
   INLINE void run() const {
     __shared__ unsigned long long worst;
-    const i64 lines = arguments.job.batches * arguments.job.rows;
+    const i64 lines = arguments.schedule.batches * arguments.schedule.rows;
 #pragma unroll 1
     for (int round = 0; round < ROUNDS; round++) {
       if (threadIdx.x == 0) worst = ~0ull;
@@ -41,31 +41,31 @@ struct Retake {
 
   // The row's size, as a share of its expanded terms.
   INLINE float kept_share(i64 line) const {
-    const i64 lines = arguments.job.batches * arguments.job.rows;
+    const i64 lines = arguments.schedule.batches * arguments.schedule.rows;
     real size = 0, terms = 0;
 #pragma unroll 4
     for (int c = 0; c < WIDTH; c++) size = op::least<-1>(size, fabs(arguments.result[line * arguments.stride + c]));
 #pragma unroll 1
-    for (i64 part = 0; part < arguments.parts; part++) {
+    for (i64 split = 0; split < arguments.splits; split++) {
       real largest = 0;
 #pragma unroll 4
-      for (int chunk = 0; chunk < C::CHUNKS; chunk++) largest = fmax(largest, sizes(part * lines + line)[chunk]);
+      for (int chunk = 0; chunk < C::CHUNKS; chunk++) largest = fmax(largest, sizes(split * lines + line)[chunk]);
       terms += largest;
     }
     return size / terms;
   }
-  INLINE real* sizes(i64 line) const { return (real*)arguments.job.output.second + line * C::CHUNKS; }
+  INLINE real* sizes(i64 line) const { return (real*)arguments.schedule.output.second + line * C::CHUNKS; }
 
   INLINE void take(i64 line) const {
     __shared__ double shared_totals[THREADS];
-    const Job& job = arguments.job;
-    const int batch = line / job.rows, row = line % job.rows;
+    const Schedule& schedule = arguments.schedule;
+    const int batch = line / schedule.rows, row = line % schedule.rows;
     double totals[OWN] = {};
 #pragma unroll 1
-    for (const Task* task = job.tasks; task < job.tasks + job.task_count; task++) {
+    for (const Task* task = schedule.tasks; task < schedule.tasks + schedule.task_count; task++) {
       if (row < task->first_row || row >= task->end_row) continue;
 #pragma unroll 1
-      for (const Interval* own = job.intervals + task->first_interval; own->first < own->end; own++)
+      for (const Interval* own = schedule.intervals + task->first_interval; own->first < own->end; own++)
 #pragma unroll 1
         for (int first = own->first; first < own->end; first += THREADS)
           add_columns(batch, row, first, min(own->end - first, THREADS), totals);
@@ -77,8 +77,8 @@ struct Retake {
     for (int c = threadIdx.x; c < WIDTH; c += THREADS)
       arguments.result[line * arguments.stride + c] = totals[c / THREADS];
     if (threadIdx.x == 0)  // no later round picks it
-      for (i64 n = 0; n < arguments.parts * C::CHUNKS; n++)
-        sizes(n / C::CHUNKS * job.batches * job.rows + line)[n % C::CHUNKS] = 0;
+      for (i64 n = 0; n < arguments.splits * C::CHUNKS; n++)
+        sizes(n / C::CHUNKS * schedule.batches * schedule.rows + line)[n % C::CHUNKS] = 0;
     __syncthreads();
   }
 

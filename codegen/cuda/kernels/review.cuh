@@ -4,10 +4,10 @@
 #include "products.cuh"
 
 // Per-pair values that a thread has moved from registers to its warp's repair list in shared memory, where a loop can
-// index them. It takes C::PARKED_GROUPS groups of a lane's columns: all of a tile's, or half.
+// index them. It takes C::STASHED_GROUPS groups of a lane's columns: all of a tile's, or half.
 template <class C, int VALUES>
-struct Parked {
-  static constexpr int GROUP = 4, IN_GROUP = VALUES * C::ROWS * GROUP, COUNT = C::PARKED_GROUPS * IN_GROUP;
+struct Stash {
+  static constexpr int GROUP = 4, IN_GROUP = VALUES * C::ROWS * GROUP, COUNT = C::STASHED_GROUPS * IN_GROUP;
   static constexpr int PER_PIECE = Line::PER_PIECE;
   static_assert(32 * COUNT * sizeof(real) <= C::Shared::LIST_BYTES, "they fit in the list");
   u32 list;
@@ -35,17 +35,17 @@ struct Parked {
 // A running lower bound on the size of each row's terms (their "worth"), over the tiles that were reviewed.
 template <class C>
 struct History {
-  real worth[C::ROWS];  // a lane's share of their sum, or in an "exp_sum" the largest
-  int columns = 0;      // of this lane
-  int failed;           // about how many of this lane's pairs failed the screen in the last such tile
+  real contribution[C::ROWS];  // a lane's share of their sum, or in an "exp_sum" the largest
+  int columns = 0;             // of this lane
+  int failed;                  // about how many of this lane's pairs failed the screen in the last such tile
 
   INLINE History() {
 #pragma unroll
-    for (real& own : worth) own = C::IS_EXP_SUM ? -LARGEST : 0;
+    for (real& own : contribution) own = C::IS_EXP_SUM ? -LARGEST : 0;
   }
 };
 
-// Decides which tiles are reviewed. A review pays if it spares C::CROWD repairs.
+// Decides which tiles are reviewed. A review pays if it spares C::BREAK_EVEN repairs.
 template <class C>
 struct Reviews {
   using Dots = typename Products<C>::Dots;
@@ -53,7 +53,7 @@ struct Reviews {
   int wait = 0;  // the crowded tiles before the next review, or CALM after a tile that was not crowded
 
   INLINE bool is_due(const Estimates<C>& estimates, Dots& dots, const real* table, History<C>& history) const {
-    if (!C::REVIEWS || C::CROWD == 0) return C::REVIEWS;
+    if (!C::REVIEWS || C::BREAK_EVEN == 0) return C::REVIEWS;
     if (__all_sync(~0u, wait != 0)) return false;
     int failed = 0;
 #pragma unroll
@@ -62,105 +62,107 @@ struct Reviews {
       failed += estimates.estimate(dots, table, n % C::ROWS, n / C::ROWS, unused) ? 0 : SAMPLE;
     }
     history.failed = failed;
-    return is_crowd(failed);
+    return pays(failed);
   }
 
-  // After a tile, which has left these pairs open.
-  INLINE void note(bool is_reviewed, const History<C>& history, const u32 (&open)[C::ROWS]) {
-    if (!C::REVIEWS || C::CROWD == 0) return;
+  // After a tile, which has these pairs flagged.
+  INLINE void note(bool is_reviewed, const History<C>& history, const u32 (&flagged)[C::ROWS]) {
+    if (!C::REVIEWS || C::BREAK_EVEN == 0) return;
     int left = 0;
 #pragma unroll
-    for (u32 columns : open) left += __popc(columns);
+    for (u32 columns : flagged) left += __popc(columns);
     if (is_reviewed)
-      wait = is_crowd(history.failed - left) ? 0 : PAUSE;
+      wait = pays(history.failed - left) ? 0 : PAUSE;
     else
-      wait = is_crowd(left) ? max(wait - 1, 0) : CALM;
+      wait = pays(left) ? max(wait - 1, 0) : CALM;
   }
-  INLINE void note_none_open(bool is_reviewed) { wait = is_reviewed ? 0 : CALM; }
+  INLINE void note_none_flagged(bool is_reviewed) { wait = is_reviewed ? 0 : CALM; }
 
-  // Whether the lanes' counts of pairs add up to C::CROWD. The vote tells the compiler that the whole warp agrees.
-  static INLINE bool is_crowd(int pairs) { return __any_sync(~0u, sum_of_lanes<32>(pairs) >= C::CROWD); }
+  // Whether the lanes' counts of pairs add up to C::BREAK_EVEN. The vote tells the compiler that the whole warp agrees.
+  static INLINE bool pays(int pairs) { return __any_sync(~0u, sum_of_lanes<32>(pairs) >= C::BREAK_EVEN); }
 };
 
 // One tile's review.
 template <class C>
 struct Review {
   using Dots = typename Products<C>::Dots;
-  using Park = Parked<C, C::PRODUCTS>;
-  static constexpr int GROUP = Park::GROUP, GROUPS = Dots::COLUMNS / GROUP, PARKED = C::PARKED_GROUPS;
-  const Park parked;
-  real others[Park::COUNT];  // the half of the tile that is not parked
+  using Stashed = Stash<C, C::PRODUCTS>;
+  static constexpr int GROUP = Stashed::GROUP, GROUPS = Dots::COLUMNS / GROUP, STASHED = C::STASHED_GROUPS;
+  const Stashed stash;
+  real others[Stashed::COUNT];  // the half of the tile that is not parked
 
   // Calls take(r, terms, is_excused, kept) for each pair, which tells whether it has dealt with the pair, and sets the
-  // bits of `open` for the others. What it leaves in `kept`, `collect` returns. `history` is in a thread's own memory.
+  // bits of `flagged` for the others. What it leaves in `kept`, `collect` returns. `history` is in a thread's own
+  // memory.
   template <class Terms, class Take>
   INLINE void each_pair(const Estimates<C>& estimates, const Tile<C::COLUMNS>& tile, Dots& dots, History<C>& history,
-                        u32 (&open)[C::ROWS], Take take) {
+                        u32 (&flagged)[C::ROWS], Take take) {
     using Formula = typename C::Reviewed;
     __syncwarp();
-    Park::each([&](int n, int product, int r, int k) {
-      parked.at(0, n) = dots.at(product, r, k);
-      if constexpr (PARKED < GROUPS) others[n] = dots.at(product, r, PARKED * GROUP + k);
+    Stashed::each([&](int n, int product, int r, int k) {
+      stash.at(0, n) = dots.at(product, r, k);
+      if constexpr (STASHED < GROUPS) others[n] = dots.at(product, r, STASHED * GROUP + k);
     });
     hold_back_loads();
-    const auto& share = estimates.share;
+    const auto& thread = estimates.thread;
     const Tables& tables = estimates.arguments.review;
-    const int batch = anew(share.task.batch);
+    const int batch = anew(thread.task.batch);
     const real* lines = tables.columns.reals(batch) + (i64)tile.corner() * Formula::COLUMN_WIDTH;
     const Pieces parameters{tables.parameters.reals(batch)};
-    real worth[C::ROWS];
+    real contribution[C::ROWS];
 #pragma unroll
-    for (int r = 0; r < C::ROWS; r++) worth[r] = history.worth[anew(r)];
+    for (int r = 0; r < C::ROWS; r++) contribution[r] = history.contribution[anew(r)];
     history.columns += Dots::COLUMNS;
     const real allowance = C::NEGLIGIBLE / real(C::IS_EXP_SUM ? 4 * history.columns : history.columns);
 #pragma unroll 1
     for (int group = 0; group < GROUPS; group++, lines += 4 * GROUP * Formula::COLUMN_WIDTH) {
-      if (PARKED < GROUPS && group == PARKED) swap_halves();
+      if (STASHED < GROUPS && group == STASHED) swap_halves();
       Dots own;
 #pragma unroll
-      for (int n = 0; n < Park::IN_GROUP; n++) {
+      for (int n = 0; n < Stashed::IN_GROUP; n++) {
         const int product = n / GROUP / C::ROWS, r = n / GROUP % C::ROWS;
-        own.at(product, r, n % GROUP) = parked.at(group % PARKED, Park::number(product, r, n % GROUP));
+        own.at(product, r, n % GROUP) = stash.at(group % STASHED, Stashed::number(product, r, n % GROUP));
       }
 #pragma unroll
       for (int r = 0; r < C::ROWS; r++) {
         // The shuffle keeps the row's loads within the loop, where they take fewer registers.
-        const i64 number = min(__shfl_sync(~0u, share.row(r), lane_number()), share.task.end_row - 1);
+        const i64 number = min(__shfl_sync(~0u, thread.row(r), lane_number()), thread.task.end_row - 1);
         const Pieces row{tables.rows.reals(batch) + number * Formula::ROW_WIDTH};
         u32 bits = 0;
 #pragma unroll
         for (int k = 0; k < GROUP; k++) {
           typename C::Verdict verdict;
           const bool is_known =
-              estimates.template evaluate<Formula>(own, row, lines, parameters, r, k, worth[r], verdict);
-          const bool is_small = is_negligible(verdict, C::IS_EXP_SUM ? allowance : allowance * worth[r]);
-          if (is_known) add_worth(worth[r], verdict);
+              estimates.template evaluate<Formula>(own, row, lines, parameters, r, k, contribution[r], verdict);
+          const bool is_small = is_negligible(verdict, C::IS_EXP_SUM ? allowance : allowance * contribution[r]);
+          if (is_known) add_contribution(contribution[r], verdict);
           Terms terms;
           estimates.template evaluate<typename C::Unscreened>(own, row, lines, parameters, r, k, 0, terms);
-          set_unless(take(r, terms, is_known & is_small, parked.at(group % PARKED, Park::number(0, r, k))), bits,
+          set_unless(take(r, terms, is_known & is_small, stash.at(group % STASHED, Stashed::number(0, r, k))), bits,
                      1 << k);
         }
-        open[r] |= bits << GROUP * group;
+        flagged[r] |= bits << GROUP * group;
       }
     }
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++)
-      history.worth[r] = C::IS_EXP_SUM ? largest_of_lanes<4>(worth[r]) : sum_of_lanes<4>(worth[r] / 4);
+      history.contribution[r] =
+          C::IS_EXP_SUM ? largest_of_lanes<4>(contribution[r]) : sum_of_lanes<4>(contribution[r] / 4);
   }
 
   INLINE void swap_halves() {
 #pragma unroll
-    for (int n = 0; n < Park::COUNT; n++) {
-      const real done = parked.at(0, n);
-      parked.at(0, n) = others[n], others[n] = done;
+    for (int n = 0; n < Stashed::COUNT; n++) {
+      const real done = stash.at(0, n);
+      stash.at(0, n) = others[n], others[n] = done;
     }
   }
 
   INLINE void collect(real (&kept)[C::ROWS][Dots::COLUMNS]) const {
-    Park::each([&](int n, int product, int r, int k) {
+    Stashed::each([&](int n, int product, int r, int k) {
       if (product > 0) return;
-      if constexpr (PARKED < GROUPS) kept[r][k] = others[n];
-      kept[r][(GROUPS - PARKED) * GROUP + k] = parked.at(0, n);
+      if constexpr (STASHED < GROUPS) kept[r][k] = others[n];
+      kept[r][(GROUPS - STASHED) * GROUP + k] = stash.at(0, n);
     });
   }
 
@@ -174,7 +176,7 @@ struct Review {
 
   // A NaN adds nothing.
   template <class Verdict>
-  static INLINE void add_worth(real& total, const Verdict& verdict) {
+  static INLINE void add_contribution(real& total, const Verdict& verdict) {
     real least = verdict.weights[0];
 #pragma unroll
     for (int c = 1; c < sizeof(verdict.weights) / sizeof(real); c++) least = op::least(least, verdict.weights[c]);

@@ -21,7 +21,7 @@ struct SmallEntries {
 
   // Each quad looks at one group of the columns.
   INLINE u32 marks() const {
-    constexpr int GROUP = Parked<C, 1>::GROUP;
+    constexpr int GROUP = Stash<C, 1>::GROUP;
     const real* own = table + lane_number() / 4 % (Dots::COLUMNS / GROUP) * 4 * GROUP * C::Estimate::COLUMN_WIDTH;
     u32 bits = 0;
 #pragma unroll
@@ -30,8 +30,8 @@ struct SmallEntries {
   }
 
   // If fp16 would lose what an entry could feel, the warp multiplies on the ordinary units, and leaves nothing for the
-  // team's tensor cores.
-  INLINE void take(const Tile<C::COLUMNS>& tile, u32 list, Scalars& scalars, u32 (&open)[C::ROWS]) const {
+  // warpgroup's tensor cores.
+  INLINE void take(const Tile<C::COLUMNS>& tile, u32 list, Scalars& scalars, u32 (&flagged)[C::ROWS]) const {
     const u32 own_marks = marks();
     if (__builtin_expect(!__any_sync(~0u, own_marks), 1)) return;
     const bool has_tiny = __any_sync(~0u, own_marks & HAS_TINY);
@@ -49,45 +49,45 @@ struct SmallEntries {
       const bool loses = __any_sync(~0u, has_tiny | (least < largest * 0x1p-21f));
 #pragma unroll
       for (int c = 0; c < C::CHUNK; c++)
-        if (anew(sums.share.chunk) * C::CHUNK + c < C::RIGHT_SIZE)
-          least_entry = fmin(least_entry, fabs(sums.share.states[r].recent[c]));
+        if (anew(sums.thread.chunk) * C::CHUNK + c < C::RIGHT_SIZE)
+          least_entry = fmin(least_entry, fabs(sums.thread.states[r].recent[c]));
       is_felt |= loses & (least_entry < largest * 0x1p-9f);  // a run's tiles lose 2^-27 of their largest at most
       hold_back_loads();
     }
     if (!__any_sync(~0u, is_felt)) return;
 
-    using Park = Parked<C, 1>;
-    const Park parked{list};
+    using Stashed = Stash<C, 1>;
+    const Stashed stash{list};
 #pragma unroll
-    for (int first = 0; first < Dots::COLUMNS; first += C::PARKED_GROUPS * Park::GROUP) {
+    for (int first = 0; first < Dots::COLUMNS; first += C::STASHED_GROUPS * Stashed::GROUP) {
       __syncwarp();
-      Park::each([&](int n, int, int r, int k) {
+      Stashed::each([&](int n, int, int r, int k) {
         const real scalar = fits[r] ? sums.exponential(r, scalars[r][first + k]) : 0;
-        parked.at(0, n) = scalar, sums.masses[r] += scalar, scalars[r][first + k] = sums.nothing();
+        stash.at(0, n) = scalar, sums.masses[r] += scalar, scalars[r][first + k] = sums.nothing();
       });
       __syncwarp();
-      multiply_in_float(parked, tile.corner() + 4 * first);
+      multiply_in_float(stash, tile.corner() + 4 * first);
     }
 #pragma unroll
-    for (int r = 0; r < C::ROWS; r++) open[r] = fits[r] ? open[r] : ~0u;
+    for (int r = 0; r < C::ROWS; r++) flagged[r] = fits[r] ? flagged[r] : ~0u;
   }
 
   // The parked scalars are those of the columns from this one on. A round takes the two that one lane has of eight.
-  INLINE void multiply_in_float(const Parked<C, 1>& parked, int first_column) const {
+  INLINE void multiply_in_float(const Stash<C, 1>& stash, int first_column) const {
     using Right = typename C::Right;
     constexpr int FEATURES = C::RIGHT_FEATURES, WIDTH = Right::COLUMN_WIDTH;
-    const real* right = sums.arguments.outer.columns.reals(anew(sums.share.task.batch)) + (i64)first_column * WIDTH;
+    const real* right = sums.arguments.outer.columns.reals(anew(sums.thread.task.batch)) + (i64)first_column * WIDTH;
 #pragma unroll
     for (int first = 0; first < C::CHUNK; first += FEATURES) {
       real totals[C::ROWS][FEATURES] = {};
 #pragma unroll 1
-      for (int round = 0; round < 8 * C::PARKED_GROUPS; round++) {
-        const Parked<C, 1> own{parked.list + round / 4 % 2 * 32 * 16};
+      for (int round = 0; round < 8 * C::STASHED_GROUPS; round++) {
+        const Stash<C, 1> own{stash.list + round / 4 % 2 * 32 * 16};
 #pragma unroll
         for (int k = 0; k < 2; k++) {
           const Pieces line{right + (2 * round + k) * WIDTH};
           Terms<FEATURES, 1> entries;
-          Right::evaluate(line, line, line, nullptr, anew(sums.share.chunk) * C::CHUNK + first, entries);
+          Right::evaluate(line, line, line, nullptr, anew(sums.thread.chunk) * C::CHUNK + first, entries);
 #pragma unroll
           for (int r = 0; r < C::ROWS; r++) {
             const real scalar = own.at(round / 8, own.number(0, r, k), lane_number() / 4 * 4 + round % 4);
@@ -98,7 +98,7 @@ struct SmallEntries {
       }
 #pragma unroll
       for (int n = 0; n < C::ROWS * FEATURES; n++)
-        sums.share.states[n / FEATURES].recent[first + n % FEATURES] += totals[n / FEATURES][n % FEATURES];
+        sums.thread.states[n / FEATURES].recent[first + n % FEATURES] += totals[n / FEATURES][n % FEATURES];
     }
   }
 };

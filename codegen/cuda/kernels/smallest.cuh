@@ -79,7 +79,7 @@ struct Smallest {
 #pragma unroll
     for (int k = 0; k < COUNT; k++) admit(terms[k], first_column + k, slot);
   }
-  INLINE void settle(const Slot&) {}
+  INLINE void flush(const Slot&) {}
   INLINE void finish(const Slot& slot) {
 #pragma unroll 1
     for (int c = 0; slot.writes && c < C::CHUNK; c++) Kept::sort(heap(slot, c));
@@ -115,7 +115,7 @@ struct Least {
       best[c] = least, column[c] = first_column + place;
     }
   }
-  INLINE void settle(const Slot&) {}
+  INLINE void flush(const Slot&) {}
   INLINE void finish(const Slot& slot) {
 #pragma unroll
     for (int c = 0; slot.writes && c < C::CHUNK; c++) Smallest<C>::heap(slot, c).put(0, {best[c], column[c]});

@@ -1,10 +1,10 @@
 // What the tiled engines read, and how it passes through shared memory.
 #pragma once
 #include "formats.cuh"
-#include "work.cuh"
+#include "tasks.cuh"
 
 struct Arguments {
-  Job job;
+  Schedule schedule;
   Tables exact, estimate, review, outer, folded;
   Operand left, right, factor;  // packed
 };
@@ -13,25 +13,29 @@ struct Arguments {
 // stage.
 //
 // Where the rows stay in registers, a tile is one stage: its columns' steps, and then its tail, which is their table
-// and the second product's factor. Otherwise it is several stages with a few steps of the columns and of each team's
-// rows, and a last one with the tail, unless a fold has none. The offsets are from codegen/cuda/shared_memory.py.
+// and the second product's factor. Otherwise it is several stages with a few steps of the columns and of each
+// warpgroup's rows, and a last one with the tail, unless a fold has none. The offsets are from
+// codegen/cuda/shared_memory.py.
 template <class C>
 struct Layout : C::Shared {
   using S = typename C::Shared;
-  static constexpr int LAYERS = C::ROWS / 2, TEAM_ROWS = LAYERS * LAYER_ROWS;
-  static constexpr int COLUMN_STEP = C::PLANES * C::COLUMNS * STEP_BYTES, ROW_STEP = C::PLANES * TEAM_ROWS * STEP_BYTES;
+  static constexpr int LAYERS = C::ROWS / 2, WARPGROUP_ROWS = LAYERS * LAYER_ROWS;
+  static constexpr int COLUMN_STEP = C::PLANES * C::COLUMNS * STEP_BYTES,
+                       ROW_STEP = C::PLANES * WARPGROUP_ROWS * STEP_BYTES;
   static constexpr bool HAS_TAIL = S::FACTOR_BYTES + S::TABLE_BYTES > 0 || C::TAKES_PRODUCTS;
   static_assert(S::RING % 128 == 0 && S::SLOT_BYTES % 128 == 0, "slots are aligned");
 
-  // A block starts at the team that holds its first row. Teams past its last row do nothing.
-  static INLINE int first_team(const Task& task) { return task.first_row / TEAM_ROWS; }
-  static INLINE int live_teams(const Task& task) { return (task.end_row - 1) / TEAM_ROWS + 1 - first_team(task); }
-  static INLINE const char* packed_rows(const Arguments& arguments, const Assignment& task, int team) {
-    return arguments.left.bytes(task.batch) + (i64)(first_team(task) + team) * C::STEPS * ROW_STEP;
+  // A block starts at the warpgroup that holds its first row. Warpgroups past its last row do nothing.
+  static INLINE int first_warpgroup(const Task& task) { return task.first_row / WARPGROUP_ROWS; }
+  static INLINE int live_warpgroups(const Task& task) {
+    return (task.end_row - 1) / WARPGROUP_ROWS + 1 - first_warpgroup(task);
   }
-  // This thread's, where `warp` counts among the warps of all the teams.
+  static INLINE const char* packed_rows(const Arguments& arguments, const Assignment& task, int warpgroup) {
+    return arguments.left.bytes(task.batch) + (i64)(first_warpgroup(task) + warpgroup) * C::STEPS * ROW_STEP;
+  }
+  // This thread's, where `warp` counts among the warps of all the warpgroups.
   static INLINE int first_row(const Task& task, int warp) {
-    return (first_team(task) + warp / 4) * TEAM_ROWS + layout::first_row(warp, lane_number());
+    return (first_warpgroup(task) + warp / 4) * WARPGROUP_ROWS + layout::first_row(warp, lane_number());
   }
   static INLINE const real* table(const Arguments& arguments, const Assignment& task, Tile<C::COLUMNS> tile,
                                   u32 stage) {
@@ -45,9 +49,10 @@ INLINE bool is_idle(const Arguments&, const Assignment&) {
   return false;
 }
 
-// From team.cuh or sieve.cuh. An engine's `reduce_block` calls it with its feed.
-template <class C, class Feed>
-INLINE void walk_team(const typename C::Arguments& arguments, const Assignment& task, Feed& feed, u32 shared, int warp);
+// From mainloop.cuh or filter_mainloop.cuh. An engine's `reduce_block` calls it with its pipeline.
+template <class C, class Pipeline>
+INLINE void mainloop(const typename C::Arguments& arguments, const Assignment& task, Pipeline& pipeline, u32 shared,
+                     int warp);
 
 // A block's stages, in the order in which it takes them.
 template <class C>
@@ -76,9 +81,9 @@ struct Stages {
       });
       copy(0, columns + step * L::COLUMN_STEP, steps * L::COLUMN_STEP);
 #pragma unroll 1
-      for (int team = 0; team < L::live_teams(task); team++) {
-        const char* rows = L::packed_rows(arguments, task, team) + step * L::ROW_STEP;
-        copy(L::LEFT + team * L::TEAM_BYTES, rows, steps * L::ROW_STEP);
+      for (int warpgroup = 0; warpgroup < L::live_warpgroups(task); warpgroup++) {
+        const char* rows = L::packed_rows(arguments, task, warpgroup) + step * L::ROW_STEP;
+        copy(L::LEFT + warpgroup * L::WARPGROUP_BYTES, rows, steps * L::ROW_STEP);
       }
       step += steps;
       if (L::HAS_TAIL || step < C::STEPS) return;

@@ -1,11 +1,11 @@
-// The wgmma engine, for Hopper: a team multiplies as one, and a producer warp feeds the teams with bulk copies.
-// While one team applies the formula, the tensor cores work for another.
+// The wgmma engine, for Hopper: a warpgroup multiplies as one, and a producer warp pipelines the warpgroups with bulk
+// copies. While one warpgroup applies the formula, the tensor cores work for another.
 #pragma once
 #include "products.cuh"
 
 // `Instruction` is from codegen/cuda/hardware.py.
-template <class Instruction, int TEAM_ROWS>
-struct TeamMma {
+template <class Instruction, int WARPGROUP_ROWS>
+struct WarpgroupMma {
   using Accumulator = typename Instruction::Sum;
   static constexpr int COLUMNS = Instruction::COLUMNS;
   using Sums = Accumulator[COLUMNS / 2];
@@ -51,7 +51,7 @@ struct TeamMma {
   static INLINE void multiply(Sums* sums, Staged rows, u32 columns) {
 #pragma unroll
     for (int m = 0; m < LAYERS; m++) {
-      const i64 layer = describe<TEAM_ROWS>(rows.address + m * LAYER_ROWS * HALF_BYTES);
+      const i64 layer = describe<WARPGROUP_ROWS>(rows.address + m * LAYER_ROWS * HALF_BYTES);
       Instruction::run(Number<ADDS>{}, sums[m], layer, describe<POINTS>(columns));
     }
   }
@@ -119,12 +119,12 @@ struct Ring {
   }
 };
 
-// Registers are handed over by the team, so the producer has one of its own: the first.
+// Registers are handed over by the warpgroup, so the producer has one of its own: the first.
 template <class C>
 INLINE void reduce_block(const typename C::Arguments& arguments) {
-  const Assignment task(arguments.job);
+  const Assignment task(arguments.schedule);
   if (is_idle<C>(arguments, task)) return;
-  const int warp = warp_number() - 4, warps = 4 * Layout<C>::live_teams(task);
+  const int warp = warp_number() - 4, warps = 4 * Layout<C>::live_warpgroups(task);
   Ring<C> ring{shared_memory()};
   if (threadIdx.x == 0) ring.open(32 * warps);
   __syncthreads();
@@ -133,6 +133,6 @@ INLINE void reduce_block(const typename C::Arguments& arguments) {
     if (threadIdx.x == 0) ring.produce({arguments, task});
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(C::REGISTERS));
-    if (warp < warps) walk_team<C>(arguments, task, ring, ring.shared, warp);
+    if (warp < warps) mainloop<C>(arguments, task, ring, ring.shared, warp);
   }
 }

@@ -10,7 +10,7 @@ template <class C>
 struct WideSums : Estimates<C> {
   using Dots = typename Products<C>::Dots;
   using Mma = typename C::SecondMma;
-  using Estimates<C>::share;
+  using Estimates<C>::thread;
   static constexpr int LAYERS = C::ROWS / 2, WIDTH = 4 * C::CHUNK;
   static constexpr bool IS_SCALED = sizeof(typename Mma::Accumulator) == 4;  // fp16, where the other format is fp64
   static constexpr int STEPS = C::COLUMNS / (IS_SCALED ? 16 : 4);
@@ -25,21 +25,21 @@ struct WideSums : Estimates<C> {
   };
 
   using Scalars = real[C::ROWS][Dots::COLUMNS];
-  // The estimate that stands for a pair that is left open.
+  // The estimate that stands for a pair that is flagged.
   static INLINE real nothing() { return C::IS_EXP_SUM ? -infinity() : 0; }
 
   // For retake.cuh, the output also sums the size of each run's expanded terms.
   INLINE void open() const {
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++)
-      if (const Slot slot = share.slot(r); C::RETAKES && slot.writes) ((real*)slot.output.second)[slot.index] = 0;
+      if (const Slot slot = thread.slot(r); C::RETAKES && slot.writes) ((real*)slot.output.second)[slot.index] = 0;
   }
 
   INLINE void take(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, u32 factor, u32 list,
-                   History<C>& history, bool is_reviewed, u32 (&open)[C::ROWS]) {
+                   History<C>& history, bool is_reviewed, u32 (&flagged)[C::ROWS]) {
     Scalars scalars;
     if (!is_reviewed) {
-      screen(dots, table, scalars, open);
+      screen(dots, table, scalars, flagged);
     } else if constexpr (C::REVIEWS) {
       const auto take = [&](int, const Terms<1, 1>& terms, bool is_trusted, real& scalar) {
         is_trusted &= is_plain(terms.values[0]);
@@ -47,10 +47,10 @@ struct WideSums : Estimates<C> {
         return is_trusted;
       };
       Review<C> review{{list}};
-      review.template each_pair<Terms<1, 1>>(*this, tile, dots, history, open, take);
+      review.template each_pair<Terms<1, 1>>(*this, tile, dots, history, flagged, take);
       review.collect(scalars);
     }
-    if constexpr (IS_SCALED && C::PLANES == 2) SmallEntries<C>{*this, dots, table}.take(tile, list, scalars, open);
+    if constexpr (IS_SCALED && C::PLANES == 2) SmallEntries<C>{*this, dots, table}.take(tile, list, scalars, flagged);
 
     real scales[Dots::COLUMNS], units[C::ROWS];
 #pragma unroll
@@ -62,12 +62,12 @@ struct WideSums : Estimates<C> {
 #pragma unroll
       for (real& scalar : scalars[r]) scalar = exponential(r, scalar);
       units[r] = convert(r, scalars[r], scales, operands);
-      open[r] = units[r] == 0 ? ~0u : open[r];
+      flagged[r] = units[r] == 0 ? ~0u : flagged[r];
     }
     multiply(operands, factor, units);
   }
 
-  INLINE void screen(Dots& dots, const real* table, Scalars& scalars, u32 (&open)[C::ROWS]) const {
+  INLINE void screen(Dots& dots, const real* table, Scalars& scalars, u32 (&flagged)[C::ROWS]) const {
 #pragma unroll
     for (int k = 0; k < Dots::COLUMNS; k++)
 #pragma unroll
@@ -76,7 +76,7 @@ struct WideSums : Estimates<C> {
         bool is_trusted = this->estimate(dots, table, r, k, terms);
         is_trusted &= is_plain(terms.values[0]);
         scalars[r][k] = is_trusted ? terms.values[0] : nothing();
-        set_unless(is_trusted, open[r], 1u << k);
+        set_unless(is_trusted, flagged[r], 1u << k);
       }
   }
 
@@ -92,20 +92,20 @@ struct WideSums : Estimates<C> {
   }
 
   INLINE void raise_shift(int r, const real (&scores)[Dots::COLUMNS]) {
-    real top = share.states[r].shift[0];
+    real top = thread.states[r].shift[0];
 #pragma unroll
     for (real score : scores) top = fmax(top, score);
-    masses[r] *= share.states[r].raise(0, largest_of_lanes<4>(top));
+    masses[r] *= thread.states[r].raise(0, largest_of_lanes<4>(top));
   }
 
   // A pair's scalar, from its estimate.
   INLINE real exponential(int r, real value) const {
-    if constexpr (C::IS_EXP_SUM) value = op::exp(value - share.states[r].shift[0]);
+    if constexpr (C::IS_EXP_SUM) value = op::exp(value - thread.states[r].shift[0]);
     return value;
   }
 
   // Brings a row of the tile to the top of fp16's range, and returns what 1 is then worth in the product.
-  // Returns 0 if the row is too large for that, or has a score of inf: all its pairs are then left open.
+  // Returns 0 if the row is too large for that, or has a score of inf: all its pairs are then flagged.
   INLINE real convert(int r, real (&scalars)[Dots::COLUMNS], const real (&scales)[Dots::COLUMNS], Operands& operands) {
     real mass = 0, largest = 0, unit = 1;
 #pragma unroll
@@ -133,7 +133,7 @@ struct WideSums : Estimates<C> {
       }
     }
     bool fits = largest < op::SCALABLE;
-    if constexpr (C::IS_EXP_SUM) fits &= share.states[r].shift[0] != infinity();
+    if constexpr (C::IS_EXP_SUM) fits &= thread.states[r].shift[0] != infinity();
     if constexpr (C::HAS_ROW_TERM) masses[r] += fits ? mass : 0;
     return fits ? unit : 0;
   }
@@ -166,7 +166,7 @@ struct WideSums : Estimates<C> {
       for (int r = 0; r < C::ROWS; r++)
 #pragma unroll
         for (int c = 0; c < Mma::COLUMNS / 4; c++) {
-          real& recent = share.states[r].recent[first / 4 + c];
+          real& recent = thread.states[r].recent[first / 4 + c];
           const real sum = fma(real(sums[r / 2][layout::accumulator(r, c)]), units[r], recent);
           recent = units[r] != 0 ? sum : recent;
         }
@@ -180,7 +180,7 @@ struct WideSums : Estimates<C> {
     for (int r = 0; r < C::ROWS; r++) {
       if (list.first(r) == list.end(r)) continue;
       const Slot slot{states, r, true};
-      const int first_feature = anew(share.chunk) * C::CHUNK;
+      const int first_feature = anew(thread.chunk) * C::CHUNK;
       typename C::template State<C> state;
 #pragma unroll 1
       for (int n = list.first(r); n < list.end(r); n++) {
@@ -189,12 +189,12 @@ struct WideSums : Estimates<C> {
         state.take_guarded(terms);
       }
       if (!repaired.exists[r]) state.open(slot);
-      state.settle(slot), repaired.exists[r] = true;
+      state.flush(slot), repaired.exists[r] = true;
     }
   }
 
   // The value of C::Outer is left_i, and its weight row_i.
-  INLINE void settle(Repaired& repaired) {
+  INLINE void flush(Repaired& repaired) {
     const Tables& tables = this->arguments.outer;
     using Outer = typename C::Outer;
 #pragma unroll 1
@@ -205,26 +205,26 @@ struct WideSums : Estimates<C> {
 #pragma unroll
       for (int c = 0; c < C::CHUNK; c++) state.recent[c] = repaired.totals[r][c];
       if constexpr (C::IS_EXP_SUM) state.shift[0] = repaired.shifts[r];
-      state.settle(share.slot(r));
+      state.flush(thread.slot(r));
     }
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
-      const i64 row = min(anew(share.row(r)), share.task.end_row - 1);
-      const Line line{tables.rows.reals(share.task.batch) + row * Outer::ROW_WIDTH};
-      const Line parameters{tables.parameters.reals(share.task.batch)};
+      const i64 row = min(anew(thread.row(r)), thread.task.end_row - 1);
+      const Line line{tables.rows.reals(thread.task.batch) + row * Outer::ROW_WIDTH};
+      const Line parameters{tables.parameters.reals(thread.task.batch)};
       Terms<C::CHUNK, C::CHUNK> outer;
-      Outer::evaluate(line, line, parameters, nullptr, anew(share.chunk) * C::CHUNK, outer);
+      Outer::evaluate(line, line, parameters, nullptr, anew(thread.chunk) * C::CHUNK, outer);
       const real mass = C::HAS_ROW_TERM ? sum_of_lanes<4>(masses[r]) : 0;
       masses[r] = 0;
       real expanded = 0;
 #pragma unroll
       for (int c = 0; c < C::CHUNK; c++) {
-        real& recent = share.states[r].recent[c];
+        real& recent = thread.states[r].recent[c];
         recent = recent == 0 ? 0 : recent * outer.values[c];
         expanded = fmax(expanded, fabs(recent));
         recent += mass == 0 ? 0 : mass * outer.weights[c];
       }
-      if (const Slot slot = share.slot(r); C::RETAKES && slot.writes)
+      if (const Slot slot = thread.slot(r); C::RETAKES && slot.writes)
         ((real*)slot.output.second)[slot.index] += expanded;
     }
   }

@@ -1,6 +1,6 @@
 // The wmma engine: each warp multiplies by itself, and all of them copy the stages.
 #pragma once
-#include "feed.cuh"
+#include "pipeline.cuh"
 #include "products.cuh"
 
 // sums += 16 rows × 8 columns, over one step. `columns` has a word of each half.
@@ -93,7 +93,7 @@ struct WarpMma {
   template <bool ADDS, int LAYERS, int POINTS>
   static INLINE void multiply(Sums* sums, Staged rows, u32 columns) {
     const int point =
-        lane_number() / 16 * LAYERS * LAYER_ROWS + threadIdx.x % TEAM_THREADS / 32 * 16 + lane_number() % 16;
+        lane_number() / 16 * LAYERS * LAYER_ROWS + threadIdx.x % WARPGROUP_THREADS / 32 * 16 + lane_number() % 16;
     Fragment loaded[LAYERS];
 #pragma unroll
     for (int m = 0; m < LAYERS; m++) loaded[m] = load_matrices(rows.address + (point + m * LAYER_ROWS) * HALF_BYTES);

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ...formulas.graph import COLUMN, Node
 from ...formulas.reductions import adjoint
 from ...formulas.variables import variables
 from ...runtime.devices import is_capturing
 from ...runtime.problem import Reuse
+from ...runtime.pytorch_internals import with_forward_gradients
 from .. import autograd, operators
-from ..autograd import Job
+from ..autograd import ReductionFunction
 from ..inputs import from_numpy
 from . import iterations
 from .iterations import Convergence
@@ -50,7 +50,7 @@ def replaced(items: Sequence[Any], index: int, item: Any) -> list[Any]:
 class Solver:
     """Its tensors are the formula's, with the right side in the place of the unknown, and then alpha."""
 
-    job: Job
+    function: ReductionFunction
     unknown: int
     settings: Settings
     shape: tuple[int, ...]  # of the solution as the user sees it
@@ -60,22 +60,26 @@ class Solver:
     @property
     def kernel(self) -> Node | None:
         """The scalar that multiplies the unknown. If there is one, each column is a system of its own."""
-        value, weight = self.job.reduction.terms
+        value, weight = self.function.reduction.terms
         is_unknown = weight.op == "variable" and weight.data[0] == self.unknown
         return value if is_unknown and value.size == 1 and weight not in variables(value) else None
 
     def transposed(self) -> Solver:
         """For the transposed matrix, whose product is the adjoint of this one's."""
-        node = next((n for n in variables(*self.job.reduction.terms) if n.data[0] == self.unknown), None)
-        reduction = adjoint(self.job.reduction, node, self.unknown) if node else None
+        node = next((n for n in variables(*self.function.reduction.terms) if n.data[0] == self.unknown), None)
+        reduction = adjoint(self.function.reduction, node, self.unknown) if node else None
         solver = self.for_derivative()
         if node is None or reduction is None:  # the matrix is alpha alone
             return solver
-        sizes = self.job.sizes.transposed() if node.axes == COLUMN else self.job.sizes
-        return replace(solver, job=replace(solver.job, reduction=reduction, sizes=sizes))
+        sizes = self.function.sizes.transposed() if node.axes == COLUMN else self.function.sizes
+        return replace(solver, function=replace(solver.function, reduction=reduction, sizes=sizes))
 
     def for_derivative(self) -> Solver:
-        return replace(self, job=replace(self.job, options=self.job.options._replace(is_gradient=True)), reports=None)
+        return replace(
+            self,
+            function=replace(self.function, options=self.function.options._replace(is_gradient=True)),
+            reports=None,
+        )
 
     def run(self, tensors: Sequence[Tensor], start: Tensor | None = None) -> Tensor:
         if not autograd.is_tracked(tensors):
@@ -87,25 +91,25 @@ class Solver:
     def iterate(self, given: Sequence[Tensor], start: Tensor | None) -> Tensor:
         *tensors, alpha = (tensor.detach().contiguous() for tensor in given)
         if tensors[0].is_meta:
-            return tensors[self.unknown].expand(self.job.sizes.batches, -1, -1).clone()
+            return tensors[self.unknown].expand(self.function.sizes.batches, -1, -1).clone()
         if callable(self.settings.preconditioner) or not operators.is_traced(tensors):
             return self.converge(tensors, alpha, start)
         arguments = operators.to_arguments(
-            self.job.reduction, self.job.sizes._replace(tensors=tensors), self.job.options
+            self.function.reduction, self.function.sizes._replace(tensors=tensors), self.function.options
         )
         solution: Tensor = _solve(*arguments, alpha, self.unknown, self.settings.text(), start)
         return solution
 
     def converge(self, tensors: Sequence[Tensor], alpha: Tensor, start: Tensor | None) -> Tensor:
-        b, settings = tensors[self.unknown].expand(self.job.sizes.batches, -1, -1), self.settings
+        b, settings = tensors[self.unknown].expand(self.function.sizes.batches, -1, -1), self.settings
         if is_capturing(b.device):
             raise RuntimeError("a CUDA graph cannot capture solve, since the host follows its residual")
-        job = replace(self.job, sizes=self.job.sizes._replace(reuse=Reuse(self.unknown, {})))
+        function = replace(self.function, sizes=self.function.sizes._replace(reuse=Reuse(self.unknown, {})))
         solution, found, is_cut_short = b.clone(), Convergence(0, 0.0), False
         if b.numel():
             with torch.autocast(b.device.type, enabled=False):
                 solution, found, is_cut_short = iterations.conjugate_gradients(
-                    lambda v: job.run(replaced(tensors, self.unknown, v))[0].addcmul(alpha, v),
+                    lambda v: function.run(replaced(tensors, self.unknown, v))[0].addcmul(alpha, v),
                     b,
                     start,
                     self._preconditioner(tensors, alpha),
@@ -115,7 +119,7 @@ class Solver:
         if self.reports is not None:
             self.reports.append(found)
         # A cotangent that overflowed goes on as NaN, which is how a gradient scaler finds its scale.
-        if not self.job.options.is_gradient or b.isfinite().all():
+        if not self.function.options.is_gradient or b.isfinite().all():
             iterations.judge(found, settings.eps, b.dtype, is_cut_short and settings.max_iter is not None)
         return solution
 
@@ -129,7 +133,7 @@ class Solver:
             return torch.stack(parts).to(residual).view(residual.shape)
 
         if given == "pivoted_cholesky" and self.kernel:
-            problem = self.job.sizes._replace(tensors=tensors)
+            problem = self.function.sizes._replace(tensors=tensors)
             return low_rank_inverse(self.kernel, problem, alpha, self.settings.rank)
         return users if given else lambda residual: residual
 
@@ -156,16 +160,16 @@ class _Solve(torch.autograd.Function):
         solver, index = ctx.solver, ctx.solver.unknown
         pulled = solver.transposed().run([*replaced(tensors, index, cotangent), alpha])
         needed = replaced(ctx.needs_input_grad[2:-1], index, False)
-        gradients = solver.job.gradients(replaced(tensors, index, solution), needed, -pulled)
+        gradients = solver.function.gradients(replaced(tensors, index, solution), needed, -pulled)
         gradients[index] = pulled.sum_to_size(tensors[index].shape)
         return None, None, *gradients, -(pulled * solution).sum_to_size(alpha.shape)
 
     @staticmethod
     def jvp(ctx: Any, _: None, __: Tensor | None, *given: Tensor | None) -> Tensor:
-        with forward_ad._set_fwd_grad_enabled(True):
+        with with_forward_gradients():
             *tensors, alpha, solution = autograd.forward_inputs(ctx)
             solver, index, (*directions, of_alpha) = ctx.solver, ctx.solver.unknown, given
-            right = -solver.job.tangent(replaced(tensors, index, solution), replaced(directions, index, None))
+            right = -solver.function.tangent(replaced(tensors, index, solution), replaced(directions, index, None))
             right = right if directions[index] is None else right + directions[index]
             right = right if of_alpha is None else right - of_alpha * solution
             tangent: Tensor = solver.for_derivative().run([*replaced(tensors, index, right), alpha])
@@ -175,11 +179,11 @@ class _Solve(torch.autograd.Function):
     def vmap(
         info: Any, axes: tuple[int | None, ...], solver: Solver, start: Tensor | None, *tensors: Tensor
     ) -> tuple[Tensor, int]:
-        larger, merged = solver.job.mapped(info.batch_size, axes[2:], tensors)
+        larger, merged = solver.function.mapped(info.batch_size, axes[2:], tensors)
         if start is not None:
-            (start,) = solver.job.mapped(info.batch_size, axes[1:2], [start])[1]
-        solution = replace(solver, job=larger).run(merged, start)
-        return torch.unflatten(solution, 0, (info.batch_size, solver.job.sizes.batches)), 0
+            (start,) = solver.function.mapped(info.batch_size, axes[1:2], [start])[1]
+        solution = replace(solver, function=larger).run(merged, start)
+        return torch.unflatten(solution, 0, (info.batch_size, solver.function.sizes.batches)), 0
 
 
 @torch.library.custom_op(
@@ -192,8 +196,8 @@ def _solve(*arguments: Any) -> Tensor:
     """The iterations as one step of a traced program."""
     reduction, problem, options = operators.from_arguments(*arguments[:4])
     alpha, unknown, settings, start, *_ = *arguments[4:], None  # the dispatcher leaves out a default
-    job = Job(reduction, problem._replace(tensors=()), options)
-    solver = Solver(job, unknown, Settings.from_text(settings), (), torch.as_tensor)
+    function = ReductionFunction(reduction, problem._replace(tensors=()), options)
+    solver = Solver(function, unknown, Settings.from_text(settings), (), torch.as_tensor)
     return solver.converge(problem.tensors, alpha, start).contiguous()
 
 

@@ -12,11 +12,11 @@ from torch import Tensor
 from ...formulas.graph import PARAMETER
 from ...formulas.limits import check_reduced
 from ...formulas.reductions import summation
-from ..autograd import Job
-from ..expression import Bound
+from ..autograd import ReductionFunction
+from ..expression import Expression
 from ..inputs import from_numpy
 from ..options import check_choice, check_integer
-from ..request import Work, place
+from ..request import Request, place
 from .iterations import Convergence
 from .solver import Settings, Solver, replaced
 
@@ -32,42 +32,46 @@ class System(NamedTuple):
     exported: Callable[[Tensor], Any]  # gives a preconditioner the user's kind of array
     is_flat: bool = False  # whether the right side was a vector (M,)
 
-    def run(self, bound: Bound, keywords: Any) -> Any:
+    def run(self, expression: Expression, keywords: Any) -> Any:
         settings = _checked(Settings(**{key: value for key, value in keywords.items() if key in Settings._fields}))
         for option in ("out", "group", "memory"):
             if keywords.get(option) is not None:
                 raise TypeError(f"solve has no option {option!r}")
         others: Any = {key: value for key, value in keywords.items() if key not in (*Settings._fields, *_OWN)}
-        check_reduced(bound.formula)
-        work = place(bound, others, self.over_rows).with_exact_integers(unknown=self.unknown)
-        problem, reduction, right = work.problem(), summation(work.bound.formula), bound.bindings[self.right]
+        check_reduced(expression.formula)
+        request = place(expression, others, self.over_rows).with_exact_integers(unknown=self.unknown)
+        problem, reduction, right = (
+            request.problem(),
+            summation(request.expression.formula),
+            expression.bindings[self.right],
+        )
         if not problem.rows == problem.columns == right.points or right.axes == PARAMETER:
             raise ValueError(
                 f"solve needs a square kernel with a row for each point of the right side, and has {problem.rows} "
                 f"rows, {problem.columns} columns and {right.points} points"
             )
-        if not reduction.width == right.size == bound.bindings[self.unknown].size:
-            sizes = f"{reduction.width}, {bound.bindings[self.unknown].size} and {right.size}"
+        if not reduction.width == right.size == expression.bindings[self.unknown].size:
+            sizes = f"{reduction.width}, {expression.bindings[self.unknown].size} and {right.size}"
             raise ValueError(f"solve needs a formula, an unknown and a right side of one size, not of sizes {sizes}")
 
-        shape = (*bound.batch, problem.rows) if self.is_flat else (*bound.batch, problem.rows, right.size)
+        shape = (*expression.batch, problem.rows) if self.is_flat else (*expression.batch, problem.rows, right.size)
         b = problem.tensors[self.right].expand(problem.batches, -1, -1)
-        job = Job(reduction, problem._replace(tensors=()), work.options)
+        function = ReductionFunction(reduction, problem._replace(tensors=()), request.options)
         reports: list[Convergence] | None = [] if keywords.get("return_info") else None
-        solver = Solver(job, self.unknown, settings, shape, lambda r: self.exported(r.to(work.home)), reports)
+        solver = Solver(function, self.unknown, settings, shape, lambda r: self.exported(r.to(request.home)), reports)
         if settings.preconditioner == "pivoted_cholesky" and solver.kernel is None:
             raise ValueError("the preconditioner 'pivoted_cholesky' needs a scalar kernel times the unknown")
-        tensors = [*replaced(problem.tensors, self.unknown, b), self._alpha(keywords.get("alpha", 1e-10), b, work)]
-        solution = work.delivered(solver.run(tensors, _start(keywords.get("x0"), shape, b))).view(shape)
+        tensors = [*replaced(problem.tensors, self.unknown, b), self._alpha(keywords.get("alpha", 1e-10), b, request)]
+        solution = request.delivered(solver.run(tensors, _start(keywords.get("x0"), shape, b))).view(shape)
         if reports == []:
             raise RuntimeError("return_info needs real data: a traced program has no iterations to report")
         return (solution, reports[0]) if reports else solution
 
-    def _alpha(self, alpha: Any, b: Tensor, work: Work) -> Tensor:
+    def _alpha(self, alpha: Any, b: Tensor, request: Request) -> Tensor:
         """(batches or 1, points or 1, columns or 1)."""
         if isinstance(alpha, Real):
             return torch.full((1, 1, 1), float(alpha), dtype=b.dtype, device=b.device)
-        given, batch = from_numpy(alpha), work.bound.batch
+        given, batch = from_numpy(alpha), request.expression.batch
         if not isinstance(given, Tensor):
             raise TypeError(f"alpha is a number or a tensor, not this {type(alpha).__name__}")
         tensor: Tensor = torch.atleast_2d(given[..., None] if self.is_flat else given)

@@ -15,7 +15,7 @@ from ...formulas.analysis.separation import nan_unless_finite
 from ...formulas.graph import COLUMN, PAIR, Node, apply
 from ..devices import has_float64
 from .evaluate import Scratch, evaluate, hoist
-from .tiles import Block, Pairs, Tile, Tiling
+from .tiles import Block, Pairs, Tile, TileGrid
 
 _LONGEST_RUN = 384  # features that a BLAS kernel adds one after another
 _FLOAT64_SHARE = 2.0**-19  # of the usual limit: a float64 product that large has all of float32's digits
@@ -48,11 +48,11 @@ def tests_of(plan: Plan, real_bytes: int) -> Tests:
     screened = _margins(plan, screen(plan, found))
     if not plan.precision.keeps_the_contract:
         return Tests(found, screened, (), None)
-    excess, worth, tests, _ = review(plan, found)
+    excess, contribution, tests, _ = review(plan, found)
     is_pinned = any(node.op == "supplied" for node in pinned(plan.estimates, plan.reduction.kind))
     may_widen = real_bytes == 4 and plan.precision.name == "accurate" and not is_pinned
     in_float64 = _margins(plan, cancellation_screen(plan, _FLOAT64_SHARE), checks_range=True) if may_widen else None
-    return Tests(found, screened, (excess, worth, *tests), in_float64)
+    return Tests(found, screened, (excess, contribution, *tests), in_float64)
 
 
 def _margins(plan: Plan, screened: Screen, checks_range: bool = False) -> _Margins:
@@ -69,15 +69,15 @@ def _margins(plan: Plan, screened: Screen, checks_range: bool = False) -> _Margi
     return _Margins(tuple(least), tuple(others))
 
 
-class Doubts:
+class Flagger:
     """Finds the pairs to repair in each tile. Tiles must come block by block: a review uses its rows' earlier terms."""
 
-    def __init__(self, tiling: Tiling) -> None:
-        self._tiling, self._scratch = tiling, Scratch(tiling.like)
-        self._tests = tests_of(tiling.plan, tiling.like.element_size())
+    def __init__(self, grid: TileGrid) -> None:
+        self._grid, self._scratch = grid, Scratch(grid.like)
+        self._tests = tests_of(grid.plan, grid.like.element_size())
         self._inputs: dict[tuple[Node, ...], dict[Node, Tensor]] = {}  # what each test hoists
         self._block: Block | None = None
-        self._worth, self._columns = tiling.like, 0  # of the block's pairs that have been reviewed
+        self._contribution, self._columns = grid.like, 0  # of the block's pairs that have been reviewed
 
     def pairs(self, tile: Tile) -> Pairs | None:
         """The pairs to evaluate as written. If many fail the screen, the tile's products may be redone in float64."""
@@ -93,12 +93,12 @@ class Doubts:
 
     def _known(self, tile: Tile, roots: tuple[Node, ...]) -> dict[Node, Tensor]:
         if roots not in self._inputs:
-            self._inputs[roots] = hoist(hoisted(roots), self._tiling.problem.tensors)
+            self._inputs[roots] = hoist(hoisted(roots), self._grid.problem.tensors)
         return tile.known(roots, self._inputs[roots])
 
     def _fails(self, tile: Tile, margins: _Margins) -> Tensor | None:
         """A mask of the pairs that fail the screen, or None. Minima tell cheaply whether a mask is needed."""
-        values = evaluate(margins.roots, self._known(tile, margins.roots), self._tiling.like, self._scratch)
+        values = evaluate(margins.roots, self._known(tile, margins.roots), self._grid.like, self._scratch)
         passing = [margin[..., 0] > 0 for margin in values[len(margins.least) :] if not margin.min() > 0]
         for (number, _), limit in zip(margins.least, values, strict=False):
             if not (tile.products[number].amin(-1, keepdim=True) > limit[..., 0]).all():
@@ -109,29 +109,29 @@ class Doubts:
         """Whether these pairs would take longer to repair than the tile does to take again, or to review."""
         if not self._tests.reviewed:
             return False
-        features = 32 + sum(product.features for product in self._tiling.plan.products)
+        features = 32 + sum(product.features for product in self._grid.plan.products)
         steps = features / 8 if self._tests.in_float64 else sum(node.size for node in per_pair(self._tests.reviewed))
         return int(fails.count_nonzero()) * features * _STEPS_PER_FEATURE > fails.numel() * min(steps, features)
 
     def _excused(self, tile: Tile) -> Tensor:
         """A mask of the pairs whose error is negligible beside their row's terms so far, this tile's included."""
-        (excess, worth, *tests), plan, like = self._tests.reviewed, self._tiling.plan, self._tiling.like
+        (excess, contribution, *tests), plan, like = self._tests.reviewed, self._grid.plan, self._grid.like
         is_sum, known = plan.reduction.kind == "sum", self._known(tile, self._tests.reviewed)
-        first = (*_before(excess, top(plan)), worth, *tests)
+        first = (*_before(excess, top(plan)), contribution, *tests)
         known.update(zip(first, evaluate(first, known, like, self._scratch), strict=True))
         is_known = reduce(torch.minimum, (known[test] for test in tests))[..., 0] > 0
         nothing = 0.0 if is_sum else torch.finfo(like.dtype).min
-        own = known[worth].amin(-1).expand(tile.shape).where(is_known, nothing).nan_to_num_(nothing)
+        own = known[contribution].amin(-1).expand(tile.shape).where(is_known, nothing).nan_to_num_(nothing)
 
         if self._block is not tile.block:
-            self._block, self._worth, self._columns = tile.block, like.new_full((1, 1, 1), nothing), 0
+            self._block, self._contribution, self._columns = tile.block, like.new_full((1, 1, 1), nothing), 0
         self._columns += tile.shape[2]
         allowance = self._tests.accuracy.negligible / self._columns
         if is_sum:
-            self._worth = self._worth + own.sum(2, keepdim=True)
-            return torch.logical_and(is_known, known[excess].amax(-1) <= self._worth * allowance)
-        self._worth = torch.maximum(self._worth, own.amax(2, keepdim=True))
-        (found,) = evaluate((excess,), known | {top(plan): self._worth[..., None]}, like)
+            self._contribution = self._contribution + own.sum(2, keepdim=True)
+            return torch.logical_and(is_known, known[excess].amax(-1) <= self._contribution * allowance)
+        self._contribution = torch.maximum(self._contribution, own.amax(2, keepdim=True))
+        (found,) = evaluate((excess,), known | {top(plan): self._contribution[..., None]}, like)
         return torch.logical_and(is_known, found.amax(-1) <= allowance)
 
 

@@ -14,26 +14,26 @@ from ...formulas.variables import variables
 from .. import states
 from ..devices import is_capturing
 from ..problem import Problem
-from ..sparsity import Bands
+from ..sparsity import BlockCSR
 from ..states import State
 from .evaluate import Scratch, hoist
-from .flagging import Doubts
+from .flagging import Flagger
 from .primitives import strong_mul, sub_shift
-from .selection import Selection
-from .tiles import Pairs, Tile, Tiling, matmul
+from .selection import Search
+from .tiles import Pairs, Tile, TileGrid, matmul
 
 _FAN_IN = 64  # states merged at once: this bounds their memory, and the rounding of a long sum
 
 
-def run(plan: Plan, problem: Problem, bands: Bands | None) -> State:
+def run(plan: Plan, problem: Problem, csr: BlockCSR | None) -> State:
     with torch.no_grad(), torch.autocast(problem.tensors[0].device.type, enabled=False):
-        return _run(plan, problem) if bands is None else _by_bands(plan, problem, bands)
+        return _run(plan, problem) if csr is None else _by_block_rows(plan, problem, csr)
 
 
-def _by_bands(plan: Plan, problem: Problem, bands: Bands) -> State:
+def _by_block_rows(plan: Plan, problem: Problem, csr: BlockCSR) -> State:
     """Each band is a dense problem, on a copy of its columns."""
     result, used = states.initial(plan.reduction, problem), variables(*plan.reduction.terms)
-    for rows, columns in bands.listed():
+    for rows, columns in csr.listed():
         tensors = list(problem.tensors)
         for node in used:
             whole = problem.tensors[node.data[0]]
@@ -53,20 +53,20 @@ def _run(plan: Plan, problem: Problem) -> State:
     if plan.reduction.kind == "sum" and problem.columns == 1 and value.axes == ROW and weight is ONE:  # at listed pairs
         total = hoist((value,), problem.tensors)[value].expand(problem.batches, -1, -1)
         return (total.clone(memory_format=torch.contiguous_format),)
-    tiling = Tiling(plan, problem)
-    result, selection = states.initial(plan.reduction, problem), Selection()
+    grid = TileGrid(plan, problem)
+    result, search = states.initial(plan.reduction, problem), Search()
     is_sum = plan.reduction.kind != "smallest"
-    doubts = Doubts(tiling) if is_sum and plan.products else None
-    for block in tiling.blocks():
+    flagger = Flagger(grid) if is_sum and plan.products else None
+    for block in grid.blocks():
         targets = tuple(tensor[block.batches, block.rows] for tensor in result)
-        tiles = tiling.tiles(block)
-        found = _total(plan.reduction, tiles, tiling.scratch, doubts) if is_sum else selection.smallest(tiles, targets)
+        tiles = grid.tiles(block)
+        found = _total(plan.reduction, tiles, grid.scratch, flagger) if is_sum else search.smallest(tiles, targets)
         for target, tensor in zip(targets, found, strict=True):
             target.copy_(tensor)
     return result
 
 
-def _total(reduction: Reduction, tiles: Iterator[Tile], scratch: Scratch, doubts: Doubts | None) -> State:
+def _total(reduction: Reduction, tiles: Iterator[Tile], scratch: Scratch, flagger: Flagger | None) -> State:
     def merged(parts: list[State]) -> State:
         return states.merge(reduction, tuple(torch.stack(tensors) for tensors in zip(*parts, strict=True)))
 
@@ -74,14 +74,14 @@ def _total(reduction: Reduction, tiles: Iterator[Tile], scratch: Scratch, doubts
     for tile in tiles:
         if len(parts) == _FAN_IN:
             parts = [merged(parts)]
-        parts.append(_tile_total(tile, scratch, doubts.pairs(tile) if doubts else None))
+        parts.append(_tile_total(tile, scratch, flagger.pairs(tile) if flagger else None))
     return merged(parts)
 
 
-def _tile_total(tile: Tile, scratch: Scratch, doubtful: Pairs | None) -> State:
+def _tile_total(tile: Tile, scratch: Scratch, flagged: Pairs | None) -> State:
     """In the plain form, and again with the guards if that is not finite (formulas/analysis/guards.py)."""
     plan = tile.plan
-    terms = _repaired(tile, tile.estimates(), doubtful)
+    terms = _repaired(tile, tile.estimates(), flagged)
     if plan.is_guarded and is_capturing(terms[0].device):  # the estimates are then the guarded terms
         return _guarded_state(tile, terms)
     value, weight = terms[0].expand(*tile.shape, -1), terms[1]

@@ -11,7 +11,7 @@ from ...formulas.graph import COLUMN
 from ...formulas.variables import variables
 from .. import states
 from ..states import State
-from .tiles import GROUP, Tile, Tiling
+from .tiles import GROUP, Tile, TileGrid
 
 _ROWS = 64  # of a float64 product at a time
 _GROUPS_PER_KEPT = 4  # with fewer groups, the best columns too often share one
@@ -19,8 +19,8 @@ _PASSING_PER_KEPT = 2  # beyond this many groups, it pays to tighten the thresho
 
 
 class Sharpener:
-    def __init__(self, tiling: Tiling) -> None:
-        self._surplus = _surplus_columns(tiling)
+    def __init__(self, grid: TileGrid) -> None:
+        self._surplus = _surplus_columns(grid)
 
     def lower_bounds(self, tile: Tile) -> Tensor:
         """As `Tile.estimates` gives them. Those of surplus columns are inf."""
@@ -45,10 +45,10 @@ def _raise(low: Tensor, left: Tensor, right: Tensor) -> None:
         torch.maximum(part, (rows @ b.mT).float(), out=part)
 
 
-def _surplus_columns(tiling: Tiling) -> Tensor:
+def _surplus_columns(grid: TileGrid) -> Tensor:
     """(batches, columns): whether a column has as many earlier copies as a row keeps, so that it cannot be kept."""
-    tensors, batches, _, columns, kept, *_ = tiling.problem
-    own = [tensors[node.data[0]] for node in variables(tiling.plan.reduction.value) if node.axes == COLUMN]
+    tensors, batches, _, columns, k, *_ = grid.problem
+    own = [tensors[node.data[0]] for node in variables(grid.plan.reduction.value) if node.axes == COLUMN]
     copies = max(len(tensor) for tensor in own)
     numbers = torch.arange(copies, dtype=torch.int32, device="cpu")[:, None, None]
     lines = torch.cat(
@@ -56,11 +56,11 @@ def _surplus_columns(tiling: Tiling) -> Tensor:
     )
     kinds, order = lines.flatten(0, 1).unique(dim=0, return_inverse=True)[1].sort(stable=True)
     earlier = torch.arange(len(kinds), device="cpu") - torch.searchsorted(kinds, kinds)
-    surplus: Tensor = torch.empty_like(order, dtype=torch.bool).scatter_(0, order, earlier >= kept)
+    surplus: Tensor = torch.empty_like(order, dtype=torch.bool).scatter_(0, order, earlier >= k)
     return surplus.view(copies, columns).expand(batches, -1)
 
 
-class Selection:
+class Search:
     def __init__(self) -> None:
         self._sharpener: Sharpener | None = None  # once a tile has needed it, the others take it at once
 
@@ -68,21 +68,21 @@ class Selection:
         shape = state[0].shape
         best = tuple(tensor.reshape(-1, shape[-1]) for tensor in state)
         for tile in tiles:
-            sieve = _Sieve(tile, self._sharpener.lower_bounds(tile) if self._sharpener else tile.estimates()[0], best)
-            if not self._sharpener and tile.plan.products and tile.tiling.like.is_cpu and sieve.is_crowded():
-                self._sharpener = Sharpener(tile.tiling)
-                sieve = _Sieve(tile, self._sharpener.lower_bounds(tile), best)
-            best = sieve.finish()
+            sifted = _Filter(tile, self._sharpener.lower_bounds(tile) if self._sharpener else tile.estimates()[0], best)
+            if not self._sharpener and tile.plan.products and tile.grid.like.is_cpu and sifted.is_crowded():
+                self._sharpener = Sharpener(tile.grid)
+                sifted = _Filter(tile, self._sharpener.lower_bounds(tile), best)
+            best = sifted.finish()
         return tuple(tensor.view(shape) for tensor in best)
 
 
-class _Sieve:
+class _Filter:
     """A line is one feature of one row. Its column g + m · groups is member m of group g."""
 
     def __init__(self, tile: Tile, lower: Tensor, best: State) -> None:
         self.tile, (self.values, self.columns) = tile, best
-        (lines, self.kept), columns = self.values.shape, tile.shape[2]
-        members = math.gcd(columns, GROUP, 1 << (columns // (2 * _GROUPS_PER_KEPT * self.kept)).bit_length())
+        (lines, self.k), columns = self.values.shape, tile.shape[2]
+        members = math.gcd(columns, GROUP, 1 << (columns // (2 * _GROUPS_PER_KEPT * self.k)).bit_length())
         self.lower = lower.expand(*tile.shape, -1).mT.reshape(lines, members, -1)
         self.least = self.lower.amin(1) if members > 1 else self.lower[:, 0]  # of the members not yet taken
         self.numbers = torch.arange(columns, device=self.lower.device).view(members, -1) + tile.columns.start
@@ -99,7 +99,7 @@ class _Sieve:
         """A crowd that is left is of ties, or of a loose bound. The first columns go first, since they win the ties."""
         times = 1
         while self.is_crowded(times):
-            first = self.passing & (self.passing.cumsum(1) <= times * _PASSING_PER_KEPT * self.kept)
+            first = self.passing & (self.passing.cumsum(1) <= times * _PASSING_PER_KEPT * self.k)
             self._take_groups(first)
             self.passing &= ~first & _may_enter(self.least, self.numbers[0], self._thresholds(), self.columns[:, -1:])
             times *= 4
@@ -114,7 +114,7 @@ class _Sieve:
         return last.masked_fill(last.isnan() & (self.columns[:, -1:] >= 0), -torch.inf)
 
     def _take_the_most_promising(self) -> None:
-        groups = self.least.topk(self.kept, largest=False, sorted=False).indices
+        groups = self.least.topk(self.k, largest=False, sorted=False).indices
         lines = torch.arange(len(groups), device=groups.device)[:, None].expand_as(groups)
         lower = self.lower.mT[lines, groups]
         members = lower.argmin(-1)

@@ -40,7 +40,7 @@ class Block(NamedTuple):
     operands: list[tuple[Tensor, Tensor]]
 
 
-class Tiling:
+class TileGrid:
     """Computes what is hoisted, once, and cuts the problem into blocks of rows and those into tiles."""
 
     def __init__(self, plan: Plan, problem: Problem) -> None:
@@ -90,24 +90,24 @@ class Tiling:
 
 
 class Tile:
-    def __init__(self, tiling: Tiling, block: Block, columns: slice) -> None:
-        self.tiling, self.plan, self.block, self.columns = tiling, tiling.plan, block, columns
+    def __init__(self, grid: TileGrid, block: Block, columns: slice) -> None:
+        self.grid, self.plan, self.block, self.columns = grid, grid.plan, block, columns
         self.shape = (*block.shape, columns.stop - columns.start)
         self.inputs = _of_columns(block.inputs, columns)
         self.products = [
-            matmul(left, right[:, columns].mT, tiling.scratch["product", index])
+            matmul(left, right[:, columns].mT, grid.scratch["product", index])
             for index, (left, right) in enumerate(block.operands)
         ]
 
     def take_products_in_float64(self) -> None:
-        for product, (left, right) in zip(self.products, self.tiling.float64_operands, strict=True):
+        for product, (left, right) in zip(self.products, self.grid.float64_operands, strict=True):
             rows = _of_batches(left, self.block.batches)[:, self.block.rows].expand(*self.block.shape, -1)
             columns = _of_batches(right, self.block.batches)[:, self.columns].mT
-            product.copy_(matmul(rows, columns, self.tiling.float64_scratch["product"]))
+            product.copy_(matmul(rows, columns, self.grid.float64_scratch["product"]))
 
     def estimates(self) -> list[Tensor]:
         """The plan's value and weight, each broadcastable to (batches, rows, columns, features)."""
-        return evaluate(self.plan.estimates, self.known(self.plan.estimates), self.tiling.like, self.tiling.scratch)
+        return evaluate(self.plan.estimates, self.known(self.plan.estimates), self.grid.like, self.grid.scratch)
 
     def known(self, roots: tuple[Node, ...], whole: dict[Node, Tensor] | None = None) -> dict[Node, Tensor]:
         """The products, and what the roots hoist: the tile's own inputs, or its share of the `whole` problem's."""
@@ -117,8 +117,8 @@ class Tile:
 
     def exact(self, term: Node, pairs: Pairs) -> Tensor:
         """A term as the user wrote it, at some pairs: (pairs, features)."""
-        like, scratch = self.tiling.like.flatten(1), self.tiling.exact_scratch
-        result, problem = like.new_empty(len(pairs[0]), term.size), self.tiling.problem
+        like, scratch = self.grid.like.flatten(1), self.grid.exact_scratch
+        result, problem = like.new_empty(len(pairs[0]), term.size), self.grid.problem
         step = repaired_at_once(term, problem.batches * problem.rows * problem.columns, like.is_cpu)
         for part, batch, row, column in zip(*(tensor.split(step) for tensor in (result, *pairs)), strict=True):
             known = {
@@ -162,9 +162,9 @@ def _operands(product: Product, plan: Plan, problem: Problem) -> tuple[Tensor, T
     """Two matrices whose product holds the row and column terms too."""
     nodes, reuse = _sides(product), problem.reuse
     if reuse and all(node.data[0] != reuse.changing for node in variables(*nodes)):
-        if nodes not in reuse.kept:
-            reuse.kept[nodes] = _operands(product, plan, problem._replace(reuse=None))
-        kept: tuple[Tensor, Tensor] = reuse.kept[nodes]
+        if nodes not in reuse.cached:
+            reuse.cached[nodes] = _operands(product, plan, problem._replace(reuse=None))
+        kept: tuple[Tensor, Tensor] = reuse.cached[nodes]
         return kept
     left, right, row, column = map(hoist(nodes, problem.tensors).__getitem__, nodes)
     if plan.precision.name != "accurate":

@@ -15,7 +15,7 @@ _NARROW_LEAST = 12  # features: up to here, one value is found by `direct`, whic
 
 def filters(offered: tuple[Pass, ...], problem: Problem, options: Options) -> tuple[Pass, ...]:
     """None at all for a scan of every pair, or else the filters in order, or one pass of `direct`."""
-    first, keeps_one, is_sparse = offered[0], problem.kept == 1, problem.pattern is not None
+    first, keeps_one, is_sparse = offered[0], problem.k == 1, problem.pattern is not None
     plan, is_automatic = first.plan, (options.engine, options.precision) == ("auto", "accurate")
     if is_automatic and not is_sparse and is_scanned(plan.reduction, problem):
         return ()
@@ -31,7 +31,7 @@ def filters(offered: tuple[Pass, ...], problem: Problem, options: Options) -> tu
 
 def unfiltered(reduction: Reduction, problem: Problem, reason: str = "") -> Pass:
     plan = exactly(reduction)
-    return Pass("direct", keeping_one(plan) if problem.kept == 1 else plan, reason)
+    return Pass("direct", keeping_one(plan) if problem.k == 1 else plan, reason)
 
 
 def is_scanned(reduction: Reduction, problem: Problem) -> bool:

@@ -37,7 +37,7 @@ _SPLIT_FILTER = 16  # features: up to here, three products cost a filter little 
 
 
 class Pass(NamedTuple):
-    """One pass over the pairs. The results of a sum's passes add up, and a search's are its ladder of filters."""
+    """One pass over the pairs. The results of a sum's passes add up, and a search's are its cascade of filters."""
 
     engine: str
     plan: Plan
@@ -69,7 +69,7 @@ def passes(
 
     folded = on_tiles(reduction, real_bytes)
     if reduction.kind == "smallest":
-        return _ladder(options.engine, _product_filters(plan, integers, gpu.capability), folded, gpu)
+        return _cascade(options.engine, _product_filters(plan, integers, gpu.capability), folded, gpu)
     engine, reason = _automatic(plan, folded, gpu) if options.engine == "auto" else (options.engine, _ASKED)
     if options.is_gradient and options.engine != "auto" and not (folded.tiled if engine == "fma" else plan.products):
         engine, reason = "direct", f"this gradient holds nothing for {engine}"
@@ -82,7 +82,7 @@ def passes(
     return tuple(_tensor_pass(engine, part, reason) for part in with_second_products(plan))
 
 
-def _ladder(engine: str, filters: list[Plan], folded: Plan, gpu: Gpu) -> tuple[Pass, ...]:
+def _cascade(engine: str, filters: list[Plan], folded: Plan, gpu: Gpu) -> tuple[Pass, ...]:
     """A search's filters. The last, on `fma`, is exact."""
     engine, reason = _automatic(filters[0], folded, gpu) if engine == "auto" else (engine, _ASKED)
     _check(engine, filters[0], folded, gpu)

@@ -4,7 +4,7 @@ import threading
 from typing import Any
 
 from ...codegen.cuda.hardware import WGMMA_CAPABILITY
-from ...codegen.cuda.source import headers
+from ...codegen.cuda.headers import headers
 from .. import cache
 
 # Per pair, float32's `/` and `sqrt` are within 2 ulp and have no slow path; the exact ones go by name.

@@ -14,6 +14,7 @@ import torch
 
 from ...codegen.cuda.hardware import Gpu
 from ..devices import is_capturing
+from ..pytorch_internals import enter_device, leave_device, raw_stream
 
 _OUT_OF_MEMORY = 2  # the driver's status
 
@@ -46,14 +47,14 @@ class Current:
 
     def __enter__(self) -> int:
         self._context = _cupy().driver.ctxGetCurrent()
-        self._before = torch.cuda._exchange_device(self._index)
+        self._before = enter_device(self._index)
         self._switches = self._is_primary or not self._context or self._before != self._index
         if self._switches:
             _cupy().runtime.setDevice(self._index)
-        return torch._C._cuda_getCurrentRawStream(self._index)
+        return raw_stream(self._index)
 
     def __exit__(self, *_: object) -> None:
-        torch.cuda._maybe_exchange_device(self._before)
+        leave_device(self._before)
         if self._switches and self._context:
             _cupy().driver.ctxSetCurrent(self._context)
 
@@ -132,7 +133,7 @@ class Function:
     ) -> None:
         shared = self._shared_bytes if shared_bytes is None else shared_bytes
         pointers = array("Q", argument.buffer_info()[:1])
-        if torch._C._cuda_isCurrentStreamCapturing():
+        if torch.cuda.is_current_stream_capturing():
             _captured.add(self._module)
         _with_memory(self._launch, self._handle, x, y, 1, threads, 1, 1, shared, stream, pointers.buffer_info()[0], 0)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ...codegen.cuda.tiling import Tiling
-from ..sparsity import Bands
+from ..sparsity import BlockCSR
 from . import driver, schedule
 from .kernels import Kernels, scheduling
 from .schedule import Dense, Interval, Schedule
@@ -20,8 +20,8 @@ _SCHEDULE_THREADS = 256
 
 
 class Launch(NamedTuple):
-    parts: int  # of the output
-    job: list[int]  # the fields of kernels/work.cuh's struct, up to the output
+    splits: int  # of the output
+    schedule: list[int]  # the fields of kernels/tasks.cuh's struct, up to the output
     grid: tuple[int, int, int]  # and the threads
     memory: object  # that the job points to
 
@@ -34,11 +34,11 @@ def over(
     A task costs as much as `overhead` further columns.
     """
     work, grid = _dense(kernels, batches, rows, columns, overhead)
-    count = work.row_blocks * work.parts
-    memory = torch.empty(4 * (count + work.parts), dtype=torch.int32, device=device)
+    count = work.row_blocks * work.splits
+    memory = torch.empty(4 * (count + work.splits), dtype=torch.int32, device=device)
     tasks = memory.data_ptr()
     scheduling(device)(-(-count // _SCHEDULE_THREADS), 1, _SCHEDULE_THREADS, driver.struct((tasks, *work)), stream)
-    return Launch(1 if work.is_shared else work.parts, [tasks, tasks + 16 * count, count, batches, rows], grid, memory)
+    return Launch(1 if work.is_shared else work.splits, [tasks, tasks + 16 * count, count, batches, rows], grid, memory)
 
 
 @lru_cache(maxsize=1024)
@@ -50,31 +50,31 @@ def _dense(
     blocks = -(-rows // block_rows) * batches * geometry.block_chunks
     concurrent = kernels.reduce.concurrent_blocks(threads)
     least = min(concurrent * block_rows, rows * batches) * geometry.streamed_row_bytes // _CACHED_ROW_BYTES
-    parts = schedule.best_parts(blocks, columns[1] - columns[0], concurrent, overhead, least)
+    splits = schedule.best_splits(blocks, columns[1] - columns[0], concurrent, overhead, least)
     is_search = plan.reduction.kind == "smallest"
     is_filter = isinstance(geometry, Tiling) and is_search and not plan.keeps_one  # its tasks share their rows' lists
     is_by_rows = not is_search or geometry.streamed_row_bytes > 0
-    work = schedule.dense(rows, block_rows, columns, parts, is_filter, is_by_rows)
-    return work, _grid(kernels, work.row_blocks * work.parts * batches, threads)
+    work = schedule.dense(rows, block_rows, columns, splits, is_filter, is_by_rows)
+    return work, _grid(kernels, work.row_blocks * work.splits * batches, threads)
 
 
-def of_bands(kernels: Kernels, batches: int, bands: Bands, overhead: int | None = None) -> Launch:
-    """Blocks are as high as a typical band. A tiled engine's start where a team's packed rows do.
+def of_csr(kernels: Kernels, batches: int, csr: BlockCSR, overhead: int | None = None) -> Launch:
+    """Blocks are as high as a typical band. A tiled engine's start where a warpgroup's packed rows do.
 
     With the `overhead` of a task, the bands are split into as many parts as balance the GPU.
     """
-    work, threads = bands.derived(_sparse, kernels, batches, overhead)
-    job = [work.tasks.data_ptr(), work.intervals.data_ptr(), len(work.tasks), batches, int(bands.edges[-1])]
-    return Launch(work.parts, job, _grid(kernels, len(work.tasks) * batches, threads), work)
+    work, threads = csr.derived(_sparse, kernels, batches, overhead)
+    job = [work.tasks.data_ptr(), work.intervals.data_ptr(), len(work.tasks), batches, int(csr.edges[-1])]
+    return Launch(work.splits, job, _grid(kernels, len(work.tasks) * batches, threads), work)
 
 
-def _sparse(bands: Bands, kernels: Kernels, batches: int, overhead: int | None) -> tuple[Schedule, int]:
+def _sparse(csr: BlockCSR, kernels: Kernels, batches: int, overhead: int | None) -> tuple[Schedule, int]:
     geometry = kernels.geometry
-    alignment = geometry.team_rows if isinstance(geometry, Tiling) else 1
-    threads, block_rows = _block(kernels, max(round(bands.typical_height), 1) + alignment // 2)
+    alignment = geometry.warpgroup_rows if isinstance(geometry, Tiling) else 1
+    threads, block_rows = _block(kernels, max(round(csr.typical_height), 1) + alignment // 2)
     concurrent, copies = kernels.reduce.concurrent_blocks(threads), batches * geometry.block_chunks
-    parts = schedule.sparse_parts(bands, copies, block_rows, concurrent, overhead) if overhead else 1
-    return schedule.sparse(bands, block_rows, alignment, parts), threads
+    splits = schedule.sparse_splits(csr, copies, block_rows, concurrent, overhead) if overhead else 1
+    return schedule.sparse(csr, block_rows, alignment, splits), threads
 
 
 def _grid(kernels: Kernels, blocks: int, threads: int) -> tuple[int, int, int]:
@@ -88,8 +88,8 @@ def _grid(kernels: Kernels, blocks: int, threads: int) -> tuple[int, int, int]:
 
 
 def _block(kernels: Kernels, rows: int) -> tuple[int, int]:
-    """Its threads and its rows: no more teams than it takes."""
+    """Its threads and its rows: no more warpgroups than it takes."""
     geometry = kernels.geometry
     row_blocks = -(-rows // geometry.most_block_rows)
-    teams = -(-rows // (row_blocks * geometry.team_rows))
-    return geometry.threads(teams), teams * geometry.team_rows
+    warpgroups = -(-rows // (row_blocks * geometry.warpgroup_rows))
+    return geometry.threads(warpgroups), warpgroups * geometry.warpgroup_rows

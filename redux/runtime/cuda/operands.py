@@ -33,14 +33,14 @@ def prepared(kernels: Kernels, problem: Problem, stream: int) -> tuple[list[int]
     tensors, batches, rows, columns, *_ = problem
     is_batched = tuple(batches > 1 and tensor.shape[0] > 1 for tensor in tensors)
     like, reuse = tensors[0], problem.reuse
-    scratch = reuse.kept.get(kernels) if reuse else None
+    scratch = reuse.cached.get(kernels) if reuse else None
     if reuse and scratch is not None:
         kernels = refreshing(kernels, reuse.changing, like.element_size(), like.device)
     workspace = _lay_out(kernels, batches, rows, columns, is_batched)
     if scratch is None:
         scratch = torch.empty(workspace.size, dtype=torch.uint8, device=like.device)
         if reuse:
-            reuse.kept[kernels] = scratch
+            reuse.cached[kernels] = scratch
     return _fill(workspace, scratch, tensors, stream)
 
 

@@ -26,9 +26,9 @@ class Ranking:
         self._kernels = kernels(kernel, exactly(reduction), like.element_size(), like.device)
         self._inputs, self._memory = operands.prepared(self._kernels, problem, stream)
 
-        kept = problem.kept
-        self._threads = _MOST_THREADS if kept > 256 else 32 if kept <= 32 and self.lines >= _MANY_LINES else 128
-        self._room = 1 << (kept + max(kept, 2 * self._threads) - 1).bit_length()
+        k = problem.k
+        self._threads = _MOST_THREADS if k > 256 else 32 if k <= 32 and self.lines >= _MANY_LINES else 128
+        self._room = 1 << (k + max(k, 2 * self._threads) - 1).bit_length()
         buffer_bytes = self._room * 2 * like.element_size()
         self._shared_bytes = buffer_bytes if buffer_bytes <= self._kernels.geometry.shared_bytes else 0
         self._concurrent = self._kernels.reduce.concurrent_blocks(self._threads, self._shared_bytes)
@@ -49,34 +49,34 @@ class Ranking:
 
     def scan(self) -> State:
         """Every column, in as many parts as fill the GPU; and then the parts' results, until one is left."""
-        length, kept, state = self._problem.columns, self._problem.kept, State()
+        length, k, state = self._problem.columns, self._problem.k, State()
         while True:
-            parts = max(min(self._concurrent // self.lines, length // (4 * max(kept, self._threads))), 1)
-            candidates, state = state, self._state(parts)
+            splits = max(min(self._concurrent // self.lines, length // (4 * max(k, self._threads))), 1)
+            candidates, state = state, self._state(splits)
             known, lists = [tensor.data_ptr() for tensor in candidates] or (0, 0)
-            self._rank(state, parts, [False, length, lists, known, 0, 0])
-            if parts == 1:
+            self._rank(state, splits, [False, length, lists, known, 0, 0])
+            if splits == 1:
                 return state
-            length = parts * kept
+            length = splits * k
 
-    def confirm(self, finalists: Tensor) -> tuple[State, Tensor]:
+    def confirm(self, candidates: Tensor) -> tuple[State, Tensor]:
         state, undecided = self._state(1), self.no_rows()
-        fields = [*self._search(state, undecided), finalists.data_ptr(), len(finalists)]
+        fields = [*self._search(state, undecided), candidates.data_ptr(), len(candidates)]
         arguments = driver.struct(fields + self._inputs)
         self._kernels.reduce(-(-self.lines // self._threads), 1, self._threads, arguments, self._stream, 0)
         return state, undecided
 
-    def _state(self, parts: int) -> State:
-        shape = *self._shape, parts * self._problem.kept
+    def _state(self, splits: int) -> State:
+        shape = *self._shape, splits * self._problem.k
         return self._like.new_empty(shape), self._like.new_empty(shape, dtype=torch.int64)
 
     def _search(self, state: State, undecided: Tensor | None) -> list[int]:
         pointers = state[0].data_ptr(), state[1].data_ptr(), 0 if undecided is None else undecided.data_ptr()
-        return [self.lines, self._problem.rows, self._problem.columns, self._problem.kept, *pointers]
+        return [self.lines, self._problem.rows, self._problem.columns, self._problem.k, *pointers]
 
-    def _rank(self, state: State, parts: int, candidates: list[int], undecided: Tensor | None = None) -> None:
-        blocks = min(self.lines * parts, self._concurrent * (_WAVES if self._shared_bytes else 1))
+    def _rank(self, state: State, splits: int, candidates: list[int], undecided: Tensor | None = None) -> None:
+        blocks = min(self.lines * splits, self._concurrent * (_WAVES if self._shared_bytes else 1))
         buffers = None if self._shared_bytes else self._like.new_empty((blocks, self._room, 2))
-        fields = [*self._search(state, undecided), parts, *candidates, self._room]
+        fields = [*self._search(state, undecided), splits, *candidates, self._room]
         arguments = driver.struct([*fields, 0 if buffers is None else buffers.data_ptr(), *self._inputs])
         self._kernels.reduce(blocks, 1, self._threads, arguments, self._stream, self._shared_bytes)

@@ -1,6 +1,6 @@
 """The smallest values on a GPU: filters rule pairs out, and the rest are evaluated exactly (docs/neighbours.md).
 
-A search goes down a ladder of filters. The rows that one cannot settle go on to the next, and at last to a scan.
+A search goes down a cascade of filters. The rows that one cannot settle go on to the next, and at last to a scan.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from ...formulas.variables import variables
 from .. import states
 from ..devices import is_capturing
 from ..problem import Problem
-from ..sparsity import Bands
+from ..sparsity import BlockCSR
 from ..states import State
 from . import driver, launches, operands
 from .cascade import is_scanned
@@ -36,12 +36,12 @@ _TASK_OVERHEAD = 768  # in columns
 PAIRS_PER_CANDIDATE, SPARE_CANDIDATES = 48, 2**25
 
 
-def in_places(bands: Bands, columns: int, places: Interval) -> Bands:
+def in_places(csr: BlockCSR, columns: int, places: Interval) -> BlockCSR:
     """The same pairs within some whole levels, with places for columns. A level's columns ascend."""
-    levels = [(first, own) for first, own in _levels(columns, bands.intervals.device) if first in range(*places)]
-    intervals = torch.cat([first + torch.searchsorted(own, bands.intervals.long()) for first, own in levels[::-1]])
-    owners, order = bands.owners.repeat(len(levels)).sort(stable=True)
-    return Bands.of(bands.edges, owners, intervals[order])
+    levels = [(first, own) for first, own in _levels(columns, csr.intervals.device) if first in range(*places)]
+    intervals = torch.cat([first + torch.searchsorted(own, csr.intervals.long()) for first, own in levels[::-1]])
+    owners, order = csr.owners.repeat(len(levels)).sort(stable=True)
+    return BlockCSR.of(csr.edges, owners, intervals[order])
 
 
 def _levels(columns: int, device: torch.device) -> Iterator[tuple[int, Tensor]]:
@@ -57,42 +57,42 @@ def _levels(columns: int, device: torch.device) -> Iterator[tuple[int, Tensor]]:
         members, level = members[(4 * groups + promoted)[:, 0]], level + 1
 
 
-def run(reduction: Reduction, ladder: Sequence[Pass], problem: Problem) -> State:
+def run(reduction: Reduction, cascade: Sequence[Pass], problem: Problem) -> State:
     """The first filter runs at any size."""
     with driver.Current(problem.tensors[0].device) as stream, torch.no_grad():
-        return _search(reduction, ladder, problem, stream)
+        return _search(reduction, cascade, problem, stream)
 
 
-def within(ladder: Sequence[Pass], problem: Problem, bands: Bands) -> State | None:
+def within(cascade: Sequence[Pass], problem: Problem, csr: BlockCSR) -> State | None:
     """A block-sparse search, by the first filter that settles every row. None if none does."""
     with driver.Current(problem.tensors[0].device) as stream, torch.no_grad():
-        for step in ladder:
-            state, undecided = _by_levels(_loaded(step, problem), problem, stream, bands=bands)
+        for step in cascade:
+            state, undecided = _by_levels(_loaded(step, problem), problem, stream, csr=csr)
             if undecided is None or not any(_longest([undecided])):
                 return state
     return None
 
 
-def least_capacity(kept: int) -> int:
+def least_capacity(k: int) -> int:
     """Under an exact filter, a level's candidates number 3 K, with a standard deviation of sqrt(12 K)."""
-    return 5 * kept + 96
+    return 5 * k + 96
 
 
-def _search(reduction: Reduction, ladder: Sequence[Pass], problem: Problem, stream: int) -> State:
-    if not ladder:
+def _search(reduction: Reduction, cascade: Sequence[Pass], problem: Problem, stream: int) -> State:
+    if not cascade:
         return Ranking("rank", reduction, problem, stream).scan()
-    keeps_one, loaded = ladder[0].plan.keeps_one, _loaded(ladder[0], problem)
+    keeps_one, loaded = cascade[0].plan.keeps_one, _loaded(cascade[0], problem)
     state, undecided = _one_pass(loaded, problem, stream) if keeps_one else _by_levels(loaded, problem, stream)
     if undecided is None:
         return state
 
     done, lists = 0, [undecided]
-    if keeps_one and len(ladder) > 1 and problem.rows >= _MANY_ROWS:
+    if keeps_one and len(cascade) > 1 and problem.rows >= _MANY_ROWS:
         # Some rows are sure to have near ties. Their second look is queued before their number is known.
         done = problem.rows // _EXPECTED
         place, rest = _listed_rows(reduction, problem, undecided, 0, done)
         guess = tuple(tensor[place] for tensor in state)
-        again, overflowed = _by_levels(_loaded(ladder[1], rest), rest, stream, guess)
+        again, overflowed = _by_levels(_loaded(cascade[1], rest), rest, stream, guess)
         _put(state, place, again)
         lists += [] if overflowed is None else [overflowed]
     count, *overflows = _longest(lists)
@@ -101,10 +101,10 @@ def _search(reduction: Reduction, ladder: Sequence[Pass], problem: Problem, stre
     count = max(count - done, 0)
     count += -count % (1 << max(count.bit_length() - 3, 0))  # few sizes, so that their launch plans are reused
     if count >= problem.rows - done:
-        return _search(reduction, () if is_scanned(reduction, problem) else ladder[1:], problem, stream)
+        return _search(reduction, () if is_scanned(reduction, problem) else cascade[1:], problem, stream)
     if count:
         place, rest = _listed_rows(reduction, problem, undecided, done, count)
-        _put(state, place, _search(reduction, () if is_scanned(reduction, rest) else ladder[1:], rest, stream))
+        _put(state, place, _search(reduction, () if is_scanned(reduction, rest) else cascade[1:], rest, stream))
     return state
 
 
@@ -142,42 +142,42 @@ def _one_pass(loaded: Kernels, problem: Problem, stream: int) -> tuple[State, Te
     inputs, _memory = operands.prepared(loaded, problem, stream)
     launch = launches.over(loaded, *problem[1:3], (0, problem.columns), _TASK_OVERHEAD, like.device, stream)
     lines = problem.batches * problem.rows * loaded.plan.reduction.width
-    finalists = like.new_empty((launch.parts, lines, 4, 3), dtype=torch.int32)
-    loaded.reduce(*launch.grid, driver.struct([*launch.job, finalists.data_ptr(), 0, 1, *inputs]), stream)
-    return Ranking("confirm", loaded.plan.reduction, problem, stream).confirm(finalists)
+    candidates = like.new_empty((launch.splits, lines, 4, 3), dtype=torch.int32)
+    loaded.reduce(*launch.grid, driver.struct([*launch.schedule, candidates.data_ptr(), 0, 1, *inputs]), stream)
+    return Ranking("confirm", loaded.plan.reduction, problem, stream).confirm(candidates)
 
 
 def _by_levels(
-    loaded: Kernels, problem: Problem, stream: int, guess: State = (), bands: Bands | None = None
+    loaded: Kernels, problem: Problem, stream: int, guess: State = (), csr: BlockCSR | None = None
 ) -> tuple[State, Tensor | None]:
     """kernels/filter.cuh and rank.cuh in turn, on four times as many columns each time (order.cuh).
 
-    After a `guess`, which holds one column for each line, they take all the columns at once. Under `bands`, the first
+    After a `guess`, which holds one column for each line, they take all the columns at once. Under `csr`, the first
     places too go through the filter, which has no thresholds yet.
     """
-    like, columns, kept, first = problem.tensors[0], problem.columns, problem.kept, problem.columns
+    like, columns, k, first = problem.tensors[0], problem.columns, problem.k, problem.columns
     levels: list[tuple[int, Interval]] = [(-1, (0, columns))] if guess else []
-    most = int(bands.lengths.max()) if bands else columns
-    while not guess and most // 4 >= max(kept, _FIRST_COLUMNS):
+    most = int(csr.lengths.max()) if csr else columns
+    while not guess and most // 4 >= max(k, _FIRST_COLUMNS):
         levels.append((len(levels), (first // 4, first)))
         first, most = first // 4, most // 4
-    if bands:
+    if csr:
         levels, guess = [*levels, (-1, (0, first))], states.initial(loaded.plan.reduction, problem)
     inputs, _memory = operands.prepared(loaded, problem, stream)
     ranking = Ranking("rank", loaded.plan.reduction, problem, stream)
     spare = min(columns // PAIRS_PER_CANDIDATE, SPARE_CANDIDATES // ranking.lines)
     longest = max((end - start for _, (start, end) in levels), default=0)
-    capacity = min(max(least_capacity(kept), spare), longest)
+    capacity = min(max(least_capacity(k), spare), longest)
     lists = like.new_empty(ranking.lines * capacity, dtype=torch.int32)
     counts = (like.new_zeros if guess else like.new_empty)(ranking.lines, dtype=torch.int32)
     state = guess or ranking.start(first, counts)
     undecided = ranking.no_rows() if capacity < longest else None
-    fields = [*(tensor.data_ptr() for tensor in state), kept, *inputs, lists.data_ptr(), counts.data_ptr(), capacity]
+    fields = [*(tensor.data_ptr() for tensor in state), k, *inputs, lists.data_ptr(), counts.data_ptr(), capacity]
     for level, places in reversed(levels):
-        if bands:
-            launch = launches.of_bands(loaded, problem.batches, bands.derived(in_places, columns, places))
+        if csr:
+            launch = launches.of_csr(loaded, problem.batches, csr.derived(in_places, columns, places))
         else:
             launch = launches.over(loaded, *problem[1:3], places, _TASK_OVERHEAD, like.device, stream)
-        loaded.reduce(*launch.grid, driver.struct([*launch.job, *fields, columns, level]), stream)
+        loaded.reduce(*launch.grid, driver.struct([*launch.schedule, *fields, columns, level]), stream)
         ranking.resume(state, lists, counts, None if level > 0 else undecided)
     return state, undecided

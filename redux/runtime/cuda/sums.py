@@ -4,7 +4,7 @@ import torch
 
 from .. import states
 from ..problem import Problem
-from ..sparsity import Bands
+from ..sparsity import BlockCSR
 from ..states import State
 from . import driver, launches, operands
 from .kernels import Kernels
@@ -12,42 +12,42 @@ from .kernels import Kernels
 _RETAKE_BLOCKS = _RETAKE_THREADS = 256  # kernels/retake.cuh
 
 
-def run(kernels: Kernels, problem: Problem, bands: Bands | None) -> State:
-    """Reduce over the pairs that `bands` lists, or over all of them."""
-    tensors, batches, rows, columns, kept, *_ = problem
+def run(kernels: Kernels, problem: Problem, csr: BlockCSR | None) -> State:
+    """Reduce over the pairs that `csr` lists, or over all of them."""
+    tensors, batches, rows, columns, k, *_ = problem
     device = tensors[0].device
     with driver.Current(device) as stream:
         inputs, memory = operands.prepared(kernels, problem, stream)
-        overhead = task_overhead(kernels.geometry.chunk, kept)
-        if bands is None:
+        overhead = task_overhead(kernels.geometry.chunk, k)
+        if csr is None:
             launch = launches.over(kernels, batches, rows, (0, columns), overhead, device, stream)
         else:
-            launch = launches.of_bands(kernels, batches, bands, overhead)
-        output = _output(kernels, problem, launch.parts)
-        fields = [*launch.job, output[0].data_ptr(), output[-1].data_ptr(), kept, *inputs]
+            launch = launches.of_csr(kernels, batches, csr, overhead)
+        output = _output(kernels, problem, launch.splits)
+        fields = [*launch.schedule, output[0].data_ptr(), output[-1].data_ptr(), k, *inputs]
         kernels.reduce(*launch.grid, driver.struct(fields), stream)
         if kernels.retake is None:
             del memory  # the merge may take it
             return _merged(kernels, output, tensors[0].dtype)
         (total,) = _merged(kernels, output[:1], tensors[0].dtype)
         stride = total.stride(1) if rows > 1 else total.stride(0)
-        arguments = driver.struct([*fields, total.data_ptr(), stride, launch.parts])
+        arguments = driver.struct([*fields, total.data_ptr(), stride, launch.splits])
         kernels.retake(min(batches * rows, _RETAKE_BLOCKS), 1, _RETAKE_THREADS, arguments, stream)
         return (total,)
 
 
-def task_overhead(chunk: int, kept: int) -> int:
+def task_overhead(chunk: int, k: int) -> int:
     """In columns. Each part writes its own state, and finds its own smallest values from nothing."""
-    return 256 + 32 * chunk + 512 * kept
+    return 256 + 32 * chunk + 512 * k
 
 
-def _output(kernels: Kernels, problem: Problem, parts: int) -> State:
+def _output(kernels: Kernels, problem: Problem, splits: int) -> State:
     """A state for each part, with its features padded to whole chunks (kernels/reductions.cuh)."""
     reduction, geometry, like = kernels.plan.reduction, kernels.geometry, problem.tensors[0]
-    lines = (parts, problem.batches, problem.rows) if parts > 1 else (problem.batches, problem.rows)
+    lines = (splits, problem.batches, problem.rows) if splits > 1 else (problem.batches, problem.rows)
     width = geometry.chunks * geometry.chunk
     if reduction.kind == "smallest":
-        shape = *lines, width, problem.kept
+        shape = *lines, width, problem.k
         return like.new_empty(shape), like.new_empty(shape, dtype=torch.int64)
     totals = like.new_empty((*lines, width), dtype=torch.float64 if geometry.total_bytes else None)
     if reduction.kind == "exp_sum":

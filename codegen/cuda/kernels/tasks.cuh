@@ -9,10 +9,10 @@ struct Interval {
 
 // Some rows, against ascending intervals, up to the first empty one. Tasks that share rows write to different parts.
 struct Task {
-  int first_row, end_row, first_interval, part;
+  int first_row, end_row, first_interval, split;
 };
 
-struct Job {
+struct Schedule {
   const Task* tasks;
   const Interval* intervals;
   i64 task_count, batches, rows;
@@ -21,10 +21,12 @@ struct Job {
 
 // A block's task. The grid's x axis runs over tasks and batches, and its y axis over chunks of the result's features.
 struct Assignment : Task {
-  const Job& job;
+  const Schedule& schedule;
   int batch;
-  INLINE Assignment(const Job& job)
-      : Task(job.tasks[blockIdx.x % (u32)job.task_count]), job(job), batch(blockIdx.x / (u32)job.task_count) {}
+  INLINE Assignment(const Schedule& schedule)
+      : Task(schedule.tasks[blockIdx.x % (u32)schedule.task_count]),
+        schedule(schedule),
+        batch(blockIdx.x / (u32)schedule.task_count) {}
 };
 
 // The columns of one interval between two multiples of WIDTH. Past the last interval there are none.
@@ -33,7 +35,7 @@ struct Tile {
   int interval, first, interval_end;
 
   static INLINE Tile of_interval(const Assignment& task, int interval) {
-    const Interval columns = task.job.intervals[interval];
+    const Interval columns = task.schedule.intervals[interval];
     return {interval, columns.first, columns.end};
   }
   static INLINE Tile first_of(const Assignment& task) { return of_interval(task, task.first_interval); }
@@ -62,7 +64,7 @@ INLINE int anew(int value) {
 
 // A thread's share of a task: C::ROWS rows, each with the state of one chunk of its reduction.
 template <class C, class Formula>
-struct Share {
+struct ThreadState {
   using State = typename C::template State<C>;
   const Assignment& task;
   int first_row, chunk;
@@ -70,12 +72,12 @@ struct Share {
   typename Formula::Parameters parameters;
   State states[C::ROWS];
 
-  INLINE Share(const Assignment& task, const Tables& tables, int first_row, int chunk)
+  INLINE ThreadState(const Assignment& task, const Tables& tables, int first_row, int chunk)
       : task(task), first_row(first_row), chunk(C::CHUNKS == 1 ? 0 : chunk) {
     parameters.open(tables.parameters.reals(task.batch), 0, 1);
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
-      rows[r].open(tables.rows.reals(task.batch), min(row(r), task.end_row - 1), task.job.rows);
+      rows[r].open(tables.rows.reals(task.batch), min(row(r), task.end_row - 1), task.schedule.rows);
       states[r].open(slot(r));
     }
   }
@@ -86,16 +88,16 @@ struct Share {
   // Of the lanes that share a row, each writes another of its rows.
   INLINE Slot slot(int r) const {
     const int number = anew(row(r));
-    const i64 line = (task.part * task.job.batches + task.batch) * task.job.rows + number;
+    const i64 line = (task.split * task.schedule.batches + task.batch) * task.schedule.rows + number;
     const bool is_own = number >= task.first_row && number < task.end_row && lane_number() % C::LANES == r % C::LANES;
-    return {task.job.output, line * C::CHUNKS + chunk, is_own};
+    return {task.schedule.output, line * C::CHUNKS + chunk, is_own};
   }
 
-  INLINE void settle() {
+  INLINE void flush() {
     // The assembler sees through `anew`, but not through a shuffle from the same lane.
     first_row = __shfl_sync(~0u, first_row, lane_number());
 #pragma unroll
-    for (int r = 0; r < C::ROWS; r++) states[r].settle(slot(r));
+    for (int r = 0; r < C::ROWS; r++) states[r].flush(slot(r));
   }
   INLINE void finish() {
 #pragma unroll

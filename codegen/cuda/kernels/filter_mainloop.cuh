@@ -1,4 +1,4 @@
-// A team's walk over the tiles of a search. It has only lower bounds, which C::Finisher sifts:
+// A warpgroup's walk over the tiles of a search. It has only lower bounds, which C::Epilogue sifts:
 //
 //   expect   precedes a tile's products.
 //   take     sees its bounds, while its stage is held.
@@ -16,21 +16,21 @@ struct ScalarEstimates : Estimates<C> {
   }
 };
 
-template <class C, class Feed>
-INLINE void walk_team(const typename C::Arguments& arguments, const Assignment& task, Feed& feed, u32 shared,
-                      int warp) {
+template <class C, class Pipeline>
+INLINE void mainloop(const typename C::Arguments& arguments, const Assignment& task, Pipeline& pipeline, u32 shared,
+                     int warp) {
   using L = Layout<C>;
   const typename C::template Multiplier<C> products(L::packed_rows(arguments, task, warp / 4));
-  Share<C, typename C::Estimate> share(task, arguments.estimate, L::first_row(task, warp), blockIdx.y);
-  typename C::template Finisher<C> finisher(share, arguments, shared + L::LISTS + warp * L::LIST_BYTES);
+  ThreadState<C, typename C::Estimate> thread(task, arguments.estimate, L::first_row(task, warp), blockIdx.y);
+  typename C::template Epilogue<C> epilogue(thread, arguments, shared + L::LISTS + warp * L::LIST_BYTES);
 
   for (auto tile = Tile<C::COLUMNS>::first_of(task); tile.exists(); tile = tile.next(task)) {
     typename Products<C>::Dots dots;
-    finisher.expect(tile);
-    const u32 stage = products.take(dots, feed, warp / 4);
-    finisher.take(dots, L::table(arguments, task, tile, stage), tile);
-    feed.release_tail();
-    finisher.record(tile);
+    epilogue.expect(tile);
+    const u32 stage = products.take(dots, pipeline, warp / 4);
+    epilogue.take(dots, L::table(arguments, task, tile, stage), tile);
+    pipeline.release_tail();
+    epilogue.record(tile);
   }
-  finisher.finish();
+  epilogue.finish();
 }

@@ -4,7 +4,7 @@
 
 // While one stage is in use, the next one arrives in the other slot.
 template <class C>
-struct SharedFeed {
+struct SharedPipeline {
   static_assert(C::Shared::SLOTS == 2, "one barrier for each stage guards two slots");
   Stages<C> stages;
   u32 slots, arriving;
@@ -12,8 +12,8 @@ struct SharedFeed {
 
   // A fold keeps the ordinary units busy, so its copies take as few instructions as they can.
   INLINE void copy(u32 to, const char* from, int bytes) const {
-    constexpr int ROUND = TEAM_THREADS * HALF_BYTES, RUN = 4 * ROUND;
-    if constexpr (C::TEAMS == 1 && !C::TAKES_PRODUCTS) {
+    constexpr int ROUND = WARPGROUP_THREADS * HALF_BYTES, RUN = 4 * ROUND;
+    if constexpr (C::WARPGROUPS == 1 && !C::TAKES_PRODUCTS) {
 #pragma unroll 1
       for (; bytes >= RUN; to += RUN, from += RUN, bytes -= RUN)
 #pragma unroll
@@ -39,12 +39,12 @@ struct SharedFeed {
 
 template <class C>
 INLINE void reduce_block(const typename C::Arguments& arguments) {
-  const Assignment task(arguments.job);
+  const Assignment task(arguments.schedule);
   if (is_idle<C>(arguments, task)) return;
   const u32 shared = shared_memory();
-  const int warp = warp_number(), teams = C::TEAMS == 1 ? 1 : Layout<C>::live_teams(task);
-  if (warp / 4 >= teams) return;
-  SharedFeed<C> feed{{arguments, task}, shared + Layout<C>::RING, 0, teams * TEAM_THREADS};
-  feed.fetch();
-  walk_team<C>(arguments, task, feed, shared, warp);
+  const int warp = warp_number(), warpgroups = C::WARPGROUPS == 1 ? 1 : Layout<C>::live_warpgroups(task);
+  if (warp / 4 >= warpgroups) return;
+  SharedPipeline<C> pipeline{{arguments, task}, shared + Layout<C>::RING, 0, warpgroups * WARPGROUP_THREADS};
+  pipeline.fetch();
+  mainloop<C>(arguments, task, pipeline, shared, warp);
 }

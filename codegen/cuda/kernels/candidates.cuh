@@ -4,7 +4,7 @@
 
 constexpr float LARGEST_FLOAT = 3.4028234663852886e38f;
 
-struct Finalist {
+struct Candidate {
   float low, others;  // its bound, and the least of the others'
-  int place;          // -1 if there is none
+  int permuted;       // -1 if there is none
 };
