@@ -26,10 +26,13 @@ _RANKING_BYTES = 32768  # a block's buffer for 2,048 float32 values; larger ones
 
 @dataclass(frozen=True)
 class Geometry:
-    """A block of up to `warpgroups` warpgroups walks over tiles of `columns` columns. Each launch says how many warpgroups."""
+    """A block has up to `thread_groups` groups of threads, each with rows of its own. A launch says how many.
+
+    A group is one warp here, and a warpgroup of four warps in a `Tiling`.
+    """
 
     engine: str
-    warpgroups: int
+    thread_groups: int
     rows: int  # of a thread
     columns: int
     batch: int  # columns whose terms a thread has at once
@@ -40,7 +43,7 @@ class Geometry:
     terms: tuple[Node, ...]  # the exact value and weight, as the kernel evaluates them
     exact: Tables
     is_guarded: bool = field(default=False, kw_only=True)  # whether what is not finite must be evaluated again
-    # If `terms` lack their guards on `direct`, these have them (formulas/analysis/guards.py). They read the same tables.
+    # The guarded form of `terms`, if those lack their guards (formulas/analysis/guards.py). It reads the same tables.
     guarded: tuple[Node, ...] = field(default=(), kw_only=True)
 
     @property
@@ -48,15 +51,15 @@ class Geometry:
         return self.terms[1] is not ONE
 
     @property
-    def warpgroup_rows(self) -> int:
+    def rows_per_group(self) -> int:
         return 32 * self.rows
 
     @property
     def most_block_rows(self) -> int:
-        return self.warpgroups * self.warpgroup_rows
+        return self.thread_groups * self.rows_per_group
 
-    def threads(self, warpgroups: int) -> int:
-        return 32 * warpgroups
+    def threads(self, thread_groups: int) -> int:
+        return 32 * thread_groups
 
     @property
     def block_chunks(self) -> int:

@@ -61,7 +61,7 @@ def preparation(plan: Plan, geometry: Geometry, real_bytes: int) -> Preparation:
     operands = [_tabulated(table, real_bytes) for tables in geometry.tables for table in tables]
     tiles = {PARAMETER: 1, ROW: 1, COLUMN: 1, SAMPLED: 1}
     if isinstance(geometry, Tiling):
-        tiles |= {ROW: geometry.warpgroup_rows, COLUMN: geometry.columns}
+        tiles |= {ROW: geometry.rows_per_group, COLUMN: geometry.columns}
         operands += _operands(plan, geometry) if plan.tiled else _packed(plan, geometry)
     outputs = list(dict.fromkeys(operand for operand in operands if isinstance(operand, Output)))
     roots = [store.node for output in outputs for store in output.stores]
@@ -135,7 +135,7 @@ def _packed(plan: Plan, tiling: Tiling) -> list[Output | None]:
         store = Store(pad(second.packed, 0, tiling.chunk * tiling.chunks), call, 0)
         factor = Output(COLUMN, tiling.factor_bytes * tiling.block_chunks, (store,))
     return [
-        side(ROW, tiling.warpgroup_rows, [product.left for product in plan.products]),
+        side(ROW, tiling.rows_per_group, [product.left for product in plan.products]),
         side(COLUMN, tiling.columns, [product.right for product in plan.products]),
         factor,
     ]
@@ -156,4 +156,4 @@ def _operands(plan: Plan, tiling: Tiling) -> list[Output | None]:
         return Output(axes, tiling.line_bytes, tuple(stores))
 
     lefts, rights = [fold.left for fold in plan.tiled], [fold.right for fold in plan.tiled]
-    return [side(ROW, tiling.warpgroup_rows, lefts), side(COLUMN, tiling.columns, rights), None]
+    return [side(ROW, tiling.rows_per_group, lefts), side(COLUMN, tiling.columns, rights), None]

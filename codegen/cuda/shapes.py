@@ -48,7 +48,7 @@ def candidates(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> list[Tilin
     fitting = [tiling for tiling in tilings if tiling.shared_bytes <= gpu.shared_bytes]
 
     def is_comfortable(tiling: Tiling) -> bool:
-        most = WARPGROUP_REGISTERS[tiling.warpgroups][0] if engine == "wgmma" else _WARP_REGISTERS
+        most = WARPGROUP_REGISTERS[tiling.shape.warpgroups][0] if engine == "wgmma" else _WARP_REGISTERS
         most = _BLACKWELL_FOLD_REGISTERS if engine == "fma" and gpu.capability >= _BLACKWELL else most
         pairs = tiling.rows * tiling.columns // 4
         is_short = (
@@ -58,7 +58,7 @@ def candidates(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> list[Tilin
 
     comfortable = [*filter(is_comfortable, fitting)]
     comfortable = comfortable or [
-        min(fitting, key=lambda tiling: (registers(tiling, plan, real_bytes), tiling.warpgroups))
+        min(fitting, key=lambda tiling: (registers(tiling, plan, real_bytes), tiling.shape.warpgroups))
     ]
     largest = max(tiling.rows * tiling.columns for tiling in comfortable)
     return [tiling for tiling in comfortable if 4 * tiling.rows * tiling.columns >= largest]

@@ -68,7 +68,7 @@ def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
         IS_GUARDED=geometry.is_guarded,
         HAS_STRONG_ZERO=reduction.has_strong_zero,
     )
-    bounds = f"{geometry.threads(geometry.warpgroups)}, {1 if isinstance(geometry, Tiling) else 2}"
+    bounds = f"{geometry.threads(geometry.thread_groups)}, {1 if isinstance(geometry, Tiling) else 2}"
     return f"""{textwrap.fill(title, 120, initial_indent="// ", subsequent_indent="// ")}
 using real = {REALS[real_bytes]};
 {includes}
@@ -113,9 +113,9 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         f"struct SharedMemory {{\n{shared}\n}};",
     ]
     *starts, steps = tiling.first_steps
-    registers, producer_registers = WARPGROUP_REGISTERS[tiling.warpgroups] if tiling.engine == "wgmma" else (0, 0)
+    registers, producer_registers = WARPGROUP_REGISTERS[tiling.shape.warpgroups] if tiling.engine == "wgmma" else (0, 0)
     constants = _constants(
-        WARPGROUPS=tiling.warpgroups,
+        WARPGROUPS=tiling.shape.warpgroups,
         REGISTERS=registers,
         PRODUCER_REGISTERS=producer_registers,
         PRODUCTS=len(starts),
@@ -209,7 +209,7 @@ def _mma(name: str, form: str, columns: int, tiling: Tiling) -> str:
     if tiling.engine == "wmma":
         return f"using {name} = WarpMma<{form}, {INSTRUCTIONS[form].accumulator}, {columns}>;"
     wrapper = wgmma_wrapper(f"{name}Instruction", INSTRUCTIONS[form], columns)
-    return f"{wrapper}\nusing {name} = WarpgroupMma<{name}Instruction, {tiling.warpgroup_rows}>;"
+    return f"{wrapper}\nusing {name} = WarpgroupMma<{name}Instruction, {tiling.rows_per_group}>;"
 
 
 def _constants(**values: float) -> str:

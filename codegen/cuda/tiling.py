@@ -66,11 +66,11 @@ class Tiling(Geometry):
         return any(weight is not ONE for weight in (*self.terms[1:], self.estimates[1], *self.unscreened[1:]))
 
     @property
-    def warpgroup_rows(self) -> int:
+    def rows_per_group(self) -> int:
         return LAYER_ROWS * self.shape.layers
 
-    def threads(self, warpgroups: int) -> int:
-        return WARPGROUP_THREADS * (warpgroups + (self.engine == "wgmma"))
+    def threads(self, thread_groups: int) -> int:
+        return WARPGROUP_THREADS * (thread_groups + (self.engine == "wgmma"))
 
     @property
     def block_chunks(self) -> int:

@@ -78,14 +78,14 @@ def _tiled_pairs(tiling: Tiling) -> list[Record]:
     producers = tiling.threads(0) // LANES  # warps, which come first
     return [
         (
-            warp // WARPGROUP_WARPS * tiling.warpgroup_rows + layouts.first_row(warp, lane) + layouts.row_offset(r),
+            warp // WARPGROUP_WARPS * tiling.rows_per_group + layouts.first_row(warp, lane) + layouts.row_offset(r),
             layouts.column(lane, k),
             producers + warp,
             lane,
             r // 2 * (tiling.columns // 2) + layouts.accumulator(r, k),
         )
         for warp, lane, r, k in product(
-            *map(range, (WARPGROUP_WARPS * tiling.warpgroups, LANES, tiling.rows, tiling.columns // 4))
+            *map(range, (WARPGROUP_WARPS * tiling.shape.warpgroups, LANES, tiling.rows, tiling.columns // 4))
         )
     ]
 
@@ -93,7 +93,9 @@ def _tiled_pairs(tiling: Tiling) -> list[Record]:
 def _direct_pairs(geometry: Geometry) -> list[Record]:
     return [
         (layouts.direct_row(geometry.rows, warp, lane, r), column, warp, lane, r)
-        for warp, lane, r, column in product(*map(range, (geometry.warpgroups, LANES, geometry.rows, geometry.columns)))
+        for warp, lane, r, column in product(
+            *map(range, (geometry.thread_groups, LANES, geometry.rows, geometry.columns))
+        )
     ]
 
 
@@ -122,7 +124,7 @@ def _packed(side: str, plan: Plan, tiling: Tiling) -> tuple[int, int, list[Recor
     """The first byte, the bytes of an element, and the records. The two words of a double count as planes."""
     instruction, planes, shared = INSTRUCTIONS[plan.precision.format], plan.precision.planes, tiling.shared
     start, points = (
-        (shared.ring + shared.left, tiling.warpgroup_rows) if side == "rows" else (shared.ring, tiling.columns)
+        (shared.ring + shared.left, tiling.rows_per_group) if side == "rows" else (shared.ring, tiling.columns)
     )
     steps = min(tiling.shape.stage_steps, tiling.first_steps[1]) or tiling.first_steps[-1]
     is_words = instruction.format == "f64"

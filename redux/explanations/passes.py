@@ -117,11 +117,11 @@ def describe_passes(
 
 def _tile(geometry: Geometry) -> str:
     size = f"{geometry.most_block_rows} rows × {geometry.columns} columns"
-    threads = f"{geometry.threads(geometry.warpgroups)} threads"
+    threads = f"{geometry.threads(geometry.thread_groups)} threads"
     chunks = f"; {geometry.block_chunks} blocks share a row's features" if geometry.block_chunks > 1 else ""
     if not isinstance(geometry, Tiling):
         return f"{size}, {threads}{chunks}"
-    warpgroups = f"{geometry.warpgroups} × {WARPGROUP_WARPS} warps" + (
+    warpgroups = f"{geometry.thread_groups} × {WARPGROUP_WARPS} warps" + (
         " and a producer" if geometry.engine == "wgmma" else ""
     )
     rows = "stream through shared memory" if geometry.streamed_row_bytes else "stay in registers"

@@ -62,7 +62,7 @@ def test_every_plan_fits_its_gpu(sm):
             for engine, plan, *_ in passes:
                 shape = kernels.geometry_of(engine, plan, dtype.itemsize, GPUS[sm])
                 assert shape.shared_bytes <= GPUS[sm].shared_bytes
-                assert shape.threads(shape.warpgroups) <= 1024
+                assert shape.threads(shape.thread_groups) <= 1024
                 assert engine in ("direct", "fma") or sm >= FIRST[plan.precision.format]
                 engines.add(engine)
     assert engines == {"direct", "fma", *{70: [], 90: ["wgmma", "wmma"]}.get(sm, ["wmma"])}

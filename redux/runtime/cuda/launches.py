@@ -70,7 +70,7 @@ def of_csr(kernels: Kernels, batches: int, csr: BlockCSR, overhead: int | None =
 
 def _sparse(csr: BlockCSR, kernels: Kernels, batches: int, overhead: int | None) -> tuple[Schedule, int]:
     geometry = kernels.geometry
-    alignment = geometry.warpgroup_rows if isinstance(geometry, Tiling) else 1
+    alignment = geometry.rows_per_group if isinstance(geometry, Tiling) else 1
     threads, block_rows = _block(kernels, max(round(csr.typical_height), 1) + alignment // 2)
     concurrent, copies = kernels.reduce.concurrent_blocks(threads), batches * geometry.block_chunks
     splits = schedule.sparse_splits(csr, copies, block_rows, concurrent, overhead) if overhead else 1
@@ -88,8 +88,8 @@ def _grid(kernels: Kernels, blocks: int, threads: int) -> tuple[int, int, int]:
 
 
 def _block(kernels: Kernels, rows: int) -> tuple[int, int]:
-    """Its threads and its rows: no more warpgroups than it takes."""
+    """Its threads and its rows: no more thread groups than it takes."""
     geometry = kernels.geometry
     row_blocks = -(-rows // geometry.most_block_rows)
-    warpgroups = -(-rows // (row_blocks * geometry.warpgroup_rows))
-    return geometry.threads(warpgroups), warpgroups * geometry.warpgroup_rows
+    groups = -(-rows // (row_blocks * geometry.rows_per_group))
+    return geometry.threads(groups), groups * geometry.rows_per_group
