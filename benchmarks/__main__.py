@@ -11,60 +11,62 @@ import redux
 from redux.ops import request
 from redux.runtime.cuda.choice import ENGINES
 
-from . import workloads
-from .measure import dense_worst_row, figure, measure, print_header, print_row, scientific
-from .peers import peer_of
+from . import store, tables, workloads
+from .data import Data
+from .measure import dense_worst_row, measure, print_header, print_row
+from .peers import packages_of, peer_of
+from .store import Row
 from .workloads import Workload
-
-_OURS = "Work", "ms", "Error", "Worst row", "Dense", "Extra MB", "× inputs", "Of floor", "First s"
 
 
 def main() -> None:
-    os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC's own cache would shorten first calls; read when CUDA starts
+    # NVRTC's own cache would shorten the first calls. CUDA reads this variable when it starts, so it is set first.
+    os.environ["CUDA_CACHE_DISABLE"] = "1"
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="which workloads, such as 'gauss-*' (default: all)")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--engine", choices=ENGINES, default="auto")
     parser.add_argument("--no-peers", action="store_true", help="time redux alone")
+    store.add_save_option(parser)
     arguments = parser.parse_args()
     offered = workloads.GPU if arguments.device == "cuda" else workloads.CPU
     chosen = workloads.matching(offered, arguments.patterns, parser.error)
 
     device = torch.device(arguments.device)
     request.host_data.uses_gpu = False
-    name = torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
-    print(f"{name}, PyTorch {torch.__version__}\n")
-    print_header(*_OURS, "Peer", "ms", "Error", "Ratio", "Target")
+    print(f"{store.device_name(device)}, PyTorch {torch.__version__}\n")
+    print_header(*tables.WORKLOAD_TITLES)
     with tempfile.TemporaryDirectory() as cold_cache:
         os.environ["REDUX_CACHE_DIR"] = cold_cache  # so that a first call includes the compilation
         for workload in chosen:
-            print_row(*_row(workload, device, arguments.engine, not arguments.no_peers))
+            torch.manual_seed(0)
+            data = workload.data(device)
+            ours = _measure_redux(workload, data, arguments.engine)
+            peer = None if arguments.no_peers else _measure_peer(workload, data)
+            del data  # or it would still be held while the next workload's is made
+            cells = tables.workload_cells(workload, ours, peer)
+            print_row(*(cells[title] for title in tables.WORKLOAD_TITLES))
+            store.save(arguments.save, "gpu" if device.type == "cuda" else "cpu", filter(None, [ours, peer]))
 
 
-def _row(workload: Workload, device: torch.device, engine: str, with_peer: bool) -> list[str]:
-    torch.manual_seed(0)
-    data = workload.data(device)
+def _measure_redux(workload: Workload, data: Data, engine: str) -> Row:
     with redux.precision(workload.precision):
-        ours = measure(partial(workload.formula.run, workloads.on_engine(engine)), workload.formula, data)
-    inputs = sum(tensor.nbytes for tensor in data)
-    row = [workload.label, figure(ours.seconds * 1e3), *map(scientific, ours.errors)]
-    row.append(scientific(dense_worst_row(workload.formula, data)))
-    row += (
-        ["", ""] if ours.extra_bytes is None else [f"{ours.extra_bytes / 1e6:.0f}", f"{ours.extra_bytes / inputs:.1f}"]
-    )
-    row += [f"{workload.floor / ours.seconds:.0%}" if workload.floor else "", f"{ours.first_seconds:.2f}"]
-    peer = peer_of(workload) if with_peer else None
-    if peer is None:
-        row += [""] * 4
-    else:
-        theirs = measure(peer, workload.formula, data)
-        row += [
-            workload.peer,
-            figure(theirs.seconds * 1e3),
-            scientific(theirs.errors.whole),
-            f"{theirs.seconds / ours.seconds:.2f}",
-        ]
-    return [*row, f"{workload.target:.3g}" if workload.target else ""]
+        found = measure(partial(workload.formula.run, workloads.on_engine(engine)), workload.formula, data)
+    figures = found.figures()
+    figures["dense_worst_row"] = dense_worst_row(workload.formula, data)
+    figures["first_s"] = found.first_seconds
+    if found.extra_bytes is not None:
+        figures["extra_mb"] = found.extra_bytes / 1e6
+        figures["extra_per_input"] = found.extra_bytes / sum(tensor.nbytes for tensor in data)
+    return store.measured(workload.label, "redux" if engine == "auto" else f"redux-{engine}", data[0].device, figures)
+
+
+def _measure_peer(workload: Workload, data: Data) -> Row | None:
+    call = peer_of(workload)
+    if call is None:
+        return None
+    figures = measure(call, workload.formula, data).figures()
+    return store.measured(workload.label, workload.peer, data[0].device, figures, packages_of(workload.peer))
 
 
 if __name__ == "__main__":

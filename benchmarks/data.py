@@ -7,7 +7,7 @@ from torch import Tensor
 
 from redux.cli import samples
 
-Data = tuple[Tensor, ...]  # the first tensor holds the rows, on its last axis but one
+Data = tuple[Tensor, ...]  # a formula's arguments; the first holds the row points, as (..., rows, features)
 Maker = Callable[[torch.device], Data]
 
 POINTS = 100_000
@@ -18,6 +18,8 @@ def noise(points: int, features: int, device: torch.device) -> Tensor:
 
 
 def clouds(features: int, rows: int, columns: int, width: int = 0, dtype: torch.dtype = torch.float32) -> Maker:
+    """Row points and column points. With a `width`, also a signal of that many features on the columns."""
+
     def make(device: torch.device) -> Data:
         x, y = noise(rows, features, device), noise(columns, features, device)
         signal = [torch.randn(len(y), width, device=device)] if width else []
@@ -32,7 +34,7 @@ def batches(count: int, points: int, features: int) -> Maker:
 
 
 def against_itself(points: Tensor, neighbour: int | None = None) -> Data:
-    """With `neighbour`, the unit of length is the median distance to that neighbour."""
+    """The points as rows and as columns, and a signal. With `neighbour=k`, the median k-th neighbour is put at 1."""
     points = points / samples.neighbourhood_radius(points, neighbour) if neighbour else points
     return points, points, torch.randn(len(points), 1, device=points.device)
 
@@ -60,7 +62,7 @@ def unit_vectors(device: torch.device) -> Data:
 
 
 def quantised(make: Maker, dtype: torch.dtype) -> Maker:
-    """Bytes that span their range, or the signs as bits."""
+    """The same points as bytes that span 0 to 255, or for `torch.bool` as their signs."""
 
     def convert(points: Tensor) -> Tensor:
         return points > 0 if dtype == torch.bool else (128 + 40 * points / points.std()).clamp(0, 255).to(dtype)
@@ -69,6 +71,7 @@ def quantised(make: Maker, dtype: torch.dtype) -> Maker:
 
 
 def half_space(device: torch.device) -> Data:
+    """Points whose first coordinate is positive, as the hyperbolic metric needs."""
     return tuple(torch.cat([t[:, :1].abs() + 0.1, t[:, 1:]], 1) for t in clouds(64, POINTS, POINTS)(device))
 
 
@@ -85,7 +88,7 @@ HARD: dict[str, Callable[[Tensor], Tensor]] = {
     "huge": lambda z: 1e9 * z,
     "sorted-line": lambda z: torch.outer(torch.linspace(0, 100, len(z)), torch.randn_like(z[0])) + 0.01 * z,
 }
-# And ways to tie its neighbours.
+# Ways to reshape such a cloud so that many of a point's neighbours are at equal distances.
 TIED: dict[str, Callable[[Tensor], Tensor]] = {
     "duplicates": lambda z: z[torch.randint(20, (len(z),))],
     "all-equal": lambda z: z[:1].repeat(len(z), 1),

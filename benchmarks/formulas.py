@@ -9,13 +9,13 @@ from torch import Tensor
 
 
 class Formula(NamedTuple):
-    run: Callable[..., Any]  # (a LazyTensor class, *data)
-    exact: Callable[..., Tensor]  # (*data in one dtype); for neighbours, the scores that rank them
+    run: Callable[..., Any]  # takes a LazyTensor class, then the data
+    exact: Callable[..., Tensor]  # takes the data in one dtype; for a search, it gives the scores of all pairs
     is_search: bool = False
 
 
 def _square(lazy: Any, x: Tensor, y: Tensor, area: Tensor | None = None) -> Any:
-    """In units of `area`, if the data has one."""
+    """The lazy squared distances, divided by `area` if the data includes one."""
     square = ((lazy(x[..., None, :]) - lazy(y[..., None, :, :])) ** 2).sum(-1)
     return square if area is None else square / lazy(area)
 
@@ -25,7 +25,7 @@ def _exact_square(x: Tensor, y: Tensor, area: Tensor | float = 1) -> Tensor:
 
 
 def _product(kernel: Callable[[Any], Any]) -> Formula:
-    """`kernel` takes the squared distances, lazy or dense."""
+    """The formula `kernel(squared distances) @ b`. `kernel` must work on lazy and on dense tensors."""
     return Formula(
         lambda lazy, x, y, b, *area: kernel(_square(lazy, x, y, *area)) @ b,
         lambda x, y, b, *area: kernel(_exact_square(x, y, *area)) @ b,
@@ -58,7 +58,9 @@ def _exact_second_moments(x: Tensor, y: Tensor) -> Tensor:
     return torch.stack([((-own.sum(1, keepdim=True)).exp() * own).sum(0) for own in squares])
 
 
-GAUSS, MATERN, SOFTMIN = _product(lambda square: (-square).exp()), _product(_matern), softmin(0.05)
+GAUSS = _product(lambda square: (-square).exp())
+MATERN = _product(_matern)
+SOFTMIN = softmin(0.05)
 NARROW_GAUSS = _product(lambda square: (-30 * square).exp())
 CUT_GAUSS = _product(lambda square: (square < 1.2) * (-square).exp())
 SECOND_MOMENTS = Formula(_second_moments, _exact_second_moments)  # the sum that a lengthscale's gradient takes
@@ -66,7 +68,7 @@ ATTENTION = Formula(_attention, lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v)
 
 
 def with_gradient(formula: Formula) -> Formula:
-    """The gradient of the result's sum, for the rows."""
+    """The formula that sums this one's result, and gives the gradient for the row points."""
 
     def gradient(function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
         x = x.detach().requires_grad_()

@@ -1,6 +1,6 @@
 """Time whole steps of GeomLoss and GPyTorch, unmodified, on redux and on PyKeOps.
 
-A process holds only one of the two under the name `pykeops`, so each has its own, with the same seeded data.
+Only one of the two can be imported as `pykeops` in a process, so each runs in its own, on the same seeded data.
 """
 
 import argparse
@@ -16,14 +16,15 @@ from torch import Tensor
 
 import redux
 
+from . import peers, store
 from .data import POINTS, noise
 from .measure import figure, print_header, print_row, warm_seconds
 
-Step = Callable[[], Tensor]  # it returns the gradient
+Step = Callable[[], Tensor]  # runs forward and backward, and returns the gradient
 
 
 def _spheres(points: int, features: int, device: torch.device) -> Tensor:
-    """Of diameter 1, with more points on one side."""
+    """Points on a sphere of diameter 1, more of them on one side than on the other."""
     x = torch.randn(points, features, device=device) + torch.randn(features).to(device) / 2
     return torch.nn.functional.normalize(x) / 2
 
@@ -31,11 +32,9 @@ def _spheres(points: int, features: int, device: torch.device) -> Tensor:
 def _sinkhorn(cloud: Callable[..., Tensor], features: int, points: int, device: torch.device, **options: Any) -> Step:
     from geomloss import SamplesLoss
 
-    x, y, loss = (
-        cloud(points, features, device).requires_grad_(),
-        cloud(points, features, device),
-        SamplesLoss(**options),
-    )
+    x = cloud(points, features, device).requires_grad_()
+    y = cloud(points, features, device)
+    loss = SamplesLoss(**options)
     return lambda: torch.autograd.grad(loss(x, y), x)[0]
 
 
@@ -48,7 +47,7 @@ def _gaussian_process(points: int, device: torch.device) -> Step:
     likelihood = gpytorch.likelihoods.GaussianLikelihood().to(device)
 
     def step() -> Tensor:
-        torch.manual_seed(0)  # for the trace's probes
+        torch.manual_seed(0)  # GPyTorch estimates a trace from random probes
         loss = -likelihood(gpytorch.distributions.MultivariateNormal(0 * y, kernel(x))).log_prob(y) / points
         return torch.cat(
             [g.flatten() for g in torch.autograd.grad(loss, [*kernel.parameters(), *likelihood.parameters()])]
@@ -58,26 +57,34 @@ def _gaussian_process(points: int, device: torch.device) -> Step:
 
 
 class _Work(NamedTuple):
+    description: str
+    package: str
     make: Callable[[int, torch.device], Step]
-    target: float | None
-    times: int = 1  # as many points
+    target: float | None  # for PyKeOps's time over ours
+    size_factor: int = 1  # the step takes this many times --points
 
 
+_ONLINE = partial(_sinkhorn, noise, 64, blur=0.05, backend="online")
 _MULTISCALE = partial(_sinkhorn, _spheres, 3, blur=0.01, backend="multiscale")
 WORKS = {
-    "geomloss-d64": _Work(partial(_sinkhorn, noise, 64, blur=0.05, backend="online"), 8),
-    "gpytorch-d64": _Work(_gaussian_process, 8),
-    "multiscale-d3": _Work(_MULTISCALE, 1.5),
-    "multiscale-d3-million": _Work(_MULTISCALE, None, 10),
+    "geomloss-d64": _Work("online Sinkhorn, blur 0.05", "geomloss", _ONLINE, 8),
+    "gpytorch-d64": _Work("the marginal likelihood of an RBF kernel", "gpytorch", _gaussian_process, 8),
+    "multiscale-d3": _Work(
+        "block-sparse Sinkhorn, blur 0.01, on two unevenly covered spheres", "geomloss", _MULTISCALE, 1.5
+    ),
+    "multiscale-d3-million": _Work("the same", "geomloss", _MULTISCALE, None, size_factor=10),
 }
 
 
-def _measure(name: str, points: int) -> tuple[float, Any]:
+def _measure(name: str, program: str, points: int) -> tuple[store.Row, Any]:
+    """The step's time as a row, and its gradient as an array. This runs in the program's own process."""
     torch.manual_seed(0)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    step = WORKS[name].make(points * WORKS[name].times, device)
+    work = WORKS[name]
+    step = work.make(points * work.size_factor, device)
     gradient = step().double().numpy(force=True)
-    return warm_seconds(step, device), gradient
+    figures = {"ms": warm_seconds(step, device) * 1e3, "points": points * work.size_factor}
+    return store.measured(name, program, device, figures, [work.package, *peers.packages_of(program)]), gradient
 
 
 def main() -> None:
@@ -85,18 +92,22 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=WORKS, default=WORKS)
     parser.add_argument("--points", type=int, default=POINTS)
     parser.add_argument("--no-peers", action="store_true", help="time redux alone")
+    store.add_save_option(parser)
     arguments = parser.parse_args()
     print_header("Step", "ms", "PyKeOps, ms", "Gradients differ by", "Ratio", "Target")
     process = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
     with process(redux.install_as_pykeops) as ours, process() as theirs:
         for name in arguments.only:
-            seconds, gradient = ours.submit(_measure, name, arguments.points).result()
-            peer = ["", "", ""]
+            row, gradient = ours.submit(_measure, name, "redux", arguments.points).result()
+            store.save(arguments.save, "libraries", [row])
+            ms = row.figures["ms"]
+            peer_cells = ["", "", ""]
             if find_spec("pykeops") and not arguments.no_peers:
-                longer, other = theirs.submit(_measure, name, arguments.points).result()
-                difference = (((gradient - other) ** 2).sum() / (other**2).sum()) ** 0.5
-                peer = [figure(longer * 1e3), f"{difference:.0e}", f"{longer / seconds:.2f}"]
-            print_row(name, figure(seconds * 1e3), *peer, WORKS[name].target or "")
+                peer, peer_gradient = theirs.submit(_measure, name, "keops", arguments.points).result()
+                store.save(arguments.save, "libraries", [peer])
+                difference = (((gradient - peer_gradient) ** 2).sum() / (peer_gradient**2).sum()) ** 0.5
+                peer_cells = [figure(peer.figures["ms"]), f"{difference:.0e}", f"{peer.figures['ms'] / ms:.2f}"]
+            print_row(name, figure(ms), *peer_cells, WORKS[name].target or "")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Time, error and memory of one call, and their place in a Markdown table."""
+"""Measure the time, error and memory of one call, and format such figures for a Markdown table."""
 
 import statistics
 import time
@@ -11,12 +11,15 @@ from torch import Tensor
 from .data import Data
 from .formulas import Formula
 
-_CHECKED_ROWS, _LEAST_JUDGED = 256, 1e-30
-_TIMED_SECONDS, _LEAST_CALLS, _MOST_CALLS = 0.5, 3, 200
+_CHECKED_ROWS = 256
+_LEAST_JUDGED = 1e-30  # the terms of a smaller row underflow in float32
+# A warm call is repeated for this long, but within these numbers of calls.
+_TIMED_SECONDS = 0.5
+_LEAST_CALLS, _MOST_CALLS = 3, 200
 
 
 class Errors(NamedTuple):
-    """Relative, or for neighbours the share of false ones."""
+    """Relative errors in the 2-norm. For a search, they are the shares of false neighbours."""
 
     whole: float
     worst_row: float
@@ -26,7 +29,11 @@ class Measurement(NamedTuple):
     first_seconds: float  # with the analysis, and the compilation unless the disk cache has the kernel
     seconds: float  # the median of the warm calls
     errors: Errors
-    extra_bytes: int | None  # at the peak, beyond the inputs; on a GPU only
+    extra_bytes: int | None  # the peak of GPU memory beyond the inputs; None on the CPU
+
+    def figures(self) -> dict[str, float | None]:
+        """The figures that are stored for redux and for a peer alike."""
+        return {"ms": self.seconds * 1e3, "error": self.errors.whole, "worst_row": self.errors.worst_row}
 
 
 def timed(call: Callable[[], object], device: torch.device) -> float:
@@ -47,30 +54,33 @@ def warm_seconds(call: Callable[[], object], device: torch.device) -> float:
 
 def measure(call: Callable[..., Tensor], formula: Formula, data: Data) -> Measurement:
     device = data[0].device
-    first, seconds = (timer(lambda: call(*data), device) for timer in (timed, warm_seconds))
+    first = timed(lambda: call(*data), device)
+    seconds = warm_seconds(lambda: call(*data), device)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         result = call(*data)
         extra = torch.cuda.max_memory_allocated() - before
     else:
-        result, extra = call(*data), None
+        result = call(*data)
+        extra = None
     return Measurement(first, seconds, errors(result, formula, data), extra)
 
 
 def errors(result: Tensor, formula: Formula, data: Data) -> Errors:
-    """Against float64, on evenly spaced rows."""
-    result, exact = _checked_rows(result), _dense(formula, data, torch.float64)
+    """The result's errors against the dense formula in float64, on evenly spaced rows."""
+    result = _checked_rows(result)
+    exact = _dense(formula, data, torch.float64)
     if result.is_floating_point():
         return Errors(float((result - exact).norm() / exact.norm()), worst_row(result, exact))
     result = result[:, : exact.shape[1]]
     last = exact.topk(result.shape[1], largest=False).values[:, -1:]
-    is_false = exact.gather(1, result.long()) > last + 2e-6 * last.abs()  # beyond float32's rounding
+    is_false = exact.gather(1, result.long()) > last + 2e-6 * last.abs()  # worse than the K-th, beyond rounding
     return Errors(float(is_false.double().mean()), float(is_false.double().mean(1).max()))
 
 
 def dense_worst_row(formula: Formula, data: Data) -> float | None:
-    """That of the formula as written in float32, by which the accuracy contract judges a sum."""
+    """The worst row's error of the dense formula in float32, by which the accuracy contract judges a sum."""
     if formula.is_search or data[0].dtype == torch.float64:
         return None
     return worst_row(_dense(formula, data, torch.float32).to(data[0].dtype), _dense(formula, data, torch.float64))
@@ -86,7 +96,7 @@ def _checked_rows(tensor: Tensor) -> Tensor:
 
 
 def worst_row(result: Tensor, exact: Tensor) -> float:
-    """As in the contract, rows whose terms underflow in float32 are not judged."""
+    """The largest relative error of a row. As in the contract, rows whose terms underflow in float32 do not count."""
     sizes = exact.norm(dim=-1)
     return float(((result - exact).norm(dim=-1) / sizes).where(sizes > _LEAST_JUDGED, 0).max())
 
@@ -99,10 +109,17 @@ def figure(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def markdown_header(*titles: str) -> str:
+    return f"{markdown_row(*titles)}\n{'|---' * len(titles)}|"
+
+
+def markdown_row(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
 def print_header(*titles: str) -> None:
-    print_row(*titles)
-    print("|---" * len(titles) + "|")
+    print(markdown_header(*titles))
 
 
 def print_row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+    print(markdown_row(*cells), flush=True)

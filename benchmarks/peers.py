@@ -14,7 +14,7 @@ from .workloads import Workload
 
 
 def _sinkhorn(module: Any, x: Tensor, y: Tensor, g: Tensor, eps: float = 0.05) -> Any:
-    """It returns -eps · logsumexp(2 x·y / eps + bias), so the squared norms go around it."""
+    """The peer computes -eps · logsumexp(2 x·y / eps + bias), so ‖y‖² goes into its bias, and ‖x‖² is added after."""
     potential = module.flashsinkhorn_lse(x, y, g[:, 0] - y.square().sum(1) / eps, eps)
     return (-(potential + x.square().sum(1)) / eps)[:, None]
 
@@ -35,6 +35,7 @@ def _faiss(module: Any, x: Tensor, y: Tensor, k: int) -> Any:
     return torch.from_numpy(module.knn(x.numpy(), y.numpy(), k)[1])
 
 
+# Each peer's module, and the function that calls it.
 _PEERS: dict[str, tuple[str, Callable[..., Any]]] = {
     "flash-sinkhorn-tf32": ("flash_sinkhorn.kernels", _sinkhorn),
     "torch-sdpa": ("torch.nn.functional", _attention),
@@ -42,10 +43,22 @@ _PEERS: dict[str, tuple[str, Callable[..., Any]]] = {
     "flash-kmeans-fp16": ("flash_kmeans.assign_euclid_triton", _kmeans),
     "faiss": ("faiss", _faiss),
 }
+_PACKAGES = {
+    "keops": "pykeops",
+    "flash-sinkhorn-tf32": "flash-sinkhorn",
+    "flashlib-fp16": "flashlib",
+    "flash-kmeans-fp16": "flash-kmeans",
+    "faiss": "faiss-cpu",
+}
+
+
+def packages_of(program: str) -> list[str]:
+    """The packages, other than redux and PyTorch, whose versions are saved with this program's times."""
+    return [_PACKAGES[program]] if program in _PACKAGES else []
 
 
 def keops(formula: Formula) -> Callable[..., Tensor] | None:
-    """It takes only floats."""
+    """The formula on PyKeOps, if that is installed. PyKeOps takes only floats, so other data is converted."""
     if not find_spec("pykeops"):
         return None
     lazy = import_module("pykeops.torch").LazyTensor

@@ -1,4 +1,4 @@
-"""The work that is timed: its data, its formula, its floor and its target."""
+"""The work that is timed: its data, its formula, its roofline and its target."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ from .data import POINTS, Maker, clouds
 from .formulas import ATTENTION, GAUSS, MATERN, SOFTMIN, Formula, with_gradient
 
 FP16, FP64 = TENSOR_OPERATIONS["f16"], TENSOR_OPERATIONS["f64"]
-BYTES = 4.8e12  # a second, from an H200's memory, as specified
+BYTES = 4.8e12  # an H200's specified memory bandwidth, per second
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Workload:
     name: str
     data: Maker
     formula: Formula
-    floor: float | None  # seconds of arithmetic alone
-    target: float | None = None  # the peer's time over ours
+    roofline: float | None  # the least time that an H200 could take, in seconds
+    target: float | None = None  # the ratio that the project aims at: the peer's time over ours
     peer: str = "keops"
     precision: str = "accurate"
     peer_arguments: dict[str, Any] = field(default_factory=dict)
@@ -33,6 +33,11 @@ class Workload:
     @property
     def label(self) -> str:
         return self.name if self.precision == "accurate" else f"{self.name}-{self.precision}"
+
+    @property
+    def floor(self) -> float | None:
+        """The roofline, under the name that `explain()` gives it."""
+        return self.roofline
 
 
 def matching(offered: list[Workload], patterns: list[str], fail: Callable[[str], NoReturn]) -> list[Workload]:
@@ -49,24 +54,27 @@ def on_engine(engine: str) -> type:
     return LazyTensor if engine == "auto" else type("LazyTensor", (LazyTensor,), forced)
 
 
-def _tensor_floor(features: int, products: int, pairs: float = POINTS**2) -> float:
+def _tensor_roofline(features: int, products: int, pairs: float = POINTS**2) -> float:
+    """The seconds that so many fp16 products take on tensor cores, with the features padded to a multiple of 16."""
     return 2 * -(-features // 16) * 16 * products * pairs / FP16
 
 
 def gaussian(
     features: int, target: float | None = None, precision: str = "accurate", rows: int = POINTS, columns: int = POINTS
 ) -> Workload:
-    products = _tensor_floor(features, 3 if precision == "accurate" else 1, rows * columns)
-    floor, points = max(products, rows * columns / EXPONENTIALS), clouds(features, rows, columns, 1)
-    return Workload(f"gauss-d{features}", points, GAUSS, floor, target, precision=precision)
+    products = _tensor_roofline(features, 3 if precision == "accurate" else 1, rows * columns)
+    roofline = max(products, rows * columns / EXPONENTIALS)
+    points = clouds(features, rows, columns, 1)
+    return Workload(f"gauss-d{features}", points, GAUSS, roofline, target, precision=precision)
 
 
 def _low_dimension(features: int) -> list[Workload]:
-    points, floor = clouds(features, POINTS, POINTS, 1), POINTS**2 / EXPONENTIALS
+    points = clouds(features, POINTS, POINTS, 1)
+    roofline = POINTS**2 / EXPONENTIALS
     return [
-        Workload(f"gauss-d{features}-grad", points, with_gradient(GAUSS), 2 * floor),
-        Workload(f"softmin-d{features}", points, SOFTMIN, floor),
-        Workload(f"softmin-d{features}-grad", points, with_gradient(SOFTMIN), 2 * floor),
+        Workload(f"gauss-d{features}-grad", points, with_gradient(GAUSS), 2 * roofline),
+        Workload(f"softmin-d{features}", points, SOFTMIN, roofline),
+        Workload(f"softmin-d{features}-grad", points, with_gradient(SOFTMIN), 2 * roofline),
     ]
 
 
@@ -74,76 +82,92 @@ def _neighbours(
     name: str,
     points: Maker,
     k: int,
-    floor: float | None,
+    roofline: float | None,
     target: float | None = None,
     peer: str = "keops",
     metric: str = "euclidean",
 ) -> Workload:
     arguments = {"k": k} if peer != "keops" else {}
-    return Workload(name, points, formulas.neighbours(k, metric), floor, target, peer, peer_arguments=arguments)
+    return Workload(name, points, formulas.neighbours(k, metric), roofline, target, peer, peer_arguments=arguments)
 
 
-_D64, _FLOOR_64, _FLOOR_128 = gaussian(64, 18), _tensor_floor(64, 3), _tensor_floor(128, 1)
-_QUERIES, _CENTRES = partial(clouds, rows=10_000, columns=1_000_000), clouds(128, 10**6, 4096)
-_FOLD_FLOOR = 128 * 50_000 * POINTS / INSTRUCTIONS  # of each instruction that a feature takes
-_ATTENTION_FLOOR = _tensor_floor(128, 1, 16 * 8192**2)
+_D64 = gaussian(64, 18)
+_QUERIES = partial(clouds, rows=10_000, columns=1_000_000)
+_CENTRES = clouds(128, 10**6, 4096)
+_ROOFLINE_64 = _tensor_roofline(64, 3)  # an accurate sum takes three products
+_ROOFLINE_128 = _tensor_roofline(128, 1)  # a search takes one
+_ROOFLINE_3 = 7 * POINTS**2 / INSTRUCTIONS  # a search over three features takes seven instructions for each pair
+_FOLD_ROOFLINE = 128 * 50_000 * POINTS / INSTRUCTIONS  # if a fold took one instruction for each pair and feature
+_ATTENTION_ROOFLINE = _tensor_roofline(128, 1, 16 * 8192**2)
 
-GPU = [
-    replace(gaussian(3, 4, rows=100, columns=100), name="tiny-d3-n100", floor=None),
+# Each list is one table of docs/benchmarks.md.
+SUMS = [
+    replace(gaussian(3, 4, rows=100, columns=100), name="tiny-d3-n100", roofline=None),
     *(gaussian(features, target) for features, target in {3: 2, 16: 6, 64: 18, 128: 18, 784: 20}.items()),
     *(gaussian(features, target, "fast") for features, target in {64: 30, 128: 45, 784: 55}.items()),
     replace(gaussian(147, 5), name="gauss-patches", data=data.patches),
     replace(_D64, name="gauss-clusters", data=data.clusters, target=5),
     Workload("gauss-d64-f64", clouds(64, POINTS, POINTS, 1, torch.float64), GAUSS, 128e10 / FP64, 3),
-    Workload("gauss-d64-e64", clouds(64, POINTS, POINTS, 64), GAUSS, 2 * _FLOOR_64, 12),
-    Workload("gauss-d64-grad", _D64.data, with_gradient(GAUSS), 3 * _FLOOR_64, 15),
-    Workload("matern-d64", lambda d: data.against_itself(data.noise(POINTS, 64, d)), MATERN, _FLOOR_64, 13),
-    Workload("softmin-d64", _D64.data, SOFTMIN, _FLOOR_64, 1.2, "flash-sinkhorn-tf32"),
-    Workload("attention-f32", partial(data.heads, torch.float32), ATTENTION, 3 * _ATTENTION_FLOOR, 4, "torch-sdpa"),
-    Workload("attention-f16", partial(data.heads, torch.float16), ATTENTION, _ATTENTION_FLOOR, 0.7, "torch-sdpa"),
-    Workload("gauss-d64-narrow", _D64.data, formulas.NARROW_GAUSS, _FLOOR_64),
-    Workload("gauss-d64-cut", _D64.data, formulas.CUT_GAUSS, _FLOOR_64),
-    Workload("gauss-d64-classes", data.classes, GAUSS, _FLOOR_64),
-    Workload("softmin-d64-sharp", _D64.data, formulas.softmin(0.005), _FLOOR_64),
-    Workload("softmin-d64-sharp-grad", _D64.data, with_gradient(formulas.softmin(0.005)), 3 * _FLOOR_64),
+    Workload("gauss-d64-e64", clouds(64, POINTS, POINTS, 64), GAUSS, 2 * _ROOFLINE_64, 12),
+    Workload("gauss-d64-grad", _D64.data, with_gradient(GAUSS), 3 * _ROOFLINE_64, 15),
+    Workload("matern-d64", lambda d: data.against_itself(data.noise(POINTS, 64, d)), MATERN, _ROOFLINE_64, 13),
+    Workload("softmin-d64", _D64.data, SOFTMIN, _ROOFLINE_64, 1.2, "flash-sinkhorn-tf32"),
+    Workload("attention-f32", partial(data.heads, torch.float32), ATTENTION, 3 * _ATTENTION_ROOFLINE, 4, "torch-sdpa"),
+    Workload("attention-f16", partial(data.heads, torch.float16), ATTENTION, _ATTENTION_ROOFLINE, 0.7, "torch-sdpa"),
+]
+SENSITIVE_SUMS = [
+    Workload("gauss-d64-narrow", _D64.data, formulas.NARROW_GAUSS, _ROOFLINE_64),
+    Workload("gauss-d64-cut", _D64.data, formulas.CUT_GAUSS, _ROOFLINE_64),
+    Workload("gauss-d64-classes", data.classes, GAUSS, _ROOFLINE_64),
+    Workload("softmin-d64-sharp", _D64.data, formulas.softmin(0.005), _ROOFLINE_64),
+    Workload("softmin-d64-sharp-grad", _D64.data, with_gradient(formulas.softmin(0.005)), 3 * _ROOFLINE_64),
     Workload("moments-d64", clouds(64, POINTS, POINTS), formulas.SECOND_MOMENTS, None),
+]
+OTHER_SUMS = [
     *map(gaussian, (1, 8)),
     *(workload for features in (1, 3, 8) for workload in _low_dimension(features)),
     *map(gaussian, (37, 200)),
     replace(gaussian(64, rows=5000, columns=10**6), name="gauss-d64-5000x1m"),
     replace(gaussian(64, rows=10**6, columns=5000), name="gauss-d64-1mx5000"),
     replace(gaussian(64, rows=100, columns=10**6), name="gauss-d64-100x1m"),
-    Workload("gauss-d64-batches", data.batches(4000, 500, 64), GAUSS, _tensor_floor(64, 3, 4000 * 500**2)),
+    Workload("gauss-d64-batches", data.batches(4000, 500, 64), GAUSS, _tensor_roofline(64, 3, 4000 * 500**2)),
     replace(gaussian(64, rows=10**6, columns=10**6), name="gauss-d64-million", peer="none"),
-    _neighbours("knn-d3-k10", _QUERIES(3), 10, 7e10 / INSTRUCTIONS, 10, "keops"),
-    _neighbours("knn-d128-k10", _QUERIES(128), 10, _FLOOR_128, 3, "flashlib-fp16"),
-    _neighbours("knn-d128-k100", _QUERIES(128), 100, _FLOOR_128, 5, "flashlib-fp16"),
-    _neighbours("knn-cosine-d100", data.unit_vectors, 10, _tensor_floor(100, 1), 8, "flashlib-fp16", "cosine"),
-    _neighbours("knn-patches", lambda d: data.patches(d)[:2], 10, _tensor_floor(147, 1), 8, "keops"),
-    _neighbours("knn-l1-d128", clouds(128, 50_000, POINTS), 10, 2 * _FOLD_FLOOR, 2.2, "keops", "l1"),
-    _neighbours("knn-hyperbolic-d64", data.half_space, 10, _tensor_floor(64, 1), 10, "keops", "hyperbolic"),
-    _neighbours("kmeans-d128", _CENTRES, 1, _tensor_floor(128, 1, 4096e6), 1.1, "flash-kmeans-fp16"),
-    _neighbours("knn-patches-fp16", lambda d: data.patches(d)[:2], 10, _tensor_floor(147, 1), peer="flashlib-fp16"),
-    *(_neighbours(f"knn-d128-k{k}", _QUERIES(128), k, _FLOOR_128, peer="none") for k in (1, 2048)),
-    *(_neighbours(f"knn-d{d}-k10", _QUERIES(d), 10, _tensor_floor(d, 1), peer="none") for d in (8, 37, 784)),
-    _neighbours("argmin-d3", clouds(3, POINTS, POINTS), 1, 7e10 / INSTRUCTIONS),
-    Workload("chamfer-d3-grad", clouds(3, POINTS, POINTS), formulas.CHAMFER, 7e10 / INSTRUCTIONS, peer="none"),
+]
+SEARCHES = [
+    _neighbours("knn-d3-k10", _QUERIES(3), 10, _ROOFLINE_3, 10, "keops"),
+    _neighbours("knn-d128-k10", _QUERIES(128), 10, _ROOFLINE_128, 3, "flashlib-fp16"),
+    _neighbours("knn-d128-k100", _QUERIES(128), 100, _ROOFLINE_128, 5, "flashlib-fp16"),
+    _neighbours("knn-cosine-d100", data.unit_vectors, 10, _tensor_roofline(100, 1), 8, "flashlib-fp16", "cosine"),
+    _neighbours("knn-patches", lambda d: data.patches(d)[:2], 10, _tensor_roofline(147, 1), 8, "keops"),
+    _neighbours("knn-l1-d128", clouds(128, 50_000, POINTS), 10, 2 * _FOLD_ROOFLINE, 2.2, "keops", "l1"),
+    _neighbours("knn-hyperbolic-d64", data.half_space, 10, _tensor_roofline(64, 1), 10, "keops", "hyperbolic"),
+    _neighbours("kmeans-d128", _CENTRES, 1, _tensor_roofline(128, 1, 4096e6), 1.1, "flash-kmeans-fp16"),
+]
+OTHER_SEARCHES = [
+    _neighbours("argmin-d3", clouds(3, POINTS, POINTS), 1, _ROOFLINE_3),
+    *(
+        _neighbours(f"knn-{metric}-d128", clouds(128, 50_000, POINTS), 10, count * _FOLD_ROOFLINE, metric=metric)
+        for metric, count in {"chebyshev": 2, "minkowski3": 3, "min-plus": 2}.items()
+    ),
+    _neighbours("knn-patches-fp16", lambda d: data.patches(d)[:2], 10, _tensor_roofline(147, 1), peer="flashlib-fp16"),
+    Workload("laplace-l1-d128", clouds(128, 50_000, POINTS, 1), formulas.laplace("l1"), 2 * _FOLD_ROOFLINE),
+]
+SEARCHES_WITHOUT_PEER = [
+    *(_neighbours(f"knn-d128-k{k}", _QUERIES(128), k, _ROOFLINE_128, peer="none") for k in (1, 2048)),
+    *(_neighbours(f"knn-d{d}-k10", _QUERIES(d), 10, _tensor_roofline(d, 1), peer="none") for d in (8, 37, 784)),
+    Workload("chamfer-d3-grad", clouds(3, POINTS, POINTS), formulas.CHAMFER, _ROOFLINE_3, peer="none"),
     *(
         _neighbours(f"knn-one-query-d{d}-k{k}", clouds(d, 1, 10**7), k, 4e7 * d / BYTES, peer="none")
         for d, k in ((128, 10), (128, 2048), (37, 10))
     ),
     _neighbours("knn-two-queries-d128", clouds(128, 2, 10**7), 10, 512e7 / BYTES, peer="none"),
-    _neighbours("knn-uint8-d128", data.quantised(_QUERIES(128), torch.uint8), 10, _FLOOR_128 / 2, peer="none"),
-    _neighbours("knn-hamming-d256", data.quantised(_QUERIES(256), torch.bool), 10, _FLOOR_128, None, "none", "l1"),
-    *(
-        _neighbours(f"knn-{metric}-d128", clouds(128, 50_000, POINTS), 10, count * _FOLD_FLOOR, metric=metric)
-        for metric, count in {"chebyshev": 2, "minkowski3": 3, "min-plus": 2}.items()
-    ),
-    Workload("laplace-l1-d128", clouds(128, 50_000, POINTS, 1), formulas.laplace("l1"), 2 * _FOLD_FLOOR),
+    _neighbours("knn-uint8-d128", data.quantised(_QUERIES(128), torch.uint8), 10, _ROOFLINE_128 / 2, peer="none"),
+    _neighbours("knn-hamming-d256", data.quantised(_QUERIES(256), torch.bool), 10, _ROOFLINE_128, None, "none", "l1"),
 ]
+GPU = SUMS + SENSITIVE_SUMS + OTHER_SUMS + SEARCHES + OTHER_SEARCHES + SEARCHES_WITHOUT_PEER
 
 CPU = [
-    replace(gaussian(3, 1.5, rows=10_000, columns=10_000), floor=None),
-    replace(gaussian(64, 6, rows=10_000, columns=10_000), floor=None),
+    replace(gaussian(3, 1.5, rows=10_000, columns=10_000), roofline=None),
+    replace(gaussian(64, 6, rows=10_000, columns=10_000), roofline=None),
     _neighbours("knn-d64-k10", clouds(64, 10_000, 10_000), 10, None, 1 / 1.5, "faiss"),
 ]

@@ -12,7 +12,20 @@ import pytest
 import torch
 
 import redux
-from benchmarks import data, endurance, features, hard, libraries, measure, peers, streaming, sweep, workloads
+from benchmarks import (
+    data,
+    endurance,
+    features,
+    hard,
+    libraries,
+    measure,
+    peers,
+    store,
+    streaming,
+    sweep,
+    tables,
+    workloads,
+)
 from redux import LazyTensor
 from redux.__main__ import main
 from redux.ops import autograd
@@ -126,29 +139,49 @@ def printed_rows(monkeypatch, capsys, command, *arguments):
     return [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][1:]
 
 
-@pytest.mark.parametrize(("options", "clouds"), [([], data.HARD), (["--neighbours"], data.HARD | data.TIED)])
-def test_the_benchmark_of_hard_data(monkeypatch, capsys, options, clouds):
-    rows = printed_rows(monkeypatch, capsys, hard, "--points", "200", *options)
-    assert [row[0] for row in rows] == list(clouds)
+def saved_figures(folder, benchmark):
+    return [row.figures for row in store.read(folder / f"{benchmark}.jsonl").values()]
+
+
+def rendered_works(folder, table):
+    """The first cell of each line of the table that the saved results give."""
+    return re.findall(r"^\| (.*?) \|", tables.table(table, folder), re.MULTILINE)[1:]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "clouds"),
+    [("hard-sums", [], data.HARD), ("hard-searches", ["--neighbours"], data.HARD | data.TIED)],
+    ids=["sums", "searches"],
+)
+def test_the_benchmark_of_hard_data(monkeypatch, capsys, tmp_path, name, options, clouds):
+    rows = printed_rows(monkeypatch, capsys, hard, "--points", "200", *options, "--save", str(tmp_path))
+    assert [row[0] for row in rows] == rendered_works(tmp_path, name) == list(clouds)
     assert all(float(row[-1]) <= 1e-4 for row in rows)
+    for figures in saved_figures(tmp_path, name):  # one of the sums is a gradient, whose rows may be off by 2e-4
+        assert figures["worst_row"] <= max(2e-4, 10 * figures.get("dense_worst_row", 0))
 
 
 def test_the_plot_against_the_features(monkeypatch, capsys, tmp_path):
-    rows = printed_rows(monkeypatch, capsys, features, "--points", "50", "--plot", str(tmp_path / "plot.svg"))
+    files = "--plot", str(tmp_path / "plot.svg"), "--save", str(tmp_path)
+    rows = printed_rows(monkeypatch, capsys, features, "--points", "50", *files)
     assert [rows[0][0], rows[-1][0]] == ["1", "1024"]
     assert all(float(row[-2]) <= 1e-5 for row in rows)
     assert "dense PyTorch" in (tmp_path / "plot.svg").read_text(encoding="utf-8")
+    assert rendered_works(tmp_path, "features") == ["redux, ms", "dense PyTorch, ms"]
 
 
-def test_the_benchmark_of_endurance(monkeypatch, capsys):
-    first, *_, last = printed_rows(monkeypatch, capsys, endurance, "--calls", "40", "--points", "50")
+def test_the_benchmark_of_endurance(monkeypatch, capsys, tmp_path):
+    rows = printed_rows(monkeypatch, capsys, endurance, "--calls", "40", "--points", "50", "--save", str(tmp_path))
+    first, *_, last = rows
     assert (first[0], last[0], last[-1].strip("| ")) == ("8", "40", first[-1].strip("| "))
+    assert rendered_works(tmp_path, "endurance") == [row[0] for row in rows]
 
 
-def test_the_benchmark_of_libraries(monkeypatch, capsys):
+def test_the_benchmark_of_libraries(monkeypatch, capsys, tmp_path):
     names = ["geomloss-d64", "gpytorch-d64", "multiscale-d3"]
-    rows = printed_rows(monkeypatch, capsys, libraries, "--points", "40", "--no-peers", "--only", *names)
-    assert [row[0] for row in rows] == names
+    options = "--points", "40", "--no-peers", "--save", str(tmp_path)
+    rows = printed_rows(monkeypatch, capsys, libraries, *options, "--only", *names)
+    assert [row[0] for row in rows] == rendered_works(tmp_path, "libraries") == names
     assert all(float(row[1]) > 0 for row in rows)
 
 
@@ -164,10 +197,13 @@ def test_the_sweep_of_tiles(monkeypatch, capsys, few_points, arguments):
 @needs_gpu
 def test_the_benchmark_of_streaming(monkeypatch, capsys, tmp_path):
     sizes = "--queries", "100", "--points", "200000", "--memory", "5e7"
-    rows = printed_rows(monkeypatch, capsys, streaming, *sizes, "--folder", str(tmp_path))
-    assert [float(row[4]) <= 1e-5 for row in rows] == [True] * 3
+    rows = printed_rows(monkeypatch, capsys, streaming, *sizes, "--folder", str(tmp_path), "--save", str(tmp_path))
+    assert [float(row[4]) <= 1e-5 and float(row[5]) <= 1e-5 for row in rows] == [True] * 3
+    assert rendered_works(tmp_path, "streaming") == [row[0] for row in rows]
 
 
-def test_the_benchmark_of_the_ring():
-    rows = re.findall(r"\| 2 \| (\S+) \| \S+ \| (\S+) \|", torchrun("-m", "benchmarks.ring", "--points", "200"))
+def test_the_benchmark_of_the_ring(tmp_path):
+    output = torchrun("-m", "benchmarks.ring", "--points", "200", "--save", str(tmp_path))
+    rows = re.findall(r"\| 2 \| (\S+) \| \S+ \| (\S+) \|", output)
     assert [float(milliseconds) > 0 and float(error) <= 1e-5 for milliseconds, error in rows] == [True] * 4
+    assert rendered_works(tmp_path, "ranks") == rendered_works(store.FOLDER, "ranks")

@@ -1,0 +1,102 @@
+"""The benchmarks' stored results, and the tables that are rendered from them."""
+
+import re
+import shutil
+import sys
+
+import pytest
+import torch
+
+from benchmarks import __main__ as command
+from benchmarks import data, libraries, measure, store, tables, workloads
+from redux import LazyTensor
+
+
+@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
+def test_the_pages_show_the_stored_results(page):
+    text = page.read_text(encoding="utf-8")
+    assert text == tables.render(text, store.FOLDER), "run python -m benchmarks.tables"
+
+
+def test_every_table_is_on_a_page_and_every_workload_in_a_table():
+    text = "".join(page.read_text(encoding="utf-8") for page in tables.PAGES)
+    assert sorted(re.findall(r"<!-- table: (\S+) -->", text)) == sorted(tables.TABLES)
+    assert text.count("<!-- end of table -->") == len(tables.TABLES)
+    assert [workload.label for workload in workloads.GPU if f"\n| {workload.label} | " not in text] == []
+
+
+def test_the_stored_results_have_the_sizes_that_the_pages_describe():
+    def sizes(benchmark):
+        return {row.figures["points"] for row in store.read(store.FOLDER / f"{benchmark}.jsonl").values()}
+
+    assert sizes("features") == sizes("hard-sums") == sizes("hard-searches") == {data.POINTS}
+    assert sizes("libraries") == {data.POINTS * work.size_factor for work in libraries.WORKS.values()}
+    assert (sizes("streaming"), sizes("ring"), sizes("endurance")) == ({50_000_000}, {5000}, {3000})
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    """Runs a command on 50 points a side, and on copies of the stored results and of the pages."""
+    monkeypatch.setattr(store, "FOLDER", shutil.copytree(store.FOLDER, tmp_path / "results"))
+    monkeypatch.setattr(tables, "PAGES", [shutil.copy(page, tmp_path / page.name) for page in tables.PAGES])
+    monkeypatch.setattr(data, "noise", lambda points, features, device: torch.randn(50, features) / features**0.5)
+    monkeypatch.setattr(measure, "_TIMED_SECONDS", 0)
+    for name in ("REDUX_CACHE_DIR", "CUDA_CACHE_DISABLE"):  # the command sets these, and monkeypatch restores them
+        monkeypatch.setenv(name, "")
+
+    def run(module, *arguments):
+        monkeypatch.setattr(sys, "argv", ["benchmark", *map(str, arguments)])
+        module.main()
+
+    return run
+
+
+def cpu_line(work):
+    """The cells of this work in the page's last table, which is the CPU's."""
+    lines = tables.PAGES[0].read_text(encoding="utf-8").split("<!-- table: cpu -->\n")[1].splitlines()
+    (line,) = (line for line in lines if line.startswith(f"| {work} |"))
+    return dict(zip(*(each[2:-2].split(" | ") for each in (lines[0], line)), strict=True))
+
+
+def test_a_run_without_peers_replaces_only_its_own_rows(run):
+    before = store.read(store.FOLDER / "cpu.jsonl")
+    run(command, "gauss-d3", "--device", "cpu", "--no-peers", "--save", store.FOLDER)
+    after = store.read(store.FOLDER / "cpu.jsonl")
+    assert list(after) == list(before)
+    assert [key for key in after if after[key] != before[key]] == [("gauss-d3", "redux")]
+    ours, peer = after["gauss-d3", "redux"], after["gauss-d3", "keops"]
+    assert ours.device == store.device_name(torch.device("cpu")) and not ours.note
+    assert f"PyTorch {torch.__version__.partition('+')[0]}" in ours.versions
+
+    run(tables)
+    cells = cpu_line("gauss-d3")
+    assert float(cells["ms"]) == pytest.approx(ours.figures["ms"], rel=0.01)
+    assert cells["Ratio"] == f"{peer.figures['ms'] / ours.figures['ms']:.2f}"
+    assert f"{ours.device} for redux" in tables.PAGES[0].read_text(encoding="utf-8")
+
+
+def test_a_file_from_another_machine_is_merged(run, monkeypatch, tmp_path):
+    """redux stands in for the peer, which is no dependency."""
+    monkeypatch.setattr(command, "peer_of", lambda workload: lambda *data: workload.formula.run(LazyTensor, *data))
+    before = store.read(store.FOLDER / "cpu.jsonl")
+    run(command, "knn-*", "--device", "cpu", "--save", tmp_path / "out")
+    brought = store.read(tmp_path / "out" / "cpu.jsonl")
+    assert list(brought) == [("knn-d64-k10", "redux"), ("knn-d64-k10", "faiss")]
+    assert store.read(store.FOLDER / "cpu.jsonl") == before
+
+    run(tables, tmp_path / "out" / "cpu.jsonl")
+    assert store.read(store.FOLDER / "cpu.jsonl") == before | brought
+    peer_ms = brought["knn-d64-k10", "faiss"].figures["ms"]
+    assert float(cpu_line("knn-d64-k10")["Peer's ms"]) == pytest.approx(peer_ms, rel=0.01)
+
+
+def test_a_forced_engine_has_rows_of_its_own(run, tmp_path):
+    run(command, "gauss-d3", "--device", "cpu", "--no-peers", "--engine", "torch", "--save", tmp_path)
+    assert list(store.read(tmp_path / "cpu.jsonl")) == [("gauss-d3", "redux-torch")]
+
+
+def test_a_file_of_no_benchmark_is_refused(run, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        run(tables, shutil.copy(store.FOLDER / "gpu.jsonl", tmp_path / "mine.jsonl"))
+    assert "gpu.jsonl" in capsys.readouterr().err
+    assert not (store.FOLDER / "mine.jsonl").exists()
