@@ -5,7 +5,7 @@ from functools import reduce
 
 from .graph import ZERO, Node, apply, collect, derived, fold, pad, permute, positions, spread, walk, window
 from .operations import strong_div, where
-from .partials import LOGARITHMIC, PARTIALS, Rule, is_exponent, takes_logarithm
+from .primitives import PRIMITIVES, Partials, facts, takes_logarithm
 
 
 def gradient(formula: Node, variable: Node, cotangent: Node) -> Node | None:
@@ -22,28 +22,32 @@ def gradient(formula: Node, variable: Node, cotangent: Node) -> Node | None:
 
     cotangents, of_logarithms = {formula: cotangent}, dict[Node, Node]()
     for node in filter(varying.__contains__, reversed(order)):
-        if node in of_logarithms and node.op in LOGARITHMIC:
-            for place, share in _shares(LOGARITHMIC[node.op], node, of_logarithms[node]):
-                _add(cotangents if is_exponent(node, place) else of_logarithms, node.args[place], share)
+        if node in of_logarithms and (rule := facts(node).log_partials):
+            for place, share in _shares(rule, node, of_logarithms[node]):
+                _add(cotangents if _is_exponent(node, place) else of_logarithms, node.args[place], share)
         elif node in of_logarithms:
             _add(cotangents, node, strong_div(of_logarithms[node], node))
         if node in cotangents and node.args:
-            rule = PARTIALS.get(node.op, lambda g, out, _: (_structural_share(out, g),))
+            rule = facts(node).partials if node.op in PRIMITIVES else lambda g, out, _: (_structural_share(out, g),)
             for place, share in _shares(rule, node, cotangents[node]):
                 _add(of_logarithms if takes_logarithm(node, place) else cotangents, node.args[place], share)
     return spread(cotangents[variable], variable.size) if variable in varying & cotangents.keys() else None
+
+
+def _is_exponent(node: Node, index: int) -> bool:
+    return (node.op, index) in (("exp", 0), ("pow", 1))
 
 
 def _add(totals: dict[Node, Node], node: Node, share: Node) -> None:
     totals[node] = totals[node] + share if node in totals else share
 
 
-def _shares(rule: Rule, node: Node, g: Node) -> Iterator[tuple[int, Node]]:
+def _shares(rule: Partials, node: Node, g: Node) -> Iterator[tuple[int, Node]]:
     """With the places of their arguments. A scalar that was broadcast takes the sum over its copies."""
     for place, share in enumerate(rule(g, node, *node.args)):
         if share is None:
             continue
-        if node.op in PARTIALS and node.args[place].size != node.size:
+        if node.op in PRIMITIVES and node.args[place].size != node.size:
             share = share * node.size if share.size == 1 else fold("sum", share)
         yield place, share
 
@@ -85,22 +89,22 @@ def tangent(formula: Node, directions: Mapping[Node, Node]) -> Node | None:
 
     def of_logarithm(root: Node) -> Node | None:
         """The tangent of log |root|."""
-        for node in walk([root], stop=lambda node: node in of_logarithms or node.op not in LOGARITHMIC):
+        for node in walk([root], stop=lambda node: node in of_logarithms or not facts(node).log_partials):
             if node in of_logarithms or node not in tangents:
                 continue
-            if node.op not in LOGARITHMIC:
+            if not (rule := facts(node).log_partials):
                 of_logarithms[node] = strong_div(tangents[node], node)
                 continue
-            given = [(tangents if is_exponent(node, n) else of_logarithms).get(a) for n, a in enumerate(node.args)]
-            of_logarithms[node] = _pushed(LOGARITHMIC[node.op], node, given) or ZERO
+            given = [(tangents if _is_exponent(node, n) else of_logarithms).get(a) for n, a in enumerate(node.args)]
+            of_logarithms[node] = _pushed(rule, node, given) or ZERO
         return of_logarithms.get(root)
 
     for node in walk([formula]):
         if tangents.keys().isdisjoint(node.args) or node.op in ("argmin", "argmax"):
             continue
-        if node.op in PARTIALS:
+        if node.op in PRIMITIVES:
             given = [of_logarithm(a) if takes_logarithm(node, n) else tangents.get(a) for n, a in enumerate(node.args)]
-            if total := _pushed(PARTIALS[node.op], node, given):
+            if total := _pushed(facts(node).partials, node, given):
                 tangents[node] = total
         elif node.op in ("min", "max"):
             tangents[node] = fold("sum", _at_extreme(node, tangents[node.args[0]]))
@@ -109,7 +113,7 @@ def tangent(formula: Node, directions: Mapping[Node, Node]) -> Node | None:
     return tangents.get(formula)
 
 
-def _pushed(rule: Rule, node: Node, tangents: Sequence[Node | None]) -> Node | None:
+def _pushed(rule: Partials, node: Node, tangents: Sequence[Node | None]) -> Node | None:
     """The node's tangent, from those of its arguments."""
     shares = (rule(t, node, *node.args)[place] for place, t in enumerate(tangents) if t is not None)
     terms = [share for share in shares if share is not None]

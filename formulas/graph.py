@@ -61,6 +61,13 @@ class Node:
     def __neg__(self) -> Node:
         return apply("neg", self)
 
+    def __abs__(self) -> Node:
+        return apply("abs", self)
+
+    def with_args(self, *args: Node) -> Node:
+        """The same operation, with the same data and size, on other arguments."""
+        return self if args == self.args else derived(self.op, args, self.data, self.size)
+
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
 _interning = threading.RLock()

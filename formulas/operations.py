@@ -1,8 +1,4 @@
-"""The element-wise primitives, and the common operations that are built from them.
-
-A primitive has its derivative in `partials.py`, and is spelled once per target: in `codegen/cuda/kernels/operations.cuh` and
-in `redux/runtime/aten/evaluate.py`.
-"""
+"""The common operations on nodes, which the table of primitives and every pass build their formulas from."""
 
 import math
 from functools import reduce
@@ -16,8 +12,12 @@ def less(a: Node | float, b: Node | float) -> Node:
     return apply("less", a, b)
 
 
+def equal(a: Node, b: Node | float) -> Node:
+    return apply("equal", a, b)
+
+
 def at_most(a: Node, b: Node) -> Node:
-    return less(a, b) + apply("equal", a, b)
+    return less(a, b) + equal(a, b)
 
 
 def where(test: Node, a: Node | float, b: Node | float) -> Node:

@@ -29,7 +29,7 @@ class Reduction:
     weight: Node = ONE
     nan_first: bool = False
     is_logged: bool = False  # each feature's logarithm is taken, so even the smallest needs all its digits
-    has_strong_zero: bool = False  # in a "sum", value · weight is 0 if either is, as in a derivative (partials.py)
+    has_strong_zero: bool = False  # in a "sum", value · weight is 0 if either is, as in a derivative (primitives.py)
 
     @property
     def terms(self) -> tuple[Node, Node]:

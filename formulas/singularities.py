@@ -17,7 +17,7 @@ from operator import add
 from .derivatives import tangent
 from .graph import ONE, PARAMETER, REARRANGEMENTS, ZERO, Node, apply, derived, fold, rewrite, spread, supplied, walk
 from .operations import at_most, sign, strong_div, strong_mul, where
-from .partials import radicand
+from .primitives import facts
 
 _R = supplied("distance", 0, PARAMETER)
 _ROUNDING = 2.0**-16  # a coefficient this small beside its terms has cancelled
@@ -57,25 +57,13 @@ def is_at_pole(formula: Node) -> Node:
     return reduce(add, (zero if zero.size == 1 else fold("sum", zero) for zero in zeros))
 
 
-def unmarked(node: Node) -> Node:
-    """A rule for `rewrite`: the marks in primitives that the engines know."""
-    match node.op:
-        case "inverse_root":
-            return apply("rsqrt", *node.args)
-        case "abs_slope":
-            return sign(*node.args)
-        case "kink":
-            return spread(ZERO, node.size)
-    return node
-
-
 def with_limits(formula: Node) -> Node:
     return _Expansion(formula).limit(formula) if poles(formula) else formula
 
 
 def _argument_of_pole(node: Node) -> Node | None:
-    if node.op in ("sqrt", "acos", "acosh"):
-        return radicand(node)
+    if branch_point := facts(node).branch_point:
+        return branch_point.radicand(*node.args)
     return node.args[0] if node.op in ("abs", "inverse_root", "kink") else None
 
 
@@ -161,10 +149,10 @@ class _Expansion:
         value, pole = _applied(node, *map(self._finite, node.args)), _argument_of_pole(node)
         if node.op == "abs" and pole in self._kinks:
             value = value + strong_mul(apply("equal", node.args[0], 0), _R)
-        elif node.op != "abs" and pole is not None and pole in self._roots:
+        elif (branch_point := facts(node).branch_point) and pole and pole in self._roots:
             square, factor = _square_and_factor(pole)
             root = strong_mul(apply("equal", square, 0) * apply("sqrt", apply("abs", factor)), _R)
-            value = value + _by_root(node, root)
+            value = value + branch_point.increment(node.args[0], root)
         if node in self._squares:
             value = value + strong_mul(apply("equal", node, 0) * sign(self._squares[node]), _R, _R)
         return value
@@ -198,15 +186,6 @@ class _Expansion:
 
 def _applied(node: Node, *args: Node) -> Node:
     return derived(node.op, args, node.data, node.size) if args else node
-
-
-def _by_root(node: Node, root: Node) -> Node:
-    """By how much the node grows as the square root of its radicand grows from 0 to `root`."""
-    if node.op == "acos":
-        return strong_mul(node.args[0], apply("asin", root))
-    if node.op == "acosh":  # of 1 + root²
-        return apply("log1p", root * (root + apply("sqrt", root * root + 2)))
-    return root
 
 
 def _sum(terms: Iterable[tuple[Key, Node]]) -> Series:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ...formulas.analysis.plan import Plan, per_pair
 from ...formulas.graph import FOLDS, REARRANGEMENTS, Node, fold, walk
+from ...formulas.primitives import facts
 from .hardware import INSTRUCTIONS as FORMATS
 from .packing import second_format
 from .tiling import steps_of
@@ -13,9 +14,6 @@ from .tiling import steps_of
 TENSOR_OPERATIONS = {"f16": 756e12, "bf16": 756e12, "tf32": 410e12, "f64": 57e12, "u8": 1512e12, "s8": 1512e12}
 EXPONENTIALS = 4.2e12
 INSTRUCTIONS = 3.3e13
-
-_SPECIAL = frozenset({"exp", "log", "sqrt", "rsqrt", "sigmoid", "xlogx"})  # each takes the unit of the exponentials
-_FREE = frozenset({"abs", "neg", "supplied", *REARRANGEMENTS})
 
 
 class Roofline(NamedTuple):
@@ -28,7 +26,9 @@ def roofline(plan: Plan, pairs: int) -> Roofline:
     instructions = sum(map(_instructions, nodes)) + (1 if plan.factor else plan.reduction.width)
     for each in plan.tiled:
         instructions += each.features * sum(map(_instructions, walk([fold(each.op, each.summand)])))
-    specials = sum(node.size for node in nodes if node.op in _SPECIAL) + is_exp_sum * plan.reduction.value.size
+    specials = (
+        sum(node.size for node in nodes if facts(node).cost == "special") + is_exp_sum * plan.reduction.value.size
+    )
     return max(
         Roofline(pairs * _products(plan), "tensor-core products"),
         Roofline(pairs * specials / EXPONENTIALS, "exponentials and roots"),
@@ -51,4 +51,4 @@ def _instructions(node: Node) -> int:
         return 0 if node.op == "sum" and node.args[0].op in ("mul", "power") else node.args[0].size
     if node.op == "power":
         return node.size * int(node.data[0] - 1).bit_length()
-    return 0 if node.op in _FREE or not node.args else node.size
+    return 0 if facts(node).cost == "free" or node.op in REARRANGEMENTS or not node.args else node.size

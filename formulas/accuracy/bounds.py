@@ -9,7 +9,8 @@ from ..analysis.precisions import Precision
 from ..analysis.separation import Product
 from ..graph import COLUMN, ONE, PAIR, ROW, Node, apply, fold, rewrite, substitute, supplied, walk
 from ..operations import NAN, less, sign, where
-from .intervals import Interval, enclosure
+from .enclosures import enclosure
+from .intervals import Interval
 
 _UNDERFLOW = 2.0**-120  # far more than all that float32's subnormal numbers can lose
 _INVERTIBLE = 2.0**60  # two numbers within this factor of 1 have a normal product, and so have their reciprocals

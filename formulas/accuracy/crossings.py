@@ -7,8 +7,9 @@ from ..analysis.edges import DISCRETE, edges, scores
 from ..analysis.plan import Plan, product_value
 from ..graph import Node, apply, fold, walk
 from ..operations import INFINITY, at_most, less
+from .enclosures import enclosures
 from .errors import LARGEST_ADDEND, Accuracy, errors, sum_error
-from .intervals import Interval, enclosures
+from .intervals import Interval
 from .sensitivity import independent_addends
 
 _REORDERED = 4  # units, by which two orders of a sum are likely to differ

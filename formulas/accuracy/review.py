@@ -16,8 +16,9 @@ from ..graph import COLUMN, ONE, PAIR, ROW, ZERO, Node, apply, constant, fold, s
 from ..library.functions import maximum, minimum
 from ..operations import at_most, less, times
 from .crossings import crossings, everywhere
+from .enclosures import enclosures
 from .errors import LARGEST_ADDEND, UNCANCELLED, Accuracy, errors
-from .intervals import Interval, enclosures
+from .intervals import Interval
 from .screening import expands_a_weight
 from .sensitivity import independent_addends
 
@@ -27,9 +28,9 @@ _UNDERFLOW = -87  # exp of less is 0 in float32
 class Review(NamedTuple):
     """A pair is excused if no test is 0, and no feature of `excess` is above its row's allowance.
 
-    In a sum that is `Accuracy.negligible` times the mean of the row's `contribution`, of which the least feature counts. In
-    an "exp_sum", `excess` is relative to `top(plan)`, the row's largest `contribution`, and the allowance is `negligible`
-    over the number of its terms.
+    In a "sum", the allowance is `Accuracy.negligible` times the row's mean `contribution`, taken in its least feature.
+    In an "exp_sum", it is `negligible` over the number of terms, and `excess` is relative to `top(plan)`, the row's
+    largest `contribution`.
     """
 
     excess: Node  # of the term's likely error over its tolerance

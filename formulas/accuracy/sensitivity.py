@@ -9,10 +9,10 @@ from typing import NamedTuple
 from ..analysis.edges import DISCRETE
 from ..graph import ONE, PAIR, ZERO, Node, apply, fold, walk
 from ..operations import INFINITY, NAN, at_most, less, plus, sign, times, where
+from ..primitives import facts
 
 Bound = dict[float, Node] | None  # the coefficient of each power; None if no bound is known
 _MOST_POWERS = 4
-_CONCAVE = frozenset({"tanh", "atan", "erf"})  # odd, and they change by no larger a share than their argument does
 _LINEAR = frozenset({"add", "sub", "neg", "mul", "div", "where"})
 _ROOTS = {"sqrt": 0.5, "rsqrt": -0.5}
 
@@ -61,7 +61,7 @@ def _completed(node: Node, known: Sensitivity) -> Sensitivity:
 def _combined(node: Node, args: list[Sensitivity], is_split: bool) -> Sensitivity:
     a, b = args[0], args[-1]
     signs = a.sign and b.sign and a.sign * b.sign
-    match node.op:
+    match facts(node).growth or node.op:
         case "neg":
             return a._replace(sign=a.sign and -a.sign)
         case "abs":
@@ -83,16 +83,16 @@ def _combined(node: Node, args: list[Sensitivity], is_split: bool) -> Sensitivit
             return total._replace(relative=_only_if(is_alike, total.relative), sign=where(is_alike, joint, NAN))
         case "where" if a.slope == {}:
             return _either(_only_where(node.args[0], args[1], True), _only_where(node.args[0], b, False))
-        case "exp" | "sigmoid":
+        case "exponential":
             return Sensitivity(None, None, a.slope, ONE)
-        case "log":
+        case "logarithmic":
             return _UNKNOWN._replace(slope=a.relative)
-        case "log1p" if a.sign:
+        case "saturating" if a.sign:
             relative = _only_if(at_most(ZERO, a.sign), a.relative)
             return Sensitivity(None, relative, relative, a.sign)
-        case "sin" | "cos":
+        case "unit slope":
             return _UNKNOWN._replace(slope=a.slope)
-        case op if op in _CONCAVE:
+        case "concave":
             return a
         case "power" | "sqrt" | "rsqrt":
             exponent = _ROOTS.get(node.op) or node.data[0]

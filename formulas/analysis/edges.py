@@ -12,10 +12,9 @@ from functools import lru_cache
 
 from ..graph import ONE, PAIR, Node, walk
 from ..operations import INFINITY
+from ..primitives import PRIMITIVES, facts
 
-DISCRETE = frozenset({"less", "equal", "floor", "argmin", "argmax", "int64"})
-_ALWAYS = DISCRETE | {"mod", "asin", "acos", "acosh"}
-_FROM_ZERO = frozenset({"sqrt", "rsqrt", "log", "xlogx", "pow"})  # their domain starts at 0
+DISCRETE = {"argmin", "argmax", *(op for op, row in PRIMITIVES.items() if row.edge == "steps")}  # piecewise constant
 
 
 @lru_cache(maxsize=1024)
@@ -53,13 +52,15 @@ def _of_pairs(roots: Iterable[Node]) -> list[Node]:
 
 
 def _is_edge(node: Node) -> bool:
-    if node.op in _ALWAYS:
-        return INFINITY not in node.args
-    if node.op in _FROM_ZERO:
-        return _may_cancel(node.args[0], ("add", "sub"))
-    if node.op == "log1p":
-        return node.args[0].op == "neg"
-    return node.op in ("div", "strong_div") and _may_cancel(node.args[1], ("sub",))
+    match facts(node).edge:
+        case "at 0":
+            return _may_cancel(node.args[0], ("add", "sub"))
+        case "at -1":
+            return node.args[0].op == "neg"
+        case "divisor":
+            return _may_cancel(node.args[1], ("sub",))
+        case edge:
+            return (edge == "anywhere" or node.op in DISCRETE) and INFINITY not in node.args
 
 
 def _may_cancel(node: Node, sums: tuple[str, ...]) -> bool:

@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from ..graph import COLUMN, FOLDS, PAIR, ROW, Node, derived, rewrite, supplied, walk
-from ..partials import PARTIALS
+from ..primitives import PRIMITIVES
 from ..reductions import Reduction
 from .guards import plain_terms
 from .plan import MAX_PRODUCTS, Fold, Plan, hoisted, per_pair, product_value
@@ -44,7 +44,7 @@ def _as_fold(node: Node) -> Fold | str:
     right = tuple(operand for operand in hoisted(roots) if operand.axes == COLUMN)
     if max(len(left), len(right)) > _MOST_OPERANDS:
         return f"it has more than {_MOST_OPERANDS} operands on one side"
-    if any(inner.op not in PARTIALS for inner in per_pair(roots)):
+    if any(inner.op not in PRIMITIVES for inner in per_pair(roots)):
         return "it is not element-wise in the features of a row and of a column"
     scalars = {operand: supplied("left", n, ROW) for n, operand in enumerate(left)}
     scalars |= {operand: supplied("right", n, COLUMN) for n, operand in enumerate(right)}

@@ -9,11 +9,11 @@ from functools import lru_cache
 
 from ..graph import ONE, PAIR, REARRANGEMENTS, ZERO, Node, apply, derived, rewrite, walk
 from ..operations import INFINITY, NAN, less, where
+from ..primitives import facts
 from ..reductions import Reduction
-from ..singularities import is_at_pole, poles, unmarked, with_limits
+from ..singularities import is_at_pole, poles, with_limits
 
 _PLAIN = {"strong_mul": "mul", "strong_div": "div", "sub_shift": "sub"}
-_SWALLOWING = ("less", "equal", "argmin", "argmax", "binade", "pow")  # they can turn a NaN into a number
 _MOST_GATES = 4  # that one product moves outwards
 _HEADROOM = 2.0**64
 
@@ -23,7 +23,7 @@ def guarded_terms(reduction: Reduction) -> tuple[Node, ...]:
     value, weight = map(with_limits, reduction.terms)
     if reduction.kind == "sum":
         value, weight = _without_overflow(value, weight)
-    return rewrite((value, weight), _spelled)
+    return rewrite((value, weight), _unmarked)
 
 
 @lru_cache(maxsize=1024)
@@ -34,12 +34,14 @@ def plain_terms(reduction: Reduction) -> tuple[Node, ...]:
         return guarded_terms(reduction)
     for term in reduction.terms:
         value = where(is_at_pole(term), NAN, value) if poles(term) else value
-    terms = rewrite((value, weight), _spelled)
+    terms = rewrite((value, weight), _unmarked)
     order = walk(terms)
     if not any(node.op in _PLAIN for node in order):
         return terms
     tested = [node.args[0] for node in order if node.op == "where"]
-    kept = set(walk([*tested, *(node for node in order if node.op in _SWALLOWING)]))
+    kept = set(
+        walk([*tested, *(node for node in order if node.op in ("argmin", "argmax") or not facts(node).keeps_nan)])
+    )
     return rewrite(terms, lambda node: node if node.axes != PAIR or node in kept else _relaxed(node))
 
 
@@ -50,8 +52,10 @@ def is_guarded(reduction: Reduction) -> bool:
     return reduction.kind == "exp_sum"
 
 
-def _spelled(node: Node) -> Node:
-    return node.args[0] if node.op == "ranked_by" else unmarked(node)
+def _unmarked(node: Node) -> Node:
+    """A rule for `rewrite` that replaces each marker by what it stands for."""
+    stands_for = facts(node).stands_for
+    return stands_for(*node.args) if stands_for else node
 
 
 def _relaxed(node: Node) -> Node:

@@ -4,7 +4,7 @@ from functools import reduce
 from operator import add
 
 from ..graph import ONE, PAIR, PARAMETER, Node, apply, derived, walk, window
-from ..partials import PARTIALS
+from ..primitives import PRIMITIVES
 
 
 def window_of_operands(node: Node) -> Node:
@@ -13,7 +13,7 @@ def window_of_operands(node: Node) -> Node:
         return node
 
     def is_operand(inner: Node) -> bool:
-        return inner.op not in PARTIALS or inner.axes != PAIR or inner.size == 1
+        return inner.op not in PRIMITIVES or inner.axes != PAIR or inner.size == 1
 
     cut: dict[Node, Node] = {}
     for inner in walk(node.args, stop=is_operand):

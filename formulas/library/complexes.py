@@ -6,7 +6,7 @@ from functools import partial
 from ..graph import ONE, ZERO, Node, apply, concat, fold, permute, spread, window
 from ..operations import NAN, binade, less, power, strong_div, where
 from ..operations import quadratic_form as real_quadratic_form
-from ..partials import squared_sech
+from ..primitives import squared_sech
 
 Parts = tuple[Node, Node]
 

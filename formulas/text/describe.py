@@ -3,8 +3,9 @@
 from collections import Counter
 
 from ..graph import COLUMN, PARAMETER, ROW, Node, walk
+from ..primitives import PRIMITIVES
 
-INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+INFIX = {op: row.infix for op, row in PRIMITIVES.items() if row.infix}
 _VARIABLES = {ROW: "x{}_i", COLUMN: "y{}_j", PARAMETER: "p{}"}
 _LONGEST_INLINE = 200
 

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple, SupportsIndex
 from .. import operations
 from ..graph import CATEGORIES, ONE, ZERO, Node, apply, concat, constant, fold, pad, spread, variable, window
 from ..library import calculus, complexes, functions, masks, tensors
+from ..primitives import PRIMITIVES
 
 Value = Node | int | float | list[int]
 
 _KINDS = {"f": "a formula", "i": "an integer", "l": "a list of integers"}
-_PRIMITIVES = ["Exp", "Log", "Sqrt", "Rsqrt", "Abs", "Sin", "Cos", "Asin", "Acos", "Atan", "XLogX", "Floor", "Tanh"]
-_PRIMITIVES += ["Sigmoid", "Erf", "Log1p", "Expm1", "Acosh"]
 
 
 class Operator(NamedTuple):
@@ -90,9 +89,7 @@ def with_lists(name: str, *lists: Iterable[SupportsIndex]) -> Callable[[Node, No
 
 
 _UNARY: dict[str, Callable[..., Node]] = {
-    **{name: partial(apply, name.lower()) for name in _PRIMITIVES},
     **{name: partial(fold, name.lower()) for name in ("Sum", "Min", "Max", "ArgMin", "ArgMax")},
-    "Minus": Node.__neg__,
     "Inv": ONE.__truediv__,
     "Square": lambda a: operations.power(a, 2),
     "Sign": operations.sign,
@@ -118,21 +115,13 @@ _UNARY: dict[str, Callable[..., Node]] = {
 }
 
 _BINARY: dict[str, Callable[..., Node]] = {
-    **dict.fromkeys(("Add", "+"), Node.__add__),
-    **dict.fromkeys(("Subtract", "-"), Node.__sub__),
-    **dict.fromkeys(("Mult", "*"), Node.__mul__),
-    **dict.fromkeys(("Divide", "/"), Node.__truediv__),
     **dict.fromkeys(("Pow", "Powf", "**"), _raised),
     "Scalprod": operations.dot,
     "|": masks.or_else_dot,
-    **dict.fromkeys(("Equal", "=="), partial(apply, "equal")),
     **dict.fromkeys(("NotEqual", "!="), functions.unequal),
-    **dict.fromkeys(("LessThan", "<"), operations.less),
     **dict.fromkeys(("LessOrEqual", "<="), operations.at_most),
     ">": lambda a, b: operations.less(b, a),
     ">=": lambda a, b: operations.at_most(b, a),
-    "Atan2": partial(apply, "atan2"),
-    "Minimum": functions.minimum,
     "Maximum": functions.maximum,
     "SqDist": lambda a, b: operations.squared_norm(a - b),
     **dict.fromkeys(
@@ -164,6 +153,11 @@ _TERNARY: dict[str, Callable[..., Node]] = {
 }
 
 OPERATORS = {
+    **{
+        name: Operator(partial(apply, op), "f" * row.arity)
+        for op, row in PRIMITIVES.items()
+        for name in row.names.split()
+    },
     **{
         name: Operator(build, "f" * count)
         for count, table in enumerate((_UNARY, _BINARY, _TERNARY), 1)

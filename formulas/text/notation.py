@@ -1,51 +1,29 @@
-"""A formula as mathematics, in plain text or in LaTeX. The two differ only in their table of spellings."""
+"""A formula as mathematics, in plain text or in LaTeX. The two differ only in their templates."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..graph import FOLDS, Node, walk
+from ..primitives import ATOM, POWER, PREFIX, PRIMITIVES, PRODUCT, RELATION, Template
 
 _LONGEST_INLINE = 40  # nodes. A longer subformula gets a name, and so does a shared one that is not tiny
 _LONGEST_REPEATED = 3
 
-# How tightly a spelling binds
-_RELATION, _SUM, _PREFIX, _PRODUCT, _POWER, _ATOM = range(6)
-
-
-class _Spelling(NamedTuple):
-    text: str
-    latex: str
-    binds: int = _ATOM
-    operands: tuple[int, ...] = ()  # each is bracketed unless it binds so tightly; by default none is
-
-
-_SPELLINGS = {
-    "add": _Spelling("{} + {}", "{} + {}", _SUM, (_SUM, _PRODUCT)),
-    "sub": _Spelling("{} − {}", "{} - {}", _SUM, (_SUM, _PRODUCT)),
-    "mul": _Spelling("{} · {}", r"{} \cdot {}", _PRODUCT, (_PREFIX, _PRODUCT)),
-    "div": _Spelling("{} / {}", "{} / {}", _PRODUCT, (_PREFIX, _POWER)),
-    "neg": _Spelling("−{}", "-{}", _PREFIX, (_PRODUCT,)),
-    "pow": _Spelling("{}^{}", "{{{}}}^{{{}}}", _POWER, (_ATOM, _ATOM)),
-    "square": _Spelling("{}²", "{{{}}}^2", _POWER, (_ATOM,)),
-    "abs": _Spelling("|{}|", r"\lvert {} \rvert"),
-    "sqrt": _Spelling("√{}", r"\sqrt{{{}}}", _POWER, (_ATOM,)),
-    "less": _Spelling("[{} < {}]", r"[{} \lt {}]"),
-    "equal": _Spelling("[{} = {}]", "[{} = {}]"),
-    "norm": _Spelling("‖{}‖", r"\lVert {} \rVert"),
-    "squared norm": _Spelling("‖{}‖²", r"\lVert {} \rVert^2", _POWER),
-    "dot": _Spelling("⟨{}, {}⟩", r"\langle {}, {} \rangle"),
-    "sum": _Spelling("Σ_k {}", r"\sum_k {}", _RELATION, (_PREFIX,)),
-    **{
-        op: _Spelling(op + "_k {}", rf"\operatorname{{{{{op}}}}}_k {{}}", _RELATION, (_PREFIX,))
-        for op in FOLDS - {"sum"}
-    },
+_TEMPLATES = {
+    **{op: row.template for op, row in PRIMITIVES.items() if row.template},
+    "square": Template("{}²", "{{{}}}^2", POWER, (ATOM,)),
+    "norm": Template("‖{}‖", r"\lVert {} \rVert"),
+    "squared norm": Template("‖{}‖²", r"\lVert {} \rVert^2", POWER),
+    "dot": Template("⟨{}, {}⟩", r"\langle {}, {} \rangle"),
+    "sum": Template("Σ_k {}", r"\sum_k {}", RELATION, (PREFIX,)),
+    **{op: Template(op + "_k {}", rf"\operatorname{{{{{op}}}}}_k {{}}", RELATION, (PREFIX,)) for op in FOLDS - {"sum"}},
 }
 
 
 class _Written(NamedTuple):
     text: str
-    binds: int = _ATOM
+    precedence: int = ATOM
     nodes: int = 1
 
 
@@ -72,7 +50,7 @@ class Notation:
 
     def factor(self, node: Node) -> str:
         """Fit to follow a sum's sign, or to be multiplied."""
-        return self._operand(node, _PRODUCT).text
+        return self._operand(node, PRODUCT).text
 
     def _symbol(self, letter: str, subscript: str) -> str:
         return f"{letter}_{{{subscript}}}" if subscript and self._is_latex else f"{letter}_{subscript}".rstrip("_")
@@ -80,20 +58,22 @@ class Notation:
     def _number(self, value: float) -> _Written:
         text = f"{value:g}".replace("inf", r"\infty" if self._is_latex else "∞")
         text = rf"\text{{{text}}}" if self._is_latex and "e" in text else text
-        return _Written(text, _PREFIX if value < 0 else _ATOM)
+        return _Written(text, PREFIX if value < 0 else ATOM)
 
-    def _operand(self, operand: Node | _Written, least: int = _RELATION) -> _Written:
+    def _operand(self, operand: Node | _Written, least: int = RELATION) -> _Written:
         written = self._named.get(operand) or self._written[operand] if isinstance(operand, Node) else operand
-        if written.binds >= least:
+        if written.precedence >= least:
             return written
-        return _Written(self._brackets.format(written.text), _ATOM, written.nodes)
+        return _Written(self._brackets.format(written.text), ATOM, written.nodes)
 
     def _spell(self, op: str, *operands: Node | _Written) -> _Written:
-        spelling = _SPELLINGS[op]
-        parts = [*map(self._operand, operands, spelling.operands or [_RELATION] * len(operands))]
-        text = (spelling.latex if self._is_latex else spelling.text).format(*(part.text for part in parts))
-        binds = min(spelling.binds, parts[0].binds) if spelling.binds == _PRODUCT else spelling.binds  # as in −a / b
-        return _Written(text, binds, 1 + sum(part.nodes for part in parts))
+        template = _TEMPLATES[op]
+        parts = [*map(self._operand, operands, template.operands or [RELATION] * len(operands))]
+        text = (template.latex if self._is_latex else template.text).format(*(part.text for part in parts))
+        precedence = (
+            min(template.precedence, parts[0].precedence) if template.precedence == PRODUCT else template.precedence
+        )  # as in −a / b
+        return _Written(text, precedence, 1 + sum(part.nodes for part in parts))
 
     def _write(self, node: Node) -> _Written:
         if node.op in ("variable", "constant"):
@@ -108,16 +88,16 @@ class Notation:
         if node.op == "power":
             exponent = self._number(node.data[0])
             return self._spell("square", *node.args) if node.data == (2,) else self._spell("pow", *node.args, exponent)
-        if node.op in _SPELLINGS:
+        if node.op in _TEMPLATES:
             return self._spell(node.op, *node.args)
         operands = [*map(self._operand, node.args)]
         size = 1 + sum(operand.nodes for operand in operands)
         if node.op == "window":
             features = f"{node.data[0]}:{node.data[0] + node.size}" if node.size > 1 else node.data[0]
-            return _Written(f"{self._operand(node.args[0], _ATOM).text}[{features}]", _ATOM, size)
+            return _Written(f"{self._operand(node.args[0], ATOM).text}[{features}]", ATOM, size)
         name = rf"\operatorname{{{node.op}}}" if self._is_latex else node.op
         inside = ", ".join([*(operand.text for operand in operands), *map(str, node.data)])
-        return _Written(name + self._brackets.format(inside), _ATOM, size)
+        return _Written(name + self._brackets.format(inside), ATOM, size)
 
 
 def _squared(node: Node) -> Node | None:

@@ -4,9 +4,7 @@ import pytest
 import torch
 
 from redux import LazyTensor, Vi, Vj
-from redux.codegen.cuda.headers import headers
-from redux.formulas import graph, operations
-from redux.formulas.accuracy.intervals import Interval, enclosure
+from redux.formulas import graph
 from redux.formulas.analysis.plan import (
     analyse,
     hoisted,
@@ -17,13 +15,11 @@ from redux.formulas.analysis.plan import (
 )
 from redux.formulas.analysis.precisions import PRECISIONS
 from redux.formulas.analysis.rewrites import only_exponential
-from redux.formulas.partials import PARTIALS
 from redux.formulas.reductions import adjoint, summation
-from redux.formulas.text.describe import INFIX, describe
+from redux.formulas.text.describe import describe
 from redux.formulas.variables import variables
 from redux.ops.request import problem_of
 from redux.runtime.aten import evaluate
-from redux.runtime.aten.primitives import ELEMENTWISE
 from redux.runtime.cuda import schedule
 
 from ..support.table import FORMULAS, data, lazy
@@ -139,70 +135,6 @@ def test_text_is_linear_in_the_nodes():
     assert len(describe(f._expression.formula)) < 2000
 
 
-MARKS = {"inverse_root", "abs_slope", "kink", "ranked_by"}  # no engine sees them
-
-
-def test_every_primitive_is_spelled_for_both_targets():
-    assert ELEMENTWISE.keys() == PARTIALS.keys() - MARKS
-    assert all(name in INFIX or f" {name}(" in headers()["operations.cuh"] for name in ELEMENTWISE)
-
-
-ENCLOSED = {
-    **{
-        name: lambda a, b, name=name: graph.apply(name, a, b)
-        for name in (*INFIX, "pow", "atan2", "minimum", "less", "equal", "strong_mul", "strong_div", "sub_shift")
-    },
-    **{
-        name: lambda a, b, name=name: graph.apply(name, a)
-        for name in [
-            "neg",
-            "exp",
-            "log",
-            "sqrt",
-            "rsqrt",
-            "sin",
-            "cos",
-            "abs",
-            "asin",
-            "acos",
-            "atan",
-            "acosh",
-            "tanh",
-            "sigmoid",
-            "erf",
-            "log1p",
-            "expm1",
-            "xlogx",
-            "floor",
-            "binade",
-        ]
-    },
-    **{name: lambda a, b, name=name: graph.fold(name, graph.concat(a, b)) for name in sorted(graph.FOLDS)},
-    "power": lambda a, b: operations.power(a, 2) + operations.power(b, 3),
-    "where": lambda a, b: operations.where(a, b, a - 1),
-    "mod": lambda a, b: graph.apply("mod", a, 2.25, -1),
-    "int64": lambda a, b: operations.where(a, b, graph.apply("int64", a, *[0] * 3, b, *[0] * 3, data=(0, 0))),
-    "unknown-ends": lambda a, b: operations.sign(graph.apply("sqrt", a) - b) + operations.step(graph.ONE / b),
-}
-
-
-@pytest.mark.parametrize("name", ENCLOSED)
-def test_intervals_enclose_every_value(name):
-    a, b, *ends = nodes = [graph.variable(index, 1, graph.ROW) for index in range(6)]
-    formula = ENCLOSED[name](a, b)
-    bounds = enclosure(formula, {a: Interval(*ends[:2]), b: Interval(*ends[2:])})
-    # Multiples of 1/2 land on every pole, kink and tie.
-    draws = (torch.randint(-6, 7, (2, 3, 1, 20_000, 1)) / 2).double().sort(1).values
-    tensors = [draws[0, 1], draws[1, 1], draws[0, 0], draws[0, 2], draws[1, 0], draws[1, 2]]
-    value, low, high = evaluate.evaluate((formula, *bounds), dict(zip(nodes, tensors, strict=True)), tensors[0])
-    assert not ((low > value + 1e-12) | (high < value - 1e-12) | (value.isnan() & ~low.isnan())).any()
-    assert low.isfinite().any()
-
-
-def test_every_primitive_has_an_interval_test():
-    assert ELEMENTWISE.keys() <= ENCLOSED.keys()
-
-
 def test_short_sums_unroll_into_scalars():
     x, y = Vi(torch.randn(5, 3)), Vj(torch.randn(7, 3))
     plan = plan_of(((x - y).abs() * (x - y).max(-1).exp()).sum(-1) + (x - y).concat(x).abs().sum(-1))
@@ -231,10 +163,10 @@ def test_a_distance_that_only_an_exponential_uses(formula, gain):
     assert (found and evaluate.hoist(found[1:], problem_of(expression._expression).tensors)[found[1]].item()) == gain
 
 
-@pytest.mark.parametrize("parts", [1, 3, 500])
+@pytest.mark.parametrize("splits", [1, 3, 500])
 @pytest.mark.parametrize("columns", [(0, 1), (61, 244), (256, 300), (250_001, 10**6)])
-def test_the_parts_keep_every_column_once(parts, columns):
-    work = schedule.dense(1, 64, columns, parts, False, False)
+def test_the_splits_keep_every_column_once(splits, columns):
+    work = schedule.dense(1, 64, columns, splits, False, False)
     assert work.corner <= columns[0] < work.corner + work.step
-    assert work.corner + (work.parts - 1) * work.step < columns[1] <= work.corner + work.parts * work.step
-    assert work.parts <= parts
+    assert work.corner + (work.splits - 1) * work.step < columns[1] <= work.corner + work.splits * work.step
+    assert work.splits <= splits

@@ -1,0 +1,44 @@
+"""Interval arithmetic on a whole formula: from bounds on some of its nodes, formulas that bound the others.
+
+Correctly rounded operations are monotone, so their ends stay as computed. The other functions are off by a few units,
+and may fall where they should rise. Their ends move outwards by more than that.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from ..graph import FOLDS, REARRANGEMENTS, ZERO, Node, constant, spread, walk
+from ..primitives import facts
+from .intervals import Interval, increasing
+
+_OUTWARDS = 16  # units of rounding: twice the error of the least accurate function
+
+
+def enclosure(formula: Node, known: Mapping[Node, Interval]) -> Interval:
+    """The interval that holds the formula's value while each `known` node lies in its own."""
+    return enclosures([formula], known).get(formula, Interval(formula, formula))
+
+
+def enclosures(
+    roots: Iterable[Node], known: Mapping[Node, Interval], unit: float = 2.0**-24, fixed: Collection[Node] = ()
+) -> dict[Node, Interval]:
+    """The interval of every node that depends on a `known` one, other than through the `fixed` ones."""
+    found = dict(known)
+    for node in walk(roots, stop=known.__contains__):
+        if node not in known and node not in fixed and not found.keys().isdisjoint(node.args):
+            low, high = _ends(node, [found.get(arg, Interval(arg, arg)) for arg in node.args])
+            if not facts(node).rounds_monotonically:
+                low, high = _moved(low, -_OUTWARDS * unit), _moved(high, _OUTWARDS * unit)
+            found[node] = Interval(spread(low, node.size), spread(high, node.size))
+    return found
+
+
+def _ends(node: Node, args: list[Interval]) -> tuple[Node, Node]:
+    if node.op in ("argmin", "argmax"):
+        return ZERO, constant(node.args[0].size - 1)
+    rule = increasing if node.op in FOLDS | REARRANGEMENTS else facts(node).interval
+    return rule(node, *args)
+
+
+def _moved(end: Node, share: float) -> Node:
+    """The end, plus this share of its magnitude."""
+    return end + abs(end) * share if facts(end).is_signed else end * (1 + share)
