@@ -45,7 +45,7 @@ def chunks():
     seen, run = [], dispatch.run
 
     def spy(reduction, problem, options):
-        seen.append((*problem[1:4], problem.tensors[0].device.type))
+        seen.append((problem.batches, problem.rows, problem.columns, problem.tensors[0].device.type))
         return run(reduction, problem, options)
 
     with mock.patch.object(dispatch, "run", spy):

@@ -7,12 +7,12 @@ from importlib import metadata
 
 import torch
 
-from ..codegen.cuda.hardware import INSTRUCTIONS, WGMMA_CAPABILITY
 from ..lazytensor import Vi, Vj
 from ..runtime import cache
 from ..runtime.cuda import availability, compiler, driver
 from ..runtime.cuda.availability import dotted
-from ..runtime.cuda.choice import ENGINES
+from ..runtime.cuda.backend import CudaBackend
+from ..runtime.dispatch import ENGINES, WITHOUT_KERNELS
 
 _TOLERANCE = 1e-5
 
@@ -25,7 +25,7 @@ def main() -> bool:
     _packages()
     remedies = _cache()
     print("\nCPU")
-    remedies += _try("torch", torch.device("cpu"))
+    remedies += _try(WITHOUT_KERNELS.engine, torch.device("cpu"))
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         remedies += _gpu(torch.device("cuda", index))
     if not torch.cuda.is_available():
@@ -73,16 +73,15 @@ def _way_to_a_gpu() -> str:
 def _gpu(device: torch.device) -> list[str]:
     print(f"\nGPU {device.index}: {torch.cuda.get_device_name(device)}")
     if not availability.is_nvidia(device):
-        return _try("torch", device)
+        return _try(WITHOUT_KERNELS.engine, device)
     gpu, memory = driver.gpu(device), torch.cuda.get_device_properties(device).total_memory
     _line("Chip", f"sm_{gpu.capability}, {memory / 2**30:.0f} GiB, {gpu.shared_bytes // 1024} KiB shared by a block")
     _line("Driver", "not read, without CuPy" if availability.missing_package() else f"CUDA {dotted(driver.version())}")
     problem = availability.obstacle(device)
-    remedies, lacks = [problem] if problem else [], dict.fromkeys(ENGINES[1:-1], "cannot run") if problem else {}
-    if gpu.capability != WGMMA_CAPABILITY:
-        lacks["wgmma"] = "is for Hopper alone"
-    if gpu.capability < INSTRUCTIONS["f16"].capability:
-        lacks["wmma"] = f"needs sm_{INSTRUCTIONS['f16'].capability}"
+    remedies = [problem] if problem else []
+    lacks = dict.fromkeys(CudaBackend.engines if problem else (), "cannot run") | availability.unavailable_engines(
+        device
+    )
     for engine in ENGINES[1:]:
         if engine in lacks:
             _line(engine, lacks[engine])

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..codegen.cuda.hardware import GPUS, Gpu
+from ..codegen.cuda.hardware import GPUS
 from ..formulas.graph import COLUMN, ROW, Node
 from ..formulas.limits import check_reduced
 from ..formulas.reductions import Reduction, adjoint
@@ -15,9 +15,10 @@ from ..ops.expression import NOTHING, Expression, Placeholder
 from ..ops.options import Keywords, as_integer, check_choice
 from ..ops.request import Request, place
 from ..runtime import states
-from ..runtime.cuda import cascade
-from ..runtime.cuda.availability import has_kernels, target
-from ..runtime.cuda.choice import passes_of
+from ..runtime.backend import Backend
+from ..runtime.cuda.availability import has_kernels
+from ..runtime.cuda.backend import CudaBackend
+from ..runtime.dispatch import backend_for, may_take_kernels
 from ..runtime.problem import Executor, Options, Problem
 from ..runtime.states import State
 from .mathematics import Mathematics
@@ -59,10 +60,8 @@ def explain(
         problem, is_flipped = (problem.transposed(), not is_flipped) if of.axes == COLUMN else (problem, is_flipped)
 
     reduction = reduction.ranked
-    offered = passes_of(problem, reduction, found, options)
-    steps = cascade.filters(offered, problem, options) if found and reduction.kind == "smallest" else offered
     mathematics = Mathematics(call, expression, request, reduction, of, is_flipped, len(exact.expression.bindings))
-    described = describe_passes(steps, reduction, problem, found)
+    described = describe_passes(found, reduction, problem, options)
     return Explanation(subformulas(reduction, mathematics), described, mathematics, machine)
 
 
@@ -86,17 +85,17 @@ def _shapes_only(request: Request, executor: Executor) -> Request:
     )
 
 
-def _machine(request: Request, gpu: str | None, backend: str | None) -> tuple[Gpu | None, str]:
-    """The GPU that kernels would be generated for, and its description."""
+def _machine(request: Request, gpu: str | None, backend: str | None) -> tuple[Backend, str]:
+    """The back end to explain, and a description of the device that it stands for."""
     device, engine = request.expression.device or request.home, request.options.engine
     named = None if gpu is None else _NAMED_GPUS[check_choice("gpu", gpu, _NAMED_GPUS)]
-    if engine == "torch" or (backend == "CPU" and not named):
-        return target(device, engine), str(device)
+    if not may_take_kernels(engine) or (backend == "CPU" and not named):
+        return backend_for(device, engine), str(device)
     if named:
-        return named, f"sm_{named.capability}"
-    if has_kernels(device) and (found := target(device, engine)):
-        return found, f"{torch.cuda.get_device_name(device)}, sm_{found.capability}"
-    return GPUS[_ASSUMED], f"sm_{_ASSUMED} is assumed. On {device}, the torch engine would run it"
+        return CudaBackend(named), f"sm_{named.capability}"
+    if has_kernels(device) and (found := CudaBackend.on(device, engine)):
+        return found, f"{torch.cuda.get_device_name(device)}, sm_{found.gpu.capability}"
+    return CudaBackend(GPUS[_ASSUMED]), f"sm_{_ASSUMED} is assumed. On {device}, the torch engine would run it"
 
 
 def _gradient(reduction: Reduction, of: Node, tensors: int) -> Reduction:

@@ -6,23 +6,18 @@ import torch
 
 from ..codegen.cuda import preparation
 from ..codegen.cuda.geometry import Geometry
-from ..codegen.cuda.hardware import Gpu
 from ..codegen.cuda.layouts import WARPGROUP_WARPS
 from ..codegen.cuda.preparation_source import preparation_source
 from ..codegen.cuda.roofline import Roofline, roofline
 from ..codegen.cuda.source import source
 from ..codegen.cuda.tiling import Tiling
-from ..formulas.analysis.plan import Plan, exactly
+from ..formulas.analysis.plan import Plan
 from ..formulas.reductions import Reduction
 from ..ops.options import check_choice
-from ..runtime.cuda import choice
-from ..runtime.cuda.kernels import geometry_of
-from ..runtime.dispatch import most_rows
-from ..runtime.problem import Problem
+from ..runtime.backend import Backend
+from ..runtime.problem import Options, Problem
 from . import diagrams
 from .diagrams import Diagram
-
-_SCAN = "the search is so small that no filter pays, and every pair is evaluated as written"
 
 
 @dataclass(frozen=True)
@@ -41,8 +36,8 @@ class ExplainedPass:
     @property
     def tile(self) -> tuple[int, int] | None:
         """The most rows of a block, and the columns that it takes at a time."""
-        geometry = None if self.engine == "scan" else self._geometry
-        return (geometry.most_block_rows, geometry.columns) if geometry else None
+        geometry = self._geometry
+        return (geometry.most_block_rows, geometry.columns) if geometry and geometry.columns > 1 else None
 
     @property
     def shared_bytes(self) -> int | None:
@@ -102,17 +97,19 @@ class ExplainedPass:
 
 
 def describe_passes(
-    steps: tuple[choice.Pass, ...], reduction: Reduction, problem: Problem, gpu: Gpu | None
+    backend: Backend, reduction: Reduction, problem: Problem, options: Options
 ) -> tuple[ExplainedPass, ...]:
-    real_bytes, (batches, rows, columns) = problem.dtype.itemsize, problem[1:4]
-    csr = problem.pattern[0].csr(rows, columns, torch.device("cpu")) if problem.pattern and rows else None
-    pairs = batches * (int(csr.heights @ csr.lengths) if csr else rows * columns)
-    described = []
-    for engine, plan, reason, *_ in steps or [choice.Pass("scan", exactly(reduction), _SCAN)]:
-        kernel = "rank" if engine == "scan" else engine
-        geometry = gpu and geometry_of(kernel, plan, real_bytes, gpu, most_rows(engine, csr))
-        described.append(ExplainedPass(engine, reason, plan, geometry, real_bytes, pairs))
-    return tuple(described)
+    spec = problem.spec
+    csr = (
+        problem.pattern[0].csr(spec.rows, spec.columns, torch.device("cpu")) if problem.pattern and spec.rows else None
+    )
+    pairs = spec.batches * int(csr.heights @ csr.lengths) if csr else spec.pairs
+    return tuple(
+        ExplainedPass(
+            step.engine, step.reason, step.plan, backend.geometry(step, spec, csr), spec.dtype.itemsize, pairs
+        )
+        for step in backend.passes(reduction, spec, options)
+    )
 
 
 def _tile(geometry: Geometry) -> str:
@@ -122,7 +119,7 @@ def _tile(geometry: Geometry) -> str:
     if not isinstance(geometry, Tiling):
         return f"{size}, {threads}{chunks}"
     warpgroups = f"{geometry.thread_groups} × {WARPGROUP_WARPS} warps" + (
-        " and a producer" if geometry.engine == "wgmma" else ""
+        " and a producer" if geometry.threads(0) else ""
     )
     rows = "stream through shared memory" if geometry.streamed_row_bytes else "stay in registers"
     return f"{size}, {threads} ({warpgroups}); the rows {rows}{chunks}"

@@ -47,7 +47,7 @@ class ReductionFunction:
 
     def tangent(self, tensors: Sequence[Tensor], directions: Sequence[Tensor | None], *shift: Tensor) -> Tensor:
         shape = self.sizes.batches, self.sizes.rows, self.reduction.width
-        tangent = tensors[0].new_zeros(shape, dtype=self.sizes.computed)
+        tangent = tensors[0].new_zeros(shape, dtype=self.sizes.spec.dtype)
         for node in variables(*self.reduction.terms):
             direction = directions[node.data[0]]
             if direction is not None and (step := directional(self.reduction, node, len(tensors))):
@@ -65,7 +65,7 @@ class ReductionFunction:
                 tensor = tensor[None] if axis is None else tensor.movedim(axis, 0)
                 tensor = tensor.expand(size, self.sizes.batches, -1, -1).flatten(0, 1)
             merged.append(tensor)
-        return replace(self, sizes=self.sizes._replace(batches=size * self.sizes.batches)), merged
+        return replace(self, sizes=self.sizes.with_spec(batches=size * self.sizes.batches)), merged
 
 
 def reduce(reduction: Reduction, problem: Problem, options: Options) -> State:

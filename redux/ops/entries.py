@@ -10,7 +10,8 @@ from ..formulas.graph import PARAMETER, ROW, Node, walk
 from ..formulas.limits import check_size
 from ..formulas.variables import move, variables
 from ..runtime.devices import free_bytes
-from ..runtime.problem import Options, Problem
+from ..runtime.dispatch import WITHOUT_KERNELS
+from ..runtime.problem import Problem
 from .expression import Expression
 from .pairs import at_pairs
 from .request import Request
@@ -63,9 +64,7 @@ def diagonal(expression: Expression) -> Tensor:
 
 def _request(expression: Expression) -> Request:
     """Entries are computed where the data is."""
-    return Request(
-        expression, Options("torch", "accurate"), expression.device or torch.device("cpu")
-    ).with_exact_integers()
+    return Request(expression, WITHOUT_KERNELS, expression.device or torch.device("cpu")).with_exact_integers()
 
 
 def _masked(values: Tensor, problem: Problem, rows: Tensor, columns: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..formulas.reductions import Reduction
 from ..runtime import dispatch, states
-from ..runtime.problem import Options, Problem
+from ..runtime.problem import Options, Problem, Spec
 from ..runtime.pytorch_internals import has_dispatch_mode, is_view
 from ..runtime.sparsity import Blocks, as_tensor
 from ..runtime.states import State
@@ -25,7 +25,7 @@ def run(reduction: Reduction, problem: Problem, options: Options) -> State:
         return problem.executor.run(reduction, problem, options)
     if not is_traced(problem.tensors):
         return dispatch.run(reduction, problem, options)
-    waits = reduction.kind == "smallest" or problem.pattern or options.engine == "torch"
+    waits = reduction.kind == "smallest" or problem.pattern or not dispatch.may_take_kernels(options.engine)
     return tuple((reduce_waiting if waits else reduce)(*to_arguments(reduction, problem, options)))
 
 
@@ -38,9 +38,11 @@ def is_traced(tensors: Sequence[Tensor]) -> bool:
 
 def to_arguments(reduction: Reduction, problem: Problem, options: Options) -> Arguments:
     sides = problem.pattern or ()
-    job = jobs.write(jobs.Stored(reduction, options, problem.is_half, problem.types, tuple(s.names for s in sides)))
+    job = jobs.write(
+        jobs.Stored(reduction, options, problem.spec.is_half, problem.spec.types, tuple(s.names for s in sides))
+    )
     pattern = [as_tensor(array) for side in sides for array in side.arrays]
-    return list(problem.tensors), pattern, [problem.batches, problem.rows, problem.columns, problem.k], job
+    return list(problem.tensors), pattern, [problem.batches, problem.rows, problem.columns, problem.spec.k], job
 
 
 def from_arguments(
@@ -49,7 +51,8 @@ def from_arguments(
     reduction, options, is_half, types, names = jobs.read(job)
     sides = (Blocks(pattern[:3], names[0]), Blocks(pattern[3:], names[1])) if pattern else None
     batches, rows, columns, k = sizes
-    return reduction, Problem(tensors, batches, rows, columns, k, is_half, types, sides), options
+    spec = Spec(batches, rows, columns, tensors[0].dtype, k, is_half, types, is_sparse=sides is not None)
+    return reduction, Problem(spec, tensors, sides), options
 
 
 def _compute(*arguments: Any) -> list[Tensor]:

@@ -9,8 +9,9 @@ from torch import Tensor
 from ..formulas.graph import COLUMN, ROW, Node
 from ..formulas.reductions import summation
 from ..formulas.variables import move, variables
+from ..runtime.dispatch import WITHOUT_KERNELS
 from ..runtime.gathering import take
-from ..runtime.problem import Options, Problem
+from ..runtime.problem import Problem, Spec
 from .autograd import is_tracked, reduce
 
 
@@ -38,8 +39,8 @@ def at_pairs(formula: Node, tensors: Sequence[Tensor], batches: int, pairs: int)
 
     Each pair is a row of its own, against one column. Nothing is left to do per pair.
     """
-    problem = Problem(tensors, batches, pairs, 1)
-    return reduce(summation(move(formula, ROW, ROW)), problem, Options("torch", "accurate"))[0]
+    problem = Problem(Spec(batches, rows=pairs, columns=1, dtype=tensors[0].dtype), tensors)
+    return reduce(summation(move(formula, ROW, ROW)), problem, WITHOUT_KERNELS)[0]
 
 
 class _WithGradientOf(torch.autograd.Function):

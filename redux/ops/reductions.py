@@ -94,7 +94,7 @@ def maximum_and_sums(request: Request) -> Tensor:
         Reduction("exp_sum", *_checked_terms(request), is_logged=True), problem, request.options
     )
     values, _ = autograd.smallest(
-        Reduction("smallest", -request.expression.formula), problem._replace(k=1), request.options
+        Reduction("smallest", -request.expression.formula), problem.with_spec(k=1), request.options
     )
     largest = (0 - values[..., 0]).nan_to_num(-torch.inf, torch.inf, -torch.inf)
     return request.delivered(torch.cat([largest, sums * (shift - largest).nan_to_num(0, 0, 0).exp()], -1))

@@ -14,7 +14,8 @@ from ..formulas.graph import ONE, PARAMETER, Node
 from ..formulas.variables import transpose
 from ..runtime.cuda.availability import has_kernels
 from ..runtime.devices import has_float64, is_capturing
-from ..runtime.problem import Executor, Options, Problem
+from ..runtime.dispatch import may_take_kernels
+from ..runtime.problem import Executor, Options, Problem, Spec
 from ..runtime.pytorch_internals import is_bad_fork
 from ..runtime.sparsity import Ranges
 from ..scale.ring import Ring
@@ -32,7 +33,7 @@ def ranked_problem(
     dtypes = [b.data.dtype if isinstance(b.data, Tensor) else None for b in expression.bindings]
     has_bytes = any(dtype in (*BYTES, torch.bool) for dtype in dtypes)
     types = tuple(str(dtype).removeprefix("torch.") for dtype in dtypes) if has_bytes else ()
-    return problem_of(expression, given or expression.ranked_dtype, keeps_dtypes)._replace(k=k, types=types)
+    return problem_of(expression, given or expression.ranked_dtype, keeps_dtypes).with_spec(k=k, types=types)
 
 
 def problem_of(expression: Expression, given: torch.dtype | None = None, keeps_dtypes: bool = False) -> Problem:
@@ -49,8 +50,10 @@ def problem_of(expression: Expression, given: torch.dtype | None = None, keeps_d
         _tensor(expression, binding, dtype, keeps_dtypes) for binding in expression.bindings or (Binding(NOTHING, 1),)
     ]
     pattern = expression.ranges.sides if expression.ranges else None
-    problem = Problem(tensors, math.prod(expression.batch), rows, columns, is_half=given != dtype, pattern=pattern)
-    return problem._replace(computed=dtype) if keeps_dtypes else problem
+    spec = Spec(
+        math.prod(expression.batch), rows, columns, dtype, is_half=given != dtype, is_sparse=pattern is not None
+    )
+    return Problem(spec, tensors, pattern)
 
 
 def _tensor(expression: Expression, binding: Binding, dtype: torch.dtype, keeps_dtype: bool) -> Tensor:
@@ -193,5 +196,5 @@ def _device(home: torch.device, backend: str, device_id: int | None, options: Op
 
 def _lends_gpu(options: Options) -> bool:
     """A forked process cannot use its parent's GPU, and a DataLoader's worker should not."""
-    is_wanted = host_data.uses_gpu and options.engine != "torch" and torch.utils.data.get_worker_info() is None
+    is_wanted = host_data.uses_gpu and may_take_kernels(options.engine) and torch.utils.data.get_worker_info() is None
     return is_wanted and not is_bad_fork() and has_gpu()

@@ -1,1 +1,1 @@
-"""The engines that run a `Plan` on tensors. Internal."""
+"""Running a reduction on tensors: what a `Problem` is, and the back ends that solve it. Internal."""

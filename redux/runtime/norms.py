@@ -23,12 +23,16 @@ _CHECKED_VALUES = 2**22  # of the selected points at a time, or else one point f
 
 
 def search(
-    reduction: Reduction, problem: Problem, options: Options, run: Callable[[Reduction, Problem, Options], State]
+    reduction: Reduction,
+    problem: Problem,
+    options: Options,
+    any_engine: Options,
+    run: Callable[[Reduction, Problem, Options], State],
 ) -> State:
-    """`run` is the search of any other formula."""
+    """`run` is the search of any other formula. `any_engine` replaces the options for the scaled form, which holds no
+    product."""
     safe, quick, largest = reduction.value.args
     scaled = Reduction("smallest", safe, nan_first=reduction.nan_first)
-    any_engine = Options(options.engine if options.engine in ("torch", "direct") else "auto", "accurate")
     if is_capturing(problem.tensors[0].device):  # nothing can be checked
         return run(scaled, problem, any_engine)
     sums, columns = run(reduction.ranked, problem, options)
@@ -43,7 +47,7 @@ def search(
     if problem.pattern:
         return run(scaled, problem, any_engine)
     listed = {node.data[0]: problem.tensors[node.data[0]][:, rows] for node in variables(safe) if node.axes == ROW}
-    again = run(scaled, problem.with_tensors(listed)._replace(rows=len(rows)), any_engine)
+    again = run(scaled, problem.with_tensors(listed).with_spec(rows=len(rows)), any_engine)
     for tensor, part in zip(state, again, strict=True):
         tensor[:, rows] = part
     return state

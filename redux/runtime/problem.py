@@ -1,4 +1,4 @@
-"""What an engine is asked to reduce."""
+"""What a back end is asked to reduce: a hashable `Spec`, and the buffers that make it a `Problem`."""
 
 from __future__ import annotations
 
@@ -15,25 +15,48 @@ from .sparsity import BlockCSR, Blocks
 
 
 class Options(NamedTuple):
+    """The user's choices that reach a back end."""
+
     engine: str
     precision: str
     is_gradient: bool = False
 
 
-class Reuse(NamedTuple):
-    """For a series of problems that differ in the values of one variable: what the engines keep of the others."""
+class Spec(NamedTuple):
+    """The sizes and types of a problem. It holds no tensor, so it can be the key of a cache."""
 
-    changing: int
-    cached: dict[Hashable, Any]
+    batches: int
+    rows: int
+    columns: int
+    dtype: torch.dtype  # of the computation: float32 or float64
+    k: int = 0  # how many smallest values a row keeps
+    is_half: bool = False  # whether the user's data was of a half type
+    types: tuple[str, ...] = ()  # in a search with any 8-bit data: the name of each variable's dtype
+    is_sparse: bool = False  # whether a block-sparse pattern restricts the pairs
+
+    @property
+    def pairs(self) -> int:
+        return self.batches * self.rows * self.columns
+
+
+class Reuse(NamedTuple):
+    """A cache for a series of problems that differ only in the values of one variable, as in a solve."""
+
+    changing: int  # the number of that variable
+    cached: dict[Hashable, Any]  # what a back end has derived from the other variables
 
 
 class Executor(ABC):
-    """What takes a problem in the engines' place, such as to give it to them in parts. Derivatives go the same way."""
+    """Partitions a problem (ring, streaming), runs a back end on each part, and merges the states.
+
+    The problem's derivatives go through the same executor.
+    """
 
     @abstractmethod
     def run(self, reduction: Reduction, problem: Problem, options: Options) -> tuple[Tensor, ...]: ...
 
     def transposed(self) -> Executor:
+        """The executor of the problem with rows and columns swapped."""
         return self
 
     def branch(self) -> Executor:
@@ -41,48 +64,59 @@ class Executor(ABC):
         return self
 
     def all_columns(self, own: int) -> int:
+        """The number of columns over all the ranks, where this one has `own`."""
         return own
 
     def take(self, tensor: Tensor, columns: Tensor) -> Tensor:
+        """Gathers a column variable at the given columns, differentiably, wherever they are stored."""
         return take(tensor, columns)
 
 
 class Problem(NamedTuple):
     """The data of one reduction over the columns.
 
-    `tensors[k]` holds variable k as (batches or 1, points, features); a parameter has one point.
-    There is at least one, and all have the same device. An engine gets them in one dtype, float32 or float64.
+    `tensors[n]` holds variable n as (batches or 1, points, features); a parameter has one point. There is at least one
+    tensor, and all are on one device. A back end gets them in the spec's dtype, but an executor may get others.
     """
 
+    spec: Spec
     tensors: Sequence[Tensor]
-    batches: int
-    rows: int
-    columns: int
-    k: int = 0  # how many smallest values a row keeps
-    is_half: bool = False  # the user's data was of a half type
-    types: tuple[str, ...] = ()  # for the smallest values, if any data was of 8 bits: the names of the user's dtypes
     pattern: tuple[Blocks, Blocks] | None = None  # the pairs that count in every batch, and their transpose
     reuse: Reuse | None = None
     executor: Executor | None = None
-    computed: torch.dtype | None = None  # that dtype, if the executor converts the tensors
 
     @property
-    def dtype(self) -> torch.dtype:
-        return self.computed or self.tensors[0].dtype
+    def batches(self) -> int:
+        return self.spec.batches
+
+    @property
+    def rows(self) -> int:
+        return self.spec.rows
+
+    @property
+    def columns(self) -> int:
+        return self.spec.columns
 
     @property
     def all_columns(self) -> int:
-        """With those of other ranks."""
+        """The number of columns, with those of other ranks."""
         return self.executor.all_columns(self.columns) if self.executor else self.columns
+
+    def with_spec(self, **changed: Any) -> Problem:
+        return self._replace(spec=self.spec._replace(**changed))
 
     def with_tensors(self, changed: Mapping[int, Tensor]) -> Problem:
         return self._replace(tensors=[changed.get(number, tensor) for number, tensor in enumerate(self.tensors)])
 
     def transposed(self) -> Problem:
-        pattern, executor = self.pattern and self.pattern[::-1], self.executor and self.executor.transposed()
-        return self._replace(rows=self.columns, columns=self.rows, pattern=pattern, executor=executor)
+        return self._replace(
+            spec=self.spec._replace(rows=self.columns, columns=self.rows),
+            pattern=self.pattern and self.pattern[::-1],
+            executor=self.executor and self.executor.transposed(),
+        )
 
     def csr(self) -> BlockCSR | None:
+        """The pattern on the tensors' device. None if the problem is dense, or has no data to visit."""
         if self.pattern is None or self.tensors[0].is_meta or not self.rows:
             return None
         return self.pattern[0].csr(self.rows, self.columns, self.tensors[0].device)

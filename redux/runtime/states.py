@@ -22,12 +22,12 @@ State = tuple[Tensor, ...]
 
 def initial(reduction: Reduction, problem: Problem) -> State:
     """The state of no columns at all."""
-    full = partial(torch.full, dtype=problem.dtype, device=problem.tensors[0].device)
+    full = partial(torch.full, dtype=problem.spec.dtype, device=problem.tensors[0].device)
     shape = problem.batches, problem.rows, reduction.width
     if reduction.kind == "smallest":
-        return full((*shape, problem.k), torch.nan), full((*shape, problem.k), -1, dtype=torch.int64)
+        return full((*shape, problem.spec.k), torch.nan), full((*shape, problem.spec.k), -1, dtype=torch.int64)
     if reduction.kind == "exp_sum":
-        return full(shape, 0), full((*shape[:2], reduction.value.size), torch.finfo(problem.dtype).min)
+        return full(shape, 0), full((*shape[:2], reduction.value.size), torch.finfo(problem.spec.dtype).min)
     return (full(shape, 0),)
 
 

@@ -61,14 +61,16 @@ class Ring(Executor):
         try:
             for owner, block in blocks:
                 part = problem.with_tensors(dict(zip(travelling, block, strict=True)))
-                state = run(reduction, part._replace(columns=self.columns[owner], executor=None), options)
+                state = run(reduction, part.with_spec(columns=self.columns[owner])._replace(executor=None), options)
                 total = states.join(reduction, total, state, sum(self.columns[:owner]))
         except Exception:
             for _ in blocks:
                 pass
             raise
         device = problem.tensors[0].device
-        return tuple(tensor.to(problem.dtype).to(device) if tensor.is_floating_point() else tensor for tensor in total)
+        return tuple(
+            tensor.to(problem.spec.dtype).to(device) if tensor.is_floating_point() else tensor for tensor in total
+        )
 
     def take(self, tensor: Tensor, columns: Tensor) -> Tensor:
         own = self.branch()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise, product
@@ -15,12 +16,10 @@ from ..formulas.graph import COLUMN, PARAMETER, ROW, Node
 from ..formulas.reductions import Reduction
 from ..formulas.variables import variables
 from ..runtime import dispatch, states
-from ..runtime.cuda.availability import target
-from ..runtime.cuda.choice import passes_of
 from ..runtime.devices import free_bytes, has_float64
 from ..runtime.problem import Executor, Options, Problem, slices
 from ..runtime.states import State
-from .footprint import Sizes, chunk_sizes
+from .footprint import chunk_sizes
 from .transfer import copier
 
 _FREE_SHARE = 0.75  # of a GPU's free memory: the default budget
@@ -33,8 +32,8 @@ class _Chunk(NamedTuple):
     columns: slice
 
     @property
-    def sizes(self) -> Sizes:
-        return Sizes(*(each.stop - each.start for each in self))
+    def sizes(self) -> dict[str, int]:
+        return {axis: each.stop - each.start for axis, each in self._asdict().items()}
 
     def share(self, node: Node, tensor: Tensor) -> tuple[slice, slice]:
         points = {PARAMETER: slice(None), ROW: self.rows, COLUMN: self.columns}[node.axes]
@@ -48,25 +47,26 @@ class Stream(Executor):
     progress: bool = False
 
     def run(self, reduction: Reduction, problem: Problem, options: Options) -> State:
-        if problem.dtype == torch.float64 and not has_float64(self.device):
+        if problem.spec.dtype == torch.float64 and not has_float64(self.device):
             return replace(self, device=torch.device("cpu")).run(reduction, problem, options)
-        gpu, result = target(self.device, options.engine), states.initial(reduction, problem)
-        offered = passes_of(problem, reduction, gpu, options)
-        whole = Sizes(problem.batches, problem.rows, problem.columns)
-        if not whole.pairs or not result[0].numel():
+        backend = dispatch.backend_for(self.device, options.engine)
+        backend.passes(reduction.ranked, problem.spec, options)  # wrong options raise even with no pairs
+        result = states.initial(reduction, problem)
+        if not problem.spec.pairs or not result[0].numel():
             return result
         budget = self.budget or (int(_FREE_SHARE * free_bytes(self.device)) if self.device.type == "cuda" else 0)
-        sizes = chunk_sizes(reduction, problem, offered, gpu, self.device, budget or _OTHER_BUDGET)
+        sizes = chunk_sizes(reduction, problem, options, backend, self.device, budget or _OTHER_BUDGET)
+        cuts = product(*(slices(getattr(problem.spec, axis), getattr(sizes, axis)) for axis in _Chunk._fields))
         name, total = "gradient" if options.is_gradient else "reduction", State()
-        bar = tqdm(total=whole.pairs, desc=name, unit=" pairs", unit_scale=True, disable=not self.progress)
+        bar = tqdm(total=problem.spec.pairs, desc=name, unit=" pairs", unit_scale=True, disable=not self.progress)
         with torch.no_grad(), bar:
-            for chunk, state in self._states(reduction, problem, options, product(*map(slices, whole, sizes))):
+            for chunk, state in self._states(reduction, problem, options, cuts):
                 total = states.join(reduction, total, state, chunk.columns.start)
                 if chunk.columns.stop == problem.columns:
                     for tensor, found in zip(result, total, strict=True):
                         tensor[chunk.batches, chunk.rows] = found.to(tensor.dtype)
                     total = State()
-                bar.update(chunk.sizes.pairs)
+                bar.update(math.prod(chunk.sizes.values()))
         return result
 
     def _states(
@@ -74,13 +74,13 @@ class Stream(Executor):
     ) -> Iterator[tuple[_Chunk, State]]:
         """While a chunk is reduced, what the next one does not share with it is on its way."""
         stored = {node: problem.tensors[node.data[0]].detach() for node in variables(*reduction.terms)}
-        unread = torch.zeros((1, 1, 1), dtype=problem.dtype, device=self.device)
-        blank = problem._replace(tensors=[unread] * len(problem.tensors), computed=None, executor=None)
+        unread = torch.zeros((1, 1, 1), dtype=problem.spec.dtype, device=self.device)
+        blank = problem._replace(tensors=[unread] * len(problem.tensors), executor=None)
         held: dict[int, Tensor] = {}
 
         def reduced(chunk: _Chunk) -> State:
-            part = blank.with_tensors({number: tensor.to(problem.dtype) for number, tensor in held.items()})
-            return dispatch.run(reduction, part._replace(**chunk.sizes._asdict()), options)
+            part = blank.with_tensors({number: tensor.to(problem.spec.dtype) for number, tensor in held.items()})
+            return dispatch.run(reduction, part.with_spec(**chunk.sizes), options)
 
         with copier(problem.tensors[0].device, self.device) as start:
             for chunk, coming in pairwise(chain([None], map(_Chunk._make, cuts), [None])):

@@ -16,8 +16,8 @@ def chosen(sm, name, features, kind, dtype=torch.float32, engine="auto", precisi
     x, y = (LazyTensor(torch.ones(2, features, dtype=dtype), axis) for axis in (0, 1))
     bound = FORMULAS[name].build(x, y)._expression
     reduction = summation(bound.formula) if kind == "sum" else Reduction(kind, bound.formula)
-    problem, options = ranked_problem(bound, 1), choice.Options(engine, precision)
-    found = choice.passes_of(problem, reduction, GPUS[sm], options)
+    spec, options = ranked_problem(bound, 1).spec, choice.Options(engine, precision)
+    found = choice.passes(reduction, spec.dtype.itemsize, GPUS[sm], options, spec.is_half, spec.types)
     return ", ".join(
         f"{step.engine} {step.plan.precision.planes} {step.plan.precision.format}"
         if step.plan.products

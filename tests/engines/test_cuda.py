@@ -6,8 +6,7 @@ import torch
 from redux import Vi, Vj
 from redux.codegen.cuda import shapes
 from redux.formulas.reductions import summation
-from redux.runtime import dispatch
-from redux.runtime.cuda import choice, compiler, driver, kernels
+from redux.runtime.cuda import backend, choice, compiler, driver, kernels
 
 from ..conftest import TENSOR_ENGINES, Engine, needs_gpu
 from ..support.dense import Dense, assert_matches
@@ -34,7 +33,7 @@ def test_every_tile_shape(monkeypatch, tensor_engine, formula, features, share):
     options = choice.Options(tensor_engine, "accurate")
     ((_, plan, *_),) = choice.passes(summation(bound.formula), 4, driver.gpu(bound.device), options)
     for shape in shapes.candidates(tensor_engine, plan, 4, driver.gpu(bound.device))[share::4]:
-        monkeypatch.setattr(dispatch, "kernels", lambda *_, shape=shape: kernels.load(plan, shape, 4, bound.device))
+        monkeypatch.setattr(backend, "kernels", lambda *_, shape=shape: kernels.load(plan, shape, 4, bound.device))
         assert_matches(expression.sum(1, engine=tensor_engine), want, 1e-5)
 
 

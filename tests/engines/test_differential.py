@@ -11,7 +11,6 @@ from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from hypothesis import strategies as st
 
 from redux.scale import stream
-from redux.scale.footprint import Sizes
 
 from ..conftest import Engine
 from ..support import generated
@@ -128,9 +127,8 @@ def test_generated_reductions_in_chunks(shard):
         chance = random.Random(case.seed)
 
         def sizes(_, problem, *__):
-            return Sizes(
-                chance.randint(1, 3), *(chance.randint(n // 4 + 1, n) for n in (problem.rows, problem.columns))
-            )
+            rows, columns = (chance.randint(n // 4 + 1, n) for n in (problem.rows, problem.columns))
+            return problem.spec._replace(batches=chance.randint(1, 3), rows=rows, columns=columns)
 
         with mock.patch.object(stream, "chunk_sizes", sizes):
             check(case._replace(is_sparse=False), engine, memory=1e9)

@@ -13,8 +13,9 @@ import redux
 import redux.numpy
 from redux import LazyTensor, Vi, Vj, column_index, row_index
 from redux.runtime import dispatch
-from redux.scale import footprint, stream, transfer
-from redux.scale.footprint import Sizes
+from redux.runtime.aten.backend import AtenBackend
+from redux.runtime.problem import Spec
+from redux.scale import stream, transfer
 
 from ..conftest import leaving, needs_gpu
 from ..support.dense import GRADIENT_TOLERANCE, TOLERANCE, Dense, assert_matches
@@ -29,7 +30,7 @@ def backend(device):
 def cut(monkeypatch):
     """Sets the sizes of a chunk, whatever the budget."""
     monkeypatch.setattr(transfer, "_SLAB_BYTES", 1000)
-    return lambda *sizes: monkeypatch.setattr(stream, "chunk_sizes", lambda *_: Sizes(*sizes))
+    return lambda *sizes: monkeypatch.setattr(stream, "chunk_sizes", lambda *_: Spec(*sizes, torch.float32))
 
 
 @pytest.fixture
@@ -167,7 +168,7 @@ def test_a_read_only_memory_map_is_never_copied_whole(device, dtype, tmp_path, c
 
 
 def test_progress_counts_the_pairs_of_both_passes(capsys, monkeypatch, chunks):
-    monkeypatch.setitem(footprint._MOST_PAIRS, False, 50_000)
+    monkeypatch.setattr(AtenBackend, "most_streamed_pairs", 50_000)
     x = torch.randn(300, 2, requires_grad=True)
     Vi(x).sqdist(Vj(torch.randn(1000, 2))).sum(1, progress=True).sum().backward()
     bars = capsys.readouterr().err

@@ -38,6 +38,6 @@ def results(engine, features, columns, device="cuda"):
 
 
 if __name__ == "__main__":
-    schedule.best_parts = lambda *_: 1  # so that a block has enough tiles to use each buffer again
+    schedule.best_splits = lambda *_: 1  # so that a block has enough tiles to use each buffer again
     print(sum(1 for _ in results(sys.argv[1], *map(int, sys.argv[2:]))), "results")
     torch.cuda.synchronize()

@@ -25,7 +25,7 @@ def low_rank_inverse(kernel: Node, problem: Problem, alpha: Tensor, rank: int) -
 
 def _pivoted_cholesky(kernel: Node, problem: Problem, rank: int) -> tuple[Tensor, Tensor]:
     """Lᵀ as (batches, rank, points), and the pivot below which there is only rounding."""
-    tensors, batches, points = problem[:3]
+    tensors, batches, points = problem.tensors, problem.batches, problem.rows
     diagonal = as_float64(at_pairs(kernel, tensors, batches, points)[..., 0]).clone()
     floor = diagonal.amax(1, keepdim=True) * (64 * torch.finfo(tensors[0].dtype).eps)
     factor, batch = diagonal.new_zeros(batches, rank, points), torch.arange(batches, device=diagonal.device)[:, None]

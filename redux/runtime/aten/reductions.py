@@ -39,7 +39,9 @@ def _by_block_rows(plan: Plan, problem: Problem, csr: BlockCSR) -> State:
             whole = problem.tensors[node.data[0]]
             if node.axes != PARAMETER:
                 tensors[node.data[0]] = whole[:, rows] if node.axes == ROW else whole.index_select(1, columns)
-        part = problem._replace(tensors=tensors, rows=rows.stop - rows.start, columns=len(columns), reuse=None)
+        part = Problem(
+            problem.spec._replace(rows=rows.stop - rows.start, columns=len(columns), is_sparse=False), tensors
+        )
         found = _run(plan, part)
         if plan.reduction.kind == "smallest":
             found = found[0], torch.where(found[1] < 0, -1, columns[found[1]])

@@ -47,17 +47,17 @@ def _raise(low: Tensor, left: Tensor, right: Tensor) -> None:
 
 def _surplus_columns(grid: TileGrid) -> Tensor:
     """(batches, columns): whether a column has as many earlier copies as a row keeps, so that it cannot be kept."""
-    tensors, batches, _, columns, k, *_ = grid.problem
+    tensors, spec = grid.problem.tensors, grid.problem.spec
     own = [tensors[node.data[0]] for node in variables(grid.plan.reduction.value) if node.axes == COLUMN]
     copies = max(len(tensor) for tensor in own)
     numbers = torch.arange(copies, dtype=torch.int32, device="cpu")[:, None, None]
     lines = torch.cat(
-        [t.expand(copies, columns, -1) for t in (numbers, *(t.contiguous().view(torch.int32) for t in own))], -1
+        [t.expand(copies, spec.columns, -1) for t in (numbers, *(t.contiguous().view(torch.int32) for t in own))], -1
     )
     kinds, order = lines.flatten(0, 1).unique(dim=0, return_inverse=True)[1].sort(stable=True)
     earlier = torch.arange(len(kinds), device="cpu") - torch.searchsorted(kinds, kinds)
-    surplus: Tensor = torch.empty_like(order, dtype=torch.bool).scatter_(0, order, earlier >= k)
-    return surplus.view(copies, columns).expand(batches, -1)
+    surplus: Tensor = torch.empty_like(order, dtype=torch.bool).scatter_(0, order, earlier >= spec.k)
+    return surplus.view(copies, spec.columns).expand(spec.batches, -1)
 
 
 class Search:

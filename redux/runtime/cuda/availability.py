@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from ...codegen.cuda.hardware import Gpu
+from ...codegen.cuda.hardware import INSTRUCTIONS, WGMMA_CAPABILITY, Gpu
 from . import compiler, driver
 
 LEAST_CAPABILITY = 70  # earlier GPUs take no constant structs of 32 KB as arguments, and have no independent lanes
@@ -13,8 +13,8 @@ _LEAST_NVRTC = 12, 6
 
 
 def target(device: torch.device, engine: str) -> Gpu | None:
-    """What kernels are generated for, or None for the `torch` engine. An engine that was asked for runs or raises."""
-    if engine == "torch" or (engine == "auto" and not is_nvidia(device)):
+    """The GPU that kernels are generated for. If they cannot run, None under "auto", and an error for a named engine."""
+    if engine == "auto" and not is_nvidia(device):
         return None
     if not is_nvidia(device):
         raise ValueError(f"engine={engine!r} needs an NVIDIA GPU, and the data is on {device}: move it, or use 'torch'")
@@ -30,6 +30,13 @@ def target(device: torch.device, engine: str) -> Gpu | None:
 @cache
 def _warn_once(problem: str) -> None:
     warnings.warn(f"redux runs on its slow 'torch' engine. {problem}", stacklevel=2)
+
+
+def unavailable_engines(device: torch.device) -> dict[str, str]:
+    """The engines that an NVIDIA GPU is too old or too new for, each with the end of a sentence that says why."""
+    capability, least = driver.gpu(device).capability, INSTRUCTIONS["f16"].capability
+    lacks = {} if capability == WGMMA_CAPABILITY else {"wgmma": "is for Hopper alone"}
+    return lacks if capability >= least else lacks | {"wmma": f"needs sm_{least}"}
 
 
 def has_kernels(device: torch.device) -> bool:

@@ -4,8 +4,10 @@ from functools import lru_cache
 
 from ...formulas.analysis.plan import exactly, keeping_one, per_pair
 from ...formulas.reductions import Reduction
-from ..problem import Options, Problem
-from .choice import Pass
+from ..backend import Pass
+from ..problem import Options, Spec
+
+SCAN = "scan"  # what `explain` calls the engine of a search with no filter, which ranks every pair
 
 _SCANNED_ROWS = 2  # packing the columns takes as long as scanning them this often
 _SCANNED_OPERATIONS = 2**28  # and a filter's launches as long as a scan of so many
@@ -13,31 +15,32 @@ _ONE_PASS = 16  # with more columns for each row, packing them again for the nea
 _NARROW_LEAST = 12  # features: up to here, one value is found by `direct`, which no data can slow down
 
 
-def filters(offered: tuple[Pass, ...], problem: Problem, options: Options) -> tuple[Pass, ...]:
-    """None at all for a scan of every pair, or else the filters in order, or one pass of `direct`."""
-    first, keeps_one, is_sparse = offered[0], problem.k == 1, problem.pattern is not None
-    plan, is_automatic = first.plan, (options.engine, options.precision) == ("auto", "accurate")
-    if is_automatic and not is_sparse and is_scanned(plan.reduction, problem):
-        return ()
+def filters(offered: tuple[Pass, ...], spec: Spec, options: Options) -> tuple[Pass, ...]:
+    """The filters in their order; or else a single pass, of a scan or of `direct`."""
+    first, plan = offered[0], offered[0].plan
+    is_automatic = (options.engine, options.precision) == ("auto", "accurate")
+    if is_automatic and not spec.is_sparse and is_scanned(plan.reduction, spec):
+        reason = "the search is so small that no filter pays, and every pair is evaluated as written"
+        return (Pass(SCAN, exactly(plan.reduction), reason),)
     if first.engine == "direct":
-        return (unfiltered(plan.reduction, problem, first.reason),)
+        return (unfiltered(plan.reduction, spec, first.reason),)
     features = sum(product.features for product in plan.products) + sum(fold.features for fold in plan.tiled)
-    if is_automatic and (keeps_one or is_sparse) and features <= _NARROW_LEAST:
-        return (unfiltered(plan.reduction, problem, f"up to {_NARROW_LEAST} features, no filter pays for this search"),)
-    if keeps_one and not is_sparse and plan.products and problem.columns <= _ONE_PASS * problem.batches * problem.rows:
+    if is_automatic and (spec.k == 1 or spec.is_sparse) and features <= _NARROW_LEAST:
+        return (unfiltered(plan.reduction, spec, f"up to {_NARROW_LEAST} features, no filter pays for this search"),)
+    if spec.k == 1 and not spec.is_sparse and plan.products and spec.columns <= _ONE_PASS * spec.batches * spec.rows:
         return first._replace(plan=keeping_one(plan)), *offered[1:]
     return offered
 
 
-def unfiltered(reduction: Reduction, problem: Problem, reason: str = "") -> Pass:
+def unfiltered(reduction: Reduction, spec: Spec, reason: str = "") -> Pass:
     plan = exactly(reduction)
-    return Pass("direct", keeping_one(plan) if problem.k == 1 else plan, reason)
+    return Pass("direct", keeping_one(plan) if spec.k == 1 else plan, reason)
 
 
-def is_scanned(reduction: Reduction, problem: Problem) -> bool:
+def is_scanned(reduction: Reduction, spec: Spec) -> bool:
     """Whether evaluating every pair is faster than any filter."""
-    pairs = problem.batches * problem.rows * problem.columns * reduction.width
-    return problem.rows * reduction.width <= _SCANNED_ROWS or pairs * _operations(reduction) <= _SCANNED_OPERATIONS
+    operations = spec.pairs * reduction.width * _operations(reduction)
+    return spec.rows * reduction.width <= _SCANNED_ROWS or operations <= _SCANNED_OPERATIONS
 
 
 @lru_cache(maxsize=1024)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
 
 from ...codegen.cuda.hardware import INSTRUCTIONS, WGMMA_CAPABILITY, Gpu
 from ...formulas.analysis import precisions
@@ -15,62 +14,40 @@ from ...formulas.analysis.plan import (
     as_written,
     exactly,
     on_half_data,
-    per_pair,
     with_second_products,
 )
 from ...formulas.analysis.precisions import ACCURATE_HALF, PRECISIONS
-from ...formulas.graph import COLUMN, Node
+from ...formulas.graph import COLUMN
 from ...formulas.reductions import Reduction, summation
 from ...formulas.text.describe import describe
-from ..problem import Options, Problem
+from ..backend import ASKED, Pass, holds_the_vectors, products_pay
+from ..problem import Options
 
 ENGINES = ("auto", "wgmma", "wmma", "fma", "direct", "torch")
 _TENSOR_ENGINES = ("wgmma", "wmma")
-_ASKED = "it was asked for"
 
-# Up to this many features, direct evaluation beats a product and its repair.
-_NARROW = {"torch": 4, "tensor": FEW_FEATURES}
 _NARROW_FOLD = 24  # up to this many, it beats a sum's folds on tiles
 _NARROW_RESULT = 8  # and up to this many in the result, it beats a second product
 _DIRECT_VECTOR = 32  # up to this many features, `direct` holds a pair's vectors and a result in registers
 _SPLIT_FILTER = 16  # features: up to here, three products cost a filter little more than one
 
 
-class Pass(NamedTuple):
-    """One pass over the pairs. The results of a sum's passes add up, and a search's are its cascade of filters."""
-
-    engine: str
-    plan: Plan
-    reason: str  # for the engine, in a user's terms
-    row_factor: Node | None = None  # multiplies the result
-    has_strong_zero: bool = False  # whether that product is 0 if either side is
-
-
 @lru_cache(maxsize=1024)
 def passes(
     reduction: Reduction,
     real_bytes: int,
-    gpu: Gpu | None,
+    gpu: Gpu,
     options: Options,
     is_half: bool = False,
     types: tuple[str, ...] = (),
 ) -> tuple[Pass, ...]:
-    """With no `gpu`, the `torch` engine takes it. Raises if what the options ask for cannot be had."""
+    """The passes at any size; cascade.py may then drop some of a search's. Raises if what the options ask for cannot be had."""
     plan = analyse(reduction, precisions.resolve(options.precision, real_bytes == 8))
     integers = on_integers(reduction, types, real_bytes) if types and options.precision == "accurate" else None
-    if gpu is None:
-        plan = replace(integers, precision=plan.precision) if integers and not plan.products else plan
-        plan = (
-            plan
-            if _products_pay(plan, "torch") and not _holds_the_vectors(plan)
-            else as_written(reduction, plan.precision)
-        )
-        return (Pass("torch", plan, _ASKED if options.engine == "torch" else "the other engines need an NVIDIA GPU"),)
-
     folded = on_tiles(reduction, real_bytes)
     if reduction.kind == "smallest":
         return _cascade(options.engine, _product_filters(plan, integers, gpu.capability), folded, gpu)
-    engine, reason = _automatic(plan, folded, gpu) if options.engine == "auto" else (options.engine, _ASKED)
+    engine, reason = _automatic(plan, folded, gpu) if options.engine == "auto" else (options.engine, ASKED)
     if options.is_gradient and options.engine != "auto" and not (folded.tiled if engine == "fma" else plan.products):
         engine, reason = "direct", f"this gradient holds nothing for {engine}"
     written = as_written(reduction, plan.precision)
@@ -84,7 +61,7 @@ def passes(
 
 def _cascade(engine: str, filters: list[Plan], folded: Plan, gpu: Gpu) -> tuple[Pass, ...]:
     """A search's filters. The last, on `fma`, is exact."""
-    engine, reason = _automatic(filters[0], folded, gpu) if engine == "auto" else (engine, _ASKED)
+    engine, reason = _automatic(filters[0], folded, gpu) if engine == "auto" else (engine, ASKED)
     _check(engine, filters[0], folded, gpu)
     if engine == "direct":
         return (Pass(engine, exactly(folded.reduction), reason),)
@@ -116,21 +93,6 @@ def _tensor_pass(engine: str, plan: Plan, reason: str) -> Pass:
     return Pass(engine, plan, reason, row_factor, reduction.has_strong_zero)
 
 
-def _products_pay(plan: Plan, engine: str) -> bool:
-    """A precision other than the default describes the products, so they are taken whatever they cost."""
-    return any(plan.precision.name != "accurate" or p.features > _NARROW[engine] for p in plan.products)
-
-
-def _holds_the_vectors(plan: Plan) -> bool:
-    """Whether each pair of a wide sum has a vector as long as its products anyway, as in a gradient.
-
-    Without a second product, the first then saves little, and a sum of both signs would amplify its error.
-    """
-    width = max((node.size for node in per_pair(plan.estimates)), default=0)
-    is_wide = plan.reduction.width > 1 and all(product.features <= width for product in plan.products)
-    return is_wide and plan.reduction.kind == "sum" and plan.precision.name == "accurate"
-
-
 def _automatic(plan: Plan, folded: Plan, gpu: Gpu) -> tuple[str, str]:
     """The engine, and the reason."""
     form, width = plan.precision.format, plan.reduction.width
@@ -147,14 +109,14 @@ def _automatic(plan: Plan, folded: Plan, gpu: Gpu) -> tuple[str, str]:
         reason = "the formula holds no product"
     elif not has_instruction:
         reason = f"sm_{gpu.capability} has no fast {form} tensor cores"
-    elif not _products_pay(plan, "tensor"):
-        reason = f"up to {_NARROW['tensor']} features, a product and its repair cost more than the formula as written"
-    elif _NARROW_RESULT < width <= _DIRECT_VECTOR and all(map(_holds_the_vectors, with_second_products(plan))):
+    elif not products_pay(plan, FEW_FEATURES):
+        reason = f"up to {FEW_FEATURES} features, a product and its repair cost more than the formula as written"
+    elif _NARROW_RESULT < width <= _DIRECT_VECTOR and all(map(holds_the_vectors, with_second_products(plan))):
         reason = "each pair has a vector as long as the product, which no second product takes"
     elif leaves_folds:
         reason = "beside its products, the formula has a long fold, which tensor cores would leave to each pair"
     else:
-        return tensor_engine, f"the formula holds a product of more than {_NARROW['tensor']} features"
+        return tensor_engine, f"the formula holds a product of more than {FEW_FEATURES} features"
     if folds_pay:
         return "fma", f"{reason}; its folds pay on tiles"
     short = f"; on tiles, a fold pays beyond {_NARROW_FOLD} features, for a result of up to {_NARROW_RESULT}"
@@ -189,7 +151,3 @@ def _check(engine: str, plan: Plan, folded: Plan, gpu: Gpu) -> None:
             f"precision={plan.precision.name!r} on engine='wmma' takes {plan.precision.format} tensor cores, "
             f"which need sm_{needed} or later, and this GPU is sm_{found}"
         )
-
-
-def passes_of(problem: Problem, reduction: Reduction, gpu: Gpu | None, options: Options) -> tuple[Pass, ...]:
-    return passes(reduction.ranked, problem.dtype.itemsize, gpu, options, problem.is_half, problem.types)

@@ -30,7 +30,7 @@ class _Workspace(NamedTuple):
 
 def prepared(kernels: Kernels, problem: Problem, stream: int) -> tuple[list[int], list[Tensor]]:
     """The operands' fields in the order of the kernel's arguments, and the memory that they point to."""
-    tensors, batches, rows, columns, *_ = problem
+    tensors, (batches, rows, columns, *_) = problem.tensors, problem.spec
     is_batched = tuple(batches > 1 and tensor.shape[0] > 1 for tensor in tensors)
     like, reuse = tensors[0], problem.reuse
     scratch = reuse.cached.get(kernels) if reuse else None

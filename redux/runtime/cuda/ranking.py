@@ -26,7 +26,7 @@ class Ranking:
         self._kernels = kernels(kernel, exactly(reduction), like.element_size(), like.device)
         self._inputs, self._memory = operands.prepared(self._kernels, problem, stream)
 
-        k = problem.k
+        k = problem.spec.k
         self._threads = _MOST_THREADS if k > 256 else 32 if k <= 32 and self.lines >= _MANY_LINES else 128
         self._room = 1 << (k + max(k, 2 * self._threads) - 1).bit_length()
         buffer_bytes = self._room * 2 * like.element_size()
@@ -49,7 +49,7 @@ class Ranking:
 
     def scan(self) -> State:
         """Every column, in as many parts as fill the GPU; and then the parts' results, until one is left."""
-        length, k, state = self._problem.columns, self._problem.k, State()
+        length, k, state = self._problem.columns, self._problem.spec.k, State()
         while True:
             splits = max(min(self._concurrent // self.lines, length // (4 * max(k, self._threads))), 1)
             candidates, state = state, self._state(splits)
@@ -67,12 +67,12 @@ class Ranking:
         return state, undecided
 
     def _state(self, splits: int) -> State:
-        shape = *self._shape, splits * self._problem.k
+        shape = *self._shape, splits * self._problem.spec.k
         return self._like.new_empty(shape), self._like.new_empty(shape, dtype=torch.int64)
 
     def _search(self, state: State, undecided: Tensor | None) -> list[int]:
         pointers = state[0].data_ptr(), state[1].data_ptr(), 0 if undecided is None else undecided.data_ptr()
-        return [self.lines, self._problem.rows, self._problem.columns, self._problem.k, *pointers]
+        return [self.lines, self._problem.rows, self._problem.columns, self._problem.spec.k, *pointers]
 
     def _rank(self, state: State, splits: int, candidates: list[int], undecided: Tensor | None = None) -> None:
         blocks = min(self.lines * splits, self._concurrent * (_WAVES if self._shared_bytes else 1))

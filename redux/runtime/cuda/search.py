@@ -12,13 +12,13 @@ from ...formulas.graph import ROW
 from ...formulas.reductions import Reduction
 from ...formulas.variables import variables
 from .. import states
+from ..backend import NO_CAPTURE, Pass
 from ..devices import is_capturing
 from ..problem import Problem
 from ..sparsity import BlockCSR
 from ..states import State
 from . import driver, launches, operands
 from .cascade import is_scanned
-from .choice import Pass
 from .kernels import Kernels, kernels
 from .ranking import Ranking
 from .schedule import Interval
@@ -26,7 +26,6 @@ from .schedule import Interval
 _WORD = 2**32 - 1
 Place = tuple[Tensor, Tensor]  # of some rows of each batch
 
-NO_CAPTURE = "a CUDA graph cannot capture this search, since the host follows its progress: use engine='direct'"
 
 _FIRST_COLUMNS = 16  # at least so many are evaluated to find the first thresholds
 _MANY_ROWS = 2**17
@@ -101,10 +100,10 @@ def _search(reduction: Reduction, cascade: Sequence[Pass], problem: Problem, str
     count = max(count - done, 0)
     count += -count % (1 << max(count.bit_length() - 3, 0))  # few sizes, so that their launch plans are reused
     if count >= problem.rows - done:
-        return _search(reduction, () if is_scanned(reduction, problem) else cascade[1:], problem, stream)
+        return _search(reduction, () if is_scanned(reduction, problem.spec) else cascade[1:], problem, stream)
     if count:
         place, rest = _listed_rows(reduction, problem, undecided, done, count)
-        _put(state, place, _search(reduction, () if is_scanned(reduction, rest) else cascade[1:], rest, stream))
+        _put(state, place, _search(reduction, () if is_scanned(reduction, rest.spec) else cascade[1:], rest, stream))
     return state
 
 
@@ -128,7 +127,7 @@ def _listed_rows(
     place = torch.arange(problem.batches, device=lists.device)[:, None], lists[:, 1 + first : 1 + first + count].long()
     numbers = [node.data[0] for node in variables(reduction.value) if node.axes == ROW]
     listed = {number: problem.tensors[number].expand(problem.batches, -1, -1)[place] for number in numbers}
-    return place, problem.with_tensors(listed)._replace(rows=count)
+    return place, problem.with_tensors(listed).with_spec(rows=count)
 
 
 def _put(state: State, place: Place, rows: State) -> None:
@@ -140,7 +139,9 @@ def _one_pass(loaded: Kernels, problem: Problem, stream: int) -> tuple[State, Te
     """kernels/nearest.cuh, and then confirm.cuh."""
     like = problem.tensors[0]
     inputs, _memory = operands.prepared(loaded, problem, stream)
-    launch = launches.over(loaded, *problem[1:3], (0, problem.columns), _TASK_OVERHEAD, like.device, stream)
+    launch = launches.over(
+        loaded, problem.batches, problem.rows, (0, problem.columns), _TASK_OVERHEAD, like.device, stream
+    )
     lines = problem.batches * problem.rows * loaded.plan.reduction.width
     candidates = like.new_empty((launch.splits, lines, 4, 3), dtype=torch.int32)
     loaded.reduce(*launch.grid, driver.struct([*launch.schedule, candidates.data_ptr(), 0, 1, *inputs]), stream)
@@ -155,7 +156,7 @@ def _by_levels(
     After a `guess`, which holds one column for each line, they take all the columns at once. Under `csr`, the first
     places too go through the filter, which has no thresholds yet.
     """
-    like, columns, k, first = problem.tensors[0], problem.columns, problem.k, problem.columns
+    like, columns, k, first = problem.tensors[0], problem.columns, problem.spec.k, problem.columns
     levels: list[tuple[int, Interval]] = [(-1, (0, columns))] if guess else []
     most = int(csr.lengths.max()) if csr else columns
     while not guess and most // 4 >= max(k, _FIRST_COLUMNS):
@@ -177,7 +178,7 @@ def _by_levels(
         if csr:
             launch = launches.of_csr(loaded, problem.batches, csr.derived(in_places, columns, places))
         else:
-            launch = launches.over(loaded, *problem[1:3], places, _TASK_OVERHEAD, like.device, stream)
+            launch = launches.over(loaded, problem.batches, problem.rows, places, _TASK_OVERHEAD, like.device, stream)
         loaded.reduce(*launch.grid, driver.struct([*launch.schedule, *fields, columns, level]), stream)
         ranking.resume(state, lists, counts, None if level > 0 else undecided)
     return state, undecided

@@ -14,7 +14,7 @@ _RETAKE_BLOCKS = _RETAKE_THREADS = 256  # kernels/retake.cuh
 
 def run(kernels: Kernels, problem: Problem, csr: BlockCSR | None) -> State:
     """Reduce over the pairs that `csr` lists, or over all of them."""
-    tensors, batches, rows, columns, k, *_ = problem
+    tensors, (batches, rows, columns, _, k, *_) = problem.tensors, problem.spec
     device = tensors[0].device
     with driver.Current(device) as stream:
         inputs, memory = operands.prepared(kernels, problem, stream)
@@ -47,7 +47,7 @@ def _output(kernels: Kernels, problem: Problem, splits: int) -> State:
     lines = (splits, problem.batches, problem.rows) if splits > 1 else (problem.batches, problem.rows)
     width = geometry.chunks * geometry.chunk
     if reduction.kind == "smallest":
-        shape = *lines, width, problem.k
+        shape = *lines, width, problem.spec.k
         return like.new_empty(shape), like.new_empty(shape, dtype=torch.int64)
     totals = like.new_empty((*lines, width), dtype=torch.float64 if geometry.total_bytes else None)
     if reduction.kind == "exp_sum":

@@ -1,0 +1,38 @@
+"""Bounds on the memory that the compiled engines hold."""
+
+from functools import lru_cache
+
+from ...codegen.cuda.hardware import Gpu
+from ...codegen.cuda.preparation import preparation
+from ...formulas.analysis.guards import guarded_terms
+from ...formulas.analysis.plan import hoisted
+from ...formulas.graph import COLUMN, ROW, walk
+from ...formulas.reductions import Reduction
+from ...formulas.variables import variables
+from ..backend import Memory, Pass, total_size
+from . import search, sums
+from .kernels import geometry_of
+
+_SCANNING_BLOCKS = 2**13  # more than any GPU runs at once
+
+
+@lru_cache(maxsize=1024)
+def of_pass(step: Pass, real_bytes: int, gpu: Gpu) -> Memory:
+    """The workspace, and a state for each part of the columns."""
+    geometry, reduction = geometry_of(step.engine, step.plan, real_bytes, gpu), step.plan.reduction
+    outputs = preparation(step.plan, geometry, real_bytes).outputs
+    row, column = (sum(each.line_bytes for each in outputs if each.axes == axes) for axes in (ROW, COLUMN))
+    if step.row_factor:
+        row += real_bytes * total_size(walk([step.row_factor]))
+    part = geometry.chunks * geometry.chunk * {"sum": 8, "exp_sum": 32, "smallest": 64}[reduction.kind]
+    batch = sum(each.line_bytes for each in outputs if each.axes not in (ROW, COLUMN))
+    return Memory(batch, row + 2 * part, column, part / sums.task_overhead(geometry.chunk, 0))
+
+
+def of_search(reduction: Reduction, k: int, real_bytes: int) -> list[Memory]:
+    """The exact side's tables, each filter's undecided rows, the lists of candidates, and the parts of a scan."""
+    tables = Memory.of_points({node: node.size * real_bytes for node in hoisted(guarded_terms(reduction))})
+    rows = 3 * real_bytes * total_size(node for node in variables(reduction.value) if node.axes == ROW)
+    width, spare = reduction.width, 4 * search.SPARE_CANDIDATES
+    lists = Memory(0, rows + 4 * width * search.least_capacity(k), 0, 4 * width / search.PAIRS_PER_CANDIDATE, spare)
+    return [tables, lists, Memory(pair=16 * width, most=64 * k * _SCANNING_BLOCKS)]
