@@ -6,12 +6,15 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from platformdirs import user_cache_dir
+
 _DEFAULT_MB = 256  # some thousands of kernels
+_TRIMS = 32  # the folder is scanned about this often while as many bytes are written as it may hold
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def folder() -> Path:
-    return Path(os.environ.get("REDUX_CACHE_DIR") or os.path.expanduser("~/.cache/redux"))
+    return Path(os.environ.get("REDUX_CACHE_DIR") or user_cache_dir("redux", appauthor=False))
 
 
 def most_bytes() -> int:
@@ -40,7 +43,9 @@ def write(key: str, binary: bytes) -> None:
             draft = Path(drafts, path.name)
             draft.write_bytes(hashlib.sha256(binary).digest() + binary)
             draft.replace(path)
-        trim(limit)
+        # The name is a hash, so this draws lots in proportion to the size, with no count for processes to share.
+        if int(path.stem, 16) % max(limit // _TRIMS, 1) <= len(binary):
+            trim(limit)
 
 
 def entries() -> list[tuple[str, int]]:
@@ -55,7 +60,7 @@ def entries() -> list[tuple[str, int]]:
 
 
 def trim(limit: int) -> None:
-    """To less than so many bytes."""
+    """Evict the least recently used cubins until the cache is under `limit` bytes."""
     for path, size in entries():
         limit -= size
         if limit <= 0:

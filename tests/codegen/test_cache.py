@@ -10,7 +10,9 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
+import platformdirs
 import pytest
 import torch
 
@@ -129,6 +131,20 @@ def test_the_least_recently_used_entries_go(folder, monkeypatch):
     cache.write("d", bytes(300_000))
     assert [key for key in "abcd" if cache.read(key)] == ["a", "c", "d"]
     assert (folder / "mine.cubin").exists()
+
+
+def test_few_writes_scan_the_folder_and_it_stays_near_its_limit(monkeypatch):
+    monkeypatch.setenv("REDUX_CACHE_MB", "4")
+    with mock.patch.object(cache, "entries", wraps=cache.entries) as scans:
+        for number in range(1000):
+            cache.write(str(number), bytes(10_000))
+    assert 0 < scans.call_count < 150
+    assert 3.9e6 < sum(size for _, size in cache.entries()) < 4.5e6
+
+
+def test_the_default_folder_is_the_platforms(monkeypatch):
+    monkeypatch.delenv("REDUX_CACHE_DIR")
+    assert cache.folder() == platformdirs.user_cache_path("redux", appauthor=False)
 
 
 def test_a_limit_must_be_a_number(monkeypatch):
