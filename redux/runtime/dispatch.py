@@ -1,6 +1,5 @@
 """Picks the back end for a problem, and runs it."""
 
-
 import torch
 
 from ..formulas.reductions import Reduction

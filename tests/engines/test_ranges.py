@@ -10,7 +10,7 @@ import torch
 
 from redux import Genred, LazyTensor, Vi, Vj, cluster
 from redux.runtime.aten import reductions
-from redux.runtime.cuda import schedule, search
+from redux.runtime.cuda import launches, order, schedule
 from redux.runtime.sparsity import Ranges
 
 from ..support.dense import Dense, assert_matches
@@ -167,10 +167,10 @@ def test_schedules_visit_each_kept_pair_once(seed):
     assert (shares.amax(0) - shares.amin(0) <= 1).all()
     assert all((seen.cumsum(1) * before == 0).all() for before, seen in pairwise(each))
 
-    column_at = torch.cat([own for _, own in search._levels(columns, torch.device("cpu"))][::-1])
+    column_at = torch.cat([own for _, own in order._levels(columns, torch.device("cpu"))][::-1])
     assert sorted(column_at.tolist()) == list(range(columns))
     parts = (
-        search.in_places(csr, columns, places) for places in [(0, columns // 4), (columns // 4, columns)] if places[1]
+        order.permuted_csr(csr, columns, places) for places in [(0, columns // 4), (columns // 4, columns)] if places[1]
     )
     seen = sum(visits(schedule.sparse(part, 128, 1), rows, columns) for part in parts)
     assert torch.equal(seen, mask[:, column_at, 0].float())
@@ -233,3 +233,14 @@ def test_centroids_and_sorting(device):
 def test_bad_clusters(call, words):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+@pytest.mark.parametrize("columns", [512, 513, 700, 1153, 4100, 16_513, 33_000])
+@pytest.mark.parametrize("splits", [1, 3])
+def test_a_dense_sum_that_probes_its_columns_visits_each_once(engine, columns, splits, monkeypatch):
+    """The terms are small integers, so one column too many or too few shows exactly."""
+    monkeypatch.setattr(schedule, "best_splits", lambda *_: splits)
+    monkeypatch.setattr(launches, "_dense", launches._dense.__wrapped__)
+    x, y = torch.randint(1, 3, (5, 16)).float(), torch.randint(1, 3, (columns, 16)).float()
+    got = (Vi(x.to(engine.device)) | Vj(y.to(engine.device))).sum(1, engine=engine.name)
+    assert torch.equal(got.cpu(), (x.double() @ y.double().T).sum(1, keepdim=True).float())

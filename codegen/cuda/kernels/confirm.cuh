@@ -1,14 +1,8 @@
 // After nearest.cuh: a thread evaluates one line's candidates, the most promising first, until the bounds settle it.
 #pragma once
 #include "entries.cuh"
-#include "candidates.cuh"
 
-struct Arguments {
-  Search search;
-  const Candidate* candidates;  // four for each part and line
-  i64 splits;
-  Tables exact;
-};
+using Arguments = ConfirmArguments;
 
 template <class C>
 INLINE void reduce_block(const Arguments& arguments) {

@@ -4,10 +4,7 @@
 #include "smallest.cuh"
 #include "tasks.cuh"
 
-struct Arguments {
-  Schedule schedule;
-  Tables exact;
-};
+using Arguments = DirectArguments;
 
 struct Engine {
   static INLINE constexpr int row_offset(int r) { return layout::direct_row(1, 0, 0, r); }
@@ -44,7 +41,7 @@ INLINE void retake_guarded(ThreadState<C, typename C::Exact>& thread, const real
     if (state.is_finite()) continue;
     state.clear();
 #pragma unroll 1
-    for (auto tile = first; tile.interval != end.interval || tile.first != end.first; tile = tile.next(thread.task))
+    for (auto tile = first; tile.number != end.number; tile = tile.next(thread.task))
 #pragma unroll 1
       for (int j = tile.first; j < tile.end(); j++) {
         typename C::Terms terms;
@@ -66,7 +63,7 @@ INLINE void reduce_block(const Arguments& arguments) {
                                            blockIdx.y);
   auto unflushed = Tile<C::COLUMNS>::first_of(task);
   for (auto tile = unflushed; tile.exists();) {
-    const real* lines = arguments.exact.columns.reals(task.batch) + (i64)tile.first * WIDTH;
+    const real* lines = reals_of(arguments.exact.columns, task.batch) + (i64)tile.first * WIDTH;
     const int first = tile.first, count = tile.count();
     if constexpr (C::STAGES_COLUMNS) {
       __syncthreads();
@@ -81,9 +78,9 @@ INLINE void reduce_block(const Arguments& arguments) {
     for (; q + C::BATCH <= count; q += C::BATCH) take_columns<C, C::BATCH>(thread, lines + (i64)q * WIDTH, first + q);
 #pragma unroll 1
     for (; C::BATCH > 1 && q < count; q++) take_columns<C, 1>(thread, lines + (i64)q * WIDTH, first + q);
-    if (!tile.template starts_run<C::FLUSH_TILES>(first)) continue;
+    if (!tile.template starts_run<C::FLUSH_TILES>()) continue;
     if constexpr (C::HAS_GUARDED_FORM)
-      retake_guarded<C>(thread, arguments.exact.columns.reals(task.batch), unflushed, tile);
+      retake_guarded<C>(thread, reals_of(arguments.exact.columns, task.batch), unflushed, tile);
     thread.flush();
     unflushed = tile;
   }

@@ -6,14 +6,6 @@
 
 struct Engine {};
 
-// Each line, one feature of one row, keeps `kept` values in order, with their columns.
-struct Search {
-  i64 lines, rows, points, kept;
-  real* values;
-  i64* columns;
-  u32* undecided;  // for each batch: a count, and then the rows that this search could not settle
-};
-
 template <int BYTES>
 struct Unsigned {
   using Type = u32;
@@ -113,9 +105,9 @@ struct Pairs {
   INLINE Entry<C::NAN_FIRST> at(u32 column) const {
     using Row = Unpadded<Exact::ROW_WIDTH, ROWS_DIFFER>;
     using Column = Unpadded<Exact::COLUMN_WIDTH, true>;
-    const real* x = tables.rows.reals(batch) + row * Exact::ROW_WIDTH;
-    const real* y = tables.columns.reals(batch) + (i64)column * Exact::COLUMN_WIDTH;
-    const Pieces parameters{tables.parameters.reals(batch)};
+    const real* x = reals_of(tables.rows, batch) + row * Exact::ROW_WIDTH;
+    const real* y = reals_of(tables.columns, batch) + (i64)column * Exact::COLUMN_WIDTH;
+    const Pieces parameters{reals_of(tables.parameters, batch)};
     typename C::Terms terms;
     // No line follows the last one, so that is read feature by feature.
     if ((Row::OVERREADS && row + 1 == search.rows) || (Column::OVERREADS && column + 1 == search.points))

@@ -4,12 +4,6 @@
 #include "order.cuh"
 #include "filter_mainloop.cuh"
 
-struct FilterArguments : Arguments {
-  u32 *survivors, *counts;  // a count beyond the capacity tells that the list has overflowed
-  i64 capacity, columns;
-  i64 level;  // -1 for all of them at once
-};
-
 // What a column must beat: the last of a row's best.
 template <class C>
 struct Threshold {
@@ -18,7 +12,7 @@ struct Threshold {
 
   INLINE void open(const Slot& slot) {
     if (!slot.writes) return;
-    const i64 last = (slot.index + 1) * slot.output.count - 1;
+    const i64 last = (slot.index + 1) * slot.output.k - 1;
     value = ((const real*)slot.output.first)[last], column = ((const i64*)slot.output.second)[last];
     if (C::NAN_FIRST && value != value && column != ~0u) value = -infinity();
   }

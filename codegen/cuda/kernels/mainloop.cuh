@@ -46,9 +46,8 @@ INLINE void mainloop(const typename C::Arguments& arguments, const Assignment& t
     } else {
       reviews.note_none_flagged(is_reviewed);
     }
-    const int previous = tile.first;
     tile = tile.next(task);
-    if (tile.template starts_run<C::FLUSH_TILES>(previous)) epilogue.flush(repaired), thread.flush();
+    if (tile.template starts_run<C::FLUSH_TILES>()) epilogue.flush(repaired), thread.flush();
   }
   thread.finish();
 }

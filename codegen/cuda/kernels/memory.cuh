@@ -1,19 +1,10 @@
 // How a thread sees its inputs, and how a block copies them to shared memory.
 #pragma once
-#include "operations.cuh"
+#include "arguments.cuh"
 
-// An array with a batch axis. One that all batches share has batch_bytes = 0.
-struct Operand {
-  const char* data;
-  i64 batch_bytes;
-  INLINE const char* bytes(i64 batch) const { return data + batch * batch_bytes; }
-  INLINE const real* reals(i64 batch) const { return (const real*)bytes(batch); }
-};
-
-// The hoisted inputs of a formula, side by side: a line for each point.
-struct Tables {
-  Operand rows, columns, parameters;
-};
+// One batch of an operand.
+INLINE const char* bytes_of(const Operand& operand, i64 batch) { return operand.data + batch * operand.batch_bytes; }
+INLINE const real* reals_of(const Operand& operand, i64 batch) { return (const real*)bytes_of(operand, batch); }
 
 // A line of whole 16-byte pieces. Naming each piece lets the compiler load it with one instruction.
 struct Line {

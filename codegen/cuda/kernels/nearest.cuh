@@ -1,6 +1,5 @@
 // The search for one smallest value, in a single pass: each lane finds its least lower bound, and the next.
 #pragma once
-#include "candidates.cuh"
 #include "filter_mainloop.cuh"
 
 // A lane's columns form a grid: groups of SEATS, and a seat in the group. Two columns differ in one or the other, so

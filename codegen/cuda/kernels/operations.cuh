@@ -9,7 +9,8 @@ using u32 = unsigned int;
 using i64 = long long;
 
 constexpr bool IS_DOUBLE = sizeof(real) == 8;
-constexpr real LARGEST = real(IS_DOUBLE ? 1.7976931348623157e308 : 3.4028234663852886e38);
+constexpr float LARGEST_FLOAT = 3.4028234663852886e38f;
+constexpr real LARGEST = real(IS_DOUBLE ? 1.7976931348623157e308 : LARGEST_FLOAT);
 INLINE real infinity() { return __int_as_float(0x7f800000); }
 INLINE real not_a_number() { return __int_as_float(0x7fffffff); }
 

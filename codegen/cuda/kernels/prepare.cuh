@@ -5,17 +5,6 @@
 #include "memory.cuh"
 #include "order.cuh"
 
-// The work on the parameters, the rows or the columns. `padded` counts the points in whole tiles.
-struct Side {
-  i64 first_block, batches, points, padded;
-};
-
-template <int ARRAYS>
-struct PrepareArguments {
-  Side sides[4];           // by the axes of formulas/graph.py, and then the sampling
-  Operand arrays[ARRAYS];  // the centres and balances, the other outputs, and the variables
-};
-
 // A warp takes one feature of a batch. Its lanes are evenly spaced points.
 template <class Arguments>
 struct Sample {
@@ -29,9 +18,9 @@ struct Sample {
   }
   INLINE const real* variable(int index, int size, int axes) const {
     const i64 number = (2 * lane_number() + 1) * arguments.sides[axes].points / 64;
-    return arguments.arrays[index].reals(batch) + number * size;
+    return reals_of(arguments.arrays[index], batch) + number * size;
   }
-  INLINE real* statistics() const { return (real*)arguments.arrays[0].reals(batch); }
+  INLINE real* statistics() const { return (real*)reals_of(arguments.arrays[0], batch); }
 
   // A value that is not finite counts as 0.
   static INLINE real median(real value) {
@@ -54,8 +43,8 @@ struct Sample {
 };
 
 // LANES lanes share a point, and stride over its features. The padding of a tile repeats the last point, and so do
-// the lanes past the end: every lane of a warp takes part in its shuffles. The columns of a search are SCRAMBLED.
-template <class Arguments, int AXES, int LANES, bool SCRAMBLED>
+// the lanes past the end: every lane of a warp takes part in its shuffles. The columns of a search are permuted.
+template <class Arguments, int AXES, int LANES, bool IS_PERMUTED>
 struct Point {
   const Arguments& arguments;
   i64 batch;
@@ -68,13 +57,13 @@ struct Point {
     batch = side.batches == 1 ? 0 : line / side.padded;
     position = line - batch * side.padded;
     number = min((i64)position, side.points - 1);
-    if constexpr (SCRAMBLED) number = column_at(number, side.points);
+    if constexpr (IS_PERMUTED) number = column_at(number, side.points);
   }
 
   INLINE const real* variable(int index, int size, int axes) const {
-    return arguments.arrays[index].reals(batch) + (axes ? (i64)number * size : 0);
+    return reals_of(arguments.arrays[index], batch) + (axes ? (i64)number * size : 0);
   }
-  INLINE char* output(int index) const { return (char*)arguments.arrays[index].bytes(batch); }
+  INLINE char* output(int index) const { return (char*)bytes_of(arguments.arrays[index], batch); }
   INLINE const real* statistics() const { return (const real*)output(0); }
 
   template <int OUTPUT, int WIDTH>

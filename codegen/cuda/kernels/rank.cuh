@@ -2,20 +2,7 @@
 #pragma once
 #include "entries.cuh"
 
-struct Arguments {
-  Search search;
-  i64 splits;   // of a line's candidates, each with its own results
-  i64 resumes;  // whether the results hold the best of earlier candidates
-  // A line's candidates are the numbers below `length`, or as many in its list, or the count that filter.cuh has left.
-  i64 length;
-  const void* lists;
-  const real* known;  // if the lists are an earlier launch's results: their values
-  u32* counts;
-  i64 scrambled;  // whether candidates are places (order.cuh), or else columns
-  i64 room;       // entries in a block's buffer, a power of two
-  void* buffers;  // null if they are in shared memory
-  Tables exact;
-};
+using Arguments = RankArguments;
 
 // A bitonic network, for a power of two.
 template <class Entry>
@@ -87,7 +74,7 @@ INLINE void rank_split(const Arguments& arguments, i64 line, i64 split, BlockSel
         entry = Entry::of(arguments.known[listed], ((const i64*)arguments.lists)[listed]);
       } else {
         const u32 candidate = arguments.lists ? ((const u32*)arguments.lists)[listed] : n;
-        entry = pairs.template at<false>(arguments.scrambled ? column_at(candidate, search.points) : candidate);
+        entry = pairs.template at<false>(arguments.is_permuted ? column_at(candidate, search.points) : candidate);
       }
     }
     best.offer(entry);

@@ -8,12 +8,7 @@
 //   flush         adds what C::LANES lanes have gathered to the output: now and then, and after the last column.
 //   finish        leaves the output as redux/runtime/states.py merges it.
 #pragma once
-#include "operations.cuh"
-
-struct Output {
-  void *first, *second;  // the two tensors of the state
-  i64 count;             // how many smallest values a row keeps
-};
+#include "arguments.cuh"
 
 // Where a state lies in the output. One thread writes it, and none if the row is not live.
 struct Slot {

@@ -108,9 +108,9 @@ struct Repair {
     };
     const int lane = lane_number() % Folds::LANES;
     const Tables& tables = arguments.folded;
-    const SharedLines<Folds::ROW_WIDTH> rows(tables.rows.reals(task.batch), warp_row, lane);
-    const SharedLines<Folds::COLUMN_WIDTH> lines(tables.columns.reals(task.batch), tile.corner(), lane);
-    const SharedLine parameters{tables.parameters.reals(task.batch) + lane * Line::PER_PIECE, lane};
+    const SharedLines<Folds::ROW_WIDTH> rows(reals_of(tables.rows, task.batch), warp_row, lane);
+    const SharedLines<Folds::COLUMN_WIDTH> lines(reals_of(tables.columns, task.batch), tile.corner(), lane);
+    const SharedLine parameters{reals_of(tables.parameters, task.batch) + lane * Line::PER_PIECE, lane};
 #pragma unroll 1
     for (int next = 0; next < count; next += 32 / Folds::LANES * UNIT) {
       const int n = next + lane_number() / Folds::LANES * UNIT;
@@ -139,6 +139,6 @@ struct Repair {
   }
 
   INLINE Pieces line(const Operand& table, u32 point, int width) const {
-    return {table.reals(task.batch) + (unsigned long long)point * width};
+    return {reals_of(table, task.batch) + (unsigned long long)point * width};
   }
 };

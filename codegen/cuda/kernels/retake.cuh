@@ -6,12 +6,6 @@
 #pragma once
 #include "repair.cuh"
 
-struct RetakeArguments : Arguments {
-  real* result;
-  i64 stride;  // between the rows of `result`
-  i64 splits;  // that the columns were split into; job.output.second has the size of each part's expanded terms
-};
-
 template <class C>
 struct Retake {
   using Folds = typename C::Folds;
@@ -86,7 +80,7 @@ struct Retake {
   INLINE void add_columns(int batch, int row, int first, int count, double (&totals)[OWN]) const {
     __shared__ real folds[THREADS][Folds::COUNT + 1];
     const auto line = [&](const Operand& table, i64 point, int width) {
-      return Pieces{table.reals(batch) + point * width};
+      return Pieces{reals_of(table, batch) + point * width};
     };
     const Tables &folded = arguments.folded, &exact = arguments.exact;
     __syncthreads();
@@ -104,8 +98,8 @@ struct Retake {
       for (int k = share; k < count; k += SHARES) {
         Terms<1, 1> terms;
         Feature::evaluate(line(exact.rows, row, Feature::ROW_WIDTH).values,
-                          line(exact.columns, first + k, Feature::COLUMN_WIDTH).values, exact.parameters.reals(batch),
-                          folds[k], c, terms);
+                          line(exact.columns, first + k, Feature::COLUMN_WIDTH).values,
+                          reals_of(exact.parameters, batch), folds[k], c, terms);
         const bool is_zero = C::HAS_STRONG_ZERO && (terms.value(0) == 0 | terms.weight(0) == 0);
         total += is_zero ? 0 : terms.value(0) * terms.weight(0);
       }

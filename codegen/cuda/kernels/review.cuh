@@ -32,12 +32,13 @@ struct Stash {
   }
 };
 
-// A running lower bound on the size of each row's terms (their "worth"), over the tiles that were reviewed.
+// A running lower bound on the size of each row's terms, over the tiles that were reviewed.
 template <class C>
 struct History {
   real contribution[C::ROWS];  // a lane's share of their sum, or in an "exp_sum" the largest
   int columns = 0;             // of this lane
   int failed;                  // about how many of this lane's pairs failed the screen in the last such tile
+  int misses = 0;              // reviews in a row that did not pay
 
   INLINE History() {
 #pragma unroll
@@ -49,7 +50,7 @@ struct History {
 template <class C>
 struct Reviews {
   using Dots = typename Products<C>::Dots;
-  static constexpr int CALM = -1, PAUSE = 16, SAMPLE = 4;
+  static constexpr int CALM = -1, LONGEST_PAUSE = 16, SAMPLE = 4;
   int wait = 0;  // the crowded tiles before the next review, or CALM after a tile that was not crowded
 
   INLINE bool is_due(const Estimates<C>& estimates, Dots& dots, const real* table, History<C>& history) const {
@@ -66,15 +67,18 @@ struct Reviews {
   }
 
   // After a tile, which has these pairs flagged.
-  INLINE void note(bool is_reviewed, const History<C>& history, const u32 (&flagged)[C::ROWS]) {
+  INLINE void note(bool is_reviewed, History<C>& history, const u32 (&flagged)[C::ROWS]) {
     if (!C::REVIEWS || C::BREAK_EVEN == 0) return;
     int left = 0;
 #pragma unroll
     for (u32 columns : flagged) left += __popc(columns);
-    if (is_reviewed)
-      wait = pays(history.failed - left) ? 0 : PAUSE;
-    else
+    if (!is_reviewed) {
       wait = pays(left) ? max(wait - 1, 0) : CALM;
+    } else {
+      // The first tiles that hold a row's largest terms excuse little, so the pauses start short and then double.
+      history.misses = pays(history.failed - left) ? 0 : min(history.misses + 1, 8);
+      wait = min((1 << history.misses) / 8, LONGEST_PAUSE);
+    }
   }
   INLINE void note_none_flagged(bool is_reviewed) { wait = is_reviewed ? 0 : CALM; }
 
@@ -107,8 +111,8 @@ struct Review {
     const auto& thread = estimates.thread;
     const Tables& tables = estimates.arguments.review;
     const int batch = anew(thread.task.batch);
-    const real* lines = tables.columns.reals(batch) + (i64)tile.corner() * Formula::COLUMN_WIDTH;
-    const Pieces parameters{tables.parameters.reals(batch)};
+    const real* lines = reals_of(tables.columns, batch) + (i64)tile.corner() * Formula::COLUMN_WIDTH;
+    const Pieces parameters{reals_of(tables.parameters, batch)};
     real contribution[C::ROWS];
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) contribution[r] = history.contribution[anew(r)];
@@ -127,7 +131,7 @@ struct Review {
       for (int r = 0; r < C::ROWS; r++) {
         // The shuffle keeps the row's loads within the loop, where they take fewer registers.
         const i64 number = min(__shfl_sync(~0u, thread.row(r), lane_number()), thread.task.end_row - 1);
-        const Pieces row{tables.rows.reals(batch) + number * Formula::ROW_WIDTH};
+        const Pieces row{reals_of(tables.rows, batch) + number * Formula::ROW_WIDTH};
         u32 bits = 0;
 #pragma unroll
         for (int k = 0; k < GROUP; k++) {

@@ -76,7 +76,8 @@ struct SmallEntries {
   INLINE void multiply_in_float(const Stash<C, 1>& stash, int first_column) const {
     using Right = typename C::Right;
     constexpr int FEATURES = C::RIGHT_FEATURES, WIDTH = Right::COLUMN_WIDTH;
-    const real* right = sums.arguments.outer.columns.reals(anew(sums.thread.task.batch)) + (i64)first_column * WIDTH;
+    const real* right =
+        reals_of(sums.arguments.outer.columns, anew(sums.thread.task.batch)) + (i64)first_column * WIDTH;
 #pragma unroll
     for (int first = 0; first < C::CHUNK; first += FEATURES) {
       real totals[C::ROWS][FEATURES] = {};

@@ -53,8 +53,8 @@ struct Smallest {
   real bound[C::CHUNK];  // NaN, which rules nothing out, until the heap is full
 
   static INLINE Kept heap(const Slot& slot, int c) {
-    const i64 start = (slot.index * C::CHUNK + c) * slot.output.count;
-    return {(real*)slot.output.first + start, (i64*)slot.output.second + start, (int)slot.output.count};
+    const i64 start = (slot.index * C::CHUNK + c) * slot.output.k;
+    return {(real*)slot.output.first + start, (i64*)slot.output.second + start, (int)slot.output.k};
   }
 
   INLINE void open(const Slot& slot) {

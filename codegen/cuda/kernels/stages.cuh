@@ -3,11 +3,7 @@
 #include "formats.cuh"
 #include "tasks.cuh"
 
-struct Arguments {
-  Schedule schedule;
-  Tables exact, estimate, review, outer, folded;
-  Operand left, right, factor;  // packed
-};
+using Arguments = TiledArguments;
 
 // Shared memory holds the barriers, a list for each warp (repair.cuh, filter.cuh), and a ring of slots, each for one
 // stage.
@@ -31,7 +27,7 @@ struct Layout : C::Shared {
     return (task.end_row - 1) / WARPGROUP_ROWS + 1 - first_warpgroup(task);
   }
   static INLINE const char* packed_rows(const Arguments& arguments, const Assignment& task, int warpgroup) {
-    return arguments.left.bytes(task.batch) + (i64)(first_warpgroup(task) + warpgroup) * C::STEPS * ROW_STEP;
+    return bytes_of(arguments.left, task.batch) + (i64)(first_warpgroup(task) + warpgroup) * C::STEPS * ROW_STEP;
   }
   // This thread's, where `warp` counts among the warps of all the warpgroups.
   static INLINE int first_row(const Task& task, int warp) {
@@ -40,7 +36,7 @@ struct Layout : C::Shared {
   static INLINE const real* table(const Arguments& arguments, const Assignment& task, Tile<C::COLUMNS> tile,
                                   u32 stage) {
     if constexpr (C::STAGES_COLUMNS) return at_shared<real>(stage + S::TABLE);
-    return arguments.estimate.columns.reals(task.batch) + (i64)tile.corner() * C::Estimate::COLUMN_WIDTH;
+    return reals_of(arguments.estimate.columns, task.batch) + (i64)tile.corner() * C::Estimate::COLUMN_WIDTH;
   }
 };
 
@@ -70,7 +66,7 @@ struct Stages {
   template <class Copy>
   INLINE void fetch(Copy copy) {
     const i64 number = (u32)tile.first / C::COLUMNS;
-    const char* columns = arguments.right.bytes(task.batch) + number * C::STEPS * L::COLUMN_STEP;
+    const char* columns = bytes_of(arguments.right, task.batch) + number * C::STEPS * L::COLUMN_STEP;
     if constexpr (C::IS_RESIDENT) {
       copy(0, columns, L::LEFT);
     } else if (step < C::STEPS) {
@@ -90,10 +86,10 @@ struct Stages {
     }
     if constexpr (L::FACTOR_BYTES > 0) {
       const i64 piece = number * gridDim.y + blockIdx.y;
-      copy(L::FACTOR, arguments.factor.bytes(task.batch) + piece * L::FACTOR_BYTES, L::FACTOR_BYTES);
+      copy(L::FACTOR, bytes_of(arguments.factor, task.batch) + piece * L::FACTOR_BYTES, L::FACTOR_BYTES);
     }
     if constexpr (L::TABLE_BYTES > 0)
-      copy(L::TABLE, arguments.estimate.columns.bytes(task.batch) + number * L::TABLE_BYTES, L::TABLE_BYTES);
+      copy(L::TABLE, bytes_of(arguments.estimate.columns, task.batch) + number * L::TABLE_BYTES, L::TABLE_BYTES);
     step = 0, tile = tile.next(task);
   }
 };

@@ -3,22 +3,6 @@
 #include "memory.cuh"
 #include "reductions.cuh"
 
-struct Interval {
-  int first, end;
-};
-
-// Some rows, against ascending intervals, up to the first empty one. Tasks that share rows write to different parts.
-struct Task {
-  int first_row, end_row, first_interval, split;
-};
-
-struct Schedule {
-  const Task* tasks;
-  const Interval* intervals;
-  i64 task_count, batches, rows;
-  Output output;
-};
-
 // A block's task. The grid's x axis runs over tasks and batches, and its y axis over chunks of the result's features.
 struct Assignment : Task {
   const Schedule& schedule;
@@ -33,26 +17,27 @@ struct Assignment : Task {
 template <int WIDTH>
 struct Tile {
   int interval, first, interval_end;
+  u32 number;  // of the task's tiles that come before this one
 
-  static INLINE Tile of_interval(const Assignment& task, int interval) {
+  static INLINE Tile of_interval(const Assignment& task, int interval, u32 number) {
     const Interval columns = task.schedule.intervals[interval];
-    return {interval, columns.first, columns.end};
+    return {interval, columns.first, columns.end, number};
   }
-  static INLINE Tile first_of(const Assignment& task) { return of_interval(task, task.first_interval); }
+  static INLINE Tile first_of(const Assignment& task) { return of_interval(task, task.first_interval, 0); }
 
   INLINE bool exists() const { return first < interval_end; }
   INLINE int corner() const { return first & -WIDTH; }
   INLINE int end() const { return min(corner() + WIDTH, interval_end); }
   INLINE int count() const { return end() - first; }
   INLINE Tile next(const Assignment& task) const {
-    return corner() + WIDTH < interval_end ? Tile{interval, corner() + WIDTH, interval_end}
-                                           : of_interval(task, interval + 1);
+    return corner() + WIDTH < interval_end ? Tile{interval, corner() + WIDTH, interval_end, number + 1}
+                                           : of_interval(task, interval + 1, number + 1);
   }
-  // Whether the states must settle before this tile, which follows one that starts at column `previous`. They do after
-  // each run of TILES, so the error of a sum does not grow with its length.
+  // Whether the states must be flushed before this tile. They are after each run of TILES tiles, so that the error of a
+  // sum does not grow with its length.
   template <u32 TILES>
-  INLINE bool starts_run(int previous) const {
-    return !exists() || first / (TILES * WIDTH) != previous / (TILES * WIDTH);
+  INLINE bool starts_run() const {
+    return !exists() || number % TILES == 0;
   }
 };
 
@@ -74,10 +59,10 @@ struct ThreadState {
 
   INLINE ThreadState(const Assignment& task, const Tables& tables, int first_row, int chunk)
       : task(task), first_row(first_row), chunk(C::CHUNKS == 1 ? 0 : chunk) {
-    parameters.open(tables.parameters.reals(task.batch), 0, 1);
+    parameters.open(reals_of(tables.parameters, task.batch), 0, 1);
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
-      rows[r].open(tables.rows.reals(task.batch), min(row(r), task.end_row - 1), task.schedule.rows);
+      rows[r].open(reals_of(tables.rows, task.batch), min(row(r), task.end_row - 1), task.schedule.rows);
       states[r].open(slot(r));
     }
   }

@@ -210,8 +210,8 @@ struct WideSums : Estimates<C> {
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
       const i64 row = min(anew(thread.row(r)), thread.task.end_row - 1);
-      const Line line{tables.rows.reals(thread.task.batch) + row * Outer::ROW_WIDTH};
-      const Line parameters{tables.parameters.reals(thread.task.batch)};
+      const Line line{reals_of(tables.rows, thread.task.batch) + row * Outer::ROW_WIDTH};
+      const Line parameters{reals_of(tables.parameters, thread.task.batch)};
       Terms<C::CHUNK, C::CHUNK> outer;
       Outer::evaluate(line, line, parameters, nullptr, anew(thread.chunk) * C::CHUNK, outer);
       const real mass = C::HAS_ROW_TERM ? sum_of_lanes<4>(masses[r]) : 0;

@@ -82,10 +82,16 @@ class TileGrid:
                 yield Block(batches, rows, shape, inputs, operands)
 
     def tiles(self, block: Block) -> Iterator["Tile"]:
-        """A long search takes whole groups of columns, and then the rest."""
+        """A long search takes whole groups of columns, and then the rest.
+
+        A sum takes its tiles in bit-reversed order, so that even over sorted columns a row soon has some large terms,
+        against which a review can weigh the others.
+        """
         end, step = self.problem.columns, self.columns
         unit = GROUP if self.plan.reduction.kind == "smallest" and step >= 16 * GROUP else 1
         cuts = [*slices(end - end % unit, step - step % unit), slice(end - end % unit, end)]
+        if self.plan.reduction.kind != "smallest":
+            cuts.sort(key=lambda columns: f"{columns.start // step:032b}"[::-1])
         return (Tile(self, block, columns) for columns in cuts if columns.start < columns.stop)
 
 

@@ -59,9 +59,16 @@ class Current:
             _cupy().driver.ctxSetCurrent(self._context)
 
 
-def struct(fields: Sequence[int]) -> "array[int]":
-    """A kernel's one argument: a struct of 8-byte fields."""
-    return array("q", fields)
+def _packed(record: Sequence[Any], words: list[int]) -> list[int]:
+    """Appends the fields of a record of codegen/cuda/arguments.py, as the 8-byte words of its C++ struct."""
+    for field in record:
+        if isinstance(field, int):
+            words.append(field)
+        elif isinstance(field, (tuple, list)):
+            _packed(field, words)
+        else:
+            words.append(0 if field is None else field.data_ptr())
+    return words
 
 
 class Module:
@@ -129,10 +136,12 @@ class Function:
         return each * self._processors
 
     def __call__(
-        self, x: int, y: int, threads: int, argument: "array[int]", stream: int, shared_bytes: int | None = None
+        self, x: int, y: int, threads: int, arguments: tuple[Any, ...], stream: int, shared_bytes: int | None = None
     ) -> None:
+        """Launches a grid of x × y blocks, with one record of codegen/cuda/arguments.py."""
         shared = self._shared_bytes if shared_bytes is None else shared_bytes
-        pointers = array("Q", argument.buffer_info()[:1])
+        struct = array("q", _packed(arguments, []))
+        pointers = array("Q", struct.buffer_info()[:1])
         if torch.cuda.is_current_stream_capturing():
             _captured.add(self._module)
         _with_memory(self._launch, self._handle, x, y, 1, threads, 1, 1, shared, stream, pointers.buffer_info()[0], 0)

@@ -7,12 +7,15 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from ...codegen.cuda.arguments import DenseSchedule, Interval, Output, Schedule, ScheduleArguments, Task
 from ...codegen.cuda.tiling import Tiling
+from ..problem import Spec
 from ..sparsity import BlockCSR
-from . import driver, schedule
+from . import schedule
 from .kernels import Kernels, scheduling
-from .schedule import Dense, Interval, Schedule
+from .schedule import SparseSchedule
 
 _CACHED_ROW_BYTES = 2**24  # of the rows that concurrent blocks stream: a share of the second-level cache
 _MOST_CHUNKS = 2**16 - 1  # a grid's y axis
@@ -20,55 +23,68 @@ _SCHEDULE_THREADS = 256
 
 
 class Launch(NamedTuple):
+    grid: tuple[int, int, int]  # the blocks along x and y, and the threads of each
     splits: int  # of the output
-    schedule: list[int]  # the fields of kernels/tasks.cuh's struct, up to the output
-    grid: tuple[int, int, int]  # and the threads
-    memory: object  # that the job points to
+    task_count: int
+    tasks: Tensor
+    intervals: Tensor | int  # or their address, if they lie behind the tasks
+
+    def schedule(self, spec: Spec, output: Output) -> Schedule:
+        return Schedule(
+            tasks=self.tasks,
+            intervals=self.intervals,
+            task_count=self.task_count,
+            batches=spec.batches,
+            rows=spec.rows,
+            output=output,
+        )
 
 
-def over(
-    kernels: Kernels, batches: int, rows: int, columns: Interval, overhead: int, device: torch.device, stream: int
-) -> Launch:
-    """All the rows against an interval of columns, in as many parts as fill the GPU.
+def over(kernels: Kernels, spec: Spec, columns: Interval, overhead: int, device: torch.device, stream: int) -> Launch:
+    """All the rows against an interval of columns, in as many splits as fill the GPU.
 
     A task costs as much as `overhead` further columns.
     """
-    work, grid = _dense(kernels, batches, rows, columns, overhead)
-    count = work.row_blocks * work.splits
-    memory = torch.empty(4 * (count + work.splits), dtype=torch.int32, device=device)
-    tasks = memory.data_ptr()
-    scheduling(device)(-(-count // _SCHEDULE_THREADS), 1, _SCHEDULE_THREADS, driver.struct((tasks, *work)), stream)
-    return Launch(1 if work.is_shared else work.splits, [tasks, tasks + 16 * count, count, batches, rows], grid, memory)
+    dense, grid = _dense(kernels, spec.batches, spec.rows, columns, overhead)
+    count = dense.row_blocks * dense.splits
+    task_words = len(Task._fields) * count
+    interval_words = len(Interval._fields) * 2 * (dense.most_segments + 1) * dense.splits
+    tasks = torch.empty(task_words + interval_words, dtype=torch.int32, device=device)
+    arguments = ScheduleArguments(base=dense, tasks=tasks)
+    scheduling(device)(-(-count // _SCHEDULE_THREADS), 1, _SCHEDULE_THREADS, arguments, stream)
+    return Launch(grid, 1 if dense.is_shared else dense.splits, count, tasks, tasks.data_ptr() + 4 * task_words)
 
 
 @lru_cache(maxsize=1024)
 def _dense(
     kernels: Kernels, batches: int, rows: int, columns: Interval, overhead: int
-) -> tuple[Dense, tuple[int, int, int]]:
+) -> tuple[DenseSchedule, tuple[int, int, int]]:
     geometry, plan = kernels.geometry, kernels.plan
     threads, block_rows = _block(kernels, rows)
     blocks = -(-rows // block_rows) * batches * geometry.block_chunks
     concurrent = kernels.reduce.concurrent_blocks(threads)
     least = min(concurrent * block_rows, rows * batches) * geometry.streamed_row_bytes // _CACHED_ROW_BYTES
-    splits = schedule.best_splits(blocks, columns[1] - columns[0], concurrent, overhead, least)
     is_search = plan.reduction.kind == "smallest"
-    is_filter = isinstance(geometry, Tiling) and is_search and not plan.keeps_one  # its tasks share their rows' lists
-    is_by_rows = not is_search or geometry.streamed_row_bytes > 0
-    work = schedule.dense(rows, block_rows, columns, splits, is_filter, is_by_rows)
-    return work, _grid(kernels, work.row_blocks * work.splits * batches, threads)
+    dense = schedule.dense(
+        rows,
+        block_rows,
+        columns,
+        most_splits=schedule.best_splits(blocks, columns.end - columns.first, concurrent, overhead, least),
+        is_shared=isinstance(geometry, Tiling) and is_search and not plan.keeps_one,  # a filter's tasks share lists
+        is_by_rows=not is_search or geometry.streamed_row_bytes > 0,
+        is_probed=isinstance(geometry, Tiling) and bool(geometry.reviewed),
+    )
+    return dense, _grid(kernels, dense.row_blocks * dense.splits * batches, threads)
 
 
 def of_csr(kernels: Kernels, batches: int, csr: BlockCSR, overhead: int | None = None) -> Launch:
-    """Blocks are as high as a typical band. A tiled engine's start where a warpgroup's packed rows do.
-
-    With the `overhead` of a task, the bands are split into as many parts as balance the GPU.
-    """
-    work, threads = csr.derived(_sparse, kernels, batches, overhead)
-    job = [work.tasks.data_ptr(), work.intervals.data_ptr(), len(work.tasks), batches, int(csr.edges[-1])]
-    return Launch(work.splits, job, _grid(kernels, len(work.tasks) * batches, threads), work)
+    """The pairs of a block-sparse pattern. Given the `overhead` of a task, its bands are split to balance the GPU."""
+    (tasks, intervals, splits), threads = csr.derived(_sparse, kernels, batches, overhead)
+    return Launch(_grid(kernels, len(tasks) * batches, threads), splits, len(tasks), tasks, intervals)
 
 
-def _sparse(csr: BlockCSR, kernels: Kernels, batches: int, overhead: int | None) -> tuple[Schedule, int]:
+def _sparse(csr: BlockCSR, kernels: Kernels, batches: int, overhead: int | None) -> tuple[SparseSchedule, int]:
+    """Blocks are as high as a typical band. Those of a tiled engine start where a warpgroup's packed rows do."""
     geometry = kernels.geometry
     alignment = geometry.rows_per_group if isinstance(geometry, Tiling) else 1
     threads, block_rows = _block(kernels, max(round(csr.typical_height), 1) + alignment // 2)

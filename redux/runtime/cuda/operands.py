@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...codegen.cuda.arguments import Operand, PrepareArguments, Side, Tables
 from ...codegen.cuda.preparation import SAMPLED, THREADS, Output
 from ..problem import Problem
-from . import driver
 from .driver import Function
 from .kernels import Kernels, refreshing
 
@@ -22,14 +22,14 @@ class _Workspace(NamedTuple):
 
     size: int
     outputs: list[tuple[int, int]]  # the offset of each, and the bytes between its batches
-    sides: list[int]  # the fields of the structs `Side` (kernels/prepare.cuh)
+    sides: list[Side]
     launches: list[tuple[Function, int]]  # with their blocks
     variables: list[int]  # that the preparation reads, and then those that serve as they lie
-    operands: list[int]  # where each one's fields are among those of the outputs and the variables; -2 for none
+    operands: list[int]  # the number of each among the outputs and the variables, or -1 if it is empty
 
 
-def prepared(kernels: Kernels, problem: Problem, stream: int) -> tuple[list[int], list[Tensor]]:
-    """The operands' fields in the order of the kernel's arguments, and the memory that they point to."""
+def prepared(kernels: Kernels, problem: Problem, stream: int) -> tuple[dict[str, Any], list[Tensor]]:
+    """Launches the preparation. Returns the operands by their names in the kernel's arguments, and the memory that they point to."""
     tensors, (batches, rows, columns, *_) = problem.tensors, problem.spec
     is_batched = tuple(batches > 1 and tensor.shape[0] > 1 for tensor in tensors)
     like, reuse = tensors[0], problem.reuse
@@ -53,41 +53,41 @@ def _lay_out(kernels: Kernels, batches: int, rows: int, columns: int, is_batched
     for axes, (side, points) in enumerate(zip(preparation.sides, (1, rows, columns, 1), strict=True)):
         own_batches = batches if any(is_batched[index] for index in side.variables) else 1
         padded = -(-points // side.tile) * side.tile
-        sides.append((blocks, own_batches, points, padded))
+        sides.append(Side(first_block=blocks, batches=own_batches, points=points, padded=padded))
         blocks += 0 if axes == SAMPLED else -(-own_batches * padded * side.lanes // THREADS)
 
     outputs, size = [], 0
     for output in preparation.outputs:
-        _, own_batches, _, padded = sides[output.axes]
+        own_batches, padded = sides[output.axes].batches, sides[output.axes].padded
         outputs.append((size, padded * output.line_bytes * (own_batches > 1)))
         size += -(-own_batches * padded * output.line_bytes // _ALIGNMENT) * _ALIGNMENT
 
-    warps = [sides[SAMPLED][1] * sum(node.size for node in level) for level in preparation.levels]
+    warps = [sides[SAMPLED].batches * sum(node.size for node in level) for level in preparation.levels]
     launches = [(function, -(-32 * count // THREADS)) for function, count in zip(kernels.sample, warps, strict=True)]
     launches += [(kernels.prepare, blocks)] * (blocks > 0)
     lying = [operand for operand in preparation.operands if operand and not isinstance(operand, Output)]
     variables = list(dict.fromkeys([*preparation.variables, *lying]))
     arrays = [*preparation.outputs, *variables]
-    operands = [-2 if operand is None else 2 * arrays.index(operand) for operand in preparation.operands]
-    fields = [field for side in sides for field in side]
-    return _Workspace(size, outputs, fields, launches, [node.data[0] for node in variables], operands)
+    operands = [-1 if operand is None else arrays.index(operand) for operand in preparation.operands]
+    return _Workspace(size, outputs, sides, launches, [node.data[0] for node in variables], operands)
 
 
 def _fill(
     workspace: _Workspace, scratch: Tensor, tensors: Sequence[Tensor], stream: int
-) -> tuple[list[int], list[Tensor]]:
+) -> tuple[dict[str, Any], list[Tensor]]:
     memory = [_as_it_lies(tensors[index]) for index in workspace.variables]
-    base, fields = scratch.data_ptr(), list[int]()
-    for offset, batch_bytes in workspace.outputs:
-        fields += base + offset, batch_bytes
-    for tensor in memory:
-        batches = tensor.shape[0]
-        fields += tensor.data_ptr(), 0 if batches == 1 else tensor.nbytes // batches
-    arguments = driver.struct(workspace.sides + fields)
+    base = scratch.data_ptr()
+    arrays = [Operand(base + offset, batch_bytes) for offset, batch_bytes in workspace.outputs]
+    arrays += [Operand(t.data_ptr(), 0 if t.shape[0] == 1 else t.nbytes // t.shape[0]) for t in memory]
+    arguments = PrepareArguments(sides=workspace.sides, arrays=arrays)
     for function, blocks in workspace.launches:
         function(blocks, 1, THREADS, arguments, stream)
-    fields += 0, 0
-    return [fields[place + k] for place in workspace.operands for k in (0, 1)], [*memory, scratch]
+    found = [arrays[number] if number >= 0 else Operand() for number in workspace.operands]
+    named = {
+        n: Tables(*found[3 * k : 3 * k + 3])
+        for k, n in enumerate(("exact", "estimate", "review", "outer", "folded")[: len(found) // 3])
+    }
+    return named | dict(zip(("left", "right", "factor"), found[15:], strict=False)), [*memory, scratch]
 
 
 def _as_it_lies(tensor: Tensor) -> Tensor:

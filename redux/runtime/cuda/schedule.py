@@ -6,63 +6,67 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...codegen.cuda.arguments import DenseSchedule, Interval, Task
 from ..sparsity import BlockCSR
 
-Interval = tuple[int, int]  # half open
-
 _COLUMN_UNIT = 128  # a part ends on a tile's edge
+_MOST_SEGMENTS = 32  # between the probes of a split, a power of two
 _MOST_WAVES = 16  # beyond this many waves of blocks, a ragged last one costs little
 _TAIL = 0.25  # blocks drift apart, so the last of several waves takes this much longer (gauss-d64 on an H200)
 _LONGEST_TASKS = 4  # a block-sparse launch should last as long as so many of its longest task
 _OVERHEADS = 2  # and its mean task as long as so many starts
 
 
-class Schedule(NamedTuple):
+class SparseSchedule(NamedTuple):
     tasks: Tensor
     intervals: Tensor
     splits: int
 
 
-class Dense(NamedTuple):
-    """All the rows against each part of the columns, as kernels/schedule.cuh lists them."""
+def dense(
+    rows: int, block_rows: int, columns: Interval, most_splits: int, is_shared: bool, is_by_rows: bool, is_probed: bool
+) -> DenseSchedule:
+    """With `is_probed`, a task first visits an even sample of its columns (kernels/schedule.cuh)."""
+    corner = columns.first - columns.first % _COLUMN_UNIT
+    step = -(-(columns.end - corner) // (most_splits * _COLUMN_UNIT)) * _COLUMN_UNIT
+    return DenseSchedule(
+        rows=rows,
+        block_rows=block_rows,
+        row_blocks=-(-rows // block_rows),
+        first_column=columns.first,
+        end_column=columns.end,
+        corner=corner,
+        step=step,
+        splits=-(-(columns.end - corner) // step),
+        unit=_COLUMN_UNIT,
+        most_segments=_MOST_SEGMENTS if is_probed else 0,
+        is_shared=is_shared,
+        is_by_rows=is_by_rows,
+    )
 
-    rows: int
-    block_rows: int
-    row_blocks: int
-    first_column: int
-    end_column: int
-    corner: int  # part n has the columns from corner + n · step on
-    step: int
-    splits: int
-    is_shared: bool  # whether the parts have one output
-    is_by_rows: bool  # whether tasks that share rows run at about the same time, or else those of one part
 
-
-def dense(rows: int, block_rows: int, columns: Interval, most_splits: int, is_shared: bool, is_by_rows: bool) -> Dense:
-    first, end = columns
-    corner = first - first % _COLUMN_UNIT
-    step = -(-(end - corner) // (most_splits * _COLUMN_UNIT)) * _COLUMN_UNIT
-    splits = -(-(end - corner) // step)
-    return Dense(rows, block_rows, -(-rows // block_rows), first, end, corner, step, splits, is_shared, is_by_rows)
-
-
-def sparse(csr: BlockCSR, block_rows: int, alignment: int, splits: int = 1) -> Schedule:
+def sparse(csr: BlockCSR, block_rows: int, alignment: int, splits: int = 1) -> SparseSchedule:
     """A block's rows start at a multiple of `alignment`, and its task has those of one band. Long tasks go first."""
     corners = csr.edges[:-1] - csr.edges[:-1] % alignment
     counts = -((corners - csr.edges[1:]) // block_rows)
     band = np.arange(len(counts)).repeat(counts)
     corner = corners[band] + block_rows * (np.arange(len(band)) - (counts.cumsum() - counts)[band])
-    first, end = np.maximum(corner, csr.edges[band]), np.minimum(corner + block_rows, csr.edges[band + 1])
-    place = csr.starts[band] if splits == 1 else band * splits
-    listed = np.stack([first, end, place, 0 * band], 1)[np.argsort(-csr.lengths[band], kind="stable")]
-    listed = listed.astype(np.int32).repeat(splits, 0)
-    listed[:, 3] = np.tile(np.arange(splits), len(band))
-    listed[:, 2] += listed[:, 3]
-    tasks, intervals = torch.from_numpy(listed).to(csr.intervals.device, non_blocking=True), csr.intervals
-    if splits > 1:
-        starts, intervals = csr.split(splits)
-        tasks[:, 2] = starts.flatten()[tasks[:, 2]]
-    return Schedule(tasks, intervals, splits)
+    order = np.argsort(-csr.lengths[band], kind="stable").repeat(splits)
+    band, corner = band[order], corner[order]
+    split = np.arange(len(order)) % splits
+    fields = Task(
+        first_row=np.maximum(corner, csr.edges[band]),
+        end_row=np.minimum(corner + block_rows, csr.edges[band + 1]),
+        first_interval=csr.starts[band] if splits == 1 else band * splits + split,
+        split=split,
+    )
+    tasks = torch.from_numpy(np.stack(fields, 1).astype(np.int32)).to(csr.intervals.device, non_blocking=True)
+    if splits == 1:
+        return SparseSchedule(tasks, csr.intervals, 1)
+    starts, intervals = csr.split(splits)
+    first_interval = Task._make(tasks.unbind(1)).first_interval
+    first_interval.copy_(starts.flatten()[first_interval])
+    return SparseSchedule(tasks, intervals, splits)
 
 
 def sparse_splits(csr: BlockCSR, batches: int, block_rows: int, concurrent_blocks: int, overhead: int) -> int:

@@ -3,11 +3,12 @@
 A search goes down a cascade of filters. The rows that one cannot settle go on to the next, and at last to a scan.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from ...codegen.cuda.arguments import Candidate, FilterArguments, Interval, Output, TiledArguments
 from ...formulas.graph import ROW
 from ...formulas.reductions import Reduction
 from ...formulas.variables import variables
@@ -20,10 +21,9 @@ from ..states import State
 from . import driver, launches, operands
 from .cascade import is_scanned
 from .kernels import Kernels, kernels
+from .order import permuted_csr
 from .ranking import Ranking
-from .schedule import Interval
 
-_WORD = 2**32 - 1
 Place = tuple[Tensor, Tensor]  # of some rows of each batch
 
 
@@ -33,27 +33,6 @@ _EXPECTED = 64  # one row in so many: twice the near ties of noise in 128 dimens
 _TASK_OVERHEAD = 768  # in columns
 # A list has room beyond what an exact filter needs: as much as is cheaper to evaluate than to take the next filter.
 PAIRS_PER_CANDIDATE, SPARE_CANDIDATES = 48, 2**25
-
-
-def in_places(csr: BlockCSR, columns: int, places: Interval) -> BlockCSR:
-    """The same pairs within some whole levels, with places for columns. A level's columns ascend."""
-    levels = [(first, own) for first, own in _levels(columns, csr.intervals.device) if first in range(*places)]
-    intervals = torch.cat([first + torch.searchsorted(own, csr.intervals.long()) for first, own in levels[::-1]])
-    owners, order = csr.owners.repeat(len(levels)).sort(stable=True)
-    return BlockCSR.of(csr.edges, owners, intervals[order])
-
-
-def _levels(columns: int, device: torch.device) -> Iterator[tuple[int, Tensor]]:
-    """The first place and the columns of each, from level 0."""
-    members, level = torch.arange(columns, device=device), 0
-    while len(members):
-        groups = torch.arange(len(members) // 4, device=device)[:, None]
-        mixed = (groups + level * 0x632BE5AB) * 0x9E3779B1 & _WORD
-        promoted = ((mixed ^ mixed >> 15) * 0x85EBCA6B & _WORD) >> 30
-        digits = torch.arange(3, device=device)
-        staying = (4 * groups + digits + (digits >= promoted)).flatten()
-        yield len(groups), torch.cat([members[staying], members[4 * len(groups) :]])
-        members, level = members[(4 * groups + promoted)[:, 0]], level + 1
 
 
 def run(reduction: Reduction, cascade: Sequence[Pass], problem: Problem) -> State:
@@ -139,12 +118,11 @@ def _one_pass(loaded: Kernels, problem: Problem, stream: int) -> tuple[State, Te
     """kernels/nearest.cuh, and then confirm.cuh."""
     like = problem.tensors[0]
     inputs, _memory = operands.prepared(loaded, problem, stream)
-    launch = launches.over(
-        loaded, problem.batches, problem.rows, (0, problem.columns), _TASK_OVERHEAD, like.device, stream
-    )
+    launch = launches.over(loaded, problem.spec, Interval(0, problem.columns), _TASK_OVERHEAD, like.device, stream)
     lines = problem.batches * problem.rows * loaded.plan.reduction.width
-    candidates = like.new_empty((launch.splits, lines, 4, 3), dtype=torch.int32)
-    loaded.reduce(*launch.grid, driver.struct([*launch.schedule, candidates.data_ptr(), 0, 1, *inputs]), stream)
+    candidates = like.new_empty((launch.splits, lines, 4, len(Candidate._fields)), dtype=torch.int32)
+    schedule = launch.schedule(problem.spec, Output(candidates, None, k=1))
+    loaded.reduce(*launch.grid, TiledArguments(schedule=schedule, **inputs), stream)
     return Ranking("confirm", loaded.plan.reduction, problem, stream).confirm(candidates)
 
 
@@ -157,13 +135,13 @@ def _by_levels(
     places too go through the filter, which has no thresholds yet.
     """
     like, columns, k, first = problem.tensors[0], problem.columns, problem.spec.k, problem.columns
-    levels: list[tuple[int, Interval]] = [(-1, (0, columns))] if guess else []
+    levels: list[tuple[int, Interval]] = [(-1, Interval(0, columns))] if guess else []
     most = int(csr.lengths.max()) if csr else columns
     while not guess and most // 4 >= max(k, _FIRST_COLUMNS):
-        levels.append((len(levels), (first // 4, first)))
+        levels.append((len(levels), Interval(first // 4, first)))
         first, most = first // 4, most // 4
     if csr:
-        levels, guess = [*levels, (-1, (0, first))], states.initial(loaded.plan.reduction, problem)
+        levels, guess = [*levels, (-1, Interval(0, first))], states.initial(loaded.plan.reduction, problem)
     inputs, _memory = operands.prepared(loaded, problem, stream)
     ranking = Ranking("rank", loaded.plan.reduction, problem, stream)
     spare = min(columns // PAIRS_PER_CANDIDATE, SPARE_CANDIDATES // ranking.lines)
@@ -173,12 +151,16 @@ def _by_levels(
     counts = (like.new_zeros if guess else like.new_empty)(ranking.lines, dtype=torch.int32)
     state = guess or ranking.start(first, counts)
     undecided = ranking.no_rows() if capacity < longest else None
-    fields = [*(tensor.data_ptr() for tensor in state), k, *inputs, lists.data_ptr(), counts.data_ptr(), capacity]
-    for level, places in reversed(levels):
+    best = Output(state[0], state[1], k=k)
+    for level, permuted in reversed(levels):
         if csr:
-            launch = launches.of_csr(loaded, problem.batches, csr.derived(in_places, columns, places))
+            launch = launches.of_csr(loaded, problem.batches, csr.derived(permuted_csr, columns, permuted))
         else:
-            launch = launches.over(loaded, problem.batches, problem.rows, places, _TASK_OVERHEAD, like.device, stream)
-        loaded.reduce(*launch.grid, driver.struct([*launch.schedule, *fields, columns, level]), stream)
+            launch = launches.over(loaded, problem.spec, permuted, _TASK_OVERHEAD, like.device, stream)
+        base = TiledArguments(schedule=launch.schedule(problem.spec, best), **inputs)
+        arguments = FilterArguments(
+            base, survivors=lists, counts=counts, capacity=capacity, columns=columns, level=level
+        )
+        loaded.reduce(*launch.grid, arguments, stream)
         ranking.resume(state, lists, counts, None if level > 0 else undecided)
     return state, undecided

@@ -1,7 +1,11 @@
-"""Sums, and all that `direct` reduces: the launch over the pairs, and the merge of its parts."""
+"""Sums, and all that `direct` reduces: the launch over the pairs, and the merge of its splits."""
+
+from typing import Any
 
 import torch
 
+from ...codegen.cuda.arguments import DirectArguments, Interval, Output, RetakeArguments, TiledArguments
+from ...codegen.cuda.tiling import Tiling
 from .. import states
 from ..problem import Problem
 from ..sparsity import BlockCSR
@@ -14,25 +18,25 @@ _RETAKE_BLOCKS = _RETAKE_THREADS = 256  # kernels/retake.cuh
 
 def run(kernels: Kernels, problem: Problem, csr: BlockCSR | None) -> State:
     """Reduce over the pairs that `csr` lists, or over all of them."""
-    tensors, (batches, rows, columns, _, k, *_) = problem.tensors, problem.spec
-    device = tensors[0].device
+    spec, device = problem.spec, problem.tensors[0].device
     with driver.Current(device) as stream:
         inputs, memory = operands.prepared(kernels, problem, stream)
-        overhead = task_overhead(kernels.geometry.chunk, k)
+        overhead = task_overhead(kernels.geometry.chunk, spec.k)
         if csr is None:
-            launch = launches.over(kernels, batches, rows, (0, columns), overhead, device, stream)
+            launch = launches.over(kernels, spec, Interval(0, spec.columns), overhead, device, stream)
         else:
-            launch = launches.of_csr(kernels, batches, csr, overhead)
+            launch = launches.of_csr(kernels, spec.batches, csr, overhead)
         output = _output(kernels, problem, launch.splits)
-        fields = [*launch.schedule, output[0].data_ptr(), output[-1].data_ptr(), k, *inputs]
-        kernels.reduce(*launch.grid, driver.struct(fields), stream)
+        record: Any = TiledArguments if isinstance(kernels.geometry, Tiling) else DirectArguments
+        arguments = record(schedule=launch.schedule(spec, Output(output[0], output[-1], k=spec.k)), **inputs)
+        kernels.reduce(*launch.grid, arguments, stream)
         if kernels.retake is None:
             del memory  # the merge may take it
-            return _merged(kernels, output, tensors[0].dtype)
-        (total,) = _merged(kernels, output[:1], tensors[0].dtype)
-        stride = total.stride(1) if rows > 1 else total.stride(0)
-        arguments = driver.struct([*fields, total.data_ptr(), stride, launch.splits])
-        kernels.retake(min(batches * rows, _RETAKE_BLOCKS), 1, _RETAKE_THREADS, arguments, stream)
+            return _merged(kernels, output, spec.dtype)
+        (total,) = _merged(kernels, output[:1], spec.dtype)
+        stride = total.stride(1) if spec.rows > 1 else total.stride(0)
+        arguments = RetakeArguments(base=arguments, result=total, stride=stride, splits=launch.splits)
+        kernels.retake(min(spec.batches * spec.rows, _RETAKE_BLOCKS), 1, _RETAKE_THREADS, arguments, stream)
         return (total,)
 
 

@@ -1,0 +1,198 @@
+"""The kernels' arguments, and the records that they point to, declared once.
+
+`header` prints them as the C++ structs of `arguments.cuh`, and the runtime fills the same records by name. An `int` is
+a 64-bit integer, and a pointer is given as a tensor, an address or None. So every field of an argument has 8 bytes.
+"""
+
+from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
+
+Int32 = Annotated[Any, "int"]  # only in the records that lie in arrays
+
+
+class Operand(NamedTuple):
+    """An array with a batch axis."""
+
+    data: Annotated[Any, "const char*"] = None
+    batch_bytes: int = 0  # 0 if all the batches share it
+
+
+class Tables(NamedTuple):
+    """The hoisted inputs of a formula, side by side, with a line for each point (tables.py)."""
+
+    rows: Operand
+    columns: Operand
+    parameters: Operand
+
+
+# The kernels that run before the pairs
+
+
+class Side(NamedTuple):
+    """The preparation's work on the parameters, the rows or the columns."""
+
+    first_block: int
+    batches: int
+    points: int
+    padded: int  # the points in whole tiles
+
+
+class PrepareArguments(NamedTuple):
+    sides: Annotated[list[Side], "Side {}[4]"]  # by the axes of formulas/graph.py, and then the sampling
+    arrays: Annotated[list[Operand], "Operand {}[ARRAYS]"]  # the statistics, the other outputs, and the variables
+
+
+class Interval(NamedTuple):
+    """Consecutive columns, without `end`."""
+
+    first: Int32
+    end: Int32
+
+
+class Task(NamedTuple):
+    """One block's work: some rows, against a list of intervals that ends at the first empty one."""
+
+    first_row: Int32
+    end_row: Int32
+    first_interval: Int32
+    split: Int32  # tasks that share rows write to different splits of the output
+
+
+class DenseSchedule(NamedTuple):
+    """All the rows against each split of the columns, for kernels/schedule.cuh to write out as tasks."""
+
+    rows: int
+    block_rows: int
+    row_blocks: int
+    first_column: int
+    end_column: int
+    corner: int  # split n has the columns from corner + n · step on
+    step: int
+    splits: int
+    unit: int  # every interval but the first starts at a multiple of this
+    most_segments: int  # above 0, a split is probed at the ends of up to so many segments before those are visited
+    is_shared: int  # whether the splits have one output
+    is_by_rows: int  # whether tasks that share rows run at about the same time, or else those of one split
+
+
+class ScheduleArguments(NamedTuple):
+    base: DenseSchedule
+    tasks: Annotated[Any, "Task*"]  # the intervals follow them
+
+
+# The kernels over the pairs
+
+
+class Output(NamedTuple):
+    """The two tensors of a state (runtime/states.py)."""
+
+    first: Annotated[Any, "void*"]
+    second: Annotated[Any, "void*"]
+    k: int  # how many smallest values a row keeps
+
+
+class Schedule(NamedTuple):
+    tasks: Annotated[Any, "const Task*"]
+    intervals: Annotated[Any, "const Interval*"]
+    task_count: int
+    batches: int
+    rows: int
+    output: Output
+
+
+class DirectArguments(NamedTuple):
+    schedule: Schedule
+    exact: Tables
+
+
+class TiledArguments(NamedTuple):
+    schedule: Schedule
+    exact: Tables
+    estimate: Tables
+    review: Tables
+    outer: Tables
+    folded: Tables
+    left: Operand  # the packed rows
+    right: Operand  # the packed columns
+    factor: Operand  # the packed right side of a second product
+
+
+class RetakeArguments(NamedTuple):
+    base: TiledArguments  # its second output has the size of each split's expanded terms
+    result: Annotated[Any, "real*"]
+    stride: int  # between the rows of `result`
+    splits: int
+
+
+class FilterArguments(NamedTuple):
+    base: TiledArguments
+    survivors: Annotated[Any, "u32*"]  # a list of permuted columns for each line
+    counts: Annotated[Any, "u32*"]  # a count beyond the capacity tells that the list has overflowed
+    capacity: int
+    columns: int
+    level: int  # of the permuted order (kernels/order.cuh), or -1 for all of them at once
+
+
+# The exact side of a search
+
+
+class Search(NamedTuple):
+    """Each line, which is one feature of one row, keeps `kept` values in order, with their columns."""
+
+    lines: int
+    rows: int
+    points: int
+    kept: int
+    values: Annotated[Any, "real*"]
+    columns: Annotated[Any, "i64*"]
+    undecided: Annotated[Any, "u32*"]  # for each batch: a count, and then the rows that this search could not decide
+
+
+class RankArguments(NamedTuple):
+    """A line's candidates are the numbers below `length`, or as many in its list, or as many as a filter counted."""
+
+    search: Search
+    exact: Tables
+    room: int  # entries in a block's buffer, a power of two
+    buffers: Annotated[Any, "void*"]  # None if they are in shared memory
+    splits: int  # of a line's candidates, each with its own results
+    length: int
+    lists: Annotated[Any, "const void*"] = None
+    known: Annotated[Any, "const real*"] = None  # the candidates' values, if the lists are an earlier launch's results
+    counts: Annotated[Any, "u32*"] = None
+    resumes: int = False  # whether the results hold the best of earlier candidates
+    is_permuted: int = False  # whether the candidates are permuted columns
+
+
+class Candidate(NamedTuple):
+    """Of one lane's columns, the one with the least lower bound."""
+
+    low: Annotated[float, "float"]
+    others: Annotated[float, "float"]  # the least of the other columns' bounds
+    permuted: Int32  # -1 if there is none
+
+
+class ConfirmArguments(NamedTuple):
+    search: Search
+    candidates: Annotated[Any, "const Candidate*"]  # four for each split and line
+    splits: int
+    exact: Tables
+
+
+def header() -> str:
+    records = [each for each in globals().values() if isinstance(each, type) and hasattr(each, "_fields")]
+    opening = '// Generated from codegen/cuda/arguments.py.\n#pragma once\n#include "operations.cuh"\n'
+    return "\n".join([opening, *map(_struct, records)])
+
+
+def _struct(record: type) -> str:
+    """A field named `base` is the base class, and the length ARRAYS is a template parameter."""
+    fields = get_type_hints(record, include_extras=True)
+    base = f" : {fields.pop('base').__name__}" if "base" in fields else ""
+    members = "".join(f"  {_declaration(name, kind)};\n" for name, kind in fields.items())
+    template = "template <int ARRAYS>\n" if "[ARRAYS]" in members else ""
+    return f"{template}struct {record.__name__}{base} {{\n{members}}};\n"
+
+
+def _declaration(name: str, kind: Any) -> str:
+    spelling = get_args(kind)[1] if get_args(kind) else "i64" if kind is int else kind.__name__
+    return spelling.format(name) if "{}" in spelling else f"{spelling} {name}"
