@@ -9,7 +9,7 @@ from ...formulas.variables import variables
 from .geometry import Geometry, power_of_two
 from .hardware import INSTRUCTIONS
 from .packing import packed, second_format, second_product
-from .tables import Table, table_of
+from .tables import Access, Table, table_of
 from .tiling import Tiling
 
 THREADS = 256
@@ -17,11 +17,41 @@ SAMPLED = PAIR  # the statistics' place among the sides
 _MOST_VARIABLES = 2000  # a kernel's arguments take 32,764 bytes at most
 
 
+class TableLayout(NamedTuple):
+    """A table of hoisted inputs (tables.py)."""
+
+    access: Access
+    width: int
+
+
+class PackedLayout(NamedTuple):
+    """One side of the products or the folds, in tiles of `points` points (layouts.py)."""
+
+    format: str
+    planes: int
+    points: int
+    steps: int
+    plane: int | None = None  # the one that a fold's operand takes; a product's side is split over all
+
+
+class FactorLayout(NamedTuple):
+    """The right side of a second product, in tiles of `columns` columns."""
+
+    format: str
+    planes: int
+    columns: int
+    chunk: int
+    chunks: int
+
+
+Layout = TableLayout | PackedLayout | FactorLayout
+
+
 class Store(NamedTuple):
-    """A vector of a point, with the call that writes its feature `start + k`; {} stands for the output's number."""
+    """A vector that is written for each point. Its feature k becomes feature `start + k` of the layout."""
 
     node: Node
-    call: str
+    layout: Layout
     start: int
 
 
@@ -62,7 +92,8 @@ def preparation(plan: Plan, geometry: Geometry, real_bytes: int) -> Preparation:
     tiles = {PARAMETER: 1, ROW: 1, COLUMN: 1, SAMPLED: 1}
     if isinstance(geometry, Tiling):
         tiles |= {ROW: geometry.rows_per_group, COLUMN: geometry.columns}
-        operands += _operands(plan, geometry) if plan.tiled else _packed(plan, geometry)
+        operands += [_packed(plan, geometry, axes, tiles[axes]) for axes in (ROW, COLUMN)]
+        operands.append(_packed_factor(plan, geometry))
     outputs = list(dict.fromkeys(operand for operand in operands if isinstance(operand, Output)))
     roots = [store.node for output in outputs for store in output.stores]
     inputs = variables(*roots)
@@ -110,50 +141,32 @@ def _tabulated(table: Table, real_bytes: int) -> Output | Node | None:
         return None
     if table.is_one_input and table.inputs[0].op == "variable":
         return table.inputs[0]
-    order = {"Transposed": "_transposed", "Tiled": "_tiled"}.get(table.access, "")
-    call = f"tabulate{order}<{{}}, {table.width}>"
-    stores = tuple(Store(node, call, offset) for node, offset in zip(table.inputs, table.offsets, strict=True))
+    layout = TableLayout("InPlace" if table.access == "Held" else table.access, table.width)  # the two lie alike
+    stores = tuple(Store(node, layout, offset) for node, offset in zip(table.inputs, table.offsets, strict=True))
     return Output(table.inputs[0].axes, table.width * real_bytes, stores)
 
 
-def _packed(plan: Plan, tiling: Tiling) -> list[Output | None]:
-    """The rows, the columns, and a second product's factor."""
-    form, planes, steps = plan.precision.format, plan.precision.planes, tiling.first_steps
-    depth = INSTRUCTIONS[form].depth
-
-    def side(axes: int, points: int, nodes: list[Node]) -> Output:
-        call = f"pack<{{}}, {form}, {planes}, {points}, {steps[-1]}>"
-        stores = (
-            Store(pad(packed(node, plan.precision), 0, (end - first) * depth), call, first * depth)
-            for node, first, end in zip(nodes, steps, steps[1:], strict=False)
-        )
-        return Output(axes, tiling.line_bytes, tuple(stores))
-
-    factor = None
-    if second := second_product(plan):
-        call = f"pack_factor<{{}}, {second_format(plan)}, {planes}, {tiling.columns}, {tiling.chunk}, {tiling.chunks}>"
-        store = Store(pad(second.packed, 0, tiling.chunk * tiling.chunks), call, 0)
-        factor = Output(COLUMN, tiling.factor_bytes * tiling.block_chunks, (store,))
-    return [
-        side(ROW, tiling.rows_per_group, [product.left for product in plan.products]),
-        side(COLUMN, tiling.columns, [product.right for product in plan.products]),
-        factor,
-    ]
+def _packed(plan: Plan, tiling: Tiling, axes: int, points: int) -> Output:
+    """The row or column side of all the products or folds, each of which starts at a whole step."""
+    precision = plan.precision
+    steps = tiling.first_steps
+    starts = [step * INSTRUCTIONS[precision.format].depth for step in steps]
+    layout = PackedLayout("plain" if plan.tiled else precision.format, precision.planes, points, steps[-1])
+    stores = []
+    for product, start, end in zip(plan.products, starts, starts[1:], strict=False):
+        side = packed(product.left if axes == ROW else product.right, precision)
+        stores.append(Store(pad(side, 0, end - start), layout, start))
+    for fold, start in zip(plan.tiled, starts, strict=False):
+        for plane, node in enumerate(fold.left if axes == ROW else fold.right):
+            stores.append(Store(spread(node, fold.features), layout._replace(plane=plane), start))
+    return Output(axes, tiling.line_bytes, tuple(stores))
 
 
-def _operands(plan: Plan, tiling: Tiling) -> list[Output | None]:
-    """Likewise for folds, with each operand in a plane of its own."""
-    planes, steps, depth = plan.precision.planes, tiling.first_steps, INSTRUCTIONS[plan.precision.format].depth
-
-    def side(axes: int, points: int, operands: list[tuple[Node, ...]]) -> Output:
-        stores = (
-            Store(
-                spread(node, fold.features), f"pack<{{}}, plain, {planes}, {points}, {steps[-1]}, {n}>", first * depth
-            )
-            for fold, nodes, first in zip(plan.tiled, operands, steps, strict=False)
-            for n, node in enumerate(nodes)
-        )
-        return Output(axes, tiling.line_bytes, tuple(stores))
-
-    lefts, rights = [fold.left for fold in plan.tiled], [fold.right for fold in plan.tiled]
-    return [side(ROW, tiling.rows_per_group, lefts), side(COLUMN, tiling.columns, rights), None]
+def _packed_factor(plan: Plan, tiling: Tiling) -> Output | None:
+    """The right side of the plan's second product, if it has one."""
+    second = second_product(plan)
+    if second is None:
+        return None
+    layout = FactorLayout(second_format(plan), plan.precision.planes, tiling.columns, tiling.chunk, tiling.chunks)
+    store = Store(pad(second.packed, 0, tiling.chunk * tiling.chunks), layout, start=0)
+    return Output(COLUMN, tiling.factor_bytes * tiling.block_chunks, (store,))

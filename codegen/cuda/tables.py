@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from ...formulas.analysis.plan import hoisted
 from ...formulas.graph import COLUMN, PARAMETER, ROW, Node
+from ..loop_lowering import Place
 
 _LINE_ALIGNMENT = 16  # bytes: the widest load, and the unit of a copy to shared memory
 _CACHE_LINE = 128  # bytes
@@ -23,8 +24,8 @@ class Table:
     width: int  # of a line, with its padding
     access: Access
 
-    def places(self, array: str) -> dict[Node, tuple[str, int]]:
-        return {node: (array, offset) for node, offset in zip(self.inputs, self.offsets, strict=True)}
+    def places(self, array: str) -> dict[Node, Place]:
+        return {node: Place(array, offset) for node, offset in zip(self.inputs, self.offsets, strict=True)}
 
     @property
     def is_one_input(self) -> bool:
@@ -38,7 +39,7 @@ class Tables(NamedTuple):
     parameters: Table
 
     @property
-    def places(self) -> dict[Node, tuple[str, int]]:
+    def places(self) -> dict[Node, Place]:
         return self.rows.places("row") | self.columns.places("column") | self.parameters.places("parameter")
 
     @property
