@@ -1,4 +1,5 @@
-// After nearest.cuh: a thread evaluates one line's candidates, the most promising first, until the bounds settle it.
+// After nearest.cuh: a thread evaluates one line's candidates, the most promising first, until the lower bounds rule
+// out all the others. A line that takes too many rounds is left undecided.
 #pragma once
 #include "entries.cuh"
 
@@ -34,7 +35,8 @@ INLINE void reduce_block(const Arguments& arguments) {
       break;
     }
     const auto entry = pairs.template at<true>(column_at(min((i64)next.permuted, search.points - 1), search.points));
-    best = entry < best ? entry : best, taken = next;
+    best = entry < best ? entry : best;
+    taken = next;
   }
   search.values[line] = best.value(), search.columns[line] = (int)best.column;
 }

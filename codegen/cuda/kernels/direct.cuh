@@ -10,6 +10,7 @@ struct Engine {
   static INLINE constexpr int row_offset(int r) { return layout::direct_row(1, 0, 0, r); }
 };
 
+// Evaluates this thread's rows against COUNT consecutive columns, and updates their states.
 template <class C, int COUNT>
 INLINE void take_columns(ThreadState<C, typename C::Exact>& thread, const real* lines, int first_column) {
   typename C::Terms terms[C::ROWS][COUNT];

@@ -15,7 +15,7 @@ struct Unsigned<8> {
   using Type = unsigned long long;
 };
 
-// A value, as an integer that sorts as it must rank, and its column.
+// A value and its column. The value is kept as an unsigned integer, its grade, which sorts in the order of the ranking.
 template <bool NAN_FIRST>
 struct alignas(2 * sizeof(real)) Entry {
   using Grade = Unsigned<sizeof(real)>::Type;
@@ -55,7 +55,7 @@ struct Unpadded {
     if constexpr (WIDTH % PER_PIECE) shift = (i64)values / sizeof(real) % PER_PIECE, values -= shift;
   }
   INLINE real load(u32 piece, u32 k) const { return feature_of(__ldg((const Piece*)values + piece), k); }
-  // at(number), for a number below COUNT, with every case computed.
+  // Returns at(number), for a run-time number below COUNT. Every case is computed, so that each has constant offsets.
   template <int COUNT, class At>
   static INLINE real pick(u32 number, At at, u32 first = 0) {
     if constexpr (COUNT == 1) {
@@ -86,6 +86,7 @@ struct Unpadded {
   }
 };
 
+// Evaluates single pairs of one line, which is one feature of one row.
 template <class C>
 struct Pairs {
   using Exact = typename C::Exact;
@@ -97,7 +98,8 @@ struct Pairs {
   INLINE Pairs(const Search& search, const Tables& tables, i64 line)
       : search(search), tables(tables), feature(line % C::CHUNKS) {
     line /= C::CHUNKS;
-    batch = line < search.rows ? 0 : line / search.rows, row = line - batch * search.rows;
+    batch = line < search.rows ? 0 : line / search.rows;
+    row = line - batch * search.rows;
   }
 
   // One thread adds up all the features, in their order, as the direct engine does.
@@ -109,7 +111,7 @@ struct Pairs {
     const real* y = reals_of(tables.columns, batch) + (i64)column * Exact::COLUMN_WIDTH;
     const Pieces parameters{reals_of(tables.parameters, batch)};
     typename C::Terms terms;
-    // No line follows the last one, so that is read feature by feature.
+    // Whole pieces of a table's last line would reach past its end, so that line is read feature by feature.
     if ((Row::OVERREADS && row + 1 == search.rows) || (Column::OVERREADS && column + 1 == search.points))
       Exact::evaluate(x, y, parameters, nullptr, feature, terms);
     else

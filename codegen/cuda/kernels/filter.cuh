@@ -1,5 +1,6 @@
 // One level of a search (order.cuh): lists the columns whose lower bounds do not rule them out, for rank.cuh.
-// The job's output is each row's best values so far, and is only read. So the loop does not depend on their number.
+// The output holds each row's best values so far, and only the last of them is read. So the kernel does not depend on
+// k.
 #pragma once
 #include "order.cuh"
 #include "filter_mainloop.cuh"
@@ -32,7 +33,7 @@ INLINE bool is_idle(const FilterArguments& arguments, const Assignment& task) {
   return __syncthreads_and(is_full);
 }
 
-// Its estimate is the margin: the threshold less the lower bound.
+// The epilogue of a filter. A pair's estimate is its margin: the row's threshold less the pair's lower bound.
 template <class C>
 struct Filter : ScalarEstimates<C> {
   using Dots = typename Products<C>::Dots;
@@ -57,7 +58,7 @@ struct Filter : ScalarEstimates<C> {
           arguments.level < 0 ? ~0u : permuted_after(thread.states[r].column, arguments.columns, arguments.level);
   }
 
-  // Past its own column, a tie with the threshold cannot enter.
+  // The lowest column wins a tie, so past the threshold's own column the threshold drops by one ulp.
   INLINE void expect(const Tile<C::COLUMNS>& tile) {
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {

@@ -1,4 +1,4 @@
-// A warpgroup's walk over the tiles of a search. It has only lower bounds, which C::Epilogue sifts:
+// The mainloop of a search, for one warpgroup. The products give only lower bounds, which go to C::Epilogue:
 //
 //   expect   precedes a tile's products.
 //   take     sees its bounds, while its stage is held.

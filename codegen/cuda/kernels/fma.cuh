@@ -14,7 +14,7 @@ struct FoldedTiles {
   using Folds = typename C::Mma;
   static constexpr int PIECE = HALF_BYTES / sizeof(real);
 
-  // Half a step of one point.
+  // The operands of one point for half a step, which is one 16-byte load from each plane.
   struct Half {
     real values[PIECE][C::PLANES];
     template <int POINTS>
@@ -41,7 +41,7 @@ struct FoldedTiles {
     for (int half = 0; C::IS_RESIDENT && half < 2 * C::STEPS; half++) load_rows(held[half], rows, half);
   }
 
-  // The first COUNT features of a half, under fold number P.
+  // Adds the first COUNT features of a half step to the states of fold number P.
   template <int P, int COUNT>
   static INLINE void add(Dots& dots, const Half* rows, u32 stage, u32 half) {
     const char* columns = at_shared<char>(stage + Dots::column(0) * HALF_BYTES);
@@ -87,7 +87,7 @@ struct FoldedTiles {
       for (int n = 0; n < C::COLUMNS / 2; n++) totals[layer][n] += parts[layer][n], parts[layer][n] = 0;
   }
 
-  // Returns the stage that holds the tile's tail.
+  // Computes a tile's folds, and returns the stage that holds its tail (stages.cuh).
   template <class Pipeline>
   INLINE u32 take(Dots& dots, Pipeline& pipeline, int warpgroup) const {
     const u32 stage = C::IS_RESIDENT ? pipeline.acquire() : 0;

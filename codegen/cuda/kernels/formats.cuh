@@ -15,7 +15,7 @@ constexpr int TOP = 14;
 
 namespace op {
 
-// The power of two that does so. Beyond SCALABLE it is too small, and the value overflows.
+// The power of two that a point is divided by. It is clamped, so a point with a feature beyond SCALABLE overflows.
 constexpr real SCALABLE = real(IS_DOUBLE ? 0x1p1000 : 0x1p110);
 INLINE real scale(real largest) {
   return without_fraction(fmin(fmax(largest, 1 / SCALABLE), SCALABLE) * (real(1) / (1 << TOP)));
@@ -63,7 +63,7 @@ struct u8 {
 };
 struct s8 : u8 {};
 
-// For the fma engine.
+// Unrounded values, for the fma engine.
 struct plain {
   using Stored = real;
   static INLINE Stored round(real value) { return value; }

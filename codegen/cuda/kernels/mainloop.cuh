@@ -1,8 +1,9 @@
-// A warpgroup's walk over the tiles of a sum.
+// The mainloop of a sum, for one warpgroup. For each tile it takes the products, lets the epilogue (narrow.cuh or
+// wide.cuh) add the pairs whose estimates suffice, and repairs the flagged ones.
 #pragma once
 #include "wide.cuh"
 
-// No estimate trusts a NaN, so that is the product of the columns outside a ragged tile.
+// Masks out-of-range columns with NaN, which fails every accuracy test.
 template <class C>
 INLINE void blank_outside(typename Products<C>::Dots& dots, const Tile<C::COLUMNS>& tile) {
   const u32 inside = columns_inside<C>(tile);
@@ -42,12 +43,18 @@ INLINE void mainloop(const typename C::Arguments& arguments, const Assignment& t
       for (int r = 0; r < C::ROWS; r++) flagged[r] &= thread.is_live(r) ? columns_inside<C>(tile) : 0;
       reviews.note(is_reviewed, history, flagged);
       Repair<C> list(arguments, task, tile, own_list, thread.first_row);
-      while (Repair<C>::is_needed(flagged)) list.list(flagged), epilogue.repair(list, repaired);
+      while (Repair<C>::is_needed(flagged)) {
+        list.list(flagged);
+        epilogue.repair(list, repaired);
+      }
     } else {
       reviews.note_none_flagged(is_reviewed);
     }
     tile = tile.next(task);
-    if (tile.template starts_run<C::FLUSH_TILES>()) epilogue.flush(repaired), thread.flush();
+    if (tile.template starts_run<C::FLUSH_TILES>()) {
+      epilogue.flush(repaired);
+      thread.flush();
+    }
   }
   thread.finish();
 }

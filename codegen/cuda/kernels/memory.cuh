@@ -30,7 +30,7 @@ INLINE float feature_of(float4 piece, u32 k) {
   return k % 4 < 2 ? (k % 2 ? piece.y : piece.x) : (k % 2 ? piece.w : piece.z);
 }
 
-// The same in global memory, for features whose numbers are known only at run time, a piece at a time.
+// A line in global memory, loaded a 16-byte piece at a time, for features whose numbers are known only at run time.
 struct Pieces {
   const real* values;
   INLINE real operator[](u32 k) const { return feature_of(__ldg((const Piece*)values + k / Line::PER_PIECE), k); }
@@ -46,7 +46,8 @@ struct SharedLine {
   INLINE Pieces after(i64 piece) const { return {own + piece * Line::PER_PIECE}; }
 };
 
-// Such lines of a table. The compiler may not take the first one's address apart, so another's takes one instruction.
+// A table of SharedLines. The first one's address is hidden from the optimiser, so that it is kept whole and the
+// address of any other takes one instruction.
 template <int WIDTH>
 struct SharedLines {
   const char* first;
@@ -71,7 +72,7 @@ struct Held {
   INLINE real operator[](int k) const { return values[k]; }
 };
 
-// A line read where it lies.
+// A line that is read from its table at each use.
 template <int WIDTH>
 struct InPlace : Line {
   INLINE void open(const real* table, i64 line, i64) { values = table + line * WIDTH; }
@@ -118,7 +119,7 @@ INLINE u32 shared_memory() {
   return __shfl_sync(~0u, shared_address(shared), 0);
 }
 
-// Through a shuffle, so that the compiler knows it to be the same in every lane.
+// The warp's number in its block. The shuffle tells the compiler that it is the same in every lane.
 INLINE int warp_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 INLINE int lane_number() { return threadIdx.x % 32; }
 

@@ -1,9 +1,10 @@
-// From a tile's products to the rows' states, a pair at a time. The four lanes of a quad share their rows.
+// The epilogue of a narrow sum: from a tile's products to the rows' states, a pair at a time. The four lanes of a quad
+// share their rows.
 //
 //   take     deals with the pairs whose estimates suffice, and sets a bit of flagged[r] for each other column of row r.
 //            It screens them, or else it reviews them.
-//   repair   takes a list of those.
-//   flush    is called before the states settle.
+//   repair   adds a list of those flagged pairs, as written.
+//   flush    is called before the states are flushed.
 #pragma once
 #include "repair.cuh"
 #include "review.cuh"
@@ -12,8 +13,8 @@ template <class C>
 struct NarrowSums : Estimates<C> {
   using Dots = typename Products<C>::Dots;
   using Estimates<C>::thread;
-  static constexpr int PAUSE = 8;  // the tiles that follow a failed speculation often fail too
-  int pause = C::IS_EXP_SUM;       // the first tile finds the shifts
+  static constexpr int PAUSE = 8;  // tiles without speculation after a failure, since it often recurs
+  int pause = C::IS_EXP_SUM;       // an "exp_sum" needs one tile to find its shifts
 
   // Only wide.cuh keeps repaired pairs apart, and has an output to clear before the first tile.
   struct Repaired {};
@@ -80,7 +81,7 @@ struct NarrowSums : Estimates<C> {
       for (int r = 0; r < C::ROWS; r++) thread.states[r] = after[r];
       return true;
     }
-    // Or the compiler would keep each pair's terms for the second attempt.
+    // This hides the products from the optimiser, which would else keep each pair's terms in registers for the retry.
 #pragma unroll
     for (int n = 0; n < C::PRODUCTS * C::ROWS * Dots::COLUMNS; n++)
       asm volatile("" : "+f"(dots.at(n % C::PRODUCTS, n / C::PRODUCTS % C::ROWS, n / C::PRODUCTS / C::ROWS))::"memory");

@@ -7,10 +7,10 @@
 template <class C>
 struct LeastTwo {
   static constexpr int SEATS = C::COLUMNS == 128 ? 16 : C::COLUMNS < 32 ? 4 : 8;
-  static constexpr u32 NUMBER = 3;  // a group's last bits give way to its number in the tile
+  static constexpr u32 NUMBER = 3;  // masks a minimum's last bits, which hold its group's number
   float seats[SEATS];               // a NaN stays in its seat
   float least = infinity(), second = infinity();
-  int corner = -1;  // of the least group's tile
+  int corner = -1;  // the first column of the tile that holds the least group
 
   INLINE void open(const Slot&) {
 #pragma unroll
@@ -20,9 +20,13 @@ struct LeastTwo {
   INLINE void add(const float (&lows)[SEATS], int number) {
     float group = lows[0];
 #pragma unroll
-    for (int s = 0; s < SEATS; s++) seats[s] = op::least(seats[s], lows[s]), group = s ? fminf(group, lows[s]) : group;
+    for (int s = 0; s < SEATS; s++) {
+      seats[s] = op::least(seats[s], lows[s]);
+      group = s ? fminf(group, lows[s]) : group;
+    }
     group = __uint_as_float(__float_as_uint(group) & ~NUMBER | number);
-    second = fminf(second, fmaxf(least, group)), least = fminf(least, group);
+    second = fminf(second, fmaxf(least, group));
+    least = fminf(least, group);
   }
 
   INLINE Candidate candidate() const {
@@ -30,9 +34,11 @@ struct LeastTwo {
     float low = infinity(), others = __uint_as_float(second < 0 ? bits | NUMBER : bits & ~NUMBER);
     int seat = 0;
 #pragma unroll
-    for (int s = 0; s < SEATS; s++)
-      others = op::least(others, fmaxf(low, seats[s])), seat = seats[s] < low ? s : seat,
+    for (int s = 0; s < SEATS; s++) {
+      others = op::least(others, fmaxf(low, seats[s]));
+      seat = seats[s] < low ? s : seat;
       low = op::least(low, seats[s]);
+    }
     const int k = (__float_as_uint(least) & NUMBER) * SEATS + seat;
     return {low, others, corner < 0 ? -1 : corner + Products<C>::Dots::column(k)};
   }

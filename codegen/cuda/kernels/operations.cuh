@@ -1,4 +1,4 @@
-// The element-wise primitives of formulas/operations.py, and the folds over features.
+// The element-wise primitives of formulas/primitives.py, and the folds over features.
 // The generated source defines `real` first. No CUDA header is needed anywhere, so users need no toolkit.
 #pragma once
 
@@ -36,14 +36,14 @@ INLINE float exp(float a) { return exp2(a * 1.4426950408889634f); }
 INLINE double exp(double a) { return ::exp(a); }
 INLINE real log(real a) { return ::log(a); }
 
-// Correctly rounded.
+// These three are correctly rounded in float32.
 INLINE float div(float a, float b) { return __fdiv_rn(a, b); }
 INLINE double div(double a, double b) { return a / b; }
 INLINE float sqrt(float a) { return __fsqrt_rn(a); }
 INLINE double sqrt(double a) { return ::sqrt(a); }
 INLINE float rsqrt(float a) { return a == 0 ? 0 : __frsqrt_rn(a); }
 INLINE double rsqrt(double a) { return a == 0 ? 0 : ::rsqrt(a); }
-// Within 2 ulp, for what feeds no edge (formulas/analysis/lowering.py).
+// Approximate division and roots, within 2 ulp, for what feeds no edge (formulas/analysis/lowering.py).
 INLINE real quick_div(real a, real b) { return a / b; }
 INLINE real quick_sqrt(real a) { return ::sqrt(a); }
 INLINE real quick_rsqrt(real a) { return a == 0 ? real(0) : ::rsqrt(a); }
@@ -98,10 +98,10 @@ INLINE real binade(real a) {
   return a == 0 ? real(1) : without_fraction(fmin(fmax(abs(a), 1 / MOST), MOST));
 }
 
-// Of such a power of two.
+// The exact reciprocal of a power of two from `binade` or `scale`.
 INLINE real inverse(real a) { return IS_DOUBLE ? 1 / a : real(__int_as_float(0x7f000000 - __float_as_int(a))); }
 
-// a less the multiple of n that brings it between offset and offset + n.
+// mod(a, n, offset) is a less the multiple of n that brings it between offset and offset + n.
 INLINE real past_offset(real a, real n, real offset) { return (a - offset) * copysign(real(1), n); }
 OUTLINE inline real mod_with_care(real a, real n, real offset) {
   a = ::fmod(a, n);  // exact
@@ -199,7 +199,7 @@ struct Extreme {
 using min = Extreme<1>;
 using max = Extreme<-1>;
 
-// The first feature wins a tie, and the first NaN wins over all.
+// The position of the least (SIGN = 1) or greatest feature. The first one wins a tie, and the first NaN wins over all.
 template <int SIGN>
 struct Position {
   real best = infinity();
@@ -230,7 +230,8 @@ INLINE void join(Fold& fold) {
   for (int distance = LANES / 2; distance; distance /= 2) fold.merge(fold.of_lane(distance));
 }
 
-// The same for COUNT folds, in fewer shuffles: lane l receives only number l / (LANES / COUNT).
+// Joins COUNT folds over LANES lanes, in fewer shuffles than `join` takes: lane l receives only fold number l / (LANES
+// / COUNT).
 template <int LANES, int COUNT, class Fold>
 INLINE real scatter(Fold* folds) {
   if constexpr (COUNT == 1) {
@@ -257,7 +258,7 @@ INLINE real sum_of_lanes(real value) {
   return sum.total;
 }
 
-// A NaN counts for nothing.
+// The maximum over LANES neighbouring lanes, which ignores NaN.
 template <int LANES>
 INLINE real largest_of_lanes(real value) {
 #pragma unroll

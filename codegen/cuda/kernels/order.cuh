@@ -1,7 +1,7 @@
-// The order in which a search visits the columns: a place for each, so that every prefix is an even sample.
+// The permuted order in which a search visits the columns, in which every prefix is an even sample.
 //
-// Of each four columns, a hash promotes one to the next level, where the same happens again. Level l has the places
-// from columns / 4^(l + 1) up to columns / 4^l, and within a level the columns ascend.
+// Of each four columns, a hash promotes one to the next level, where the same happens again. Level l has the permuted
+// columns from columns / 4^(l + 1) up to columns / 4^l, and within a level the columns ascend.
 #pragma once
 #include "operations.cuh"
 
@@ -10,6 +10,7 @@ INLINE u32 promoted(u32 group, int level) {
   return (mixed ^ mixed >> 15) * 0x85ebca6bu >> 30;
 }
 
+// The original column at a position of the permuted order.
 INLINE u32 column_at(u32 permuted, u32 columns) {
   int level = 0;
 #pragma unroll 1
@@ -21,7 +22,7 @@ INLINE u32 column_at(u32 permuted, u32 columns) {
   return column;
 }
 
-// From this place on, a level has only later columns than the given one.
+// The permuted column from which on a level holds only columns above the given original one.
 INLINE u32 permuted_after(u32 column, u32 columns, int level) {
   return (columns >> 2 * level) / 4 + 3 * ((column >> 2 * level) / 4 + 1);
 }

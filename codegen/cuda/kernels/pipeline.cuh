@@ -1,4 +1,4 @@
-// A block whose threads all copy the stages, and then all work on them.
+// The double-buffered pipeline of the wmma and fma engines: all the threads of a block copy each stage, and all use it.
 #pragma once
 #include "stages.cuh"
 

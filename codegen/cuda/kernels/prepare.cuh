@@ -5,7 +5,7 @@
 #include "memory.cuh"
 #include "order.cuh"
 
-// A warp takes one feature of a batch. Its lanes are evenly spaced points.
+// Statistics of a sample. A warp takes one feature of one batch, and its lanes take evenly spaced points.
 template <class Arguments>
 struct Sample {
   const Arguments& arguments;
@@ -22,7 +22,7 @@ struct Sample {
   }
   INLINE real* statistics() const { return (real*)reals_of(arguments.arrays[0], batch); }
 
-  // A value that is not finite counts as 0.
+  // The median over the lanes. A value that is not finite counts as 0.
   static INLINE real median(real value) {
     value = fabs(value) <= LARGEST ? value : 0;
     int below = 0;
@@ -79,15 +79,15 @@ struct Point {
     ((real*)output(OUTPUT))[Tiled<WIDTH>::index(position, k)] = value;
   }
 
-  // Feature k of a side, counted over all the products.
+  // Stores feature k of a product's side, where k counts over all the products.
   template <int OUTPUT, class Format, int PLANES, int POINTS, int STEPS, int PLANE = -1>
   INLINE void pack(int k, real value) const {
     char* tile = output(OUTPUT) + (i64)(position / POINTS) * plane_offset<POINTS, PLANES>(STEPS);
     store_packed<Format, PLANES, POINTS, PLANE>(tile, position % POINTS, k, value);
   }
 
-  // Feature k of a second product's factor, where columns are the depth. Features are placed so that each lane of a
-  // quad receives a whole chunk, and columns so that the first product's registers serve as they lie.
+  // Stores feature k of a second product's factor, where columns are the depth. Features are placed so that each lane
+  // of a quad receives a whole chunk, and columns so that the first product's registers serve as they lie.
   template <int OUTPUT, class Format, int PLANES, int COLUMNS, int CHUNK, int CHUNKS>
   INLINE void pack_factor(u32 k, real value) const {
     constexpr int BYTES = sizeof(typename Format::Stored), WIDTH = 4 * CHUNK;

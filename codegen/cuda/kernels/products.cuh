@@ -7,8 +7,8 @@
 #pragma once
 #include "stages.cuh"
 
-// Some steps of a product; rows(step, plane) gives the left operands. Tensor cores truncate each addition to the
-// accumulator's last bit, so the small terms of a split go in first.
+// Multiplies STEPS steps of a product; rows(step, plane) gives the left operands. Tensor cores truncate each addition
+// to the accumulator's last bit, so the small terms of a split go in first.
 template <class Mma, int PLANES, int STEPS, bool ADDS, int LAYERS, int POINTS, class Sums, class Rows>
 INLINE void multiply_steps(Sums* sums, Rows rows, u32 columns) {
   const auto multiply = [&](auto is_first, int step, int row_plane, int column_plane) {
@@ -23,7 +23,8 @@ INLINE void multiply_steps(Sums* sums, Rows rows, u32 columns) {
   repeat<STEPS>([&](auto s) { multiply(Number < s.value == 0 && PLANES == 1 > {}, s.value, 0, 0); });
 }
 
-// The totals of a tile's long sums, which each run of their features joins. They stay in memory, and take no registers.
+// The float64 totals of a tile's long sums, into which each run of features is flushed. They stay in memory, and take
+// no registers.
 template <class C>
 struct LongSums {
   static constexpr int LAYERS = C::ROWS / 2, COUNT = C::COLUMNS / 2;
@@ -51,7 +52,7 @@ struct Products {
   using Sums = typename Mma::Accumulator[C::COLUMNS / 2];
   Fragment held[C::IS_RESIDENT ? C::STEPS : 1][C::PLANES][L::LAYERS];
 
-  // What a thread has of a tile: C::ROWS rows, and COLUMNS columns.
+  // A thread's accumulators for one tile: C::ROWS rows, and COLUMNS columns.
   struct Dots {
     static constexpr int COLUMNS = C::COLUMNS / 4;
     Sums sums[C::PRODUCTS][L::LAYERS];
@@ -72,7 +73,7 @@ struct Products {
     }
   }
 
-  // Returns the stage that holds the tile's tail.
+  // Computes a tile's products, and returns the stage that holds its tail (stages.cuh).
   template <class Pipeline>
   INLINE u32 take(Dots& dots, Pipeline& pipeline, int warpgroup) const {
     if constexpr (C::IS_RESIDENT) {
@@ -149,7 +150,7 @@ struct Engine {
   static INLINE constexpr int row_offset(int r) { return layout::row_offset(r); }
 };
 
-// One predicated instruction, where the compiler would select and add.
+// Sets a bit of the mask unless the condition holds, in one predicated instruction. The compiler would select and add.
 INLINE void set_unless(bool condition, u32& mask, u32 bit) {
   asm("{.reg .pred p; setp.eq.u32 p, %1, 0; @p or.b32 %0, %0, %2;}" : "+r"(mask) : "r"((u32)condition), "r"(bit));
 }
@@ -178,7 +179,7 @@ struct Estimates {
     return evaluate<Estimate>(dots, thread.rows[r], table, thread.parameters, r, k, threshold, terms);
   }
 
-  // Any formula of the pair's products, and of one more value.
+  // Evaluates a generated formula for one pair. It is given the pair's products, and then `last`.
   template <class Formula, class Row, class Parameters, class Terms>
   INLINE bool evaluate(Dots& dots, const Row& row, const real* table, const Parameters& parameters, int r, int k,
                        real last, Terms& terms) const {

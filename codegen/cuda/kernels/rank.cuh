@@ -1,10 +1,10 @@
-// A block evaluates some candidates of one line, and keeps the best. Their number is no constant of the kernel.
+// A block evaluates some candidates of one line, and keeps the best. How many it keeps is a run-time argument.
 #pragma once
 #include "entries.cuh"
 
 using Arguments = RankArguments;
 
-// A bitonic network, for a power of two.
+// Sorts with a bitonic network. The size is a power of two.
 template <class Entry>
 INLINE void sort(Entry* entries, u32 size) {
   for (u32 run = 2; run <= size; run *= 2)
@@ -55,7 +55,7 @@ INLINE void rank_split(const Arguments& arguments, i64 line, i64 split, BlockSel
   i64* columns = search.columns + (line * arguments.splits + split) * search.kept;
 
   u32 first = 0, end = arguments.resumes ? arguments.counts[line] : arguments.length;
-  if (end > arguments.length) {  // the count stays, and the threshold rules all else out
+  if (end > arguments.length) {  // an overflow: the count stays, and a threshold of -inf ends the filtering
     if (threadIdx.x == 0) values[search.kept - 1] = -infinity();
     if (threadIdx.x == 0 && search.undecided) pairs.leave_undecided();
     return;

@@ -10,7 +10,7 @@
 #pragma once
 #include "arguments.cuh"
 
-// Where a state lies in the output. One thread writes it, and none if the row is not live.
+// Where a row's state lies in the output. One thread writes it, and none if the row is outside the task.
 struct Slot {
   const Output& output;
   i64 index;
@@ -80,7 +80,8 @@ struct Sum {
     for (int c = 0; c < C::CHUNK; c++) sum += recent[c];
     return fabs(sum) < infinity();
   }
-  // Whether it was right to offer pairs as trusted, with no `is_plain` and no `expect`.
+  // After a speculation (narrow.cuh): whether it was right to offer every pair as trusted, with no `is_plain` or
+  // `expect`.
   INLINE bool is_sound() const { return !C::IS_GUARDED || is_finite(); }
   INLINE void clear() {
 #pragma unroll
@@ -102,7 +103,8 @@ struct Sum {
   INLINE void finish(const Slot&) {}
 };
 
-// The shift is never -inf, so a score of -inf adds 0. One of inf makes the shift inf, and only guards can take it.
+// An online softmax. The shift is never -inf, so a score of -inf adds 0. One of inf makes the shift inf, and only
+// guards can take it.
 template <class C>
 struct ExpSum : Sum<C> {
   using Terms = typename C::Terms;
@@ -179,7 +181,7 @@ struct ExpSum : Sum<C> {
     for (int c = 0; c < C::CHUNK; c++) is_near &= this->recent[c] < 0x1p13f;
     return is_near;
   }
-  // Returns the factor that it gives the sums.
+  // Moves shift number s up to `to`, and rescales its sums. Returns their factor.
   INLINE real raise(int s, real to) {
     const real factor = op::exp(op::sub_shift(shift[s], to));
     shift[s] = to;

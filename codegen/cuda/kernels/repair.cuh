@@ -1,4 +1,4 @@
-// The pairs of a tile that their estimates flagged: the formula as written, on the original values.
+// Repairs a tile's flagged pairs: it evaluates the formula as written, on the original values.
 //
 // Such pairs crowd into few rows, so a warp lists them, and shares the sums over their features evenly. A few lanes
 // take a unit: some pairs of one row, which they read once, in whole lines of the cache. What is left of the formula
@@ -27,7 +27,7 @@ struct Repair {
 
   INLINE Repair(const Arguments& arguments, const Assignment& task, const Tile<C::COLUMNS>& tile, u32 list,
                 int thread_row)
-      : arguments(arguments), task(task), tile(tile), warp_row(anew(thread_row) - lane_number() / 4) {
+      : arguments(arguments), task(task), tile(tile), warp_row(opaque(thread_row) - lane_number() / 4) {
     folds = at_shared<real>(list);
     entries = (Entry*)(folds + CAPACITY * Folds::COUNT);
   }
@@ -117,9 +117,9 @@ struct Repair {
       const Unit unit = *(const Unit*)(entries + min(n, count - UNIT));
       SharedLine columns[UNIT];
 #pragma unroll
-      for (int u = 0; u < UNIT; u++) columns[u] = lines[anew(unit.entries[u] % 256)];
+      for (int u = 0; u < UNIT; u++) columns[u] = lines[opaque(unit.entries[u] % 256)];
       real found[Folds::COUNT];
-      Folds::evaluate(rows[anew(unit.entries[0] >> 8)], columns, parameters, lane, found);
+      Folds::evaluate(rows[opaque(unit.entries[0] >> 8)], columns, parameters, lane, found);
 #pragma unroll
       for (int s = 0; s < Folds::COUNT; s++)
         if (n < count) folds[(n + lane / (Folds::LANES / UNIT)) * Folds::COUNT + s] = found[s];
@@ -129,7 +129,8 @@ struct Repair {
   INLINE void evaluate(int n, int first_feature, typename C::Terms& terms) const {
     evaluate(n, entries[n] % FILLER >> 8, first_feature, terms);
   }
-  // For a loop over one row, which then reads it once.
+  // Evaluates list entry n. `number` is its row among the warp's: a loop over one row passes it, and loads the row
+  // once.
   template <class Formula = Exact, class Terms>
   INLINE bool evaluate(int n, int number, int first_feature, Terms& terms) const {
     const Tables& tables = arguments.exact;

@@ -10,11 +10,12 @@ template <class C>
 struct Retake {
   using Folds = typename C::Folds;
   static constexpr int THREADS = 256, ROUNDS = 4, WIDTH = C::RESULT_SIZE;
-  // Threads share the features, and then the columns.
+  // Each thread takes some features. If there are fewer features than threads, SHARES threads divide the columns of
+  // each.
   static constexpr int SHARES = WIDTH < THREADS ? THREADS / WIDTH : 1, OWN = (WIDTH - 1) / THREADS + 1;
   const RetakeArguments& arguments;
 
-  // A block has every gridDim.x-th row of all the batches.
+  // A block scans every gridDim.x-th row of all the batches, and in each round retakes the one that has cancelled most.
   INLINE void run() const {
     __shared__ unsigned long long worst;
     const i64 lines = arguments.schedule.batches * arguments.schedule.rows;
@@ -33,7 +34,7 @@ struct Retake {
     }
   }
 
-  // The row's size, as a share of its expanded terms.
+  // How much of a row has survived cancellation: its largest entry, over the size of its expanded terms.
   INLINE float kept_share(i64 line) const {
     const i64 lines = arguments.schedule.batches * arguments.schedule.rows;
     real size = 0, terms = 0;

@@ -12,7 +12,7 @@ struct Stash {
   static_assert(32 * COUNT * sizeof(real) <= C::Shared::LIST_BYTES, "they fit in the list");
   u32 list;
 
-  // A value's number. They lie in the order of their registers.
+  // The number of a value in the stash, which follows the order of the registers.
   static INLINE constexpr int number(int value, int r, int k) {
     return k / GROUP * IN_GROUP + (value * (C::ROWS / 2) + r / 2) * 2 * GROUP + layout::accumulator(r, k % GROUP);
   }
@@ -21,7 +21,7 @@ struct Stash {
     const u32 piece = list + ((group * (IN_GROUP / PER_PIECE) + n / PER_PIECE) * 32 + lane) * 16;
     return ((real*)__builtin_assume_aligned(at_shared<real>(piece), 16))[n % PER_PIECE];
   }
-  // Calls body(n, value, r, k) for each.
+  // Calls body(n, value, r, k) for each stashed value, where n is its number.
   template <class Body>
   static INLINE void each(Body body) {
 #pragma unroll
@@ -36,7 +36,7 @@ struct Stash {
 template <class C>
 struct History {
   real contribution[C::ROWS];  // a lane's share of their sum, or in an "exp_sum" the largest
-  int columns = 0;             // of this lane
+  int columns = 0;             // that this lane has reviewed
   int failed;                  // about how many of this lane's pairs failed the screen in the last such tile
   int misses = 0;              // reviews in a row that did not pay
 
@@ -51,7 +51,7 @@ template <class C>
 struct Reviews {
   using Dots = typename Products<C>::Dots;
   static constexpr int CALM = -1, LONGEST_PAUSE = 16, SAMPLE = 4;
-  int wait = 0;  // the crowded tiles before the next review, or CALM after a tile that was not crowded
+  int wait = 0;  // tiles with many flagged pairs to let pass before the next review; CALM after a tile with few
 
   INLINE bool is_due(const Estimates<C>& estimates, Dots& dots, const real* table, History<C>& history) const {
     if (!C::REVIEWS || C::BREAK_EVEN == 0) return C::REVIEWS;
@@ -66,7 +66,7 @@ struct Reviews {
     return pays(failed);
   }
 
-  // After a tile, which has these pairs flagged.
+  // Updates the wait after a tile in which these pairs stayed flagged.
   INLINE void note(bool is_reviewed, History<C>& history, const u32 (&flagged)[C::ROWS]) {
     if (!C::REVIEWS || C::BREAK_EVEN == 0) return;
     int left = 0;
@@ -93,7 +93,7 @@ struct Review {
   using Stashed = Stash<C, C::PRODUCTS>;
   static constexpr int GROUP = Stashed::GROUP, GROUPS = Dots::COLUMNS / GROUP, STASHED = C::STASHED_GROUPS;
   const Stashed stash;
-  real others[Stashed::COUNT];  // the half of the tile that is not parked
+  real others[Stashed::COUNT];  // the half of the tile that is not stashed
 
   // Calls take(r, terms, is_excused, kept) for each pair, which tells whether it has dealt with the pair, and sets the
   // bits of `flagged` for the others. What it leaves in `kept`, `collect` returns. `history` is in a thread's own
@@ -110,12 +110,12 @@ struct Review {
     hold_back_loads();
     const auto& thread = estimates.thread;
     const Tables& tables = estimates.arguments.review;
-    const int batch = anew(thread.task.batch);
+    const int batch = opaque(thread.task.batch);
     const real* lines = reals_of(tables.columns, batch) + (i64)tile.corner() * Formula::COLUMN_WIDTH;
     const Pieces parameters{reals_of(tables.parameters, batch)};
     real contribution[C::ROWS];
 #pragma unroll
-    for (int r = 0; r < C::ROWS; r++) contribution[r] = history.contribution[anew(r)];
+    for (int r = 0; r < C::ROWS; r++) contribution[r] = history.contribution[opaque(r)];
     history.columns += Dots::COLUMNS;
     const real allowance = C::NEGLIGIBLE / real(C::IS_EXP_SUM ? 4 * history.columns : history.columns);
 #pragma unroll 1
@@ -178,7 +178,7 @@ struct Review {
     return is_within;
   }
 
-  // A NaN adds nothing.
+  // Adds a pair's contribution to its row's. A NaN adds nothing.
   template <class Verdict>
   static INLINE void add_contribution(real& total, const Verdict& verdict) {
     real least = verdict.weights[0];

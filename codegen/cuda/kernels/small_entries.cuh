@@ -19,7 +19,7 @@ struct SmallEntries {
 
   static constexpr u32 HAS_TINY = 1, HAS_ZERO = 0x80000000;
 
-  // Each quad looks at one group of the columns.
+  // The marks of one group of the tile's columns. The quads of a warp cover all the groups.
   INLINE u32 marks() const {
     constexpr int GROUP = Stash<C, 1>::GROUP;
     const real* own = table + lane_number() / 4 % (Dots::COLUMNS / GROUP) * 4 * GROUP * C::Estimate::COLUMN_WIDTH;
@@ -49,7 +49,7 @@ struct SmallEntries {
       const bool loses = __any_sync(~0u, has_tiny | (least < largest * 0x1p-21f));
 #pragma unroll
       for (int c = 0; c < C::CHUNK; c++)
-        if (anew(sums.thread.chunk) * C::CHUNK + c < C::RIGHT_SIZE)
+        if (opaque(sums.thread.chunk) * C::CHUNK + c < C::RIGHT_SIZE)
           least_entry = fmin(least_entry, fabs(sums.thread.states[r].recent[c]));
       is_felt |= loses & (least_entry < largest * 0x1p-9f);  // a run's tiles lose 2^-27 of their largest at most
       hold_back_loads();
@@ -72,12 +72,13 @@ struct SmallEntries {
     for (int r = 0; r < C::ROWS; r++) flagged[r] = fits[r] ? flagged[r] : ~0u;
   }
 
-  // The parked scalars are those of the columns from this one on. A round takes the two that one lane has of eight.
+  // Multiplies the stashed scalars, whose columns start at `first_column`, with the unpacked right side. A round takes
+  // the two that one lane has of eight.
   INLINE void multiply_in_float(const Stash<C, 1>& stash, int first_column) const {
     using Right = typename C::Right;
     constexpr int FEATURES = C::RIGHT_FEATURES, WIDTH = Right::COLUMN_WIDTH;
     const real* right =
-        reals_of(sums.arguments.outer.columns, anew(sums.thread.task.batch)) + (i64)first_column * WIDTH;
+        reals_of(sums.arguments.outer.columns, opaque(sums.thread.task.batch)) + (i64)first_column * WIDTH;
 #pragma unroll
     for (int first = 0; first < C::CHUNK; first += FEATURES) {
       real totals[C::ROWS][FEATURES] = {};
@@ -88,7 +89,7 @@ struct SmallEntries {
         for (int k = 0; k < 2; k++) {
           const Pieces line{right + (2 * round + k) * WIDTH};
           Terms<FEATURES, 1> entries;
-          Right::evaluate(line, line, line, nullptr, anew(sums.thread.chunk) * C::CHUNK + first, entries);
+          Right::evaluate(line, line, line, nullptr, opaque(sums.thread.chunk) * C::CHUNK + first, entries);
 #pragma unroll
           for (int r = 0; r < C::ROWS; r++) {
             const real scalar = own.at(round / 8, own.number(0, r, k), lane_number() / 4 * 4 + round % 4);

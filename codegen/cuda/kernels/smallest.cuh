@@ -32,7 +32,7 @@ struct Heap {
     }
     put(k, entry);
   }
-  // Returns the new top's value.
+  // Inserts an entry if it beats the top, and returns the new top's value.
   static OUTLINE real admit(Heap heap, real value, int column) {
     if (heap.at(0).is_worse_than({value, column})) heap.replace_top({value, column});
     return heap.values[0];
@@ -86,7 +86,7 @@ struct Smallest {
   }
 };
 
-// The same for one value, which stays in a register.
+// The state for k = 1, which needs no heap and stays in registers.
 template <class C>
 struct Least {
   using Terms = typename C::Terms;

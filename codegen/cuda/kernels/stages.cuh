@@ -29,7 +29,7 @@ struct Layout : C::Shared {
   static INLINE const char* packed_rows(const Arguments& arguments, const Assignment& task, int warpgroup) {
     return bytes_of(arguments.left, task.batch) + (i64)(first_warpgroup(task) + warpgroup) * C::STEPS * ROW_STEP;
   }
-  // This thread's, where `warp` counts among the warps of all the warpgroups.
+  // This thread's first row, where `warp` counts among the warps of all the warpgroups.
   static INLINE int first_row(const Task& task, int warp) {
     return (first_warpgroup(task) + warp / 4) * WARPGROUP_ROWS + layout::first_row(warp, lane_number());
   }
@@ -40,12 +40,13 @@ struct Layout : C::Shared {
   }
 };
 
+// Whether a block has nothing to do. Only a filter can tell (filter.cuh).
 template <class C>
 INLINE bool is_idle(const Arguments&, const Assignment&) {
   return false;
 }
 
-// From mainloop.cuh or filter_mainloop.cuh. An engine's `reduce_block` calls it with its pipeline.
+// Defined in mainloop.cuh or filter_mainloop.cuh. An engine's `reduce_block` calls it with its pipeline.
 template <class C, class Pipeline>
 INLINE void mainloop(const typename C::Arguments& arguments, const Assignment& task, Pipeline& pipeline, u32 shared,
                      int warp);

@@ -13,7 +13,7 @@ struct Assignment : Task {
         batch(blockIdx.x / (u32)schedule.task_count) {}
 };
 
-// The columns of one interval between two multiples of WIDTH. Past the last interval there are none.
+// The columns of one interval that lie between two multiples of WIDTH. The tile after a task's last is empty.
 template <int WIDTH>
 struct Tile {
   int interval, first, interval_end;
@@ -41,8 +41,9 @@ struct Tile {
   }
 };
 
-// For rare paths: the addresses that follow from a value would be computed once, and fill registers all the while.
-INLINE int anew(int value) {
+// Hides a value from the optimiser. On a rare path, that keeps the addresses derived from it from being hoisted out of
+// the mainloop, where they would occupy registers.
+INLINE int opaque(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }
@@ -70,16 +71,16 @@ struct ThreadState {
   INLINE int first_feature() const { return C::CHUNKS == 1 ? 0 : chunk * C::CHUNK; }
   INLINE int row(int r) const { return first_row + C::row_offset(r); }
   INLINE bool is_live(int r) const { return row(r) >= task.first_row && row(r) < task.end_row; }
-  // Of the lanes that share a row, each writes another of its rows.
+  // Where row r's state lies in the output. The lanes that share rows divide the writing of them.
   INLINE Slot slot(int r) const {
-    const int number = anew(row(r));
+    const int number = opaque(row(r));
     const i64 line = (task.split * task.schedule.batches + task.batch) * task.schedule.rows + number;
     const bool is_own = number >= task.first_row && number < task.end_row && lane_number() % C::LANES == r % C::LANES;
     return {task.schedule.output, line * C::CHUNKS + chunk, is_own};
   }
 
   INLINE void flush() {
-    // The assembler sees through `anew`, but not through a shuffle from the same lane.
+    // The assembler sees through `opaque`, but not through a shuffle from the same lane.
     first_row = __shfl_sync(~0u, first_row, lane_number());
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) states[r].flush(slot(r));

@@ -11,7 +11,8 @@ struct WarpgroupMma {
   using Sums = Accumulator[COLUMNS / 2];
   static constexpr bool SHARES_COLUMNS = false;
 
-  // An unswizzled operand: its address, and the strides to the other half and to the next 8 points, in 16 bytes.
+  // The matrix descriptor of an unswizzled operand: its address, and the strides to the other half and to the next 8
+  // points, in 16 bytes.
   template <int POINTS>
   static INLINE i64 describe(u32 address) {
     return (i64)8 << 32 | (address / 16 + (POINTS << 16));
@@ -57,7 +58,8 @@ struct WarpgroupMma {
   }
 };
 
-// Each slot has two barriers: one opens when its stage has arrived, and one when every lane has released it.
+// The pipeline: a ring of slots. Each has two barriers: one opens when its stage has arrived, and one when every lane
+// has released it.
 template <class C>
 struct Ring {
   static_assert(16 * C::Shared::SLOTS <= Layout<C>::LISTS, "the barriers fit");
@@ -119,7 +121,7 @@ struct Ring {
   }
 };
 
-// Registers are handed over by the warpgroup, so the producer has one of its own: the first.
+// Registers are reallocated by whole warpgroups, so the producer has one to itself: the first of the block.
 template <class C>
 INLINE void reduce_block(const typename C::Arguments& arguments) {
   const Assignment task(arguments.schedule);

@@ -25,7 +25,7 @@ struct WideSums : Estimates<C> {
   };
 
   using Scalars = real[C::ROWS][Dots::COLUMNS];
-  // The estimate that stands for a pair that is flagged.
+  // The estimate that stands for a flagged pair, and adds nothing.
   static INLINE real nothing() { return C::IS_EXP_SUM ? -infinity() : 0; }
 
   // For retake.cuh, the output also sums the size of each run's expanded terms.
@@ -98,13 +98,13 @@ struct WideSums : Estimates<C> {
     masses[r] *= thread.states[r].raise(0, largest_of_lanes<4>(top));
   }
 
-  // A pair's scalar, from its estimate.
+  // A pair's scalar s: its estimate, or in an "exp_sum" the exponential of that less the shift.
   INLINE real exponential(int r, real value) const {
     if constexpr (C::IS_EXP_SUM) value = op::exp(value - thread.states[r].shift[0]);
     return value;
   }
 
-  // Brings a row of the tile to the top of fp16's range, and returns what 1 is then worth in the product.
+  // Scales a row of the tile to the top of fp16's range, and returns the factor that undoes this after the product.
   // Returns 0 if the row is too large for that, or has a score of inf: all its pairs are then flagged.
   INLINE real convert(int r, real (&scalars)[Dots::COLUMNS], const real (&scales)[Dots::COLUMNS], Operands& operands) {
     real mass = 0, largest = 0, unit = 1;
@@ -138,7 +138,7 @@ struct WideSums : Estimates<C> {
     return fits ? unit : 0;
   }
 
-  // Two values rounded to fp16. What the rounding missed stays behind.
+  // Rounds two values to a pair of fp16, and leaves the rounding errors in their place.
   static INLINE u32 take_halves(float (&both)[2]) {
     u32 word;
 #if __CUDA_ARCH__ >= 800
@@ -152,7 +152,7 @@ struct WideSums : Estimates<C> {
     return word;
   }
 
-  // Each tile has sums of its own, since the accumulator truncates.
+  // Takes the second product. Each tile starts from 0 and is added in float32, since the accumulator truncates.
   INLINE void multiply(Operands& operands, u32 factor, const real (&units)[C::ROWS]) {
 #pragma unroll
     for (int first = 0; first < WIDTH; first += Mma::COLUMNS) {
@@ -173,14 +173,14 @@ struct WideSums : Estimates<C> {
     }
   }
 
-  // A close pair's weight is not expanded, so it has a state of its own.
+  // A repaired pair's weight is not split into left and right, so it goes to a state of its own.
   INLINE void repair(Repair<C>& list, Repaired& repaired) {
     const Output states{repaired.totals, repaired.shifts};
 #pragma unroll 1
     for (int r = 0; r < C::ROWS; r++) {
       if (list.first(r) == list.end(r)) continue;
       const Slot slot{states, r, true};
-      const int first_feature = anew(thread.chunk) * C::CHUNK;
+      const int first_feature = opaque(thread.chunk) * C::CHUNK;
       typename C::template State<C> state;
 #pragma unroll 1
       for (int n = list.first(r); n < list.end(r); n++) {
@@ -189,11 +189,12 @@ struct WideSums : Estimates<C> {
         state.take_guarded(terms);
       }
       if (!repaired.exists[r]) state.open(slot);
-      state.flush(slot), repaired.exists[r] = true;
+      state.flush(slot);
+      repaired.exists[r] = true;
     }
   }
 
-  // The value of C::Outer is left_i, and its weight row_i.
+  // Flushes the repaired states, and applies left_i and row_i, which are the value and the weight of C::Outer.
   INLINE void flush(Repaired& repaired) {
     const Tables& tables = this->arguments.outer;
     using Outer = typename C::Outer;
@@ -209,11 +210,11 @@ struct WideSums : Estimates<C> {
     }
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
-      const i64 row = min(anew(thread.row(r)), thread.task.end_row - 1);
+      const i64 row = min(opaque(thread.row(r)), thread.task.end_row - 1);
       const Line line{reals_of(tables.rows, thread.task.batch) + row * Outer::ROW_WIDTH};
       const Line parameters{reals_of(tables.parameters, thread.task.batch)};
       Terms<C::CHUNK, C::CHUNK> outer;
-      Outer::evaluate(line, line, parameters, nullptr, anew(thread.chunk) * C::CHUNK, outer);
+      Outer::evaluate(line, line, parameters, nullptr, opaque(thread.chunk) * C::CHUNK, outer);
       const real mass = C::HAS_ROW_TERM ? sum_of_lanes<4>(masses[r]) : 0;
       masses[r] = 0;
       real expanded = 0;

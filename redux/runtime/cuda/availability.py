@@ -13,7 +13,7 @@ _LEAST_NVRTC = 12, 6
 
 
 def target(device: torch.device, engine: str) -> Gpu | None:
-    """The GPU that kernels are generated for. If they cannot run, None under "auto", and an error for a named engine."""
+    """The GPU to generate kernels for. If they cannot run, None under "auto", and an error for a named engine."""
     if engine == "auto" and not is_nvidia(device):
         return None
     if not is_nvidia(device):
@@ -49,10 +49,11 @@ def is_nvidia(device: torch.device) -> bool:
 
 @cache
 def obstacle(device: torch.device) -> str | None:
-    """For an NVIDIA GPU."""
+    """Why kernels cannot run on this NVIDIA GPU, with the remedy; None if they can."""
     if problem := missing_package():
         return problem
-    version, capability = compiler.version(), driver.gpu(device).capability
+    version = compiler.version()
+    capability = driver.gpu(device).capability
     if version[0] > driver.version()[0]:
         return (
             f"NVRTC {dotted(version)} is newer than the driver, which is for CUDA {dotted(driver.version())}: "
@@ -65,6 +66,7 @@ def obstacle(device: torch.device) -> str | None:
 
 
 def missing_package() -> str | None:
+    """What is wrong with CuPy or NVRTC, with the remedy; None if both work."""
     try:
         version = compiler.version()
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""Which of a search's filters are worth taking at a problem's sizes."""
+"""Which of a search's filters pay at a problem's sizes."""
 
 from functools import lru_cache
 
@@ -9,9 +9,9 @@ from ..problem import Options, Spec
 
 SCAN = "scan"  # what `explain` calls the engine of a search with no filter, which ranks every pair
 
-_SCANNED_ROWS = 2  # packing the columns takes as long as scanning them this often
-_SCANNED_OPERATIONS = 2**28  # and a filter's launches as long as a scan of so many
-_ONE_PASS = 16  # with more columns for each row, packing them again for the near ties costs more than levels do
+_SCANNED_ROWS = 2  # packing the columns for a filter takes as long as scanning them for this many rows
+_SCANNED_OPERATIONS = 2**28  # a filter's launches take as long as a scan of this many operations
+_ONE_PASS = 16  # columns for each row: with more, packing them again for the near ties costs more than levels do
 _NARROW_LEAST = 12  # features: up to here, one value is found by `direct`, which no data can slow down
 
 
@@ -33,6 +33,7 @@ def filters(offered: tuple[Pass, ...], spec: Spec, options: Options) -> tuple[Pa
 
 
 def unfiltered(reduction: Reduction, spec: Spec, reason: str = "") -> Pass:
+    """The search on `direct`, which evaluates every pair."""
     plan = exactly(reduction)
     return Pass("direct", keeping_one(plan) if spec.k == 1 else plan, reason)
 
@@ -45,4 +46,5 @@ def is_scanned(reduction: Reduction, spec: Spec) -> bool:
 
 @lru_cache(maxsize=1024)
 def _operations(reduction: Reduction) -> int:
+    """Roughly, the instructions that a scan spends on one pair."""
     return 32 + sum(node.size for node in per_pair(reduction.terms)) // 2

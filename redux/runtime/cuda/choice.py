@@ -26,8 +26,8 @@ from ..problem import Options
 ENGINES = ("auto", "wgmma", "wmma", "fma", "direct", "torch")
 _TENSOR_ENGINES = ("wgmma", "wmma")
 
-_NARROW_FOLD = 24  # up to this many, it beats a sum's folds on tiles
-_NARROW_RESULT = 8  # and up to this many in the result, it beats a second product
+_NARROW_FOLD = 24  # up to this many features, `direct` beats a sum's folds on the tiles of `fma`
+_NARROW_RESULT = 8  # up to this many features in the result, `direct` beats a second product
 _DIRECT_VECTOR = 32  # up to this many features, `direct` holds a pair's vectors and a result in registers
 _SPLIT_FILTER = 16  # features: up to here, three products cost a filter little more than one
 
@@ -41,7 +41,7 @@ def passes(
     is_half: bool = False,
     types: tuple[str, ...] = (),
 ) -> tuple[Pass, ...]:
-    """The passes at any size; cascade.py may then drop some of a search's. Raises if what the options ask for cannot be had."""
+    """The passes at any size, of which cascade.py may drop a search's. Raises if the options cannot be met."""
     plan = analyse(reduction, precisions.resolve(options.precision, real_bytes == 8))
     integers = on_integers(reduction, types, real_bytes) if types and options.precision == "accurate" else None
     folded = on_tiles(reduction, real_bytes)
@@ -51,7 +51,7 @@ def passes(
     if options.is_gradient and options.engine != "auto" and not (folded.tiled if engine == "fma" else plan.products):
         engine, reason = "direct", f"this gradient holds nothing for {engine}"
     written = as_written(reduction, plan.precision)
-    # A fold's gradient may hold a product.
+    # The user chose the precision for the forward pass, so a product that only its gradient holds is no error.
     _check(engine, written if engine in ("direct", "fma") and options.is_gradient else plan, folded, gpu)
     if engine not in _TENSOR_ENGINES:
         return (Pass(engine, folded if engine == "fma" else written, reason),)
@@ -65,16 +65,22 @@ def _cascade(engine: str, filters: list[Plan], folded: Plan, gpu: Gpu) -> tuple[
     _check(engine, filters[0], folded, gpu)
     if engine == "direct":
         return (Pass(engine, exactly(folded.reduction), reason),)
-    rungs = [(engine, each) for each in filters if engine != "fma"] + [("fma", folded)] * bool(folded.tiled)
+    steps = [] if engine == "fma" else [(engine, each) for each in filters]
+    if folded.tiled:
+        steps.append(("fma", folded))
     later = "it takes the rows that the filter before it leaves undecided"
-    return tuple(Pass(*rung, later if number else reason) for number, rung in enumerate(rungs))
+    return tuple(Pass(*step, later if number else reason) for number, step in enumerate(steps))
 
 
 def _product_filters(plan: Plan, integers: Plan | None, capability: int) -> list[Plan]:
-    """The cheapest first. They only rule pairs out, so fp16 serves float64 data too."""
+    """The plans of a search's tensor-core filters, the cheapest first.
+
+    They only rule pairs out, so fp16 serves float64 data too.
+    """
     if integers and INSTRUCTIONS[integers.precision.format].is_fast_on(capability):
         return [integers]
-    split, asked = analyse(plan.reduction, PRECISIONS["accurate"]), plan.precision
+    split = analyse(plan.reduction, PRECISIONS["accurate"])
+    asked = plan.precision
     if asked.name != "accurate":
         return [plan] if asked.is_split else [plan, split]
     if all(product.left.size <= _SPLIT_FILTER for product in split.products):
@@ -83,8 +89,9 @@ def _product_filters(plan: Plan, integers: Plan | None, capability: int) -> list
 
 
 def _tensor_pass(engine: str, plan: Plan, reason: str) -> Pass:
-    """A term of a wide sum may hold no product, or have a vector that the columns do not enter."""
-    reduction, row_factor = plan.reduction, None
+    """The pass for one term of a sum. A vector that the columns do not enter multiplies the result afterwards."""
+    reduction = plan.reduction
+    row_factor = None
     if reduction.kind == "sum" and reduction.weight.size > 1 and not reduction.weight.axes & COLUMN:
         row_factor = plan.terms[1]
         plan = replace(analyse(summation(reduction.value), plan.precision), is_part=plan.is_part)
@@ -94,12 +101,14 @@ def _tensor_pass(engine: str, plan: Plan, reason: str) -> Pass:
 
 
 def _automatic(plan: Plan, folded: Plan, gpu: Gpu) -> tuple[str, str]:
-    """The engine, and the reason."""
-    form, width = plan.precision.format, plan.reduction.width
+    """The engine that "auto" takes, and the reason."""
+    form = plan.precision.format
+    width = plan.reduction.width
     tensor_engine = "wgmma" if gpu.capability == WGMMA_CAPABILITY and form != "f64" else "wmma"
     if plan.products and plan.precision.name != "accurate":
         return tensor_engine, f"precision {plan.precision.name!r} describes a tensor-core product"
-    is_search, has_instruction = plan.reduction.kind == "smallest", INSTRUCTIONS[form].is_fast_on(gpu.capability)
+    is_search = plan.reduction.kind == "smallest"
+    has_instruction = INSTRUCTIONS[form].is_fast_on(gpu.capability)
     if has_instruction and width > _NARROW_RESULT and any(part.factor for part in with_second_products(plan)):
         return tensor_engine, f"a result of more than {_NARROW_RESULT} features is a second product"
     longest = max((fold.features for fold in folded.tiled), default=0)
@@ -119,11 +128,13 @@ def _automatic(plan: Plan, folded: Plan, gpu: Gpu) -> tuple[str, str]:
         return tensor_engine, f"the formula holds a product of more than {FEW_FEATURES} features"
     if folds_pay:
         return "fma", f"{reason}; its folds pay on tiles"
-    short = f"; on tiles, a fold pays beyond {_NARROW_FOLD} features, for a result of up to {_NARROW_RESULT}"
-    return "direct", reason + short * (longest > 0 and not plan.products)
+    if longest > 0 and not plan.products:
+        reason += f"; on tiles, a fold pays beyond {_NARROW_FOLD} features, for a result of up to {_NARROW_RESULT}"
+    return "direct", reason
 
 
 def _check(engine: str, plan: Plan, folded: Plan, gpu: Gpu) -> None:
+    """Raises if the engine cannot take this formula, this precision or this GPU."""
     if engine == "fma" and not folded.tiled:
         raise ValueError(
             "engine='fma' needs a sum, min or max over the features of an element-wise formula of up to four "

@@ -24,7 +24,7 @@ def cubin(source: str, capability: int, *flags: str) -> bytes:
 
 
 def compile_source(source: str, capability: int, *flags: str) -> tuple[bytes, str]:
-    """What the driver loads, and the compiler's log."""
+    """Compiles without the cache. Returns what the driver loads, and the compiler's log."""
     return compile_for(architecture(capability), source, headers(), *flags)
 
 
@@ -45,7 +45,7 @@ def compile_for(target: str, source: str, included: dict[str, str], *flags: str)
 
 
 def architecture(capability: int) -> str:
-    """A GPU that NVRTC does not know takes the PTX of an earlier one, which its driver compiles."""
+    """NVRTC's target for a GPU. One that it lacks takes the PTX of an earlier one, which the driver compiles."""
     known = max((each for each in capabilities() if each <= capability), default=capability)
     if known != capability:
         return f"compute_{known}"

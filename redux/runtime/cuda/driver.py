@@ -29,7 +29,7 @@ def gpu(device: torch.device) -> Gpu:
 
 
 def version() -> tuple[int, int]:
-    """Of CUDA, that the driver is for."""
+    """The latest version of CUDA that the driver supports."""
     number = _cupy().runtime.driverGetVersion()
     return number // 1000, number % 1000 // 10
 
@@ -38,8 +38,7 @@ class Current:
     """Makes a device current, and gives PyTorch's stream there. The thread's context is left as it was found.
 
     A context that is current on that device stays so, such as a green one, unless the primary one is asked for.
-    On a thread that has launched nothing, none may be current although the device is. PyTorch's way back creates no
-    context on a GPU that the program has not used.
+    On a thread that has launched nothing, no context may be current although the device is.
     """
 
     def __init__(self, device: torch.device, is_primary: bool = False) -> None:
@@ -106,7 +105,7 @@ def _beside_captures() -> Iterator[None]:
 
 
 def _with_memory(call: Callable[..., Any], *arguments: Any) -> Any:
-    """The driver takes memory for code and for spilled registers, and PyTorch's cache may hold it all."""
+    """Calls the driver. If it lacks memory for code or spilled registers, PyTorch's cache is emptied for a retry."""
     for is_last in (False, True):
         try:
             return call(*arguments)
@@ -119,11 +118,13 @@ def _with_memory(call: Callable[..., Any], *arguments: Any) -> Any:
 
 
 class Function:
-    """A kernel. It is called where its device is `Current`."""
+    """A loaded kernel. Call it only while its device is `Current`."""
 
     def __init__(self, module: Module, name: str, shared_bytes: int = 0) -> None:
         driver = _cupy().driver
-        self._module, self._launch, self._shared_bytes = module, driver.launchKernel, shared_bytes
+        self._module = module
+        self._launch = driver.launchKernel
+        self._shared_bytes = shared_bytes
         self._processors: int = torch.cuda.get_device_properties(module.device).multi_processor_count
         with Current(module.device, is_primary=True):
             self._handle = _with_memory(driver.moduleGetFunction, module.handle, name)

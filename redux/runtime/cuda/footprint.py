@@ -18,7 +18,7 @@ _SCANNING_BLOCKS = 2**13  # more than any GPU runs at once
 
 @lru_cache(maxsize=1024)
 def of_pass(step: Pass, real_bytes: int, gpu: Gpu) -> Memory:
-    """The workspace, and a state for each part of the columns."""
+    """The workspace, and a state for each split of the columns."""
     geometry, reduction = geometry_of(step.engine, step.plan, real_bytes, gpu), step.plan.reduction
     outputs = preparation(step.plan, geometry, real_bytes).outputs
     row, column = (sum(each.line_bytes for each in outputs if each.axes == axes) for axes in (ROW, COLUMN))
@@ -30,9 +30,13 @@ def of_pass(step: Pass, real_bytes: int, gpu: Gpu) -> Memory:
 
 
 def of_search(reduction: Reduction, k: int, real_bytes: int) -> list[Memory]:
-    """The exact side's tables, each filter's undecided rows, the lists of candidates, and the parts of a scan."""
+    """The exact side's tables, each filter's undecided rows, the lists of candidates, and the splits of a scan."""
     tables = Memory.of_points({node: node.size * real_bytes for node in hoisted(guarded_terms(reduction))})
     rows = 3 * real_bytes * total_size(node for node in variables(reduction.value) if node.axes == ROW)
-    width, spare = reduction.width, 4 * search.SPARE_CANDIDATES
-    lists = Memory(0, rows + 4 * width * search.least_capacity(k), 0, 4 * width / search.PAIRS_PER_CANDIDATE, spare)
+    width = reduction.width
+    lists = Memory(
+        row=rows + 4 * width * search.least_capacity(k),
+        pair=4 * width / search.PAIRS_PER_CANDIDATE,
+        most=4 * search.SPARE_CANDIDATES,
+    )
     return [tables, lists, Memory(pair=16 * width, most=64 * k * _SCANNING_BLOCKS)]

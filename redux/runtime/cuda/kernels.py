@@ -58,7 +58,7 @@ def load(plan: Plan, geometry: Geometry, real_bytes: int, device: torch.device) 
 
 @lru_cache(maxsize=256)
 def refreshing(whole: Kernels, changed: int, real_bytes: int, device: torch.device) -> Kernels:
-    """The same, but in a workspace that `whole` has filled it prepares only what one variable enters."""
+    """Kernels for a workspace that `whole` has already filled: they prepare only what variable `changed` enters."""
     preparation = preparations.refreshing(whole.preparation, changed)
     sample, prepare = _preparing(preparation, _compiled(preparation, real_bytes, driver.gpu(device).capability), device)
     return replace(whole, preparation=preparation, sample=sample, prepare=prepare)
@@ -66,6 +66,7 @@ def refreshing(whole: Kernels, changed: int, real_bytes: int, device: torch.devi
 
 @cache
 def scheduling(device: torch.device) -> Function:
+    """The kernel that writes the tasks of a dense launch."""
     return Function(Module(compiler.cubin(SCHEDULE, driver.gpu(device).capability), device), "schedule")
 
 

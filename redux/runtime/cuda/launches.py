@@ -17,8 +17,8 @@ from . import schedule
 from .kernels import Kernels, scheduling
 from .schedule import SparseSchedule
 
-_CACHED_ROW_BYTES = 2**24  # of the rows that concurrent blocks stream: a share of the second-level cache
-_MOST_CHUNKS = 2**16 - 1  # a grid's y axis
+_CACHED_ROW_BYTES = 2**24  # the rows that concurrent blocks stream should fit in this much of the L2 cache
+_MOST_CHUNKS = 2**16 - 1  # the limit of a grid's y axis
 _SCHEDULE_THREADS = 256
 
 
@@ -104,7 +104,7 @@ def _grid(kernels: Kernels, blocks: int, threads: int) -> tuple[int, int, int]:
 
 
 def _block(kernels: Kernels, rows: int) -> tuple[int, int]:
-    """Its threads and its rows: no more thread groups than it takes."""
+    """The threads and the rows of a block, which has no more thread groups than these rows need."""
     geometry = kernels.geometry
     row_blocks = -(-rows // geometry.most_block_rows)
     groups = -(-rows // (row_blocks * geometry.rows_per_group))

@@ -18,25 +18,25 @@ _MOST_POINTS = 2**31 - 2**12  # a kernel numbers rows and columns with 32 bits, 
 
 
 class _Workspace(NamedTuple):
-    """All that depends on a problem's sizes alone."""
+    """The layout of a call's scratch memory, and the launches that fill it. They depend on the sizes alone."""
 
     size: int
     outputs: list[tuple[int, int]]  # the offset of each, and the bytes between its batches
     sides: list[Side]
     launches: list[tuple[Function, int]]  # with their blocks
-    variables: list[int]  # that the preparation reads, and then those that serve as they lie
+    variables: list[int]  # the numbers of those that the preparation reads, and then of those read in place
     operands: list[int]  # the number of each among the outputs and the variables, or -1 if it is empty
 
 
 def prepared(kernels: Kernels, problem: Problem, stream: int) -> tuple[dict[str, Any], list[Tensor]]:
-    """Launches the preparation. Returns the operands by their names in the kernel's arguments, and the memory that they point to."""
-    tensors, (batches, rows, columns, *_) = problem.tensors, problem.spec
-    is_batched = tuple(batches > 1 and tensor.shape[0] > 1 for tensor in tensors)
+    """Launches the preparation. Returns the operands by their names as arguments, and the memory behind them."""
+    tensors, spec = problem.tensors, problem.spec
+    is_batched = tuple(spec.batches > 1 and tensor.shape[0] > 1 for tensor in tensors)
     like, reuse = tensors[0], problem.reuse
     scratch = reuse.cached.get(kernels) if reuse else None
     if reuse and scratch is not None:
         kernels = refreshing(kernels, reuse.changing, like.element_size(), like.device)
-    workspace = _lay_out(kernels, batches, rows, columns, is_batched)
+    workspace = _lay_out(kernels, spec.batches, spec.rows, spec.columns, is_batched)
     if scratch is None:
         scratch = torch.empty(workspace.size, dtype=torch.uint8, device=like.device)
         if reuse:
@@ -64,7 +64,8 @@ def _lay_out(kernels: Kernels, batches: int, rows: int, columns: int, is_batched
 
     warps = [sides[SAMPLED].batches * sum(node.size for node in level) for level in preparation.levels]
     launches = [(function, -(-32 * count // THREADS)) for function, count in zip(kernels.sample, warps, strict=True)]
-    launches += [(kernels.prepare, blocks)] * (blocks > 0)
+    if blocks:
+        launches.append((kernels.prepare, blocks))
     lying = [operand for operand in preparation.operands if operand and not isinstance(operand, Output)]
     variables = list(dict.fromkeys([*preparation.variables, *lying]))
     arrays = [*preparation.outputs, *variables]
@@ -75,7 +76,7 @@ def _lay_out(kernels: Kernels, batches: int, rows: int, columns: int, is_batched
 def _fill(
     workspace: _Workspace, scratch: Tensor, tensors: Sequence[Tensor], stream: int
 ) -> tuple[dict[str, Any], list[Tensor]]:
-    memory = [_as_it_lies(tensors[index]) for index in workspace.variables]
+    memory = [_readable(tensors[index]) for index in workspace.variables]
     base = scratch.data_ptr()
     arrays = [Operand(base + offset, batch_bytes) for offset, batch_bytes in workspace.outputs]
     arrays += [Operand(t.data_ptr(), 0 if t.shape[0] == 1 else t.nbytes // t.shape[0]) for t in memory]
@@ -90,7 +91,8 @@ def _fill(
     return named | dict(zip(("left", "right", "factor"), found[15:], strict=False)), [*memory, scratch]
 
 
-def _as_it_lies(tensor: Tensor) -> Tensor:
+def _readable(tensor: Tensor) -> Tensor:
+    """The tensor itself if a kernel can read it, and else a contiguous, aligned copy."""
     if tensor.is_contiguous() and not tensor.data_ptr() % 16 and not tensor.is_neg():
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

@@ -9,12 +9,12 @@ from torch import Tensor
 from ...codegen.cuda.arguments import DenseSchedule, Interval, Task
 from ..sparsity import BlockCSR
 
-_COLUMN_UNIT = 128  # a part ends on a tile's edge
+_COLUMN_UNIT = 128  # every tile's width divides this, and splits end at its multiples
 _MOST_SEGMENTS = 32  # between the probes of a split, a power of two
 _MOST_WAVES = 16  # beyond this many waves of blocks, a ragged last one costs little
 _TAIL = 0.25  # blocks drift apart, so the last of several waves takes this much longer (gauss-d64 on an H200)
-_LONGEST_TASKS = 4  # a block-sparse launch should last as long as so many of its longest task
-_OVERHEADS = 2  # and its mean task as long as so many starts
+_LONGEST_TASKS = 4  # a block-sparse launch should last at least this many times its longest task
+_OVERHEADS = 2  # the mean block-sparse task should last at least this many times a task's overhead
 
 
 class SparseSchedule(NamedTuple):
@@ -70,7 +70,7 @@ def sparse(csr: BlockCSR, block_rows: int, alignment: int, splits: int = 1) -> S
 
 
 def sparse_splits(csr: BlockCSR, batches: int, block_rows: int, concurrent_blocks: int, overhead: int) -> int:
-    """Into how many parts to split each band, so that the longest task is a small share of the launch."""
+    """The number of splits of each band, so that the longest task is a small share of the launch."""
     blocks = batches * -(-csr.heights // block_rows)
     work = int(blocks @ csr.lengths)
     wanted = -(-_LONGEST_TASKS * concurrent_blocks * int(csr.lengths.max()) // work)
@@ -79,9 +79,9 @@ def sparse_splits(csr: BlockCSR, batches: int, block_rows: int, concurrent_block
 
 
 def best_splits(blocks: int, columns: int, concurrent_blocks: int, overhead: int, least: int) -> int:
-    """Into how many parts to split the columns, so that the blocks fill the GPU in whole waves.
+    """The number of splits of the columns (as in split-K), so that the blocks fill the GPU in whole waves.
 
-    Each block costs its columns, and `overhead` columns' worth for starting and for its share of the merge.
+    Each block costs its columns, and `overhead` columns more for starting and for its share of the merge.
     """
 
     def cost(splits: int) -> float:

@@ -1,6 +1,6 @@
 """The smallest values on a GPU: filters rule pairs out, and the rest are evaluated exactly (docs/neighbours.md).
 
-A search goes down a cascade of filters. The rows that one cannot settle go on to the next, and at last to a scan.
+A search goes down a cascade of filters. The rows that one cannot decide go on to the next, and at last to a scan.
 """
 
 from collections.abc import Sequence
@@ -24,25 +24,25 @@ from .kernels import Kernels, kernels
 from .order import permuted_csr
 from .ranking import Ranking
 
-Place = tuple[Tensor, Tensor]  # of some rows of each batch
+RowIndex = tuple[Tensor, Tensor]  # selects some rows of each batch
 
 
 _FIRST_COLUMNS = 16  # at least so many are evaluated to find the first thresholds
 _MANY_ROWS = 2**17
-_EXPECTED = 64  # one row in so many: twice the near ties of noise in 128 dimensions
+_EXPECTED = 64  # one row in so many is expected to have a near tie: twice the rate of noise in 128 dimensions
 _TASK_OVERHEAD = 768  # in columns
 # A list has room beyond what an exact filter needs: as much as is cheaper to evaluate than to take the next filter.
 PAIRS_PER_CANDIDATE, SPARE_CANDIDATES = 48, 2**25
 
 
 def run(reduction: Reduction, cascade: Sequence[Pass], problem: Problem) -> State:
-    """The first filter runs at any size."""
+    """A dense search. The first filter runs at any size, and an empty cascade is a scan."""
     with driver.Current(problem.tensors[0].device) as stream, torch.no_grad():
         return _search(reduction, cascade, problem, stream)
 
 
 def within(cascade: Sequence[Pass], problem: Problem, csr: BlockCSR) -> State | None:
-    """A block-sparse search, by the first filter that settles every row. None if none does."""
+    """A block-sparse search, by the first filter that decides every row. None if none does."""
     with driver.Current(problem.tensors[0].device) as stream, torch.no_grad():
         for step in cascade:
             state, undecided = _by_levels(_loaded(step, problem), problem, stream, csr=csr)
@@ -52,37 +52,44 @@ def within(cascade: Sequence[Pass], problem: Problem, csr: BlockCSR) -> State | 
 
 
 def least_capacity(k: int) -> int:
-    """Under an exact filter, a level's candidates number 3 K, with a standard deviation of sqrt(12 K)."""
+    """The least room in a line's list of survivors.
+
+    Under an exact filter, a level's candidates number 3 K, with a standard deviation of sqrt(12 K).
+    """
     return 5 * k + 96
 
 
 def _search(reduction: Reduction, cascade: Sequence[Pass], problem: Problem, stream: int) -> State:
     if not cascade:
         return Ranking("rank", reduction, problem, stream).scan()
-    keeps_one, loaded = cascade[0].plan.keeps_one, _loaded(cascade[0], problem)
+    keeps_one = cascade[0].plan.keeps_one
+    loaded = _loaded(cascade[0], problem)
     state, undecided = _one_pass(loaded, problem, stream) if keeps_one else _by_levels(loaded, problem, stream)
     if undecided is None:
         return state
 
-    done, lists = 0, [undecided]
+    done = 0  # undecided rows that have had their second look
+    lists = [undecided]
     if keeps_one and len(cascade) > 1 and problem.rows >= _MANY_ROWS:
         # Some rows are sure to have near ties. Their second look is queued before their number is known.
         done = problem.rows // _EXPECTED
-        place, rest = _listed_rows(reduction, problem, undecided, 0, done)
-        guess = tuple(tensor[place] for tensor in state)
+        index, rest = _listed_rows(reduction, problem, undecided, 0, done)
+        guess = tuple(tensor[index] for tensor in state)
         again, overflowed = _by_levels(_loaded(cascade[1], rest), rest, stream, guess)
-        _put(state, place, again)
-        lists += [] if overflowed is None else [overflowed]
+        _put(state, index, again)
+        if overflowed is not None:
+            lists.append(overflowed)
     count, *overflows = _longest(lists)
     if any(overflows):
-        count, done = count + 1, 0  # with row 0, which pads the lists
+        done = 0
+        count += 1  # for row 0, which pads the lists
     count = max(count - done, 0)
     count += -count % (1 << max(count.bit_length() - 3, 0))  # few sizes, so that their launch plans are reused
     if count >= problem.rows - done:
         return _search(reduction, () if is_scanned(reduction, problem.spec) else cascade[1:], problem, stream)
     if count:
-        place, rest = _listed_rows(reduction, problem, undecided, done, count)
-        _put(state, place, _search(reduction, () if is_scanned(reduction, rest.spec) else cascade[1:], rest, stream))
+        index, rest = _listed_rows(reduction, problem, undecided, done, count)
+        _put(state, index, _search(reduction, () if is_scanned(reduction, rest.spec) else cascade[1:], rest, stream))
     return state
 
 
@@ -92,7 +99,7 @@ def _loaded(step: Pass, problem: Problem) -> Kernels:
 
 
 def _longest(lists: list[Tensor]) -> list[int]:
-    """Of each tensor's lists of rows. This waits for the GPU."""
+    """For each tensor of undecided rows, the longest list of any batch. This waits for the GPU."""
     if is_capturing(lists[0].device):
         raise RuntimeError(NO_CAPTURE)
     if len(lists) == 1 and len(lists[0]) == 1:
@@ -102,20 +109,21 @@ def _longest(lists: list[Tensor]) -> list[int]:
 
 def _listed_rows(
     reduction: Reduction, problem: Problem, lists: Tensor, first: int, count: int
-) -> tuple[Place, Problem]:
-    place = torch.arange(problem.batches, device=lists.device)[:, None], lists[:, 1 + first : 1 + first + count].long()
+) -> tuple[RowIndex, Problem]:
+    """The problem of `count` undecided rows, from entry `first` of each batch's list, and where they belong."""
+    index = torch.arange(problem.batches, device=lists.device)[:, None], lists[:, 1 + first : 1 + first + count].long()
     numbers = [node.data[0] for node in variables(reduction.value) if node.axes == ROW]
-    listed = {number: problem.tensors[number].expand(problem.batches, -1, -1)[place] for number in numbers}
-    return place, problem.with_tensors(listed).with_spec(rows=count)
+    listed = {number: problem.tensors[number].expand(problem.batches, -1, -1)[index] for number in numbers}
+    return index, problem.with_tensors(listed).with_spec(rows=count)
 
 
-def _put(state: State, place: Place, rows: State) -> None:
+def _put(state: State, index: RowIndex, rows: State) -> None:
     for tensor, part in zip(state, rows, strict=True):
-        tensor.index_put_(place, part)
+        tensor.index_put_(index, part)
 
 
 def _one_pass(loaded: Kernels, problem: Problem, stream: int) -> tuple[State, Tensor]:
-    """kernels/nearest.cuh, and then confirm.cuh."""
+    """Searches for k = 1 with kernels/nearest.cuh and confirm.cuh. Returns the state, and the undecided rows."""
     like = problem.tensors[0]
     inputs, _memory = operands.prepared(loaded, problem, stream)
     launch = launches.over(loaded, problem.spec, Interval(0, problem.columns), _TASK_OVERHEAD, like.device, stream)
@@ -129,19 +137,23 @@ def _one_pass(loaded: Kernels, problem: Problem, stream: int) -> tuple[State, Te
 def _by_levels(
     loaded: Kernels, problem: Problem, stream: int, guess: State = (), csr: BlockCSR | None = None
 ) -> tuple[State, Tensor | None]:
-    """kernels/filter.cuh and rank.cuh in turn, on four times as many columns each time (order.cuh).
+    """Runs kernels/filter.cuh and rank.cuh in turn, on four times as many columns each time (order.cuh).
 
     After a `guess`, which holds one column for each line, they take all the columns at once. Under `csr`, the first
-    places too go through the filter, which has no thresholds yet.
+    columns too go through the filter, which has no thresholds yet. Returns the state, and the undecided rows if a list
+    can overflow.
     """
-    like, columns, k, first = problem.tensors[0], problem.columns, problem.spec.k, problem.columns
+    like = problem.tensors[0]
+    columns, k = problem.columns, problem.spec.k
+    first = columns  # the permuted columns below this are ranked with no filter
     levels: list[tuple[int, Interval]] = [(-1, Interval(0, columns))] if guess else []
     most = int(csr.lengths.max()) if csr else columns
     while not guess and most // 4 >= max(k, _FIRST_COLUMNS):
         levels.append((len(levels), Interval(first // 4, first)))
         first, most = first // 4, most // 4
     if csr:
-        levels, guess = [*levels, (-1, Interval(0, first))], states.initial(loaded.plan.reduction, problem)
+        levels.append((-1, Interval(0, first)))
+        guess = states.initial(loaded.plan.reduction, problem)
     inputs, _memory = operands.prepared(loaded, problem, stream)
     ranking = Ranking("rank", loaded.plan.reduction, problem, stream)
     spare = min(columns // PAIRS_PER_CANDIDATE, SPARE_CANDIDATES // ranking.lines)

@@ -41,13 +41,14 @@ def run(kernels: Kernels, problem: Problem, csr: BlockCSR | None) -> State:
 
 
 def task_overhead(chunk: int, k: int) -> int:
-    """In columns. Each part writes its own state, and finds its own smallest values from nothing."""
+    """A task's fixed cost, in columns: it writes its own state, and finds its own smallest values from nothing."""
     return 256 + 32 * chunk + 512 * k
 
 
 def _output(kernels: Kernels, problem: Problem, splits: int) -> State:
-    """A state for each part, with its features padded to whole chunks (kernels/reductions.cuh)."""
-    reduction, geometry, like = kernels.plan.reduction, kernels.geometry, problem.tensors[0]
+    """An empty state for each split, with its features padded to whole chunks (kernels/reductions.cuh)."""
+    reduction, geometry = kernels.plan.reduction, kernels.geometry
+    like = problem.tensors[0]
     lines = (splits, problem.batches, problem.rows) if splits > 1 else (problem.batches, problem.rows)
     width = geometry.chunks * geometry.chunk
     if reduction.kind == "smallest":
@@ -60,8 +61,10 @@ def _output(kernels: Kernels, problem: Problem, splits: int) -> State:
 
 
 def _merged(kernels: Kernels, output: State, dtype: torch.dtype) -> State:
+    """Cuts off the padding, merges the splits, and adds up the blocks of a second product's factor."""
     reduction, factor = kernels.plan.reduction, kernels.plan.factor
-    axis, blocks = -2 if reduction.kind == "smallest" else -1, factor.blocks if factor else 1
+    axis = -2 if reduction.kind == "smallest" else -1
+    blocks = factor.blocks if factor else 1
     widths = blocks * reduction.width, reduction.value.size
     state = tuple(t if t.shape[axis] == w else t.narrow(axis, 0, w) for t, w in zip(output, widths, strict=False))
     first, *rest = states.merge(reduction, state) if output[0].dim() + axis > 2 else state
