@@ -24,7 +24,7 @@ def test_compute_sanitizer(engine, features, columns, tool):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "8"]
     if tool == "racecheck":  # PyTorch's own kernels would take minutes
         command += ["--kernel-name", r"regex=^(reduce|retake|prepare|schedule|sample\d+)$"]
-    command += [sys.executable, "-m", "tests.ragged", engine.name, str(features), str(columns)]
+    command += [sys.executable, "-m", "tests.support.ragged", engine.name, str(features), str(columns)]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
