@@ -18,42 +18,48 @@ from ...formulas.graph import COLUMN, ONE, PAIR, ZERO, Node, apply, substitute, 
 from ...formulas.operations import NAN, less, plus, where
 from .packing import integer_side, scale_of, second_product
 
-_LONGEST_REVIEW = 768  # nodes: a longer one takes seconds to compile, and about as long to run as the repairs
+_LONGEST_REVIEW = 768  # a review of more nodes takes seconds to compile, and runs no faster than the repairs
 
 
 @lru_cache(maxsize=1024)
 def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, ...]:
     """The value, the weight, and the tests of the screen, which must all hold for the two to be trusted.
 
-    Under a second product, the weight is that product's scale. For the smallest values, the value is a lower bound or
-    a threshold's margin over it, and there are no tests.
+    Under a second product, the weight is that product's scale. In a search there are no tests, and the value is a lower
+    bound, or the margin by which the row's threshold exceeds that bound.
     """
     if plan.reduction.kind == "smallest":
         ends = [_ends(_dot(n), product, plan.precision) for n, product in enumerate(plan.products)]
         low = _with_quick_roots(lower_bound(plan, ends)) if ends else plan.estimates[0]
-        return low if plan.keeps_one else _margin(low, supplied("threshold", len(ends) + len(plan.tiled), PAIR)), ONE
-    second, (limits, conditions, exact) = second_product(plan), screen(plan, accuracy)
+        threshold = supplied("threshold", len(ends) + len(plan.tiled), PAIR)
+        return low if plan.keeps_one else _margin(low, threshold), ONE
+    second = second_product(plan)
+    limits, conditions, exact = screen(plan, accuracy)
     if ZERO in conditions:
         return _as_terms(plan, (*substitute(plan.estimates, _values(plan)), ZERO), real_bytes)
     # A column that fails a condition makes its first product NaN, which costs its pairs no test of their own.
     of_columns = [where(test, 0, NAN) for test in conditions if test.axes == COLUMN and plan.products]
     of_rows = [test for test in conditions if not test.axes & COLUMN]
-    values, tests = {}, [test for test in conditions if test.axes == PAIR or (test.axes == COLUMN and not of_columns)]
+    values = {}
+    tests = [test for test in conditions if test.axes == PAIR or (test.axes == COLUMN and not of_columns)]
     if plan.tiled:
         tests.append(apply("equal", product_value(0), product_value(0)))  # NaN marks a tile's padding
     for index, (product, own) in enumerate(zip(plan.products, limits, strict=True)):
-        dot, stand_in = _dot(index), product_value(index)
+        dot = _dot(index)
+        stand_in = product_value(index)
         poison = reduce(plus, of_columns, second.poison if second else ZERO) if index == 0 else ZERO
         found = product.is_distance and real_bytes == 4 and only_exponential(plan.estimates, stand_in)
-        if product.trusts_zero:  # its test is on the packed product
+        if product.trusts_zero:  # the test compares the packed product itself, before it is scaled back
             row_limit, column_limit = (_range_limit(side, plan.precision) for side in (product.left, product.right))
-            row_limit, of_rows = reduce(lambda limit, test: where(test, limit, NAN), of_rows, row_limit), []
+            row_limit = reduce(lambda limit, test: where(test, limit, NAN), of_rows, row_limit)
+            of_rows = []  # a row that fails one now has the limit NaN
             tests.append(less(row_limit + plus(column_limit, poison), apply("abs", dot)))
             values[stand_in] = _value(dot, product, ZERO)
         elif found:
-            gain = found[1] * (1 / math.log(2))  # goes into the tables, which spares each pair a multiplication
+            exponential, coefficient = found
+            gain = coefficient * (1 / math.log(2))  # it goes into the tables, which spares each pair a multiplication
             exponent = _distance(dot, product, poison, gain)
-            values[found[0]] = apply("exp2", exponent)
+            values[exponential] = apply("exp2", exponent)
             tests += [less(limit * apply("abs", gain), apply("abs", exponent)) for limit in own]
         else:
             value = values[stand_in] = (_distance if product.is_distance else _value)(dot, product, poison)
@@ -66,7 +72,7 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
 
 @lru_cache(maxsize=1024)
 def unscreened(plan: Plan, real_bytes: int) -> tuple[Node, ...]:
-    """The value and the weight alone, for a review. Under a second product, the value."""
+    """The value and the weight without the screen's tests, for a reviewed tile. A second product leaves weight 1."""
     value, weight = _as_terms(plan, substitute(plan.estimates, _values(plan)), real_bytes)
     return value, ONE if plan.factor else weight
 
@@ -74,29 +80,37 @@ def unscreened(plan: Plan, real_bytes: int) -> tuple[Node, ...]:
 def _as_terms(
     plan: Plan, roots: tuple[Node, ...], real_bytes: int, exact: Iterable[Node] | None = None
 ) -> tuple[Node, ...]:
-    kind, second = plan.reduction.kind, second_product(plan)
+    """Lowers a value, a weight and any tests to cheaper instructions. A second product's scale replaces the weight."""
+    kind = plan.reduction.kind
+    second = second_product(plan)
     if second:
-        roots = roots[0], second.scale, *roots[2:]
+        value, _, *tests = roots
+        roots = value, second.scale, *tests
     roots = with_hoisted_reciprocals(lowered(roots, kind, real_bytes, exact=exact))
     return roots if second else with_last_product_apart(roots, kind)
 
 
 @lru_cache(maxsize=1024)
 def reviewed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, ...]:
-    """The review's excess, worth and tests (formulas/accuracy/review.py), from packed products. Empty if there is no review."""
+    """The review's excess, contribution and tests (formulas/accuracy/review.py), in terms of the packed products.
+
+    The result is empty if the plan has no review.
+    """
     if plan.reduction.kind == "smallest" or not plan.products or not plan.precision.keeps_the_contract:
         return ()
-    excess, worth, tests, exact = review(plan, accuracy)
-    roots = substitute((excess, worth, *tests), _values(plan))
+    excess, contribution, tests, exact = review(plan, accuracy)
+    roots = substitute((excess, contribution, *tests), _values(plan))
     roots = with_hoisted_reciprocals(lowered(roots, "sum", real_bytes, exact=substitute(exact, _values(plan))))
     return roots if len(per_pair(roots)) <= _LONGEST_REVIEW else ()
 
 
 def _dot(index: int) -> Node:
+    """The dot product of two packed points, as the tensor cores give it."""
     return supplied("dot", index, PAIR)
 
 
 def _values(plan: Plan) -> dict[Node, Node]:
+    """Maps each product's stand-in to its value in terms of the packed dot product."""
     second = second_product(plan)
     return {
         product_value(n): (_distance if product.is_distance else _value)(
@@ -108,19 +122,18 @@ def _values(plan: Plan) -> dict[Node, Node]:
 
 def _with_quick_roots(bound: Node) -> Node:
     """Takes approximate roots in a search's bound: intervals.py has widened them by more than their error."""
-    varying, roots = set[Node](), []
+    varying = set[Node]()
+    quick: dict[Node, Node] = {}
     for node in walk([bound]):
         if node.op == "supplied" or not varying.isdisjoint(node.args):
             varying.add(node)
-            roots += [node] * (node.op == "sqrt")
-    quick: dict[Node, Node] = {}
-    for root in roots:
-        quick[root] = apply("quick_sqrt", *substitute(root.args, quick))
+            if node.op == "sqrt":
+                quick[node] = apply("quick_sqrt", *substitute(node.args, quick))
     return substitute([bound], quick)[0]
 
 
 def _ends(dot: Node, product: Product, precision: Precision) -> Interval:
-    """The product less and plus its slack, each in two fused multiply-adds."""
+    """An interval around the exact product: the estimate ± its slack, each end in two fused multiply-adds."""
     sides = product.left, product.right
     row_scale, column_scale = (integer_side(side)[1] if precision.is_integer else scale_of(side) for side in sides)
     row_slack, column_slack = slacks(product, precision)
@@ -133,7 +146,7 @@ def _ends(dot: Node, product: Product, precision: Precision) -> Interval:
 
 
 def _margin(low: Node, threshold: Node) -> Node:
-    """threshold - low. Where that is an end of a product, the threshold joins its row's term."""
+    """threshold - low. If `low` ends in a fused multiply-add, the threshold joins its addend, which is the row's."""
     if low.op == "fma":
         return apply("fma", -low.args[0], low.args[1], threshold - low.args[2])
     if low.op == "neg" and (high := low.args[0]).op == "fma":
@@ -142,13 +155,18 @@ def _margin(low: Node, threshold: Node) -> Node:
 
 
 def _value(dot: Node, product: Product, poison: Node) -> Node:
+    """A product's value from its packed dot product. `poison` is NaN for a column to be flagged, and otherwise 0."""
     unpacked = dot * scale_of(product.right) * scale_of(product.left)
     return plus(plus(unpacked, product.row), plus(product.column, poison))
 
 
 def _distance(dot: Node, product: Product, poison: Node, gain: Node = ONE) -> Node:
-    """Times `gain`, in two fused multiply-adds. |a|² over the scale of a cannot overflow."""
-    row_scale, column = scale_of(product.left), plus(product.column, poison)
+    """A squared distance times `gain`, in two fused multiply-adds.
+
+    The row's term is divided by the row's scale, which is safe: |a|² over the scale of a cannot overflow.
+    """
+    row_scale = scale_of(product.left)
+    column = plus(product.column, poison)
     inner = apply("fma", dot, scale_of(product.right), product.row / row_scale)
     if gain is ONE:
         return apply("fma", inner, row_scale, column)
@@ -156,12 +174,13 @@ def _distance(dot: Node, product: Product, poison: Node, gain: Node = ONE) -> No
 
 
 def _range_limit(side: Node, precision: Precision) -> Node:
-    """A point's share of the limit on a packed product that cannot cancel more than the formula as written.
+    """A point's term in the limit that a packed product must exceed, if it cancels no more than the sum as written.
 
-    It is negative unless some feature is so far below the largest that it loses bits to fp16's range. Each such
-    feature is off by 2^-25 at most, against one of 2^15. A point whose products could leave the range of its type
-    has the limit NaN.
+    The term is negative, so that any product passes, unless some feature is so far below the largest that it loses bits
+    to fp16's range. Each such feature is off by 2^-25 at most, and multiplies one of up to 2^15. A point whose products
+    could leave the range of its type has the term NaN, so that none passes.
     """
-    smallest, reach = 2.0**-3 if precision.planes == 2 else 2.0**-14, 2.0 ** (480 if precision.format == "f64" else 48)
+    smallest = 2.0**-3 if precision.planes == 2 else 2.0**-14
+    reach = 2.0 ** (480 if precision.format == "f64" else 48)
     loses_bits = has_features_below(side, scale_of(side) * smallest)
     return where(is_in_range(side, reach), where(loses_bits, 2.0**12 * side.size, -1), NAN)

@@ -1,6 +1,7 @@
-"""What the launch of any engine's kernel depends on, and the shapes of the kernels that take no tiles of products."""
+"""How a kernel divides the pairs among its threads, and that choice for the direct and the ranking kernels."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...formulas.analysis.edges import beneath
 from ...formulas.analysis.guards import plain_terms
@@ -10,21 +11,21 @@ from ...formulas.graph import FOLDS, ONE, Node
 from ...formulas.reductions import Reduction
 from .tables import Tables, arrange, in_place, unpadded
 
-MOST_ROWS = 4  # of a thread of `direct`
+MOST_ROWS = 4  # the most rows that a thread of `direct` takes
 
 # A thread has 255 registers. These shares of them leave room for addresses and the formula.
-_CHUNK_REGISTERS = 68  # a softmax over 64 features, and its mass, are one chunk
-_REGISTERS = 200  # for the rows' inputs and states
+_CHUNK_REGISTERS = 68  # for one row's state: a softmax over 64 features, with its mass, is one chunk
+_REGISTERS = 200  # for the rows' inputs and states together
 
-_UNROLLED_OPERATIONS = 768  # per pass of the loop over columns: more only lengthens the compilation
-_LONGEST_TWICE = 256  # nodes: a longer formula has only its guarded form, since both take 4 times as long to compile
-_GUARDED_UPDATE = 8  # further operations, to add a guarded term to one feature of a state
-_STAGED_LINE_BYTES = 1024  # longer lines of columns are read through the first-level cache
-_STAGE_BYTES = 16384
+_UNROLLED_OPERATIONS = 768  # in one iteration of the loop over columns: more only lengthens the compilation
+_LONGEST_TWICE = 256  # a formula of more nodes has only its guarded form, since both take 4 times as long to compile
+_GUARDED_UPDATE = 8  # the further operations that it takes to add a guarded term to one feature of a state
+_STAGED_LINE_BYTES = 1024  # longer lines of the columns' table skip shared memory, and are read through the L1 cache
+_STAGE_BYTES = 16384  # the shared memory for one tile of columns
 _RANKING_BYTES = 32768  # a block's buffer for 2,048 float32 values; larger ones lie in global memory
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Geometry:
     """A block has up to `thread_groups` groups of threads, each with rows of its own. A launch says how many.
 
@@ -33,18 +34,17 @@ class Geometry:
 
     engine: str
     thread_groups: int
-    rows: int  # of a thread
-    columns: int
-    batch: int  # columns whose terms a thread has at once
-    chunk: int  # features of the result that a thread computes
+    rows: int  # the rows that a thread takes
+    columns: int  # the width of a tile
+    batch: int  # the columns whose terms a thread evaluates before it adds them to its state
+    chunk: int  # the features of the result that a thread computes
     chunks: int
-    stages_columns: bool
+    stages_columns: bool  # whether a tile's part of the columns' table is copied to shared memory
     shared_bytes: int
     terms: tuple[Node, ...]  # the exact value and weight, as the kernel evaluates them
-    exact: Tables
-    is_guarded: bool = field(default=False, kw_only=True)  # whether what is not finite must be evaluated again
-    # The guarded form of `terms`, if those lack their guards (formulas/analysis/guards.py). It reads the same tables.
-    guarded: tuple[Node, ...] = field(default=(), kw_only=True)
+    exact: Tables  # the inputs of `terms` and `guarded`
+    is_guarded: bool = False  # whether a term that is not finite must be evaluated again, with guards
+    guarded: tuple[Node, ...] = ()  # on `direct`, the guarded form of `terms` if those lack their guards
 
     @property
     def has_weight(self) -> bool:
@@ -68,39 +68,54 @@ class Geometry:
 
     @property
     def total_bytes(self) -> int | None:
-        """Of a sum's total in the output; None for the size of the data's own type."""
+        """The size of each total that a sum writes out; None for the size of the data's own type."""
         return 8
 
     @property
     def streamed_row_bytes(self) -> int:
-        """What a block reads of each of its rows for every tile."""
+        """The bytes of each of its rows that a block reads again for every tile."""
         return 0
 
     @property
     def tables(self) -> tuple[Tables, ...]:
-        """In the order of the kernel's arguments."""
+        """All the tables that the kernel reads, in the order of its arguments."""
         return (self.exact,)
 
 
 def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
+    """The geometry of kernels/direct.cuh, in which each thread evaluates the formula as written for a few rows."""
     kind = plan.reduction.kind
     terms = with_last_product_apart(lowered(plain_terms(plan.reduction), kind, real_bytes), kind)
     is_guarded = plan.is_guarded or needs_guards(terms)
     guarded = lowered(plan.terms, kind, real_bytes, is_guarded=True) if is_guarded else ()
     if guarded and not _pays_twice(terms, guarded, plan.reduction.width):
-        terms, guarded = guarded, ()
+        terms = guarded
+        guarded = ()
     line = in_place(terms + guarded, real_bytes).columns.width * real_bytes
     staged = line <= _STAGED_LINE_BYTES
-    # Loads from global memory stay in flight for longer, and take as many registers again.
+    # Loads from global memory stay in flight for longer, so they take half of the state's registers.
     chunk, chunks, state = cut(plan.reduction, real_bytes, _CHUNK_REGISTERS // (1 if staged else 2))
-    tables = arrange(terms + guarded, real_bytes, _REGISTERS - state - 4, chunks > 1)
-    # A thread's rows share each load of a column.
-    per_row, cost = state + 4 + tables.rows.width * real_bytes // 4, operations(terms, chunk)
+    tables = arrange(terms + guarded, real_bytes, _REGISTERS - state - 4, is_chunked=chunks > 1)
+    # A thread's rows share each load of a column, so it takes as many as its registers and the code's size allow.
+    per_row = state + 4 + tables.rows.width * real_bytes // 4
+    cost = operations(terms, chunk)
     rows = power_of_two(min(64 // per_row, _UNROLLED_OPERATIONS // cost), most_rows)
     columns = power_of_two(_STAGE_BYTES // max(line, 1), 256) if staged else 256
-    batch = power_of_two(min(_UNROLLED_OPERATIONS // (rows * cost), 64 // (rows * state)), 16)
-    shape = 4, rows, columns, batch, chunk, chunks, staged, staged * columns * line
-    return Geometry("direct", *shape, terms, tables, is_guarded=is_guarded, guarded=guarded)
+    return Geometry(
+        engine="direct",
+        thread_groups=4,
+        rows=rows,
+        columns=columns,
+        batch=power_of_two(min(_UNROLLED_OPERATIONS // (rows * cost), 64 // (rows * state)), 16),
+        chunk=chunk,
+        chunks=chunks,
+        stages_columns=staged,
+        shared_bytes=columns * line if staged else 0,
+        terms=terms,
+        exact=tables,
+        is_guarded=is_guarded,
+        guarded=guarded,
+    )
 
 
 def _pays_twice(terms: tuple[Node, ...], guarded: tuple[Node, ...], width: int) -> bool:
@@ -110,32 +125,48 @@ def _pays_twice(terms: tuple[Node, ...], guarded: tuple[Node, ...], width: int) 
 
 
 def ranking(kernel: str, plan: Plan, real_bytes: int) -> Geometry:
-    """For kernels/rank.cuh and confirm.cuh, whose threads take single pairs."""
-    terms = plan.terms
-    rows, columns, parameters = in_place(terms, real_bytes)
-    tables = Tables(unpadded(rows), unpadded(columns), parameters)
-    return Geometry(kernel, 8, 1, 1, 1, 1, plan.reduction.width, False, _RANKING_BYTES, terms, tables)
+    """The geometry of kernels/rank.cuh and confirm.cuh, whose threads evaluate one candidate of a search at a time."""
+    rows, columns, parameters = in_place(plan.terms, real_bytes)
+    return Geometry(
+        engine=kernel,
+        thread_groups=8,
+        rows=1,
+        columns=1,
+        batch=1,
+        chunk=1,
+        chunks=plan.reduction.width,
+        stages_columns=False,
+        shared_bytes=_RANKING_BYTES,
+        terms=plan.terms,
+        exact=Tables(unpadded(rows), unpadded(columns), parameters),
+    )
 
 
-def cut(reduction: Reduction, real_bytes: int, most_registers: int) -> tuple[int, int, int]:
-    """The features in a chunk of the result, the number of chunks, and the registers of one row's state."""
+class Cut(NamedTuple):
+    chunk: int  # the features in each chunk
+    chunks: int
+    registers: int  # that one row's state takes, for one chunk
+
+
+def cut(reduction: Reduction, real_bytes: int, most_registers: int) -> Cut:
+    """Cuts the result's features into equal chunks, so that a row's state takes about `most_registers` at most."""
     has_own_shifts = reduction.kind == "exp_sum" and reduction.value.size > 1
     registers = real_bytes // 4 * (4 if has_own_shifts or reduction.kind == "smallest" else 1)
     chunks = -(-reduction.width * registers // most_registers)
-    chunk = reduction.width
-    if chunks > 1:
-        chunk = -(-reduction.width // chunks)
-        chunk = -(-chunk // 4) * 4 if chunk > 2 else chunk  # keeps the loads aligned
-    return chunk, -(-reduction.width // chunk), chunk * registers
+    chunk = -(-reduction.width // chunks)
+    if chunks > 1 and chunk > 2:
+        chunk = -(-chunk // 4) * 4  # a multiple of four keeps the loads aligned
+    return Cut(chunk, chunks=-(-reduction.width // chunk), registers=chunk * registers)
 
 
 def operations(roots: tuple[Node, ...], chunk: int) -> int:
-    """Roughly, the arithmetic of one pair, for one chunk of the result."""
+    """An estimate of the arithmetic operations that one pair takes, for one chunk of the result."""
     nodes = [node for node in per_pair(roots) if node.op != "reciprocal"]
     folded = beneath(node for node in nodes if node.op in FOLDS or node.op == "collect")
     sizes = (node.size if node in folded else min(node.size, max(chunk, 1)) for node in nodes)
-    return 2 * chunk + sum(size * (1 + (node.op == "fma")) for node, size in zip(nodes, sizes, strict=True))
+    return 2 * chunk + sum(2 * size if node.op == "fma" else size for node, size in zip(nodes, sizes, strict=True))
 
 
 def power_of_two(most: int, limit: int) -> int:
+    """The largest power of two that exceeds neither argument, or else 1."""
     return 1 << max(min(most, limit), 1).bit_length() - 1

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .layouts import STEP_BYTES
 
-WGMMA_CAPABILITY = 90  # no other architecture has it
+WGMMA_CAPABILITY = 90  # only Hopper has the wgmma instruction
 
 
 class Gpu(NamedTuple):
@@ -16,14 +16,15 @@ class Gpu(NamedTuple):
     def truncation(self) -> float:
         """The units of float32 that a tensor core's accumulator loses at each step, if the terms have one sign.
 
-        It adds a block of products at a time, and cuts each off a few bits below the largest one's last. Hopper and
-        later take 16 and keep two such bits, Ampere and Ada 8 and one (Khattak and Mikaitis, arXiv:2512.07004). Turing
-        is taken as 4 and one. tests/formulas/test_rounding.py derives the figures from that.
+        It adds a block of products at a time, and truncates each a few bits below the last bit of the largest. Hopper
+        and later add 16 products and keep two extra bits; Ampere and Ada add 8 and keep one (Khattak and Mikaitis,
+        arXiv:2512.07004). Turing is assumed to add 4 and keep one. tests/formulas/test_rounding.py derives the figures.
         """
         return 0.9 if self.capability >= 90 else 2.0 if self.capability >= 80 else 2.4
 
 
-# In KiB, from the CUDA programming guide and CCCL's arch_traits.h. A GPU that is present is asked instead.
+# A block's most shared memory in KiB, by capability, from the CUDA programming guide and CCCL's arch_traits.h.
+# A GPU that is present is asked instead.
 _SHARED = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 GPUS = {capability: Gpu(capability, 1024 * size) for capability, size in _SHARED.items()}
 
@@ -36,6 +37,7 @@ class Instruction:
 
     @property
     def depth(self) -> int:
+        """The features that one instruction takes of each point."""
         return STEP_BYTES // self.element_bytes
 
     @property
@@ -47,7 +49,7 @@ class Instruction:
         return max(self.element_bytes, 4)
 
     def is_fast_on(self, capability: int) -> bool:
-        """Outside the data-centre chips, fp64 tensor cores are no faster than the ordinary units."""
+        """Whether it beats the ordinary units on this architecture. For fp64, it does so only on data-centre chips."""
         return capability in (80, 90, 100) if self.format == "f64" else capability >= self.capability
 
 
@@ -60,7 +62,7 @@ INSTRUCTIONS = {
         Instruction("f64", element_bytes=8, capability=80),
         Instruction("u8", element_bytes=1, capability=80),
         Instruction("s8", element_bytes=1, capability=80),
-        Instruction("float", element_bytes=4, capability=0),  # these two are no tensor cores': kernels/fma.cuh
+        Instruction("float", element_bytes=4, capability=0),  # float and double are for kernels/fma.cuh
         Instruction("double", element_bytes=8, capability=0),
     )
 }
@@ -68,7 +70,9 @@ INSTRUCTIONS = {
 
 def wgmma_wrapper(name: str, instruction: Instruction, columns: int) -> str:
     """A struct whose `run` takes 64 rows, from registers or from a descriptor, against a descriptor of columns."""
-    form, count, total = instruction.format, columns // 2, instruction.accumulator
+    form = instruction.format
+    total = instruction.accumulator
+    count = columns // 2  # the accumulators that each thread has
     result, register = ("s32", "r") if total == "int" else ("f32", "f")
     opcode = f"wgmma.mma_async.sync.aligned.m64n{columns}k{instruction.depth}.{result}.{form}.{form}"
 
@@ -90,4 +94,5 @@ def wgmma_wrapper(name: str, instruction: Instruction, columns: int) -> str:
 
 
 def _places(first: int, count: int) -> str:
+    """A PTX vector of consecutive operands of an `asm` statement."""
     return "{" + ",".join(f"%{k}" for k in range(first, first + count)) + "}"

@@ -1,4 +1,4 @@
-"""Who has which pair of a tile, and where a packed operand lies.
+"""Which thread has which pair of a tile, and where a packed operand lies.
 
 Each function is plain integer arithmetic, and serves twice: on symbols it prints itself into the header `layouts.cuh`,
 by which the kernels index, and on numbers it draws and checks a tile (diagrams.py).
@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from inspect import signature
 from typing import Any
 
-LANES, WARPGROUP_WARPS = 32, 4
+LANES = 32
+WARPGROUP_WARPS = 4
 WARPGROUP_THREADS = LANES * WARPGROUP_WARPS
 LAYER_ROWS = 64  # a warpgroup's rows come in layers, of which each warp has 16 rows and each thread 2
-STEP_BYTES = 32  # of a point: the depth of every tensor-core instruction
+STEP_BYTES = 32  # every tensor-core instruction takes this many bytes of each point's features: one step
 HALF_BYTES = STEP_BYTES // 2
 
 
@@ -27,7 +28,7 @@ def first_row(warp: Any, lane: Any) -> Any:
 
 
 def row_offset(r: Any) -> Any:
-    """From there to its row number r."""
+    """The distance from a thread's first row to its row number r."""
     return r // 2 * LAYER_ROWS + r % 2 * 8
 
 
@@ -37,17 +38,20 @@ def column(lane: Any, k: Any) -> Any:
 
 
 def accumulator(r: Any, k: Any) -> Any:
-    """The register of a thread's pair, among those of its layer r / 2."""
+    """The register that holds a thread's pair (r, k), among the accumulators of layer r / 2."""
     return k // 2 * 4 + r % 2 * 2 + k % 2
 
 
 def plane_start(points: Any, planes: Any, step: Any, plane: Any) -> Any:
-    """A packed tile is [step][plane][half of the step][point][16 bytes], so any run of its steps is one copy."""
+    """The byte offset of one plane of one step in a packed tile.
+
+    A tile is laid out as [step][plane][half of the step][point][16 bytes], so any run of its steps is one copy.
+    """
     return (step * planes + plane) * points * STEP_BYTES
 
 
 def in_plane(points: Any, point: Any, half: Any) -> Any:
-    """Eight points of a half are the 128-byte matrix that both ldmatrix and wgmma read."""
+    """The byte offset of a point's half step in its plane. Eight points make one matrix of ldmatrix or wgmma."""
     return (half * points + point) * HALF_BYTES
 
 
@@ -55,7 +59,7 @@ def in_plane(points: Any, point: Any, half: Any) -> Any:
 
 
 def direct_row(rows: Any, warp: Any, lane: Any, r: Any) -> Any:
-    """A thread's row number r among its block's, if each thread has `rows`. It takes all their columns."""
+    """A thread's row number r among its block's, if each thread has `rows`. It takes every column of its rows."""
     return (warp * rows + r) * LANES + lane
 
 
@@ -87,6 +91,7 @@ class _Symbol:
 
 
 def header() -> str:
+    """The text of `layouts.cuh`."""
     functions: list[Any] = [first_row, row_offset, column, accumulator, plane_start, in_plane, direct_row]
     return f"""// Generated from codegen/cuda/layouts.py.
 #pragma once
@@ -102,7 +107,7 @@ namespace layout {{
 
 
 def _printed(function: Callable[..., Any]) -> str:
-    """Each argument keeps its type: a division of an unsigned number is a shift."""
+    """The function as a C++ template. Arguments keep their types, so that dividing an unsigned one is a shift."""
     names = list(signature(function).parameters)
     types = ", ".join(f"class {name.title()}" for name in names)
     parameters = ", ".join(f"{name.title()} {name}" for name in names)

@@ -13,7 +13,7 @@ from .tables import Access, Table, table_of
 from .tiling import Tiling
 
 THREADS = 256
-SAMPLED = PAIR  # the statistics' place among the sides
+SAMPLED = PAIR  # sides are numbered by their axes, and the sampling of statistics takes the number that is left
 _MOST_VARIABLES = 2000  # a kernel's arguments take 32,764 bytes at most
 
 
@@ -56,33 +56,39 @@ class Store(NamedTuple):
 
 
 class Output(NamedTuple):
+    """An array that the preparation fills, with one line for each point of a side."""
+
     axes: int
     line_bytes: int
     stores: tuple[Store, ...]
 
 
 class Side(NamedTuple):
-    lanes: int  # that share a point; 0 if there is nothing to write
+    """The work on the parameters, the rows, the columns or the sample."""
+
+    lanes: int  # the threads that share a point; 0 if there is nothing to write
     tile: int  # the points are padded to a multiple of this
-    variables: tuple[int, ...]  # if any of these has batches, the side has
+    variables: tuple[int, ...]  # the variables that it reads; it has batch axes if any of them has
 
 
 @dataclass(frozen=True)
 class Preparation:
+    """What the kernels before the pairs read and write: statistics of a sample, hoisted inputs and packed sides."""
+
     variables: tuple[Node, ...]
     outputs: tuple[Output, ...]  # the first holds the statistics
-    operands: tuple[Output | Node | None, ...]  # of the kernel over the pairs; a variable serves as it lies
+    operands: tuple[Output | Node | None, ...]  # the arrays that `reduce` takes; a variable is passed as it is
     sides: tuple[Side, ...]  # by their axes, and then SAMPLED
     statistics: Table
-    levels: tuple[tuple[Node, ...], ...]  # the statistics, each after those that it needs
+    levels: tuple[tuple[Node, ...], ...]  # the statistics of each launch, which may use those of earlier ones
     scrambles: bool  # whether the columns are in the order of a search (kernels/order.cuh)
-    changed: int | None = None  # if only what this variable enters is written
+    changed: int | None = None  # if set, only what depends on the variable of this number is written
 
     def writes(self, node: Node) -> bool:
         return self.changed is None or any(each.data[0] == self.changed for each in variables(node))
 
     def stores(self, axes: int) -> list[tuple[int, Store]]:
-        """With the numbers of their outputs."""
+        """The stores that this side performs, each with the number of its output."""
         own = [(number, output.stores) for number, output in enumerate(self.outputs) if output.axes == axes]
         return [(number, store) for number, stores in own for store in stores if self.writes(store.node)]
 
@@ -103,7 +109,7 @@ def preparation(plan: Plan, geometry: Geometry, real_bytes: int) -> Preparation:
             "join them, and index their features"
         )
 
-    depths: dict[Node, int] = {}
+    depths: dict[Node, int] = {}  # the longest chain of statistics that each node depends on
     for node in walk(roots):
         depths[node] = max((depths[arg] for arg in node.args), default=0) + (node.op in STATISTICS)
     sampled = [node for node in depths if node.op in STATISTICS]
@@ -119,13 +125,19 @@ def preparation(plan: Plan, geometry: Geometry, real_bytes: int) -> Preparation:
         return Side(lanes, tiles[axes], tuple(node.data[0] for node in variables(*nodes)))
 
     outputs.insert(0, Output(SAMPLED, statistics.width * real_bytes, ()))
-    scrambles = isinstance(geometry, Tiling) and plan.reduction.kind == "smallest"
-    sides = tuple(map(side, tiles))
-    return Preparation(inputs, tuple(outputs), tuple(operands), sides, statistics, tuple(levels), scrambles)
+    return Preparation(
+        variables=inputs,
+        outputs=tuple(outputs),
+        operands=tuple(operands),
+        sides=tuple(map(side, tiles)),
+        statistics=statistics,
+        levels=tuple(levels),
+        scrambles=isinstance(geometry, Tiling) and plan.reduction.kind == "smallest",
+    )
 
 
 def refreshing(whole: Preparation, changed: int) -> Preparation:
-    """Its outputs lie where the whole preparation's do."""
+    """The part of a preparation that depends on one variable. It writes to the same outputs as the whole does."""
     part = replace(whole, changed=changed)
     levels = (tuple(filter(part.writes, level)) for level in whole.levels)
     sides = (side if part.stores(axes) else side._replace(lanes=0) for axes, side in enumerate(whole.sides))
@@ -137,11 +149,12 @@ def is_statistic(node: Node) -> bool:
 
 
 def _tabulated(table: Table, real_bytes: int) -> Output | Node | None:
+    """The array behind a table: none if it is empty, a variable that needs no copy, or else an output."""
     if not table.inputs:
         return None
     if table.is_one_input and table.inputs[0].op == "variable":
         return table.inputs[0]
-    layout = TableLayout("InPlace" if table.access == "Held" else table.access, table.width)  # the two lie alike
+    layout = TableLayout("InPlace" if table.access == "Held" else table.access, table.width)  # both are read by lines
     stores = tuple(Store(node, layout, offset) for node, offset in zip(table.inputs, table.offsets, strict=True))
     return Output(table.inputs[0].axes, table.width * real_bytes, stores)
 

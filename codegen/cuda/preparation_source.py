@@ -11,7 +11,7 @@ _TABULATORS = {"InPlace": "tabulate", "Transposed": "tabulate_transposed", "Tile
 
 
 def preparation_source(preparation: Preparation, real_bytes: int) -> str:
-    """Defines the kernels `sample0`, `sample1`, ..., one for each level of statistics, and `prepare`."""
+    """Source for the kernels `sample0`, `sample1`, ..., one for each level of statistics, and `prepare`."""
     sampling = "".join(_sampling(number, level, preparation) for number, level in enumerate(preparation.levels))
     sides = "".join(_side(axes, preparation) for axes in (COLUMN, ROW, PARAMETER) if preparation.sides[axes].lanes)
     return f"""using real = {REALS[real_bytes]};

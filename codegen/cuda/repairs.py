@@ -1,4 +1,4 @@
-"""How a warp shares the pairs that their estimates left open (kernels/repair.cuh)."""
+"""How a warp shares the exact evaluation of its flagged pairs (kernels/repair.cuh)."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,27 +13,32 @@ from ...formulas.graph import FOLDS, PAIR, ZERO, Node, substitute, supplied, wal
 from .geometry import power_of_two
 from .tables import Tables, in_place, in_whole_lines
 
-_MOST_FOLDS = 8  # beyond these, each pair computes its own
-_LONGEST_TESTS = 768  # nodes: with longer ones, which are slow to compile, every pair adds its features again
+_MOST_FOLDS = 8  # in a formula with more folds, one thread computes all of a pair's
+_LONGEST_TESTS = 768  # order tests of more nodes compile slowly, so every pair then adds its features again
 
 
 @dataclass(frozen=True)
 class Repair:
-    folds: tuple[Node, ...]  # the warp computes them together
-    tables: Tables  # that they read
+    folds: tuple[Node, ...]  # the folds that lanes compute together
+    tables: Tables  # the inputs of the folds
     terms: tuple[Node, ...]  # the exact value and weight, given the folds
-    tests: tuple[Node, ...]  # if one is 0, the pair could feel the order of its sums
-    lanes: int  # that share a fold
-    unit: int  # the pairs of a row that they take at once
-    listed: int  # by each thread, in one round
-    list_bytes: int  # of a warp
+    tests: tuple[Node, ...]  # if one is 0, the order of summation could change the pair's terms
+    lanes: int  # the threads that share one fold
+    unit: int  # the pairs of one row that those lanes take at once
+    listed: int  # the most flagged pairs that a thread lists in one round
+    list_bytes: int  # the size of a warp's list
 
 
 @lru_cache(maxsize=1024)
 def repair(written: tuple[Node, ...], kind: str, accuracy: Accuracy, real_bytes: int) -> Repair:
-    """Lanes add a sum's features in another order than one thread does. Where its bits matter (formulas/analysis/edges.py), they
-    share it only if it cannot cancel, and a pair that could feel the difference adds its features again in order."""
-    terms, sensitive = lowered(written, kind, real_bytes, is_guarded=True), pinned(written, kind)
+    """Splits the exact terms into the folds that lanes share, and the rest.
+
+    Lanes add a sum's features in another order than one thread does. A sum whose last bits matter (see
+    formulas/analysis/edges.py) is therefore shared only if it cannot cancel, and a pair that could still feel the
+    difference adds its features again in order.
+    """
+    terms = lowered(written, kind, real_bytes, is_guarded=True)
+    sensitive = pinned(written, kind)
     reached = walk(terms, stop=lambda node: node.op in FOLDS or node.axes != PAIR)
     folds = tuple(node for node in reached if node.op in FOLDS and node.axes == PAIR)
     folds = tuple(
@@ -45,7 +50,8 @@ def repair(written: tuple[Node, ...], kind: str, accuracy: Accuracy, real_bytes:
     tests = tests if len(per_pair(tests)) <= _LONGEST_TESTS else (ZERO,)
     longest = max((node.args[0].size for node in folds), default=1)
     lanes = power_of_two(longest * real_bytes // 16, 8)
-    unit, listed = min(lanes, 4), 16 // power_of_two(len(folds) * real_bytes // 4, 8)
+    unit = min(lanes, 4)
+    listed = 16 // power_of_two(len(folds) * real_bytes // 4, 8)
     return Repair(
         folds=folds,
         tables=Tables(*(in_whole_lines(table, real_bytes) for table in in_place(folds, real_bytes))),

@@ -8,33 +8,34 @@ from ...formulas.analysis.precisions import SUM_BLOCK
 from ...formulas.graph import PAIR
 from .geometry import cut, operations
 from .hardware import INSTRUCTIONS, Gpu
-from .tiling import CHUNK_REGISTERS, WARPGROUP_REGISTERS, Shape, Tiling, steps_of, tiling_of
+from .tiling import CHUNK_REGISTERS, TRAITS, WARPGROUP_REGISTERS, Shape, Tiling, steps_of, tiling_of
 
-_WARP_REGISTERS = 255
-_BLACKWELL, _BLACKWELL_FOLD_REGISTERS = 100, 184  # from sm_100 on, NVRTC 13.5 spills the folds estimated at 188
-_OTHER_REGISTERS = {"wgmma": 18, "wmma": 64, "fma": 40}  # addresses, counters and the formula's values
-_HELD_FOLD_WORDS = 8  # a row's operands stay in registers if they take no more
-_UNROLLED_OPERATIONS = 2400  # a thread's share of a tile is one run of code: more only lengthens the compilation
-_SHORT_LINE_BYTES = 1024  # of a packed point: up to here, small stages cost no time, and leave more cache
-_RESIDENT_LINE_BYTES = 512  # longer ones leave a warp of `wmma` too few registers for its tile
+_THREAD_REGISTERS = 255  # the hardware's limit
+_BLACKWELL = 100
+_BLACKWELL_FOLD_REGISTERS = 184  # from sm_100 on, NVRTC 13.5 spills the `fma` kernels that are estimated at 188
+_COLUMNS = (128, 64, 32, 16)  # the widths that a tile may have
+_HELD_FOLD_WORDS = 8  # a row's operands stay in registers if they take no more than these
+_UNROLLED_OPERATIONS = 2400  # a thread's share of a tile is unrolled whole, and more only lengthens the compilation
+_SHORT_LINE_BYTES = 1024  # for packed points up to this size, small stages cost no time, and leave more cache
+_RESIDENT_LINE_BYTES = 512  # holding longer rows leaves a warp of `wmma` too few registers for its tile
 
 
 def choose(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Tiling:
-    """The fewest passes over the pairs, and then the most warps that have a tile of some size."""
+    """The best candidate: first the fewest passes over the pairs, and then the most warps with a tile of fair size."""
 
     def merit(tiling: Tiling) -> tuple[int, ...]:
         warpgroups, layers, columns, stage_steps, group, width = tiling.shape
-        if engine == "fma":  # a column's load serves more rows, and small blocks hide each other's barriers
+        if engine == "fma":  # with more rows each load of a column serves more pairs; small blocks hide barriers
             return -tiling.chunks, not stage_steps, layers * columns, layers, -warpgroups, stage_steps
         if engine == "wmma":  # a warp loads every column itself, so it wants rows; several blocks share a processor
-            is_resident, size = not stage_steps and tiling.line_bytes <= _RESIDENT_LINE_BYTES, layers * columns
-            fit = -abs(size - 128), layers, -warpgroups
+            is_resident = not stage_steps and tiling.line_bytes <= _RESIDENT_LINE_BYTES
+            fit = -abs(layers * columns - 128), layers, -warpgroups
             return -tiling.chunks, columns >= 32, is_resident, *fit, stage_steps, group or 8
         if plan.reduction.kind == "smallest":
             return columns >= 64, not stage_steps, columns, warpgroups, layers, stage_steps
         is_resident = not stage_steps and (warpgroups > 2 or width > 0)
         busy = warpgroups * (columns if stage_steps or tiling.speculates else min(columns, 64))
-        # Streamed rows are long, so repairs are dear, and short groups halve their limit.
+        # Streamed rows are long, so repairs are costly. Short groups halve the limit below which a pair is flagged.
         grouping = -group if stage_steps else group or 8
         stage = stage_steps if tiling.line_bytes > _SHORT_LINE_BYTES else -stage_steps
         return -tiling.chunks, columns >= 64, is_resident, -layers, busy, columns, stage, grouping
@@ -48,55 +49,60 @@ def candidates(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> list[Tilin
     fitting = [tiling for tiling in tilings if tiling.shared_bytes <= gpu.shared_bytes]
 
     def is_comfortable(tiling: Tiling) -> bool:
-        most = WARPGROUP_REGISTERS[tiling.shape.warpgroups][0] if engine == "wgmma" else _WARP_REGISTERS
-        most = _BLACKWELL_FOLD_REGISTERS if engine == "fma" and gpu.capability >= _BLACKWELL else most
+        most = _BLACKWELL_FOLD_REGISTERS if engine == "fma" and gpu.capability >= _BLACKWELL else _THREAD_REGISTERS
+        if tiling.traits.has_producer:
+            most, _ = WARPGROUP_REGISTERS[tiling.shape.warpgroups]
         pairs = tiling.rows * tiling.columns // 4
-        is_short = (
-            pairs * (tiling.operations + _fold_operations(plan, real_bytes)) <= _UNROLLED_OPERATIONS or pairs == 8
-        )
-        return is_short and registers(tiling, plan, real_bytes) <= most
+        code = pairs * (tiling.operations + _fold_operations(plan, real_bytes))
+        return (code <= _UNROLLED_OPERATIONS or pairs == 8) and registers(tiling, plan, real_bytes) <= most
 
     comfortable = [*filter(is_comfortable, fitting)]
-    comfortable = comfortable or [
-        min(fitting, key=lambda tiling: (registers(tiling, plan, real_bytes), tiling.shape.warpgroups))
-    ]
+    if not comfortable:
+        return [min(fitting, key=lambda tiling: (registers(tiling, plan, real_bytes), tiling.shape.warpgroups))]
     largest = max(tiling.rows * tiling.columns for tiling in comfortable)
     return [tiling for tiling in comfortable if 4 * tiling.rows * tiling.columns >= largest]
 
 
 def _held_words(plan: Plan, real_bytes: int) -> int:
-    """The operands of one row's folds."""
+    """The registers that the operands of one row's folds would take."""
     return sum(fold.features * len(fold.left) for fold in plan.tiled) * real_bytes // 4
 
 
 def _fold_operations(plan: Plan, real_bytes: int) -> int:
-    """What one pair adds to the code: a piece of 16 bytes, or up to two where the rows are held."""
+    """The unrolled operations of one pair's folds: for 16 bytes of features, or for 32 where the rows are held."""
     most = (32 if _held_words(plan, real_bytes) <= _HELD_FOLD_WORDS else 16) // real_bytes
     return sum(min(fold.features, most) * operations((fold.summand,), 0) for fold in plan.tiled)
 
 
 def _shapes(engine: str, plan: Plan, real_bytes: int) -> Iterator[Shape]:
-    planes, longest = plan.precision.planes, max(steps_of(plan))
+    """Every shape that is worth trying, whether or not it fits."""
+    planes = plan.precision.planes
+    steps = steps_of(plan)
+    # A split product's steps are grouped to limit the accumulator's truncations. A search's bound allows for those.
+    is_grouped = plan.precision.is_split and max(steps) > 2 and plan.reduction.kind != "smallest"
+    groups = (0,) if not is_grouped else (2,) if plan.is_part else (2, 0) if max(steps) <= 4 else (2, 4)
     if engine == "fma":
-        held = (0,) if _held_words(plan, real_bytes) <= _HELD_FOLD_WORDS else {1, max(4 // planes, 1)}
-        yield from map(Shape._make, product((1, 2), (1, 2), (128, 64, 32, 16), held, [0], [0]))
-        return
-    # A search's bound allows for the accumulator's truncations.
-    is_grouped = plan.precision.is_split and longest > 2 and plan.reduction.kind != "smallest"
-    stages = (0,) if sum(steps_of(plan)) * planes <= 8 else (0, 4 // planes, 8 // planes)
-    groups = (0,) if not is_grouped else (2,) if plan.is_part else (2, 0) if longest <= 4 else (2, 4)
+        stages = [0] if _held_words(plan, real_bytes) <= _HELD_FOLD_WORDS else sorted({1, max(4 // planes, 1)})
+    else:
+        stages = [0] if sum(steps) * planes <= 8 else [0, 4 // planes, 8 // planes]
     size = plan.factor.right.size if plan.factor else 0
     widths = [width for width, smaller in ((128, 80), (80, 32), (32, 0)) if size > smaller] or [0]
-    warpgroups = WARPGROUP_REGISTERS if engine == "wgmma" else (1, 2)
-    for shape in map(Shape._make, product(warpgroups, (1, 2), (128, 64, 32, 16), stages, groups, widths)):
-        if not (is_grouped and shape.stage_steps) or 0 < shape.group <= shape.stage_steps:
-            yield shape
+    choices = product(TRAITS[engine].warpgroups, (1, 2), _COLUMNS, stages, groups, widths)
+    for warpgroups, layers, columns, stage_steps, group, width in choices:
+        if not (is_grouped and stage_steps) or 0 < group <= stage_steps:
+            yield Shape(warpgroups, layers, columns, stage_steps, group, width)
 
 
 def registers(tiling: Tiling, plan: Plan, real_bytes: int) -> int:
-    """An estimate of what a thread needs, fitted to the compiler's reports of spills."""
+    """An estimate of the registers that a thread needs, fitted to the compiler's reports of spills.
+
+    It adds the rows that are `held`, the values `passing` through a tile, each row's `state` and inputs, and the rest.
+    """
     _, layers, columns, stage_steps, group, _ = tiling.shape
-    planes, steps, words, is_wmma = plan.precision.planes, steps_of(plan), real_bytes // 4, tiling.engine == "wmma"
+    planes = plan.precision.planes
+    steps = steps_of(plan)
+    words = real_bytes // 4
+    is_wmma = tiling.engine == "wmma"
     sum_words = INSTRUCTIONS[plan.precision.format].accumulator_bytes // 4
     sums = columns // 2 * sum_words
     passing = len(steps) * layers * sums
@@ -104,23 +110,23 @@ def registers(tiling: Tiling, plan: Plan, real_bytes: int) -> int:
         passing += (layers if is_wmma else 1) * sums
     if any(fold.op == "sum" and fold.features > SUM_BLOCK for fold in plan.tiled):
         passing += layers * sums
-    if is_wmma:  # it loads the columns' high plane once, for two products
+    if is_wmma:  # a warp keeps the columns' high plane, which two of a split's three products use
         loaded = stage_steps - 1 if stage_steps else min(max(steps), 4)
         passing += columns // 4 * (loaded if planes == 2 else 1)
     if plan.factor:
-        state = (tiling.chunk + 2) * words + 16 * (plan.reduction.kind == "exp_sum")
+        state = (tiling.chunk + 2) * words + (16 if plan.reduction.kind == "exp_sum" else 0)
         second_sums = tiling.second_columns // 2 * sum_words
         passing = max(passing + columns // 4, layers * (columns // 4 * planes * sum_words**2 + second_sums))
     elif plan.reduction.kind == "smallest":
         state = 3 + max(columns // 8, 8) if plan.keeps_one else words + 2
     else:
-        *_, state = cut(plan.reduction, real_bytes, CHUNK_REGISTERS)
-        if any(term.axes == PAIR and term.size > 4 for term in plan.estimates):  # its terms, and their operands
+        state = cut(plan.reduction, real_bytes, CHUNK_REGISTERS).registers
+        if any(term.axes == PAIR and term.size > 4 for term in plan.estimates):  # a vector, and its operands
             passing += (2 + tiling.rows) * tiling.chunk * words
-    held = 8 * layers * is_wmma if stage_steps else tiling.held_registers
+    held = 8 * layers if is_wmma and stage_steps else tiling.held_registers
     if plan.tiled:
         held = (tiling.rows + 2) * (4 * planes if stage_steps else _held_words(plan, real_bytes))
     row = tiling.estimate.rows
     inputs = sum(node.size for node in row.inputs) * words if row.access == "Held" else 8
-    others = _OTHER_REGISTERS[tiling.engine] + 18 * (words - 1) + 8 * min((tiling.operations - 2) // 16, 6)
+    others = tiling.traits.other_registers + 18 * (words - 1) + 8 * min((tiling.operations - 2) // 16, 6)
     return held + passing + tiling.rows * (state + inputs + 1) + others

@@ -9,18 +9,21 @@ _ALIGNMENT = 128
 
 
 class Shared(NamedTuple):
-    """The barriers, a list for each warp, and a ring of slots. A slot opens with the packed columns."""
+    """The barriers, a list for each warp, and the pipeline's ring of slots. Offsets and sizes are in bytes.
 
-    lists: int
+    A slot opens with the packed columns. The factor and the table are called the tile's tail.
+    """
+
+    lists: int  # the offset of the first warp's list
     list_bytes: int
-    ring: int
+    ring: int  # the offset of the first slot
     slots: int
     slot_bytes: int
-    left: int  # in a slot: where the columns end, and the warpgroups' rows start if they stream
-    warpgroup_bytes: int
-    factor: int  # in a slot: a second product's factor, and the columns' table. They are a tile's tail
+    left: int  # the offset in a slot where the columns end, and where streamed rows start
+    warpgroup_bytes: int  # the size of one warpgroup's streamed rows in a slot; 0 if rows stay in registers
+    factor: int  # the offset of a second product's factor in a slot
     factor_bytes: int
-    table: int
+    table: int  # the offset of the columns' table in a slot
     table_bytes: int
 
     @property
@@ -31,7 +34,7 @@ class Shared(NamedTuple):
 def two_slots(
     warpgroups: int, list_bytes: int, column_bytes: int, warpgroup_bytes: int, factor_bytes: int, table_bytes: int
 ) -> Shared:
-    """Where rows stream, the tail is a stage of its own."""
+    """The layout of a double-buffered pipeline. Where rows stream, the tail is a stage of its own, at offset 0."""
     factor = 0 if warpgroup_bytes else column_bytes
     filled = max(column_bytes + warpgroups * warpgroup_bytes, factor + factor_bytes + table_bytes)
     return Shared(

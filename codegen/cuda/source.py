@@ -23,25 +23,27 @@ extern "C" __global__ void retake(const __grid_constant__ RetakeArguments argume
 }
 """
 _STATES = {"sum": "Sum", "exp_sum": "ExpSum", "smallest": "Smallest"}
-# A wide sum of differences errs by some 20 units of its expanded terms. A row below this share of those is evaluated
-# again as written. The key is whether the sum is a derivative.
+_NEAREST = {"State": "LeastTwo", "Epilogue": "Nearest"}
+_FILTER = {"State": "Threshold", "Epilogue": "Filter"}
+# A wide sum of differences errs by some 20 roundings of its expanded terms. A row that is smaller than this share of
+# those terms is evaluated again as written. The key is whether the sum is a derivative.
 _LEAST_KEPT = {False: 2.0**-4, True: 2.0**-7}
-_FLUSHED_TERMS = 512  # that a thread adds up before they join the total
-_FLUSHED_TILES = 128  # the same, where a second product has summed each tile
+_FLUSHED_TERMS = 512  # a thread flushes its partial sum to the total after this many terms
+_FLUSHED_TILES = 128  # where a second product sums each tile, the flush comes after this many tiles
 
 
 class _Parts(NamedTuple):
-    """What precedes the configuration, and its members."""
+    """What one kind of kernel adds to the source, before the struct `Config` and within it."""
 
     headers: list[str]
-    formulas: list[str]
-    types: dict[str, str]
-    templates: dict[str, str]
+    formulas: list[str]  # the structs that precede `Config`
+    types: dict[str, str]  # the type aliases in `Config`
+    templates: dict[str, str]  # its aliases for templates that take `Config` itself
     constants: str
 
 
 def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
-    """Defines the kernel `reduce`, and perhaps `retake`."""
+    """Source that defines the kernel `reduce`, and also `retake` if the tiling asks for it."""
     reduction = plan.reduction
     title = f"{reduction.kind} over j of {describe(reduction.value)}, with weight {describe(reduction.weight)}"
     values, weights = (1 if term.size == 1 else geometry.chunk for term in reduction.terms)
@@ -69,6 +71,7 @@ def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
         HAS_STRONG_ZERO=reduction.has_strong_zero,
     )
     bounds = f"{geometry.threads(geometry.thread_groups)}, {1 if isinstance(geometry, Tiling) else 2}"
+    retake = _RETAKE if isinstance(geometry, Tiling) and geometry.retakes else ""
     return f"""{textwrap.fill(title, 120, initial_indent="// ", subsequent_indent="// ")}
 using real = {REALS[real_bytes]};
 {includes}
@@ -85,24 +88,25 @@ struct Config : Engine {{
 extern "C" __global__ __launch_bounds__({bounds}) void reduce(const __grid_constant__ Config::Arguments arguments) {{
   reduce_block<Config>(arguments);
 }}
-{_RETAKE * (isinstance(geometry, Tiling) and geometry.retakes)}"""
+{retake}"""
 
 
 def _direct(plan: Plan, geometry: Geometry) -> _Parts:
+    """The parts of the direct and the ranking kernels, which evaluate the formula as written."""
     formulas = [formula("ExactFormula", geometry.terms, geometry.exact, geometry.chunk)]
     types = {"Exact": "ExactFormula"}
     if geometry.guarded:
         formulas.append(formula("GuardedFormula", geometry.guarded, geometry.exact, geometry.chunk))
         types["Guarded"] = "GuardedFormula"
-    templates = (
-        {"State": "Least" if plan.keeps_one else _STATES[plan.reduction.kind]} if geometry.engine == "direct" else {}
-    )
+    state = "Least" if plan.keeps_one else _STATES[plan.reduction.kind]
+    templates = {"State": state} if geometry.engine == "direct" else {}
     flush_tiles = _FLUSHED_TERMS // geometry.columns
     constants = _constants(LANES=1, FLUSH_TILES=flush_tiles, HAS_GUARDED_FORM=bool(geometry.guarded))
-    return _Parts([], formulas, types, templates, constants)
+    return _Parts(headers=[], formulas=formulas, types=types, templates=templates, constants=constants)
 
 
 def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
+    """The parts that all tiled kernels have, joined to those of a search or a sum."""
     own = _filter_mainloop(plan) if plan.reduction.kind == "smallest" else _sums(plan, tiling, real_bytes)
     shared = _constants(**{name.upper(): value for name, value in tiling.shared._asdict().items()})
     formulas = [
@@ -113,9 +117,10 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         f"struct SharedMemory {{\n{shared}\n}};",
     ]
     *starts, steps = tiling.first_steps
-    registers, producer_registers = WARPGROUP_REGISTERS[tiling.shape.warpgroups] if tiling.engine == "wgmma" else (0, 0)
+    warpgroups = tiling.shape.warpgroups
+    registers, producer_registers = WARPGROUP_REGISTERS[warpgroups] if tiling.traits.has_producer else (0, 0)
     constants = _constants(
-        WARPGROUPS=tiling.shape.warpgroups,
+        WARPGROUPS=warpgroups,
         REGISTERS=registers,
         PRODUCER_REGISTERS=producer_registers,
         PRODUCTS=len(starts),
@@ -130,26 +135,32 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
     first_step = "".join(f"product == {index} ? {start} : " for index, start in enumerate(starts)) + "STEPS"
     function = f"  static INLINE constexpr int first_step(int product) {{ return {first_step}; }}"
     return _Parts(
-        own.headers,
-        own.formulas + formulas,
-        own.types | {"Mma": "FirstMma", "Estimate": "EstimateFormula", "Shared": "SharedMemory"},
-        own.templates | {"Multiplier": "FoldedTiles" if plan.tiled else "Products"},
-        f"{own.constants}\n{constants}\n{function}",
+        headers=own.headers,
+        formulas=own.formulas + formulas,
+        types=own.types | {"Mma": "FirstMma", "Estimate": "EstimateFormula", "Shared": "SharedMemory"},
+        templates=own.templates | {"Multiplier": "FoldedTiles" if plan.tiled else "Products"},
+        constants=f"{own.constants}\n{constants}\n{function}",
     )
 
 
 def _filter_mainloop(plan: Plan) -> _Parts:
-    if plan.keeps_one:
-        return _Parts(["nearest"], [], {}, {"State": "LeastTwo", "Epilogue": "Nearest"}, _constants(LANES=1))
-    templates = {"State": "Threshold", "Epilogue": "Filter"}
-    return _Parts(["filter"], [], {"Arguments": "FilterArguments"}, templates, _constants(LANES=1))
+    """The parts of a search, whose epilogue keeps each row's least value, or else filters by its threshold."""
+    return _Parts(
+        headers=["nearest" if plan.keeps_one else "filter"],
+        formulas=[],
+        types={} if plan.keeps_one else {"Arguments": "FilterArguments"},
+        templates=_NEAREST if plan.keeps_one else _FILTER,
+        constants=_constants(LANES=1),
+    )
 
 
 def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
-    kind, second = plan.reduction.kind, second_product(plan)
+    """The parts of a tiled sum: its repairs, and any review, second product and retake."""
+    kind = plan.reduction.kind
+    second = second_product(plan)
     formulas = [formula("ExactFormula", tiling.terms, tiling.exact, tiling.chunk), repaired_folds(tiling, real_bytes)]
     types = {"Exact": "ExactFormula", "Folds": "FoldFormula"}
-    # A thread takes so many features of the right side at a time (kernels/small_entries.cuh).
+    # In kernels/small_entries.cuh, a thread evaluates this many features of a second product's right side at a time.
     right_features = tiling.chunk if tiling.chunk <= 10 else tiling.chunk // 2
     if tiling.repair.tests:
         formulas.append(formula("OrderFormula", (ONE, ONE, *tiling.repair.tests), tiling.exact, 1))
@@ -193,7 +204,8 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         LEAST_KEPT=_LEAST_KEPT[is_derivative(plan)],
     )
     templates = {"State": _STATES[kind], "Epilogue": "WideSums" if second else "NarrowSums"}
-    return _Parts(["mainloop", *["retake"] * tiling.retakes], formulas, types, templates, constants)
+    headers = ["mainloop", "retake"] if tiling.retakes else ["mainloop"]
+    return _Parts(headers, formulas, types, templates, constants)
 
 
 def _break_even(plan: Plan, tiling: Tiling) -> int:
@@ -206,6 +218,7 @@ def _break_even(plan: Plan, tiling: Tiling) -> int:
 
 
 def _mma(name: str, form: str, columns: int, tiling: Tiling) -> str:
+    """Defines `name` as the engine's matrix instruction, for operands of this format and a tile of these columns."""
     if tiling.engine == "wmma":
         return f"using {name} = WarpMma<{form}, {INSTRUCTIONS[form].accumulator}, {columns}>;"
     wrapper = wgmma_wrapper(f"{name}Instruction", INSTRUCTIONS[form], columns)

@@ -11,17 +11,19 @@ from ..loop_lowering import Place
 
 _LINE_ALIGNMENT = 16  # bytes: the widest load, and the unit of a copy to shared memory
 _CACHE_LINE = 128  # bytes
-_HELD_PARAMETERS = 16  # registers
-_SHORT_LINE = 8  # features, as in kernels/memory.cuh
+_HELD_PARAMETERS = 16  # the most registers that the parameters may take
+_SHORT_LINE = 8  # `Tiled` in kernels/memory.cuh interleaves lines of up to this many features
 
-Access = Literal["Held", "InPlace", "Transposed", "Tiled"]  # classes of kernels/memory.cuh
+Access = Literal["Held", "InPlace", "Transposed", "Tiled"]  # the class of kernels/memory.cuh that reads a line
 
 
 @dataclass(frozen=True)
 class Table:
+    """An array with one line for each point, which holds that point's inputs side by side."""
+
     inputs: tuple[Node, ...]
-    offsets: tuple[int, ...]
-    width: int  # of a line, with its padding
+    offsets: tuple[int, ...]  # where each input starts in a line
+    width: int  # the features in a line, with its padding
     access: Access
 
     def places(self, array: str) -> dict[Node, Place]:
@@ -29,7 +31,7 @@ class Table:
 
     @property
     def is_one_input(self) -> bool:
-        """Whether its only input, as it stands, is the table."""
+        """Whether the table has a single input, and the same layout as an array of that input alone."""
         return bool(self.inputs) and self.inputs[0].size == self.width and self.access in ("Held", "InPlace")
 
 
@@ -44,12 +46,12 @@ class Tables(NamedTuple):
 
     @property
     def holds_vectors(self) -> bool:
-        """Registers have no run-time index, so every loop over such a vector must be unrolled."""
+        """Whether a vector is held in registers. They have no run-time index, so loops over it must be unrolled."""
         return any(node.size > 1 for table in self if table.access == "Held" for node in table.inputs)
 
 
 def arrange(roots: tuple[Node, ...], real_bytes: int, row_registers: int, is_chunked: bool) -> Tables:
-    """Tables for the loop over all pairs. Rows go to registers if that many hold them.
+    """Tables for the loop over all pairs. A row's inputs are held in registers if `row_registers` suffice.
 
     A result cut into chunks reads its vectors at an offset known only at run time, which rules registers out.
     """
@@ -63,30 +65,30 @@ def arrange(roots: tuple[Node, ...], real_bytes: int, row_registers: int, is_chu
 
 
 def in_place(roots: tuple[Node, ...], real_bytes: int) -> Tables:
-    """Tables for scattered pairs, which take no registers."""
+    """Tables that are read from memory at each use, for code that visits scattered pairs."""
     return Tables(*(table_of(hoisted(roots), axes, real_bytes) for axes in (ROW, COLUMN, PARAMETER)))
 
 
 def unpadded(table: Table) -> Table:
-    """A lone input needs no copy, for a kernel that reads lines at any alignment."""
+    """Drops a lone input's padding, so that it needs no copy. The kernel must read lines at any alignment."""
     return replace(table, width=table.inputs[0].size) if len(table.inputs) == 1 else table
 
 
 def tiled(table: Table) -> Table:
-    """The table in whole tiles of columns. Short lines need no padding there."""
+    """The table as it comes with each tile of columns. Short lines are interleaved there, and need no padding."""
     width = sum(node.size for node in table.inputs)
     return replace(table, width=width if width <= _SHORT_LINE else table.width, access="Tiled")
 
 
 def in_whole_lines(table: Table, real_bytes: int) -> Table:
-    """A long line that is copied anyway starts a line of the cache."""
+    """Pads long lines to whole cache lines, unless the table could do without a copy."""
     unit = _CACHE_LINE // real_bytes
     return table if table.is_one_input or table.width < unit else replace(table, width=-(-table.width // unit) * unit)
 
 
 def table_of(nodes: Iterable[Node], axes: int, real_bytes: int) -> Table:
-    """Those of the nodes that have these axes. Vectors that keep the alignment come first, then the longest."""
+    """A table of the nodes that have these axes. Vectors that keep the alignment come first, then the longest."""
     unit = _LINE_ALIGNMENT // real_bytes
     inputs = sorted((n for n in nodes if n.axes == axes), key=lambda n: (n.size % unit > 0, -n.size))
     *offsets, width = accumulate((node.size for node in inputs), initial=0)
-    return Table(tuple(inputs), tuple(offsets), -(-width // unit) * unit, "InPlace")
+    return Table(tuple(inputs), tuple(offsets), width=-(-width // unit) * unit, access="InPlace")

@@ -1,4 +1,4 @@
-"""The tiles of the tensor-core and `fma` engines: all that follows from a shape."""
+"""The tiled engines (`wgmma`, `wmma` and `fma`): from a tile's shape to a kernel's formulas, tables and memory."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -18,48 +18,72 @@ from .repairs import Repair, repair
 from .shared_memory import Shared, two_slots
 from .tables import Tables, arrange, in_place, tiled
 
-# The registers of a thread and of the producer's, by the number of warpgroups. A block has 65,536.
+# The registers of a consumer's thread and of the producer's, by the number of consumer warpgroups. A block has 65,536.
 WARPGROUP_REGISTERS = {2: (232, 40), 3: (160, 32), 4: (112, 32)}
-PRODUCT_RUN = 64  # steps, after which a long product's sums join their totals in float64
-_ROW_REGISTERS = 12  # a row with more inputs reads them from global memory
-CHUNK_REGISTERS = 16  # for the state of one row
-_SPECULATED_OPERATIONS = 20  # in a longer formula, the masks hardly count
-_STAGED_LINE_BYTES = 512  # longer lines of the columns' table are read through the first-level cache
-_MOST_SLOTS = 4
-_STASHED_BYTES = 128  # of a thread
-_QUEUE_ENTRY_BYTES = 12  # kernels/filter.cuh
-_RING_BYTES = 72 * 1024  # what is left of the shared memory is the cache that repairs read through
+PRODUCT_RUN = 64  # after this many steps, a long product's sums are flushed to totals in float64
+CHUNK_REGISTERS = 16  # the most that one row's state may take; a wider result is cut into chunks
+_ROW_REGISTERS = 12  # a row with more inputs than this reads them from global memory
+_SPECULATED_OPERATIONS = 20  # a longer formula gains little from trying a tile without masks
+_STAGED_LINE_BYTES = 512  # longer lines of the columns' table skip shared memory, and are read through the L1 cache
+_MOST_SLOTS = 4  # the deepest pipeline
+_STASHED_BYTES = 128  # the most of its products that a thread stashes in shared memory at a time
+_QUEUE_ENTRY_BYTES = 12  # the size of a candidate in a warp's queue (kernels/filter.cuh)
+_RING_BYTES = 72 * 1024  # the pipeline's usual size: what it leaves is the L1 cache that repairs read through
+
+
+class Traits(NamedTuple):
+    """What tells the tiled engines apart."""
+
+    has_producer: bool  # whether a further warpgroup fills the pipeline, and gives its registers to the consumers
+    warpgroups: tuple[int, ...]  # the numbers of consumer warpgroups that a block may have
+    other_registers: int  # what a thread needs for addresses, counters and the formula's values
+    column_unit: int = 16  # the columns of a second product's instruction are a multiple of this
+
+
+TRAITS = {
+    "wgmma": Traits(has_producer=True, warpgroups=tuple(WARPGROUP_REGISTERS), other_registers=18, column_unit=8),
+    "wmma": Traits(has_producer=False, warpgroups=(1, 2), other_registers=64),
+    "fma": Traits(has_producer=False, warpgroups=(1, 2), other_registers=40),
+}
 
 
 class Shape(NamedTuple):
-    warpgroups: int
-    layers: int  # of 64 rows in a warpgroup
-    columns: int
-    stage_steps: int  # 0 keeps the rows in registers, and all of a tile's steps in one stage
+    """The free choices of a tiling. A step is 32 bytes of a point's features: the depth of one instruction."""
+
+    warpgroups: int  # the consumers in a block
+    layers: int  # a warpgroup has this many times 64 rows
+    columns: int  # the width of a tile
+    stage_steps: int  # the steps in one pipeline stage; 0 keeps the rows in registers, with a whole tile in each stage
     group: int  # the steps of a split product that one accumulator takes; 0 for all
     width: int  # the most features of a second product that a block takes; 0 without one
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tiling(Geometry):
+    """The geometry of a tiled engine, with the formulas and tables that its mainloop and epilogue use."""
+
     shape: Shape
     accuracy: Accuracy
-    estimates: tuple[Node, ...]
-    operations: int  # of an estimate
+    estimates: tuple[Node, ...]  # the value, the weight and the screen's tests, in terms of the products
+    operations: int  # the arithmetic of one pair's estimate
     speculates: bool  # whether a tile is first tried without masks (kernels/narrow.cuh)
-    estimate: Tables
-    reviewed: tuple[Node, ...]  # empty if there is no review
-    unscreened: tuple[Node, ...]  # the estimates that go with a review
-    review: Tables
-    stashed_groups: int  # of four columns, whose products a thread parks at a time (kernels/review.cuh)
-    right: Node | None  # of a split second product, unpacked, for kernels/small_entries.cuh
-    outer: Tables  # for the other sides of a second product
+    estimate: Tables  # the inputs of `estimates`
+    reviewed: tuple[Node, ...]  # the review's formulas; empty if there is no review
+    unscreened: tuple[Node, ...]  # the value and the weight that a reviewed tile uses
+    review: Tables  # the inputs of `reviewed` and `unscreened`
+    stashed_groups: int  # a thread stashes the products of this many times four columns at once (kernels/review.cuh)
+    right: Node | None  # a split second product's right side before packing, for kernels/small_entries.cuh
+    outer: Tables  # the inputs of a second product's unpacked sides
     repair: Repair
-    retakes: bool  # whether a second kernel takes the rows that have cancelled most again (kernels/retake.cuh)
+    retakes: bool  # whether a second kernel recomputes the rows that have cancelled most (kernels/retake.cuh)
     shared: Shared
     first_steps: tuple[int, ...]  # where each product starts among the packed steps, and where the last one ends
-    step_bytes: int
-    factor_bytes: int  # of a column, in one block's chunks
+    step_bytes: int  # the size of one step of a packed point, over all its planes
+    factor_bytes: int  # the size of one block's share of a column of the second product; 0 without one
+
+    @property
+    def traits(self) -> Traits:
+        return TRAITS[self.engine]
 
     @property
     def has_weight(self) -> bool:
@@ -70,7 +94,7 @@ class Tiling(Geometry):
         return LAYER_ROWS * self.shape.layers
 
     def threads(self, thread_groups: int) -> int:
-        return WARPGROUP_THREADS * (thread_groups + (self.engine == "wgmma"))
+        return WARPGROUP_THREADS * (thread_groups + self.traits.has_producer)
 
     @property
     def block_chunks(self) -> int:
@@ -82,11 +106,12 @@ class Tiling(Geometry):
 
     @property
     def second_columns(self) -> int:
-        """Of a second product's instruction, which takes all of a block's features or half of them."""
+        """The columns of a second product's instruction, which takes all of a block's features or half of them."""
         return 4 * self.chunk if self.chunk <= 20 else 2 * self.chunk
 
     @property
     def line_bytes(self) -> int:
+        """The size of one packed point."""
         return self.first_steps[-1] * self.step_bytes
 
     @property
@@ -95,7 +120,7 @@ class Tiling(Geometry):
 
     @property
     def held_registers(self) -> int:
-        """Of a thread, for the packed rows."""
+        """The registers in which a thread keeps its share of the packed rows."""
         return 0 if self.shape.stage_steps else self.line_bytes * self.shape.layers // 8
 
     @property
@@ -104,53 +129,76 @@ class Tiling(Geometry):
 
 
 def steps_of(plan: Plan) -> list[int]:
+    """The number of instruction steps that each product or tiled fold takes."""
     widths = [product.left.size for product in plan.products] + [fold.features for fold in plan.tiled]
     return [-(-width // INSTRUCTIONS[plan.precision.format].depth) for width in widths]
 
 
 def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) -> Tiling:
-    warpgroups, layers, columns, stage_steps, group, _ = shape
-    planes, steps, words, rows = plan.precision.planes, steps_of(plan), real_bytes // 4, 2 * layers
-    errors = _accuracy(plan, real_bytes, gpu, group)
-    estimates, review_roots = from_packed(plan, errors, real_bytes), reviewed(plan, errors, real_bytes)
-    second, kind = second_product(plan), plan.reduction.kind
+    """All that follows from one shape. It may not fit the GPU, which shapes.py checks."""
+    kind = plan.reduction.kind
+    second = second_product(plan)
     value, weight = plan.terms
+    factor_bytes = 0
     if second:
         weight = pad(weight, 0, second.packed.size)
         chunk, chunks = _wide_chunks(engine, weight.size, shape.width)
-        factor_bytes = 4 * chunk * (8 if plan.precision.format == "f64" else 2 * planes)
+        factor_bytes = 4 * chunk * (8 if plan.precision.format == "f64" else 2 * plan.precision.planes)
     elif kind == "smallest":
-        chunk, chunks, factor_bytes = 1, value.size, 0
+        chunk, chunks = 1, value.size
     else:
-        (chunk, chunks, _), factor_bytes = cut(plan.reduction, real_bytes, CHUNK_REGISTERS), 0
-    estimate = arrange(estimates, real_bytes, _ROW_REGISTERS * words, chunks > 1 and not second)
+        chunk, chunks, _ = cut(plan.reduction, real_bytes, CHUNK_REGISTERS)
+
+    errors = _accuracy(plan, real_bytes, gpu, shape.group)
+    estimates = from_packed(plan, errors, real_bytes)
+    estimate = arrange(estimates, real_bytes, _ROW_REGISTERS * real_bytes // 4, is_chunked=chunks > 1 and not second)
     estimate = estimate._replace(columns=tiled(estimate.columns))
+    review_roots = reviewed(plan, errors, real_bytes)
     plain = unscreened(plan, real_bytes) if review_roots else ()
     review = in_place(review_roots + plain, real_bytes)
-    table_line = estimate.columns.width * real_bytes
-    staged = table_line <= _STAGED_LINE_BYTES
-
     repairs = repair(() if kind == "smallest" else (value, weight), kind, errors._replace(biases=()), real_bytes)
-    list_bytes = 32 * (rows + 1) * _QUEUE_ENTRY_BYTES if kind == "smallest" else repairs.list_bytes
     right = pad(second.right, 0, chunk * chunks) if second and plan.precision.is_split else None
-    # A review parks all of a thread's products in its warp's list, or else half. So do small entries on the right.
-    groups, group_bytes = columns // 16, len(plan.products) * rows * 4 * real_bytes
+
+    # A warp's list holds its flagged pairs or a search's candidates. A review and the test for small entries also stash
+    # a thread's products there: all of them if they fit, and otherwise half at a time.
+    rows = 2 * shape.layers
+    list_bytes = 32 * (rows + 1) * _QUEUE_ENTRY_BYTES if kind == "smallest" else repairs.list_bytes
+    groups = shape.columns // 16
+    group_bytes = len(plan.products) * rows * 4 * real_bytes
     stashed_groups = groups if groups * group_bytes <= _STASHED_BYTES else max(groups // 2, 1)
-    list_bytes = max(list_bytes, 32 * stashed_groups * group_bytes * bool(review_roots or right))
-    step_bytes = planes * STEP_BYTES
-    packed = columns * (stage_steps or sum(steps)) * step_bytes, LAYER_ROWS * layers * stage_steps * step_bytes
-    shared = two_slots(warpgroups, list_bytes, *packed, columns * factor_bytes, columns * staged * table_line)
-    if engine == "wgmma":
+    if review_roots or right:
+        list_bytes = max(list_bytes, 32 * stashed_groups * group_bytes)
+
+    steps = steps_of(plan)
+    step_bytes = plan.precision.planes * STEP_BYTES
+    table_line = estimate.columns.width * real_bytes
+    stages_columns = table_line <= _STAGED_LINE_BYTES
+    shared = two_slots(
+        shape.warpgroups,
+        list_bytes,
+        column_bytes=shape.columns * (shape.stage_steps or sum(steps)) * step_bytes,
+        warpgroup_bytes=LAYER_ROWS * shape.layers * shape.stage_steps * step_bytes,
+        factor_bytes=shape.columns * factor_bytes,
+        table_bytes=shape.columns * table_line if stages_columns else 0,
+    )
+    if TRAITS[engine].has_producer:
         wanted = _MOST_SLOTS if kind == "smallest" else max(_RING_BYTES // shared.slot_bytes, 3)
         room = (gpu.shared_bytes - shared.ring) // shared.slot_bytes
         shared = shared._replace(slots=max(min(wanted, room, _MOST_SLOTS), 2))
 
     cost = operations(estimates, 1 if second else chunk)
     outer = (second.left, second.row, *filter(None, [right])) if second else ()
-    batch = power_of_two((32 if weight is ONE else 8) // chunk, columns // 4) if kind == "exp_sum" else 1
     is_plain_sum = not second and (kind == "sum" or (kind == "exp_sum" and weight is ONE))
     return Tiling(
-        *(engine, warpgroups, rows, columns, batch, chunk, chunks, staged, shared.size),
+        engine=engine,
+        thread_groups=shape.warpgroups,
+        rows=rows,
+        columns=shape.columns,
+        batch=power_of_two((32 if weight is ONE else 8) // chunk, shape.columns // 4) if kind == "exp_sum" else 1,
+        chunk=chunk,
+        chunks=chunks,
+        stages_columns=stages_columns,
+        shared_bytes=shared.size,
         shape=shape,
         accuracy=errors,
         estimates=estimates,
@@ -176,7 +224,10 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
 
 
 def _accuracy(plan: Plan, real_bytes: int, gpu: Gpu, group: int) -> Accuracy:
-    """An accumulator truncates at each step of a group, and the groups join with rounding (kernels/products.cuh)."""
+    """The error model of the plan's products.
+
+    An accumulator truncates at each step of a group, and the groups are added with rounding (kernels/products.cuh).
+    """
 
     def bias(steps: int) -> Bias:
         if plan.precision.format == "f64":
@@ -188,9 +239,12 @@ def _accuracy(plan: Plan, real_bytes: int, gpu: Gpu, group: int) -> Accuracy:
 
 
 def _wide_chunks(engine: str, features: int, most: int) -> tuple[int, int]:
-    """A block's features are those of one or two instructions, and a quarter of them is a lane's chunk."""
+    """The size and the number of a second product's chunks, where a block takes up to `most` features.
+
+    A block's features are the columns of one or two instructions, and each lane of a quad gets a quarter as its chunk.
+    """
     blocks = -(-features // most)
     share = -(-features // blocks)
-    unit = (8 if engine == "wgmma" else 16) * (1 if share <= 80 else 2)
+    unit = TRAITS[engine].column_unit * (1 if share <= 80 else 2)
     chunk = -(-share // unit) * unit // 4
     return chunk, 4 * -(-features // (4 * chunk))
