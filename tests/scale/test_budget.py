@@ -2,7 +2,7 @@
 
 from functools import partial
 from itertools import accumulate
-from math import prod
+from math import isnan, prod
 
 import pytest
 import torch
@@ -10,7 +10,8 @@ import torch
 from redux import Vi, Vj
 
 from ..conftest import needs_gpu
-from ..support.dense import assert_matches
+from ..support.contract import assert_holds
+from ..support.dense import assert_matches, error
 from .test_stream import backend, gauss
 
 
@@ -42,6 +43,23 @@ BUDGETED = {
 ON_GPU = BUDGETED | {"torch": lambda x, y, v, **o: gauss(x, y).sum(1, engine="torch", **o)}
 
 
+def squares(x, y):
+    return torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist") ** 2
+
+
+# The same reductions, of dense tensors x, y and v
+DENSE = {
+    "product": lambda x, y, v: (-squares(x, y)).exp() @ v[:, :1],
+    "wide": lambda x, y, v: (-squares(x, y)).exp() @ v,
+    "attention": lambda x, y, v: (x @ y.T).softmax(1) @ v,
+    "fold": lambda x, y, v: (-torch.cdist(x, y, p=1)).logsumexp(1, keepdim=True),
+    "narrow": lambda x, y, v: (-squares(x[:, :3], y[:, :3])).exp().sum(1, keepdim=True),
+    "least": lambda x, y, v: squares(x, y).amin(1, keepdim=True),
+    "neighbours": lambda x, y, v: squares(x, y).topk(10, largest=False).values,
+    "many-neighbours": lambda x, y, v: squares(x, y).topk(100, largest=False).values,
+}
+
+
 def clusters(rows, columns):
     """They have half of all pairs repaired, and send a search down its cascade."""
     x, y, v = (torch.randn(count, 64) / 8 for count in (rows, columns, columns))
@@ -67,11 +85,20 @@ def test_the_budget_holds(name, rows, columns, chunks):
 def test_the_torch_engine_holds_a_budget_in_few_chunks(device, name, rows, columns, factor, chunks):
     """With NaN, every pair is repaired."""
     x, y, v = clusters(rows, columns)
-    x, y, budget = factor * Vi(x), Vj(y), 6e7 if device == "cpu" else 1e8
-    run = partial(BUDGETED[name], x, y, v, engine="torch", backend=backend(device), memory=budget)
-    _, peak = peak_of(run, device)
+    budget = 6e7 if device == "cpu" else 1e8
+    run = partial(BUDGETED[name], factor * Vi(x), Vj(y), v, engine="torch", backend=backend(device), memory=budget)
+    found, peak = peak_of(run, device)
     assert peak <= budget
     assert prod(chunks[0][:3]) >= 50_000
+
+    exact = DENSE[name](x.double(), y.double(), v.double())
+    if isnan(factor):
+        assert found.shape == exact.shape and found.isnan().all()
+        return
+    assert_holds([found], lambda *tensors: [DENSE[name](*tensors)], [x, y, v])
+    # Attention's scores reach 6e4 here, and float32 rounds those by 2e-3. So dense float32 has no small norm either.
+    dense_error = error(DENSE[name](x, y, v), exact) if name == "attention" else 0
+    assert error(found, exact) <= max(1e-5, 10 * dense_error)
 
 
 @needs_gpu
