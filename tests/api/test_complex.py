@@ -7,25 +7,46 @@ import torch
 
 from redux import ComplexLazyTensor, Genred, LazyTensor, Vi, Vj
 
-from ..support.dense import assert_rows_match
+from ..support.contract import assert_holds
+from ..support.dense import assert_matches, assert_rows_match, error
 from ..support.operations import cat, total
+
+
+def real_rows(tensor):
+    """A complex tensor as a real one with the same rows and norms. Each entry of a vector is a row."""
+    if not tensor.is_complex():
+        return tensor
+    parts = torch.view_as_real(tensor.resolve_conj())
+    return parts.flatten(-2) if tensor.dim() > 1 else parts
 
 
 def close(got, want, tolerance=1e-12):
     assert got.shape == want.shape
-    assert (got.cpu() - want).norm() <= tolerance * want.norm()
+    assert_matches(real_rows(got), real_rows(want), tolerance)
 
 
 def test_a_fourier_transform_and_its_gradients(engine):
+    def with_gradients(transform, x, y, v):
+        """`v` holds the real and imaginary parts of the signal, so that all the data is real."""
+        result = transform(x, y, torch.view_as_complex(v.unflatten(1, (-1, 2))))
+        return real_rows(result), *torch.autograd.grad(result.abs().sum(), [x, y, v])
+
+    def lazy(x, y, v):
+        kernel = (-1j * (Vi(x.to(engine.device)) | Vj(y.to(engine.device)))).exp()
+        result = kernel.matvec(v.to(engine.device), engine=engine.name)
+        assert result.dtype == torch.complex64
+        return result
+
+    def reference(*tensors):
+        return with_gradients(lambda x, y, v: (-1j * (x @ y.T)).exp() @ v, *tensors)
+
     x, y = (torch.randn(count, 19).div(4).requires_grad_() for count in (40, 70))
-    v = torch.randn(70, 3, dtype=torch.complex64, requires_grad=True)
-    kernel = (-1j * (Vi(x.to(engine.device)) | Vj(y.to(engine.device)))).exp()
-    got, want = kernel.matvec(v.to(engine.device), engine=engine.name), (-1j * x.double() @ (y.double().T + 0j)).exp()
-    want = want @ v.cdouble()
-    assert got.dtype == torch.complex64
-    close(got, want, 1e-5)
-    for ours, exact in zip(*(torch.autograd.grad(r.abs().sum(), [x, y, v]) for r in (got, want)), strict=True):
-        close(ours, exact, 1e-4)
+    v = real_rows(torch.randn(70, 3, dtype=torch.complex64)).requires_grad_()
+    got = with_gradients(lazy, x, y, v)
+    want = reference(x.double(), y.double(), v.double())
+    for ours, exact, tolerance in zip(got, want, (1e-5, 1e-4, 1e-4, 1e-4), strict=True):
+        assert error(ours, exact) <= tolerance
+    assert_holds(got, reference, [x, y, v], gradients=3)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,9 @@ from sklearn.metrics import r2_score
 
 from redux.runtime import dispatch
 
+from ..support.contract import assert_holds
+from ..support.dense import assert_matches
+
 ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 
@@ -64,6 +67,11 @@ def error(got, exact):
     return np.linalg.norm(np.subtract(got, exact)) / np.linalg.norm(exact)
 
 
+def assert_close(got, exact, tolerance):
+    """The arrays agree in norm and in each row."""
+    assert_matches(torch.tensor(got), torch.tensor(np.asarray(exact)), tolerance)
+
+
 def check_attention(run):
     padded = np.pad(run.noisy, [(run.PATCH // 2,), (run.PATCH // 2,), (0,)], mode="reflect")
     patches = sliding_window_view(padded, (run.PATCH, run.PATCH), (0, 1)).reshape(run.SIDE**2, -1)
@@ -71,8 +79,8 @@ def check_attention(run):
     rows = [run.row * run.SIDE + run.column, *range(0, len(patches), 13)]
     mismatch = np.maximum(cdist(patches[rows], patches, "sqeuclidean") / patches.shape[1] - 2 * run.NOISE**2, 0)
     weights = softmax(-mismatch / run.TEMPERATURE - cdist(positions[rows], positions) / run.REACH, axis=1)
-    assert error(run.denoised.reshape(-1, 3)[rows], weights @ run.noisy.reshape(-1, 3)) <= 1e-5
-    assert error(run.weights.ravel(), weights[0]) <= 1e-5
+    assert_close(run.denoised.reshape(-1, 3)[rows], weights @ run.noisy.reshape(-1, 3), 1e-5)
+    assert error(run.weights.ravel(), weights[0]) <= 1e-5  # this is a single row of the matrix
     assert run.after == pytest.approx(-10 * np.log10(np.mean((run.denoised - run.clean) ** 2)), rel=1e-5)
     assert run.after > run.before + 5
     assert f"to {run.after:.1f} dB" in run.output
@@ -86,7 +94,7 @@ def check_colour_transfer(run):
     np.testing.assert_allclose(plan.sum(1), 1 / run.SAMPLES, rtol=1e-4)
     assert run.cost == pytest.approx((plan * squares).sum(), rel=1e-5)
     weights = softmax(run.v.T - cdist(run.source.reshape(-1, 3)[::17], run.y, "sqeuclidean") / run.EPSILON, axis=1)
-    assert error(run.recoloured.reshape(-1, 3)[::17], weights @ run.y) <= 1e-5
+    assert_close(run.recoloured.reshape(-1, 3)[::17], weights @ run.y, 1e-5)
     assert f"cost {run.cost:.4f}" in run.output
 
 
@@ -119,6 +127,7 @@ def check_gaussian_process(run):
     assert {(known, known, False), (known, known, True), (unseen, known, False)} <= run.reductions
     fitted = exact(run.scale * RBF(run.lengths) + WhiteKernel(run.noise))
     mean, deviation = fitted.predict(run.x[run.test], return_std=True)
+    # Both come from GPyTorch's conjugate gradients, which bound only the norm of a residual.
     assert error(run.mean, mean) <= 1e-4
     assert error(run.deviation, deviation) <= 1e-4
     untrained = exact(np.log(2) * RBF(run.FIRST_LENGTH) + WhiteKernel(np.log(2)))  # GPyTorch starts at softplus(0)
@@ -135,6 +144,14 @@ def check_kernel_ridge(run):
     mean, rows = run.colours[run.known].mean(0), run.hidden[:2000]
     ridge = KernelRidge(alpha=run.RIDGE, kernel="precomputed").fit(kernel(run.known), run.colours[run.known] - mean)
     assert error(run.predicted[rows], mean + ridge.predict(kernel(rows))) <= 1e-5
+
+    def prediction(x, y, weights, mean):
+        distances = torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist")
+        return [mean + (-distances / run.LENGTH).exp() @ weights]
+
+    # The solver bounds only the norm of its residual, so the rows are judged with the weights that it found.
+    arrays = run.positions[rows], run.positions[run.known], run.weights, run.mean
+    assert_holds([torch.tensor(run.predicted[rows]).float()], prediction, list(map(torch.tensor, arrays)))
     explained = r2_score(run.colours[run.hidden], run.predicted[run.hidden], multioutput="variance_weighted")
     assert run.explained == pytest.approx(explained, abs=1e-4)
     assert run.explained > 0.85
@@ -144,7 +161,7 @@ def check_kernel_ridge(run):
 def check_kmeans(run):
     """A pixel midway between two centres may go to either, so the two runs need not agree on every label."""
     nearest = run.nearest.ravel()
-    assert error(run.centres, [run.pixels[nearest == k].mean(0) for k in range(run.COLOURS)]) <= 1e-5
+    assert_close(run.centres, [run.pixels[nearest == k].mean(0) for k in range(run.COLOURS)], 1e-5)
     first = cdist(run.pixels, run.start, "sqeuclidean").min(1)
     assert run.errors[0] == pytest.approx(np.sqrt(first.mean()), rel=1e-5)
     exact = KMeans(run.COLOURS, init=run.start, n_init=1, max_iter=run.STEPS - 1, tol=0).fit(run.pixels)

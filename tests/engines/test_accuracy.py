@@ -17,6 +17,12 @@ def clusters(spread, features=D):
     return torch.randn(N, features) + spread * torch.randn(5, features)[torch.randint(5, (N,))]
 
 
+def assert_sum_holds(got, terms, tensors, tolerance):
+    """`got` is the sum of the dense `terms(*tensors)`: within `tolerance` in norm, and within the contract by row."""
+    assert error(got, terms(*tensors).sum(1)) <= tolerance
+    assert_holds([got], lambda *tensors: [terms(*tensors).sum(1)], tensors)
+
+
 CLOUDS = {
     "far-from-0": lambda: torch.randn(N, D) - 3e4,
     "far-clusters": lambda: clusters(500),
@@ -128,7 +134,7 @@ def test_features_of_opposite_scales(engine):
     x[::2] *= scales.flip(0) / scales  # half of the rows turn the scales round, which no balance can undo
     y[:, ::2] *= scales / scales.flip(0)
     got = (1 / (LazyTensor(x.to(engine.device)) | y.to(engine.device))).sum(1, engine=engine.name)
-    assert error(got, (1 / (Dense(x) | y)).sum(1)) <= 1e-5
+    assert_sum_holds(got, lambda x, y: 1 / (Dense(x) | y), [x, y], 1e-5)
 
 
 def test_sparse_products_are_exactly_0(engine):
@@ -140,7 +146,7 @@ def test_a_scalar_factor_cannot_overflow_or_underflow_a_product(engine):
     for size in (1e-24, 1e24):
         x, y = torch.randn(40, 1, D) * size, torch.randn(1, 50, D) * size
         got = (((LazyTensor(x.to(engine.device)) - y.to(engine.device)) / size) ** 2).sum(-1).sum(1, engine=engine.name)
-        assert error(got, (((Dense(x) - y) / size) ** 2).sum(-1).sum(1)) <= 1e-5
+        assert_sum_holds(got, lambda x, y, size=size: (((Dense(x) - y) / size) ** 2).sum(-1), [x, y], 1e-5)
 
 
 @pytest.mark.parametrize(("size", "gain"), [(1, 0.0), (1, 0.1), (1, -3), (1e-15, -1e30), (1e15, -1e-30), (1e-3, -1e6)])
@@ -179,7 +185,13 @@ def test_precisions_have_their_error(device, features, precision, least, most):
     b = torch.randn(300, 1)
     kernel = (-Vi(x.to(device)).sqdist(Vj(y.to(device)))).exp()
     got = kernel.matvec(b.to(device), precision=precision)
-    assert least < error(got, ((-Dense(x[:, None]).sqdist(y[None])).exp() * b[None]).sum(1)) <= most
+
+    def terms(x, y, b):
+        return (-Dense(x[:, None]).sqdist(y[None])).exp() * b[None]
+
+    assert least < error(got, terms(x, y, b).sum(1)) <= most
+    if precision in ("accurate", "3xtf32"):  # the other precisions are documented in norm only
+        assert_sum_holds(got, terms, [x, y, b], most)
     with redux.precision(precision):
         assert torch.equal(kernel @ b.to(device), got)
 
@@ -216,17 +228,16 @@ def test_pytorch_settings_do_not_lower_the_precision(engine):
             got = kernel.sum(1, engine=engine.name)
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert error(got, (-Dense(x[:, None]).sqdist(y[None])).exp().sum(1)) <= 1e-6
+    assert_sum_holds(got, lambda x, y: (-Dense(x[:, None]).sqdist(y[None])).exp(), [x, y], 1e-6)
 
 
 @pytest.mark.parametrize("features", [33, 600, 5000, 150_528])
 def test_sums_over_many_features(engine, features):
     """Equal terms all round the same way."""
     x, y = (0.7 * (torch.randn(2, 7, features) > 0)).to(engine.device)
-    square, exact = Vi(x).sqdist(Vj(y)), (x[:, None].double() - y).square().sum(-1)
-    assert worst_row(square.sum(1, engine=engine.name), exact.sum(1, keepdim=True)) <= 1e-6 * (
-        1 + 9 * (engine.name == "torch")
-    )
+    square = Vi(x).sqdist(Vj(y))
+    exact = (x[:, None].double() - y).square().sum(-1)
+    assert worst_row(square.sum(1, engine=engine.name), exact.sum(1, keepdim=True)) <= 1e-6
     assert worst_row(square.min(1, engine=engine.name), exact.amin(1, keepdim=True)) <= 1e-6
     assert (
         worst_row((Vi(x).sqnorm2() + 0.0 * square).sum(1, engine=engine.name), 7 * x.double().square().sum(1, True))
