@@ -16,7 +16,7 @@ from redux.runtime.cuda import driver, kernels, search, sums
 from redux.runtime.cuda.kernels import Kernels
 from redux.runtime.problem import Problem
 
-from . import workloads
+from . import store, workloads
 from .measure import figure, print_header, print_row
 from .workloads import Workload
 
@@ -29,6 +29,7 @@ def main() -> None:
     parser.add_argument("patterns", nargs="*", default=["gauss-d64"], help="which workloads (default: gauss-d64)")
     parser.add_argument("--engine", choices=["auto", "wgmma", "wmma", "fma"], default="auto")
     parser.add_argument("--show", type=int, default=0, metavar="N", help="list the N best shapes too")
+    store.add_save_option(parser)
     arguments = parser.parse_args()
     chosen = workloads.matching(workloads.GPU, arguments.patterns, parser.error)
     if not torch.cuda.is_available():
@@ -39,16 +40,22 @@ def main() -> None:
         loaded, problem, run = last_pass(workload, arguments.engine)
         if loaded is None or not isinstance(loaded.geometry, Tiling):
             continue
-        times, shape = sweep(loaded, problem, run), loaded.geometry.shape
+        times = sweep(loaded, problem, run)
+        shape = loaded.geometry.shape
         best, *_ = ranked = sorted(times, key=times.__getitem__)
         both = tuple(shape), figure(times[shape]), tuple(best), figure(times[best])
         print_row(workload.label, len(times), *both, f"{times[shape] / times[best]:.2f}")
         for other in ranked[: arguments.show]:
             print_row("", "", "", "", tuple(other), figure(times[other]), "")
+        figures = {"shapes": len(times), "chosen_ms": times[shape], "best_ms": times[best]}
+        for name, fields in (("chosen", shape), ("best", best)):
+            figures |= {f"{name}_{number}": field for number, field in enumerate(fields)}
+        row = store.measured(workload.label, loaded.geometry.engine, problem.tensors[0].device, figures)
+        store.save(arguments.save, "sweep", [row])
 
 
 def last_pass(workload: Workload, engine: str) -> tuple[Kernels | None, Problem, Run]:
-    """What the workload runs last: its gradient, if it has one. Of a search, the first filter."""
+    """The kernels that the workload runs last (its gradient, or a search's first filter), and a way to run others."""
     with (
         redux.precision(workload.precision),
         mock.patch.object(sums, "run", wraps=sums.run) as summed,
@@ -86,7 +93,7 @@ def sweep(loaded: Kernels, problem: Problem, run: Run) -> dict[Shape, float]:
 
 
 def milliseconds(run: Run, loaded: Kernels) -> float:
-    """On the GPU, with the packing and the merge. The call is queued while another one runs."""
+    """One run on the GPU's clock, with the packing and the merge. The call is queued while another one runs."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     run(loaded)
     start.record()

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from redux.codegen.cuda.tiling import Shape
+
 from . import hard, libraries, store, workloads
 from .measure import figure, markdown_header, markdown_row, scientific
 from .store import Row, Rows
@@ -143,6 +145,14 @@ def endurance_cells(row: Row) -> Cells:
     }
 
 
+def sweep_cells(row: Row) -> Cells:
+    cells = {"Engine": row.program, "Work": row.work, "Shapes": _cell(row, "shapes", "d")}
+    for name in ("chosen", "best"):
+        cells[name.title()] = str(tuple(row.figures[f"{name}_{number}"] for number in range(len(Shape._fields))))
+        cells[f"{name.title()}, ms"] = _cell(row, f"{name}_ms")
+    return cells | {"Chosen / best": f"{row.figures['chosen_ms'] / row.figures['best_ms']:.2f}"}
+
+
 def _each_row(cells: Callable[[Row], Cells], rows: Rows) -> Iterator[Line]:
     return ((cells(row), [row]) for row in rows.values())
 
@@ -243,6 +253,7 @@ TABLES: dict[str, tuple[str, Callable[[Rows], Iterable[Line]]]] = {
     "streaming": ("streaming", partial(_each_row, streaming_cells)),
     "ranks": ("ring", _ranks),
     "endurance": ("endurance", partial(_each_row, endurance_cells)),
+    "tile-shapes": ("sweep", partial(_each_row, sweep_cells)),
     "headline-sums": ("gpu", _headline_sums),
     "headline-searches": ("gpu", _headline_searches),
     "headline-libraries": ("libraries", _headline_libraries),

@@ -34,11 +34,6 @@ class Workload:
     def label(self) -> str:
         return self.name if self.precision == "accurate" else f"{self.name}-{self.precision}"
 
-    @property
-    def floor(self) -> float | None:
-        """The roofline, under the name that `explain()` gives it."""
-        return self.roofline
-
 
 def matching(offered: list[Workload], patterns: list[str], fail: Callable[[str], NoReturn]) -> list[Workload]:
     for pattern in patterns:

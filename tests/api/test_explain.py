@@ -210,7 +210,7 @@ def test_floors_agree_with_the_benchmarks(label):
 
     with redux.precision(workload.precision):
         explanation = workload.formula.run(Explained, *workload.data(torch.device("meta")))
-    assert explanation.floor == pytest.approx(workload.floor, rel=0.02)
+    assert explanation.floor == pytest.approx(workload.roofline, rel=0.02)
 
 
 def test_other_targets_and_front_ends():

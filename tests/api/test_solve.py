@@ -32,6 +32,7 @@ def products(call):
 
 
 @pytest.mark.parametrize("width", [1, 3, 20])
+@pytest.mark.quick
 def test_solutions_and_gradients(engine, width):
     leaves = [t.requires_grad_() for t in (torch.randn(150, 19) / 4, torch.randn(150, width), torch.tensor(0.5))]
     x, b, alpha = (leaf.to(engine.device) for leaf in leaves)

@@ -40,6 +40,7 @@ CLOUDS = {
 
 
 @pytest.mark.parametrize("name", CLOUDS)
+@pytest.mark.quick
 def test_hard_clouds(engine, name):
     points = CLOUDS[name]().requires_grad_()
     fixed, signal = points.detach(), torch.rand(1, N, 1)
@@ -97,6 +98,7 @@ def test_equal_points_are_at_distance_0_in_sums(engine):
 
 
 @pytest.mark.parametrize("precision", ["accurate", "fast", "bf16"])
+@pytest.mark.quick
 def test_neighbours_of_integers_are_exact_with_ties(engine, precision):
     if engine.name in ("direct", "fma") and precision != "accurate":
         pytest.skip("these engines take no tensor-core product")
@@ -179,6 +181,7 @@ def test_long_sums(engine):
     ("precision", "least", "most"),
     [("accurate", 0, 1e-5), ("3xtf32", 0, 1e-5), ("fast", 1e-5, 2e-3), ("tf32", 1e-5, 2e-3), ("bf16", 1e-4, 1e-2)],
 )
+@pytest.mark.quick
 def test_precisions_have_their_error(device, features, precision, least, most):
     """The lower bound shows that the precision was used."""
     x, y = torch.randn(2, 300, features) / features**0.5

@@ -54,6 +54,7 @@ def test_equal_inputs_give_equal_bits_when_warps_drift_apart(tensor_engine, feat
 
 @compiled
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.quick
 def test_a_warm_call_compiles_nothing_and_reads_nothing_back(name, monkeypatch):
     (gauss(*torch.randn(2, 50, 32, device="cuda")) * 50).sum(1, engine=name)
     x, y = torch.randn(333, 32) / 6, torch.randn(4000, 32) / 6

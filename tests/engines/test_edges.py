@@ -47,6 +47,7 @@ def same(got, want):
         ([1000, 1000], 1000 + math.log(2)),
     ],
 )
+@pytest.mark.quick
 def test_logsumexp(engine, scores, values, want):
     same(scores(values).logsumexp(1, engine=engine.name), [want])
 
@@ -104,6 +105,7 @@ def test_padding_reaches_no_result(engine, rows, columns, has_inf):
         assert_matches(reduce(lazy, engine=engine.name), reduce(dense), 1e-5)
 
 
+@pytest.mark.quick
 def test_nan_in_extrema(engine, scores):
     f, options = scores([2, NAN, 1, NAN, INF]), {"engine": engine.name}
     for result, values, indices in [
@@ -209,6 +211,7 @@ def test_indices_are_exact_past_float32(engine, dtype):
     assert Vi(y.new_zeros(1, 1)).sqdist(Vj(y)).argmin(1, engine=engine.name).item() == 2**24 + 1
 
 
+@pytest.mark.quick
 def test_empty_axes(engine):
     some, none = torch.ones(3, 16, device=engine.device, requires_grad=True), torch.ones(0, 16, device=engine.device)
     square = Vi(some).sqdist(Vj(none))

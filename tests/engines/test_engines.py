@@ -80,6 +80,7 @@ def test_formulas_over_rows(engine, name, reduction):
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.quick
 def test_reductions_and_dtypes(engine, reduction, dtype):
     check(engine, "laplace", reduction, data(45, 531, 24, dtype), axis=1, orders=1)
 
@@ -111,6 +112,7 @@ def test_third_order_gradients(engine):
 @pytest.mark.parametrize(
     ("rows", "columns"), [(1, 1), (1, 5000), (700, 1), (31, 15), (257, 129), (513, 1040), (3, 20001)]
 )
+@pytest.mark.quick
 def test_ragged_sizes(engine, reduction, rows, columns):
     tensors = data(rows + 1, columns + 1, 19)  # a single point would be a parameter under x[:, None]
     x, y = tensors["x"].detach()[1:, 0], tensors["y"].detach()[0, 1:]
@@ -151,12 +153,14 @@ def test_the_torch_engine_joins_many_tiles(monkeypatch, reduction, name, feature
     check(Engine("torch", "cpu"), name, reduction, tensors, axis=2)
 
 
+@pytest.mark.quick
 def test_batched_parameters(engine):
     tensors = data(33, 50, 19) | {"scales": (0.5 + torch.rand(4, 1, 1, 19)).requires_grad_()}
     check(engine, "lengthscales", "sum", tensors, axis=1, orders=1)
 
 
 @pytest.mark.parametrize("shape", [(50,), (50, 1), (50, 7), (2, 50, 130)])
+@pytest.mark.quick
 def test_matrix_products(engine, shape):
     x, y, v = torch.randn(33, 1, 12) / 3, torch.randn(1, 50, 12) / 3, torch.randn(shape)
     kernel = (-LazyTensor(x.to(engine.device)).sqdist(y.to(engine.device))).exp()

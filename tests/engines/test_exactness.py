@@ -26,6 +26,7 @@ def lazy_points(engine, cloud, features, rows=150, columns=500):
 
 @pytest.mark.parametrize(("name", "features"), list(zip(SCORES, [64, 3, 40, 19, 12, 300], strict=True)))
 @pytest.mark.parametrize("cloud", ["noise", "clusters-10"])
+@pytest.mark.quick
 def test_a_sum_meets_the_threshold_of_a_search(engine, name, features, cloud):
     """The search runs on the device's own engine, but for the `torch` engine, which rounds as PyTorch does."""
     score, options = SCORES[name](*lazy_points(engine, cloud, features)), {"engine": engine.name}

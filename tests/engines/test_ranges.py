@@ -45,6 +45,7 @@ def check_gradients(got, want, leaves):
 
 @pytest.mark.parametrize(("name", "features"), [("gauss", 3), ("gauss", 19), ("gauss", 147), ("wide-columns", 19)])
 @pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.quick
 def test_sums_and_gradients(engine, name, features, axis):
     tensors, (ranges, mask) = data(700, 450, features), pattern(700, 450, engine.device)
     got = lazy(FORMULAS[name], tensors, engine.device).sum(axis, ranges=ranges, engine=engine.name)
@@ -62,6 +63,7 @@ def test_logsumexp_with_batches(engine):
 
 @pytest.mark.parametrize("k", [1, 7, 300])
 @pytest.mark.parametrize("kind", ["noise", "duplicates", "far"])
+@pytest.mark.quick
 def test_neighbours(engine, k, kind):
     """Duplicates and a far cluster overflow the lists of the first filters."""
     x, y = torch.randint(-99, 99, (2, 200, 19)).float(), torch.randint(-99, 99, (5000, 19)).float()
@@ -96,6 +98,7 @@ def test_few_rows_with_long_bands(engine):
     assert torch.equal(got.argKmin(3, 1, **options).cpu(), columns.masked_fill(values.isinf(), -1)[:, :3])
 
 
+@pytest.mark.quick
 def test_gradients_of_extrema_and_means(device):
     tensors, (ranges, mask) = data(90, 120, 5), pattern(90, 120, device)
     formula, exact = lazy(FORMULAS["sqdist"], tensors, device), dense(FORMULAS["sqdist"], tensors)
@@ -237,6 +240,7 @@ def test_bad_clusters(call, words):
 
 @pytest.mark.parametrize("columns", [512, 513, 700, 1153, 4100, 16_513, 33_000])
 @pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.quick
 def test_a_dense_sum_that_probes_its_columns_visits_each_once(engine, columns, splits, monkeypatch):
     """The terms are small integers, so one column too many or too few shows exactly."""
     monkeypatch.setattr(schedule, "best_splits", lambda *_: splits)

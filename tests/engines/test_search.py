@@ -88,6 +88,7 @@ def test_the_table_gives_the_direct_engines_bits(formula):
 
 
 @pytest.mark.parametrize("k", [1, 2, 33, 100, 257, 2048, 5000, 12_000])
+@pytest.mark.quick
 def test_any_k_with_ties(engine, k):
     x, y, exact = whole_numbers(5 if k > 257 else 150, 21_000, D)
     got = Vi(x.to(engine.device)).sqdist(Vj(y.to(engine.device))).Kmin_argKmin(k, 1, engine=engine.name)
@@ -142,6 +143,7 @@ def extreme_bytes(dtype, points, features):
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8], ids=str)
 @pytest.mark.parametrize("features", [20, 256, 1000])
+@pytest.mark.quick
 def test_bytes_have_exact_distances(engine, dtype, features):
     x, y = extreme_bytes(dtype, 70, features), extreme_bytes(dtype, 3000, features)
     a, b = Vi(x.to(engine.device)), Vj(y.to(engine.device))
@@ -226,6 +228,7 @@ def test_one_product_settles_noise(rungs, score):
 
 
 @needs_gpu
+@pytest.mark.quick
 def test_only_undecided_rows_go_down_the_cascade(rungs):
     points = torch.randn(20_000, D, device="cuda")
     points[:4096] += 1000

@@ -9,6 +9,7 @@ from redux import LazyTensor
 from redux.runtime.cuda import sums
 
 from ..conftest import needs_gpu
+from ..support.contract import assert_holds
 from ..support.dense import Dense, assert_matches, error
 
 
@@ -35,6 +36,7 @@ wide = pytest.mark.parametrize("function", [product, attention])
 
 @wide
 @pytest.mark.parametrize("width", [5, 33, 80, 100, 129, 700])
+@pytest.mark.quick
 def test_any_width(engine, function, width):
     assert_matches(*both(engine, function, *points(200, 333), torch.randn(1, 333, width)), 1e-5)
 
@@ -72,6 +74,7 @@ def test_small_scalars_may_meet_large_vectors(engine):
 
 
 @wide
+@pytest.mark.quick
 def test_one_hot_weights(engine, function):
     v = torch.eye(24)[torch.randint(23, (1, 300))]
     got, want = both(engine, function, *points(70, 300), v)
@@ -99,6 +102,7 @@ def test_a_bad_scalar_reaches_only_its_own_row(engine, bad):
     torch.testing.assert_close(got.cpu(), want.float(), equal_nan=True, rtol=1e-5, atol=0)
 
 
+@pytest.mark.quick
 def test_an_expanded_difference_keeps_close_pairs(engine):
     """The scalar's own product is never in doubt, and only the close pairs count."""
     x = 100 * torch.randn(64, 1, 24)
@@ -111,6 +115,7 @@ def test_an_expanded_difference_keeps_close_pairs(engine):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2e-3), (torch.bfloat16, 8e-3)], ids=str)
+@pytest.mark.quick
 def test_attention_on_half_types(engine, dtype, tolerance):
     x, y, v = (torch.randn(shape).to(dtype) for shape in [(150, 1, 64), (1, 700, 64), (1, 700, 64)])
     assert_matches(*both(engine, attention, x, y, v), tolerance)
@@ -137,8 +142,13 @@ def test_training_steps_stay_on_tensor_cores(monkeypatch, loss):
     launched, run = [], sums.run
     monkeypatch.setattr(sums, "run", lambda kernels, *rest: launched.append(kernels) or run(kernels, *rest))
     got = loss(LazyTensor, *(leaf.cuda() for leaf in leaves))
-    gradients = (torch.autograd.grad(result, leaves, materialize_grads=True) for result in (got, loss(Dense, *leaves)))
-    assert all(error(one, want.double()) <= 1e-4 for one, want in zip(*gradients, strict=True))
+    gradients = torch.autograd.grad(got, leaves, materialize_grads=True)
+
+    def reference(*given):
+        return torch.autograd.grad(loss(Dense, *given), given, materialize_grads=True)
+
+    assert all(error(one, want.double()) <= 1e-4 for one, want in zip(gradients, reference(*leaves), strict=True))
+    assert_holds(gradients, reference, leaves, gradients=len(leaves))
     assert launched
     on_tensor_cores = [kernels for kernels in launched if kernels.geometry.engine != "direct"]
     assert all(kernels.plan.factor or kernels.plan.reduction.width == 1 for kernels in on_tensor_cores)

@@ -53,6 +53,7 @@ def exact(tensors):
 
 
 @pytest.mark.parametrize("is_warm", [True, False])
+@pytest.mark.quick
 def test_cuda_graphs(on_gpu, is_warm):
     """The graph outlives everything that the caches held, and its sizes are new."""
     tensors, captured = points("cuda"), torch.cuda.CUDAGraph()

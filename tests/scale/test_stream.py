@@ -56,6 +56,7 @@ def check(name, reduction, tensors, axis, orders=1, **options):
 
 
 @pytest.mark.parametrize("reduction", ["sum", "logsumexp", "sumsoftmaxweight", "max_argmax", "Kmin_argKmin"])
+@pytest.mark.quick
 def test_every_engine(engine, reduction, cut, chunks):
     cut(1, 30, 200)
     check("laplace", reduction, data(45, 531, 24), 1, engine=engine.name, backend=backend(engine.device))
