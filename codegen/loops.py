@@ -8,7 +8,7 @@ and the indices that no loop counts, such as `LANE`, are supplied by the code ar
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 K = TypeVar("K")
@@ -32,13 +32,16 @@ class Index:
     An index nests as deep as a formula's rearrangements do. Its text is its identity, so comparing never recurses.
     """
 
+    op: str = field(compare=False)
+    args: tuple[Index | int | str, ...] = field(compare=False)
     text: str
 
     def __init__(self, op: str, *args: Index | int | str) -> None:
-        self.op: str
-        self.args: tuple[Index | int | str, ...]
         text = f"{op}({', '.join(map(str, args))})" if op.isalpha() else f"({args[0]} {op} {args[1]})"
         vars(self).update(op=op, args=args, text=str(args[0]) if op == "leaf" else text)
+
+    def __hash__(self) -> int:
+        return hash(self.text)
 
     def __repr__(self) -> str:
         return self.text
@@ -190,13 +193,13 @@ Statement = Compute | Mask | Load | Store | Loop | If | Init | Update | Flush | 
 
 def evaluate(root: K, known: dict[K, V], operands: Callable[[K], Sequence[K]], compute: Callable[[K, list[V]], V]) -> V:
     """Computes `root` from its operands, from the left and without recursion. `known` keeps every result."""
-    stack = [root]
+    stack: list[tuple[K, Sequence[K] | None]] = [(root, None)]
     while stack:
-        top = stack.pop()
-        if top not in known:
+        top, needed = stack.pop()
+        if needed is not None:
+            known[top] = compute(top, [known[operand] for operand in needed])
+        elif top not in known:
             needed = operands(top)
-            if missing := [operand for operand in needed if operand not in known]:
-                stack += top, *reversed(missing)
-            else:
-                known[top] = compute(top, [known[operand] for operand in needed])
+            stack.append((top, needed))
+            stack += [(operand, None) for operand in reversed(needed)]
     return known[root]
