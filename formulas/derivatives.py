@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 
-from .graph import ZERO, Node, apply, collect, derived, fold, pad, permute, positions, spread, walk, window
-from .operations import strong_div, where
+from .graph import ZERO, Node, collect, fold, pad, permute, positions, spread, walk, window
+from .operations import equal, strong_div, where
 from .primitives import PRIMITIVES, Partials, facts, takes_logarithm
 
 
@@ -79,7 +79,7 @@ def _structural_share(node: Node, g: Node) -> Node | None:
 def _at_extreme(node: Node, vector: Node) -> Node:
     """The vector at the feature that a "min" or a "max" takes, and 0 elsewhere."""
     (arg,) = node.args
-    return where(apply("equal", positions(arg.size), fold("arg" + node.op, arg)), vector, 0)
+    return where(equal(positions(arg.size), fold("arg" + node.op, arg)), vector, 0)
 
 
 def tangent(formula: Node, directions: Mapping[Node, Node]) -> Node | None:
@@ -109,7 +109,7 @@ def tangent(formula: Node, directions: Mapping[Node, Node]) -> Node | None:
         elif node.op in ("min", "max"):
             tangents[node] = fold("sum", _at_extreme(node, tangents[node.args[0]]))
         else:
-            tangents[node] = derived(node.op, (tangents[node.args[0]],), node.data, node.size)
+            tangents[node] = node.with_args(tangents[node.args[0]])
     return tangents.get(formula)
 
 

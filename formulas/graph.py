@@ -7,7 +7,9 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
+from itertools import accumulate
+from operator import add
 from typing import Any
 
 # Which indices a node depends on. They combine with `|`.
@@ -170,17 +172,19 @@ def collect(vector: Node, size: int, stride: int = 1) -> Node:
 def permute(vector: Node, shape: Sequence[int], order: Sequence[int]) -> Node:
     """The vector is an array of this shape, by rows. Axis n of the result is its axis order[n]."""
     moved = [axis for axis in order if shape[axis] > 1]
-    return (
-        vector if moved == sorted(moved) else derived("permute", (vector,), (tuple(shape), tuple(order)), vector.size)
-    )
+    if moved == sorted(moved):
+        return vector
+    return derived("permute", (vector,), (tuple(shape), tuple(order)), vector.size)
 
 
 def concat(*vectors: Node) -> Node:
-    size = sum(v.size for v in vectors)
-    joined, start = pad(vectors[0], 0, size), vectors[0].size
-    for vector in vectors[1:]:
-        joined, start = joined + pad(vector, start, size), start + vector.size
-    return joined
+    *starts, size = accumulate((vector.size for vector in vectors), initial=0)
+    return reduce(add, (pad(vector, start, size) for vector, start in zip(vectors, starts, strict=True)))
+
+
+def is_hoisted(node: Node) -> bool:
+    """Whether the node depends on at most one of i and j, so that it is computed once and not for each pair."""
+    return node.axes != PAIR
 
 
 def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
@@ -205,16 +209,15 @@ def rewrite(roots: Iterable[Node], rule: Callable[[Node], Node]) -> tuple[Node, 
     roots = tuple(roots)
     new: dict[Node, Node] = {}
     for node in walk(roots):
-        args = tuple(new[a] for a in node.args)
-        new[node] = rule(node if args == node.args else derived(node.op, args, node.data, node.size))
+        new[node] = rule(node.with_args(*(new[arg] for arg in node.args)))
     return tuple(new[root] for root in roots)
 
 
 def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> tuple[Node, ...]:
     """Of two nested nodes that have replacements, the outer one counts."""
-    roots, new = tuple(roots), dict(replacements)
+    roots = tuple(roots)
+    new = dict(replacements)
     for node in walk(roots, stop=replacements.__contains__):
         if node not in replacements:
-            args = tuple(new[a] for a in node.args)
-            new[node] = node if args == node.args else derived(node.op, args, node.data, node.size)
+            new[node] = node.with_args(*(new[arg] for arg in node.args))
     return tuple(new[root] for root in roots)

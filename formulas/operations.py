@@ -1,11 +1,16 @@
 """The common operations on nodes, which the table of primitives and every pass build their formulas from."""
 
 import math
+from collections.abc import Iterable
 from functools import reduce
+from typing import TypeVar
 
 from .graph import ONE, ZERO, Node, apply, fold, spread
 
-NAN, INFINITY = ZERO / ZERO, ONE / ZERO
+NAN = ZERO / ZERO
+INFINITY = ONE / ZERO
+
+_Key = TypeVar("_Key")
 
 
 def less(a: Node | float, b: Node | float) -> Node:
@@ -34,6 +39,14 @@ def times(a: Node, b: Node) -> Node:
     return b if a is ONE else a if b is ONE else a * b
 
 
+def sums_by_key(terms: Iterable[tuple[_Key, Node]]) -> dict[_Key, Node]:
+    """For each key, the sum of the nodes that come with it."""
+    sums: dict[_Key, Node] = {}
+    for key, term in terms:
+        sums[key] = sums[key] + term if key in sums else term
+    return sums
+
+
 def strong_mul(first: Node, *others: Node) -> Node:
     """A product that is 0 if any factor is, even if another is inf or NaN."""
 
@@ -57,7 +70,7 @@ def binade(*values: Node) -> Node:
 
     It is 1 for 0, and held to where both it and its reciprocal are normal numbers.
     """
-    return apply("binade", reduce(lambda a, b: -apply("minimum", -apply("abs", a), -apply("abs", b)), values))
+    return apply("binade", reduce(lambda a, b: -apply("minimum", -abs(a), -abs(b)), values))
 
 
 def power(base: Node, exponent: int) -> Node:
@@ -66,6 +79,16 @@ def power(base: Node, exponent: int) -> Node:
     if exponent == 0:
         return spread(ONE, base.size)
     return base if exponent == 1 else apply("power", base, data=(exponent,))
+
+
+def is_square(node: Node) -> bool:
+    """Whether the node is `power(a, 2)`."""
+    return node.op == "power" and node.data == (2,)
+
+
+def base_of_square(node: Node) -> Node | None:
+    """The a of a node that is a² or a · a, or None for any other."""
+    return node.args[0] if is_square(node) or (node.op == "mul" and node.args[0] is node.args[1]) else None
 
 
 def sign(a: Node) -> Node:

@@ -10,13 +10,12 @@ leaves, and "kink" the derivative of that, which is 1 / r at u = 0 and else 0.
 """
 
 import math
-from collections.abc import Iterable
 from functools import lru_cache, reduce
 from operator import add
 
 from .derivatives import tangent
 from .graph import ONE, PARAMETER, REARRANGEMENTS, ZERO, Node, apply, derived, fold, rewrite, spread, supplied, walk
-from .operations import at_most, sign, strong_div, strong_mul, where
+from .operations import at_most, base_of_square, equal, sign, strong_div, strong_mul, sums_by_key, where
 from .primitives import facts
 
 _R = supplied("distance", 0, PARAMETER)
@@ -53,7 +52,7 @@ def with_poles_marked(formula: Node) -> Node:
 
 def is_at_pole(formula: Node) -> Node:
     """A scalar that is not 0 where the formula needs its limit."""
-    zeros = dict.fromkeys(apply("equal", pole.args[0], 0) for pole in poles(formula))
+    zeros = dict.fromkeys(equal(pole.args[0], 0) for pole in poles(formula))
     return reduce(add, (zero if zero.size == 1 else fold("sum", zero) for zero in zeros))
 
 
@@ -83,9 +82,8 @@ def _square_and_factor(node: Node) -> tuple[Node, Node]:
 def _differences(square: Node) -> list[Node]:
     """The vectors whose squares it adds up, which are 0 where it is."""
     order = walk([square], stop=lambda node: node.op not in ("sum", "add"))
-    terms = [node for node in order if node.op not in ("sum", "add")]
-    bases = [n.args[0] for n in terms if (n.op, n.data) == ("power", (2,)) or (n.op, len({*n.args})) == ("mul", 1)]
-    return bases if len(bases) == len(terms) else []
+    bases = [base_of_square(node) for node in order if node.op not in ("sum", "add")]
+    return [] if None in bases else [base for base in bases if base]
 
 
 class _Expansion:
@@ -121,17 +119,17 @@ class _Expansion:
             zeros = frozenset([square] if square.size == 1 else [])
             regular = apply("rsqrt", self._finite(node.args[0]))
             self._vanishing[regular] = zeros
-            return {_REGULAR: regular, (1, zeros): apply("equal", square, 0) * apply("rsqrt", apply("abs", factor))}
+            return {_REGULAR: regular, (1, zeros): equal(square, 0) * apply("rsqrt", abs(factor))}
         if node.op == "kink":
-            return {(1, frozenset()): apply("equal", node.args[0], 0)}
+            return {(1, frozenset()): equal(node.args[0], 0)}
         if all(arg.keys() == {_REGULAR} for arg in args):
             return {_REGULAR: self._near_zero(node)}
         if node.op in _LINEAR:
-            return {key: _applied(node, spread(term, node.args[0].size)) for key, term in args[0].items()}
+            return {key: node.with_args(spread(term, node.args[0].size)) for key, term in args[0].items()}
         if node.op in _PRODUCTS:
             return self._product(*args)
         if node.op in ("add", "sub"):
-            return _sum([*args[0].items(), *((k, t if node.op == "add" else -t) for k, t in args[1].items())])
+            return sums_by_key([*args[0].items(), *((k, t if node.op == "add" else -t) for k, t in args[1].items())])
         if node.op in _QUOTIENTS:
             return {key: strong_div(term, self._finite(node.args[1])) for key, term in args[0].items()}
         if node.op == "where":
@@ -146,15 +144,16 @@ class _Expansion:
 
     def _near_zero(self, node: Node) -> Node:
         """The node as a function of r, where a distance in it is 0."""
-        value, pole = _applied(node, *map(self._finite, node.args)), _argument_of_pole(node)
+        value = node.with_args(*map(self._finite, node.args))
+        pole = _argument_of_pole(node)
         if node.op == "abs" and pole in self._kinks:
-            value = value + strong_mul(apply("equal", node.args[0], 0), _R)
+            value = value + strong_mul(equal(node.args[0], 0), _R)
         elif (branch_point := facts(node).branch_point) and pole and pole in self._roots:
             square, factor = _square_and_factor(pole)
-            root = strong_mul(apply("equal", square, 0) * apply("sqrt", apply("abs", factor)), _R)
+            root = strong_mul(equal(square, 0) * apply("sqrt", abs(factor)), _R)
             value = value + branch_point.increment(node.args[0], root)
         if node in self._squares:
-            value = value + strong_mul(apply("equal", node, 0) * sign(self._squares[node]), _R, _R)
+            value = value + strong_mul(equal(node, 0) * sign(self._squares[node]), _R, _R)
         return value
 
     def _product(self, a: Series, b: Series) -> Series:
@@ -165,7 +164,7 @@ class _Expansion:
                 term, zeros = strong_mul(left, right), left_zeros | right_zeros
                 if zeros.isdisjoint(self._vanishes_with(term)):
                     terms.append(((m + n, zeros), term))
-        return _sum(terms)
+        return sums_by_key(terms)
 
     def _vanishes_with(self, coefficient: Node) -> frozenset[Node]:
         known = self._vanishing
@@ -182,17 +181,6 @@ class _Expansion:
             else:
                 known[node] = frozenset()
         return known[coefficient]
-
-
-def _applied(node: Node, *args: Node) -> Node:
-    return derived(node.op, args, node.data, node.size) if args else node
-
-
-def _sum(terms: Iterable[tuple[Key, Node]]) -> Series:
-    total: Series = {}
-    for key, term in terms:
-        total[key] = total[key] + term if key in total else term
-    return total
 
 
 def _taylor(formula: Node, most: int) -> list[Node]:
@@ -219,14 +207,14 @@ def _is_rounding(total: Node) -> Node:
     passing = {*_LINEAR, *_PRODUCTS, *_QUOTIENTS, "add", "sub", "where"}
     for node in walk([total], stop=lambda node: node.op not in passing):
         if node.op not in passing:
-            sizes[node] = apply("abs", node)
+            sizes[node] = abs(node)
         elif node.op == "neg":
             sizes[node] = sizes[node.args[0]]
         elif node.op in _QUOTIENTS:
-            sizes[node] = strong_div(sizes[node.args[0]], apply("abs", node.args[1]))
+            sizes[node] = strong_div(sizes[node.args[0]], abs(node.args[1]))
         elif node.op == "where":
             sizes[node] = where(node.args[0], *(sizes[arg] for arg in node.args[1:]))
         else:
             op = "add" if node.op == "sub" else node.op
             sizes[node] = derived(op, tuple(sizes[arg] for arg in node.args), node.data, node.size)
-    return at_most(apply("abs", total), sizes[total] * _ROUNDING)
+    return at_most(abs(total), sizes[total] * _ROUNDING)

@@ -7,7 +7,8 @@ from functools import lru_cache
 from ..analysis.plan import Plan, product_value
 from ..analysis.precisions import Precision
 from ..analysis.separation import Product
-from ..graph import COLUMN, ONE, PAIR, ROW, Node, apply, fold, rewrite, substitute, supplied, walk
+from ..graph import COLUMN, ONE, PAIR, ROW, Node, apply, rewrite, substitute, supplied, walk
+from ..library.norms import largest_magnitude
 from ..operations import NAN, less, sign, where
 from .enclosures import enclosure
 from .intervals import Interval
@@ -24,7 +25,7 @@ def slacks(product: Product, precision: Precision) -> tuple[Node, Node]:
     row, column = (size * error for size in (product.row_size, product.column_size))
     if not product.is_distance:
         return row + _UNDERFLOW, column
-    row_floor, column_floor = (less(0, fold("max", apply("abs", side))) for side in (product.left, product.right))
+    row_floor, column_floor = (less(0, largest_magnitude(side)) for side in (product.left, product.right))
     return row + row_floor * _UNDERFLOW, column + column_floor * _UNDERFLOW  # copies of the centre have no slack
 
 
@@ -74,7 +75,7 @@ def _by_reciprocals(node: Node) -> Node:
     if [arg.op for arg in paired] != ["supplied"]:
         return node
     if divisor.axes != PAIR:
-        return multiple * (_reciprocal(apply("abs", divisor)) * sign(divisor))
+        return multiple * (_reciprocal(abs(divisor)) * sign(divisor))
     if divisor.op != "mul" or {arg.axes for arg in divisor.args} != {ROW, COLUMN}:
         return node
     return multiple * apply("mul", *map(_reciprocal, divisor.args))
@@ -82,4 +83,4 @@ def _by_reciprocals(node: Node) -> Node:
 
 def _reciprocal(value: Node) -> Node:
     """Unknown unless it is positive, so that one end of the product is enough."""
-    return apply("abs", where(less(1 / _INVERTIBLE, value) * less(value, _INVERTIBLE), ONE / value, NAN))
+    return abs(where(less(1 / _INVERTIBLE, value) * less(value, _INVERTIBLE), ONE / value, NAN))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from ..analysis.edges import DISCRETE, edges, scores
 from ..analysis.plan import Plan, product_value
-from ..graph import Node, apply, fold, walk
-from ..operations import INFINITY, at_most, less
+from ..graph import Node, fold, walk
+from ..operations import INFINITY, at_most, equal, less
 from .enclosures import enclosures
 from .errors import LARGEST_ADDEND, Accuracy, errors, sum_error
 from .intervals import Interval
@@ -33,7 +33,7 @@ def crossings(plan: Plan, accuracy: Accuracy, candidates: Iterable[Node]) -> Cro
     found = enclosures(discrete, ends, accuracy.unit)
     uncrossed = {node: _is_settled(node, found[node]) for node in discrete if node in found}
     exact = {*edges(plan.estimates), *(own for node in uncrossed for own in _operations(node, found))}
-    finite = tuple(less(apply("abs", interval.high), INFINITY) for interval in ends.values())
+    finite = tuple(less(abs(interval.high), INFINITY) for interval in ends.values())
     return Crossings(ends, finite, uncrossed, frozenset(exact))
 
 
@@ -55,7 +55,7 @@ def everywhere(test: Node) -> Node:
 
 def _is_settled(edge: Node, interval: Interval) -> Node:
     """An interval that leaves a function's domain has an end that is NaN."""
-    return everywhere(apply("equal", *interval) if edge.op in DISCRETE else at_most(*interval))
+    return everywhere(equal(*interval) if edge.op in DISCRETE else at_most(*interval))
 
 
 def _operations(edge: Node, found: Mapping[Node, Interval]) -> list[Node]:

@@ -10,7 +10,7 @@ from ..analysis.separation import UNDERFLOW, Product
 from ..graph import ONE, Node, apply, fold
 from ..library.functions import maximum
 from ..library.norms import largest_magnitude
-from ..operations import NAN, binade, less, norm, power, where
+from ..operations import NAN, binade, equal, less, norm, power, where
 
 # A product whose error is within so many roundings of its own value has not cancelled: evaluating it as written would
 # gain little.
@@ -89,13 +89,13 @@ def errors(product: Product, value: Node, bias: Bias, found: Accuracy) -> Errors
     left, right = product.left, product.right
     if product.is_distance:
         size = product.row + UNDERFLOW + product.column
-        dot, others, most = apply("abs", value - size), size * gain, size * bound
+        dot, others, most = abs(value - size), size * gain, size * bound
     elif product.trusts_zero:  # terms of one sign cannot cancel, so sparse data keeps its zeros
-        dot, exposure = apply("abs", value), _exposure(left) + _exposure(right)
+        dot, exposure = abs(value), _exposure(left) + _exposure(right)
         others = exposure * (_spread(left) * unit) * _spread(right)
         most = (dot + exposure * norm(left) * norm(right)) * bound
     else:
-        dot = apply("abs", value - product.row - product.column)
+        dot = abs(value - product.row - product.column)
         others = (product.row_terms + UNDERFLOW) * gain + product.column_terms * gain
         others += _spread(left) * (2 * unit) * _spread(right)
         most = (product.row_size + UNDERFLOW) * bound + product.column_size * bound
@@ -110,14 +110,14 @@ def _exposure(side: Node) -> Node:
 
 def has_features_below(point: Node, limit: Node) -> Node:
     """Whether some feature other than 0 is smaller than the limit in magnitude."""
-    sizes = apply("abs", point)
+    sizes = abs(point)
     return fold("max", less(0, sizes) * less(sizes, limit))
 
 
 def is_in_range(point: Node, reach: float) -> Node:
     """Whether the point is 0, or its largest feature lies between 1 / reach and reach in magnitude."""
     largest = largest_magnitude(point)
-    return less(largest, reach) * (less(1 / reach, largest) + apply("equal", largest, 0))
+    return less(largest, reach) * (less(1 / reach, largest) + equal(largest, 0))
 
 
 def _spread(side: Node) -> Node:

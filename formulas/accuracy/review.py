@@ -89,7 +89,7 @@ def _likely_share(plan: Plan, accuracy: Accuracy) -> Node:
     for number, (product, bias) in enumerate(zip(plan.products, accuracy.biases, strict=True)):
         if (value := product_value(number)) in used:
             likely, coherent, most = errors(product, value, bias, accuracy)
-            excess = likely - apply("abs", value) * (UNCANCELLED * accuracy.unit)
+            excess = likely - abs(value) * (UNCANCELLED * accuracy.unit)
             counted = maximum(excess, coherent * (accuracy.tolerance / accuracy.loose_tolerance))
             shares.append(counted * (ONE / (most + 2.0**-126 if product.trusts_zero else most)))
     return reduce(maximum, shares) * 0.5 if shares else ZERO
@@ -111,7 +111,7 @@ def _weights(plan: Plan, weight: Node, ends: Mapping[Node, Interval]) -> tuple[N
             limit = apply("sqrt", product.row_limit) * apply("sqrt", product.column_limit)
             return length, length + limit, ONE - length * 2 / (length + limit) if expanded else None, []
     tests = [less(product.row_limit * product.column_limit, value) for product, value in expanded]
-    sizes = apply("abs", weight)
+    sizes = abs(weight)
     if not weight.axes & COLUMN:
         return ONE, ONE, None, tests
     if weight.axes == COLUMN:
@@ -119,7 +119,7 @@ def _weights(plan: Plan, weight: Node, ends: Mapping[Node, Interval]) -> tuple[N
     if weight.size == 1:
         return sizes, sizes, None, tests
     if found and found.blocks == 1 and found.row is ZERO:
-        return fold("min", apply("abs", found.right)), fold("max", apply("abs", found.right)), None, tests
+        return fold("min", abs(found.right)), fold("max", abs(found.right)), None, tests
     return ZERO, ONE, None, tests
 
 
@@ -138,7 +138,7 @@ def _peeled(value: Node, varying: Mapping[Node, Interval]) -> tuple[Node, Node]:
             value = last
         else:
             break
-    sizes = [apply("abs", node) for node in factors] + [ONE / apply("abs", node) for node in divisors]
+    sizes = [abs(node) for node in factors] + [ONE / abs(node) for node in divisors]
     return value, reduce(times, sorted((s for s in sizes if s.axes | ROW != ROW), key=lambda s: s.axes), ONE)
 
 

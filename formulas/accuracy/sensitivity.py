@@ -7,8 +7,9 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ..analysis.edges import DISCRETE
-from ..graph import ONE, PAIR, ZERO, Node, apply, fold, walk
-from ..operations import INFINITY, NAN, at_most, less, plus, sign, times, where
+from ..graph import ONE, PAIR, ZERO, Node, apply, is_hoisted, walk
+from ..library.norms import largest_magnitude
+from ..operations import INFINITY, NAN, at_most, less, plus, sign, sums_by_key, times, where
 from ..primitives import facts
 
 Bound = dict[float, Node] | None  # the coefficient of each power; None if no bound is known
@@ -32,7 +33,7 @@ def sensitivity(formula: Node, product: Node, is_positive: bool, splits_sums: bo
 
     Comparisons and floors count as constants: whether they are is another test (crossings.py).
     """
-    order = walk([formula], stop=lambda node: node.axes != PAIR)
+    order = walk([formula], stop=is_hoisted)
     inner = set(walk(n.args[-1] if n.op == "div" else n for n in order if n.op == "div" or n.op not in _LINEAR))
     found = {product: Sensitivity({1: ONE}, {0: ONE}, {-1: ONE}, ONE if is_positive else None)}
 
@@ -52,7 +53,7 @@ def _completed(node: Node, known: Sensitivity) -> Sensitivity:
     """Where powers of P bound nothing, a scalar's own value does. Each pair then has its own coefficient."""
     if node.size > 1:
         return known
-    own = apply("abs", node)
+    own = abs(node)
     size = known.size or {0: own}
     relative = _product(known.slope, {0: ONE / own}) if known.relative is None else known.relative
     return Sensitivity(size, _product(size, relative) if known.slope is None else known.slope, relative, known.sign)
@@ -129,10 +130,10 @@ def independent_addends(score: Node, products: Collection[Node]) -> Node:
     found: dict[Node, Node] = dict.fromkeys(products, ZERO)
 
     def size(node: Node) -> Node:
-        magnitude = apply("abs", node)
+        magnitude = abs(node)
         return found.get(node) or _largest(where(less(magnitude, INFINITY), magnitude, 0))
 
-    for node in walk([score], stop=lambda node: node.axes != PAIR):
+    for node in walk([score], stop=is_hoisted):
         if node in found or found.keys().isdisjoint(node.args):
             continue
         sizes = [size(arg) for arg in node.args[-2:]]
@@ -146,13 +147,13 @@ def independent_addends(score: Node, products: Collection[Node]) -> Node:
 
 
 def _largest(node: Node) -> Node:
-    return apply("abs", node) if node.size == 1 else fold("max", apply("abs", node))
+    return abs(node) if node.size == 1 else largest_magnitude(node)
 
 
 def bound_sum(a: Bound, b: Bound) -> Bound:
     if a is None or b is None or len(a | b) > _MOST_POWERS:
         return None
-    return a | b | {exponent: a[exponent] + b[exponent] for exponent in a if exponent in b}
+    return sums_by_key([*a.items(), *b.items()])
 
 
 def _product(a: Bound, b: Bound) -> Bound:

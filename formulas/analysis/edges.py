@@ -10,7 +10,7 @@ factor of 3,000, so a score has the same bits in the forward and the backward pa
 from collections.abc import Iterable
 from functools import lru_cache
 
-from ..graph import ONE, PAIR, Node, walk
+from ..graph import ONE, PAIR, Node, is_hoisted, walk
 from ..operations import INFINITY
 from ..primitives import PRIMITIVES, facts
 
@@ -48,7 +48,7 @@ def pinned(roots: tuple[Node, ...], kind: str) -> frozenset[Node]:
 
 
 def _of_pairs(roots: Iterable[Node]) -> list[Node]:
-    return [node for node in walk(roots, stop=lambda node: node.axes != PAIR) if node.axes == PAIR]
+    return [node for node in walk(roots, stop=is_hoisted) if node.axes == PAIR]
 
 
 def _is_edge(node: Node) -> bool:

@@ -7,8 +7,8 @@ from operator import mul
 
 import sympy
 
-from ..graph import COLUMN, ONE, PAIR, REARRANGEMENTS, ZERO, Node, apply, concat, derived, pad, spread, walk
-from ..operations import strong_mul
+from ..graph import COLUMN, ONE, PAIR, REARRANGEMENTS, ZERO, Node, apply, concat, pad, spread, walk
+from ..operations import strong_mul, sums_by_key
 from .polynomials import Atoms, Difference, NotPolynomialError
 from .separation import MAX_RANK, fewest_pairs
 
@@ -86,29 +86,17 @@ def _combine(node: Node, args: list[Terms], multiply: Callable[[Node, Node], Nod
     first, last = args[0], args[-1]
     match node.op:
         case "add":
-            return _sum([*first.items(), *last.items()])
+            return sums_by_key([*first.items(), *last.items()])
         case "sub":
-            return _sum([*first.items(), *((vector, -scalar) for vector, scalar in last.items())])
+            return sums_by_key([*first.items(), *((vector, -scalar) for vector, scalar in last.items())])
         case "neg":
             return {vector: -scalar for vector, scalar in first.items()}
         case "mul" | "strong_mul":
-            return _sum([(times(u, v), times(s, t)) for u, s in first.items() for v, t in last.items()])
+            return sums_by_key([(times(u, v), times(s, t)) for u, s in first.items() for v, t in last.items()])
         case "div" | "strong_div" if node.args[1].size == 1:
             return {vector: apply(node.op, scalar, node.args[1]) for vector, scalar in first.items()}
         case "div" | "strong_div" if is_whole[1]:
             return {apply(node.op, vector, node.args[1]): scalar for vector, scalar in first.items()}
         case op if op in REARRANGEMENTS:
-            return {_moved(node, vector): scalar for vector, scalar in first.items()}
+            return {node.with_args(spread(vector, node.args[0].size)): scalar for vector, scalar in first.items()}
     return None
-
-
-def _moved(node: Node, vector: Node) -> Node:
-    """The node's rearrangement of the features, applied to another vector."""
-    return derived(node.op, (spread(vector, node.args[0].size),), node.data, node.size)
-
-
-def _sum(terms: list[tuple[Node, Node]]) -> Terms:
-    total: Terms = {}
-    for vector, scalar in terms:
-        total[vector] = total[vector] + scalar if vector in total else scalar
-    return total

@@ -7,7 +7,7 @@ return to the guarded one only for what is not finite.
 
 from functools import lru_cache
 
-from ..graph import ONE, PAIR, REARRANGEMENTS, ZERO, Node, apply, derived, rewrite, walk
+from ..graph import ONE, PAIR, REARRANGEMENTS, ZERO, Node, derived, is_hoisted, rewrite, walk
 from ..operations import INFINITY, NAN, less, where
 from ..primitives import facts
 from ..reductions import Reduction
@@ -92,7 +92,7 @@ def _without_overflow(value: Node, weight: Node) -> tuple[Node, Node]:
     smaller = _scaled_down(value) if weight is ONE or weight.axes == PAIR else None
     if smaller is None:
         return value, weight
-    fits = less(apply("abs", value), INFINITY)
+    fits = less(abs(value), INFINITY)
     if weight is ONE:
         return where(fits, value, smaller * _HEADROOM), weight
     return where(fits, value, smaller), weight * where(fits, 1, _HEADROOM)
@@ -105,7 +105,7 @@ def _scaled_down(formula: Node) -> Node | None:
     def scaled(node: Node) -> Node:
         return found.get(node) or node * (1 / _HEADROOM)
 
-    for node in walk([formula], stop=lambda node: node.axes != PAIR):
+    for node in walk([formula], stop=is_hoisted):
         args, holds = list(node.args), [arg in found for arg in node.args]
         is_quotient = node.op == "strong_div" or (node.op == "strong_mul" and args[1].op == "rsqrt")
         if node.axes != PAIR or not (any(holds) or is_quotient):
@@ -118,5 +118,5 @@ def _scaled_down(formula: Node) -> Node | None:
             args[0] = scaled(args[0])
         else:
             continue
-        found[node] = derived(node.op, tuple(args), node.data, node.size)
+        found[node] = node.with_args(*args)
     return found.get(formula)

@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from ..graph import COLUMN, ONE, PAIR, ROW, ZERO, Node, rewrite
-from ..operations import squared_norm
+from ..operations import base_of_square, squared_norm
 from ..reductions import Reduction
 from .guards import plain_terms
 from .plan import MAX_PRODUCTS, Plan, product_value
@@ -48,9 +48,10 @@ def on_integers(reduction: Reduction, types: tuple[str, ...], real_bytes: int) -
 def _pattern(summand: Node) -> tuple[str, tuple[Node, ...]]:
     """What the summand does, and to what. Of bits, |a - b| and a != b are (a - b)², and a == b is 1 less that."""
     first = summand.args[0] if summand.args else summand
-    is_square = (summand.op, summand.data) == ("power", (2,)) or (summand.op, summand.args) == ("mul", (first, first))
-    if first.op == "sub" and (is_square or summand.op == "abs"):
-        return "distance" if is_square else "different", first.args
+    if first.op == "sub" and base_of_square(summand):
+        return "distance", first.args
+    if first.op == "sub" and summand.op == "abs":
+        return "different", first.args
     if summand.op == "equal":
         return ("different", first.args) if first.op == "equal" and summand.args[1] is ZERO else ("same", summand.args)
     return "dot", summand.args if summand.op == "mul" else ()

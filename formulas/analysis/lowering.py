@@ -7,7 +7,8 @@ is under it, so a score comes out alike in the forward and the backward pass. Wh
 import math
 from collections.abc import Iterable
 
-from ..graph import FOLDS, ONE, PAIR, Node, apply, constant, derived, rewrite, walk
+from ..graph import FOLDS, ONE, PAIR, Node, apply, constant, rewrite, walk
+from ..operations import is_square
 from .edges import beneath, edges, pinned, scores, shifted
 from .plan import Plan, product_value
 
@@ -38,7 +39,7 @@ def lowered(
         if node.axes != PAIR or node in kept or not node.args:
             new[node] = node
             continue
-        result = node if node in exact else derived(node.op, tuple(new[a] for a in node.args), node.data, node.size)
+        result = node if node in exact else node.with_args(*(new[arg] for arg in node.args))
         if real_bytes == 4:
             result = _base_two(_joined_factors(_quick(result, is_guarded)))
         new[node] = result if node in unfused else _fused(result, products)
@@ -142,7 +143,7 @@ def _unsigned(node: Node) -> tuple[Node, int]:
 
 
 def _is_product(node: Node) -> bool:
-    return node.op == "mul" or (node.op, node.data) == ("power", (2,))
+    return node.op == "mul" or is_square(node)
 
 
 def _products(total: Node, known: dict[Node, _Products]) -> _Products:

@@ -6,8 +6,8 @@ from itertools import accumulate
 from operator import add, mul
 from typing import NamedTuple
 
-from ..graph import COLUMN, FOLDS, PAIR, Node, apply, rewrite, supplied, walk
-from ..operations import NAN, less, strong_mul, where
+from ..graph import COLUMN, FOLDS, PAIR, Node, is_hoisted, rewrite, supplied, walk
+from ..operations import NAN, equal, less, strong_mul, where
 from ..reductions import Reduction
 from ..singularities import varies_with_distance, with_poles_marked
 from .factors import Factor, factor, scalars_times_vectors
@@ -73,17 +73,13 @@ def product_value(index: int) -> Node:
 @lru_cache(maxsize=4096)
 def per_pair(roots: tuple[Node, ...]) -> tuple[Node, ...]:
     """The nodes that must be computed for each pair, arguments first."""
-    return tuple(node for node in walk(roots, stop=_is_hoisted) if node.axes == PAIR)
+    return tuple(node for node in walk(roots, stop=is_hoisted) if node.axes == PAIR)
 
 
 @lru_cache(maxsize=4096)
 def hoisted(roots: tuple[Node, ...]) -> tuple[Node, ...]:
     """The largest subformulas that depend on i alone, on j alone or on neither: the inputs of the work per pair."""
-    return tuple(node for node in walk(roots, stop=_is_hoisted) if _is_hoisted(node) and node.op != "constant")
-
-
-def _is_hoisted(node: Node) -> bool:
-    return node.axes != PAIR
+    return tuple(node for node in walk(roots, stop=is_hoisted) if is_hoisted(node) and node.op != "constant")
 
 
 @lru_cache(maxsize=1024)
@@ -144,8 +140,8 @@ def _joined(scalars: list[Node]) -> tuple[list[Node], list[Node]]:
     ]
     reach, factors, conditions = 2.0 ** (120 // len(sides)), [], []
     for side in sides:
-        sizes = [apply("abs", partial) for partial in accumulate(side, mul)]
-        has_zero = reduce(add, (apply("equal", scalar, 0) for scalar in side))
+        sizes = [abs(partial) for partial in accumulate(side, mul)]
+        has_zero = reduce(add, (equal(scalar, 0) for scalar in side))
         conditions.append(reduce(mul, (less(size, reach) * (less(1 / reach, size) + has_zero) for size in sizes)))
         factors.append(where(conditions[-1], reduce(mul, side), NAN))
     return [reduce(mul, factors), *(scalar for scalar in scalars if scalar not in shared)], conditions

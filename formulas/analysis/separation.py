@@ -8,7 +8,7 @@ from operator import add
 
 import sympy
 
-from ..graph import COLUMN, ONE, PAIR, PARAMETER, ZERO, Node, apply, concat, constant, fold
+from ..graph import COLUMN, ONE, PAIR, PARAMETER, ZERO, Node, concat, constant, fold
 from ..operations import binade, norm, squared_norm
 from .polynomials import Atoms, Difference, NotPolynomialError
 
@@ -101,9 +101,9 @@ def _expansion(atoms: Atoms, factors: list[sympy.Expr]) -> Product | str:
         if not side:
             return ZERO, ZERO, ZERO
         total = nan_unless_finite(fold("sum", atoms.vector(sympy.Add(*side))))
-        sizes = reduce(add, (apply("abs", atoms.vector(term)) for term in side))
+        sizes = reduce(add, (abs(atoms.vector(term)) for term in side))
         unit = binade(fold("max", sizes))
-        return total, fold("sum", sizes), apply("abs", total) + norm(sizes * (ONE / unit)) * unit
+        return total, fold("sum", sizes), abs(total) + norm(sizes * (ONE / unit)) * unit
 
     left, right = _balanced(*(concat(*map(atoms.vector, side)) for side in zip(*pairs, strict=True)))
     column, column_size, column_terms = total_and_sizes(terms.pop(COLUMN, []))

@@ -11,8 +11,8 @@ from functools import lru_cache, reduce
 from itertools import pairwise, product
 from typing import NamedTuple
 
-from ..graph import PAIR, REARRANGEMENTS, ZERO, Node, apply, constant, derived, permute, spread, variable, walk, window
-from ..operations import less, plus, where
+from ..graph import PAIR, REARRANGEMENTS, ZERO, Node, apply, constant, permute, spread, variable, walk, window
+from ..operations import equal, less, plus, where
 
 BITS, COUNT = 16, 4  # of a digit; and the digits of an int64
 BASE, INT64 = 1 << BITS, 1 << 63
@@ -77,8 +77,7 @@ class _Rewriting:
             found = ranges[node.data[0]] if node.op == "variable" else _range(node, self._ranges, limit)
             if found:
                 self._ranges[node] = found
-            args = tuple(self._floats[arg] for arg in node.args)
-            self._floats[node] = node if args == node.args else derived(node.op, args, node.data, node.size)
+            self._floats[node] = node.with_args(*(self._floats[arg] for arg in node.args))
             self._floats[node] = self._exact_float(node) or self._floats[node]
 
     def result(self) -> Exact:
@@ -165,7 +164,7 @@ class _Rewriting:
         a = _carried(a) if node.op == "sum" else a
 
         def moved(part: Node) -> Node:
-            return part if part is ZERO else derived(node.op, (spread(part, node.args[0].size),), node.data, node.size)
+            return part if part is ZERO else node.with_args(spread(part, node.args[0].size))
 
         return _Number(
             tuple(map(moved, a.digits)), a.most * (node.args[0].size if node.op == "sum" else 1), moved(a.rest)
@@ -175,7 +174,7 @@ class _Rewriting:
         """Past int64, the digits wrap as in PyTorch, which a hash relies on. The value stays that of the floats."""
         if self._ranges[largest or node].magnitude <= INT64:
             return wrapped
-        fits = less(apply("abs", self._floats[largest or node]), INT64 * (1 - 2.0**-20))
+        fits = less(abs(self._floats[largest or node]), INT64 * (1 - 2.0**-20))
         return wrapped._replace(rest=where(fits, 0, self._floats[node] - _value(wrapped)))
 
     def _check_signed(self, node: Node) -> None:
@@ -290,7 +289,7 @@ def _equal_as_read(a: _Number, b: _Number) -> Node:
             highest,
         )
 
-    tests = (apply("equal", u, v) for u, v in zip(words(a), words(b), strict=True) if u is not v)
+    tests = (equal(u, v) for u, v in zip(words(a), words(b), strict=True) if u is not v)
     return reduce(lambda rest, test: where(test, rest, 0), tests)
 
 

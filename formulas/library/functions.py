@@ -5,7 +5,7 @@ from functools import reduce
 
 from ..graph import ONE, Node, apply, concat, constant, positions, window
 from ..limits import check_nodes
-from ..operations import at_most, less, power, sign, where
+from ..operations import at_most, equal, less, power, sign, where
 
 _SERIES_BELOW, _SERIES_TERMS = 0.5, 8  # of sin(x) / x: exact to float64's rounding, and so is its derivative
 _MOST_DECIMALS = 300  # float64 holds such a power of ten
@@ -20,7 +20,7 @@ def maximum(a: Node, b: Node) -> Node:
 
 
 def unequal(a: Node, b: Node) -> Node:
-    return apply("equal", apply("equal", a, b), 0)
+    return equal(equal(a, b), 0)
 
 
 def ifelse(test: Node, a: Node, b: Node) -> Node:
@@ -38,7 +38,7 @@ def softplus(a: Node) -> Node:
 
 def sinxdivx(a: Node) -> Node:
     """Near 0 a series, since the quotient's derivatives would cancel."""
-    is_small, square = less(apply("abs", a), _SERIES_BELOW), power(a, 2)
+    is_small, square = less(abs(a), _SERIES_BELOW), power(a, 2)
     coefficients = (constant((-1) ** n / math.factorial(2 * n + 1)) for n in reversed(range(_SERIES_TERMS)))
     return where(is_small, reduce(lambda total, c: total * square + c, coefficients), apply("sin", a) / a)
 
@@ -47,7 +47,7 @@ def rounded(a: Node, decimals: int = 0) -> Node:
     """Halves go away from zero."""
     if abs(decimals) > _MOST_DECIMALS:
         raise ValueError(f"rounding takes from -{_MOST_DECIMALS} to {_MOST_DECIMALS} decimals, not {decimals}")
-    scaled = apply("abs", a) * 10.0**decimals if decimals else apply("abs", a)
+    scaled = abs(a) * 10.0**decimals if decimals else abs(a)
     below = apply("floor", scaled)
     whole = sign(a) * (below + at_most(constant(0.5), scaled - below))
     return whole / 10.0**decimals if decimals else whole
@@ -61,7 +61,7 @@ def mod(a: Node, modulus: Node, offset: Node | float = 0) -> Node:
 def one_hot(a: Node, size: int) -> Node:
     if a.size != 1 or size < 1:
         raise ValueError(f"one_hot takes a scalar to a size from 1, not a vector of size {a.size} to size {size}")
-    return apply("equal", positions(size), apply("floor", a + 0.5))
+    return equal(positions(size), apply("floor", a + 0.5))
 
 
 def product(a: Node) -> Node:
@@ -84,7 +84,7 @@ def bspline(knots: Node, x: Node, degree: int) -> Node:
     basis = at_most(window(knots, 0, size), x) * less(x, window(knots, 1, size))
     for step in range(1, degree + 1):
         first, last = window(knots, 0, basis.size), window(knots, step, basis.size)
-        is_empty = apply("equal", first, last)
+        is_empty = equal(first, last)
         scaled = where(is_empty, 0, basis / (last - first))
         basis = window((x - first) * scaled, 0, size - step) + window((last - x) * scaled, 1, size - step)
     return basis

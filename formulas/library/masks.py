@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from ..graph import ONE, REARRANGEMENTS, ZERO, Node, apply, walk
-from ..operations import dot, less
+from ..graph import ONE, REARRANGEMENTS, ZERO, Node, walk
+from ..operations import dot, equal, less
 from .functions import unequal
 
 
@@ -62,7 +62,7 @@ def logical_xor(a: Node, b: Node) -> Node:
 
 
 def logical_not(a: Node) -> Node:
-    return apply("equal", a, 0)
+    return equal(a, 0)
 
 
 def or_else_dot(a: Node, b: Node, bools: Collection[int] = ()) -> Node:

@@ -7,7 +7,7 @@ from ..operations import INFINITY, binade, less, normalize, squared_norm, where
 
 
 def largest_magnitude(vector: Node) -> Node:
-    return fold("max", apply("abs", vector))
+    return fold("max", abs(vector))
 
 
 def direction(vector: Node) -> Node:
@@ -22,7 +22,7 @@ def euclidean(vector: Node) -> Node:
 
 def minkowski(vector: Node, inverse_order: Node, raised: Callable[[Node], Node]) -> Node:
     """`raised` takes the power of the norm's order."""
-    sizes, largest = apply("abs", vector), largest_magnitude(vector)
+    sizes, largest = abs(vector), largest_magnitude(vector)
     unit = where(less(0, largest) * less(largest, INFINITY), largest, 1)
     safe, quick = (apply("pow", fold("sum", raised(each)), inverse_order) for each in (sizes / unit, sizes))
     return _ranked_by(safe * unit, quick, vector)

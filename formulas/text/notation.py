@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..graph import FOLDS, Node, walk
+from ..operations import is_square
 from ..primitives import ATOM, POWER, PREFIX, PRIMITIVES, PRODUCT, RELATION, Template
 
 _LONGEST_INLINE = 40  # nodes. A longer subformula gets a name, and so does a shared one that is not tiny
@@ -87,7 +88,7 @@ class Notation:
             return self._spell("dot", *node.args[0].args)
         if node.op == "power":
             exponent = self._number(node.data[0])
-            return self._spell("square", *node.args) if node.data == (2,) else self._spell("pow", *node.args, exponent)
+            return self._spell("square", *node.args) if is_square(node) else self._spell("pow", *node.args, exponent)
         if node.op in _TEMPLATES:
             return self._spell(node.op, *node.args)
         operands = [*map(self._operand, node.args)]
@@ -102,5 +103,4 @@ class Notation:
 
 def _squared(node: Node) -> Node | None:
     """The vector whose squared norm this is."""
-    is_norm = node.op == "sum" and (node.args[0].op, node.args[0].data) == ("power", (2,))
-    return node.args[0].args[0] if is_norm else None
+    return node.args[0].args[0] if node.op == "sum" and is_square(node.args[0]) else None
