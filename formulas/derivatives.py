@@ -20,21 +20,23 @@ def gradient(formula: Node, variable: Node, cotangent: Node) -> Node | None:
         if not varying.isdisjoint(node.args):
             varying.add(node)
 
-    cotangents, of_logarithms = {formula: cotangent}, dict[Node, Node]()
+    cotangents = {formula: cotangent}
+    of_logarithms: dict[Node, Node] = {}  # cotangents of log |node|, which divisors take so that no power overflows
     for node in filter(varying.__contains__, reversed(order)):
         if node in of_logarithms and (rule := facts(node).log_partials):
-            for place, share in _shares(rule, node, of_logarithms[node]):
-                _add(cotangents if _is_exponent(node, place) else of_logarithms, node.args[place], share)
+            for index, share in _shares(rule, node, of_logarithms[node]):
+                _add(cotangents if _is_exponent(node, index) else of_logarithms, node.args[index], share)
         elif node in of_logarithms:
             _add(cotangents, node, strong_div(of_logarithms[node], node))
         if node in cotangents and node.args:
             rule = facts(node).partials if node.op in PRIMITIVES else lambda g, out, _: (_structural_share(out, g),)
-            for place, share in _shares(rule, node, cotangents[node]):
-                _add(of_logarithms if takes_logarithm(node, place) else cotangents, node.args[place], share)
+            for index, share in _shares(rule, node, cotangents[node]):
+                _add(of_logarithms if takes_logarithm(node, index) else cotangents, node.args[index], share)
     return spread(cotangents[variable], variable.size) if variable in varying & cotangents.keys() else None
 
 
 def _is_exponent(node: Node, index: int) -> bool:
+    """Whether the node's `log_partials` give the cotangent of this argument itself, and not of its logarithm."""
     return (node.op, index) in (("exp", 0), ("pow", 1))
 
 
@@ -43,16 +45,17 @@ def _add(totals: dict[Node, Node], node: Node, share: Node) -> None:
 
 
 def _shares(rule: Partials, node: Node, g: Node) -> Iterator[tuple[int, Node]]:
-    """With the places of their arguments. A scalar that was broadcast takes the sum over its copies."""
-    for place, share in enumerate(rule(g, node, *node.args)):
+    """Each argument's index and its share of the cotangent g. A broadcast scalar takes the sum over its copies."""
+    for index, share in enumerate(rule(g, node, *node.args)):
         if share is None:
             continue
-        if node.op in PRIMITIVES and node.args[place].size != node.size:
+        if node.op in PRIMITIVES and node.args[index].size != node.size:
             share = share * node.size if share.size == 1 else fold("sum", share)
-        yield place, share
+        yield index, share
 
 
 def _structural_share(node: Node, g: Node) -> Node | None:
+    """The cotangent of the argument of a fold or a rearrangement, or None where it has none."""
     (arg,) = node.args
     whole = spread(g, node.size)
     match node.op:
@@ -115,6 +118,6 @@ def tangent(formula: Node, directions: Mapping[Node, Node]) -> Node | None:
 
 def _pushed(rule: Partials, node: Node, tangents: Sequence[Node | None]) -> Node | None:
     """The node's tangent, from those of its arguments."""
-    shares = (rule(t, node, *node.args)[place] for place, t in enumerate(tangents) if t is not None)
-    terms = [share for share in shares if share is not None]
+    shares = (rule(t, node, *node.args)[index] for index, t in enumerate(tangents) if t)
+    terms = [share for share in shares if share]
     return spread(reduce(Node.__add__, terms), node.size) if terms else None

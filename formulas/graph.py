@@ -14,14 +14,14 @@ from typing import Any
 
 # Which indices a node depends on. They combine with `|`.
 PARAMETER, ROW, COLUMN, PAIR = 0, 1, 2, 3
-CATEGORIES = {0: ROW, 1: COLUMN, 2: PARAMETER}  # as users number them
+CATEGORIES = {0: ROW, 1: COLUMN, 2: PARAMETER}  # by the numbers that KeOps gives to Vi, Vj and Pm
 
 FOLDS = frozenset({"sum", "min", "max", "argmin", "argmax"})
-REARRANGEMENTS = frozenset({"window", "pad", "spread", "collect", "permute"})  # of the features: they are linear
+REARRANGEMENTS = frozenset({"window", "pad", "spread", "collect", "permute"})  # linear maps of the features
 # Parameters that the engines estimate from a sample of the points.
 STATISTICS = frozenset({"median", "balance", "has_both_signs"})
 
-MOST_FEATURES = 2**24  # float32 holds their numbers
+MOST_FEATURES = 2**24  # so that float32 holds every feature's position exactly
 
 
 class Node:
@@ -80,18 +80,19 @@ if sys.platform != "win32":  # a forked process would never see another thread r
 
 
 def nodes_in_use() -> list[Node]:
+    """Every node that is still referenced."""
     with _interning:
         return list(_interned.values())
 
 
 def flatten(formula: Node) -> list[Any]:
-    """A row of plain values for each node, which numbers its arguments."""
+    """The formula as plain values, a stored format: a row for each node, which names its arguments by row number."""
     number = {node: n for n, node in enumerate(walk([formula]))}
     return [(node.op, [number[a] for a in node.args], node.data, node.size, node.axes) for node in number]
 
 
 def unflatten(rows: list[Any]) -> Node:
-    """Lists may stand for tuples, as in JSON."""
+    """The formula that `flatten` gave these rows for. Lists may stand for tuples, as in JSON."""
     nodes: list[Node] = []
     for op, args, data, size, axes in rows:
         data = tuple(tuple(item) if isinstance(item, list) else item for item in data)
@@ -100,7 +101,7 @@ def unflatten(rows: list[Any]) -> Node:
 
 
 def derived(op: str, args: tuple[Node, ...], data: tuple[Any, ...], size: int) -> Node:
-    """A node that depends on whatever its arguments depend on."""
+    """A node that depends on whichever of i and j its arguments depend on."""
     axes = PARAMETER
     for arg in args:
         axes |= arg.axes
@@ -109,12 +110,12 @@ def derived(op: str, args: tuple[Node, ...], data: tuple[Any, ...], size: int) -
 
 @lru_cache(maxsize=4096)
 def variable(index: int, size: int, axes: int) -> Node:
-    """The caller's array number `index`."""
+    """The leaf that stands for the caller's array number `index`."""
     return Node("variable", (), (index,), size, axes)
 
 
 def supplied(name: str, index: int, axes: int, size: int = 1) -> Node:
-    """A value that an engine has by its own means, such as an entry of a matrix product."""
+    """A leaf whose value an engine supplies, such as an entry of a matrix product."""
     return Node("supplied", (), (name, index), size, axes)
 
 
@@ -127,7 +128,7 @@ ZERO, ONE = constant(0), constant(1)
 
 @lru_cache(maxsize=4096)
 def apply(op: str, *operands: Node | float, data: tuple[Any, ...] = ()) -> Node:
-    """An element-wise operation. Operands of size 1 broadcast."""
+    """The element-wise primitive `op` (primitives.py) on these operands. Those of size 1 broadcast."""
     args = tuple(a if isinstance(a, Node) else constant(a) for a in operands)
     size = max(a.size for a in args)
     if any(a.size not in (1, size) for a in args):
@@ -138,7 +139,7 @@ def apply(op: str, *operands: Node | float, data: tuple[Any, ...] = ()) -> Node:
 
 @lru_cache(maxsize=4096)
 def fold(op: str, vector: Node) -> Node:
-    """One of FOLDS, over the features."""
+    """The scalar that `op`, one of FOLDS, makes of a vector's features."""
     return derived(op, (vector,), (), 1)
 
 
@@ -170,7 +171,7 @@ def collect(vector: Node, size: int, stride: int = 1) -> Node:
 
 
 def permute(vector: Node, shape: Sequence[int], order: Sequence[int]) -> Node:
-    """The vector is an array of this shape, by rows. Axis n of the result is its axis order[n]."""
+    """Transposes a vector that holds a row-major array of this shape: axis n of the result is axis order[n]."""
     moved = [axis for axis in order if shape[axis] > 1]
     if moved == sorted(moved):
         return vector
@@ -178,6 +179,7 @@ def permute(vector: Node, shape: Sequence[int], order: Sequence[int]) -> Node:
 
 
 def concat(*vectors: Node) -> Node:
+    """The vectors end to end, as a sum of padded vectors."""
     *starts, size = accumulate((vector.size for vector in vectors), initial=0)
     return reduce(add, (pad(vector, start, size) for vector, start in zip(vectors, starts, strict=True)))
 
@@ -214,7 +216,7 @@ def rewrite(roots: Iterable[Node], rule: Callable[[Node], Node]) -> tuple[Node, 
 
 
 def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> tuple[Node, ...]:
-    """Of two nested nodes that have replacements, the outer one counts."""
+    """The roots with these nodes replaced. Of two nested nodes that have replacements, the outer one counts."""
     roots = tuple(roots)
     new = dict(replacements)
     for node in walk(roots, stop=replacements.__contains__):

@@ -7,11 +7,11 @@ from .graph import Node, walk
 MOST_NODES = 50_000
 MOST_DEPTH = 5_000
 MOST_CHARACTERS = 1_000_000
-MOST_WIDTH = 65_535  # of a result: a search's grid has a line of blocks for each feature
+MOST_WIDTH = 65_535  # features of a result: a search takes a row of its launch grid for each
 
 
 class Tally:
-    """Of a formula that grows. Each node is counted once."""
+    """Checks a growing formula against the limits on nodes and depth. Each node is visited once."""
 
     def __init__(self) -> None:
         self._depths: dict[Node, int] = {}
@@ -39,6 +39,7 @@ def check_size(*formulas: Node) -> None:
 
 @lru_cache(maxsize=1024)
 def check_reduced(*terms: Node) -> None:
+    """Raises if the terms of a reduction are too wide, too deep, or have too many nodes."""
     if (width := max(term.size for term in terms)) > MOST_WIDTH:
         raise ValueError(f"a reduction may give {MOST_WIDTH:,} features, not {width:,}: reduce them in parts")
     Tally().add(*terms)

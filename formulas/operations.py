@@ -14,6 +14,7 @@ _Key = TypeVar("_Key")
 
 
 def less(a: Node | float, b: Node | float) -> Node:
+    """1 where a < b, and 0 elsewhere."""
     return apply("less", a, b)
 
 
@@ -26,6 +27,7 @@ def at_most(a: Node, b: Node) -> Node:
 
 
 def where(test: Node, a: Node | float, b: Node | float) -> Node:
+    """a where the test is not 0, and b elsewhere."""
     return apply("where", test, a, b)
 
 
@@ -62,13 +64,14 @@ def strong_div(a: Node, b: Node) -> Node:
 
 
 def _is_ordinary(node: Node) -> bool:
+    """Whether the node is a finite constant other than 0, beside which a strong zero changes nothing."""
     return node.op == "constant" and 0 < abs(node.data[0]) < math.inf
 
 
 def binade(*values: Node) -> Node:
-    """The power of two at or below their largest magnitude: dividing by it is exact, and brings that into [1, 2).
+    """The power of two at or below the values' largest magnitude. Dividing by it is exact, and brings that into [1, 2).
 
-    It is 1 for 0, and held to where both it and its reciprocal are normal numbers.
+    It is 1 for 0, and is clamped so that both it and its reciprocal are normal numbers.
     """
     return apply("binade", reduce(lambda a, b: -apply("minimum", -abs(a), -abs(b)), values))
 
@@ -126,7 +129,7 @@ def normalize(a: Node) -> Node:
 
 
 def quadratic_form(a: Node, weights: Node) -> Node:
-    """The weights are a scalar, a diagonal, or a whole matrix flattened by rows."""
+    """aᵀ W a, where the weights W are a scalar, a diagonal, or a whole matrix flattened by rows."""
     if weights.size == 1:
         return weights * squared_norm(a)
     if weights.size == a.size:

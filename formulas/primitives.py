@@ -107,7 +107,7 @@ def _one_minus_square(a: Node) -> Node:
 
 
 def _pow_partials(g: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
-    """For b < 0 the base's partial is b · aᵇ / a, since aᵇ may fit where aᵇ⁻¹ overflows."""
+    """The partials of aᵇ. For b < 0 the base's is b · aᵇ / a, since aᵇ may fit where aᵇ⁻¹ overflows."""
     is_quotient = less(b, 0) * less(0, abs(a))
     scaled = strong_mul(g, b)
     of_base = where(is_quotient, strong_div(strong_mul(scaled, out), a), strong_mul(scaled, apply("pow", a, b - 1)))
@@ -131,7 +131,7 @@ _function = partial(Primitive, edge="none", keeps_nan=True)
 _arithmetic = partial(_function, rounds_monotonically=True)
 _comparison = partial(Primitive, lambda g, out, a, b: (None, None), edge="steps", rounds_monotonically=True)
 
-# The guarded forms of these three start from the same rows.
+# "sub", "mul" and "div" share these facts with their guarded forms.
 _SUB = _arithmetic(lambda g, out, a, b: (g, -g), intervals.difference)
 _MUL = _arithmetic(lambda g, out, a, b: (strong_mul(g, b), strong_mul(g, a)), corners)
 _DIV = _arithmetic(lambda g, out, a, b: (strong_div(g, b), strong_mul(-g, out)), intervals.quotient, edge="divisor")

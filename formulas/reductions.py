@@ -8,14 +8,14 @@ from typing import Literal
 
 from .derivatives import gradient, tangent
 from .graph import COLUMN, ONE, PAIR, ROW, Node, apply, variable
-from .operations import INFINITY, strong_mul
+from .operations import INFINITY, strong_mul, where
 from .singularities import varies_with_distance
 from .variables import transpose
 
 
 @dataclass(frozen=True)
 class Reduction:
-    """For each row i and each feature:
+    """A reduction over j. For each row i and each feature, its kind gives:
 
     - "sum": Σ_j value · weight.
     - "exp_sum": the shift m = max_j value, never -inf, and Σ_j exp(value - m) · weight. Where m is inf, the values of
@@ -41,7 +41,7 @@ class Reduction:
 
     @property
     def ranked(self) -> Reduction:
-        """What the engines search first: for a norm, the plain sum under its root (norms.py)."""
+        """The reduction that a search runs first: for a norm, on the plain sum under its root (library/norms.py)."""
         return replace(self, value=self.value.args[1].args[0]) if self.value.op == "ranked_by" else self
 
     @property
@@ -55,13 +55,13 @@ class Reduction:
 @lru_cache(maxsize=1024)
 def summation(formula: Node) -> Reduction:
     """Σ_j formula. A scalar times a vector or a column's factor stays apart: the sum is then a matrix product."""
-    negated = formula.op == "neg"
-    product = formula.args[0] if negated else formula
+    is_negated = formula.op == "neg"
+    product = formula.args[0] if is_negated else formula
     if product.op in ("mul", "strong_mul"):
         for scalar, factor in (product.args, product.args[::-1]):
             stays_apart = scalar.size == 1 and scalar.axes == PAIR and (factor.size > 1 or factor.axes == COLUMN)
             if stays_apart and not varies_with_distance(factor, formula):
-                value = -scalar if negated else scalar
+                value = -scalar if is_negated else scalar
                 return Reduction("sum", value, factor, has_strong_zero=product.op == "strong_mul")
     return Reduction("sum", formula)
 
@@ -81,19 +81,20 @@ def adjoint(reduction: Reduction, of: Node, cotangent: int) -> Reduction | None:
 
 @lru_cache(maxsize=1024)
 def directional(reduction: Reduction, of: Node, direction: int) -> Reduction | None:
-    """Likewise, the sum that gives the result's derivative along the variable number `direction`."""
+    """The sum that gives the result's derivative as `of` moves along variable number `direction`, or None for zero.
+
+    The next variable holds an "exp_sum"'s shift, which counts as a constant.
+    """
     formula = tangent(_summand(reduction, direction + 1), {of: variable(direction, of.size, of.axes)})
     return None if formula is None else summation(formula)
 
 
 def _summand(reduction: Reduction, shift: int) -> Node:
+    """The term of one pair, to be differentiated. Variable number `shift` holds the shift of an "exp_sum"."""
     if reduction.kind == "sum":
         return reduction.product
     score, weight = reduction.terms
-    if score.op == "where" and score.args[::2] == (
-        weight,
-        -INFINITY,
-    ):  # it masks the weights of 0, which do have a gradient
-        score = score.args[1]
+    if score.op == "where" and score is where(weight, score.args[1], -INFINITY):
+        score = score.args[1]  # without the mask on weights of 0, since those do have a gradient
     term = apply("exp", apply("sub_shift", score, variable(shift, score.size, ROW)))
     return term if weight is ONE else strong_mul(term, weight)

@@ -5,8 +5,8 @@ a term F'(r) / r, whose limit is F''(0). So where a distance is 0, a higher deri
 in r, with the difference vector held at 0. If no negative power is left, the derivative exists, and is the constant
 term. Otherwise it does not, and the convention stands.
 
-Derivatives mark the places: "inverse_root" is the 1 / sqrt(s) of a root's derivative, "abs_slope" the sign that |u|
-leaves, and "kink" the derivative of that, which is 1 / r at u = 0 and else 0.
+The derivatives in primitives.py leave markers at these poles. "inverse_root" is the 1 / sqrt(s) in a root's derivative,
+"abs_slope" is the sign of u in that of |u|, and "kink" is the derivative of that sign: 1 / r at u = 0, and 0 elsewhere.
 """
 
 import math
@@ -21,18 +21,19 @@ from .primitives import facts
 _R = supplied("distance", 0, PARAMETER)
 _ROUNDING = 2.0**-16  # a coefficient this small beside its terms has cancelled
 _LINEAR = REARRANGEMENTS | {"sum", "neg"}
-_PRODUCTS, _QUOTIENTS = ("mul", "strong_mul"), ("div", "strong_div")
+_PRODUCTS = "mul", "strong_mul"
+_QUOTIENTS = "div", "strong_div"
 
 # A Laurent series. The key (n, squares) holds the coefficient of 1 / rⁿ, which is 0 unless all those squared
 # distances are. A coefficient is itself a formula of r, with no pole.
 Key = tuple[int, frozenset[Node]]
 Series = dict[Key, Node]
-_REGULAR: Key = 0, frozenset()
+_REGULAR: Key = 0, frozenset()  # the key of the part with no pole
 
 
 @lru_cache(maxsize=1024)
 def poles(formula: Node) -> tuple[Node, ...]:
-    """The nodes that divide by a distance. None in a first derivative, which needs no limit."""
+    """The nodes that divide by a distance. A first derivative needs no limit, and so counts as having none."""
     found = tuple(node for node in walk([formula]) if node.op in ("inverse_root", "kink"))
     return found if any(node.op == "kink" or node.data[0] for node in found) else ()
 
@@ -44,7 +45,7 @@ def varies_with_distance(part: Node, formula: Node) -> bool:
 
 
 def with_poles_marked(formula: Node) -> Node:
-    """The same, but each of its terms still shows that it belongs to a higher derivative."""
+    """The formula with every pole marked as a higher derivative's, so that each term alone still takes its limit."""
     if not poles(formula):
         return formula
     return rewrite([formula], lambda n: apply(n.op, *n.args, data=(1,)) if n.op == "inverse_root" else n)[0]
@@ -57,17 +58,22 @@ def is_at_pole(formula: Node) -> Node:
 
 
 def with_limits(formula: Node) -> Node:
+    """The formula, but equal to its limit where a distance is 0 and that limit exists."""
     return _Expansion(formula).limit(formula) if poles(formula) else formula
 
 
 def _argument_of_pole(node: Node) -> Node | None:
+    """The value at whose zero the node or its derivative has a pole, or None if neither has one."""
     if branch_point := facts(node).branch_point:
         return branch_point.radicand(*node.args)
     return node.args[0] if node.op in ("abs", "inverse_root", "kink") else None
 
 
 def _square_and_factor(node: Node) -> tuple[Node, Node]:
-    """Such as s and 3 / l² for 3 s / l². The roots of all multiples of one square vanish together."""
+    """Splits a radicand such as 3 s / l² into its squared distance s and the factor 3 / l².
+
+    The roots of all multiples of one squared distance vanish together.
+    """
     factor = ONE
     while node.op in ("mul", "div"):
         square, other = node.args
@@ -80,18 +86,20 @@ def _square_and_factor(node: Node) -> tuple[Node, Node]:
 
 
 def _differences(square: Node) -> list[Node]:
-    """The vectors whose squares it adds up, which are 0 where it is."""
+    """The vectors whose squares add up to `square`, and so are 0 where it is. Empty unless it is a sum of squares."""
     order = walk([square], stop=lambda node: node.op not in ("sum", "add"))
     bases = [base_of_square(node) for node in order if node.op not in ("sum", "add")]
     return [] if None in bases else [base for base in bases if base]
 
 
 class _Expansion:
+    """The Laurent series in r of every node of a formula."""
+
     def __init__(self, formula: Node) -> None:
         self._roots = [pole.args[0] for pole in poles(formula) if pole.op == "inverse_root"]
         self._kinks = {pole.args[0] for pole in poles(formula) if pole.op == "kink"}
         self._squares = dict(map(_square_and_factor, self._roots))
-        self._vanishing: dict[Node, frozenset[Node]] = {}  # with which squared distances a coefficient does
+        self._vanishing: dict[Node, frozenset[Node]] = {}  # for a coefficient, the squares with which it is 0
         for square in self._squares:
             for vector in _differences(square) if square.size == 1 else ():
                 self._vanishing[vector] = self._vanishing.get(vector, frozenset()) | {square}
@@ -100,6 +108,7 @@ class _Expansion:
             self._series[node] = self._expand(node)
 
     def limit(self, node: Node) -> Node:
+        """The constant term of the node's series where its poles cancel, and elsewhere the value by convention."""
         series = self._series[node]
         plain = _at_zero(series.get(_REGULAR, ZERO))
         coefficients: dict[int, list[Node]] = {}  # by the power of 1 / r
@@ -113,6 +122,7 @@ class _Expansion:
         return spread(where(reduce(Node.__mul__, cancels), constant, plain), node.size)
 
     def _expand(self, node: Node) -> Series:
+        """The node's series, from those of its arguments."""
         args = [self._series[arg] for arg in node.args]
         if node.op == "inverse_root":
             square, factor = _square_and_factor(node.args[0])
@@ -133,12 +143,13 @@ class _Expansion:
         if node.op in _QUOTIENTS:
             return {key: strong_div(term, self._finite(node.args[1])) for key, term in args[0].items()}
         if node.op == "where":
-            test, (yes, no) = self._finite(node.args[0]), args[1:]
+            test = self._finite(node.args[0])
+            _, yes, no = args
             return {key: where(test, yes.get(key, ZERO), no.get(key, ZERO)) for key in yes | no}
         return {_REGULAR: self._near_zero(node)}
 
     def _finite(self, node: Node) -> Node:
-        """For a function that is not linear in its argument, which may be a derivative itself."""
+        """The node as a formula with no pole, fit to be the argument of a nonlinear function."""
         series = self._series[node]
         return spread(series[_REGULAR], node.size) if series.keys() == {_REGULAR} else self.limit(node)
 
@@ -157,16 +168,18 @@ class _Expansion:
         return value
 
     def _product(self, a: Series, b: Series) -> Series:
-        """A term that vanishes where its pole lies is left out. Most do, so the series stay short."""
+        """The product of two series, without the terms that vanish where their pole lies. That keeps series short."""
         terms = []
         for (m, left_zeros), left in a.items():
             for (n, right_zeros), right in b.items():
-                term, zeros = strong_mul(left, right), left_zeros | right_zeros
+                term = strong_mul(left, right)
+                zeros = left_zeros | right_zeros
                 if zeros.isdisjoint(self._vanishes_with(term)):
                     terms.append(((m + n, zeros), term))
         return sums_by_key(terms)
 
     def _vanishes_with(self, coefficient: Node) -> frozenset[Node]:
+        """The squared distances at whose zeros the coefficient is 0 too."""
         known = self._vanishing
         for node in walk([coefficient], stop=known.__contains__):
             if node in known:
@@ -184,7 +197,7 @@ class _Expansion:
 
 
 def _taylor(formula: Node, most: int) -> list[Node]:
-    """Its coefficients of r⁰ to r^most, or to the last that it has."""
+    """The formula's Taylor coefficients of r⁰ to r^most, or up to the last that it has."""
     derivatives = [formula]
     while len(derivatives) <= most and (step := tangent(derivatives[-1], {_R: ONE})):
         derivatives.append(step)
@@ -192,6 +205,8 @@ def _taylor(formula: Node, most: int) -> list[Node]:
 
 
 def _at_zero(formula: Node) -> Node:
+    """The formula at r = 0, without the terms that then vanish."""
+
     def without_r(node: Node) -> Node:
         zeros = [arg is ZERO or (arg.op == "spread" and arg.args[0] is ZERO) for arg in node.args]
         if node is _R or (node.op == "strong_mul" and any(zeros)):
@@ -203,18 +218,18 @@ def _at_zero(formula: Node) -> Node:
 
 def _is_rounding(total: Node) -> Node:
     """Whether a sum of products is 0 but for the rounding of its terms."""
-    sizes: dict[Node, Node] = {}
+    magnitudes: dict[Node, Node] = {}
     passing = {*_LINEAR, *_PRODUCTS, *_QUOTIENTS, "add", "sub", "where"}
     for node in walk([total], stop=lambda node: node.op not in passing):
         if node.op not in passing:
-            sizes[node] = abs(node)
+            magnitudes[node] = abs(node)
         elif node.op == "neg":
-            sizes[node] = sizes[node.args[0]]
+            magnitudes[node] = magnitudes[node.args[0]]
         elif node.op in _QUOTIENTS:
-            sizes[node] = strong_div(sizes[node.args[0]], abs(node.args[1]))
+            magnitudes[node] = strong_div(magnitudes[node.args[0]], abs(node.args[1]))
         elif node.op == "where":
-            sizes[node] = where(node.args[0], *(sizes[arg] for arg in node.args[1:]))
+            magnitudes[node] = where(node.args[0], *(magnitudes[arg] for arg in node.args[1:]))
         else:
             op = "add" if node.op == "sub" else node.op
-            sizes[node] = derived(op, tuple(sizes[arg] for arg in node.args), node.data, node.size)
-    return at_most(abs(total), sizes[total] * _ROUNDING)
+            magnitudes[node] = derived(op, tuple(magnitudes[arg] for arg in node.args), node.data, node.size)
+    return at_most(abs(total), magnitudes[total] * _ROUNDING)

@@ -18,17 +18,19 @@ INSTRUCTIONS = 3.3e13
 
 class Roofline(NamedTuple):
     seconds: float
-    unit: str  # that is busy the longest
+    unit: str  # the hardware unit that is busy the longest
 
 
 def roofline(plan: Plan, pairs: int) -> Roofline:
-    nodes, is_exp_sum = per_pair(plan.estimates[: 1 if plan.factor else 2]), plan.reduction.kind == "exp_sum"
+    """The least time for this many pairs: that of the busiest hardware unit."""
+    value, _ = plan.estimates
+    nodes = per_pair((value,) if plan.factor else plan.estimates)
     instructions = sum(map(_instructions, nodes)) + (1 if plan.factor else plan.reduction.width)
     for each in plan.tiled:
         instructions += each.features * sum(map(_instructions, walk([fold(each.op, each.summand)])))
-    specials = (
-        sum(node.size for node in nodes if facts(node).cost == "special") + is_exp_sum * plan.reduction.value.size
-    )
+    specials = sum(node.size for node in nodes if facts(node).cost == "special")
+    if plan.reduction.kind == "exp_sum":
+        specials += plan.reduction.value.size
     return max(
         Roofline(pairs * _products(plan), "tensor-core products"),
         Roofline(pairs * specials / EXPONENTIALS, "exponentials and roots"),
@@ -37,16 +39,17 @@ def roofline(plan: Plan, pairs: int) -> Roofline:
 
 
 def _products(plan: Plan) -> float:
+    """The seconds that one pair takes on the tensor cores."""
     if not plan.products:
         return 0
-    form, depth = plan.precision.format, FORMATS[plan.precision.format].depth
-    first = depth * sum(steps_of(plan)) / TENSOR_OPERATIONS[form]
+    form = plan.precision.format
+    first = FORMATS[form].depth * sum(steps_of(plan)) / TENSOR_OPERATIONS[form]
     second = plan.factor.right.size / TENSOR_OPERATIONS[second_format(plan)] if plan.factor else 0
     return 2 * (3 if plan.precision.is_split else 1) * (first + second)
 
 
 def _instructions(node: Node) -> int:
-    """A sum fuses its last multiplication."""
+    """The fewest instructions that a node takes for one pair. A sum's additions fuse with its multiplications."""
     if node.op in FOLDS:
         return 0 if node.op == "sum" and node.args[0].op in ("mul", "power") else node.args[0].size
     if node.op == "power":

@@ -13,20 +13,23 @@ from ..operations import NAN, less, sign, where
 from .enclosures import enclosure
 from .intervals import Interval
 
-_UNDERFLOW = 2.0**-120  # far more than all that float32's subnormal numbers can lose
+_UNDERFLOW_SLACK = 2.0**-120  # far more than all that float32's subnormal numbers can lose
 _INVERTIBLE = 2.0**60  # two numbers within this factor of 1 have a normal product, and so have their reciprocals
 
 
 def slacks(product: Product, precision: Precision) -> tuple[Node, Node]:
     """A row's and a column's share of the most by which the product may differ from direct evaluation."""
     features = product.left.size
-    sides = 0.5 if product.is_distance else 1.0  # |left| |right| is at most this share of the sizes
+    sides = 0.5 if product.is_distance else 1.0  # |left| |right| is at most this share of row_size + column_size
     error = sides * precision.product_error(features) + precision.evaluation_error(features)
     row, column = (size * error for size in (product.row_size, product.column_size))
     if not product.is_distance:
-        return row + _UNDERFLOW, column
+        return row + _UNDERFLOW_SLACK, column
     row_floor, column_floor = (less(0, largest_magnitude(side)) for side in (product.left, product.right))
-    return row + row_floor * _UNDERFLOW, column + column_floor * _UNDERFLOW  # copies of the centre have no slack
+    return (
+        row + row_floor * _UNDERFLOW_SLACK,
+        column + column_floor * _UNDERFLOW_SLACK,
+    )  # copies of the centre have no slack
 
 
 def float64_errors(features: int) -> tuple[float, float, float]:
@@ -34,27 +37,31 @@ def float64_errors(features: int) -> tuple[float, float, float]:
 
     P is a float64 product of the centred float32 sides a and b.
     """
-    return 2.0**-12 + (features + 16) * 2.0**-24, 2.0**-34 + (features + 16) * 2.0**-50, _UNDERFLOW
+    return 2.0**-12 + (features + 16) * 2.0**-24, 2.0**-34 + (features + 16) * 2.0**-50, _UNDERFLOW_SLACK
 
 
 def lower_bound(plan: Plan, products: Sequence[Interval]) -> Node:
-    """At most what direct evaluation gives, wherever each product lies in its interval; or NaN."""
+    """A formula that is at most what direct evaluation gives, while each product lies in its interval; or NaN."""
     (value,) = rewrite(plan.estimates[:1], _by_reciprocals)
     return enclosure(value, {product_value(index): ends for index, ends in enumerate(products)}).low
 
 
 @lru_cache(maxsize=1024)
 def bounded(plan: Plan) -> Plan:
-    """The plan whose estimate is that lower bound.
+    """The plan whose estimate is a lower bound of the value.
 
-    Each product takes its slack into its terms, to be an end itself. A distance stays one only as a lower end.
+    Each product's slack moves into its row and column terms, so the engine computes an end of the product's interval. A
+    distance still counts as one only if that is the lower end.
     """
     ends = [Interval(supplied("low", n, PAIR), supplied("high", n, PAIR)) for n in range(len(plan.products))]
     bound = lower_bound(plan, ends)
-    used, products, values = set(walk([bound])), [], dict[Node, Node]()
+    used = set(walk([bound]))
+    products = []
+    values: dict[Node, Node] = {}
     for index, (product, (low, high)) in enumerate(zip(plan.products, ends, strict=True)):
         row, column = slacks(product, plan.precision)
-        op, value = "sub" if low in used else "add", product_value(index)
+        op = "sub" if low in used else "add"
+        value = product_value(index)
         row_end, column_end = apply(op, product.row, row), apply(op, product.column, column)
         products.append(
             replace(product, row=row_end, column=column_end, is_distance=product.is_distance and low in used)
@@ -66,7 +73,7 @@ def bounded(plan: Plan) -> Plan:
 def _by_reciprocals(node: Node) -> Node:
     """p / (r_i · c_j) = p · (1 / r_i) (1 / c_j), for a multiple p of a product, whose slack covers the roundings.
 
-    Likewise for one hoisted divisor.
+    A single hoisted divisor becomes a multiplication by its reciprocal too.
     """
     if node.op != "div":
         return node
@@ -82,5 +89,5 @@ def _by_reciprocals(node: Node) -> Node:
 
 
 def _reciprocal(value: Node) -> Node:
-    """Unknown unless it is positive, so that one end of the product is enough."""
+    """1 / value, or NaN unless the value is positive and moderate. With a known sign, one end of a product suffices."""
     return abs(where(less(1 / _INVERTIBLE, value) * less(value, _INVERTIBLE), ONE / value, NAN))

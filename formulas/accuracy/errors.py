@@ -1,4 +1,4 @@
-"""How far an engine's product may lie from the sum as written, and how much of that a result may feel."""
+"""How far an engine's product may lie from the sum as written, and how much error a term may have."""
 
 from __future__ import annotations
 
@@ -12,19 +12,19 @@ from ..library.functions import maximum
 from ..library.norms import largest_magnitude
 from ..operations import NAN, binade, equal, less, norm, power, where
 
-# A product whose error is within so many roundings of its own value has not cancelled: evaluating it as written would
-# gain little.
+# A product has not cancelled if its error is within this many roundings of its own value. Evaluating it as written
+# would then gain little.
 UNCANCELLED = 20
-LARGEST_ADDEND = 512  # of a score: beyond this, the rounding of their sum is felt
-_RANGE = 2.0**-17  # a feature this far below its point's largest loses bits to fp16's range
+LARGEST_ADDEND = 512  # if a score's other addends are larger than this, the rounding of their sum matters
+_FP16_RANGE = 2.0**-17  # a feature this far below its point's largest loses bits to fp16's range
 
 
 class Bias(NamedTuple):
-    """The units by which an accumulator errs, as a share of its dot product."""
+    """The error of an engine's accumulator, in units of rounding of its dot product."""
 
-    likely: float
+    likely: float  # if its roundings are independent
     coherent: float  # if the terms are equal, as in binary or padded data, and so all round the same way
-    most: float  # as a share of the terms' summed magnitudes
+    most: float  # a proven bound, in units of the terms' summed magnitudes
 
     @classmethod
     def of(cls, additions: float, truncation: float = 0, truncated: int = 0) -> Bias:
@@ -37,10 +37,10 @@ class Accuracy(NamedTuple):
     """The error model of an engine's products, and the relative errors that one term of a sum may have."""
 
     precision: Precision
-    unit: float  # of rounding, in the data's type
-    biases: tuple[Bias, ...]  # of each product
-    tolerance: float  # for what a product's cancellation is likely to cost
-    loose_tolerance: float  # for all of its error, were that coherent
+    unit: float  # the unit of rounding of the data's type
+    biases: tuple[Bias, ...]  # one for each product
+    tolerance: float  # bounds the likely error that a product's cancellation adds to a term
+    loose_tolerance: float  # bounds a term's whole error if all roundings go one way
 
     @property
     def negligible(self) -> float:
@@ -49,11 +49,13 @@ class Accuracy(NamedTuple):
 
 
 def accuracy(precision: Precision, real_bytes: int, biases: tuple[Bias, ...], is_loose: bool) -> Accuracy:
-    """The contract allows a row 335 units in float32 and 18,000 in float64; a gradient ten times that in float32.
+    """The error model and the tolerances for one plan. Derivatives and softmaxes are loose.
 
-    Most pairs get far less, since a sum of both signs amplifies their errors. Derivatives and softmaxes are loose.
+    The contract allows a row 335 units in float32 and 18,000 in float64, and a float32 gradient ten times as many. Most
+    pairs get far less, since a sum of both signs amplifies their errors.
     """
-    unit, (tight, loose) = (2.0**-24, (64, 1024 if is_loose else 256)) if real_bytes == 4 else (2.0**-53, (1024, 4096))
+    unit = 2.0**-24 if real_bytes == 4 else 2.0**-53
+    tight, loose = (64, 1024 if is_loose else 256) if real_bytes == 4 else (1024, 4096)
     share = unit * (8 if precision is ACCURATE_HALF else 1)  # half data's own tolerance is a hundred times larger
     return Accuracy(precision, unit, biases, tight * share, loose * share)
 
@@ -64,54 +66,65 @@ def term_error(product: Product) -> float:
 
 
 def sum_error(features: int) -> float:
-    """The most units by which a sum as written errs, with a few roundings of each term, as a share of their sizes."""
+    """A bound on the error of a sum as written, in units of rounding of its terms' summed magnitudes.
+
+    It allows for a few roundings within each term.
+    """
     return 16 + min(features, SUM_BLOCK) + min(features, SUM_RUN) / SUM_BLOCK
 
 
-def most_error(product: Product, bias: Bias, found: Accuracy) -> float:
-    """A bound on a product's error, as a share of its size, or for a distance of half that. It covers the operands,
-    the accumulator, the row and column terms, and the sum as written."""
-    precision = found.precision
+def most_error(product: Product, bias: Bias, model: Accuracy) -> float:
+    """A bound on a product's error, as a share of row_size + column_size, or for a distance of half that.
+
+    It covers the operands, the accumulator, the row and column terms, and the sum as written.
+    """
+    precision = model.precision
     operands = 0 if precision is ACCURATE_HALF else 1.01 * (precision.planes + 1) * 2.0**-precision.bits
-    return operands + (bias.most + 4 * sum_error(product.left.size)) * found.unit
+    return operands + (bias.most + 4 * sum_error(product.left.size)) * model.unit
 
 
 class Errors(NamedTuple):
     likely: Node
     coherent: Node
-    most: Node  # NaN or inf where nothing is known
+    most: Node  # a proven bound, which is NaN or inf where nothing is known
 
 
-def errors(product: Product, value: Node, bias: Bias, found: Accuracy) -> Errors:
+def errors(product: Product, value: Node, bias: Bias, model: Accuracy) -> Errors:
     """Formulas for the absolute errors of one pair's product, given its estimated value."""
-    unit, gain = found.unit, term_error(product) * found.unit
-    bound = most_error(product, bias, found)
+    unit = model.unit
+    gain = term_error(product) * unit
+    bound = most_error(product, bias, model)
     left, right = product.left, product.right
     if product.is_distance:
         size = product.row + UNDERFLOW + product.column
-        dot, others, most = abs(value - size), size * gain, size * bound
+        dot = abs(value - size)
+        others = size * gain
+        most = size * bound
     elif product.trusts_zero:  # terms of one sign cannot cancel, so sparse data keeps its zeros
-        dot, exposure = abs(value), _exposure(left) + _exposure(right)
-        others = exposure * (_spread(left) * unit) * _spread(right)
+        dot = abs(value)
+        exposure = _exposure(left) + _exposure(right)
+        others = exposure * (_four_norm(left) * unit) * _four_norm(right)
         most = (dot + exposure * norm(left) * norm(right)) * bound
     else:
         dot = abs(value - product.row - product.column)
         others = (product.row_terms + UNDERFLOW) * gain + product.column_terms * gain
-        others += _spread(left) * (2 * unit) * _spread(right)
+        others += _four_norm(left) * (2 * unit) * _four_norm(right)
         most = (product.row_size + UNDERFLOW) * bound + product.column_size * bound
     return Errors(dot * (bias.likely * unit) + others, dot * (bias.coherent * unit) + others, most)
 
 
 def _exposure(side: Node) -> Node:
-    """1 for a point with a negative feature, a little for one that loses bits, and NaN for one that is out of range."""
-    loses_bits = has_features_below(side, largest_magnitude(side) * _RANGE)
+    """How far a point lets a dot product's error exceed a share of its value.
+
+    It is 1 with a negative feature, small with a feature that loses bits, NaN out of range, and otherwise 0.
+    """
+    loses_bits = has_features_below(side, largest_magnitude(side) * _FP16_RANGE)
     return where(is_in_range(side, 2.0**48), maximum(less(fold("min", side), 0), loses_bits * 2.0**-10), NAN)
 
 
 def has_features_below(point: Node, limit: Node) -> Node:
     """Whether some feature other than 0 is smaller than the limit in magnitude."""
-    sizes = abs(point)
-    return fold("max", less(0, sizes) * less(sizes, limit))
+    return fold("max", less(0, abs(point)) * less(abs(point), limit))
 
 
 def is_in_range(point: Node, reach: float) -> Node:
@@ -120,7 +133,7 @@ def is_in_range(point: Node, reach: float) -> Node:
     return less(largest, reach) * (less(1 / reach, largest) + equal(largest, 0))
 
 
-def _spread(side: Node) -> Node:
-    """The 4-norm. Those of two sides bound the root of the summed squares of their terms, by which roundings add up."""
-    unit = binade(largest_magnitude(side))
-    return apply("sqrt", apply("sqrt", fold("sum", power(side * (ONE / unit), 4)))) * unit
+def _four_norm(side: Node) -> Node:
+    """The product of two sides' 4-norms bounds the 2-norm of their terms, with which random roundings add up."""
+    scale = binade(largest_magnitude(side))
+    return apply("sqrt", apply("sqrt", fold("sum", power(side * (ONE / scale), 4)))) * scale

@@ -43,12 +43,12 @@ def unknown(f: Node, *args: Interval) -> Ends:
 
 
 def increasing(f: Node, *args: Interval) -> Ends:
-    """For a function that is defined everywhere, and falls in none of its arguments."""
+    """Bounds a function that is defined everywhere, and falls in none of its arguments."""
     return f.with_args(*(arg.low for arg in args)), f.with_args(*(arg.high for arg in args))
 
 
 def decreasing(f: Node, a: Interval) -> Ends:
-    """For a function that is defined everywhere, and never rises."""
+    """Bounds a function that is defined everywhere, and never rises."""
     return f.with_args(a.high), f.with_args(a.low)
 
 
@@ -58,23 +58,23 @@ def increasing_from(start: float) -> Rule:
 
 
 def monotone(f: Node, a: Interval) -> Ends:
-    """For a function that is monotone on one interval and NaN outside it. A NaN at either end makes both unknown."""
+    """Bounds a function that is monotone on its domain, and NaN outside it. A NaN at one end makes both unknown."""
     return _hull([f.with_args(a.low), f.with_args(a.high)])
 
 
 def corners(f: Node, a: Interval, b: Interval) -> Ends:
-    """For a function that is monotone in each of two arguments, so that its extremes lie at corners."""
+    """Bounds a function that is monotone in each of two arguments, so that its extremes lie at corners."""
     return _hull([f.with_args(x, y) for x in a.ends for y in b.ends])
 
 
 def even(f: Node, a: Interval) -> Ends:
-    """For a function that increases with |a|."""
+    """Bounds a function that increases with |a|."""
     _, high = monotone(f, a)
     return f.with_args(relu(a.low) + relu(-a.high)), high
 
 
 def unit_slope(f: Node, a: Interval) -> Ends:
-    """For a function with |f'| ≤ 1."""
+    """Bounds a function with |f'| ≤ 1."""
     start = f.with_args(a.low)
     return start - (a.high - a.low), start + (a.high - a.low)
 
@@ -121,7 +121,7 @@ def is_equal(f: Node, a: Interval, b: Interval) -> Ends:
 
 
 def choice(f: Node, test: Interval, yes: Interval, no: Interval) -> Ends:
-    """For `where`: the branch that the test decides on, or else the hull of both."""
+    """Bounds `where` by the branch that the test decides on, or else by the hull of both."""
     if test.is_point:
         return increasing(f, test, yes, no)
     is_false = equal(test.low, 0) * equal(test.high, 0)
@@ -131,7 +131,7 @@ def choice(f: Node, test: Interval, yes: Interval, no: Interval) -> Ends:
 
 
 def remainder(f: Node, a: Interval, modulus: Interval, offset: Interval) -> Ends:
-    """For `mod`, which increases within one period."""
+    """Bounds `mod`, which increases within one period."""
     if not (modulus.is_point and offset.is_point):
         return NAN, NAN
     ends = increasing(f, a, modulus, offset)

@@ -1,8 +1,8 @@
-"""The second test of a pair's estimate, for any formula: whether its error can be felt in its row.
+"""The review, a second test of a flagged pair's estimate: whether its error matters in its row. It suits any formula.
 
-Interval arithmetic carries the most that each product can be off through the formula. If no edge lies within the
-intervals, the term's likely error is the same share of its interval as the products' is of theirs. The pair is excused
-if that is within the term's tolerance, or negligible beside the terms that its row has had so far.
+Interval arithmetic carries each product's largest error through the formula. If no interval crosses an edge, the term's
+likely error is the same share of its interval as the products' is of theirs. The pair is excused if that error is
+within the term's tolerance, or negligible beside the terms that its row has had so far.
 """
 
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..analysis.edges import edges, scores
 from ..analysis.factors import factor
 from ..analysis.plan import Plan, product_value
-from ..graph import COLUMN, ONE, PAIR, ROW, ZERO, Node, apply, constant, fold, supplied, walk
+from ..graph import COLUMN, ONE, PAIR, ZERO, Node, apply, constant, fold, supplied, walk
 from ..library.functions import maximum, minimum
 from ..operations import at_most, less, times
 from .crossings import crossings, everywhere
@@ -22,7 +22,7 @@ from .intervals import Interval
 from .screening import expands_a_weight
 from .sensitivity import independent_addends
 
-_UNDERFLOW = -87  # exp of less is 0 in float32
+_LEAST_EXPONENT = -87  # below this, exp underflows in float32
 
 
 class Review(NamedTuple):
@@ -33,21 +33,24 @@ class Review(NamedTuple):
     largest `contribution`.
     """
 
-    excess: Node  # of the term's likely error over its tolerance
-    contribution: Node  # at most the term's magnitude, or in an "exp_sum" its logarithm
+    excess: Node  # the term's likely error, less its tolerance
+    contribution: Node  # a lower bound of the term's magnitude, or in an "exp_sum" of its logarithm
     tests: tuple[Node, ...]
     exact: frozenset[Node]  # what must be rounded as written
 
 
 def top(plan: Plan) -> Node:
+    """The leaf for which an engine supplies the largest contribution so far in the row of an "exp_sum"."""
     return supplied("top", len(plan.products), PAIR)
 
 
 @lru_cache(maxsize=1024)
 def review(plan: Plan, accuracy: Accuracy) -> Review:
     ends, finite, uncrossed, exact = crossings(plan, accuracy, edges(plan.estimates))
-    tests, likely_share = [*finite, *uncrossed.values(), *plan.conditions], _likely_share(plan, accuracy)
-    (value, weight), kind = plan.estimates, plan.reduction.kind
+    tests = [*finite, *uncrossed.values(), *plan.conditions]
+    likely_share = _likely_share(plan, accuracy)
+    value, weight = plan.estimates
+    kind = plan.reduction.kind
     if kind == "sum" and weight.size == 1:
         value, weight = times(value, weight), ONE
     found = enclosures((value, weight), ends, accuracy.unit, fixed=uncrossed)
@@ -61,22 +64,23 @@ def review(plan: Plan, accuracy: Accuracy) -> Review:
     least_weight, largest_weight, cancellation, more_tests = _weights(plan, weight, ends)
 
     if kind == "exp_sum":
-        low, high = found.get(value, Interval(value, value))
-        relative = Interval(low, high).width * likely_share - tolerance
+        low, high = interval = found.get(value, Interval(value, value))
+        relative = interval.width * likely_share - tolerance
         relative = relative if cancellation is None else maximum(relative, cancellation * accuracy.tolerance)
         excess = times(relative * apply("exp", high - top(plan)), largest_weight)
-        contribution = low if least_weight is ONE else low + maximum(apply("log", least_weight), constant(_UNDERFLOW))
+        contribution = (
+            low if least_weight is ONE else low + maximum(apply("log", least_weight), constant(_LEAST_EXPONENT))
+        )
     else:
         core, scale = _peeled(value, found)
         low, high = interval = found.get(core, Interval(core, core))
-        least, width = low if core.op == "exp" else _least(interval), high - low
+        least = low if core.op == "exp" else _least(interval)
+        width = high - low
         excess = width * likely_share - least * tolerance
         if cancellation is not None:
             excess = maximum(excess, (least + width) * cancellation * accuracy.tolerance)
-        excess, contribution = (
-            times(excess, times(scale, largest_weight)),
-            times(least, times(scale, least_weight)),
-        )
+        excess = times(excess, times(scale, largest_weight))
+        contribution = times(least, times(scale, least_weight))
     return Review(excess, contribution, (*tests, *more_tests), exact)
 
 
@@ -85,7 +89,8 @@ def _likely_share(plan: Plan, accuracy: Accuracy) -> Node:
 
     The part of an error that the formula as written would have too counts only under the loose tolerance.
     """
-    shares, used = [], set(walk(plan.estimates))
+    shares = []
+    used = set(walk(plan.estimates))
     for number, (product, bias) in enumerate(zip(plan.products, accuracy.biases, strict=True)):
         if (value := product_value(number)) in used:
             likely, coherent, most = errors(product, value, bias, accuracy)
@@ -96,10 +101,13 @@ def _likely_share(plan: Plan, accuracy: Accuracy) -> Node:
 
 
 def _weights(plan: Plan, weight: Node, ends: Mapping[Node, Interval]) -> tuple[Node, Node, Node | None, list[Node]]:
-    """The least and the most that a weight counts for, and for its expansion an excess in tolerances, or tests.
+    """The least and the largest magnitude that a weight counts for, then two ways to judge an expanded weight.
+
+    The third result is the excess from its cancellation, in tolerances, or None. The fourth lists tests that it has not
+    cancelled.
 
     Every entry of a wide result keeps its own digits, so a pair is negligible only beside the least entries of the
-    others. A difference of points is one vector instead, which counts by its length.
+    others. A difference of points counts as one vector instead, by its length.
     """
     expanded = [
         (product, product_value(n)) for n, product in enumerate(plan.products) if expands_a_weight(plan, product)
@@ -111,21 +119,25 @@ def _weights(plan: Plan, weight: Node, ends: Mapping[Node, Interval]) -> tuple[N
             limit = apply("sqrt", product.row_limit) * apply("sqrt", product.column_limit)
             return length, length + limit, ONE - length * 2 / (length + limit) if expanded else None, []
     tests = [less(product.row_limit * product.column_limit, value) for product, value in expanded]
-    sizes = abs(weight)
+    magnitudes = abs(weight)
     if not weight.axes & COLUMN:
         return ONE, ONE, None, tests
     if weight.axes == COLUMN:
-        return fold("min", sizes), fold("max", sizes), None, tests
+        return fold("min", magnitudes), fold("max", magnitudes), None, tests
     if weight.size == 1:
-        return sizes, sizes, None, tests
+        return magnitudes, magnitudes, None, tests
     if found and found.blocks == 1 and found.row is ZERO:
         return fold("min", abs(found.right)), fold("max", abs(found.right)), None, tests
     return ZERO, ONE, None, tests
 
 
 def _peeled(value: Node, varying: Mapping[Node, Interval]) -> tuple[Node, Node]:
-    """|value| as |core| · scale, with the factors that no product enters in the scale. A row's own are left out."""
-    factors, divisors = list[Node](), list[Node]()
+    """(core, scale) with |value| = |core| · scale, where the scale has the factors that no product enters.
+
+    Factors that are the same throughout a row are dropped, since they scale its allowance alike.
+    """
+    factors: list[Node] = []
+    divisors: list[Node] = []
     while value.op in ("neg", "mul", "div") and value in varying:
         first, last = value.args[0], value.args[-1]
         if value.op == "neg":
@@ -138,8 +150,8 @@ def _peeled(value: Node, varying: Mapping[Node, Interval]) -> tuple[Node, Node]:
             value = last
         else:
             break
-    sizes = [abs(node) for node in factors] + [ONE / abs(node) for node in divisors]
-    return value, reduce(times, sorted((s for s in sizes if s.axes | ROW != ROW), key=lambda s: s.axes), ONE)
+    magnitudes = [abs(node) for node in factors] + [ONE / abs(node) for node in divisors]
+    return value, reduce(times, sorted((s for s in magnitudes if s.axes & COLUMN), key=lambda s: s.axes), ONE)
 
 
 def _least(interval: Interval) -> Node:

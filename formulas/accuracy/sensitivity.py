@@ -12,36 +12,37 @@ from ..library.norms import largest_magnitude
 from ..operations import INFINITY, NAN, at_most, less, plus, sign, sums_by_key, times, where
 from ..primitives import facts
 
-Bound = dict[float, Node] | None  # the coefficient of each power; None if no bound is known
+Bound = dict[float, Node] | None  # the coefficient of each power of |P|; None if no bound is known
 _MOST_POWERS = 4
-_LINEAR = frozenset({"add", "sub", "neg", "mul", "div", "where"})
+_DISTRIBUTIVE = ("add", "sub", "neg", "mul", "div", "where")  # a sum under only these splits into terms of the formula
 _ROOTS = {"sqrt": 0.5, "rsqrt": -0.5}
 
 
 class Sensitivity(NamedTuple):
-    size: Bound  # of |f|
+    magnitude: Bound  # of |f|
     slope: Bound  # of |df / dP|
     relative: Bound  # of |df / dP| / |f|
-    sign: Node | None  # f's: a value free of P, or NaN for the pairs where f has both
+    sign: Node | None  # the sign of f, as a formula free of P. It is NaN for pairs where f has both, None if unknown
 
 
 _UNKNOWN = Sensitivity(None, None, None, None)
 
 
 def sensitivity(formula: Node, product: Node, is_positive: bool, splits_sums: bool = False) -> Sensitivity:
-    """With `splits_sums`, the addends of the formula count as terms of their own, which cannot cancel.
+    """Bounds on a formula f and on its derivative for the `product` P.
 
-    Comparisons and floors count as constants: whether they are is another test (crossings.py).
+    With `splits_sums`, the addends of the formula count as terms of their own, which cannot cancel. Comparisons and
+    floors count as constants: crossings.py tests that they are.
     """
     order = walk([formula], stop=is_hoisted)
-    inner = set(walk(n.args[-1] if n.op == "div" else n for n in order if n.op == "div" or n.op not in _LINEAR))
+    inner = set(walk(n.args[-1] if n.op == "div" else n for n in order if n.op == "div" or n.op not in _DISTRIBUTIVE))
     found = {product: Sensitivity({1: ONE}, {0: ONE}, {-1: ONE}, ONE if is_positive else None)}
 
     def of(node: Node) -> Sensitivity:
         if node in found:
             return found[node]
-        size = None if node.axes == PAIR and node.size > 1 else {0.0: _largest(node)}
-        return Sensitivity(size, {}, {}, sign(node) if node.size == 1 else None)
+        magnitude = None if node.axes == PAIR and node.size > 1 else {0.0: _largest(node)}
+        return Sensitivity(magnitude, {}, {}, sign(node) if node.size == 1 else None)
 
     for node in order:
         if node.op not in DISCRETE and not found.keys().isdisjoint(node.args):
@@ -50,16 +51,18 @@ def sensitivity(formula: Node, product: Node, is_positive: bool, splits_sums: bo
 
 
 def _completed(node: Node, known: Sensitivity) -> Sensitivity:
-    """Where powers of P bound nothing, a scalar's own value does. Each pair then has its own coefficient."""
+    """Fills in a scalar's missing bounds from its own value. Each pair then has its own coefficient."""
     if node.size > 1:
         return known
     own = abs(node)
-    size = known.size or {0: own}
-    relative = _product(known.slope, {0: ONE / own}) if known.relative is None else known.relative
-    return Sensitivity(size, _product(size, relative) if known.slope is None else known.slope, relative, known.sign)
+    magnitude = known.magnitude or {0: own}
+    relative = _bound_product(known.slope, {0: ONE / own}) if known.relative is None else known.relative
+    slope = _bound_product(magnitude, relative) if known.slope is None else known.slope
+    return Sensitivity(magnitude, slope, relative, known.sign)
 
 
 def _combined(node: Node, args: list[Sensitivity], is_split: bool) -> Sensitivity:
+    """The node's sensitivity, from those of its arguments."""
     a, b = args[0], args[-1]
     signs = a.sign and b.sign and a.sign * b.sign
     match facts(node).growth or node.op:
@@ -68,19 +71,22 @@ def _combined(node: Node, args: list[Sensitivity], is_split: bool) -> Sensitivit
         case "abs":
             return a._replace(sign=ONE)
         case "mul" | "strong_mul":
-            slope = bound_sum(_product(a.slope, b.size), _product(a.size, b.slope))
-            return Sensitivity(_product(a.size, b.size), slope, bound_sum(a.relative, b.relative), signs)
+            slope = bound_sum(_bound_product(a.slope, b.magnitude), _bound_product(a.magnitude, b.slope))
+            return Sensitivity(
+                _bound_product(a.magnitude, b.magnitude), slope, bound_sum(a.relative, b.relative), signs
+            )
         case "div" | "strong_div":
-            inverse = _raised(b.size, -1) if b.slope == {} and node.args[1].size == 1 else None
+            inverse = _bound_power(b.magnitude, -1) if b.slope == {} and node.args[1].size == 1 else None
             relative = bound_sum(a.relative, b.relative)
-            return Sensitivity(_product(a.size, inverse), _product(a.slope, inverse), relative, signs)
+            return Sensitivity(_bound_product(a.magnitude, inverse), _bound_product(a.slope, inverse), relative, signs)
         case "add" | "sub" | "sub_shift":
             total = _either(a, b)
             if is_split:
                 return total
             if a.sign is None or b.sign is None or node.op != "add":
                 return total._replace(relative=None)
-            is_alike, joint = at_most(ZERO, a.sign * b.sign), sign(a.sign + b.sign)
+            is_alike = at_most(ZERO, a.sign * b.sign)
+            joint = sign(a.sign + b.sign)
             return total._replace(relative=_only_if(is_alike, total.relative), sign=where(is_alike, joint, NAN))
         case "where" if a.slope == {}:
             return _either(_only_where(node.args[0], args[1], True), _only_where(node.args[0], b, False))
@@ -97,20 +103,25 @@ def _combined(node: Node, args: list[Sensitivity], is_split: bool) -> Sensitivit
             return a
         case "power" | "sqrt" | "rsqrt":
             exponent = _ROOTS.get(node.op) or node.data[0]
-            size = _raised(a.size, exponent) if exponent > 0 else None
-            relative = _product(a.relative, {0: ONE * abs(exponent)})
-            return Sensitivity(size, _product(size, relative), relative, a.sign if exponent % 2 == 1 else ONE)
+            magnitude = _bound_power(a.magnitude, exponent) if exponent > 0 else None
+            relative = _bound_product(a.relative, {0: ONE * abs(exponent)})
+            return Sensitivity(
+                magnitude, _bound_product(magnitude, relative), relative, a.sign if exponent % 2 == 1 else ONE
+            )
         case "pow" if b.slope == {}:
-            return _UNKNOWN._replace(relative=_product(a.relative, b.size))
+            return _UNKNOWN._replace(relative=_bound_product(a.relative, b.magnitude))
     return _UNKNOWN
 
 
 def _either(a: Sensitivity, b: Sensitivity) -> Sensitivity:
-    return Sensitivity(bound_sum(a.size, b.size), bound_sum(a.slope, b.slope), bound_sum(a.relative, b.relative), None)
+    """Bounds that hold for a and for b, and for their sum if it does not cancel."""
+    return Sensitivity(
+        bound_sum(a.magnitude, b.magnitude), bound_sum(a.slope, b.slope), bound_sum(a.relative, b.relative), None
+    )
 
 
 def _only_where(test: Node, branch: Sensitivity, is_true: bool) -> Sensitivity:
-    """A pair's own coefficients count only in the branch that it takes."""
+    """A branch's sensitivity, with each pair's own coefficients set to 0 where it takes the other branch."""
 
     def gated(bound: Bound) -> Bound:
         return bound and {
@@ -118,10 +129,11 @@ def _only_where(test: Node, branch: Sensitivity, is_true: bool) -> Sensitivity:
             for exponent, c in bound.items()
         }
 
-    return Sensitivity(gated(branch.size), gated(branch.slope), gated(branch.relative), branch.sign)
+    return Sensitivity(gated(branch.magnitude), gated(branch.slope), gated(branch.relative), branch.sign)
 
 
 def _only_if(test: Node, bound: Bound) -> Bound:
+    """The bound where the test holds, and inf elsewhere."""
     return bound and {exponent: where(test, coefficient, INFINITY) for exponent, coefficient in bound.items()}
 
 
@@ -129,18 +141,18 @@ def independent_addends(score: Node, products: Collection[Node]) -> Node:
     """The summed magnitudes of the finite terms that are added to the products on the way to a score."""
     found: dict[Node, Node] = dict.fromkeys(products, ZERO)
 
-    def size(node: Node) -> Node:
+    def addends(node: Node) -> Node:
         magnitude = abs(node)
         return found.get(node) or _largest(where(less(magnitude, INFINITY), magnitude, 0))
 
     for node in walk([score], stop=is_hoisted):
         if node in found or found.keys().isdisjoint(node.args):
             continue
-        sizes = [size(arg) for arg in node.args[-2:]]
+        magnitudes = [addends(arg) for arg in node.args[-2:]]
         if node.op in ("add", "sub", "neg", "where"):
-            found[node] = sizes[0] if sizes[-1] is ZERO or node.op == "neg" else plus(*sizes)
-        elif node.op in ("mul", "div") and ZERO not in sizes and (node.op == "mul" or node.args[1] not in found):
-            found[node] = apply(node.op, *sizes)
+            found[node] = magnitudes[0] if magnitudes[-1] is ZERO or node.op == "neg" else plus(*magnitudes)
+        elif node.op in ("mul", "div") and ZERO not in magnitudes and (node.op == "mul" or node.args[1] not in found):
+            found[node] = apply(node.op, *magnitudes)
         else:
             found[node] = ZERO
     return found.get(score, ZERO)
@@ -151,12 +163,13 @@ def _largest(node: Node) -> Node:
 
 
 def bound_sum(a: Bound, b: Bound) -> Bound:
+    """The sum of two bounds, or None if either is unknown or it would have too many powers."""
     if a is None or b is None or len(a | b) > _MOST_POWERS:
         return None
     return sums_by_key([*a.items(), *b.items()])
 
 
-def _product(a: Bound, b: Bound) -> Bound:
+def _bound_product(a: Bound, b: Bound) -> Bound:
     if {} in (a, b):
         return {}
     if a is None or b is None:
@@ -167,7 +180,7 @@ def _product(a: Bound, b: Bound) -> Bound:
     return total
 
 
-def _raised(bound: Bound, exponent: float) -> Bound:
+def _bound_power(bound: Bound, exponent: float) -> Bound:
     """A bound to the power `exponent`, or None unless the bound has a single term."""
     if bound is None or len(bound) != 1:
         return None
@@ -176,6 +189,7 @@ def _raised(bound: Bound, exponent: float) -> Bound:
 
 
 def raised(node: Node, exponent: float) -> Node:
+    """node^exponent, by the cheapest primitive."""
     if node is ONE or exponent == 1:
         return node
     cheaper = {-1: ONE / node, 2: node * node, 0.5: apply("sqrt", node)}

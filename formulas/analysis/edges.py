@@ -21,7 +21,7 @@ DISCRETE = {"argmin", "argmax", *(op for op, row in PRIMITIVES.items() if row.ed
 def edges(roots: tuple[Node, ...]) -> tuple[Node, ...]:
     """The edges among the nodes computed per pair. A comparison that only makes a kink, as in `relu`, is not one."""
     order = _of_pairs(roots)
-    used = {*roots, *(arg for node in order for arg in node.args[_is_kink(node) :])}
+    used = {*roots, *(arg for node in order for arg in (node.args[1:] if _is_kink(node) else node.args))}
     return tuple(node for node in order if node in used and _is_edge(node))
 
 
@@ -34,11 +34,12 @@ def shifted(roots: tuple[Node, ...]) -> tuple[Node, ...]:
 
 def scores(roots: tuple[Node, ...], kind: str) -> tuple[Node, ...]:
     """The softmax scores in the terms of a reduction of this kind, whose value is the first of the `roots`."""
-    return (*roots[: kind == "exp_sum"], *(node.args[0] for node in shifted(roots)))
+    under_exponentials = tuple(node.args[0] for node in shifted(roots))
+    return (roots[0], *under_exponentials) if kind == "exp_sum" else under_exponentials
 
 
 def beneath(nodes: Iterable[Node]) -> frozenset[Node]:
-    """The nodes of a pair that these are computed from, and themselves."""
+    """These nodes and all that they are computed from, leaving out what is hoisted."""
     return frozenset(_of_pairs(nodes))
 
 
@@ -64,14 +65,14 @@ def _is_edge(node: Node) -> bool:
 
 
 def _may_cancel(node: Node, sums: tuple[str, ...]) -> bool:
-    """Whether a factor of it is one of these sums. Adding 1 makes no threshold."""
+    """Whether a factor of the node is one of the operations `sums`, computed per pair. Adding 1 does not count."""
     scaling = ("mul", "div", "neg", "abs", "power")
     factors = walk([node], stop=lambda inner: inner.op not in scaling or inner.axes != PAIR)
     return any(f.axes == PAIR and f.op in sums and not (f.op == "add" and ONE in f.args) for f in factors)
 
 
 def _is_kink(node: Node) -> bool:
-    """Whether it is the lesser or the greater of the two values that it compares, or a `clamp`."""
+    """Whether the node is a `where` that picks one of the two values that it compares, or a `clamp`."""
     if node.op != "where" or node.args[0].op != "less":
         return False
     test, yes, no = node.args

@@ -10,28 +10,34 @@ import sympy
 from ..graph import COLUMN, ONE, PAIR, REARRANGEMENTS, ZERO, Node, apply, concat, pad, spread, walk
 from ..operations import strong_mul, sums_by_key
 from .polynomials import Atoms, Difference, NotPolynomialError
-from .separation import MAX_RANK, fewest_pairs
+from .separation import MOST_RANK, fewest_pairs
 
-_MAX_TERMS = 8  # each takes a pass over all the pairs
+_MOST_TERMS = 8  # scalar × vector terms of one sum: each takes a pass over all the pairs
 
 Terms = dict[Node, Node]  # for each vector, the scalar that multiplies it
 
 
 @dataclass(frozen=True)
 class Factor:
-    """A vector as left_i · right_j + row_i. These are `blocks` times as long as it, and their blocks add up to it."""
+    """A vector written as left_i · right_j + row_i.
+
+    That expression may be `blocks` times as long as the vector, which is then the sum of its blocks.
+    """
 
     left: Node
     right: Node
     row: Node
     blocks: int = 1
-    differences: tuple[Difference, ...] = ()  # that were expanded: the factor is only as good as their pairs are apart
-    is_difference: bool = False  # the vector is one of them, with a factor for each feature
+    differences: tuple[Difference, ...] = ()  # those that were expanded, and so cancel for close pairs
+    is_difference: bool = False  # the vector is a single difference, times a factor for each feature
 
 
 @lru_cache(maxsize=1024)
 def factor(vector: Node) -> Factor | None:
-    """None if it does not separate. Nor is a square expanded: it would cancel in the features where a pair is close."""
+    """The vector as a `Factor`, or None if it does not separate.
+
+    A square is never expanded, since it would cancel in the features where a pair is close.
+    """
     if vector.axes == COLUMN:
         return Factor(ONE, vector, ZERO)
     atoms = Atoms(vector.size)
@@ -46,7 +52,7 @@ def factor(vector: Node) -> Factor | None:
         return None
     terms = polynomial.as_ordered_terms()
     pairs = fewest_pairs(atoms, [term for term in terms if atoms.axes(term) & COLUMN])
-    if not 0 < len(pairs) <= MAX_RANK:
+    if not 0 < len(pairs) <= MOST_RANK:
         return None
     left, right = (concat(*map(atoms.vector, side)) for side in zip(*pairs, strict=True))
     rest = [term for term in terms if not atoms.axes(term) & COLUMN]
@@ -68,13 +74,15 @@ def scalars_times_vectors(formula: Node, has_strong_zeros: bool = False) -> Term
             found[node] = {node: ONE}
         else:
             terms = _combine(node, [found[arg] for arg in node.args], strong_mul if has_strong_zeros else mul)
-            if terms is None or len(terms) > _MAX_TERMS:
+            if terms is None or len(terms) > _MOST_TERMS:
                 return None
             found[node] = terms
     return {spread(vector, formula.size): scalar for vector, scalar in found[formula].items()}
 
 
 def _combine(node: Node, args: list[Terms], multiply: Callable[[Node, Node], Node]) -> Terms | None:
+    """The node's terms, from those of its arguments, or None if it is not linear in them."""
+
     def times(a: Node, b: Node) -> Node:
         return b if a is ONE else a if b is ONE else multiply(a, b)
 

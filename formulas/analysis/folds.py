@@ -6,23 +6,23 @@ from ..graph import COLUMN, FOLDS, PAIR, ROW, Node, derived, rewrite, supplied, 
 from ..primitives import PRIMITIVES
 from ..reductions import Reduction
 from .guards import plain_terms
-from .plan import MAX_PRODUCTS, Fold, Plan, hoisted, per_pair, product_value
+from .plan import MOST_PRODUCTS, Fold, Plan, hoisted, per_pair, product_value
 from .precisions import PLAIN, Precision
 from .rewrites import window_of_operands
 
-_MOST_OPERANDS = 4  # of one side: each takes a plane of every stage, and registers
+_MOST_OPERANDS = 4  # on each side of a fold: each takes a plane of every stage, and registers
 
 
 @lru_cache(maxsize=1024)
 def on_tiles(reduction: Reduction, real_bytes: int) -> Plan:
-    """No sum is expanded: a distance or a dot product is a fold like any other."""
+    """The plan of the `fma` engine. It expands no sum: a distance or a dot product is a fold like any other."""
     found: list[Fold] = []
     verdicts: list[int | str] = []
 
     def tiled(node: Node) -> Node:
         if node.op not in FOLDS or node.axes != PAIR:
             return node
-        fold = _as_fold(node) if len(found) < MAX_PRODUCTS else f"tiles take up to {MAX_PRODUCTS} folds"
+        fold = _as_fold(node) if len(found) < MOST_PRODUCTS else f"tiles take up to {MOST_PRODUCTS} folds"
         verdicts.append(fold if isinstance(fold, str) else len(found))
         if isinstance(fold, str):
             return node
@@ -36,7 +36,7 @@ def on_tiles(reduction: Reduction, real_bytes: int) -> Plan:
 
 
 def _as_fold(node: Node) -> Fold | str:
-    """For an element-wise function of hoisted operands. Parameters travel with the rows."""
+    """The node as a `Fold` of hoisted operands, or why it is none. Parameters count among the row's operands."""
     if node.op.startswith("arg"):
         return "tiles keep no positions"
     roots = rewrite(node.args, window_of_operands)

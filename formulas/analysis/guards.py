@@ -6,6 +6,7 @@ return to the guarded one only for what is not finite.
 """
 
 from functools import lru_cache
+from typing import NamedTuple
 
 from ..graph import ONE, PAIR, REARRANGEMENTS, ZERO, Node, derived, is_hoisted, rewrite, walk
 from ..operations import INFINITY, NAN, less, where
@@ -14,12 +15,25 @@ from ..reductions import Reduction
 from ..singularities import is_at_pole, poles, with_limits
 
 _PLAIN = {"strong_mul": "mul", "strong_div": "div", "sub_shift": "sub"}
-_MOST_GATES = 4  # that one product moves outwards
-_HEADROOM = 2.0**64
+_MOST_GATES = 4  # nested gates that `_relaxed` moves out of one product
+_HEADROOM = 2.0**64  # by which a value that overflows is scaled down, and its weight up
+
+
+class _Gate(NamedTuple):
+    """A choice between a value and 0."""
+
+    test: Node
+    if_true: bool  # whether a true test chooses the value
+    value: Node
+
+    def around(self, value: Node) -> Node:
+        """The same choice, between another value and 0."""
+        return where(self.test, value, 0) if self.if_true else where(self.test, 0, value)
 
 
 @lru_cache(maxsize=1024)
 def guarded_terms(reduction: Reduction) -> tuple[Node, ...]:
+    """The value and the weight with all their guards."""
     value, weight = map(with_limits, reduction.terms)
     if reduction.kind == "sum":
         value, weight = _without_overflow(value, weight)
@@ -28,7 +42,11 @@ def guarded_terms(reduction: Reduction) -> tuple[Node, ...]:
 
 @lru_cache(maxsize=1024)
 def plain_terms(reduction: Reduction) -> tuple[Node, ...]:
-    """Only a sum shows every NaN among its terms. What is hoisted costs little, and keeps its guards."""
+    """The value and the weight without the guards that cost time for each pair.
+
+    Only a "sum" drops any, since only its result shows every NaN among its terms. What is hoisted costs little, and
+    keeps its guards.
+    """
     value, weight = reduction.terms
     if reduction.kind != "sum" or PAIR not in (value.axes, weight.axes):
         return guarded_terms(reduction)
@@ -46,7 +64,7 @@ def plain_terms(reduction: Reduction) -> tuple[Node, ...]:
 
 
 def is_guarded(reduction: Reduction) -> bool:
-    """Whether a total that is not finite must be taken again. An "exp_sum" has guards for infinite scores."""
+    """Whether a result that is not finite must be computed again with guards. An "exp_sum" guards infinite scores."""
     if reduction.kind == "sum":
         return reduction.has_strong_zero or plain_terms(reduction) != guarded_terms(reduction)
     return reduction.kind == "exp_sum"
@@ -59,36 +77,38 @@ def _unmarked(node: Node) -> Node:
 
 
 def _relaxed(node: Node) -> Node:
-    """where(t, g, 0) · d = where(t, g · d, 0). At no cost, a branch that is not taken then leaves no NaN."""
-    op, args = _PLAIN.get(node.op, node.op), node.args
-    first, second = map(_gate, args) if op == "add" and node.size == 1 else (None, None)
-    if first and second and first[:2] == second[:2]:
-        return _gated(*first[:2], first[2] + second[2])
-    is_scaling = node.op in ("strong_mul", "strong_div", "neg") or (op == "mul" and args[1].op == "constant")
-    inner, gates = args[0], list[tuple[Node, bool]]()
+    """The node without its guard, and with gates moved outwards: where(t, g, 0) · d becomes where(t, g · d, 0).
+
+    A branch that is not taken then leaves no NaN, at no cost.
+    """
+    op = _PLAIN.get(node.op, node.op)
+    inner, *others = node.args
+    first, second = map(_gate, node.args) if op == "add" and node.size == 1 else (None, None)
+    if first and second and first.test is second.test and first.if_true == second.if_true:
+        return first.around(first.value + second.value)
+    is_scaling = node.op in ("strong_mul", "strong_div", "neg") or (op == "mul" and others[0].op == "constant")
+    gates: list[_Gate] = []
     while is_scaling and node.size == 1 and len(gates) < _MOST_GATES and (gate := _gate(inner)):
-        gates.append(gate[:2])
-        inner = gate[2]
-    result = derived(op, (inner, *args[1:]), node.data, node.size)
-    for test, if_true in reversed(gates):
-        result = _gated(test, if_true, result)
+        gates.append(gate)
+        inner = gate.value
+    result = derived(op, (inner, *others), node.data, node.size)
+    for gate in reversed(gates):
+        result = gate.around(result)
     return result
 
 
-def _gate(node: Node) -> tuple[Node, bool, Node] | None:
-    """For a choice between a value and 0: its test, whether the value goes with a true test, and the value."""
-    if node.op != "where" or node.axes != PAIR or ZERO not in node.args[1:]:
+def _gate(node: Node) -> _Gate | None:
+    if node.op != "where" or node.axes != PAIR:
         return None
     test, yes, no = node.args
-    return (test, True, yes) if no is ZERO else (test, False, no)
-
-
-def _gated(test: Node, if_true: bool, value: Node) -> Node:
-    return where(test, value, 0) if if_true else where(test, 0, value)
+    return _Gate(test, True, yes) if no is ZERO else _Gate(test, False, no) if yes is ZERO else None
 
 
 def _without_overflow(value: Node, weight: Node) -> tuple[Node, Node]:
-    """The force of 1 / r is (1 / r³) · (x - y), whose first factor overflows long before the product does."""
+    """The terms, with a factor moved from the value to the weight where the value would overflow.
+
+    The gradient of 1 / r is (1 / r³) · (x - y), whose first factor overflows long before the product does.
+    """
     smaller = _scaled_down(value) if weight is ONE or weight.axes == PAIR else None
     if smaller is None:
         return value, weight
@@ -99,14 +119,15 @@ def _without_overflow(value: Node, weight: Node) -> tuple[Node, Node]:
 
 
 def _scaled_down(formula: Node) -> Node | None:
-    """formula / _HEADROOM, divided before its quotients are formed. None if it is no derivative that has any."""
+    """formula / _HEADROOM, divided before its quotients are formed. None if it has no quotient of a derivative."""
     found: dict[Node, Node] = {}
 
     def scaled(node: Node) -> Node:
         return found.get(node) or node * (1 / _HEADROOM)
 
     for node in walk([formula], stop=is_hoisted):
-        args, holds = list(node.args), [arg in found for arg in node.args]
+        args = list(node.args)
+        holds = [arg in found for arg in args]
         is_quotient = node.op == "strong_div" or (node.op == "strong_mul" and args[1].op == "rsqrt")
         if node.axes != PAIR or not (any(holds) or is_quotient):
             continue

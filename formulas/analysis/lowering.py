@@ -12,9 +12,9 @@ from ..operations import is_square
 from .edges import beneath, edges, pinned, scores, shifted
 from .plan import Plan, product_value
 
-_MODEST = 256  # a larger divisor could make a small scalar underflow
-_QUICK = ("div", "sqrt", "rsqrt")
-_TERM_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "fma": (0, 0, 1)}  # of the arguments; 0 for a factor
+_MODEST = 256  # a constant factor below 1 / _MODEST could make a small scalar underflow
+_QUICK = ("div", "sqrt", "rsqrt")  # these have approximate forms
+_TERM_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "fma": (0, 0, 1)}  # each argument's sign; 0 for a factor
 
 _Products = dict[int, set[frozenset[Node]]]  # the factors of each product that a sum adds (1) or subtracts (-1)
 
@@ -22,15 +22,18 @@ _Products = dict[int, set[frozenset[Node]]]  # the factors of each product that 
 def lowered(
     roots: tuple[Node, ...], kind: str, real_bytes: int, is_guarded: bool = False, exact: Iterable[Node] | None = None
 ) -> tuple[Node, ...]:
-    """The `exact` nodes keep their arguments: by default the edges of the value and the weight, which come first.
+    """The roots in cheaper instructions. The first two are the value and the weight of a reduction of this kind.
 
-    Unless it `is_guarded`, a subnormal divisor gives NaN. The two forms agree to the bit everywhere else.
+    The `exact` nodes, by default the edges of those two, keep their arguments as written. Without `is_guarded`, a
+    subnormal divisor gives NaN; the two forms agree to the bit everywhere else.
     """
     if kind == "smallest":
         return roots
-    exact = frozenset(edges(roots[:2]) if exact is None else exact)
-    in_scores, unfused = beneath(scores(roots[:2], kind)), shifted(roots[:2])
-    # Tiles compute a fold only once, so one that a score holds is as written, in case an edge holds it too.
+    terms = roots[:2]
+    exact = frozenset(edges(terms) if exact is None else exact)
+    in_scores = beneath(scores(terms, kind))
+    unfused = shifted(terms)
+    # A fold in a score stays as written: tiles compute each fold only once, and an edge may use it too.
     kept = (beneath(exact) - exact - in_scores) | {node for node in in_scores if node.op in FOLDS}
 
     new: dict[Node, Node] = {}
@@ -64,7 +67,7 @@ def with_hoisted_reciprocals(roots: tuple[Node, ...]) -> tuple[Node, ...]:
 
 
 def with_last_product_apart(roots: tuple[Node, ...], kind: str) -> tuple[Node, ...]:
-    """A sum's value a · b as the value a and the weight b, which one instruction multiplies and adds."""
+    """Splits a sum's value a · b into the value a and the weight b, which one instruction multiplies and adds."""
     value, weight, *rest = roots
     is_product = kind == "sum" and weight is ONE and (value.op, value.size, value.axes) == ("mul", 1, PAIR)
     return (*value.args, *rest) if is_product else roots
@@ -76,6 +79,7 @@ def needs_guards(roots: tuple[Node, ...]) -> bool:
 
 
 def _quick(node: Node, is_guarded: bool) -> Node:
+    """The approximate form of a division or a root. A hoisted divisor becomes a multiplication by its reciprocal."""
     if node.op != "div" or node.args[1].axes == PAIR:
         return apply(f"quick_{node.op}", *node.args) if node.op in _QUICK else node
     dividend, divisor = node.args
@@ -83,7 +87,7 @@ def _quick(node: Node, is_guarded: bool) -> Node:
         return dividend * constant(1 / divisor.data[0])
 
     def of_divisor(op: str) -> Node:
-        """It counts as the pair's, so that the tables hold only the divisor. The compiler takes it out of the loops."""
+        """A node marked as per pair, so that tables hold only the divisor. The compiler hoists it out of loops."""
         return Node(op, (divisor,), (), divisor.size, PAIR)
 
     if is_guarded:
@@ -92,7 +96,7 @@ def _quick(node: Node, is_guarded: bool) -> Node:
 
 
 def _with_shared_scalar(node: Node) -> tuple[Node, Node] | None:
-    """A product as the pair's own factor, and a scalar that many pairs share."""
+    """Splits a product into the pair's own factor and a scalar that many pairs share. None if it has no such scalar."""
     for own, scalar in (node.args, node.args[::-1]) if node.op == "mul" else ():
         if scalar.size == 1 and (scalar.axes != PAIR or scalar.op in ("reciprocal", "boosted_reciprocal")):
             return own, scalar
@@ -101,10 +105,13 @@ def _with_shared_scalar(node: Node) -> tuple[Node, Node] | None:
 
 def _joined_factors(node: Node) -> Node:
     """(a · s) · c = a · (s · c), for a hoisted s and a constant c that cannot make it overflow, in either order."""
-    if (outer := _with_shared_scalar(node)) and (inner := _with_shared_scalar(outer[0])):
-        for scalar, factor in ((outer[1], inner[1]), (inner[1], outer[1])):
-            if factor.op == "constant" and 1 / _MODEST <= abs(factor.data[0]) <= 1 and scalar.axes != PAIR:
-                return inner[0] * (scalar * factor)
+    if outer := _with_shared_scalar(node):
+        product, last = outer
+        if inner := _with_shared_scalar(product):
+            own, first = inner
+            for scalar, factor in ((last, first), (first, last)):
+                if factor.op == "constant" and 1 / _MODEST <= abs(factor.data[0]) <= 1 and scalar.axes != PAIR:
+                    return own * (scalar * factor)
     return node
 
 
@@ -112,18 +119,20 @@ def _base_two(node: Node) -> Node:
     """exp(a · s) = 2^(a · (s / ln 2)), which saves each pair a multiplication."""
     if node.op != "exp":
         return node
-    (argument,), coefficient = node.args, 1 / math.log(2)
-    if argument.op == "neg":
-        (argument,), coefficient = argument.args, -coefficient
-    found = _with_shared_scalar(argument)
-    return apply("exp2", found[0] * (found[1] * constant(coefficient))) if found else node
+    (argument,) = node.args
+    is_negated = argument.op == "neg"
+    if not (found := _with_shared_scalar(argument.args[0] if is_negated else argument)):
+        return node
+    own, scalar = found
+    return apply("exp2", own * (scalar * ((-1 if is_negated else 1) / math.log(2))))
 
 
 def _fused(node: Node, known: dict[Node, _Products]) -> Node:
     """a · b + c in one instruction, unless c subtracts a · b: the two cancel only if both are rounded alike."""
     if node.op not in ("add", "sub"):
         return node
-    first, second = node.args[0], node.args[1] if node.op == "add" else -node.args[1]
+    first, second = node.args
+    second = second if node.op == "add" else -second
     for term, other in ((first, second), (second, first)):
         product, sign = _unsigned(term)
         if product.axes != PAIR or not _is_product(product):
@@ -153,7 +162,8 @@ def _products(total: Node, known: dict[Node, _Products]) -> _Products:
             continue
         found = known[node] = {1: set(), -1: set()}
         if node.op == "fma" or _is_product(node):
-            (left, left_sign), (right, right_sign) = map(_unsigned, (node.args[0], node.args[:2][-1]))
+            left, left_sign = _unsigned(node.args[0])
+            right, right_sign = _unsigned(node.args[0 if is_square(node) else 1])
             found[left_sign * right_sign].add(frozenset((left, right)))
         for arg, sign in zip(node.args, _TERM_SIGNS.get(node.op, ()), strict=False):
             if sign:

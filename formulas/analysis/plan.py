@@ -16,7 +16,7 @@ from .precisions import ACCURATE_HALF, PRECISIONS, Precision
 from .rewrites import unrolled_sum
 from .separation import Product, distance, separate
 
-MAX_PRODUCTS = 4  # each costs an engine a tile of accumulators; further sums stay folds
+MOST_PRODUCTS = 4  # each costs an engine a tile of accumulators; further sums stay folds
 FEW_FEATURES = 8  # up to here, a GPU evaluates a sum as written faster than it takes and repairs a product
 _NARROW = 4  # a result of so few features is cheaper pair by pair than as a second product
 
@@ -28,16 +28,17 @@ class Fold(NamedTuple):
     features: int
     summand: Node
     left: tuple[Node, ...]  # the operands of a row, and the parameters
-    right: tuple[Node, ...]
+    right: tuple[Node, ...]  # the operands of a column
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A pair's terms can be had in two ways: exactly, from `terms`, or by `estimates`, which take the products and
-    lack the guards (guards.py).
+    """How the engines compute a reduction.
 
-    In a sum, an estimate stands for the term wherever it is finite and its error cannot be felt (screening.py,
-    review.py). For the smallest values it only rules pairs out (bounds.py). All other pairs are evaluated exactly.
+    A pair's terms can be had in two ways: exactly, from `terms`, or by `estimates`, which take the products and lack
+    the guards (guards.py). In a sum, an estimate stands for the term wherever it is finite and its error cannot matter
+    (accuracy/screening.py, accuracy/review.py). For the smallest values it only rules pairs out (accuracy/bounds.py).
+    All other pairs are evaluated exactly.
     """
 
     reduction: Reduction
@@ -45,11 +46,11 @@ class Plan:
     products: tuple[Product, ...]
     estimates: tuple[Node, ...]
     factor: Factor | None = None  # the weight, if a second product is to take it
-    tiled: tuple[Fold, ...] = ()  # for the `fma` engine, in the place of products
-    keeps_one: bool = False  # its kernel is for the one smallest value
-    verdicts: tuple[int | str, ...] = ()  # for each fold as written: its number among those taken, or why it is left
-    conditions: tuple[Node, ...] = ()  # hoisted: where one is 0, a scalar that left a sum is out of range
-    is_part: bool = False  # of a sum whose parts may cancel, and must then agree on their products' errors
+    tiled: tuple[Fold, ...] = ()  # the folds that the `fma` engine takes instead of products
+    keeps_one: bool = False  # whether its kernel finds only the single smallest value
+    verdicts: tuple[int | str, ...] = ()  # for each fold: its index in `products` or `tiled`, or why it has none
+    conditions: tuple[Node, ...] = ()  # hoisted tests that the scalars factored out of sums are in range
+    is_part: bool = False  # whether it is one of a sum's parts, which may cancel and so must round products alike
 
     @property
     def terms(self) -> tuple[Node, ...]:
@@ -89,7 +90,7 @@ def as_written(reduction: Reduction, precision: Precision) -> Plan:
 
 
 def exactly(reduction: Reduction) -> Plan:
-    """As a search evaluates its candidates, under any precision."""
+    """The plan by which a search evaluates its candidates: as written, whatever the precision."""
     return as_written(reduction, PRECISIONS["accurate"])
 
 
@@ -101,6 +102,7 @@ def with_unrolled_sums(plan: Plan, most: int) -> Plan:
 
 @lru_cache(maxsize=1024)
 def analyse(reduction: Reduction, precision: Precision) -> Plan:
+    """The plan that takes each sum over a pair's features as a matrix product, where it separates."""
     products: list[Product] = []
     verdicts: list[int | str] = []
     conditions: list[Node] = []
@@ -109,8 +111,8 @@ def analyse(reduction: Reduction, precision: Precision) -> Plan:
         if node.op not in FOLDS or node.axes != PAIR:
             return node
         found = separate(node.args[0]) if node.op == "sum" else f"only a sum can be one, not {node.op}"
-        if not isinstance(found, str) and found[0] not in products and len(products) == MAX_PRODUCTS:
-            found = f"a formula has up to {MAX_PRODUCTS} products"
+        if not isinstance(found, str) and found[0] not in products and len(products) == MOST_PRODUCTS:
+            found = f"a formula has up to {MOST_PRODUCTS} products"
         if isinstance(found, str):
             verdicts.append(found)
             return node
@@ -130,30 +132,34 @@ def analyse(reduction: Reduction, precision: Precision) -> Plan:
 
 
 def _joined(scalars: list[Node]) -> tuple[list[Node], list[Node]]:
-    """A product times unlike scalars in turn may overflow on the way, so they are multiplied first. That is NaN unless
-    the conditions hold."""
+    """The scalars of a product with the hoisted ones multiplied together, and tests that these stay in range.
+
+    Multiplying the product by each in turn could overflow on the way. The joint factor is NaN where a test fails.
+    """
     shared = sorted((s for s in scalars if s.axes != PAIR and s.op != "constant"), key=lambda scalar: scalar.axes)
     if len(set(shared)) < 2:
         return scalars, []
-    sides = [
-        side for side in ([s for s in shared if s.axes != COLUMN], [s for s in shared if s.axes == COLUMN]) if side
-    ]
-    reach, factors, conditions = 2.0 ** (120 // len(sides)), [], []
+    of_rows = [scalar for scalar in shared if scalar.axes != COLUMN]
+    of_columns = [scalar for scalar in shared if scalar.axes == COLUMN]
+    sides = [side for side in (of_rows, of_columns) if side]
+    reach = 2.0 ** (120 // len(sides))
+    factors, conditions = [], []
     for side in sides:
-        sizes = [abs(partial) for partial in accumulate(side, mul)]
+        magnitudes = map(abs, accumulate(side, mul))
         has_zero = reduce(add, (equal(scalar, 0) for scalar in side))
-        conditions.append(reduce(mul, (less(size, reach) * (less(1 / reach, size) + has_zero) for size in sizes)))
+        conditions.append(reduce(mul, (less(m, reach) * (less(1 / reach, m) + has_zero) for m in magnitudes)))
         factors.append(where(conditions[-1], reduce(mul, side), NAN))
     return [reduce(mul, factors), *(scalar for scalar in scalars if scalar not in shared)], conditions
 
 
 @lru_cache(maxsize=1024)
 def keeping_one(plan: Plan) -> Plan:
+    """The same plan, for a search that finds only the single smallest value."""
     return replace(plan, keeps_one=True)
 
 
 def on_half_data(plan: Plan) -> Plan:
-    """Half types have no bits for a low plane. Products of the data as it stands are then exact without one."""
+    """The plan for half-precision data: a single plane, if each product is of the data as it stands and so exact."""
     is_exact = plan.precision.name == "accurate" and all(product.is_of_variables for product in plan.products)
     return analyse(plan.reduction, ACCURATE_HALF) if is_exact else plan
 
@@ -180,9 +186,11 @@ def with_second_products(plan: Plan) -> tuple[Plan, ...]:
 
 
 def _with_factor(plan: Plan) -> Plan:
-    """An expanded difference loses close pairs. Unless a product tells which those are, their distance is added.
+    """The plan with its weight taken by a second product, or unchanged if that cannot be done.
 
-    Sums over few features are cheap as written, and then need no repair. One stays a product, which carries the tile.
+    An expanded difference cancels for close pairs. Unless a product already finds those, their distance is added as
+    one. Sums over few features are cheap as written, and then need no repair. One of them stays a product, since a tile
+    needs one.
     """
     weight = plain_terms(plan.reduction)[1]
     found = factor(weight) if plan.products and weight.axes & COLUMN else None
@@ -191,6 +199,6 @@ def _with_factor(plan: Plan) -> Plan:
     taken = plan
     if plan.precision.name == "accurate" and all(product.features <= FEW_FEATURES for product in plan.products):
         taken = replace(plan, products=plan.products[:1], estimates=plain_terms(plan.reduction), conditions=())
-    guards = [distance(*d) for d in found.differences if not any(d in p.squares for p in taken.products)]
-    products = (*taken.products, *guards)
-    return replace(taken, products=products, factor=found) if len(products) <= MAX_PRODUCTS else plan
+    distances = [distance(*d) for d in found.differences if not any(d in p.squares for p in taken.products)]
+    products = (*taken.products, *distances)
+    return replace(taken, products=products, factor=found) if len(products) <= MOST_PRODUCTS else plan

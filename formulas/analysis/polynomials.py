@@ -13,9 +13,11 @@ from ..operations import power
 from .rewrites import window_of_operands
 
 # Beyond these a summand stays a fold: its products would be too many to pay, and factoring it slow.
-_MAX_NODES, _MAX_TERMS, _MAX_DEGREE = 128, 24, 12
-_MAX_COEFFICIENT = 2**24  # a larger one might be rounded, or overflow, where the formula as written does not
-_TOO_LONG = f"its summand expands to more than {_MAX_TERMS} terms, or to a degree above {_MAX_DEGREE}"
+_MOST_NODES = 128
+_MOST_TERMS = 24
+_MOST_DEGREE = 12
+_LARGEST_COEFFICIENT = 2**24  # a larger one might be rounded, or overflow, where the formula as written does not
+_TOO_LONG = f"its summand expands to more than {_MOST_TERMS} terms, or to a degree above {_MOST_DEGREE}"
 
 Difference = tuple[Node, Node]  # a_i and b_j, centred
 
@@ -25,6 +27,7 @@ class NotPolynomialError(Exception):
 
 
 def _obstacle(op: str) -> str:
+    """Why this operation keeps a summand from being a polynomial, in a user's words."""
     if op in REARRANGEMENTS:
         return "it rearranges features that depend on both i and j"
     names = {
@@ -32,8 +35,9 @@ def _obstacle(op: str) -> str:
         "strong_div": "a divisor",
         "pow": "a power that is no whole number",
         "less": "a comparison",
+        "equal": "a comparison",
+        "where": "a choice",
     }
-    names |= {"equal": "a comparison", "where": "a choice"}
     return f"{names.get(op, op)} depends on both i and j"
 
 
@@ -50,16 +54,19 @@ class Atoms:
         return node.size < self.width
 
     def axes(self, expression: sympy.Expr) -> int:
+        """Which of i and j the expression depends on."""
         return reduce(int.__or__, (self.nodes[s].axes for s in expression.free_symbols), PARAMETER)
 
     def polynomial(self, summand: Node) -> sympy.Expr:
+        """The summand, expanded in its atoms. Raises NotPolynomialError if it is no polynomial of a useful size."""
+
         def is_atom(node: Node) -> bool:
             return node.axes != PAIR or self.is_scalar(node)
 
         (summand,) = rewrite([summand], window_of_operands)
         order = walk([summand], stop=is_atom)
-        if len(order) > _MAX_NODES:
-            raise NotPolynomialError(f"its summand has more than {_MAX_NODES} operations")
+        if len(order) > _MOST_NODES:
+            raise NotPolynomialError(f"its summand has more than {_MOST_NODES} operations")
         found: dict[Node, sympy.Expr] = {}
         for node in order:
             found[node] = self._atom(node) if is_atom(node) else self._combine(node, [found[a] for a in node.args])
@@ -78,10 +85,12 @@ class Atoms:
         return reduce(add, terms)
 
     def vector(self, expression: sympy.Expr) -> Node:
+        """The node that computes a polynomial, broadcast to the summand's width."""
         return spread(self.formula(expression), self.width)
 
     def _atom(self, node: Node) -> sympy.Expr:
-        if node.op == "constant" and node.data[0].is_integer() and abs(node.data[0]) <= _MAX_COEFFICIENT:
+        """The symbol of a node that is not expanded further, or the value of a small whole constant."""
+        if node.op == "constant" and node.data[0].is_integer() and abs(node.data[0]) <= _LARGEST_COEFFICIENT:
             return sympy.Integer(int(node.data[0]))
         if node.op == "neg" and node.args[0].op != "neg":
             return -self._atom(node.args[0])
@@ -102,7 +111,7 @@ class Atoms:
                 result = args[0] * args[1]
             case "div" | "strong_div" if node.args[1].axes != PAIR or self.is_scalar(node.args[1]):
                 result = args[0] * self._atom(ONE / node.args[1])
-            case "power" if node.data[0] * len(sympy.Add.make_args(args[0])) <= _MAX_TERMS:
+            case "power" if node.data[0] * len(sympy.Add.make_args(args[0])) <= _MOST_TERMS:
                 result = args[0] ** node.data[0]
             case "power":
                 raise NotPolynomialError(_TOO_LONG)
@@ -110,9 +119,9 @@ class Atoms:
                 raise NotPolynomialError(f"its summand is no polynomial, since {_obstacle(op)}")
         result = sympy.expand(result)
         coefficients = result.as_coefficients_dict().values()
-        if len(coefficients) > _MAX_TERMS or sympy.total_degree(result) > _MAX_DEGREE:
+        if len(coefficients) > _MOST_TERMS or sympy.total_degree(result) > _MOST_DEGREE:
             raise NotPolynomialError(_TOO_LONG)
-        if any(abs(coefficient) > _MAX_COEFFICIENT for coefficient in coefficients):
+        if any(abs(coefficient) > _LARGEST_COEFFICIENT for coefficient in coefficients):
             raise NotPolynomialError("its summand expands to coefficients that float32 would round")
         return result
 

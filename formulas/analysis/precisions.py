@@ -2,19 +2,21 @@
 
 from dataclasses import dataclass
 
-# In every kernel, a thread adds a sum's features in blocks, the blocks of a run, and the runs in float64.
-SUM_BLOCK, SUM_RUN = 32, 512
+# Every kernel sums features on three levels: within a block, the blocks of a run, and then the runs in float64.
+SUM_BLOCK = 32  # features
+SUM_RUN = 512  # features
 
 
 @dataclass(frozen=True)
 class Precision:
     name: str
-    format: str  # of the operands
+    format: str  # the number format of the operands
     planes: int  # 2 splits each operand into a high and a low part, and takes three products
     bits: int  # significant bits of an operand, over all its planes
 
     @property
     def is_split(self) -> bool:
+        """Whether each operand is split into a high and a low part."""
         return self.planes == 2 and self.format not in PLAIN.values()
 
     @property
@@ -24,7 +26,7 @@ class Precision:
 
     @property
     def is_integer(self) -> bool:
-        """Products and direct evaluation are then both exact."""
+        """Whether the operands are 8-bit integers, for which products and direct evaluation are both exact."""
         return self in INTEGERS.values()
 
     @property
@@ -39,7 +41,7 @@ class Precision:
         return 1.01 * (self.planes + 1) * 2.0**-self.bits + 2.5 * terms * self._rounding
 
     def evaluation_error(self, features: int) -> float:
-        """Likewise for direct evaluation and the row and column terms, as a share of all the terms' magnitudes."""
+        """A bound on the error of direct evaluation and the row and column terms, as a share of the summed |terms|."""
         return 2 * (16 + (0 if self.is_integer else features)) * self._rounding
 
 
@@ -63,4 +65,5 @@ PLAIN = {4: "float", 8: "double"}  # the formats of the `fma` engine, whose plan
 
 
 def resolve(name: str, double: bool) -> Precision:
+    """The precision that the user's `precision=` means, for float64 data if `double`."""
     return _ACCURATE_FLOAT64 if double and name == "accurate" else PRECISIONS[name]

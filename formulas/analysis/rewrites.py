@@ -34,7 +34,8 @@ def unrolled_sum(node: Node, most: int) -> Node:
 
 def only_exponential(roots: tuple[Node, ...], scalar: Node) -> tuple[Node, Node] | None:
     """The node exp(g · scalar) and its parameter g, if the roots use the scalar in no other way."""
-    gains, found = {scalar: ONE}, []
+    gains = {scalar: ONE}  # for each multiple of the scalar, its factor
+    found = []
     for node in walk(roots):
         if not any(arg in gains for arg in node.args):
             continue

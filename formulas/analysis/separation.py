@@ -12,11 +12,11 @@ from ..graph import COLUMN, ONE, PAIR, PARAMETER, ZERO, Node, concat, constant, 
 from ..operations import binade, norm, squared_norm
 from .polynomials import Atoms, Difference, NotPolynomialError
 
-MAX_RANK = 4  # pairs of vectors that one product may join
+MOST_RANK = 4  # pairs of vectors that one product may join
 
 # A product's error is a few roundings of |left| |right|. Below these shares of that, its value has cancelled.
 CANCELLATION = 1 / 64  # an expanded square: keeps the relative error within 64 times a product's
-_RANGE = 2.0**-18  # a plain product: features this far below a row's largest lose bits to fp16's range
+_RANGE_SHARE = 2.0**-18  # a plain product: features this far below a row's largest lose bits to fp16's range
 UNDERFLOW = 2.0**-100  # float32 has lost no bits to underflow above this
 
 
@@ -27,7 +27,7 @@ class Product:
     Data that is not finite makes the value or the limit fail that test too.
     """
 
-    features: int  # of the summand; `left` and `right` may join several vectors of that size
+    features: int  # the summand's size; `left` and `right` may join several vectors of that size
     left: Node
     right: Node
     row: Node
@@ -36,15 +36,15 @@ class Product:
     column_limit: Node
     row_size: Node  # row_size + column_size bounds the summed magnitudes of all the terms
     column_size: Node
-    row_terms: Node = ZERO  # of an expansion: the size by which the roundings of `row` go
+    row_terms: Node = ZERO  # for an expansion, the magnitude with which the rounding error of `row` grows
     column_terms: Node = ZERO
     is_distance: bool = False  # Σ (a - b)²: never negative, and its column_limit is 1
     trusts_zero: bool = False  # nothing was expanded, so a zero is that of sparse data
-    squares: frozenset[Difference] = frozenset()  # it is in doubt where the two sides of these are close
+    squares: frozenset[Difference] = frozenset()  # its squared differences: pairs are flagged where these are small
 
     @property
     def is_of_variables(self) -> bool:
-        """Whether each side is one of the caller's tensors, but for its balance."""
+        """Whether each side is one of the caller's tensors, scaled only by the balance."""
         return self.trusts_zero and all(side.args[0].op == "variable" for side in (self.left, self.right))
 
 
@@ -84,6 +84,7 @@ def distance(a: Node, b: Node) -> Product:
 
 
 def _expansion(atoms: Atoms, factors: list[sympy.Expr]) -> Product | str:
+    """The product for the sum of these polynomial factors multiplied out, or why there is none."""
     polynomial = sympy.expand(sympy.Mul(*factors))
     if any(atoms.axes(symbol) == PAIR for symbol in polynomial.free_symbols):
         return "a scalar that depends on both i and j enters its summand other than as a factor"
@@ -93,24 +94,27 @@ def _expansion(atoms: Atoms, factors: list[sympy.Expr]) -> Product | str:
     pairs = fewest_pairs(atoms, terms.pop(PAIR, []))
     if not pairs:
         return "no term of its summand multiplies a row by a column"
-    if len(pairs) > MAX_RANK:
-        return f"it would join {len(pairs)} pairs of vectors, and a product takes up to {MAX_RANK}"
+    if len(pairs) > MOST_RANK:
+        return f"it would join {len(pairs)} pairs of vectors, and a product takes up to {MOST_RANK}"
 
     def total_and_sizes(side: list[sympy.Expr]) -> tuple[Node, Node, Node]:
-        """Its terms may cancel within a feature, too."""
+        """One side's sum, its terms' summed magnitudes, and the scale of its rounding error.
+
+        The magnitudes are taken term by term, since terms may cancel within a feature.
+        """
         if not side:
             return ZERO, ZERO, ZERO
         total = nan_unless_finite(fold("sum", atoms.vector(sympy.Add(*side))))
-        sizes = reduce(add, (abs(atoms.vector(term)) for term in side))
-        unit = binade(fold("max", sizes))
-        return total, fold("sum", sizes), abs(total) + norm(sizes * (ONE / unit)) * unit
+        magnitudes = reduce(add, (abs(atoms.vector(term)) for term in side))
+        scale = binade(fold("max", magnitudes))
+        return total, fold("sum", magnitudes), abs(total) + norm(magnitudes * (ONE / scale)) * scale
 
     left, right = _balanced(*(concat(*map(atoms.vector, side)) for side in zip(*pairs, strict=True)))
     column, column_size, column_terms = total_and_sizes(terms.pop(COLUMN, []))
     row, row_size, row_terms = total_and_sizes([term for side in terms.values() for term in side])
     sums = [factor for factor in factors if factor.is_Add]
     if not sums:
-        share = _RANGE
+        share = _RANGE_SHARE
     elif len(sums) == 1 and sums[0] in atoms.differences:
         share = CANCELLATION / math.sqrt(left.size)  # terms of either sign: the value and its error both walk randomly
     else:
@@ -141,6 +145,8 @@ def _balanced(left: Node, right: Node) -> tuple[Node, Node]:
 
 
 def nan_unless_finite(term: Node) -> Node:
-    """Or if a product that holds it could overflow. That must not pass for a large value, since a scalar factor may
-    bring the true one back in range."""
+    """The term, or NaN if it is not finite or so large that a product which holds it could overflow.
+
+    An overflow must not pass for a large value, since a scalar factor may bring the true value back in range.
+    """
     return term + term * 4 * 0

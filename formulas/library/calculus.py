@@ -22,12 +22,12 @@ def diff(formula: Node, variable: Node, direction: Node) -> Node:
 
 
 def jacobian(formula: Node, variable: Node) -> Node:
-    """A row for each feature of the formula."""
+    """The Jacobian matrix, flattened, with a row for each feature of the formula."""
     return concat(*_rows(formula, variable))
 
 
 def divergence(formula: Node, variable: Node) -> Node:
-    """For a formula that is linear in the variable, this is the trace."""
+    """The trace of the Jacobian."""
     if formula.size != variable.size:
         raise ValueError(f"a divergence or trace needs the variable's size, {variable.size}, not size {formula.size}")
     return reduce(Node.__add__, (window(row, k, 1) for k, row in enumerate(_rows(formula, variable))))
@@ -40,7 +40,7 @@ def laplacian(formula: Node, variable: Node) -> Node:
 
 
 def sum_of_entries(formula: Node, variable: Node, left: Node = ONE, right: Node = ONE) -> Node:
-    """Of the Jacobian, with weights for its rows and columns."""
+    """The sum of the Jacobian's entries, with the weights `left` for its rows and `right` for its columns."""
     return fold("sum", left * diff(formula, variable, right))
 
 

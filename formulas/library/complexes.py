@@ -12,12 +12,13 @@ Parts = tuple[Node, Node]
 
 
 def join(real: Node, imaginary: Node) -> Node:
+    """The complex vector with these real and imaginary parts."""
     size = max(real.size, imaginary.size)
     return permute(concat(spread(real, size), spread(imaginary, size)), (2, size), (1, 0))
 
 
 def parts(z: Node) -> Parts:
-    """Those of a `join` come back as they went in, so a chain of operations stays real arithmetic on them."""
+    """The real and imaginary parts. Those of a `join` come back as they went in, so chains stay real arithmetic."""
     if z.size % 2:
         raise ValueError(f"a complex vector holds pairs of reals, and this one has size {z.size}")
     size = z.size // 2
@@ -50,17 +51,18 @@ def conjugate(z: Node) -> Node:
 
 
 def on_parts(build: Callable[..., Node], *operands: Node) -> Node:
-    """For an operation that takes the real and the imaginary parts each by themselves."""
+    """Applies `build` to the operands' real parts, and separately to their imaginary parts."""
     return join(*(build(*same) for same in zip(*map(parts, operands), strict=True)))
 
 
 def bilinear(build: Callable[[Node, Node], Node], z: Node, w: Node) -> Node:
-    """For any product of real vectors."""
+    """Extends `build`, a bilinear product of real vectors, to complex ones."""
     (a, b), (c, d) = parts(z), parts(w)
     return join(build(a, c) - build(b, d), build(a, d) + build(b, c))
 
 
-add, subtract = partial(on_parts, Node.__add__), partial(on_parts, Node.__sub__)
+add = partial(on_parts, Node.__add__)
+subtract = partial(on_parts, Node.__sub__)
 multiply = partial(bilinear, Node.__mul__)
 
 
@@ -69,7 +71,7 @@ def scale(factor: Node, z: Node) -> Node:
 
 
 def divide(z: Node, w: Node) -> Node:
-    """The divisor is scaled to a modulus near 1, so that its square stays in range."""
+    """z / w. The divisor is first scaled to a modulus near 1, so that its square stays in range."""
     gain = ONE / binade(*parts(w))
     near_one = scale(gain, w)
     return scale(gain, multiply(z, scale(ONE / squared_modulus(near_one), conjugate(near_one))))
@@ -80,7 +82,7 @@ def equal(z: Node, w: Node) -> Node:
 
 
 def plain_power(z: Node, exponent: float) -> Node:
-    """For a whole exponent, or ±0.5."""
+    """z to an exponent that is whole, or ±0.5."""
     one = from_real(power(real(z), 0))
     if abs(exponent) == 0.5:
         return sqrt(z) if exponent > 0 else divide(one, sqrt(z))
@@ -94,7 +96,7 @@ def plain_power(z: Node, exponent: float) -> Node:
 
 
 def complex_power(z: Node, w: Node) -> Node:
-    """0 to the power 0 is 1, and to one with a positive real part 0."""
+    """z to the power w. For z = 0 that is 1 if w = 0, 0 if w has a positive real part, and NaN otherwise."""
     is_zero = equal(z, from_real(ZERO))
     at_zero = where(less(0, real(w)), 0, where(equal(w, from_real(ZERO)), 1, NAN))
     return on_parts(partial(where, is_zero), from_real(at_zero), exp(multiply(w, log(z))))
@@ -105,12 +107,12 @@ def squared_modulus(z: Node) -> Node:
 
 
 def modulus(z: Node) -> Node:
-    unit = binade(*parts(z))
-    return apply("sqrt", squared_modulus(scale(ONE / unit, z))) * unit
+    magnitude = binade(*parts(z))
+    return apply("sqrt", squared_modulus(scale(ONE / magnitude, z))) * magnitude
 
 
 def quadratic_form(z: Node, weights: Node) -> Node:
-    """A weight for each complex entry goes to both its parts."""
+    """The real quadratic form of z's parts. With one weight for each complex entry, both its parts take it."""
     return real_quadratic_form(z, spread(weights, z.size, stride=2) if 2 * weights.size == z.size > 2 else weights)
 
 
@@ -131,9 +133,10 @@ def log(z: Node) -> Node:
 
 
 def sqrt(z: Node) -> Node:
-    """The larger part of the root comes from a sum, and the smaller from a quotient, so neither cancels."""
+    """The principal root. Its larger part comes from a sum, and its smaller from a quotient, so neither cancels."""
     a, b = parts(z)
-    is_left, side = less(a, 0), where(less(ONE / b, 0), -1, 1)  # the sign of a zero tells the side of the cut
+    is_left = less(a, 0)
+    side = where(less(ONE / b, 0), -1, 1)  # the sign of a zero tells the side of the cut
     larger = apply("sqrt", modulus(z) * 0.5 + where(is_left, -a, a) * 0.5)
     smaller = strong_div(b, larger) * 0.5
     return join(where(is_left, smaller * side, larger), where(is_left, larger * side, smaller))
@@ -156,10 +159,11 @@ def cos(z: Node) -> Node:
 def tanh(z: Node) -> Node:
     """(sinh a cosh a + i sin b cos b) / (sinh² a + cos² b), with cosh² a divided out so that nothing overflows."""
     a, b = parts(z)
-    slope, cosine = apply("tanh", a), apply("cos", b)
+    tanh_a = apply("tanh", a)
+    cosine = apply("cos", b)
     damped = cosine * squared_sech(a)
-    divisor = slope * slope + cosine * damped
-    return join(slope / divisor, apply("sin", b) * damped / divisor)
+    divisor = tanh_a * tanh_a + cosine * damped
+    return join(tanh_a / divisor, apply("sin", b) * damped / divisor)
 
 
 def total(z: Node) -> Node:
@@ -167,7 +171,7 @@ def total(z: Node) -> Node:
 
 
 def product(z: Node) -> Node:
-    """Of the features, by halves."""
+    """The product of the complex features, as a tree that multiplies the vector's halves."""
     while z.size > 2:
         z = on_parts(concat, z, from_real(ONE)) if z.size % 4 else z
         half = z.size // 4

@@ -8,30 +8,34 @@ rest of the formula keeps its dtype, and its tensor cores.
 from collections.abc import Sequence
 from enum import IntEnum
 from functools import lru_cache, reduce
-from itertools import pairwise, product
+from itertools import pairwise
 from typing import NamedTuple
 
 from ..graph import PAIR, REARRANGEMENTS, ZERO, Node, apply, constant, permute, spread, variable, walk, window
 from ..operations import equal, less, plus, where
 
-BITS, COUNT = 16, 4  # of a digit; and the digits of an int64
-BASE, INT64 = 1 << BITS, 1 << 63
+BITS = 16  # in a digit
+COUNT = 4  # digits in an int64
+BASE = 1 << BITS
+INT64 = 1 << 63  # the largest magnitude of an int64
 _MOST_DIGIT = 1 << 23  # digits need no carry until they reach this: float32 holds the sum of two
-_MOST_RANGE = 1 << 70
+_MOST_RANGE = 1 << 70  # ranges are clamped to this, well past int64
 _MOVES = REARRANGEMENTS - {"collect"}
 
 
 class Operation(IntEnum):
-    """Of the primitive "int64". Stored programs hold these numbers."""
+    """What the primitive "int64" computes. Stored programs hold these numbers."""
 
     MULTIPLY, QUOTIENT, REMAINDER = range(3)
 
 
 class Range(NamedTuple):
+    """The bounds of a subformula's values."""
+
     low: int
     high: int
     is_whole: bool = True  # a Python number may have a fraction
-    digits: int = COUNT  # that a variable's data has
+    digits: int = COUNT  # how many digits a variable's data has
 
     @property
     def magnitude(self) -> int:
@@ -39,16 +43,18 @@ class Range(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A new variable: another one's digits, feature by feature with the lowest first, or else its fraction."""
+    """A variable to add: the digits of variable `number`, feature by feature and lowest first, or its fraction."""
 
     number: int
     is_fraction: bool = False
 
 
 class Exact(NamedTuple):
+    """A reduction's terms with exact integer arithmetic, and the data that they need."""
+
     terms: tuple[Node, ...]
-    sources: tuple[Source, ...]  # they are numbered after the other variables
-    rounded: frozenset[int]  # the variables whose large values reach a result or arithmetic on floats
+    sources: tuple[Source, ...]  # the added variables, which are numbered after the others
+    rounded: frozenset[int]  # the variables whose large values get rounded, in a result or in arithmetic on floats
     is_large: bool  # whether the first term's own value may be an integer that floats round
 
 
@@ -62,13 +68,20 @@ class _Number(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def exact_integers(terms: tuple[Node, ...], ranges: tuple[Range | None, ...], limit: int) -> Exact:
-    """`ranges` has one for each variable that holds integers. Floats hold all integers up to `limit`."""
+    """Rewrites the terms so that no rounding of an integer is amplified.
+
+    `ranges` has an entry for each variable, None for floats. The formula's dtype holds all integers up to `limit`.
+    """
     return _Rewriting(terms, ranges, limit).result()
 
 
 class _Rewriting:
+    """For each node of some terms: its range, its rewritten value as a float, and where needed its digits."""
+
     def __init__(self, terms: tuple[Node, ...], ranges: tuple[Range | None, ...], limit: int) -> None:
-        self._terms, self._limit, self._first_source = terms, limit, len(ranges)
+        self._terms = terms
+        self._limit = limit
+        self._first_source = len(ranges)
         self._ranges: dict[Node, Range] = {}
         self._floats: dict[Node, Node] = {}
         self._numbers: dict[Node, _Number] = {}
@@ -96,10 +109,11 @@ class _Rewriting:
         return Exact(terms, tuple(self._sources), rounded, any(map(self._is_large, chosen)))
 
     def _is_large(self, node: Node) -> bool:
+        """Whether the node may hold an integer that a float would round."""
         return node in self._ranges and self._ranges[node].magnitude > self._limit
 
     def _exact_float(self, node: Node) -> Node | None:
-        """None where the operation on floats is as good."""
+        """The node's value as a float, computed through digits. None where the operation on floats is as good."""
         operands = _operands(node)
         if node not in self._ranges or not all(operand in self._ranges for operand in operands):
             return None
@@ -113,7 +127,8 @@ class _Rewriting:
                 return _equal_as_read(a, b)
             return apply(node.op, _value(_added(a, _negated(b))), 0)
         if node.op in ("add", "sub"):
-            first, second = ranges[0], ranges[1] if node.op == "add" else _range_negated(ranges[1])
+            first, second = ranges
+            second = second if node.op == "add" else _range_negated(second)
             cancels = min(first.low, second.low) < 0 < max(first.high, second.high)
             return spread(_value(self._computed(node)), node.size) if cancels else None
         if node.op == "mod" or (node.op == "floor" and len(operands) == 2):
@@ -121,6 +136,7 @@ class _Rewriting:
         return None
 
     def _number(self, root: Node) -> _Number:
+        """The node's digits, which are computed once."""
         for node in walk([root], stop=lambda node: node in self._numbers or not self._is_large(node)):
             if node in self._numbers or node not in self._ranges:
                 continue
@@ -134,6 +150,7 @@ class _Rewriting:
         return self._numbers[root]
 
     def _computed(self, node: Node) -> _Number:
+        """The node's digits, from those of its operands."""
         if not node.args:
             return self._read(node) if node.op == "variable" else _of_constant(node.data[0])
         args = [self._number(operand) for operand in _operands(node)]
@@ -171,7 +188,10 @@ class _Rewriting:
         )
 
     def _unwrapped(self, node: Node, wrapped: _Number, largest: Node | None = None) -> _Number:
-        """Past int64, the digits wrap as in PyTorch, which a hash relies on. The value stays that of the floats."""
+        """The `wrapped` number, with what it lost past int64 put in its rest, so that its value is that of the floats.
+
+        The digits themselves wrap as in PyTorch, which a hash relies on.
+        """
         if self._ranges[largest or node].magnitude <= INT64:
             return wrapped
         fits = less(abs(self._floats[largest or node]), INT64 * (1 - 2.0**-20))
@@ -183,7 +203,7 @@ class _Rewriting:
             raise TypeError("remainders and floored quotients take integers up to int64: convert the uint64 data")
 
     def _read(self, node: Node) -> _Number:
-        """The data's lower digits may have a sign, as its bits do when they are read as int16."""
+        """A variable's digits. Its data is read as int16, so a digit that reads as negative carries 1 into the next."""
         held = self._ranges[node]
         interleaved = self._source(Source(node.data[0]), node.size * held.digits, node.axes)
         apart = permute(interleaved, (node.size, held.digits), (1, 0))
@@ -195,20 +215,21 @@ class _Rewriting:
         return _Number((*digits, *[ZERO] * (COUNT - held.digits)), BASE, rest)
 
     def _source(self, source: Source, size: int, axes: int) -> Node:
+        """The variable that holds this source, which is added if it is new."""
         if source not in self._sources:
             self._sources.append(source)
         return variable(self._first_source + self._sources.index(source), size, axes)
 
 
 def _operands(node: Node) -> tuple[Node, ...]:
-    """Those whose digits it needs."""
+    """The arguments whose digits the node needs. Those of a floored quotient are its dividend and divisor."""
     if node.op == "floor" and node.args[0].op == "div":
         return node.args[0].args
     return node.args[1:] if node.op == "where" else node.args
 
 
 def _range(node: Node, known: dict[Node, Range], limit: int) -> Range | None:
-    """None for a float."""
+    """The node's range, from the `known` ranges of its operands, or None if it counts as a float."""
     if node.op in ("less", "equal"):
         return Range(0, 1)
     if node.op == "positions":
@@ -219,7 +240,8 @@ def _range(node: Node, known: dict[Node, Range], limit: int) -> Range | None:
     if not node.args or not all(operand in known for operand in _operands(node)):
         return None
     args = [known[operand] for operand in _operands(node)]
-    a, b, is_whole = args[0], args[-1], all(arg.is_whole for arg in args)
+    a, b = args[0], args[-1]
+    is_whole = all(arg.is_whole for arg in args)
     ends: Sequence[int]
     match node.op:
         case "add" | "sub":
@@ -232,7 +254,7 @@ def _range(node: Node, known: dict[Node, Range], limit: int) -> Range | None:
         case "minimum" | "where":
             ends = a.low, a.high, b.low, b.high
         case "mul" if is_whole:
-            ends = [x * y for x, y in product(a[:2], b[:2])]
+            ends = a.low * b.low, a.low * b.high, a.high * b.low, a.high * b.high
         case "power" if is_whole and node.data[0] < 64:
             ends = 0, a.low ** node.data[0], a.high ** node.data[0]
         case "mod" if is_whole:
@@ -264,13 +286,14 @@ def _of_constant(value: float) -> _Number:
 
 
 def _plus(a: Node, b: Node) -> Node:
+    """a + b, with no node for a zero or for the negation of b."""
     if b.op == "neg" and a is not ZERO:
         return a - b.args[0]
     return plus(a, b)
 
 
 def _value(number: _Number) -> Node:
-    """From the highest digit down, so that a small value is exact, and any other has its sign and its leading bits."""
+    """The number as a float, summed from the highest digit: a small value is exact, and others keep leading bits."""
     total = ZERO
     for digit in reversed(number.digits):
         total = _plus(ZERO if total is ZERO else total * BASE, digit)
@@ -278,7 +301,10 @@ def _value(number: _Number) -> Node:
 
 
 def _equal_as_read(a: _Number, b: _Number) -> Node:
-    """Equal data has equal digits, so a mask on labels needs no subtraction. Three floats hold four digits."""
+    """a == b for two variables, whose digits are equal if their data is. Three floats hold the four digits.
+
+    A mask on labels thus needs no subtraction.
+    """
 
     def words(number: _Number) -> tuple[Node, ...]:
         lowest, second, third, highest = number.digits
@@ -304,7 +330,9 @@ def _added(a: _Number, b: _Number) -> _Number:
 
 
 def _carried(number: _Number) -> _Number:
-    digits, carry = [], ZERO
+    """The same number after one round of carries, which makes its digits small again."""
+    digits = []
+    carry = ZERO
     for digit in number.digits[:-1]:
         above = ZERO if digit is ZERO else apply("floor", digit * (1 / BASE))
         digits.append(_plus(digit if digit is ZERO else digit - above * BASE, carry))
@@ -313,6 +341,7 @@ def _carried(number: _Number) -> _Number:
 
 
 def _chosen(test: Node, a: _Number, b: _Number) -> _Number:
+    """a where the test is not 0, and b elsewhere."""
     both = zip((*a.digits, a.rest), (*b.digits, b.rest), strict=True)
     *digits, rest = (yes if yes is no else where(test, yes, no) for yes, no in both)
     return _Number(tuple(digits), max(a.most, b.most), rest)
@@ -327,7 +356,7 @@ def _multiplied(a: _Number, b: _Number) -> _Number:
 
 
 def _trimmed(remainder: _Number, modulus: Range) -> _Number:
-    """Without the digits that a positive modulus leaves 0."""
+    """The remainder, with the constant 0 for each digit that is too high for a positive modulus."""
     kept = COUNT if modulus.low < 0 else -(-modulus.high.bit_length() // BITS) or 1
     return remainder._replace(digits=(*remainder.digits[:kept], *[ZERO] * (COUNT - kept)))
 

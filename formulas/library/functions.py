@@ -7,7 +7,9 @@ from ..graph import ONE, Node, apply, concat, constant, positions, window
 from ..limits import check_nodes
 from ..operations import at_most, equal, less, power, sign, where
 
-_SERIES_BELOW, _SERIES_TERMS = 0.5, 8  # of sin(x) / x: exact to float64's rounding, and so is its derivative
+# Below this argument, so many terms of the series of sin(x) / x give it and its derivative to float64's rounding.
+_SERIES_BELOW = 0.5
+_SERIES_TERMS = 8
 _MOST_DECIMALS = 300  # float64 holds such a power of ten
 
 
@@ -24,6 +26,7 @@ def unequal(a: Node, b: Node) -> Node:
 
 
 def ifelse(test: Node, a: Node, b: Node) -> Node:
+    """a where the test is at least 0, and b elsewhere, as in KeOps."""
     return where(at_most(constant(0), test), a, b)
 
 
@@ -37,14 +40,15 @@ def softplus(a: Node) -> Node:
 
 
 def sinxdivx(a: Node) -> Node:
-    """Near 0 a series, since the quotient's derivatives would cancel."""
-    is_small, square = less(abs(a), _SERIES_BELOW), power(a, 2)
+    """sin(a) / a. Near 0 it is a series, since the quotient's derivatives would cancel."""
+    is_small = less(abs(a), _SERIES_BELOW)
+    square = power(a, 2)
     coefficients = (constant((-1) ** n / math.factorial(2 * n + 1)) for n in reversed(range(_SERIES_TERMS)))
     return where(is_small, reduce(lambda total, c: total * square + c, coefficients), apply("sin", a) / a)
 
 
 def rounded(a: Node, decimals: int = 0) -> Node:
-    """Halves go away from zero."""
+    """a, rounded to this many decimals. Halves go away from zero."""
     if abs(decimals) > _MOST_DECIMALS:
         raise ValueError(f"rounding takes from -{_MOST_DECIMALS} to {_MOST_DECIMALS} decimals, not {decimals}")
     scaled = abs(a) * 10.0**decimals if decimals else abs(a)
@@ -54,7 +58,7 @@ def rounded(a: Node, decimals: int = 0) -> Node:
 
 
 def mod(a: Node, modulus: Node, offset: Node | float = 0) -> Node:
-    """Exact, however many times the modulus fits."""
+    """a less the multiple of the modulus that puts it between offset and offset + modulus. Exact for any quotient."""
     return apply("mod", a, modulus, offset)
 
 
@@ -65,7 +69,7 @@ def one_hot(a: Node, size: int) -> Node:
 
 
 def product(a: Node) -> Node:
-    """Of the features, by halves."""
+    """The product of the features, as a tree that multiplies the vector's halves."""
     while a.size > 1:
         a = concat(a, ONE) if a.size % 2 else a
         a = window(a, 0, a.size // 2) * window(a, a.size // 2, a.size // 2)
@@ -73,7 +77,7 @@ def product(a: Node) -> Node:
 
 
 def bspline(knots: Node, x: Node, degree: int) -> Node:
-    """The Cox–de Boor recursion, on half-open intervals. A repeated knot's term is 0."""
+    """The B-spline basis at x, by the Cox–de Boor recursion on half-open intervals. A repeated knot's term is 0."""
     if x.size != 1 or not 0 <= degree < knots.size - 1:
         raise ValueError(
             f"a B-spline on {knots.size} knots takes a scalar and a degree from 0 to {knots.size - 2}, "
@@ -106,7 +110,8 @@ def soft_dtw(x: Node, y: Node, gamma: Node) -> Node:
     for i in range(x.size):
         row: list[Node] = []
         for j in range(y.size):
-            cost, before = power(window(x, i, 1) - window(y, j, 1), 2), above[max(j - 1, 0) : j + 1] + row[-1:]
+            cost = power(window(x, i, 1) - window(y, j, 1), 2)
+            before = above[max(j - 1, 0) : j + 1] + row[-1:]
             row.append(cost + soft_minimum(before) if before else cost)
         above = row
     return above[-1]

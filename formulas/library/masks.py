@@ -3,13 +3,14 @@
 from collections.abc import Collection
 
 from ..graph import ONE, REARRANGEMENTS, ZERO, Node, walk
-from ..operations import dot, equal, less
+from ..operations import at_most, dot, equal, less
 from .functions import unequal
 
 
 def is_mask(formula: Node, bools: Collection[int] = ()) -> bool:
-    """As far as its operations tell. `bools` numbers the variables that hold bool data."""
-    parts, seen = [formula], {formula}
+    """Whether the formula's operations show it to be 0 or 1. `bools` numbers the variables that hold bool data."""
+    parts = [formula]
+    seen = {formula}
     for node in parts:
         operands = _mask_if_these_are(node, bools)
         if operands is None:
@@ -20,20 +21,20 @@ def is_mask(formula: Node, bools: Collection[int] = ()) -> bool:
 
 
 def _mask_if_these_are(node: Node, bools: Collection[int]) -> tuple[Node, ...] | None:
-    first, last = node.args[:1], node.args[-1:]
-    match node.op, [arg.op for arg in node.args]:
+    """The nodes that must be masks for this one to be, or None if it need not be one even then."""
+    match node.op, node.args:
         case ("less" | "equal", _):
             return ()
-        case "add", ["less", "equal"] if first[0].args == last[0].args:  # at most
+        case "add", (a, b) if a.op == "less" and node is at_most(*a.args):
             return ()
-        case "add", [_, "pad"] if _is_concatenation(node):
+        case "add", (_, b) if b.op == "pad" and _is_concatenation(node):
             return node.args
-        case "sub", _ if first == (ONE,):
-            return last
-        case "neg", ["minimum"] if all(arg.op == "neg" for arg in first[0].args):  # a maximum
-            return tuple(arg.args[0] for arg in first[0].args)
-        case "where", _:
-            return node.args[1:]
+        case "sub", (a, b) if a is ONE:
+            return (b,)
+        case "neg", (a,) if a.op == "minimum" and all(arg.op == "neg" for arg in a.args):  # a maximum
+            return tuple(arg.args[0] for arg in a.args)
+        case "where", (_, yes, no):
+            return yes, no
         case op, _ if op in ("mul", "minimum", "min", "max", *REARRANGEMENTS) and op != "collect":
             return node.args
     is_bool = node.op == "variable" and node.data[0] in bools
@@ -66,6 +67,6 @@ def logical_not(a: Node) -> Node:
 
 
 def or_else_dot(a: Node, b: Node, bools: Collection[int] = ()) -> Node:
-    """`a | b`. Between two vectors it is always the dot product, which for masks counts."""
+    """`a | b`: the logical or of two masks if one is a scalar, and otherwise the dot product."""
     is_logic = 1 in (a.size, b.size) and is_mask(a, bools) and is_mask(b, bools)
     return logical_or(a, b) if is_logic else dot(a, b)

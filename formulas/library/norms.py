@@ -16,19 +16,24 @@ def direction(vector: Node) -> Node:
 
 
 def euclidean(vector: Node) -> Node:
-    unit = binade(largest_magnitude(vector))
-    return _ranked_by(apply("sqrt", squared_norm(vector / unit)) * unit, apply("sqrt", squared_norm(vector)), vector)
+    """The 2-norm."""
+    scale = binade(largest_magnitude(vector))
+    return _ranked_by(apply("sqrt", squared_norm(vector / scale)) * scale, apply("sqrt", squared_norm(vector)), vector)
 
 
 def minkowski(vector: Node, inverse_order: Node, raised: Callable[[Node], Node]) -> Node:
-    """`raised` takes the power of the norm's order."""
-    sizes, largest = abs(vector), largest_magnitude(vector)
-    unit = where(less(0, largest) * less(largest, INFINITY), largest, 1)
-    safe, quick = (apply("pow", fold("sum", raised(each)), inverse_order) for each in (sizes / unit, sizes))
-    return _ranked_by(safe * unit, quick, vector)
+    """The p-norm. `inverse_order` is 1 / p, and `raised` takes a node to the power p."""
+    magnitudes = abs(vector)
+    largest = largest_magnitude(vector)
+    scale = where(less(0, largest) * less(largest, INFINITY), largest, 1)
+    safe, quick = (apply("pow", fold("sum", raised(each)), inverse_order) for each in (magnitudes / scale, magnitudes))
+    return _ranked_by(safe * scale, quick, vector)
 
 
 def _ranked_by(safe: Node, quick: Node, vector: Node) -> Node:
-    """The value of `safe`. A search may rank pairs by the sum under the root of `quick` instead, for as long as that
-    stays in range (runtime/norms.py). The last argument tells a true 0 from an underflow."""
+    """A marker with the value of `safe`, which also offers a search the `quick` form of the same norm.
+
+    The search ranks pairs by the sum under the root of `quick`, for as long as that stays in range
+    (redux/runtime/norms.py). The vector's largest magnitude tells a true 0 from an underflow.
+    """
     return apply("ranked_by", safe, quick, largest_magnitude(vector))

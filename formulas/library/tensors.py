@@ -27,6 +27,7 @@ def _inner_size(matrix: Node, vector: Node) -> int:
 
 
 def _matrix_product(a: Node, b: Node, inner: int) -> Node:
+    """The product of a matrix with `inner` columns and one with `inner` rows."""
     rows, columns = a.size // inner, b.size // inner
     terms = spread(a, a.size * columns, columns) * spread(b, a.size * columns)
     if rows == 1:
@@ -43,7 +44,7 @@ def tensordot(
     axes_b: Sequence[int],
     destinations: Sequence[int] | None = None,
 ) -> Node:
-    """Axis k of the contraction becomes axis `destinations[k]` of the result."""
+    """Contracts `axes_a` of a with `axes_b` of b. The k-th remaining axis becomes axis `destinations[k]`."""
     kept_a, kept_b = _other_axes(a, shape_a, axes_a), _other_axes(b, shape_b, axes_b)
     inner_a, inner_b = [shape_a[axis] for axis in axes_a], [shape_b[axis] for axis in axes_b]
     if inner_a != inner_b:
@@ -66,6 +67,7 @@ def kron(a: Node, b: Node, shape_a: Sequence[int], shape_b: Sequence[int]) -> No
 
 
 def _other_axes(vector: Node, shape: Sequence[int], axes: Sequence[int]) -> list[int]:
+    """The axes of `shape` that are not among `axes`. Raises unless both fit the vector."""
     if math.prod(shape) != vector.size or min(shape, default=1) < 1:
         raise ValueError(f"a vector of size {vector.size} is no tensor of shape {list(shape)}")
     others = [axis for axis in range(len(shape)) if axis not in axes]

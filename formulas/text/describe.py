@@ -11,13 +11,13 @@ _LONGEST_INLINE = 200
 
 
 def describe(formula: Node) -> str:
-    """Shared and long subformulas get names, so the text is linear in the number of nodes."""
+    """The formula on one line. Shared and long subformulas get names, so its length is linear in the nodes."""
     order = walk([formula])
     uses = Counter(arg for node in order for arg in node.args)
     texts: dict[Node, str] = {}
     definitions: list[str] = []
     for node in order:
-        text = _spell(node, [texts[a] for a in node.args])
+        text = _write(node, [texts[a] for a in node.args])
         if node.args and node is not formula and (uses[node] > 1 or len(text) > _LONGEST_INLINE):
             name = f"t{len(definitions)}"
             definitions.append(f"{name} = {text}")
@@ -26,7 +26,7 @@ def describe(formula: Node) -> str:
     return "; ".join([*definitions, texts[formula]])
 
 
-def _spell(node: Node, args: list[str]) -> str:
+def _write(node: Node, args: list[str]) -> str:
     if node.op in INFIX:
         return f"({args[0]} {INFIX[node.op]} {args[1]})"
     match node.op:

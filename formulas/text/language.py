@@ -17,7 +17,7 @@ _KINDS = {"f": "a formula", "i": "an integer", "l": "a list of integers"}
 
 class Operator(NamedTuple):
     build: Callable[..., Node]
-    kinds: str  # of its arguments, as in _KINDS. Capitals may be left out
+    kinds: str  # a letter of _KINDS for each argument, in capitals if the argument is optional
 
     def __call__(self, name: str, arguments: Sequence[Value]) -> Node:
         least = sum(map(str.islower, self.kinds))
@@ -25,10 +25,10 @@ class Operator(NamedTuple):
             counts = f"{least} to {len(self.kinds)}" if least < len(self.kinds) else least
             raise ValueError(f"the number of arguments of {name} is {counts}, not {len(arguments)}")
         values: list[Any] = []
-        for place, (kind, value) in enumerate(zip(self.kinds.lower(), arguments, strict=False), 1):
+        for position, (kind, value) in enumerate(zip(self.kinds.lower(), arguments, strict=False), 1):
             value = constant(value) if kind == "f" and isinstance(value, int | float) else value
             if not isinstance(value, {"f": Node, "i": int, "l": list}[kind]):
-                raise ValueError(f"argument {place} of {name} must be {_KINDS[kind]}")
+                raise ValueError(f"argument {position} of {name} must be {_KINDS[kind]}")
             values.append(value)
         return self.build(*values)
 
@@ -40,11 +40,13 @@ def _variable(position: int, size: int, category: int) -> Node:
 
 
 def extract(vector: Node, start: int, size: int) -> Node:
+    """`size` features of the vector from `start`, which must lie within it."""
     _check_window(start, size, vector.size)
     return window(vector, start, size)
 
 
 def _embed(vector: Node, start: int, size: int) -> Node:
+    """The vector at `start` among zeros, in `size` features."""
     _check_window(start, vector.size, size)
     return pad(vector, start, size)
 
@@ -72,13 +74,14 @@ def _raised(base: Node, exponent: Node) -> Node:
 
 
 def plain_power(base: Node, exponent: float) -> Node:
+    """base^exponent, for an exponent that passes `is_plain_exponent`."""
     if abs(exponent) == 0.5:
         return apply("sqrt" if exponent > 0 else "rsqrt", base)
     return operations.power(base, int(exponent))
 
 
 def is_plain_exponent(value: float) -> bool:
-    """Whether it takes no real power."""
+    """Whether the exponent is whole or ±0.5, so that products or a root can stand for the general `pow`."""
     return abs(value) == 0.5 or (value.is_integer() and abs(value) < 2**31)
 
 

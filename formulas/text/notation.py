@@ -8,7 +8,8 @@ from ..graph import FOLDS, Node, walk
 from ..operations import is_square
 from ..primitives import ATOM, POWER, PREFIX, PRIMITIVES, PRODUCT, RELATION, Template
 
-_LONGEST_INLINE = 40  # nodes. A longer subformula gets a name, and so does a shared one that is not tiny
+# A subformula gets a name if it has more nodes than this: where it is used once, and where it is shared.
+_LONGEST_INLINE = 40
 _LONGEST_REPEATED = 3
 
 _TEMPLATES = {
@@ -29,11 +30,15 @@ class _Written(NamedTuple):
 
 
 class Notation:
-    """`names` has a letter and a subscript for each variable, or else its value. It is linear in the nodes."""
+    """The written form of some formulas, with `definitions` for their long and their shared parts.
+
+    `names` gives each variable a letter and a subscript, or else its value. The text is linear in the number of nodes.
+    """
 
     def __init__(self, roots: Sequence[Node], names: Mapping[Node, tuple[str, str] | float], is_latex: bool) -> None:
         self.definitions: list[str] = []
-        self._is_latex, self._names = is_latex, names
+        self._is_latex = is_latex
+        self._names = names
         self._brackets = r"\left({}\right)" if is_latex else "({})"
         self._written: dict[Node, _Written] = {}
         self._named: dict[Node, _Written] = {}
@@ -46,11 +51,11 @@ class Notation:
                 self.definitions.append(f"{self._named[node].text} = {written.text}")
 
     def whole(self, node: Node) -> str:
-        """Even if it has a name."""
+        """The node written out, even if it has a name."""
         return self._written[node].text
 
     def factor(self, node: Node) -> str:
-        """Fit to follow a sum's sign, or to be multiplied."""
+        """The node's text, in brackets if it needs them to follow a Σ or to be multiplied."""
         return self._operand(node, PRODUCT).text
 
     def _symbol(self, letter: str, subscript: str) -> str:
@@ -62,18 +67,19 @@ class Notation:
         return _Written(text, PREFIX if value < 0 else ATOM)
 
     def _operand(self, operand: Node | _Written, least: int = RELATION) -> _Written:
+        """The operand or its name, in brackets if its precedence is below `least`."""
         written = self._named.get(operand) or self._written[operand] if isinstance(operand, Node) else operand
         if written.precedence >= least:
             return written
         return _Written(self._brackets.format(written.text), ATOM, written.nodes)
 
-    def _spell(self, op: str, *operands: Node | _Written) -> _Written:
+    def _fill(self, op: str, *operands: Node | _Written) -> _Written:
         template = _TEMPLATES[op]
         parts = [*map(self._operand, operands, template.operands or [RELATION] * len(operands))]
         text = (template.latex if self._is_latex else template.text).format(*(part.text for part in parts))
-        precedence = (
-            min(template.precedence, parts[0].precedence) if template.precedence == PRODUCT else template.precedence
-        )  # as in −a / b
+        precedence = template.precedence
+        if precedence == PRODUCT:  # −a / b starts with a sign, and so binds no tighter than −a
+            precedence = min(precedence, parts[0].precedence)
         return _Written(text, precedence, 1 + sum(part.nodes for part in parts))
 
     def _write(self, node: Node) -> _Written:
@@ -81,16 +87,16 @@ class Notation:
             name = self._names[node] if node.op == "variable" else node.data[0]
             return _Written(self._symbol(*name)) if isinstance(name, tuple) else self._number(name)
         if node.op == "sqrt" and (vector := _squared(node.args[0])):
-            return self._spell("norm", vector)
+            return self._fill("norm", vector)
         if vector := _squared(node):
-            return self._spell("squared norm", vector)
+            return self._fill("squared norm", vector)
         if node.op == "sum" and node.args[0].op == "mul" and min(arg.size for arg in node.args[0].args) > 1:
-            return self._spell("dot", *node.args[0].args)
+            return self._fill("dot", *node.args[0].args)
         if node.op == "power":
             exponent = self._number(node.data[0])
-            return self._spell("square", *node.args) if is_square(node) else self._spell("pow", *node.args, exponent)
+            return self._fill("square", *node.args) if is_square(node) else self._fill("pow", *node.args, exponent)
         if node.op in _TEMPLATES:
-            return self._spell(node.op, *node.args)
+            return self._fill(node.op, *node.args)
         operands = [*map(self._operand, node.args)]
         size = 1 + sum(operand.nodes for operand in operands)
         if node.op == "window":
@@ -102,5 +108,5 @@ class Notation:
 
 
 def _squared(node: Node) -> Node | None:
-    """The vector whose squared norm this is."""
+    """The vector whose squared norm the node is, or None."""
     return node.args[0].args[0] if node.op == "sum" and is_square(node.args[0]) else None

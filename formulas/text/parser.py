@@ -14,7 +14,8 @@ _TOKEN = re.compile(
     r"(?P<number>([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?)|(?P<call>[^\W\d]\w*)\s*\(|(?P<name>[^\W\d]\w*)"
     r"|(?P<sign>\*\*|[<>=!]=|\S)"
 )
-_COMPARISON, _PREFIX = 1, 5
+_COMPARISON = 1  # the lowest precedence of an operator
+_PREFIX = 5  # the precedence of a unary sign
 _PRECEDENCE = {**dict.fromkeys(("<", "<=", ">", ">=", "==", "!="), _COMPARISON), "|": 2, "+": 3, "-": 3}
 _PRECEDENCE |= {"*": 4, "/": 4, "**": 6}
 _ON_INTEGERS = {"+": int.__add__, "-": int.__sub__, "*": int.__mul__}
@@ -32,7 +33,7 @@ class _Pending(NamedTuple):
 
 
 def parse(text: str, names: Mapping[str, Node], declared: list[Node] | None = None) -> Node:
-    """`declared` receives each `Var` of the text, even one that a derivative drops."""
+    """The formula that the text means. `declared` receives each `Var` in it, even one that a derivative drops."""
     if not isinstance(text, str):
         raise TypeError(f"a formula is a string, not this {type(text).__name__}")
     value, *others = parse_arguments(text, names, declared)
@@ -42,7 +43,7 @@ def parse(text: str, names: Mapping[str, Node], declared: list[Node] | None = No
 
 
 def parse_arguments(text: str, names: Mapping[str, Node], declared: list[Node] | None = None) -> list[Value]:
-    """One or more values, with commas between them."""
+    """The values of a text that has one or more, with commas between them."""
     if len(text) > MOST_CHARACTERS:
         raise ValueError(f"a formula's text may have {MOST_CHARACTERS:,} characters, not {len(text):,}")
     parser = _Parser(names, [] if declared is None else declared)
@@ -56,15 +57,20 @@ def parse_arguments(text: str, names: Mapping[str, Node], declared: list[Node] |
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> NameError:
+    """The error for an unknown name, which suggests the nearest known one."""
     spellings = {each.lower(): each for each in known if each.isidentifier()}
     (nearest,) = difflib.get_close_matches(name.lower(), spellings, 1, 0)
     return NameError(f"unknown {what} {name!r} (the nearest is {spellings[nearest]!r})")
 
 
 class _Parser:
+    """A shunting-yard parser, with a stack of values and a stack of pending operators."""
+
     def __init__(self, names: Mapping[str, Node], declared: list[Node]) -> None:
         self.declared = declared
-        self.names, self.position, self.tally = names, 0, Tally()
+        self.names = names
+        self.position = 0  # in the text, for errors
+        self.tally = Tally()
         self.values: list[Value] = []
         self.pending: list[_Pending] = []
 
@@ -82,12 +88,13 @@ class _Parser:
 
     def _tokens(self, text: str) -> Iterator[tuple[str, str]]:
         for match in _TOKEN.finditer(text):
-            self.position, kind = match.start(), str(match.lastgroup)
+            self.position = match.start()
+            kind = str(match.lastgroup)
             yield kind, match[kind]
         self.position = len(text)
 
     def _operand(self, kind: str, token: str) -> bool:
-        """Returns whether the token completes one."""
+        """Takes a token where an operand is expected, and returns whether it completes one."""
         if kind == "number":
             if math.isinf(float(token)):
                 raise ValueError("this number is too large")
@@ -103,13 +110,15 @@ class _Parser:
         elif token in (")", "]") and self.pending and not self.pending[-1].precedence:
             self._close(token, has_last_operand=False)
         elif kind == "call" or token in ("(", "[", "-", "+"):
-            self.pending.append(_Pending(token, self.position, _PREFIX * (token in ("-", "+")), len(self.values)))
+            precedence = _PREFIX if token in ("-", "+") else 0
+            self.pending.append(_Pending(token, self.position, precedence, len(self.values)))
             return False
         else:
             raise ValueError(f"expected an operand, and found {token!r}")
         return True
 
     def _after_operand(self, token: str) -> bool:
+        """Takes a token that follows an operand, and returns whether the text so far still ends in an operand."""
         if token in (")", "]", ","):
             self._apply_down_to(1)
             if token != ",":
@@ -118,13 +127,15 @@ class _Parser:
         if token not in _PRECEDENCE:
             raise ValueError(f"expected an operator, and found {token!r}")
         precedence = _PRECEDENCE[token]
-        self._apply_down_to(precedence + (token == "**" or precedence == _COMPARISON))
+        groups_left = token != "**" and precedence != _COMPARISON
+        self._apply_down_to(precedence if groups_left else precedence + 1)
         if self.pending and self.pending[-1].precedence == precedence == _COMPARISON:
             raise ValueError("comparisons do not chain: multiply them, as in (a < b) * (b < c)")
         self.pending.append(_Pending(token, self.position, precedence, len(self.values) - 1))
         return False
 
     def _apply_down_to(self, precedence: int) -> None:
+        """Applies the pending operators that have at least this precedence."""
         position = self.position
         while self.pending and self.pending[-1].precedence >= precedence:
             token, operands = self._pop()
@@ -140,6 +151,7 @@ class _Parser:
         self.position = position
 
     def _close(self, bracket: str, has_last_operand: bool) -> None:
+        """Ends the innermost bracket, which makes a call, a group or a list."""
         if not self.pending or (self.pending[-1].text == "[") != (bracket == "]"):
             raise ValueError(f"this {bracket!r} closes nothing")
         token, operands = self._pop()
@@ -161,7 +173,9 @@ class _Parser:
         return formula
 
     def _pop(self) -> tuple[str, list[Value]]:
-        """An error is now the operator's."""
-        token, self.position, _, first = self.pending.pop()
-        operands, self.values[first:] = self.values[first:], []
-        return token, operands
+        """Removes the last pending operator and its operands, and points later errors at that operator."""
+        pending = self.pending.pop()
+        self.position = pending.position
+        operands = self.values[pending.first :]
+        del self.values[pending.first :]
+        return pending.text, operands

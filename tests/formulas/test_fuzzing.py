@@ -25,7 +25,7 @@ LISTS = st.lists(st.sampled_from(["0", "1", "2", "4", "-1", "-2"]), max_size=3).
 
 @st.composite
 def calls(draw, formulas):
-    """Mostly with arguments of the right kinds, so that the operators' own checks are reached."""
+    """Draws a call, mostly with arguments of the right kinds, so that the operators' own checks are reached."""
     name = draw(st.sampled_from(CALLS))
     kinds = OPERATORS[name].kinds.lower() if draw(st.integers(0, 9)) < 9 else draw(st.text("fil", max_size=4))
     return f"{name}({', '.join(draw({'f': formulas, 'i': INTEGERS, 'l': LISTS}[kind]) for kind in kinds)})"

@@ -42,7 +42,7 @@ def accumulated(total, a, b, sm):
 
 
 def tensor_dot(left, right, sm, group):
-    """As kernels/products.cuh takes it: split operands, the small products first, and groups of steps."""
+    """The product as kernels/products.cuh computes it: split operands, small products first, and groups of steps."""
 
     def planes(side):
         scale = binade(side.double().abs().amax(-1, keepdim=True)) * 2.0**-14
