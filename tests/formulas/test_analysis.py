@@ -166,7 +166,7 @@ def test_a_distance_that_only_an_exponential_uses(formula, gain):
 @pytest.mark.parametrize("splits", [1, 3, 500])
 @pytest.mark.parametrize("columns", [(0, 1), (61, 244), (256, 300), (250_001, 10**6)])
 def test_the_splits_keep_every_column_once(splits, columns):
-    work = schedule.dense(1, 64, columns, splits, False, False)
+    work = schedule.dense(1, 64, schedule.Interval(*columns), splits, False, False, False)
     assert work.corner <= columns[0] < work.corner + work.step
     assert work.corner + (work.splits - 1) * work.step < columns[1] <= work.corner + work.splits * work.step
     assert work.splits <= splits
