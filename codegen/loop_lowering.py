@@ -171,8 +171,7 @@ class Lowering:
     ) -> None:
         """Starts the accumulators, and takes all the terms of their folds in one loop."""
         lanes = sharing.lanes if sharing else 1
-        # Flushes span a piece wherever the lane count is the routine's, which includes a `collect` under a single lane.
-        piece = self._sharing.piece if self._sharing and self._sharing.lanes == lanes else 1
+        piece = sharing.piece if sharing else 1
         self._emit(loops.Init(accumulators))
         for m in self._features(_terms(folds[0]), sharing):
             for accumulator, node in zip(accumulators, folds, strict=True):
