@@ -9,12 +9,13 @@ from ...formulas.accuracy.errors import Accuracy, has_features_below, is_in_rang
 from ...formulas.accuracy.intervals import Interval
 from ...formulas.accuracy.review import review
 from ...formulas.accuracy.screening import is_positive, screen
+from ...formulas.analysis.edges import beneath, edges
 from ...formulas.analysis.lowering import lowered, with_hoisted_reciprocals, with_last_product_apart
 from ...formulas.analysis.plan import Plan, per_pair, product_value
 from ...formulas.analysis.precisions import Precision
 from ...formulas.analysis.rewrites import only_exponential
 from ...formulas.analysis.separation import Product, nan_unless_finite
-from ...formulas.graph import COLUMN, ONE, PAIR, ZERO, Node, apply, substitute, supplied, walk
+from ...formulas.graph import COLUMN, ONE, PAIR, ZERO, Node, apply, rewrite, substitute, supplied, walk
 from ...formulas.operations import NAN, less, plus, where
 from .packing import integer_side, scale_of, second_product
 
@@ -57,9 +58,10 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
             values[stand_in] = _value(dot, product, ZERO)
         elif found:
             exponential, coefficient = found
-            gain = coefficient * (1 / math.log(2))  # it goes into the tables, which spares each pair a multiplication
+            op, base = ("exp4", 4) if plan.precision.keeps_the_contract else ("quick_exp2", 2)
+            gain = coefficient * (1 / math.log(base))  # it goes into the tables, and spares each pair a multiplication
             exponent = _distance(dot, product, poison, gain)
-            values[exponential] = apply("exp2", exponent)
+            values[exponential] = apply(op, exponent)
             tests += [less(limit * apply("abs", gain), apply("abs", exponent)) for limit in own]
         else:
             value = values[stand_in] = (_distance if product.is_distance else _value)(dot, product, poison)
@@ -86,7 +88,7 @@ def _as_terms(
     if second:
         value, _, *tests = roots
         roots = value, second.scale, *tests
-    roots = with_hoisted_reciprocals(lowered(roots, kind, real_bytes, exact=exact))
+    roots = _lowered(plan, roots, kind, real_bytes, exact)
     return roots if second else with_last_product_apart(roots, kind)
 
 
@@ -100,8 +102,31 @@ def reviewed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, ...
         return ()
     excess, contribution, tests, exact = review(plan, accuracy)
     roots = substitute((excess, contribution, *tests), _values(plan))
-    roots = with_hoisted_reciprocals(lowered(roots, "sum", real_bytes, exact=substitute(exact, _values(plan))))
+    roots = _lowered(plan, roots, "sum", real_bytes, substitute(exact, _values(plan)))
     return roots if len(per_pair(roots)) <= _LONGEST_REVIEW else ()
+
+
+def _lowered(
+    plan: Plan, roots: tuple[Node, ...], kind: str, real_bytes: int, exact: Iterable[Node] | None
+) -> tuple[Node, ...]:
+    """Beside tensor cores each instruction counts, so exponentials that feed no edge take their cheaper forms.
+
+    Those of the `fma` engine are not estimates: they keep the bits that they have on `direct`.
+    """
+    roots = lowered(roots, kind, real_bytes, exact=exact)
+    as_written = beneath([*edges(roots[:2]), *(exact or ())])
+
+    def cheaper(node: Node) -> Node:
+        if node.op not in ("exp", "exp2") or node.axes != PAIR or node in as_written:
+            return node
+        if not plan.precision.keeps_the_contract:
+            return apply(f"quick_{node.op}", *node.args)
+        if node.op == "exp":
+            return apply("squared_exp", *node.args)
+        own, scalar = node.args[0].args  # lowering makes an `exp2` only of such a product
+        return apply("exp4", own * (scalar * 0.5))
+
+    return with_hoisted_reciprocals(rewrite(roots, cheaper) if plan.products and real_bytes == 4 else roots)
 
 
 def _dot(index: int) -> Node:

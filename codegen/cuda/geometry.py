@@ -77,9 +77,9 @@ class Geometry:
         return 0
 
     @property
-    def tables(self) -> tuple[Tables, ...]:
-        """All the tables that the kernel reads, in the order of its arguments."""
-        return (self.exact,)
+    def tables(self) -> dict[str, Tables]:
+        """All the tables that the kernel reads, by their names in its arguments (arguments.py)."""
+        return {"exact": self.exact}
 
 
 def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:

@@ -1,6 +1,7 @@
 """The kernels that run before the pairs (kernels/prepare.cuh): what they read and write."""
 
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 from ...formulas.analysis.plan import Plan
@@ -63,6 +64,9 @@ class Output(NamedTuple):
     stores: tuple[Store, ...]
 
 
+Array = Output | Node | None  # a variable is passed as it is, and None stands for an empty array
+
+
 class Side(NamedTuple):
     """The work on the parameters, the rows, the columns or the sample."""
 
@@ -71,17 +75,18 @@ class Side(NamedTuple):
     variables: tuple[int, ...]  # the variables that it reads; it has batch axes if any of them has
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Preparation:
     """What the kernels before the pairs read and write: statistics of a sample, hoisted inputs and packed sides."""
 
     variables: tuple[Node, ...]
     outputs: tuple[Output, ...]  # the first holds the statistics
-    operands: tuple[Output | Node | None, ...]  # the arrays that `reduce` takes; a variable is passed as it is
+    tables: dict[str, list[Array]]  # that `reduce` takes, by name: for the rows, the columns and the parameters
+    packed: dict[str, Array]  # its packed operands, by name
     sides: tuple[Side, ...]  # by their axes, and then SAMPLED
     statistics: Table
     levels: tuple[tuple[Node, ...], ...]  # the statistics of each launch, which may use those of earlier ones
-    scrambles: bool  # whether the columns are in the order of a search (kernels/order.cuh)
+    permutes: bool  # whether the columns are in the order of a search (kernels/order.cuh)
     changed: int | None = None  # if set, only what depends on the variable of this number is written
 
     def writes(self, node: Node) -> bool:
@@ -94,13 +99,15 @@ class Preparation:
 
 
 def preparation(plan: Plan, geometry: Geometry, real_bytes: int) -> Preparation:
-    operands = [_tabulated(table, real_bytes) for tables in geometry.tables for table in tables]
+    tables = {name: [_tabulated(table, real_bytes) for table in own] for name, own in geometry.tables.items()}
+    operands: dict[str, Array] = {}
     tiles = {PARAMETER: 1, ROW: 1, COLUMN: 1, SAMPLED: 1}
     if isinstance(geometry, Tiling):
         tiles |= {ROW: geometry.rows_per_group, COLUMN: geometry.columns}
-        operands += [_packed(plan, geometry, axes, tiles[axes]) for axes in (ROW, COLUMN)]
-        operands.append(_packed_factor(plan, geometry))
-    outputs = list(dict.fromkeys(operand for operand in operands if isinstance(operand, Output)))
+        operands["left"] = _packed(plan, geometry, ROW, tiles[ROW])
+        operands["right"] = _packed(plan, geometry, COLUMN, tiles[COLUMN])
+        operands["factor"] = _packed_factor(plan, geometry)
+    outputs = list(dict.fromkeys(a for a in chain(*tables.values(), operands.values()) if isinstance(a, Output)))
     roots = [store.node for output in outputs for store in output.stores]
     inputs = variables(*roots)
     if len(inputs) > _MOST_VARIABLES:
@@ -128,11 +135,12 @@ def preparation(plan: Plan, geometry: Geometry, real_bytes: int) -> Preparation:
     return Preparation(
         variables=inputs,
         outputs=tuple(outputs),
-        operands=tuple(operands),
+        tables=tables,
+        packed=operands,
         sides=tuple(map(side, tiles)),
         statistics=statistics,
         levels=tuple(levels),
-        scrambles=isinstance(geometry, Tiling) and plan.reduction.kind == "smallest",
+        permutes=isinstance(geometry, Tiling) and plan.reduction.kind == "smallest",
     )
 
 

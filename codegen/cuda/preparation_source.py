@@ -72,7 +72,7 @@ def _side(axes: int, preparation: Preparation) -> str:
         lowering.store(store.node, Place(array, store.start))
     return f"""
   if (blockIdx.x >= arguments.sides[{axes}].first_block) {{
-    const Point<Arguments, {axes}, {lanes}, {int(preparation.scrambles and axes == COLUMN)}> point(arguments);
+    const Point<Arguments, {axes}, {lanes}, {int(preparation.permutes and axes == COLUMN)}> point(arguments);
     const real* __restrict__ statistics = point.statistics();
     const int lane = threadIdx.x % {lanes};
 {inputs}{Printer(writers).body(lowering.statements)}

@@ -124,8 +124,14 @@ class Tiling(Geometry):
         return 0 if self.shape.stage_steps else self.line_bytes * self.shape.layers // 8
 
     @property
-    def tables(self) -> tuple[Tables, ...]:
-        return self.exact, self.estimate, self.review, self.outer, self.repair.tables
+    def tables(self) -> dict[str, Tables]:
+        return {
+            "exact": self.exact,
+            "estimate": self.estimate,
+            "review": self.review,
+            "outer": self.outer,
+            "folded": self.repair.tables,
+        }
 
 
 def steps_of(plan: Plan) -> list[int]:

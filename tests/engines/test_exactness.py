@@ -1,5 +1,7 @@
 """Where the last bit decides: thresholds from a search, exact division and roots, and the weights of a softmax."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -142,3 +144,29 @@ def test_a_product_less_itself_is_exactly_zero(engine, nothing, dtype):
     total = (nothing(Vi(x), Vj(y)) * Vi(x).sqdist(Vj(y)).exp()).sum(1, engine=engine.name)
     assert not total.any()
     assert not any(gradient.any() for gradient in torch.autograd.grad(total.sum(), (x, y)))
+
+
+SUBNORMAL = {
+    "scaled": lambda square, b, spikes: ((square * -30.0).exp() * b[0]).sum,
+    "shifted": lambda square, b, spikes: ((-square - 88).exp() * b[0]).sum,
+    "root": lambda square, b, spikes: ((square.sqrt() * -52.5).exp() * b[0]).sum,
+    "wide": lambda square, b, spikes: ((square * -30.0).exp() * b).sum,
+    "hoisted": lambda square, b, spikes: (square * ((-91 - spikes).exp() * b[0])).sum,
+    "softmax": lambda square, b, spikes: partial((square - 91 * spikes).sumsoftmaxweight, b[0] * spikes),
+    "wide-softmax": lambda square, b, spikes: partial((square - 91 * spikes).sumsoftmaxweight, b * spikes),
+}
+
+
+@pytest.mark.parametrize("name", SUBNORMAL)
+def test_exponentials_below_the_normal_range_meet_large_weights(engine, name):
+    """Each exponential is about 1e-39, where float32 still has five digits."""
+    x, y = torch.randn(40, 1, 24) / 200, 0.354 + torch.randn(1, 300, 24) / 200
+    tensors = x, y, 1e25 * (1 + torch.rand(1, 300, 12)), (torch.arange(300) % 50 > 0).float().view(1, 300, 1)
+
+    def reduced(wrap, given, **options):
+        x, y, b, spikes = map(wrap, given)
+        return (SUBNORMAL[name](x.sqdist(y), b, spikes)(1, **options),)
+
+    got = reduced(LazyTensor, [tensor.to(engine.device) for tensor in tensors], engine=engine.name)
+    assert_holds([got[0].cpu()], lambda *given: reduced(Dense, given), tensors)
+    assert (got[0] > 1e-20).all()

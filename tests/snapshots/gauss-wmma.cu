@@ -71,10 +71,10 @@ struct ReviewFormula {
     const real v8 = op::fma(v6, r7, c1);
     const real v9 = op::fma(v3, real(1.7888545989990235e-05), v8);
     const real v10 = op::neg(v9);
-    const real v11 = op::exp(v10);
+    const real v11 = op::squared_exp(v10);
     const real v12 = op::fma(v2, real(1.7888545989990235e-05), v8);
     const real v13 = op::neg(v12);
-    const real v14 = op::exp(v13);
+    const real v14 = op::squared_exp(v13);
     const real v15 = v14 * real(0.9999990463256836);
     const real v16 = op::neg(v15);
     const real v17 = op::fma(v11, real(1.0000009536743164), v16);
@@ -126,7 +126,7 @@ struct UnscreenedFormula {
     const real c4 = column[0];
     const real v5 = op::fma(v2, r3, c4);
     const real v6 = op::neg(v5);
-    const real v7 = op::exp(v6);
+    const real v7 = op::squared_exp(v6);
     const real c8 = column[4];
     out.values[0] = v7;
     out.weights[0] = c8;
@@ -148,7 +148,7 @@ struct EstimateFormula {
     const real r3 = row[1];
     const real c4 = column[1];
     const real v5 = op::fma(v2, r3, c4);
-    const real v6 = op::exp2(v5);
+    const real v6 = op::exp4(v5);
     const real c7 = column[2];
     const real r8 = row[2];
     const real v9 = op::abs(v5);

@@ -26,14 +26,28 @@ INLINE void repeat(Body body) {
 
 namespace op {
 
-// Results below 1e-38 are 0. The error is about that of rounding the argument.
+// The error of an exponential is about that of rounding its argument. These keep subnormal results, in four
+// instructions.
 INLINE float exp2(float a) {
   float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(a));
+  asm("ex2.approx.f32 %0, %1;" : "=f"(result) : "f"(a));
   return result;
 }
 INLINE float exp(float a) { return exp2(a * 1.4426950408889634f); }
 INLINE double exp(double a) { return ::exp(a); }
+// These take one instruction, and their results below 1e-38 are 0.
+INLINE float quick_exp2(float a) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(a));
+  return result;
+}
+INLINE real quick_exp(real a) { return IS_DOUBLE ? exp(a) : quick_exp2(a * 1.4426950408889634f); }
+// These take two: as the square of a normal number, a result may be subnormal. Their error is twice as large.
+INLINE float exp4(float a) {
+  const float root = quick_exp2(a);
+  return root * root;
+}
+INLINE float squared_exp(float a) { return exp4(a * 0.7213475204444817f); }
 INLINE real log(real a) { return ::log(a); }
 
 // These three are correctly rounded in float32.
@@ -71,7 +85,7 @@ OUTLINE inline real erf(real a) { return ::erf(a); }
 OUTLINE inline real log1p(real a) { return ::log1p(a); }
 OUTLINE inline real expm1(real a) { return ::expm1(a); }
 INLINE real tanh(real a) { return ::tanh(a); }
-INLINE real sigmoid(real a) { return 1 / (1 + exp(-a)); }
+INLINE real sigmoid(real a) { return 1 / (1 + quick_exp(-a)); }
 INLINE real xlogx(real a) { return a == 0 ? real(0) : a * log(a); }
 INLINE real floor(real a) { return ::floor(a); }
 INLINE real abs(real a) { return ::fabs(a); }

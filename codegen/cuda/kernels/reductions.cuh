@@ -115,6 +115,9 @@ struct ExpSum : Sum<C> {
 #pragma unroll
     for (int s = 0; s < SHIFTS; s++) shift[s] = -LARGEST;
   }
+  // Beside a row's largest term, which is 1, a subnormal one can be felt only if it has a much larger weight.
+  static INLINE real exp(real a) { return C::HAS_WEIGHT ? op::exp(a) : op::quick_exp(a); }
+
   static INLINE real* flushed(const Slot& slot) { return (real*)slot.output.second + slot.index * SHIFTS; }
 
   INLINE void open(const Slot& slot) {
@@ -150,7 +153,7 @@ struct ExpSum : Sum<C> {
   }
   INLINE bool offer(Terms terms, bool is_trusted) {
 #pragma unroll
-    for (int s = 0; s < SHIFTS; s++) terms.values[s] = op::exp((is_trusted ? terms.values[s] : -infinity()) - shift[s]);
+    for (int s = 0; s < SHIFTS; s++) terms.values[s] = exp((is_trusted ? terms.values[s] : -infinity()) - shift[s]);
     Sum<C>::offer(terms, is_trusted || !C::HAS_WEIGHT);
     return is_trusted;
   }
@@ -158,7 +161,7 @@ struct ExpSum : Sum<C> {
     expect<1>({terms}, {is_own});
     real factors[SHIFTS];
 #pragma unroll
-    for (int s = 0; s < SHIFTS; s++) factors[s] = op::exp(op::sub_shift(terms.values[s], shift[s]));
+    for (int s = 0; s < SHIFTS; s++) factors[s] = exp(op::sub_shift(terms.values[s], shift[s]));
 #pragma unroll
     for (int c = 0; c < C::CHUNK; c++) {
       const real sum = this->plus(this->recent[c], factors[c / PER_SHIFT], terms.weight(c));
@@ -183,7 +186,7 @@ struct ExpSum : Sum<C> {
   }
   // Moves shift number s up to `to`, and rescales its sums. Returns their factor.
   INLINE real raise(int s, real to) {
-    const real factor = op::exp(op::sub_shift(shift[s], to));
+    const real factor = exp(op::sub_shift(shift[s], to));
     shift[s] = to;
 #pragma unroll
     for (int c = 0; c < PER_SHIFT; c++) this->recent[s + c] *= factor;
@@ -195,7 +198,7 @@ struct ExpSum : Sum<C> {
       const real old = slot.writes ? flushed(slot)[s] : -LARGEST;
       raise(s, largest_of_lanes<C::LANES>(fmax(shift[s], old)));
       if (slot.writes) flushed(slot)[s] = shift[s];
-      this->template flush_features<PER_SHIFT>(slot, s, op::exp(op::sub_shift(old, shift[s])));
+      this->template flush_features<PER_SHIFT>(slot, s, exp(op::sub_shift(old, shift[s])));
     }
   }
 };

@@ -100,7 +100,10 @@ struct WideSums : Estimates<C> {
 
   // A pair's scalar s: its estimate, or in an "exp_sum" the exponential of that less the shift.
   INLINE real exponential(int r, real value) const {
-    if constexpr (C::IS_EXP_SUM) value = op::exp(value - thread.states[r].shift[0]);
+    if constexpr (C::IS_EXP_SUM) {
+      value -= thread.states[r].shift[0];
+      value = C::PLANES == 2 ? op::exp(value) : op::quick_exp(value);  // one plane has no range for subnormal terms
+    }
     return value;
   }
 

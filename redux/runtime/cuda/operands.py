@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ...codegen.cuda.arguments import Operand, PrepareArguments, Side, Tables
-from ...codegen.cuda.preparation import SAMPLED, THREADS, Output
+from ...codegen.cuda.preparation import SAMPLED, THREADS
+from ...formulas.graph import Node
 from ..problem import Problem
 from .driver import Function
 from .kernels import Kernels, refreshing
@@ -25,7 +26,9 @@ class _Workspace(NamedTuple):
     sides: list[Side]
     launches: list[tuple[Function, int]]  # with their blocks
     variables: list[int]  # the numbers of those that the preparation reads, and then of those read in place
-    operands: list[int]  # the number of each among the outputs and the variables, or -1 if it is empty
+    # The arguments of the kernel over the pairs, as numbers among the outputs, the variables and an empty array.
+    tables: dict[str, list[int]]
+    packed: dict[str, int]
 
 
 def prepared(kernels: Kernels, problem: Problem, stream: int) -> tuple[dict[str, Any], list[Tensor]]:
@@ -66,11 +69,18 @@ def _lay_out(kernels: Kernels, batches: int, rows: int, columns: int, is_batched
     launches = [(function, -(-32 * count // THREADS)) for function, count in zip(kernels.sample, warps, strict=True)]
     if blocks:
         launches.append((kernels.prepare, blocks))
-    lying = [operand for operand in preparation.operands if operand and not isinstance(operand, Output)]
-    variables = list(dict.fromkeys([*preparation.variables, *lying]))
-    arrays = [*preparation.outputs, *variables]
-    operands = [-1 if operand is None else arrays.index(operand) for operand in preparation.operands]
-    return _Workspace(size, outputs, sides, launches, [node.data[0] for node in variables], operands)
+    in_place = [array for own in preparation.tables.values() for array in own if isinstance(array, Node)]
+    variables = list(dict.fromkeys([*preparation.variables, *in_place]))
+    number = [*preparation.outputs, *variables, None].index
+    return _Workspace(
+        size=size,
+        outputs=outputs,
+        sides=sides,
+        launches=launches,
+        variables=[node.data[0] for node in variables],
+        tables={name: [*map(number, own)] for name, own in preparation.tables.items()},
+        packed={name: number(array) for name, array in preparation.packed.items()},
+    )
 
 
 def _fill(
@@ -83,12 +93,9 @@ def _fill(
     arguments = PrepareArguments(sides=workspace.sides, arrays=arrays)
     for function, blocks in workspace.launches:
         function(blocks, 1, THREADS, arguments, stream)
-    found = [arrays[number] if number >= 0 else Operand() for number in workspace.operands]
-    named = {
-        n: Tables(*found[3 * k : 3 * k + 3])
-        for k, n in enumerate(("exact", "estimate", "review", "outer", "folded")[: len(found) // 3])
-    }
-    return named | dict(zip(("left", "right", "factor"), found[15:], strict=False)), [*memory, scratch]
+    arrays.append(Operand())
+    tables = {name: Tables(*[arrays[number] for number in own]) for name, own in workspace.tables.items()}
+    return tables | {name: arrays[number] for name, number in workspace.packed.items()}, [*memory, scratch]
 
 
 def _readable(tensor: Tensor) -> Tensor:
