@@ -36,6 +36,11 @@ struct Pieces {
   INLINE real operator[](u32 k) const { return feature_of(__ldg((const Piece*)values + k / Line::PER_PIECE), k); }
 };
 
+// A point's line in a table of this width.
+INLINE Pieces line_of(const Operand& table, i64 batch, u32 point = 0, int width = 0) {
+  return {reals_of(table, batch) + (unsigned long long)point * width};
+}
+
 // A line whose pieces some lanes share. It is addressed from this lane's first piece, so the others are at constant
 // offsets.
 struct SharedLine {

@@ -23,6 +23,7 @@ struct Terms {
   real values[VALUES], weights[WEIGHTS];
   INLINE real value(int c) const { return values[VALUES == 1 ? 0 : c]; }
   INLINE real weight(int c) const { return weights[WEIGHTS == 1 ? 0 : c]; }
+  INLINE bool has_zero(int c) const { return value(c) == 0 | weight(c) == 0; }
 };
 
 template <class C>
@@ -63,7 +64,7 @@ struct Sum {
   INLINE void take_guarded(const Terms& terms, bool is_own = true) {
 #pragma unroll
     for (int c = 0; c < C::CHUNK; c++) {
-      const bool is_zero = C::HAS_STRONG_ZERO && (terms.value(c) == 0 | terms.weight(c) == 0);
+      const bool is_zero = C::HAS_STRONG_ZERO && terms.has_zero(c);
       recent[c] = is_own & !is_zero ? plus(recent[c], terms.value(c), terms.weight(c)) : recent[c];
     }
   }

@@ -96,9 +96,9 @@ struct Repair {
       Terms<1, 1> unused;
       if (entries[n] >= FILLER || evaluate<typename C::Order>(n, number, 0, unused)) continue;
       const Tables& tables = arguments.folded;
-      Folds::in_order(line(tables.rows, warp_row + number, Folds::ROW_WIDTH),
-                      line(tables.columns, column_number(n), Folds::COLUMN_WIDTH), line(tables.parameters, 0, 0),
-                      folds + n * Folds::COUNT);
+      Folds::in_order(line_of(tables.rows, task.batch, warp_row + number, Folds::ROW_WIDTH),
+                      line_of(tables.columns, task.batch, column_number(n), Folds::COLUMN_WIDTH),
+                      line_of(tables.parameters, task.batch), folds + n * Folds::COUNT);
     }
   }
 
@@ -134,12 +134,8 @@ struct Repair {
   template <class Formula = Exact, class Terms>
   INLINE bool evaluate(int n, int number, int first_feature, Terms& terms) const {
     const Tables& tables = arguments.exact;
-    return Formula::evaluate(line(tables.rows, warp_row + number, Exact::ROW_WIDTH),
-                             line(tables.columns, column_number(n), Exact::COLUMN_WIDTH), line(tables.parameters, 0, 0),
-                             folds + n * Folds::COUNT, first_feature, terms);
-  }
-
-  INLINE Pieces line(const Operand& table, u32 point, int width) const {
-    return {reals_of(table, task.batch) + (unsigned long long)point * width};
+    return Formula::evaluate(line_of(tables.rows, task.batch, warp_row + number, Exact::ROW_WIDTH),
+                             line_of(tables.columns, task.batch, column_number(n), Exact::COLUMN_WIDTH),
+                             line_of(tables.parameters, task.batch), folds + n * Folds::COUNT, first_feature, terms);
   }
 };

@@ -80,15 +80,12 @@ struct Retake {
   // Each thread computes one column's folds, and then some features of the terms.
   INLINE void add_columns(int batch, int row, int first, int count, double (&totals)[OWN]) const {
     __shared__ real folds[THREADS][Folds::COUNT + 1];
-    const auto line = [&](const Operand& table, i64 point, int width) {
-      return Pieces{reals_of(table, batch) + point * width};
-    };
     const Tables &folded = arguments.folded, &exact = arguments.exact;
     __syncthreads();
     if (threadIdx.x < count)
-      Folds::in_order(line(folded.rows, row, Folds::ROW_WIDTH),
-                      line(folded.columns, first + threadIdx.x, Folds::COLUMN_WIDTH), line(folded.parameters, 0, 0),
-                      folds[threadIdx.x]);
+      Folds::in_order(line_of(folded.rows, batch, row, Folds::ROW_WIDTH),
+                      line_of(folded.columns, batch, first + threadIdx.x, Folds::COLUMN_WIDTH),
+                      line_of(folded.parameters, batch), folds[threadIdx.x]);
     __syncthreads();
     using Feature = typename C::Feature;
     const int share = threadIdx.x / WIDTH;
@@ -98,10 +95,10 @@ struct Retake {
 #pragma unroll 4
       for (int k = share; k < count; k += SHARES) {
         Terms<1, 1> terms;
-        Feature::evaluate(line(exact.rows, row, Feature::ROW_WIDTH).values,
-                          line(exact.columns, first + k, Feature::COLUMN_WIDTH).values,
+        Feature::evaluate(line_of(exact.rows, batch, row, Feature::ROW_WIDTH).values,
+                          line_of(exact.columns, batch, first + k, Feature::COLUMN_WIDTH).values,
                           reals_of(exact.parameters, batch), folds[k], c, terms);
-        const bool is_zero = C::HAS_STRONG_ZERO && (terms.value(0) == 0 | terms.weight(0) == 0);
+        const bool is_zero = C::HAS_STRONG_ZERO && terms.has_zero(0);
         total += is_zero ? 0 : terms.value(0) * terms.weight(0);
       }
       totals[c / THREADS] += total;
