@@ -19,21 +19,26 @@ from . import operators
 
 @dataclass(frozen=True)
 class ReductionFunction:
-    """All of a reduction but its tensors. `torch.func` would look for tensors in a tuple.
+    """A reduction as a function of its tensors: it holds everything else, and computes the derivatives.
 
-    The backward pass runs on another thread, outside any `redux.precision`: the options go with the graph.
+    It is no tuple, since `torch.func` would look for tensors in one. It holds the options because the backward pass
+    runs on another thread, outside any `redux.precision`.
     """
 
     reduction: Reduction
-    sizes: Problem
+    sizes: Problem  # with no tensors
     options: Options
 
     def run(self, tensors: Sequence[Tensor]) -> State:
         return reduce(self.reduction, self.sizes._replace(tensors=tensors), self.options)
 
     def gradients(self, tensors: Sequence[Tensor], needed: Sequence[bool], *given: Tensor) -> list[Tensor | None]:
-        """`given` is the total's cotangent, and an "exp_sum"'s shift."""
-        problem, options = self.sizes._replace(tensors=(*tensors, *given)), self.options._replace(is_gradient=True)
+        """The gradient for each tensor that is `needed`, and None for the others.
+
+        `given` is the cotangent of the total, followed by the shift in an "exp_sum".
+        """
+        problem = self.sizes._replace(tensors=(*tensors, *given))
+        options = self.options._replace(is_gradient=True)
         nodes = {node.data[0]: node for node in variables(*self.reduction.terms)}
         gradients: list[Tensor | None] = []
         for index, (tensor, is_needed) in enumerate(zip(tensors, needed, strict=True)):
@@ -46,6 +51,7 @@ class ReductionFunction:
         return gradients
 
     def tangent(self, tensors: Sequence[Tensor], directions: Sequence[Tensor | None], *shift: Tensor) -> Tensor:
+        """The total's derivative along `directions`, one for each tensor (forward mode). An "exp_sum" needs `shift`."""
         shape = self.sizes.batches, self.sizes.rows, self.reduction.width
         tangent = tensors[0].new_zeros(shape, dtype=self.sizes.spec.dtype)
         for node in variables(*self.reduction.terms):
@@ -58,7 +64,7 @@ class ReductionFunction:
     def mapped(
         self, size: int, axes: Sequence[int | None], tensors: Sequence[Tensor]
     ) -> tuple["ReductionFunction", list[Tensor]]:
-        """With an axis of `torch.vmap` merged into the batches, as the outer one."""
+        """The function and its tensors, with an axis of `torch.vmap` merged into the batches as the outer one."""
         merged = []
         for tensor, axis in zip(tensors, axes, strict=True):
             if axis is not None or len(tensor) != 1:
@@ -69,7 +75,7 @@ class ReductionFunction:
 
 
 def reduce(reduction: Reduction, problem: Problem, options: Options) -> State:
-    """The total of a "sum" or an "exp_sum" is differentiable."""
+    """The state of a reduction over the columns. The total of a "sum" or an "exp_sum" is differentiable."""
     if not is_tracked(problem.tensors):
         return operators.run(reduction, problem, options)
     sizes = problem._replace(tensors=(), executor=problem.executor and problem.executor.branch())
@@ -78,17 +84,19 @@ def reduce(reduction: Reduction, problem: Problem, options: Options) -> State:
 
 
 def smallest(reduction: Reduction, problem: Problem, options: Options) -> State:
+    """The state of a search. It has no gradient, and goes through `_Reduce` only for the rule of `torch.vmap`."""
     if not is_transformed():
         return operators.run(reduction, problem, options)
     return reduce(reduction, problem._replace(tensors=[tensor.detach() for tensor in problem.tensors]), options)
 
 
 def is_tracked(tensors: Sequence[Tensor]) -> bool:
+    """Whether autograd or a transform of `torch.func` may follow these tensors."""
     return (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)) or is_transformed()
 
 
 def forward_inputs(ctx: Any) -> list[Tensor]:
-    """What `jvp` was left, without the tangents that it is given, but with those of outer transforms."""
+    """The tensors saved for `jvp`, without this level's tangents but with those of outer transforms."""
     return [forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
 
 
@@ -100,11 +108,12 @@ class _Reduce(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: State) -> None:
-        ctx.function, ctx.count = inputs[0], len(inputs) - 1
+        ctx.function, *tensors = inputs
+        ctx.count = len(tensors)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*output[1:])
-        ctx.save_for_backward(*inputs[1:], *output[1:])
-        ctx.save_for_forward(*inputs[1:], *output[1:])
+        ctx.save_for_backward(*tensors, *output[1:])
+        ctx.save_for_forward(*tensors, *output[1:])
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
@@ -130,19 +139,21 @@ class _Reduce(torch.autograd.Function):
         return tuple(torch.unflatten(t, 0, (info.batch_size, function.sizes.batches)) for t in larger.run(merged)), 0
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    """An exported program calls the operators by themselves, outside `_Reduce`."""
+def _setup_operator_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    """An exported program calls the operators directly, not through `_Reduce`, so they need a gradient of their own."""
     reduction, problem, options = operators.from_arguments(*inputs)
-    ctx.function, ctx.count = ReductionFunction(reduction, problem._replace(tensors=()), options), len(problem.tensors)
-    ctx.mark_non_differentiable(*output[reduction.kind != "smallest" :])
+    ctx.function = ReductionFunction(reduction, problem._replace(tensors=()), options)
+    ctx.count = len(problem.tensors)
+    ctx.mark_non_differentiable(*(output if reduction.kind == "smallest" else output[1:]))
     ctx.save_for_backward(*problem.tensors, *output[1:])
 
 
 def _operator_gradients(ctx: Any, cotangents: list[Tensor]) -> tuple[Any, ...]:
-    saved, (needed, pattern, *_) = ctx.saved_tensors, ctx.needs_input_grad
+    saved = ctx.saved_tensors
+    needed, pattern, *_ = ctx.needs_input_grad
     gradients = ctx.function.gradients(saved[: ctx.count], needed, cotangents[0], *saved[ctx.count :])
     return gradients, [None] * len(pattern), None, None
 
 
 for _operator in (operators.reduce, operators.reduce_waiting):
-    _operator.register_autograd(_operator_gradients, setup_context=_keep)
+    _operator.register_autograd(_operator_gradients, setup_context=_setup_operator_context)

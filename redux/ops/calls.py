@@ -20,22 +20,24 @@ from .request import Request, place
 
 
 class _Selection(NamedTuple):
+    """What a reduction that selects columns returns: values, their indices or both, and one or K of them."""
+
     largest: bool
     values: bool
     indices: bool
-    keeps_several: bool = False
+    takes_k: bool = False
 
 
 SELECTIONS = {
-    "min": _Selection(False, True, False),
-    "max": _Selection(True, True, False),
-    "argmin": _Selection(False, False, True),
-    "argmax": _Selection(True, False, True),
-    "min_argmin": _Selection(False, True, True),
-    "max_argmax": _Selection(True, True, True),
-    "Kmin": _Selection(False, True, False, True),
-    "argKmin": _Selection(False, False, True, True),
-    "Kmin_argKmin": _Selection(False, True, True, True),
+    "min": _Selection(largest=False, values=True, indices=False),
+    "max": _Selection(largest=True, values=True, indices=False),
+    "argmin": _Selection(largest=False, values=False, indices=True),
+    "argmax": _Selection(largest=True, values=False, indices=True),
+    "min_argmin": _Selection(largest=False, values=True, indices=True),
+    "max_argmax": _Selection(largest=True, values=True, indices=True),
+    "Kmin": _Selection(largest=False, values=True, indices=False, takes_k=True),
+    "argKmin": _Selection(largest=False, values=False, indices=True, takes_k=True),
+    "Kmin_argKmin": _Selection(largest=False, values=True, indices=True, takes_k=True),
 }
 _PLAIN: dict[str, Callable[[Request], Tensor]] = {
     "sum": reductions.total,
@@ -58,38 +60,42 @@ KEOPS_NAMES = {
 
 
 class Call(NamedTuple):
+    """A reduction as the user asked for it, apart from its formula and its options."""
+
     name: str
-    over_rows: bool
+    over_rows: bool  # whether it reduces over i, not j
     weight: Node = ONE  # over the same variables as the formula
     k: int = 1
-    nan: str = "propagate"
+    nan: str = "propagate"  # how a selection ranks NaN (`reductions.extremes`)
     is_complex: bool = False
 
     @classmethod
     def named(cls, reduction_op: str, over_rows: bool, weight: Node | None, k: Any) -> Call:
-        """By its name in KeOps."""
+        """The call for a reduction's name in KeOps, such as "ArgKMin"."""
         name = KEOPS_NAMES[check_choice("reduction_op", reduction_op, KEOPS_NAMES)]
         return cls._checked(name, reduction_op, over_rows, weight, "opt_arg", k)
 
     @classmethod
     def of_method(cls, name: str, over_rows: bool, weight: Node | None, k: Any) -> Call:
-        """By the name of a LazyTensor's method."""
+        """The call for the name of a LazyTensor's method, such as "argKmin"."""
         check_choice("reduction", name, [*_PLAIN, "logsumexp", "sumsoftmaxweight", *SELECTIONS])
-        if k is not None and not (name in SELECTIONS and SELECTIONS[name].keeps_several):
+        if k is not None and not (name in SELECTIONS and SELECTIONS[name].takes_k):
             raise ValueError(f"the reduction {name} takes no K")
         return cls._checked(name, name, over_rows, weight, "K", k)
 
     @classmethod
     def _checked(cls, name: str, given: str, over_rows: bool, weight: Node | None, keyword: str, k: Any) -> Call:
+        """Errors quote `given` and `keyword`, the user's spellings of the reduction and of k."""
         if weight is not None and name not in _WEIGHTED:
             raise ValueError(f"the reduction {given} takes no weight")
         if weight is None and name == "sumsoftmaxweight":
             raise ValueError(f"the reduction {given} needs a weight")
-        if name in SELECTIONS and SELECTIONS[name].keeps_several:
+        if name in SELECTIONS and SELECTIONS[name].takes_k:
             return cls(name, over_rows, k=check_count(keyword, k), nan="last")
         return cls(name, over_rows, weight or ONE)
 
     def run(self, expression: Expression, keywords: Any) -> Any:
+        """Reduces the expression with the user's options, and returns what the user gets."""
         check_reduced(expression.formula, self.weight)
         request = place(expression, keywords, self.over_rows, self.name not in SELECTIONS, self.weight)
         out = keywords.get("out")
@@ -98,10 +104,13 @@ class Call(NamedTuple):
         return self.finish(request.with_exact_integers(self.name in SELECTIONS), out)
 
     def _described(self, out: Any) -> str:
-        extras = [f", K = {self.k}"] * (self.k != 1) + [", omitting NaN"] * (self.nan == "omit")
-        return f"{self.name} over {'i' if self.over_rows else 'j'}{''.join(extras)}{'' if out is None else ', to out'}"
+        """The call in words, for the ranks of a group to compare."""
+        k = "" if self.k == 1 else f", K = {self.k}"
+        nan = ", omitting NaN" if self.nan == "omit" else ""
+        return f"{self.name} over {'i' if self.over_rows else 'j'}{k}{nan}{'' if out is None else ', to out'}"
 
     def finish(self, request: Request, out: Any = None) -> Any:
+        """Runs a prepared request. As in KeOps, the `out` of a sum of exponentials gets the maximum and the sums."""
         if self.name in SELECTIONS:
             return self._select(request, out)
         if self.name in _PLAIN:
@@ -119,17 +128,19 @@ class Call(NamedTuple):
         return result
 
     def _select(self, request: Request, out: Any) -> Any:
-        largest, has_values, has_indices, keeps_several = SELECTIONS[self.name]
-        both = reductions.extremes(request, self.k, largest, self.nan, is_differentiable=has_values)
-        wanted = both[:1] * has_values + both[1:] * has_indices
+        selection = SELECTIONS[self.name]
+        values, indices = reductions.extremes(request, self.k, selection.largest, self.nan, selection.values)
+        wanted: tuple[Tensor, ...] = (values,) if selection.values else ()
+        if selection.indices:
+            wanted += (indices,)
         if out is not None:
             _written(out, torch.cat([as_float64(tensor) for tensor in wanted], -1).flatten(-2))
-        wanted = tuple([tensor.squeeze(-1 if keeps_several else -2) for tensor in wanted])
+        wanted = tuple([tensor.squeeze(-1 if selection.takes_k else -2) for tensor in wanted])
         return wanted if len(wanted) > 1 else wanted[0]
 
 
 class TopK(NamedTuple):
-    """As `torch.topk`."""
+    """A call of `topk`, whose results have the shapes and the order of `torch.topk`'s."""
 
     k: int
     over_rows: bool
@@ -139,13 +150,12 @@ class TopK(NamedTuple):
         if keywords.get("out") is not None:
             raise TypeError("topk has no option 'out'")
         check_reduced(expression.formula)
-        request, axis = (
-            with_executor(place(expression, keywords, self.over_rows, False), keywords, repr(self)),
-            -2 - self.over_rows,
-        )
-        size = request.executor.all_columns(expression.shape[axis]) if request.executor else expression.shape[axis]
+        request = with_executor(place(expression, keywords, self.over_rows, is_sum=False), keywords, repr(self))
+        shape = expression.shape
+        axis = -3 if self.over_rows else -2
+        size = request.executor.all_columns(shape[axis]) if request.executor else shape[axis]
         if self.k > size:
-            where = f"axis {len(expression.shape) + axis} of {expression.shape[: -1 if expression.formula.size == 1 else None]}"
+            where = f"axis {len(shape) + axis} of {shape[:-1] if expression.formula.size == 1 else shape}"
             raise ValueError(f"topk takes k from 0 to {size} on {where}, not {self.k}")
         both = reductions.extremes(
             request.with_exact_integers(True), self.k, self.largest, "propagate" if self.largest else "last"
@@ -155,7 +165,7 @@ class TopK(NamedTuple):
 
 
 def _written(out: Any, result: Tensor) -> Any:
-    """Returns the buffer, unless the result is part of an autograd graph."""
+    """Copies the result into `out`. Returns `out`, or the result if that is part of an autograd graph."""
     buffer = from_numpy(out)
     if not isinstance(buffer, Tensor):
         raise TypeError(f"out must be a tensor or an array, not this {type(out).__name__}")

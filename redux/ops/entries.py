@@ -16,42 +16,47 @@ from .expression import Expression
 from .pairs import at_pairs
 from .request import Request
 
-_CPU_VALUES, _DEVICE_VALUES = 2**22, 2**26  # in the widest step of one slab of rows
+_CPU_VALUES, _DEVICE_VALUES = 2**22, 2**26  # the most values that one node of the formula holds for a slab of rows
 
 
 def whole(expression: Expression) -> Tensor:
-    """(*batch, rows, columns, features), with zeros outside the pattern."""
+    """Every entry, as (*batch, rows, columns, features), with zeros outside the pattern."""
     check_size(expression.formula)
     request = _request(expression)
-    problem, formula = request.problem(), request.expression.formula
-    like, batches, rows, columns = problem.tensors[0], problem.batches, problem.rows, problem.columns
+    problem = request.problem()
+    formula = request.expression.formula
+    like = problem.tensors[0]
     size = math.prod(expression.shape) * like.element_size()
     if 2 * size > (free := _free_bytes(like.device)):
         raise MemoryError(
             f"an array of shape {expression.shape} takes {size / 1e9:,.1f} GB, and twice that to assemble, and "
             f"{like.device} has {free / 1e9:,.1f} GB free: reduce it, or select rows and columns first"
         )
-    line = batches * columns * max(node.size for node in walk([formula]))
-    step = max((_CPU_VALUES if like.is_cpu else _DEVICE_VALUES) // max(line, 1), 1)
+    per_row = problem.batches * problem.columns * max(node.size for node in walk([formula]))
+    step = max((_CPU_VALUES if like.is_cpu else _DEVICE_VALUES) // max(per_row, 1), 1)
+    rows = problem.rows
     slabs = [_slab(formula, problem, first, min(first + step, rows)) for first in range(0, max(rows, 1), step)]
     return request.delivered(torch.cat(slabs, 1))
 
 
 def _slab(formula: Node, problem: Problem, first: int, end: int) -> Tensor:
-    """Each row is a batch of its own, whose parameters hold the row's data."""
-    batches, count, tensors = problem.batches, end - first, list(problem.tensors)
+    """The entries of the rows from `first` to `end`. Each row becomes a batch, whose parameters hold its data."""
+    batches = problem.batches
+    count = end - first
+    tensors = list(problem.tensors)
     for node in variables(formula):
         tensor = tensors[node.data[0]]
         if node.axes == ROW or len(tensor) != 1:
             tensor = tensor[:, first:end, None] if node.axes == ROW else tensor[:, None]
             tensors[node.data[0]] = tensor.expand(batches, count, -1, -1).flatten(0, 1)
     values = at_pairs(move(formula, PARAMETER, ROW), tensors, batches * count, problem.columns)
-    rows, columns = (torch.arange(*ends, device=values.device) for ends in ((first, end), (problem.columns,)))
+    rows = torch.arange(first, end, device=values.device)
+    columns = torch.arange(problem.columns, device=values.device)
     return _masked(torch.unflatten(values, 0, (batches, count)), problem, rows[:, None], columns)
 
 
 def diagonal(expression: Expression) -> Tensor:
-    """(*batch, the lesser of rows and columns, features)."""
+    """The entries where i = j, as (*batch, min(rows, columns), features)."""
     check_size(expression.formula)
     request = _request(expression)
     problem = request.problem()
@@ -63,7 +68,7 @@ def diagonal(expression: Expression) -> Tensor:
 
 
 def _request(expression: Expression) -> Request:
-    """Entries are computed where the data is."""
+    """The request for entries, which are computed on the data's device, with no kernel to compile."""
     return Request(expression, WITHOUT_KERNELS, expression.device or torch.device("cpu")).with_exact_integers()
 
 

@@ -1,4 +1,4 @@
-"""The options `group`, `memory` and `progress`: the executor by which a reduction's parts reach the engines."""
+"""Chooses a request's executor from the options `group`, `memory` and `progress`: a ring, a stream, both or none."""
 
 import math
 from dataclasses import replace
@@ -19,13 +19,17 @@ from .options import Keywords
 from .request import Request
 
 _VARIES = {ROW: "rows", COLUMN: "columns", PARAMETER: "a parameter"}
-_SMALL_BYTES = 2**26  # less host data goes to the GPU without a look at its free memory
-_COPIES = 4  # of the data that a call may hold there: itself, packed forms and a gradient
+_SMALL_BYTES = 2**26  # host data up to this size goes to the GPU whole, with no query of its free memory
+_COPIES = 4  # of the data that a call may hold on the GPU: the data itself, packed forms and a gradient
 
 
 def in_ring(request: Request, group: Any, asked: object) -> Request:
-    """With indices that count over all the ranks."""
-    expression, (rows, columns) = request.expression, request.expression.shape[-3:-1]
+    """The request with a `Ring` for its executor, and with `row_index` and `column_index` counting over all ranks.
+
+    It raises on every rank unless all agree on the reduction, which `asked` describes.
+    """
+    expression = request.expression
+    rows, columns = expression.shape[-3:-1]
     terms = {
         "the step": "starting a reduction",
         "the reduction": asked,
@@ -36,10 +40,11 @@ def in_ring(request: Request, group: Any, asked: object) -> Request:
             torch.is_grad_enabled() and isinstance(b.data, Tensor) and b.data.requires_grad for b in expression.bindings
         ],
     }
-    own = [(_known_axes(b), _count(b, rows if b.axes == ROW else columns)) for b in expression.bindings]
+    own = [(_known_axes(b), _index_count(b, rows if b.axes == ROW else columns)) for b in expression.bindings]
     all_rows, all_columns, everyones = zip(*agree(group, terms, (rows, columns, own)), strict=True)
 
-    bindings, moved = list(expression.bindings), {}
+    bindings = list(expression.bindings)
+    moved = {}
     for number, (binding, reports) in enumerate(zip(expression.bindings, zip(*everyones, strict=True), strict=True)):
         axes, counts = zip(*reports, strict=True)
         common = _common_axes(number, axes, {ROW: all_rows, COLUMN: all_columns})
@@ -58,19 +63,22 @@ def in_ring(request: Request, group: Any, asked: object) -> Request:
 
 
 def _known_axes(binding: Binding) -> int | None:
-    """A share of one point, as x[:, None] or y[None], looks like a parameter."""
+    """A variable's axes, or None if it may be a rank's only point: x[:, None] then looks like a parameter."""
     is_unknown = binding.axes == PARAMETER and isinstance(binding.data, Tensor) and binding.data.dim() >= 3
     return None if is_unknown else binding.axes
 
 
-def _count(binding: Binding, extent: int) -> int:
-    """How far this rank's indices count."""
+def _index_count(binding: Binding, extent: int) -> int:
+    """How many indices this rank has for a variable, before any selection among them."""
     indices = binding.data
     return indices.selected_from if isinstance(indices, Indices) and indices.selected is not None else extent
 
 
 def _common_axes(number: int, axes: tuple[int | None, ...], extents: dict[int, tuple[int, ...]]) -> int:
-    """The other ranks tell what a single point is. If all have one, it lies on the side that has one everywhere."""
+    """The axes of variable `number` on all the ranks, from each rank's `_known_axes`. Raises if they differ.
+
+    If no rank knows, the variable lies on the side that has one point on every rank, if just one side does.
+    """
     sides = [side for side, counts in extents.items() if set(counts) == {1}]
     known = ((rank, each) for rank, each in enumerate(axes) if each is not None)
     first, common = next(known, (0, sides[0] if len(sides) == 1 else PARAMETER))
@@ -84,16 +92,18 @@ def _common_axes(number: int, axes: tuple[int | None, ...], extents: dict[int, t
 
 
 def with_executor(request: Request, keywords: Keywords, asked: object) -> Request:
-    """`asked` describes the reduction to the other ranks."""
-    group, memory, progress = keywords.get("group"), _budget(keywords.get("memory")), bool(keywords.get("progress"))
-    device, is_traced = request.expression.device or request.home, has_dispatch_mode()
+    """The request with the executor that its options need, or its size. `asked` describes it to the other ranks."""
+    group = keywords.get("group")
+    memory = _budget(keywords.get("memory"))
+    progress = bool(keywords.get("progress"))
+    device = request.expression.device or request.home
+    is_traced = has_dispatch_mode()
     if device.type == "meta":
         return request
     if group is None and memory is None and not progress:
-        is_streamed = (
-            not is_traced and not request.expression.ranges and _is_too_large(request.expression, request.home, device)
-        )
-        return _streamed(request, Stream(device)) if is_streamed else request
+        if not is_traced and not request.expression.ranges and _is_too_large(request.expression, request.home, device):
+            return _streamed(request, Stream(device))
+        return request
     option = "group" if group is not None else "memory" if memory else "progress"
     if request.expression.ranges:
         raise ValueError(f"{option} does not go with ranges: mask the formula with `where`")
@@ -115,6 +125,7 @@ def _budget(memory: Any) -> int | None:
 
 
 def _is_too_large(expression: Expression, home: torch.device, device: torch.device) -> bool:
+    """Whether host data must be streamed, because the GPU may not hold all of it."""
     if home.type != "cpu" or device.type != "cuda":
         return False
     size = sum(
@@ -124,6 +135,7 @@ def _is_too_large(expression: Expression, home: torch.device, device: torch.devi
 
 
 def _streamed(request: Request, stream: Stream) -> Request:
+    """The request with `stream` for its executor. The data stays on its device and in its dtypes."""
     return request._replace(
         expression=request.expression._replace(device=request.home), executor=stream, keeps_dtypes=True
     )

@@ -1,4 +1,4 @@
-"""The data behind a formula: its variables, and how their shapes combine."""
+"""`Expression`: a formula with the data of its variables, and how the shapes of several combine."""
 
 from __future__ import annotations
 
@@ -20,16 +20,18 @@ _TRANSPOSED = {PARAMETER: PARAMETER, ROW: COLUMN, COLUMN: ROW}
 
 @dataclass(frozen=True)
 class Placeholder:
+    """Stands for data that a later call passes as an argument, as in `Genred`."""
+
     position: int  # among the arguments of a deferred call
     name: str = ""
 
 
 @dataclass(frozen=True, eq=False)
 class Indices:
-    """The numbers of the rows or of the columns."""
+    """The data of `row_index` or `column_index`: the numbers of the rows or of the columns."""
 
-    selected: Tensor | None = None  # or else all of them
-    selected_from: int = 0
+    selected: Tensor | None = None  # the numbers that indexing has left; None for all of them
+    selected_from: int = 0  # the length of the axis before that indexing
 
 
 @dataclass(eq=False, slots=True)
@@ -37,8 +39,8 @@ class Binding:
     """One variable's data, held by reference and read when a reduction runs."""
 
     data: Tensor | tuple[float, ...] | Placeholder | Indices
-    size: int
-    axes: int = PARAMETER
+    size: int  # the number of features
+    axes: int = PARAMETER  # ROW, COLUMN or PARAMETER
     batch: tuple[int, ...] = ()
     points: int = 1
 
@@ -52,11 +54,11 @@ class Expression(NamedTuple):
     formula: Node
     bindings: tuple[Binding, ...] = ()
     batch: tuple[int, ...] = ()
-    rows: int | None = None
+    rows: int | None = None  # None if no variable depends on i
     columns: int | None = None
     device: torch.device | None = None
     ranges: Ranges | None = None
-    backend: str | None = None
+    backend: str | None = None  # the default of the option `backend`, as in PyKeOps
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -65,7 +67,10 @@ class Expression(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype | None:
-        """As PyTorch promotes: a tensor with no axes counts only if no other holds floats. It is never complex."""
+        """The real dtype of the result, or None if there are no tensors.
+
+        It follows PyTorch's promotion: a tensor with no axes counts only if no other holds floats.
+        """
         tensors = [b.data for b in self.bindings if isinstance(b.data, Tensor)]
         if len({tensor.dtype for tensor in tensors}) == 1 and tensors[0].is_floating_point():
             return tensors[0].dtype
@@ -77,7 +82,7 @@ class Expression(NamedTuple):
 
     @property
     def ranked_dtype(self) -> torch.dtype | None:
-        """The same, but float64 for integer data whose 8-bit distances float32 could not hold."""
+        """The dtype of a search: `dtype`, or float64 for 8-bit data too wide for exact distances in float32."""
         tensors = [b.data for b in self.bindings if isinstance(b.data, Tensor)]
         is_wide = any(t.dtype in BYTES and t.dim() and t.shape[-1] > FLOAT32_FEATURES for t in tensors)
         return torch.float64 if is_wide and not any(t.is_floating_point() for t in tensors) else self.dtype
@@ -94,15 +99,15 @@ class Expression(NamedTuple):
         return Placeholder in kinds or kinds <= {tuple}
 
     def transposed(self) -> Expression:
-        """A variable that changes its index is a new variable: `K + K.T` holds both."""
-        formula, bindings, batch, rows, columns, device, ranges, backend = self
-        bindings = tuple(Binding(b.data, b.size, _TRANSPOSED[b.axes], b.batch, b.points) for b in bindings)
+        """The expression with i and j swapped. A variable that changes its index is a new one: `K + K.T` holds both."""
+        bindings = tuple(Binding(b.data, b.size, _TRANSPOSED[b.axes], b.batch, b.points) for b in self.bindings)
+        ranges = self.ranges and self.ranges.swapped()
         return Expression(
-            transpose(formula), bindings, batch, columns, rows, device, ranges and ranges.swapped(), backend
+            transpose(self.formula), bindings, self.batch, self.columns, self.rows, self.device, ranges, self.backend
         )
 
     def with_one_copy(self, leaf: Node) -> Expression:
-        """Every variable that wraps the same data, or the same placeholder, becomes this one."""
+        """The expression with `leaf` in place of every variable that wraps the same data, or the same placeholder."""
         if leaf.op != "variable":
             raise ValueError("a derivative or an unknown needs a variable, not a formula or a constant")
         own = self.bindings[leaf.data[0]]
@@ -111,7 +116,7 @@ class Expression(NamedTuple):
         return self._replace(formula=formula)
 
     def without(self, leaf: Node) -> Expression:
-        """The variable and its copies need no data any more."""
+        """The expression without the data of the variable `leaf` and of its copies, which it must no longer read."""
         own = self.bindings[leaf.data[0]]
         return self._replace(bindings=tuple(replace(b, data=NOTHING) if _is_copy(own, b) else b for b in self.bindings))
 
@@ -123,10 +128,14 @@ def _is_copy(a: Binding, b: Binding) -> bool:
 
 
 def unite(*operands: Expression) -> tuple[Expression, list[Node]]:
-    """The operands' joint data and extent, and their formulas over it. The largest keeps its variables' numbers."""
+    """An expression with the data and the extent of all the operands, and each one's formula over its variables.
+
+    The operand with the most variables keeps their numbers, and gives the expression its formula.
+    """
     joint = operands[0]
     for operand in operands:
         joint = operand if len(operand.bindings) > len(joint.bindings) else joint
+    # every operation comes here, and unpacking is fastest
     own, bindings, batch, rows, columns, device, ranges, backend = joint
     formulas = []
     for operand in operands:

@@ -1,4 +1,4 @@
-"""A formula over some of its batches, rows and columns."""
+"""Indexing: restricts an expression to some of its batches, rows and columns."""
 
 import operator
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from .options import as_integer
 
 
 def select(expression: Expression, keys: Sequence[Any]) -> Expression:
-    """A key for each batch axis, for i and for j. Each selects on its own, and keeps its axis."""
+    """The expression indexed by a key for each batch axis, for i and for j. Each selects alone, and keeps its axis."""
     for axis, key in enumerate(keys):
         if not (isinstance(key, slice) and key == slice(None)):
             expression = _select(expression, axis, key)
@@ -24,7 +24,8 @@ def select(expression: Expression, keys: Sequence[Any]) -> Expression:
 
 
 def _select(expression: Expression, axis: int, key: Any) -> Expression:
-    rank, size = len(expression.batch), expression.shape[axis]
+    rank = len(expression.batch)
+    size = expression.shape[axis]
     axes = {rank: ROW, rank + 1: COLUMN}.get(axis)
     if axes and expression.ranges:
         raise ValueError("ranges number the rows and columns as they are: select first, and then set a pattern")
@@ -36,21 +37,20 @@ def _select(expression: Expression, axis: int, key: Any) -> Expression:
     count = len(range(size)[key]) if isinstance(key, slice) else len(key)
 
     def selected(binding: Binding) -> Binding:
-        data, own = binding.data, axis - rank + len(binding.batch)
-        if not (binding.axes == axes if axes else own >= 0 and binding.batch[own] != 1):
+        data = binding.data
+        own_axis = axis - rank + len(binding.batch)
+        varies = binding.axes == axes if axes else own_axis >= 0 and binding.batch[own_axis] != 1
+        if not varies:
             return binding
         if isinstance(data, Indices):
             numbers = torch.arange(size, device="cpu") if data.selected is None else data.selected
-            return replace(
-                binding,
-                data=Indices(numbers[key if isinstance(key, slice) else key.cpu()], max(size, data.selected_from)),
-            )
+            numbers = numbers[key if isinstance(key, slice) else key.cpu()]
+            return replace(binding, data=Indices(numbers, max(size, data.selected_from)))
         if not isinstance(data, Tensor):
             raise ValueError("rows and columns cannot be selected from a placeholder: select from its argument")
         data = data.reshape(*binding.batch, binding.points, data.shape[-1])
-        data = data[
-            (slice(None),) * min(own, len(binding.batch)) + (key if isinstance(key, slice) else key.to(data.device),)
-        ]
+        before = (slice(None),) * min(own_axis, len(binding.batch))
+        data = data[*before, key if isinstance(key, slice) else key.to(data.device)]
         return replace(binding, data=data, batch=tuple(data.shape[:-2]), points=data.shape[-2])
 
     expression = expression._replace(bindings=tuple(map(selected, expression.bindings)))
@@ -60,7 +60,7 @@ def _select(expression: Expression, axis: int, key: Any) -> Expression:
 
 
 def _checked(key: Any, axis: int, size: int) -> slice | Tensor:
-    """A slice that PyTorch takes, or a list of numbers."""
+    """The key as a slice with a positive step, which is all that PyTorch takes, or else as a tensor of indices."""
     if isinstance(key, slice):
         is_forward = key.step is None or operator.index(key.step) > 0
         return key if is_forward else torch.tensor(range(size)[key], dtype=torch.int64, device="cpu")

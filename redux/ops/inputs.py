@@ -17,7 +17,7 @@ _MOST_CONSTANT = 16  # larger integers, such as numbers of points, are parameter
 
 
 def from_numpy(x: Any) -> Any:
-    """An array as a tensor, on the same memory wherever PyTorch can share it. Likewise in a tuple or a list."""
+    """An array as a tensor, on the same memory if PyTorch can share it. It converts each item of a tuple or a list."""
     if isinstance(x, tuple | list):
         return type(x)([*map(from_numpy, x)])
     if not isinstance(x, np.ndarray):
@@ -40,7 +40,7 @@ def check_unmasked(x: Any) -> None:
 
 
 def from_lists(x: Any) -> Any:
-    """As `from_numpy`, where an array is expected: a list is then that array."""
+    """As `from_numpy`, but a list is read as one array, not as several arguments."""
     return from_numpy(np.ma.asarray(x) if isinstance(x, list) else x)
 
 
@@ -79,24 +79,27 @@ def bind(x: Any, axis: int | None = None) -> Expression:
         raise ValueError(f"numbers and lists are parameters, so axis must be None or 2, not {axis}")
     if holds_complex(x):
         numbers = [part for number in numbers for part in (number.real, number.imag)]
-    values: Any = tuple(n if isinstance(n, SymInt | SymFloat) else _plain(n) for n in numbers)
+    values: Any = tuple(n if isinstance(n, SymInt | SymFloat) else _python_number(n) for n in numbers)
     return _leaf(Binding(values, len(numbers)))
 
 
-def _plain(number: Any) -> float:
-    """An integer stays one, so that integer data can meet it exactly."""
+def _python_number(number: Any) -> float:
+    """The number as a Python float or int. An integer stays one, so that arithmetic with integer data is exact."""
     return float(number) if isinstance(number, float) or not isinstance(number, Integral) else int(number)
 
 
 def bind_indices(axes: int, size: int | None) -> Expression:
+    """The expression of `row_index` or `column_index`."""
     if size is not None and not isinstance(size, SymInt):
         size = check_integer("the size of an index", size)
     return _leaf(Binding(Indices(), 1, axes), size)
 
 
 def _leaf(binding: Binding, points: int | None = None, device: torch.device | None = None) -> Expression:
+    """The expression that is this one variable."""
     axes = binding.axes
-    rows, columns = points if axes == ROW else None, points if axes == COLUMN else None
+    rows = points if axes == ROW else None
+    columns = points if axes == COLUMN else None
     return Expression(variable(0, binding.size, axes), (binding,), binding.batch, rows, columns, device)
 
 
@@ -120,14 +123,16 @@ def _bind_tensor(x: Tensor, axis: int | None) -> Expression:
             )
         if rows != 1 and columns != 1:
             raise ValueError(f"the shape {shape} varies with both i and j: expected (..., M, 1, D) or (..., 1, N, D)")
-        axes, points = ROW if rows != 1 else COLUMN if columns != 1 else PARAMETER, rows * columns
+        axes = ROW if rows != 1 else COLUMN if columns != 1 else PARAMETER
+        points = rows * columns
     elif len(shape) == 2:
         if axis not in (0, 1):
             raise ValueError(
                 f"a tensor of shape {shape} could be indexed by i or by j: use Vi(x) or Vj(x), axis=0 or axis=1, "
                 "or x[:, None] or x[None]"
             )
-        axes, points = CATEGORIES[axis], shape[0]
+        axes = CATEGORIES[axis]
+        points = shape[0]
     else:
         if axis not in (None, 2):
             raise ValueError(f"a tensor of shape {shape} is a parameter: to index it by i or j, pass x[:, None]")
@@ -147,7 +152,10 @@ def _of_tensor(x: Tensor, axes: int, batch: tuple[int, ...], points: int) -> Exp
 
 
 def fill(expression: Expression, arguments: Sequence[Any]) -> Expression:
-    """Placeholder k takes argument k: (*batch, points, size) for i or j, and (*batch, size) for a parameter."""
+    """The expression with argument k in the place of placeholder k.
+
+    An argument is (*batch, points, size) for i or j, and (*batch, size) for a parameter.
+    """
     waiting = [(binding, binding.data) for binding in expression.bindings if isinstance(binding.data, Placeholder)]
     expected = max((placeholder.position + 1 for _, placeholder in waiting), default=0)
     if len(arguments) != expected:
@@ -160,32 +168,38 @@ def fill(expression: Expression, arguments: Sequence[Any]) -> Expression:
         rank = rank if binding.axes == PARAMETER else max(rank, x.dim() - 2)
     leaves = {b: _argument(arguments[placeholder.position], b, placeholder, rank) for b, placeholder in waiting}
     bindings = tuple(leaves[b].bindings[0] if b in leaves else b for b in expression.bindings)
-    return unite(Expression(expression.formula, bindings, *expression[2:]), *leaves.values())[0]
+    return unite(expression._replace(bindings=bindings), *leaves.values())[0]
 
 
 def as_arguments(expression: Expression) -> tuple[Expression, list[Tensor]]:
-    """With a further placeholder in the place of each tensor; and those tensors, in the shapes that `fill` takes."""
+    """The expression with a new placeholder for each tensor, and those tensors in the shapes that `fill` takes."""
     first = max((b.data.position + 1 for b in expression.bindings if isinstance(b.data, Placeholder)), default=0)
-    bindings, tensors = list(expression.bindings), list[Tensor]()
+    bindings = list(expression.bindings)
+    tensors: list[Tensor] = []
     for number, binding in enumerate(expression.bindings):
         if isinstance(data := binding.data, Tensor):
             bindings[number] = Binding(Placeholder(first + len(tensors)), binding.size, binding.axes)
             points = () if binding.axes == PARAMETER else (binding.points,)
             tensors.append(data.reshape((*binding.batch, *points, *data.shape[-1:])))
     counted = {b.axes for b in bindings if isinstance(b.data, Placeholder)}
-    rows, columns = None if ROW in counted else expression.rows, None if COLUMN in counted else expression.columns
+    rows = None if ROW in counted else expression.rows
+    columns = None if COLUMN in counted else expression.columns
     batch = (1,) * len(expression.batch)
     return expression._replace(bindings=tuple(bindings), batch=batch, rows=rows, columns=columns, device=None), tensors
 
 
 def _argument(x: Tensor, binding: Binding, placeholder: Placeholder, rank: int) -> Expression:
-    """A parameter has no more batch axes than the variables, but for leading ones of size 1."""
-    shape, is_parameter = tuple(x.shape), binding.axes == PARAMETER
+    """Binds an argument, and checks it against its placeholder.
+
+    A parameter may have no more than the `rank` batch axes of the other variables, but for leading ones of size 1.
+    """
+    shape = tuple(x.shape)
+    is_parameter = binding.axes == PARAMETER
     batch, points = (shape[:-1], 1) if is_parameter else (shape[:-2], shape[-2] if len(shape) > 1 else 0)
     extra = max(len(batch) - rank, 0)
     width = (shape[-1] if shape else 1) * (2 if x.is_complex() else 1)
     if width != binding.size or set(batch[:extra]) - {1} or (len(shape) < 2 and not is_parameter):
-        layout = ", ".join(["*batch"] * (rank > 0) + ["points"] * (not is_parameter) + [str(binding.size)])
+        layout = f"{'*batch, ' if rank else ''}{'' if is_parameter else 'points, '}{binding.size}"
         raise ValueError(f"{_named(placeholder)} is declared with the shape ({layout}), and was given {shape}")
     return _of_tensor(x, binding.axes, batch[extra:], points)
 

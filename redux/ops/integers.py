@@ -17,7 +17,7 @@ from ..runtime.pytorch_internals import is_transformed
 from .expression import NOTHING, Binding, Expression, Indices
 from .operators import is_traced
 
-_FLOAT32, _FLOAT64 = 2**24, 2**53  # they hold every integer up to these
+_FLOAT32, _FLOAT64 = 2**24, 2**53  # each type holds every integer up to this exactly
 
 
 class Rewritten(NamedTuple):
@@ -29,31 +29,32 @@ class Rewritten(NamedTuple):
 def with_exact_integers(
     expression: Expression, weight: Node, is_search: bool, is_shared: bool, unknown: int | None
 ) -> Rewritten:
-    """The same formula, with variables for digits after its own (formulas/library/digits.py).
+    """The formula and weight rewritten for exact integers, with new variables for digits (formulas/library/digits.py).
 
-    Where ranks share it (`is_shared`), it must not depend on one rank's values. The variable number `unknown` will
-    take other values than its data's.
+    If ranks share the formula (`is_shared`), the rewrite must not depend on one rank's values. Variable number
+    `unknown`, of a solve, will take other values than its data's.
     """
     ranges = tuple(
         None if number == unknown else _range(expression, binding, is_search, is_shared)
         for number, binding in enumerate(expression.bindings)
     )
-    terms, is_float64 = (expression.formula, weight), expression.dtype == torch.float64
+    terms = expression.formula, weight
+    is_float64 = expression.dtype == torch.float64
     exact = exact_integers(terms, ranges, _FLOAT64 if is_float64 else _FLOAT32)
-    # In float32, a search would tie large integers, and a large index would leave its neighbours' company.
+    # In float32, a search would tie large integers, and a large index would round to that of another point.
     is_index_rounded = any(isinstance(expression.bindings[number].data, Indices) for number in exact.rounded)
     if needs_float64 := not is_float64 and (is_index_rounded or (is_search and exact.is_large)):
         exact = exact_integers(terms, ranges, _FLOAT64)
     unused = {source.number for source in exact.sources} - {node.data[0] for node in variables(*exact.terms)}
     own = (replace(b, data=NOTHING) if number in unused else b for number, b in enumerate(expression.bindings))
-    added = (_binding(expression, source, ranges[source.number]) for source in exact.sources)
+    added = (_digits_binding(expression, source, ranges[source.number]) for source in exact.sources)
     return Rewritten(
         expression._replace(formula=exact.terms[0], bindings=(*own, *added)), exact.terms[1], needs_float64
     )
 
 
 def numbers_of(expression: Expression, binding: Binding) -> Tensor:
-    """What `row_index` or `column_index` stands for."""
+    """The indices that a variable of `row_index` or `column_index` stands for, as a tensor."""
     indices: Any = binding.data
     if indices.selected is not None:
         selected: Tensor = indices.selected.to(expression.device)
@@ -75,6 +76,7 @@ def holds_integers(binding: Binding) -> bool:
 
 
 def _range(expression: Expression, binding: Binding, is_search: bool, is_shared: bool) -> Range | None:
+    """Bounds on a variable's values, or None for a tensor of floats and for numbers that int64 may not hold."""
     data = binding.data
     if isinstance(data, Indices):
         count = _extent(expression, binding) if data.selected is None else data.selected_from
@@ -90,9 +92,10 @@ def _range(expression: Expression, binding: Binding, is_search: bool, is_shared:
         return None
     if data.dtype == torch.bool:
         return Range(0, 1)
-    limits, digits = torch.iinfo(data.dtype), data.element_size() * 8 // BITS + (data.dtype == torch.uint32)
+    limits = torch.iinfo(data.dtype)
+    digits = data.element_size() * 8 // BITS + (data.dtype == torch.uint32)  # `_signed` widens uint32
     whole = _rounded_out(limits.min, limits.max)._replace(digits=COUNT if digits > 2 else digits)
-    # A look at the values saves most data its digits. On a GPU, only a search waits for it anyway.
+    # The true range is mostly small enough to need no digits. Reading it waits for a GPU, as only a search does anyway.
     may_look = data.is_cpu or (is_search and not data.is_meta and not is_capturing(data.device))
     if digits < 2 or not may_look or not data.numel() or is_shared or is_transformed() or is_traced([data]):
         return whole
@@ -101,7 +104,10 @@ def _range(expression: Expression, binding: Binding, is_search: bool, is_shared:
 
 
 def _rounded_out(low: int, high: int) -> Range:
-    """To powers of two, so that like data shares its formula. A traced size tells only whether it is small."""
+    """The range widened to powers of two, so that similar data shares one formula.
+
+    A symbolic size is only tested for being small, so that a traced program serves many sizes.
+    """
 
     def above(value: int) -> int:
         if isinstance(value, SymInt):
@@ -112,11 +118,12 @@ def _rounded_out(low: int, high: int) -> Range:
 
 
 def _signed(data: Tensor) -> Tensor:
-    """PyTorch has few operations on wide unsigned types. uint64 keeps its bits."""
+    """The data in a signed dtype, since PyTorch has few operations on wide unsigned ones. uint64 keeps its bits."""
     return data.long() if data.dtype == torch.uint32 else data.view(torch.int64) if data.dtype == torch.uint64 else data
 
 
-def _binding(expression: Expression, source: Source, held: Any) -> Binding:
+def _digits_binding(expression: Expression, source: Source, held: Any) -> Binding:
+    """The data of an added variable: the fractions of its source, or its 16-bit digits for the range `held`."""
     binding = expression.bindings[source.number]
     data: Any = binding.data
     if source.is_fraction:

@@ -15,11 +15,13 @@ VERSION = 2  # version 1 has no number, and lacks "has_strong_zero"
 
 
 class Stored(NamedTuple):
+    """The static arguments of an operator: all but its tensors and sizes."""
+
     reduction: Reduction
     options: Options
     is_half: bool
     types: tuple[str, ...]
-    pattern_names: tuple[Any, ...]  # of each half's arrays, for errors
+    pattern_names: tuple[Any, ...]  # the names of the arrays in each half of `ranges`, for errors
 
 
 @lru_cache(maxsize=1024)

@@ -21,6 +21,7 @@ Arguments = tuple[list[Tensor], list[Tensor], list[int], str]
 
 
 def run(reduction: Reduction, problem: Problem, options: Options) -> State:
+    """Runs a reduction below autograd: by its executor, by an operator if it is traced, or else on a back end."""
     if problem.executor:
         return problem.executor.run(reduction, problem, options)
     if not is_traced(problem.tensors):
@@ -30,13 +31,14 @@ def run(reduction: Reduction, problem: Problem, options: Options) -> State:
 
 
 def is_traced(tensors: Sequence[Tensor]) -> bool:
-    """A tracer would not see a kernel's launch, and its tensors may have no memory."""
+    """Whether a reduction must go through its operator: a tracer sees no launch, and its tensors may have no memory."""
     if torch.jit.is_tracing():  # type: ignore[attr-defined]
         raise RuntimeError("torch.jit.trace cannot record a reduction: use torch.compile or torch.export")
     return has_dispatch_mode() or {*map(type, tensors)} != {Tensor}
 
 
 def to_arguments(reduction: Reduction, problem: Problem, options: Options) -> Arguments:
+    """A reduction as the operators' arguments (`SCHEMA`). `from_arguments` is the inverse."""
     sides = problem.pattern or ()
     job = jobs.write(
         jobs.Stored(reduction, options, problem.spec.is_half, problem.spec.types, tuple(s.names for s in sides))
@@ -48,11 +50,12 @@ def to_arguments(reduction: Reduction, problem: Problem, options: Options) -> Ar
 def from_arguments(
     tensors: Sequence[Tensor], pattern: Sequence[Tensor], sizes: Sequence[int], job: str
 ) -> tuple[Reduction, Problem, Options]:
-    reduction, options, is_half, types, names = jobs.read(job)
+    stored = jobs.read(job)
+    names = stored.pattern_names
     sides = (Blocks(pattern[:3], names[0]), Blocks(pattern[3:], names[1])) if pattern else None
     batches, rows, columns, k = sizes
-    spec = Spec(batches, rows, columns, tensors[0].dtype, k, is_half, types, is_sparse=sides is not None)
-    return reduction, Problem(spec, tensors, sides), options
+    spec = Spec(batches, rows, columns, tensors[0].dtype, k, stored.is_half, stored.types, is_sparse=sides is not None)
+    return stored.reduction, Problem(spec, tensors, sides), stored.options
 
 
 def _compute(*arguments: Any) -> list[Tensor]:
@@ -74,4 +77,5 @@ def _operator(name: str, tags: Any = ()) -> Any:
     return operator
 
 
-reduce, reduce_waiting = _operator("reduce"), _operator("reduce_waiting", WAITS)
+reduce = _operator("reduce")
+reduce_waiting = _operator("reduce_waiting", WAITS)

@@ -20,7 +20,8 @@ def differentiable_selection(values: Tensor, columns: Tensor, formula: Node, pro
     if not is_tracked(problem.tensors) or problem.all_columns == 0:
         return values
     batches, rows, width, count = values.shape
-    tensors, taken = list(problem.tensors), problem.executor.take if problem.executor else take
+    tensors = list(problem.tensors)
+    taken = problem.executor.take if problem.executor else take
     for node in variables(formula):
         (index,) = node.data
         if node.axes == ROW and width * count != 1:
@@ -37,14 +38,17 @@ def differentiable_selection(values: Tensor, columns: Tensor, formula: Node, pro
 def at_pairs(formula: Node, tensors: Sequence[Tensor], batches: int, pairs: int) -> Tensor:
     """The formula as written, for row n with column n: (batches, pairs, features).
 
-    Each pair is a row of its own, against one column. Nothing is left to do per pair.
+    It runs as a sum over one column, in which every pair is a row, so the whole formula is hoisted.
     """
     problem = Problem(Spec(batches, rows=pairs, columns=1, dtype=tensors[0].dtype), tensors)
     return reduce(summation(move(formula, ROW, ROW)), problem, WITHOUT_KERNELS)[0]
 
 
 class _WithGradientOf(torch.autograd.Function):
-    """The first argument's values with the second's gradient. They differ by rounding, which could upset the order."""
+    """The first argument's values with the second's gradient.
+
+    The two differ only by rounding, but the second's values could be out of order.
+    """
 
     generate_vmap_rule = True
 

@@ -1,4 +1,4 @@
-"""The public reductions over the columns of a bound formula: from an engine's state to the user's tensors."""
+"""The public reductions over an expression's columns: each builds the user's tensors from an engine's state."""
 
 import torch
 from torch import Tensor
@@ -12,17 +12,18 @@ from .operators import is_traced
 from .pairs import differentiable_selection
 from .request import Request
 
-_MOST_ZEROS = 8  # of a product, that have all their derivatives
+_MOST_ZEROS = 8  # a product with up to this many factors of 0 has correct derivatives of every order
 _MODEST = 2.0**12  # a weight within this factor of 1 needs no scaling
 
 
 def total(request: Request) -> Tensor:
+    """Σ_j formula."""
     (result,) = autograd.reduce(summation(request.expression.formula), request.problem(), request.options)
     return request.delivered(result)
 
 
 def mean(request: Request) -> Tensor:
-    """Under a pattern, over each row's own columns."""
+    """The mean over j. Under a block-sparse pattern, each row has the mean of its own columns."""
     problem = request.problem()
     (result,) = autograd.reduce(summation(request.expression.formula), problem, request.options)
     if problem.pattern and is_traced(problem.tensors):  # the pattern cannot be read yet
@@ -32,8 +33,9 @@ def mean(request: Request) -> Tensor:
 
 
 def product(request: Request) -> Tensor:
-    """From a sum of logarithms, which only float64 makes as accurate as the factors. Zeros are counted apart."""
-    factor, problem = request.expression.formula, request._replace(in_float64=True).problem()
+    """Π_j formula, from a sum of logarithms, which only float64 makes accurate enough. Zeros are counted apart."""
+    factor = request.expression.formula
+    problem = request._replace(in_float64=True).problem()
     is_zero = apply("equal", factor, 0)
     terms = [apply("log", apply("abs", where(is_zero, 1, factor))), less(factor, 0), is_zero]
     if autograd.is_tracked(problem.tensors):
@@ -46,9 +48,10 @@ def product(request: Request) -> Tensor:
 
 
 def _product_of_zeros(count: Tensor, power_sums: list[Tensor]) -> Tensor:
-    """0, or 1 where there are none. n zeros have derivatives of order n, which Newton's identities give.
+    """The product of the `count` factors that are 0: its value is 0, or 1 if there are none, but it has derivatives.
 
-    The last of `power_sums` stands for more than _MOST_ZEROS zeros: its derivatives are 0 to that order, then NaN.
+    n zeros have derivatives of order n, which Newton's identities give from their `power_sums`. The last of those
+    stands for more than _MOST_ZEROS zeros: its derivatives are 0 up to that order, and then NaN.
     """
     symmetric = [torch.ones_like(count)]  # the elementary symmetric polynomials of the zeros
     product = power_sums[-1] if power_sums else torch.zeros_like(count)
@@ -60,7 +63,10 @@ def _product_of_zeros(count: Tensor, power_sums: list[Tensor]) -> Tensor:
 
 
 def logsumexp(request: Request) -> Tensor:
-    """A weight's order of magnitude joins its score, so each feature's shift follows its largest weighted term."""
+    """log Σ_j weight · exp(formula).
+
+    A weight's order of magnitude moves into its score, so each feature's shift follows its largest weighted term.
+    """
     score, weight = _checked_terms(request)
     if weight is not ONE:
         size = binade(weight)
@@ -75,19 +81,19 @@ def logsumexp(request: Request) -> Tensor:
 
 
 def softmax_mean(request: Request) -> Tensor:
+    """Σ_j softmax_j(formula) · weight, or 0 for a row with no mass."""
     if request.expression.formula.size != 1:
         raise ValueError(f"a softmax needs one score per pair, and this formula has {request.expression.formula.size}")
     reduction = Reduction("exp_sum", request.expression.formula, concat(request.weight, ONE))
-    weighted, mass = autograd.reduce(reduction, request.problem(), request.options)[0].split(
-        [request.weight.size, 1], -1
-    )
+    sums, _ = autograd.reduce(reduction, request.problem(), request.options)
+    weighted, mass = sums.split([request.weight.size, 1], -1)
     return request.delivered(weighted / mass.masked_fill(mass == 0, 1))
 
 
 def maximum_and_sums(request: Request) -> Tensor:
-    """The largest score m, which counts as a constant, beside Σ weight · exp(score - m).
+    """The largest score m, which has no gradient, followed by Σ_j weight · exp(score - m) on the last axis.
 
-    An engine's own shift may lie below the maximum, so that takes a pass of its own.
+    An engine's own shift may lie below the maximum, so the maximum takes a pass of its own.
     """
     problem = request.problem()
     sums, shift = autograd.reduce(
@@ -112,10 +118,11 @@ def extremes(
 ) -> tuple[Tensor, Tensor]:
     """The `count` smallest or largest values and their columns, as (*batch, rows, count, features).
 
-    A NaN ranks "last", or first if it is to "propagate", or is no candidate if it is to be left out ("omit").
+    A NaN ranks last if `nan` is "last", first if it is "propagate", and is left out if it is "omit".
     """
     expression = request.expression
-    formula, problem = -expression.formula if largest else expression.formula, request.problem(count)
+    formula = -expression.formula if largest else expression.formula
+    problem = request.problem(count)
     reduction = Reduction("smallest", formula, nan_first=nan == "propagate")
     values, columns = autograd.smallest(reduction, problem, request.options)
     if nan == "omit":

@@ -1,4 +1,4 @@
-"""Where a reduction runs and in which dtype, and how its result comes back."""
+"""`Request`: the device and dtype in which an expression is reduced, and its conversion to a `Problem` and back."""
 
 from __future__ import annotations
 
@@ -27,21 +27,114 @@ from .options import BACKENDS, Keywords, as_integer, check_choice, resolve, want
 _HOST = torch.device("cpu")
 
 
-def ranked_problem(
-    expression: Expression, k: int, given: torch.dtype | None = None, keeps_dtypes: bool = False
-) -> Problem:
-    dtypes = [b.data.dtype if isinstance(b.data, Tensor) else None for b in expression.bindings]
-    has_bytes = any(dtype in (*BYTES, torch.bool) for dtype in dtypes)
-    types = tuple(str(dtype).removeprefix("torch.") for dtype in dtypes) if has_bytes else ()
-    return problem_of(expression, given or expression.ranked_dtype, keeps_dtypes).with_spec(k=k, types=types)
+@dataclass
+class _HostData:
+    """Where host data is reduced under backend="auto". PyKeOps's module-level flags set this."""
+
+    uses_gpu: bool = True
+    device_id: int | None = None  # None for the current device
+
+
+host_data = _HostData()
+
+
+class Request(NamedTuple):
+    """A reduction over the columns of an expression, with its options resolved and its device chosen."""
+
+    expression: Expression  # its device is where the problem's tensors go
+    options: Options
+    home: torch.device  # the device of the user's data, and of the result
+    in_float64: bool = False  # whether to compute in float64, whatever the data's dtype
+    weight: Node = ONE  # over the same variables as the formula
+    executor: Executor | None = None
+    keeps_dtypes: bool = False  # whether the executor converts the data, a chunk at a time
+
+    def problem(self, k: int | None = None) -> Problem:
+        """The problem for a back end: of a sum, or of a search for the `k` smallest values."""
+        given = torch.float64 if self.in_float64 else None
+        expression = self.expression
+        if given and expression.device and not has_float64(expression.device):
+            expression = expression._replace(device=_HOST)
+        if k is None:
+            problem = problem_of(expression, given, self.keeps_dtypes)
+        else:
+            problem = ranked_problem(expression, k, given, self.keeps_dtypes)
+        return problem._replace(executor=self.executor) if self.executor else problem
+
+    def with_exact_integers(self, is_search: bool = False, unknown: int | None = None) -> Request:
+        """The request with its integer arithmetic made exact (integers.py).
+
+        Call it once the executor is set, since the ranks of a ring number their rows and columns together.
+        """
+        if not any(map(holds_integers, self.expression.bindings)):
+            return self
+        is_shared = isinstance(self.executor, Ring)
+        expression, weight, needs_float64 = with_exact_integers(
+            self.expression, self.weight, is_search, is_shared, unknown
+        )
+        return self._replace(expression=expression, weight=weight, in_float64=self.in_float64 or needs_float64)
+
+    def delivered(self, result: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """An engine's result as the user gets it: with the batch axes, contiguous, in the data's dtype and device."""
+        result = result.reshape(*self.expression.batch, *result.shape[1:])
+        dtype = dtype or self.expression.dtype if result.is_floating_point() else None
+        if dtype not in (None, result.dtype) or result.device != self.home:
+            result = result.to(dtype or result.dtype).to(self.home)
+        return result.contiguous()
+
+
+def place(
+    expression: Expression, keywords: Keywords, over_rows: bool = False, is_sum: bool = True, weight: Node = ONE
+) -> Request:
+    """The request for an expression and the user's options. A reduction `over_rows` is that of the transpose."""
+    options = resolve(keywords)
+    home = expression.device or _HOST
+    ranges = keywords.get("ranges")
+    device = _device(home, keywords.get("backend") or expression.backend or "auto", keywords.get("device_id"), options)
+    if device is not expression.device or ranges is not None:
+        expression = expression._replace(device=device, ranges=expression.ranges if ranges is None else Ranges(ranges))
+    if over_rows:
+        expression, weight = expression.transposed(), transpose(weight)
+    return Request(expression, options, home, bool(keywords) and wants_float64(keywords, is_sum), weight)
+
+
+@cache
+def has_gpu() -> bool:
+    """Whether the current CUDA device can run the generated kernels."""
+    return torch.cuda.is_available() and has_kernels(torch.device("cuda", torch.cuda.current_device()))
+
+
+def _device(home: torch.device, backend: str, device_id: int | None, options: Options) -> torch.device:
+    """The device that computes, for data on `home` and PyKeOps's options `backend` and `device_id`."""
+    number = -1 if device_id is None else as_integer(device_id)
+    if number is None or number < -1:
+        raise ValueError(f"device_id is the number of a GPU, or -1 to follow the data, not {device_id!r}")
+    device_id = None if number == -1 else number
+    if check_choice("backend", backend, BACKENDS) == "CPU" and home.type != "meta":
+        return _HOST
+    if home.type == "meta" or (home.type == "cuda" and device_id is None):
+        return home
+    if backend == "auto" and home.type != "cuda" and not (home == _HOST and _host_data_may_use_gpu(options)):
+        return home
+    if not torch.cuda.is_available():
+        raise ValueError(f"backend={backend!r} needs a GPU, and PyTorch sees none: use 'auto' or 'CPU'")
+    number = next(n for n in (device_id, host_data.device_id, torch.cuda.current_device()) if n is not None)
+    if number >= torch.cuda.device_count():
+        raise ValueError(f"there is no GPU number {number}: PyTorch sees {torch.cuda.device_count()}")
+    return torch.device("cuda", number)
+
+
+def _host_data_may_use_gpu(options: Options) -> bool:
+    """A forked process cannot use its parent's GPU, and a DataLoader's worker should not."""
+    is_wanted = host_data.uses_gpu and may_take_kernels(options.engine) and torch.utils.data.get_worker_info() is None
+    return is_wanted and not is_bad_fork() and has_gpu()
 
 
 def problem_of(expression: Expression, given: torch.dtype | None = None, keeps_dtypes: bool = False) -> Problem:
-    """The data in the engines' form, by differentiable steps.
+    """The expression's data as a `Problem`, by differentiable steps. `given` overrides the data's dtype.
 
-    Half types are computed in float32.
-    With `keeps_dtypes`, rows and columns are not converted: an executor does that, a chunk at a time. Differentiated ones
-    still are, since autograd adds up the parts of a tensor's gradient in that tensor's dtype.
+    Half types are computed in float32. With `keeps_dtypes`, rows and columns are not converted, since an executor does
+    that a chunk at a time. Those that need a gradient still are: autograd adds up its parts in the tensor's dtype.
     """
     given = given or expression.dtype or torch.get_default_dtype()
     *_, rows, columns, _ = expression.shape
@@ -56,7 +149,18 @@ def problem_of(expression: Expression, given: torch.dtype | None = None, keeps_d
     return Problem(spec, tensors, pattern)
 
 
+def ranked_problem(
+    expression: Expression, k: int, given: torch.dtype | None = None, keeps_dtypes: bool = False
+) -> Problem:
+    """As `problem_of`, for a search of the `k` smallest values. A back end may multiply 8-bit data as integers."""
+    dtypes = [b.data.dtype if isinstance(b.data, Tensor) else None for b in expression.bindings]
+    has_bytes = any(dtype in (*BYTES, torch.bool) for dtype in dtypes)
+    types = tuple(str(dtype).removeprefix("torch.") for dtype in dtypes) if has_bytes else ()
+    return problem_of(expression, given or expression.ranked_dtype, keeps_dtypes).with_spec(k=k, types=types)
+
+
 def _tensor(expression: Expression, binding: Binding, dtype: torch.dtype, keeps_dtype: bool) -> Tensor:
+    """A variable's data as (batches or 1, points, features), on the expression's device."""
     data: Any = binding.data
     if type(data) is tuple:
         return _numbers(data, dtype, expression.device)
@@ -82,7 +186,11 @@ def _is_differentiated(data: Tensor) -> bool:
 
 
 def _numbers(values: tuple[float, ...], dtype: torch.dtype, device: torch.device | None) -> Tensor:
-    """By fills where that is cheap or needed: a copy from the host stalls the stream, and no CUDA graph captures it."""
+    """Python numbers as a tensor (1, 1, features).
+
+    A copy from the host stalls the stream, and no CUDA graph captures it. So one number is written by a fill, and so
+    are several during a capture.
+    """
     values = tuple([float(value) if type(value) is int else value for value in values])
     if len(values) == 1 and type(values[0]) is float:
         return torch.full((1, 1, 1), _in_range(values[0], dtype), dtype=dtype, device=device)
@@ -94,7 +202,7 @@ def _numbers(values: tuple[float, ...], dtype: torch.dtype, device: torch.device
 
 
 def _moved(data: Tensor, dtype: torch.dtype, device: torch.device | None) -> Tensor:
-    """Likewise, a scalar on the host travels as a kernel's argument."""
+    """The data as real numbers of this dtype, on this device. A host scalar goes as a kernel's argument, not a copy."""
     if data.is_complex():
         data = torch.view_as_real(data.resolve_conj())
     if not data.dim() and data.is_cpu and data.device != device:
@@ -103,98 +211,5 @@ def _moved(data: Tensor, dtype: torch.dtype, device: torch.device | None) -> Ten
 
 
 def _in_range(value: float, dtype: torch.dtype) -> float:
+    """The value, or ±inf if it overflows the dtype, where `torch.full` would raise."""
     return math.copysign(math.inf, value) if abs(value) > torch.finfo(dtype).max else value
-
-
-@dataclass
-class _HostData:
-    """Where it runs under backend="auto". PyKeOps's module-level flags set this."""
-
-    uses_gpu: bool = True
-    device_id: int | None = None  # or else the current device
-
-
-host_data = _HostData()
-
-
-class Request(NamedTuple):
-    """A formula on the device where it is reduced over its columns."""
-
-    expression: Expression
-    options: Options
-    home: torch.device  # of the data and the result
-    in_float64: bool = False
-    weight: Node = ONE  # over the same variables as the formula
-    executor: Executor | None = None
-    keeps_dtypes: bool = False
-
-    def problem(self, k: int | None = None) -> Problem:
-        """With `k`, for the smallest values."""
-        given, expression = torch.float64 if self.in_float64 else None, self.expression
-        if given and expression.device and not has_float64(expression.device):
-            expression = expression._replace(device=_HOST)
-        if k is None:
-            problem = problem_of(expression, given, self.keeps_dtypes)
-        else:
-            problem = ranked_problem(expression, k, given, self.keeps_dtypes)
-        return problem._replace(executor=self.executor) if self.executor else problem
-
-    def with_exact_integers(self, is_search: bool = False, unknown: int | None = None) -> Request:
-        """After its executor is known, since ranks number the rows and columns together."""
-        if not any(map(holds_integers, self.expression.bindings)):
-            return self
-        is_shared = isinstance(self.executor, Ring)
-        expression, weight, needs_float64 = with_exact_integers(
-            self.expression, self.weight, is_search, is_shared, unknown
-        )
-        return self._replace(expression=expression, weight=weight, in_float64=self.in_float64 or needs_float64)
-
-    def delivered(self, result: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """With the formula's batch axes, contiguous, and in the data's dtype and place."""
-        result = result.reshape(*self.expression.batch, *result.shape[1:])
-        dtype = dtype or self.expression.dtype if result.is_floating_point() else None
-        if dtype not in (None, result.dtype) or result.device != self.home:
-            result = result.to(dtype or result.dtype).to(self.home)
-        return result.contiguous()
-
-
-def place(
-    expression: Expression, keywords: Keywords, over_rows: bool = False, is_sum: bool = True, weight: Node = ONE
-) -> Request:
-    options, home, ranges = resolve(keywords), expression.device or _HOST, keywords.get("ranges")
-    device = _device(home, keywords.get("backend") or expression.backend or "auto", keywords.get("device_id"), options)
-    if device is not expression.device or ranges is not None:
-        expression = expression._replace(device=device, ranges=expression.ranges if ranges is None else Ranges(ranges))
-    if over_rows:
-        expression, weight = expression.transposed(), transpose(weight)
-    return Request(expression, options, home, bool(keywords) and wants_float64(keywords, is_sum), weight)
-
-
-@cache
-def has_gpu() -> bool:
-    return torch.cuda.is_available() and has_kernels(torch.device("cuda", torch.cuda.current_device()))
-
-
-def _device(home: torch.device, backend: str, device_id: int | None, options: Options) -> torch.device:
-    number = -1 if device_id is None else as_integer(device_id)
-    if number is None or number < -1:
-        raise ValueError(f"device_id is the number of a GPU, or -1 to follow the data, not {device_id!r}")
-    device_id = None if number == -1 else number
-    if check_choice("backend", backend, BACKENDS) == "CPU" and home.type != "meta":
-        return _HOST
-    if home.type == "meta" or (home.type == "cuda" and device_id is None):
-        return home
-    if backend == "auto" and home.type != "cuda" and not (home == _HOST and _lends_gpu(options)):
-        return home
-    if not torch.cuda.is_available():
-        raise ValueError(f"backend={backend!r} needs a GPU, and PyTorch sees none: use 'auto' or 'CPU'")
-    number = next(n for n in (device_id, host_data.device_id, torch.cuda.current_device()) if n is not None)
-    if number >= torch.cuda.device_count():
-        raise ValueError(f"there is no GPU number {number}: PyTorch sees {torch.cuda.device_count()}")
-    return torch.device("cuda", number)
-
-
-def _lends_gpu(options: Options) -> bool:
-    """A forked process cannot use its parent's GPU, and a DataLoader's worker should not."""
-    is_wanted = host_data.uses_gpu and may_take_kernels(options.engine) and torch.utils.data.get_worker_info() is None
-    return is_wanted and not is_bad_fork() and has_gpu()

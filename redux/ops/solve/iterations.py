@@ -12,11 +12,13 @@ from tqdm.auto import tqdm
 Linear = Callable[[Tensor], Tensor]
 
 MOST_ITERATIONS = 10_000  # unless the user sets a limit
-_CHECK_EVERY = 50  # iterations: the true residual costs one more product
-# A residual stagnates unless it falls to this share over each twentieth of the iterations allowed. On Gaussian kernels
-# in float64, it fell to 0.8 or less over iterations 500 to 1,000 wherever 10,000 solved the system, and else to 0.93.
-_WINDOWS, _LEAST_FALL = 20, 0.9
-_FAR = 0.1  # a larger relative residual is an error
+_CHECK_EVERY = 50  # iterations between checks of the true residual, each of which costs one more product
+# A residual stagnates unless it falls to `_LEAST_FALL` of its size in each window, a twentieth of the iterations
+# allowed. On Gaussian kernels in float64, it fell to 0.8 or less over iterations 500 to 1,000 wherever 10,000 solved
+# the system, and else to 0.93.
+_WINDOWS = 20
+_LEAST_FALL = 0.9
+_FAR = 0.1  # a solve that ends with a larger relative residual raises
 _ADVICE = "raise alpha; a preconditioner or float64 may help too. The kernel must be symmetric and positive definite"
 
 
@@ -37,15 +39,15 @@ def conjugate_gradients(
     max_iter: int,
     progress: bool,
 ) -> tuple[Tensor, Convergence, bool]:
-    """The best iterate, how good it is, and whether `max_iter` cut the iterations short.
+    """The best iterate, its convergence, and whether `max_iter` cut the iterations short.
 
     The residuals of conjugate gradients rise and fall, and are orthogonal. So the best combination of all the iterates
     is their mean, weighted by their inverse squared residuals (minimal residual smoothing). A system that does not
-    converge gives that.
+    converge returns that mean.
 
-    A system spans `axes`. Each has its own steps, and stops when its residual is `eps` times its right side, or
-    stagnates. That is when it has hardly fallen over a long window, or when rounding has moved the recursion's residual
-    further from the true one than the best is from 0.
+    One system spans `axes`, and the other axes hold independent systems. Each stops when its residual is `eps` times
+    its right side, or when it stagnates: it has hardly fallen over a long window, or rounding has moved the recursion's
+    residual further from the true one than the best is from 0.
     """
 
     def dot(u: Tensor, v: Tensor) -> Tensor:
@@ -59,21 +61,30 @@ def conjugate_gradients(
     b = b / scale
     x = torch.zeros_like(b) if start is None else torch.where(largest > 0, start / scale, 0)
     residual = b if start is None else b - apply(x)
-    direction, size, square = precondition(residual), dot(b, b).clamp(min=1), dot(residual, residual)
-    aligned, goal = dot(residual, direction), eps**2 * size
-    weights, weighted_x, weighted_residual = 1 / aligned, x / aligned, residual / aligned  # the sums of that mean
-    checked, checked_square = x, square  # the best one whose true residual is known
-    is_active, before_window = square > goal, torch.full_like(square, torch.inf)
-    iterations, window = 0, max(max_iter, MOST_ITERATIONS) // _WINDOWS
+    direction = precondition(residual)
+    size = dot(b, b).clamp(min=1)
+    square = dot(residual, residual)
+    aligned = dot(residual, direction)
+    goal = eps**2 * size
+    weights, weighted_x, weighted_residual = 1 / aligned, x / aligned, residual / aligned  # sums for the smoothed mean
+    checked, checked_square = x, square  # the best iterate whose true residual is known
+    is_active = square > goal
+    before_window = torch.full_like(square, torch.inf)
+    window = max(max_iter, MOST_ITERATIONS) // _WINDOWS
+    iterations = 0
     with tqdm(desc="solve", disable=not progress) as bar:
         while is_active.any() and iterations < max_iter:
             direction = torch.where(is_active, direction, 0)
             image = apply(direction)
             step = torch.where(is_active, aligned / dot(direction, image), 0)
-            x, residual = x.addcmul(step, direction), residual.addcmul(step, image, value=-1)
-            square, smoothed, before = dot(residual, residual), precondition(residual), aligned
-            aligned = square if smoothed is residual else dot(residual, smoothed)
-            direction, iterations = smoothed.addcmul(aligned / before, direction), iterations + 1
+            x = x.addcmul(step, direction)
+            residual = residual.addcmul(step, image, value=-1)
+            square = dot(residual, residual)
+            preconditioned = precondition(residual)
+            before = aligned
+            aligned = square if preconditioned is residual else dot(residual, preconditioned)
+            direction = preconditioned.addcmul(aligned / before, direction)
+            iterations += 1
             is_active &= square > goal
 
             weights += aligned.reciprocal()
@@ -93,7 +104,8 @@ def conjugate_gradients(
                 bar.update()
 
     best = torch.where(square <= goal, x, weighted_x / weights)
-    if not (is_better := (square := true_square(best)) <= checked_square).all():
+    square = true_square(best)
+    if not (is_better := square <= checked_square).all():
         best = torch.where(is_better, best, checked)
         square = true_square(best)
     solution = torch.where(square.isfinite(), best * scale, torch.nan)

@@ -12,9 +12,10 @@ from .iterations import Linear
 
 
 def low_rank_inverse(kernel: Node, problem: Problem, alpha: Tensor, rank: int) -> Linear:
-    """It brings the eigenvalues of a pivoted Cholesky factorisation down to its least, and leaves all else alone.
+    """A preconditioner that scales the leading eigenvalues of kernel + alpha down to the least of them.
 
-    Unlike the inverse of L Lᵀ + alpha, this does no harm where alpha is far below what the factorisation misses.
+    They come from a pivoted Cholesky factorisation L Lᵀ of this rank, and all other directions are left alone. Unlike
+    the inverse of L Lᵀ + alpha, this does no harm where alpha is far below what the factorisation misses.
     """
     factor, floor = _pivoted_cholesky(kernel, problem, min(rank, problem.rows))
     _, singular, basis = torch.linalg.svd(factor.nan_to_num(0, 0, 0), full_matrices=False)
@@ -24,11 +25,13 @@ def low_rank_inverse(kernel: Node, problem: Problem, alpha: Tensor, rank: int) -
 
 
 def _pivoted_cholesky(kernel: Node, problem: Problem, rank: int) -> tuple[Tensor, Tensor]:
-    """Lᵀ as (batches, rank, points), and the pivot below which there is only rounding."""
-    tensors, batches, points = problem.tensors, problem.batches, problem.rows
+    """The factor Lᵀ as (batches, rank, points), and the size below which a pivot is only rounding."""
+    tensors = problem.tensors
+    batches, points = problem.batches, problem.rows
     diagonal = as_float64(at_pairs(kernel, tensors, batches, points)[..., 0]).clone()
     floor = diagonal.amax(1, keepdim=True) * (64 * torch.finfo(tensors[0].dtype).eps)
-    factor, batch = diagonal.new_zeros(batches, rank, points), torch.arange(batches, device=diagonal.device)[:, None]
+    factor = diagonal.new_zeros(batches, rank, points)
+    batch = torch.arange(batches, device=diagonal.device)[:, None]
     for done in range(rank):
         largest, pivot = diagonal.max(1, keepdim=True)
         chosen = list(tensors)

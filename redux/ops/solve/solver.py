@@ -25,6 +25,8 @@ from .preconditioner import low_rank_inverse
 
 
 class Settings(NamedTuple):
+    """The options of `solve` that steer its iterations."""
+
     eps: float = 1e-6
     max_iter: int | None = None
     preconditioner: Any = None  # "pivoted_cholesky", or a function of a residual that is shaped like the solution
@@ -32,7 +34,7 @@ class Settings(NamedTuple):
     progress: bool = False
 
     def text(self) -> str:
-        """Exported programs hold it, so the stored names are written out."""
+        """The settings as JSON. Exported programs hold it, so the stored names are written out."""
         fields = {"eps": self.eps, "max_iter": self.max_iter, "preconditioner": self.preconditioner}
         return json.dumps(fields | {"rank": self.rank, "progress": self.progress})
 
@@ -48,24 +50,27 @@ def replaced(items: Sequence[Any], index: int, item: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class Solver:
-    """Its tensors are the formula's, with the right side in the place of the unknown, and then alpha."""
+    """Solves (K + alpha) a = b, where `function` computes K a and variable number `unknown` holds a.
+
+    Its methods take the formula's tensors, with b in the place of the unknown, followed by alpha.
+    """
 
     function: ReductionFunction
     unknown: int
     settings: Settings
     shape: tuple[int, ...]  # of the solution as the user sees it
-    exported: Callable[[Tensor], Any]
-    reports: list[Convergence] | None = None  # it appends how the iterations ended
+    exported: Callable[[Tensor], Any]  # converts a residual for the user's preconditioner
+    reports: list[Convergence] | None = None  # each solve appends its convergence here
 
     @property
     def kernel(self) -> Node | None:
-        """The scalar that multiplies the unknown. If there is one, each column is a system of its own."""
+        """The scalar formula that multiplies the unknown, or None. With one, each column is a system of its own."""
         value, weight = self.function.reduction.terms
         is_unknown = weight.op == "variable" and weight.data[0] == self.unknown
         return value if is_unknown and value.size == 1 and weight not in variables(value) else None
 
     def transposed(self) -> Solver:
-        """For the transposed matrix, whose product is the adjoint of this one's."""
+        """The solver of the transposed matrix, whose product is the adjoint of this one's."""
         node = next((n for n in variables(*self.function.reduction.terms) if n.data[0] == self.unknown), None)
         reduction = adjoint(self.function.reduction, node, self.unknown) if node else None
         solver = self.for_derivative()
@@ -75,13 +80,11 @@ class Solver:
         return replace(solver, function=replace(solver.function, reduction=reduction, sizes=sizes))
 
     def for_derivative(self) -> Solver:
-        return replace(
-            self,
-            function=replace(self.function, options=self.function.options._replace(is_gradient=True)),
-            reports=None,
-        )
+        options = self.function.options._replace(is_gradient=True)
+        return replace(self, function=replace(self.function, options=options), reports=None)
 
     def run(self, tensors: Sequence[Tensor], start: Tensor | None = None) -> Tensor:
+        """The solution, differentiably. The iterations begin at `start`, or at 0."""
         if not autograd.is_tracked(tensors):
             return self.iterate(tensors, start)
         solution: Tensor = _Solve.apply(self, start, *tensors)
@@ -89,6 +92,7 @@ class Solver:
 
     @torch.no_grad()
     def iterate(self, given: Sequence[Tensor], start: Tensor | None) -> Tensor:
+        """The solution, below autograd. A traced program gets it from the operator `redux::solve`."""
         *tensors, alpha = (tensor.detach().contiguous() for tensor in given)
         if tensors[0].is_meta:
             return tensors[self.unknown].expand(self.function.sizes.batches, -1, -1).clone()
@@ -101,7 +105,9 @@ class Solver:
         return solution
 
     def converge(self, tensors: Sequence[Tensor], alpha: Tensor, start: Tensor | None) -> Tensor:
-        b, settings = tensors[self.unknown].expand(self.function.sizes.batches, -1, -1), self.settings
+        """Runs the iterations on real data, and raises or warns if they end far from a solution."""
+        b = tensors[self.unknown].expand(self.function.sizes.batches, -1, -1)
+        settings = self.settings
         if is_capturing(b.device):
             raise RuntimeError("a CUDA graph cannot capture solve, since the host follows its residual")
         function = replace(self.function, sizes=self.function.sizes._replace(reuse=Reuse(self.unknown, {})))
@@ -113,8 +119,10 @@ class Solver:
                     b,
                     start,
                     self._preconditioner(tensors, alpha),
-                    (1,) if self.kernel else (1, 2),
-                    *(settings.eps, settings.max_iter or iterations.MOST_ITERATIONS, settings.progress),
+                    axes=(1,) if self.kernel else (1, 2),
+                    eps=settings.eps,
+                    max_iter=settings.max_iter or iterations.MOST_ITERATIONS,
+                    progress=settings.progress,
                 )
         if self.reports is not None:
             self.reports.append(found)
@@ -139,7 +147,7 @@ class Solver:
 
 
 class _Solve(torch.autograd.Function):
-    """(K + alpha) a = b, so (K + alpha) da = db - (dK + dalpha) a."""
+    """Implicit differentiation: (K + alpha) a = b, so (K + alpha) da = db - (dK + dalpha) a."""
 
     @staticmethod
     def forward(solver: Solver, start: Tensor | None, *tensors: Tensor) -> Tensor:
@@ -147,10 +155,10 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.solver = inputs[0]
+        ctx.solver, _, *tensors = inputs
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs[2:], output)
-        ctx.save_for_forward(*inputs[2:], output)
+        ctx.save_for_backward(*tensors, output)
+        ctx.save_for_forward(*tensors, output)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -168,7 +176,8 @@ class _Solve(torch.autograd.Function):
     def jvp(ctx: Any, _: None, __: Tensor | None, *given: Tensor | None) -> Tensor:
         with with_forward_gradients():
             *tensors, alpha, solution = autograd.forward_inputs(ctx)
-            solver, index, (*directions, of_alpha) = ctx.solver, ctx.solver.unknown, given
+            *directions, of_alpha = given
+            solver, index = ctx.solver, ctx.solver.unknown
             right = -solver.function.tangent(replaced(tensors, index, solution), replaced(directions, index, None))
             right = right if directions[index] is None else right + directions[index]
             right = right if of_alpha is None else right - of_alpha * solution
@@ -192,10 +201,18 @@ class _Solve(torch.autograd.Function):
     schema=f"({operators.SCHEMA}, Tensor alpha, int unknown, str settings, Tensor? start=None) -> Tensor",
     tags=operators.WAITS,
 )
-def _solve(*arguments: Any) -> Tensor:
+def _solve(
+    tensors: list[Tensor],
+    pattern: list[Tensor],
+    sizes: list[int],
+    job: str,
+    alpha: Tensor,
+    unknown: int,
+    settings: str,
+    start: Tensor | None = None,
+) -> Tensor:
     """The iterations as one step of a traced program."""
-    reduction, problem, options = operators.from_arguments(*arguments[:4])
-    alpha, unknown, settings, start, *_ = *arguments[4:], None  # the dispatcher leaves out a default
+    reduction, problem, options = operators.from_arguments(tensors, pattern, sizes, job)
     function = ReductionFunction(reduction, problem._replace(tensors=()), options)
     solver = Solver(function, unknown, Settings.from_text(settings), (), torch.as_tensor)
     return solver.converge(problem.tensors, alpha, start).contiguous()

@@ -20,11 +20,11 @@ from ..request import Request, place
 from .iterations import Convergence
 from .solver import Settings, Solver, replaced
 
-_OWN = "alpha", "x0", "return_info"  # the options that are no `Settings`
+_OWN = "alpha", "x0", "return_info"  # the options of `solve` that are not in `Settings`
 
 
 class System(NamedTuple):
-    """The formula's sum is linear in variable number `unknown`. Variable number `right` holds the right side."""
+    """A call of `solve`: the formula's sum is linear in variable `unknown`, and variable `right` is the right side."""
 
     unknown: int
     right: int
@@ -40,11 +40,9 @@ class System(NamedTuple):
         others: Any = {key: value for key, value in keywords.items() if key not in (*Settings._fields, *_OWN)}
         check_reduced(expression.formula)
         request = place(expression, others, self.over_rows).with_exact_integers(unknown=self.unknown)
-        problem, reduction, right = (
-            request.problem(),
-            summation(request.expression.formula),
-            expression.bindings[self.right],
-        )
+        problem = request.problem()
+        reduction = summation(request.expression.formula)
+        right = expression.bindings[self.right]
         if not problem.rows == problem.columns == right.points or right.axes == PARAMETER:
             raise ValueError(
                 f"solve needs a square kernel with a row for each point of the right side, and has {problem.rows} "
@@ -68,10 +66,11 @@ class System(NamedTuple):
         return (solution, reports[0]) if reports else solution
 
     def _alpha(self, alpha: Any, b: Tensor, request: Request) -> Tensor:
-        """(batches or 1, points or 1, columns or 1)."""
+        """The option `alpha` as a tensor (batches or 1, points or 1, columns or 1)."""
         if isinstance(alpha, Real):
             return torch.full((1, 1, 1), float(alpha), dtype=b.dtype, device=b.device)
-        given, batch = from_numpy(alpha), request.expression.batch
+        given = from_numpy(alpha)
+        batch = request.expression.batch
         if not isinstance(given, Tensor):
             raise TypeError(f"alpha is a number or a tensor, not this {type(alpha).__name__}")
         tensor: Tensor = torch.atleast_2d(given[..., None] if self.is_flat else given)
@@ -84,7 +83,7 @@ class System(NamedTuple):
 
 
 def _start(x0: Any, shape: tuple[int, ...], b: Tensor) -> Tensor | None:
-    """Shaped like b. The solution does not depend on it, so it has no gradient."""
+    """The option `x0`, shaped like b. The solution does not depend on it, so it has no gradient."""
     if x0 is None:
         return None
     given = torch.as_tensor(from_numpy(x0))
