@@ -29,6 +29,7 @@ def _run_module(name: str, fail: Callable[[str], NoReturn]) -> None:
 
 
 def main() -> int:
+    """Runs the command in `sys.argv` (demo, doctor, clear-cache or run), and returns its exit status."""
     parser = argparse.ArgumentParser(prog="python -m redux")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="run two jobs on real data, on the GPU if there is one, and check them")

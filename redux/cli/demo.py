@@ -1,4 +1,4 @@
-"""Two jobs on real data, each checked against float64."""
+"""`python -m redux demo`: two jobs on real data, each checked against float64."""
 
 import time
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _CHECKED_ROWS = 256
 
 
 def main() -> bool:
-    """Whether every result is right."""
+    """Runs and reports both jobs, on the GPU if there is one. Returns whether both results are right."""
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     print("redux on", torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU")
     results = [_classify_digits(device), _smooth_patches(device)]
@@ -41,7 +41,8 @@ def _classify_digits(device: torch.device) -> bool:
 
 def _smooth_patches(device: torch.device) -> bool:
     patches = samples.photo_patches(50_000 if device.type == "cuda" else 4_000, device)
-    radius, brightness = samples.neighbourhood_radius(patches), patches.mean(1, keepdim=True)
+    radius = samples.neighbourhood_radius(patches)
+    brightness = patches.mean(1, keepdim=True)
     kernel: LazyTensor = (-Vi(patches).sqdist(Vj(patches)) / radius**2).exp()
     product, seconds = _timed(lambda: kernel @ brightness, device)
 
@@ -58,7 +59,7 @@ def _engine(formula: LazyTensor, device: torch.device, *arguments: Any, **option
 
 
 def _timed(call: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, float]:
-    """The second call: the first one compiles."""
+    """The result and the seconds of a second call, since the first one compiles."""
     synchronize = torch.get_device_module(device).synchronize
     call()
     synchronize()

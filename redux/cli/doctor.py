@@ -1,4 +1,4 @@
-"""A report on the installation: what there is, which engines work, and how to mend the rest."""
+"""`python -m redux doctor`: what is installed, which engines work, and how to mend the rest."""
 
 import os
 import platform
@@ -18,7 +18,7 @@ _TOLERANCE = 1e-5
 
 
 def main() -> bool:
-    """Whether nothing is left to mend. To have no GPU is no fault."""
+    """Prints the report, and returns whether nothing is left to mend. To have no GPU is no fault."""
     build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
     _line("Python", platform.python_version())
     _line("PyTorch", f"{torch.__version__}, built {build}")
@@ -47,6 +47,7 @@ def _packages() -> None:
 
 
 def _cache() -> list[str]:
+    """Prints the cache's size and tries to write to it. Returns the remedies for what fails."""
     try:
         sizes = [size for _, size in cache.entries()]
         used = f"{len(sizes):,} kernels, {sum(sizes) / 1e6:,.0f} of {cache.most_bytes() / 1e6:,.0f} MB"
@@ -71,18 +72,19 @@ def _way_to_a_gpu() -> str:
 
 
 def _gpu(device: torch.device) -> list[str]:
+    """Describes a GPU and tries every engine on it. Returns the remedies for what fails."""
     print(f"\nGPU {device.index}: {torch.cuda.get_device_name(device)}")
     if not availability.is_nvidia(device):
         return _try(WITHOUT_KERNELS.engine, device)
-    gpu, memory = driver.gpu(device), torch.cuda.get_device_properties(device).total_memory
+    gpu = driver.gpu(device)
+    memory = torch.cuda.get_device_properties(device).total_memory
     _line("Chip", f"sm_{gpu.capability}, {memory / 2**30:.0f} GiB, {gpu.shared_bytes // 1024} KiB shared by a block")
     _line("Driver", "not read, without CuPy" if availability.missing_package() else f"CUDA {dotted(driver.version())}")
     problem = availability.obstacle(device)
     remedies = [problem] if problem else []
-    lacks = dict.fromkeys(CudaBackend.engines if problem else (), "cannot run") | availability.unavailable_engines(
-        device
-    )
-    for engine in ENGINES[1:]:
+    lacks = dict.fromkeys(CudaBackend.engines if problem else (), "cannot run")
+    lacks |= availability.unavailable_engines(device)
+    for engine in ENGINES[1:]:  # the first is "auto"
         if engine in lacks:
             _line(engine, lacks[engine])
         else:
@@ -91,7 +93,7 @@ def _gpu(device: torch.device) -> list[str]:
 
 
 def _try(engine: str, device: torch.device) -> list[str]:
-    """A Gaussian sum, against float64."""
+    """Checks an engine's Gaussian sum against float64, and prints the verdict. Returns the remedy if it fails."""
     x, y = torch.randn(2, 70, 32, generator=torch.Generator().manual_seed(0)) / 6
     exact = (-torch.cdist(x.double(), y.double()).square()).exp().sum(1, keepdim=True)
     try:

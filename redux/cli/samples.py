@@ -24,7 +24,7 @@ def photo_patches(count: int, device: torch.device) -> Tensor:
 
 
 def exact_distances(x: Tensor, y: Tensor) -> Tensor:
-    """In float64, subtracting before squaring."""
+    """All the distances (M, N) in float64, from differences, so that close points lose no digits."""
     return torch.cdist(x.double(), y.double(), compute_mode="donot_use_mm_for_euclid_dist")
 
 

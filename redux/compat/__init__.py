@@ -4,13 +4,13 @@ import sys
 import warnings
 from pathlib import Path
 
-# It holds `pykeops.py` and `keopscore.py`. A folder on `sys.path` also reaches the children of `multiprocessing`.
+# The folder of `pykeops.py` and `keopscore.py`. Unlike `sys.modules`, `sys.path` reaches a spawned child process.
 FOLDER = str(Path(__file__).with_name("path"))
 _CLIENTS = ("geomloss", "gpytorch", "torchdr", "falkon")  # they look for PyKeOps once, when they are imported
 
 
 def install_as_pykeops() -> None:
-    """From now on, `import pykeops` and `import keopscore` give redux in this process. Call it before they run."""
+    """Makes `import pykeops` and `import keopscore` give redux in this process. Call it before either import."""
     for name in ("pykeops", "keopscore"):
         if name in sys.modules and not getattr(sys.modules[name], "is_redux", False):
             raise RuntimeError(

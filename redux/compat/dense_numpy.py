@@ -31,7 +31,7 @@ _ON_SPHERE = {
 
 
 def differences(x: Any, y: Any) -> Any:
-    """(D, M, N)."""
+    """x_i - y_j for points (M, D) and (N, D), as an array (D, M, N)."""
     return x.T[:, :, None] - y.T[:, None, :]
 
 
@@ -48,7 +48,7 @@ def np_kernel(x: Any, y: Any, s: Any, kernel: str) -> Any:
 
 
 def grad_np_kernel(x: Any, y: Any, s: Any, kernel: str) -> Any:
-    """The kernel's derivative for the squared distance."""
+    """The kernel's derivative with respect to the squared distance."""
     derivative = torch.func.grad(lambda square: dense_torch.log_kernel(square, from_numpy(s), kernel).exp().sum())
     return derivative(from_numpy(squared_distances(x, y))).numpy()
 

@@ -33,7 +33,7 @@ def torch_kernel(x: Tensor, y: Tensor, s: Any, kernel: str) -> Tensor:
 
 
 def _maker(function: Callable[..., Tensor], sizes: int) -> Any:
-    """Its sizes are followed by a dtype, which may be a name, a device, and whether it needs a gradient."""
+    """Wraps a factory in PyKeOps's signature: `sizes` arguments, then dtype (or its name), device, requires_grad."""
 
     def make(*given: Any, **options: Any) -> Tensor:
         options |= zip(("dtype", "device", "requires_grad"), given[sizes:], strict=False)
@@ -45,16 +45,13 @@ def _maker(function: Callable[..., Tensor], sizes: int) -> Any:
 
 
 class torchtools:
+    """PyKeOps's table of tensor functions, under its own names."""
+
     Genred, KernelSolve, arraytype, swap_axes = genred.Genred, genred.KernelSolve, Tensor, cluster.swap_axes
     copy, exp, log, norm, eq, solve = torch.clone, torch.exp, torch.log, torch.norm, torch.eq, torch.linalg.solve
     transpose, permute, view, tile = Tensor.t, Tensor.permute, Tensor.view, Tensor.repeat
-    contiguous, long, size, arraysum, is_tensor = (
-        Tensor.contiguous,
-        Tensor.long,
-        Tensor.numel,
-        torch.sum,
-        torch.is_tensor,
-    )
+    contiguous, long, size = Tensor.contiguous, Tensor.long, Tensor.numel
+    arraysum, is_tensor = torch.sum, torch.is_tensor
     array, empty, zeros, eye = (_maker(make, 1) for make in (torch.tensor, torch.empty, torch.zeros, torch.eye))
     rand, randn = _maker(torch.rand, 2), _maker(torch.randn, 2)
     numpy = staticmethod(lambda x: x.numpy(force=True))

@@ -32,6 +32,7 @@ def _test(name: str, kind: Any) -> None:
 
 
 def check_health() -> None:
+    """Prints what redux runs on, and whether a small sum is right on tensors and on arrays."""
     print(f"PyTorch {torch.__version__}, with {get_gpu_number()} GPUs")
     print(f"GPU kernels: {'available' if request.has_gpu() else 'none; they need an NVIDIA GPU and CuPy'}")
     print(f"Their cache: {cache.folder()}")

@@ -22,7 +22,7 @@ class _Module(ModuleType):
 
 
 class _Flags(_Module):
-    """Programs assign these, to keep host data off the GPU or to choose one."""
+    """A module with PyKeOps's flags, which programs assign to keep host data off the GPU, or to choose a GPU."""
 
     @property
     def use_cuda(self) -> bool:
@@ -48,16 +48,17 @@ def get_build_folder() -> str:
 
 
 def set_build_folder(path: str | os.PathLike[str] | None = None) -> None:
-    """Without a path, the default one."""
+    """Sets the folder of the kernel cache. Without a path, it restores the default."""
     os.environ["REDUX_CACHE_DIR"] = "" if path is None else str(Path(path).expanduser().absolute())
 
 
 def clean_pykeops(recompile_jit_binaries: bool = True) -> None:
+    """Deletes the compiled kernels on disk."""
     cache.trim(0)
 
 
 def set_verbose(flag: bool) -> None:
-    """redux prints nothing either way."""
+    """Sets `pykeops.verbose`, which programs may read. redux prints nothing either way."""
     sys.modules["pykeops"].__dict__["verbose"] = bool(flag)
 
 
@@ -66,6 +67,7 @@ def _of(module: ModuleType, names: list[str]) -> dict[str, Any]:
 
 
 def _binding(name: str, names: dict[str, Any], clusters: ModuleType, utils: ModuleType) -> dict[str, dict[str, Any]]:
+    """The members of `pykeops.torch` or `pykeops.numpy`, and of its submodules, by module name."""
     return {
         name: {**names, "__all__": _LAZY + _GENERIC},
         f"{name}.cluster": _of(clusters, [*cluster.__all__, "__all__"]),
@@ -103,6 +105,7 @@ def _keopscore() -> dict[str, dict[str, Any]]:
 
 
 def register(package: str) -> None:
+    """Puts the stand-ins for "pykeops" or "keopscore", and for its submodules, in `sys.modules`."""
     for name, members in (_pykeops() if package == "pykeops" else _keopscore()).items():
         module = (_Flags if name == "pykeops" or name.endswith(".config") else _Module)(name, __doc__)
         vars(module).update(members, __spec__=ModuleSpec(name, None, is_package=True), __path__=[], __file__=__file__)

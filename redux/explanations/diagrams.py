@@ -1,4 +1,4 @@
-"""A kernel's tile, element by element, from the functions that the kernel indexes by (layouts.py)."""
+"""Diagrams of a kernel's tile, element by element, from the functions that it indexes by (codegen/cuda/layouts.py)."""
 
 from __future__ import annotations
 
@@ -17,20 +17,24 @@ from ..formulas.analysis.plan import Plan
 from . import pictures
 
 _BANKS, _BANK_BYTES = 32, 4
-_DRAWN = 64, 128  # the most rows and columns of a picture, by default
+_DRAWN_ROWS, _DRAWN_COLUMNS = 64, 128  # the most that a picture shows, by default
 
 Record = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Diagram:
-    """A record for each element. Making one checks that each element has exactly one owner, or one place."""
+    """The layout of a tile, with one record for each element. A notebook draws it.
+
+    `records` are tuples of integers, and `fields` names their entries. Making a diagram checks that each element has
+    exactly one owner, or one place in memory.
+    """
 
     title: str
     fields: tuple[str, ...]
     records: list[Record] = field(repr=False)
     _grid: tuple[int, int] = field(repr=False)
-    _cells: list[tuple[int, int]] = field(repr=False)  # of each record in the grid
+    _cells: list[tuple[int, int]] = field(repr=False)  # where each record lies in the grid
     _axes: tuple[str, str] = field(repr=False)
 
     def __post_init__(self) -> None:
@@ -41,10 +45,14 @@ class Diagram:
                 raise RuntimeError(f"{self.title}: element {cell} has {owners[cell]} owners, in a tile of {self._grid}")
 
     def csv(self) -> str:
+        """The diagram as CSV text: a header of `fields`, and a line for each record."""
         return "".join(",".join(map(str, line)) + "\n" for line in (self.fields, *self.records))
 
-    def svg(self, rows: int = _DRAWN[0], columns: int = _DRAWN[1]) -> str:
-        """Of the first so many rows and columns."""
+    def svg(self, rows: int = _DRAWN_ROWS, columns: int = _DRAWN_COLUMNS) -> str:
+        """A picture of the tile's first `rows` rows and `columns` columns, as SVG text.
+
+        Pairs are coloured by warp and numbered by lane. An operand's elements show their bank of shared memory.
+        """
         colour, label = ("warp", "lane") if "warp" in self.fields else ("bank", "bank")
         hue, text = map(self.fields.index, (colour, label))
         shown = min(rows, self._grid[0]), min(columns, self._grid[1])
@@ -54,7 +62,7 @@ class Diagram:
         return pictures.grid(cells, shown, self.title, meaning + corner, self._axes, legend)
 
     def save(self, path: str | PathLike[str], **window: int) -> None:
-        """As .svg or .csv."""
+        """Writes `svg(**window)` or `csv()` to a file, as its suffix says: .svg or .csv."""
         suffix = Path(path).suffix.lower()
         if suffix not in (".svg", ".csv"):
             raise ValueError(f"a layout is saved as .svg or .csv, and {str(path)!r} is neither")
@@ -65,9 +73,13 @@ class Diagram:
 
 
 def pairs(geometry: Geometry) -> Diagram:
-    """Of a block's tile. `register` counts among a thread's accumulators of one product, or its rows for `direct`."""
+    """The diagram of which thread owns each pair of a block's tile.
+
+    `register` counts among a thread's accumulators of one product, or among its rows on the `direct` engine.
+    """
     records = sorted(_tiled_pairs(geometry) if isinstance(geometry, Tiling) else _direct_pairs(geometry))
-    grid, title = (geometry.most_block_rows, geometry.columns), f"The pairs of a tile of {geometry.engine}"
+    grid = geometry.most_block_rows, geometry.columns
+    title = f"The pairs of a tile of {geometry.engine}"
     if isinstance(geometry, Tiling) and len({record[2:] for record in records}) < len(records):
         raise RuntimeError(f"{title}: two pairs share a register")
     fields = "row", "column", "warp", "lane", "register"
@@ -75,7 +87,7 @@ def pairs(geometry: Geometry) -> Diagram:
 
 
 def _tiled_pairs(tiling: Tiling) -> list[Record]:
-    producers = tiling.threads(0) // LANES  # warps, which come first
+    producers = tiling.threads(0) // LANES  # the producer warps, which come first in a block
     return [
         (
             warp // WARPGROUP_WARPS * tiling.rows_per_group + layouts.first_row(warp, lane) + layouts.row_offset(r),
@@ -100,29 +112,39 @@ def _direct_pairs(geometry: Geometry) -> list[Record]:
 
 
 def operand(side: str, plan: Plan, geometry: Geometry, real_bytes: int) -> Diagram:
-    """Of the "columns", or the first warpgroup's "rows", in the first stage. `byte` counts from the block's memory."""
+    """The diagram of an operand in the first stage of shared memory: the "columns", or the first warpgroup's "rows".
+
+    `byte` counts from the start of the block's shared memory.
+    """
     if not (geometry.streamed_row_bytes if side == "rows" else isinstance(geometry, Tiling) or geometry.shared_bytes):
         place = "in registers, or in global memory" if side == "rows" else "in global memory"
         raise ValueError(f"this kernel's {side} do not pass through shared memory: they lie {place}")
     if isinstance(geometry, Tiling):
         start, size, records = _packed(side, plan, geometry)
     else:
-        start, size, width = 0, real_bytes, geometry.exact.columns.width
+        start, size = 0, real_bytes
+        width = geometry.exact.columns.width
         records = [(n, k, 0, (n * width + k) * size) for n in range(geometry.columns) for k in range(width)]
-    title, points = f"The {side} of a tile of {geometry.engine}, in shared memory", records[-1][0] + 1
-    if sorted(record[-1] for record in records) != list(range(start, start + size * len(records), size)):
+    title = f"The {side} of a tile of {geometry.engine}, in shared memory"
+    if sorted(byte for *_, byte in records) != list(range(start, start + size * len(records), size)):
         raise RuntimeError(f"{title}: elements overlap, or leave their stage")
-    grid = points, len(records) // points
-    planes = records[-1][2] + 1
-    cells = [(point, plane * grid[1] // planes + feature) for point, feature, plane, _ in records]
-    records = [(*record, record[-1] // _BANK_BYTES % _BANKS) for record in records]
-    across = "feature" if planes == 1 else f"feature; {planes} planes of {grid[1] // planes} follow one another"
-    return Diagram(title, (side[:-1], "feature", "plane", "byte", "bank"), records, grid, cells, (side[:-1], across))
+    points, _, planes, _ = (last + 1 for last in records[-1])
+    length = len(records) // points
+    cells = [(point, plane * length // planes + feature) for point, feature, plane, _ in records]
+    records = [(*where, byte, byte // _BANK_BYTES % _BANKS) for *where, byte in records]
+    down = side.removesuffix("s")
+    across = "feature" if planes == 1 else f"feature; {planes} planes of {length // planes} follow one another"
+    return Diagram(title, (down, "feature", "plane", "byte", "bank"), records, (points, length), cells, (down, across))
 
 
 def _packed(side: str, plan: Plan, tiling: Tiling) -> tuple[int, int, list[Record]]:
-    """The first byte, the bytes of an element, and the records. The two words of a double count as planes."""
-    instruction, planes, shared = INSTRUCTIONS[plan.precision.format], plan.precision.planes, tiling.shared
+    """A packed operand's first byte, the bytes of an element, and a (point, feature, plane, byte) for each element.
+
+    The two words of a double count as planes.
+    """
+    instruction = INSTRUCTIONS[plan.precision.format]
+    planes = plan.precision.planes
+    shared = tiling.shared
     start, points = (
         (shared.ring + shared.left, tiling.rows_per_group) if side == "rows" else (shared.ring, tiling.columns)
     )

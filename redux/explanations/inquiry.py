@@ -1,4 +1,4 @@
-"""What the engines would be asked, and what they would choose: found by the steps of a real call, on shapes alone."""
+"""`explain` runs a call on meta tensors, records its problem, and asks the back end how it would run that."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -25,39 +25,43 @@ from .mathematics import Mathematics
 from .passes import describe_passes
 from .report import Explanation, subformulas
 
-_ASSUMED = 90
+_ASSUMED = 90  # the compute capability that is explained where there is no GPU
 _NAMED_GPUS = {f"sm_{capability}": gpu for capability, gpu in GPUS.items()}
 
 
 @dataclass(frozen=True)
-class _Listener(Executor):
-    heard: list[tuple[Reduction, Problem]] = field(default_factory=list)
+class _Recorder(Executor):
+    """Records the problems that a call would give to a back end, and computes nothing."""
+
+    recorded: list[tuple[Reduction, Problem]] = field(default_factory=list)
 
     def run(self, reduction: Reduction, problem: Problem, options: Options) -> State:
-        self.heard.append((reduction, problem))
+        self.recorded.append((reduction, problem))
         return states.initial(reduction, problem)
 
 
 def explain(
     call: Call, expression: Expression, of: Node | None, sizes: Any, gpu: str | None, keywords: Keywords
 ) -> Explanation:
-    """`of` is a variable, to explain its gradient."""
+    """How the call would run, or its gradient for the variable `of`. `LazyTensor.explain` has the other arguments."""
     check_reduced(expression.formula, call.weight)
     expression = _with_sizes(expression, sizes)
-    request, listener = (
-        place(expression, keywords, call.over_rows, call.name not in SELECTIONS, call.weight),
-        _Listener(),
-    )
+    request = place(expression, keywords, call.over_rows, call.name not in SELECTIONS, call.weight)
     found, machine = _machine(request, gpu, keywords.get("backend") or expression.backend)
     exact = request.with_exact_integers(call.name in SELECTIONS)
+    recorder = _Recorder()
     with torch.no_grad():
-        call.finish(_shapes_only(exact, listener))
-    (reduction, problem), options = listener.heard[0], request.options
+        call.finish(_on_meta(exact, recorder))
+    reduction, problem = recorder.recorded[0]
+    options = request.options
     is_flipped = call.over_rows
     if of is not None:
         of = transpose(of) if call.over_rows else of
-        reduction, options = _gradient(reduction, of, len(problem.tensors)), options._replace(is_gradient=True)
-        problem, is_flipped = (problem.transposed(), not is_flipped) if of.axes == COLUMN else (problem, is_flipped)
+        reduction = _gradient(reduction, of, len(problem.tensors))
+        options = options._replace(is_gradient=True)
+        if of.axes == COLUMN:
+            problem = problem.transposed()
+            is_flipped = not is_flipped
 
     reduction = reduction.ranked
     mathematics = Mathematics(call, expression, request, reduction, of, is_flipped, len(exact.expression.bindings))
@@ -77,9 +81,12 @@ def _with_sizes(expression: Expression, sizes: Any) -> Expression:
     return expression
 
 
-def _shapes_only(request: Request, executor: Executor) -> Request:
-    meta, held = torch.device("meta"), request.expression.bindings
-    bindings = tuple(replace(b, data=NOTHING) if isinstance(b.data, Placeholder) else b for b in held)
+def _on_meta(request: Request, executor: Executor) -> Request:
+    """The request on the meta device, where tensors have shapes and no data."""
+    meta = torch.device("meta")
+    bindings = tuple(
+        replace(b, data=NOTHING) if isinstance(b.data, Placeholder) else b for b in request.expression.bindings
+    )
     return request._replace(
         expression=request.expression._replace(bindings=bindings, device=meta), home=meta, executor=executor
     )
@@ -87,7 +94,8 @@ def _shapes_only(request: Request, executor: Executor) -> Request:
 
 def _machine(request: Request, gpu: str | None, backend: str | None) -> tuple[Backend, str]:
     """The back end to explain, and a description of the device that it stands for."""
-    device, engine = request.expression.device or request.home, request.options.engine
+    device = request.expression.device or request.home
+    engine = request.options.engine
     named = None if gpu is None else _NAMED_GPUS[check_choice("gpu", gpu, _NAMED_GPUS)]
     if not may_take_kernels(engine) or (backend == "CPU" and not named):
         return backend_for(device, engine), str(device)

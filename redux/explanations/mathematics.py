@@ -16,7 +16,8 @@ _LETTERS = {ROW: "xuar", COLUMN: "yvbs", PARAMETER: "pqcd"}
 _INDICES = {ROW: "i", COLUMN: "j", PARAMETER: ""}
 _ADDED = {"g": "the cotangent", "m": "the shift of the scores", "n": "the digits of an integer"}
 
-# In text and in LaTeX: of the formula as a factor F or whole E, the weight W, the reduced index J, and the name N
+# Templates in text and in LaTeX. <E> is the formula, <F> the formula as a factor, <W> the weight, <J> the reduced
+# index, and <N> the reduction's name.
 _EQUATIONS = {
     "sum": ("Σ_<J> <F><W>", r"\sum_<J> <F><W>"),
     "mean": ("mean_<J> <F>", r"\operatorname{mean}_<J> <F>"),
@@ -26,22 +27,25 @@ _EQUATIONS = {
     "selection": ("<N>_<J> <F>", r"\operatorname{<N>}_<J> <F>"),
 }
 
-Name = tuple[str, str] | float
+Name = tuple[str, str] | float  # a letter and its index, or the value of a number
 
 
 @dataclass(frozen=True)
 class Mathematics:
+    """Writes a call's equation, and the legend of its variables."""
+
     call: Call
     expression: Expression  # as the user has it
     request: Request
     reduction: Reduction  # as the engines get it
-    of: Node | None  # the variable whose gradient that is
+    of: Node | None  # the variable whose gradient is explained, if any
     is_flipped: bool  # whether the engines' columns are the user's rows
     count: int  # of the variables, with those that hold the digits of integers
 
     def notation(self, is_latex: bool, *others: Node) -> Notation:
-        """For the reduction's terms, and any other nodes over its variables."""
-        names, known = self._names(), set(walk(self._terms))
+        """The notation that prints the reduction's terms, and any `others` over the same variables."""
+        names = self._names()
+        known = set(walk(self._terms))
         roots = (*self._terms, *(node for node in others if node not in known))
         return Notation(roots, {node: names[node.data[0]] for node in variables(*roots)}, is_latex)
 
@@ -52,8 +56,10 @@ class Mathematics:
         )
 
     def equation(self, is_latex: bool) -> list[str]:
-        """Its first line, and the definitions of what that names."""
-        notation, (value, weight), call = self.notation(is_latex), self._terms, self.call
+        """The lines of the equation: the reduction, and then the definitions of the names that it uses."""
+        notation = self.notation(is_latex)
+        value, weight = self._terms
+        call = self.call
         template = _EQUATIONS.get("sum" if self.of else call.name, _EQUATIONS["selection"])[is_latex]
         parts = {
             "<J>": "i" if self.is_flipped else "j",
@@ -67,8 +73,10 @@ class Mathematics:
         return [template, *notation.definitions]
 
     def legend(self) -> str:
-        """The shapes of the variables that have names."""
-        bindings, names, rows = self.expression.bindings, self._names(), []
+        """A line with the shape of each named variable, and the meaning of those that redux added."""
+        bindings = self.expression.bindings
+        names = self._names()
+        rows = []
         for number in sorted({node.data[0] for node in variables(*self._terms)}):
             name = names[number]
             if number >= len(bindings) and isinstance(name, tuple):
@@ -83,7 +91,7 @@ class Mathematics:
         return *binding.batch, *points, binding.size
 
     def _names(self) -> list[Name]:
-        """By the variables' numbers. A gradient's cotangent and shift follow."""
+        """The name of each variable, by number. The last two are a gradient's cotangent and shift."""
         names: list[Name] = []
         counts = Counter[int]()
         for binding in self.expression.bindings:
@@ -92,9 +100,9 @@ class Mathematics:
             elif isinstance(binding.data, tuple) and len(binding.data) == 1:
                 names.append(binding.data[0])
             else:
-                turn, place = divmod(counts[binding.axes], len(_LETTERS[binding.axes]))
-                names.append((_LETTERS[binding.axes][place] + str(turn or ""), _INDICES[binding.axes]))
+                turn, letter = divmod(counts[binding.axes], len(_LETTERS[binding.axes]))
+                names.append((_LETTERS[binding.axes][letter] + str(turn or ""), _INDICES[binding.axes]))
                 counts[binding.axes] += 1
-        kept = "j" if self.call.over_rows else "i"
+        unreduced = "j" if self.call.over_rows else "i"
         names += [(f"n{number}", "") for number in range(self.count - len(names))]
-        return [*names, ("g", kept), ("m", kept)]
+        return [*names, ("g", unreduced), ("m", unreduced)]

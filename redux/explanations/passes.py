@@ -1,6 +1,7 @@
-"""A pass over the pairs, as users see it: its engine, tile and floor, its source and its diagrams."""
+"""A pass over the pairs, as users see it: its engine, tile and roofline, its source and its diagrams."""
 
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 import torch
 
@@ -19,9 +20,17 @@ from ..runtime.problem import Options, Problem
 from . import diagrams
 from .diagrams import Diagram
 
+KernelName = Literal["reduce", "prepare"]
+LayoutName = Literal["pairs", "columns", "rows"]
+
 
 @dataclass(frozen=True)
 class ExplainedPass:
+    """One pass over the pairs: a term of a wide sum, or one filter of a search's cascade.
+
+    `engine` names the engine that would run it, and `reason` says why that one was chosen.
+    """
+
     engine: str
     reason: str
     _plan: Plan = field(repr=False)
@@ -31,37 +40,52 @@ class ExplainedPass:
 
     @property
     def precision(self) -> str:
+        """The name of the precision of the pass's matrix products, such as "accurate"."""
         return self._plan.precision.name
 
     @property
     def tile(self) -> tuple[int, int] | None:
-        """The most rows of a block, and the columns that it takes at a time."""
+        """The most rows of a thread block, and the columns that it takes at a time.
+
+        It is None for the `torch` engine and for a scan, which have no such tile.
+        """
         geometry = self._geometry
         return (geometry.most_block_rows, geometry.columns) if geometry and geometry.columns > 1 else None
 
     @property
     def shared_bytes(self) -> int | None:
+        """The bytes of shared memory that a thread block uses, or None for the `torch` engine."""
         return self._geometry.shared_bytes if self._geometry else None
 
     @property
     def floor(self) -> float | None:
-        """In seconds."""
+        """A lower bound on the pass's time in seconds, or None for the `torch` engine.
+
+        It is the roofline of the busiest unit, at an H100's rates. Packing, repairs and memory are not counted.
+        """
         return self._roofline.seconds if self._geometry else None
 
     @property
     def _roofline(self) -> Roofline:
         return roofline(self._plan, self._pairs)
 
-    def cuda(self, kernel: str = "reduce") -> str:
-        """The source of the kernel over the pairs, or of those that "prepare" its operands."""
+    def cuda(self, kernel: KernelName = "reduce") -> str:
+        """The CUDA source of the kernel over the pairs ("reduce"), or of those that "prepare" its operands.
+
+        Raises ValueError for the `torch` engine, which has no kernel.
+        """
         geometry = self._kernel()
-        if check_choice("kernel", kernel, ("reduce", "prepare")) == "reduce":
+        if check_choice("kernel", kernel, get_args(KernelName)) == "reduce":
             return source(self._plan, geometry, self._real_bytes)
         return preparation_source(preparation.preparation(self._plan, geometry, self._real_bytes), self._real_bytes)
 
-    def layout(self, of: str = "pairs") -> Diagram:
-        """Which thread owns each of a tile's "pairs"; or where its "columns" or "rows" lie in shared memory."""
-        geometry, side = self._kernel(), check_choice("layout", of, ("pairs", "columns", "rows"))
+    def layout(self, of: LayoutName = "pairs") -> Diagram:
+        """A diagram of a tile: which thread owns its "pairs", or where its "columns" or "rows" lie in shared memory.
+
+        Raises ValueError if the pass has no tile, or if that operand does not pass through shared memory.
+        """
+        geometry = self._kernel()
+        side = check_choice("layout", of, get_args(LayoutName))
         if self.tile is None:
             raise ValueError("a scan has no tiles: ask for an engine, or for larger sizes")
         if side == "pairs":
@@ -79,11 +103,13 @@ class ExplainedPass:
             return facts
         if self.tile:
             facts |= {"Tile": _tile(self._geometry), "Shared memory": _shared(self._geometry)}
-        seconds, unit = self._roofline
-        return facts | {"Floor": f"{seconds * 1e3:.3g} ms for {self._pairs:,} pairs, by {unit}, at an H100's rates"}
+        bound = self._roofline
+        time = f"{bound.seconds * 1e3:.3g} ms for {self._pairs:,} pairs"
+        return facts | {"Floor": f"{time}, by {bound.unit}, at an H100's rates"}
 
     def _arithmetic(self) -> str:
-        plan, real = self._plan, f"float{8 * self._real_bytes}"
+        plan = self._plan
+        real = f"float{8 * self._real_bytes}"
         if not plan.products:
             return f"{real}, as written"
         if self._geometry is None:
@@ -118,9 +144,8 @@ def _tile(geometry: Geometry) -> str:
     chunks = f"; {geometry.block_chunks} blocks share a row's features" if geometry.block_chunks > 1 else ""
     if not isinstance(geometry, Tiling):
         return f"{size}, {threads}{chunks}"
-    warpgroups = f"{geometry.thread_groups} × {WARPGROUP_WARPS} warps" + (
-        " and a producer" if geometry.threads(0) else ""
-    )
+    producer = " and a producer" if geometry.threads(0) else ""
+    warpgroups = f"{geometry.thread_groups} × {WARPGROUP_WARPS} warps{producer}"
     rows = "stream through shared memory" if geometry.streamed_row_bytes else "stay in registers"
     return f"{size}, {threads} ({warpgroups}); the rows {rows}{chunks}"
 

@@ -16,7 +16,7 @@ from ..formulas.graph import FOLDS, Node
 from ..formulas.reductions import Reduction
 from .diagrams import Diagram
 from .mathematics import Mathematics
-from .passes import ExplainedPass
+from .passes import ExplainedPass, KernelName, LayoutName
 
 _LABEL, _WIDTH = 15, 110  # characters
 _ASCII = str.maketrans(
@@ -37,15 +37,20 @@ _ASCII = str.maketrans(
 
 
 class Subformula(NamedTuple):
-    """A sum or an extremum over the features of a pair."""
+    """A sum or an extremum over the features of a pair, and how it can be computed.
+
+    `text` is its notation. `kind` is "product" if it is a matrix product, which tensor cores can take, "fold" if the
+    `fma` engine can take it on tiles, and "loop" if it runs pair by pair. `reason` says why.
+    """
 
     text: str
-    kind: str  # "product", "fold" if the fma engine can take it on tiles, or "loop"
+    kind: str
     reason: str
 
 
 def subformulas(reduction: Reduction, mathematics: Mathematics) -> tuple[Subformula, ...]:
-    plan, folded = analyse(reduction, PRECISIONS["accurate"]), on_tiles(reduction, 4)
+    plan = analyse(reduction, PRECISIONS["accurate"])
+    folded = on_tiles(reduction, real_bytes=4)
     folds = [node for node in per_pair(plain_terms(reduction)) if node.op in FOLDS]
     notation = mathematics.notation(False, *folds)
     return tuple(
@@ -55,6 +60,7 @@ def subformulas(reduction: Reduction, mathematics: Mathematics) -> tuple[Subform
 
 
 def _verdict(node: Node, product: Product | str, tiled: int | str) -> tuple[str, str]:
+    """A subformula's kind and reason. `product` and `tiled` are text if the analysis refused it, and then say why."""
     features = f"{node.args[0].size:,} features"
     if isinstance(product, Product):
         kind = (
@@ -72,8 +78,14 @@ def _verdict(node: Node, product: Product | str, tiled: int | str) -> tuple[str,
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
+    """How a reduction would run, from `LazyTensor.explain`. Print it, or let a notebook typeset it.
+
+    `subformulas` holds each sum or extremum over a pair's features. `passes` holds the passes over the pairs: the terms
+    of a wide sum, or the filter cascade of a search.
+    """
+
     subformulas: tuple[Subformula, ...]
-    passes: tuple[ExplainedPass, ...]  # the terms of a wide sum, or the filters of a search
+    passes: tuple[ExplainedPass, ...]
     _mathematics: Mathematics
     _machine: str
 
@@ -83,27 +95,36 @@ class Explanation:
 
     @property
     def engine(self) -> str:
-        """Of the first pass, as are `cuda` and `layout`."""
+        """The name of the engine of the first pass."""
         return self.passes[0].engine
 
     @property
     def floor(self) -> float | None:
-        """In seconds. The later filters of a search may have nothing to do."""
+        """A lower bound on the time in seconds, at an H100's rates, or None for the `torch` engine.
+
+        It adds up all the passes of a sum, but counts only a search's first, since later ones may have nothing to do.
+        """
         floors = [each.floor for each in self.passes[: 1 if self._is_search else None]]
         return None if floors[0] is None else sum(filter(None, floors))
 
-    def cuda(self, kernel: str = "reduce") -> str:
+    def cuda(self, kernel: KernelName = "reduce") -> str:
+        """The CUDA source of the first pass: its kernel over the pairs ("reduce"), or those that "prepare" its data."""
         return self.passes[0].cuda(kernel)
 
-    def layout(self, of: str = "pairs") -> Diagram:
+    def layout(self, of: LayoutName = "pairs") -> Diagram:
+        """A diagram of the first pass's tile.
+
+        It shows which thread owns each of the "pairs", or where the "columns" or "rows" lie in shared memory.
+        """
         return self.passes[0].layout(of)
 
     def _facts(self) -> list[tuple[str, str]]:
         facts = [("Variables", self._mathematics.legend()), ("Device", self._machine)]
         facts += [("Subformula", f"{each.text} is {each.reason}") for each in self.subformulas]
         for number, each in enumerate(self.passes, 1):
-            kind = "Filter" if self._is_search else "Pass"
-            facts += [(kind, f"{number} of {len(self.passes)}")] * (len(self.passes) > 1) + [*each._facts().items()]
+            if len(self.passes) > 1:
+                facts.append(("Filter" if self._is_search else "Pass", f"{number} of {len(self.passes)}"))
+            facts += each._facts().items()
         return facts
 
     def __repr__(self) -> str:
@@ -116,8 +137,9 @@ class Explanation:
         )
 
     def __str__(self) -> str:
-        """In ASCII if standard output lacks the mathematical signs, as a pipe does on Windows."""
-        text, encoding = repr(self), getattr(sys.stdout, "encoding", None) or "utf-8"
+        """The report, in ASCII if standard output lacks the mathematical signs, as a pipe does on Windows."""
+        text = repr(self)
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
         return text if text.encode(encoding, "ignore").decode(encoding) == text else text.translate(_ASCII)
 
     def _repr_markdown_(self) -> str:

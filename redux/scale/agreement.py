@@ -19,6 +19,8 @@ _LONGEST_TEXT = 300
 
 
 class _Exchanges(threading.local):
+    """How many exchanges this thread has joined. `together` reads it to learn whether the ranks have met."""
+
     count = 0
 
 
@@ -26,7 +28,10 @@ _exchanges = _Exchanges()
 
 
 def agree(group: Any, terms: Mapping[str, object], own: Any = None) -> list[Any]:
-    """Every rank's `own`, if all have equal terms. A term's name completes "the ranks disagree on"."""
+    """Compares `terms` across the ranks, and raises on all of them if any differ. Returns every rank's `own`.
+
+    A term's name completes the sentence "the ranks disagree on".
+    """
     everyones, owns = zip(*_exchange(group, terms, own), strict=True)
     for rank, theirs in enumerate(everyones):
         if _FAILURE in theirs:
@@ -49,7 +54,7 @@ def _exchange(group: Any, terms: Mapping[str, object], own: Any) -> list[Any]:
 
 @contextmanager
 def together(group: Any) -> Iterator[None]:
-    """A rank that fails here before the group has met tells the others, who would wait for it."""
+    """If this rank fails in the context before it has met the others, it sends them the error, lest they wait."""
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(
             f"group is a process group that this rank is in, such as torch.distributed.group.WORLD, not {group!r}"
@@ -64,7 +69,7 @@ def together(group: Any) -> Iterator[None]:
 
 
 def collective(function: F) -> F:
-    """With the option `group`, the function runs `together`."""
+    """Decorates a function so that it runs inside `together` when it is given the option `group`."""
 
     @wraps(function)
     def guarded(*arguments: Any, **options: Any) -> Any:

@@ -7,21 +7,23 @@ from ..formulas.variables import variables
 from ..runtime.backend import PADDING, Backend, Memory
 from ..runtime.problem import Options, Problem, Spec
 
-_ROUNDING_BYTES = 2**23  # what a device's allocator adds to large blocks, and the lists of tasks
+_ROUNDING_BYTES = 2**23  # what a device's allocator adds to large blocks, and the kernels' lists of tasks
 _STATES = 12  # copies of a row's state: the total so far, the chunk's, and what joining or sorting the two takes
-_MOST_BYTES = 2**29  # of a chunk's inputs: more would gain no speed, and leave more of the first copy unhidden
+_MOST_BYTES = 2**29  # of a chunk's inputs: more would gain no speed, and nothing overlaps the first chunk's copy
 
 
 def chunk_sizes(
     reduction: Reduction, problem: Problem, options: Options, backend: Backend, device: torch.device, budget: int
 ) -> Spec:
-    """Halves the problem until it fits: the batches first, which copies nothing twice, then the side that takes more."""
+    """The sizes of a chunk that fits `budget` bytes. Raises if even the smallest does not.
+
+    It halves the batches first, which copies nothing twice, and then whichever of the rows and columns saves more.
+    """
     chunk = problem.spec
     stored = {node: problem.tensors[node.data[0]] for node in variables(*reduction.terms)}
     copied = Memory.of_points({node: node.size * tensor.element_size() for node, tensor in stored.items()})
-    converted = {
-        node: node.size * chunk.dtype.itemsize for node, tensor in stored.items() if tensor.dtype != chunk.dtype
-    }
+    dtype = chunk.dtype
+    converted = {node: node.size * dtype.itemsize for node, tensor in stored.items() if tensor.dtype != dtype}
     state_bytes = reduction.width * 16 * (chunk.k if reduction.kind == "smallest" else 1)
     others = Memory(row=_STATES * state_bytes, fixed=0 if device.type == "cpu" else _ROUNDING_BYTES)
     always = [copied, copied, Memory.of_points(converted), others]  # one chunk arrives while another is in use

@@ -26,22 +26,24 @@ from ..runtime.problem import Executor, Options, Problem
 from ..runtime.states import State
 from .agreement import agree
 
-_SHOWN_NUMBERS = 8  # of a parameter, in an error
+_SHOWN_NUMBERS = 8  # an error prints a parameter of up to this many numbers, and a checksum of a longer one
 _SAME_NODE = (
     "which reduction to differentiate (if they differentiate the same loss, PyTorch's threads have taken its parts in "
     "different orders: use `with torch.autograd.set_multithreading_enabled(False)`)"
 )
 _serials = itertools.count(1)
-Linear = Callable[[Tensor, Tensor], Tensor]  # in its first argument; the second lists columns
+Linear = Callable[[Tensor, Tensor], Tensor]  # linear in its first argument; the second lists columns
 
 
 @dataclass(frozen=True)
 class Ring(Executor):
+    """The executor of `group=`: each rank reduces its own rows over every rank's block of columns in turn."""
+
     group: Any
-    rows: tuple[int, ...]  # of each rank
+    rows: tuple[int, ...]  # how many each rank has
     columns: tuple[int, ...]
-    inner: Executor | None = None  # takes each block
-    _serial: list[int] = field(default_factory=lambda: [0])  # of the last step on this executor, as rank 0 counts them
+    inner: Executor | None = None  # reduces each block, such as a `Stream`; None for the back end itself
+    _serial: list[int] = field(default_factory=lambda: [0])  # rank 0's number for the last step on this executor
 
     def branch(self) -> Ring:
         return replace(self, _serial=[*self._serial])
@@ -53,10 +55,11 @@ class Ring(Executor):
         return sum(self.columns)
 
     def run(self, reduction: Reduction, problem: Problem, options: Options) -> State:
-        """A rank whose engine fails still passes the blocks on, and raises afterwards."""
+        """If this rank's engine fails, it still passes the blocks on, so that no other rank hangs, and then raises."""
         self._agree("reducing", _terms(reduction, problem))
         travelling = [node.data[0] for node in variables(*reduction.terms) if node.axes == COLUMN]
-        run, total = self.inner.run if self.inner else dispatch.run, State()
+        run = self.inner.run if self.inner else dispatch.run
+        total = State()
         blocks = self._circulate([problem.tensors[index] for index in travelling], self.columns)
         try:
             for owner, block in blocks:
@@ -78,20 +81,26 @@ class Ring(Executor):
         return taken
 
     def _agree(self, step: str, terms: dict[str, object]) -> None:
-        """Equal formulas do not make two nodes of a graph the same, so each knows the step that it stems from."""
+        """Checks that all the ranks are at the same step, with equal terms.
+
+        Two nodes of an autograd graph may have equal formulas, so the ranks also compare the step that each stems from.
+        """
         self._serial[0] = agree(self.group, {"the step": step, _SAME_NODE: self._serial[0], **terms}, next(_serials))[0]
 
     def _take(self, own: Tensor, columns: Tensor) -> Tensor:
+        """A column variable's features at `columns`, which count over all the ranks."""
         self._agree("fetching the selected columns", {"their width": own.shape[-1]})
         taken = own.new_empty((*columns.shape, own.shape[-1]))
         for owner, (block,) in self._circulate([own], self.columns):
-            is_inside, place = self._within(owner, columns, len(own))
-            taken[is_inside] = block[place]
+            is_inside, positions = self._within(owner, columns, len(own))
+            taken[is_inside] = block[positions]
         return taken
 
     def _put(self, batches: int, gradients: Tensor, columns: Tensor) -> Tensor:
+        """The adjoint of `_take`: for each of this rank's columns, the sum of all the ranks' gradients for it."""
         self._agree("returning the selected columns' gradients", {"their shape": gradients.shape[2:]})
-        rank, count = self.group.rank(), self.columns[self.group.rank()]
+        rank = self.group.rank()
+        count = self.columns[rank]
         total = gradients.new_zeros((batches, count, gradients.shape[-1]))
         for _, (block, listed) in self._circulate([gradients, columns], self.rows):
             is_inside, (batch, point) = self._within(rank, listed, batches)
@@ -99,18 +108,22 @@ class Ring(Executor):
         return total
 
     def _within(self, owner: int, columns: Tensor, batches: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        """Which of these columns a rank has, and their batches and places in its block."""
+        """A mask of the `columns` that rank `owner` holds, and their (batch, point) in its block."""
         local = columns - sum(self.columns[:owner])
         is_inside = (local >= 0) & (local < self.columns[owner])
         return is_inside, (is_inside.nonzero()[:, 0] % batches, local[is_inside])
 
     def _circulate(self, tensors: Sequence[Tensor], counts: Sequence[int]) -> Iterator[tuple[int, list[Tensor]]]:
-        """Each rank's number and tensors, whose second axes have the lengths `counts`."""
+        """Yields (rank, its tensors) for every rank, this one first, while the next block is in flight.
+
+        `counts` has the length of the tensors' second axis on each rank.
+        """
         rank, size = self.group.rank(), self.group.size()
         homes = [tensor.device for tensor in tensors]
         block = [t.detach().resolve_neg().to(wire(self.group, t.device)).contiguous() for t in tensors]
         for step in range(size):
-            owner, is_last = (rank - step) % size, step == size - 1
+            owner = (rank - step) % size
+            is_last = step == size - 1
             arriving = [] if is_last else [t.new_empty((len(t), counts[owner - 1], *t.shape[2:])) for t in block]
             transfers = [
                 dist.P2POp(operation, tensor, group=self.group, tag=number, group_peer=(rank + side) % size)
@@ -126,7 +139,7 @@ class Ring(Executor):
 
 
 def wire(group: Any, device: torch.device) -> torch.device:
-    """Where data must lie to be sent. Gloo sends from the host alone, and NCCL from a GPU."""
+    """The device from which the group sends this device's data. Gloo sends from the host alone, and NCCL from a GPU."""
     backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
     if backends.get(device.type, "gloo") != "gloo":
         return device
@@ -134,7 +147,10 @@ def wire(group: Any, device: torch.device) -> torch.device:
 
 
 def _terms(reduction: Reduction, problem: Problem) -> dict[str, object]:
-    """A column's gradient is computed on its own rank, for every rank's rows: so parameters must be equal."""
+    """What the ranks must agree on to run a reduction.
+
+    Parameters must be equal, since a column's gradient is computed on its own rank, for every rank's rows.
+    """
     text, structure = _described(reduction)
     used = [(node.axes, problem.tensors[node.data[0]]) for node in variables(*reduction.terms)]
     parameters = [tensor.numpy(force=True).ravel() for axes, tensor in used if axes == PARAMETER]
@@ -150,6 +166,7 @@ def _terms(reduction: Reduction, problem: Problem) -> dict[str, object]:
 
 @lru_cache(maxsize=1024)
 def _described(reduction: Reduction) -> tuple[str, str]:
+    """The formula's text, and a checksum of its graph."""
     terms = [term for term in reduction.terms if term is not ONE]
     return " times ".join(map(describe, terms)), _digest(repr([*map(flatten, terms)]).encode())
 
@@ -159,7 +176,7 @@ def _digest(data: bytes) -> str:
 
 
 class _Linear(torch.autograd.Function):
-    """A linear map with its adjoint, to any order."""
+    """A linear map, given with its adjoint, that is differentiable to any order."""
 
     @staticmethod
     def forward(tensor: Tensor, columns: Tensor, apply: Linear, adjoint: Linear) -> Tensor:

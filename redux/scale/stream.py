@@ -23,7 +23,7 @@ from .footprint import chunk_sizes
 from .transfer import copier
 
 _FREE_SHARE = 0.75  # of a GPU's free memory: the default budget
-_OTHER_BUDGET = 2**30
+_OTHER_BUDGET = 2**30  # bytes: the default budget on any other device
 
 
 class _Chunk(NamedTuple):
@@ -35,15 +35,18 @@ class _Chunk(NamedTuple):
     def sizes(self) -> dict[str, int]:
         return {axis: each.stop - each.start for axis, each in self._asdict().items()}
 
-    def share(self, node: Node, tensor: Tensor) -> tuple[slice, slice]:
+    def part_of(self, node: Node, tensor: Tensor) -> tuple[slice, slice]:
+        """The batches and points of a variable's tensor that this chunk reads."""
         points = {PARAMETER: slice(None), ROW: self.rows, COLUMN: self.columns}[node.axes]
         return self.batches if len(tensor) > 1 else slice(None), points
 
 
 @dataclass(frozen=True)
 class Stream(Executor):
-    device: torch.device  # that computes
-    budget: int | None = None
+    """The executor of `memory=` and `progress=`: it copies the problem to the device, and reduces it, in chunks."""
+
+    device: torch.device  # where the chunks are reduced
+    budget: int | None = None  # in bytes
     progress: bool = False
 
     def run(self, reduction: Reduction, problem: Problem, options: Options) -> State:
@@ -57,7 +60,8 @@ class Stream(Executor):
         budget = self.budget or (int(_FREE_SHARE * free_bytes(self.device)) if self.device.type == "cuda" else 0)
         sizes = chunk_sizes(reduction, problem, options, backend, self.device, budget or _OTHER_BUDGET)
         cuts = product(*(slices(getattr(problem.spec, axis), getattr(sizes, axis)) for axis in _Chunk._fields))
-        name, total = "gradient" if options.is_gradient else "reduction", State()
+        name = "gradient" if options.is_gradient else "reduction"
+        total = State()
         bar = tqdm(total=problem.spec.pairs, desc=name, unit=" pairs", unit_scale=True, disable=not self.progress)
         with torch.no_grad(), bar:
             for chunk, state in self._states(reduction, problem, options, cuts):
@@ -72,7 +76,7 @@ class Stream(Executor):
     def _states(
         self, reduction: Reduction, problem: Problem, options: Options, cuts: Iterator[tuple[slice, ...]]
     ) -> Iterator[tuple[_Chunk, State]]:
-        """While a chunk is reduced, what the next one does not share with it is on its way."""
+        """Yields each chunk with its state. While one is reduced, the next one's new data is being copied."""
         stored = {node: problem.tensors[node.data[0]].detach() for node in variables(*reduction.terms)}
         unread = torch.zeros((1, 1, 1), dtype=problem.spec.dtype, device=self.device)
         blank = problem._replace(tensors=[unread] * len(problem.tensors), executor=None)
@@ -85,9 +89,9 @@ class Stream(Executor):
         with copier(problem.tensors[0].device, self.device) as start:
             for chunk, coming in pairwise(chain([None], map(_Chunk._make, cuts), [None])):
                 new = {
-                    node.data[0]: tensor[coming.share(node, tensor)]
+                    node.data[0]: tensor[coming.part_of(node, tensor)]
                     for node, tensor in stored.items()
-                    if coming and not (chunk and chunk.share(node, tensor) == coming.share(node, tensor))
+                    if coming and not (chunk and chunk.part_of(node, tensor) == coming.part_of(node, tensor))
                 }
                 arrival = start(list(new.values()))
                 if chunk:

@@ -1,4 +1,4 @@
-"""Copies from the host to a GPU that run beside its work: in a thread and on a stream of their own."""
+"""Copies from the host to a GPU that overlap its kernels, in a thread and on a CUDA stream of their own."""
 
 from __future__ import annotations
 
@@ -12,21 +12,24 @@ from torch import Tensor
 # Pageable memory goes through pinned slabs: all the host's cores fill one while the GPU fetches the one before.
 _SLAB_BYTES = 2**25
 
-Arrival = Callable[[], list[Tensor]]  # gives the copies, ready for the current stream
+Arrival = Callable[[], list[Tensor]]  # waits for the copies, and returns them ready for the current stream
 Start = Callable[[Sequence[Tensor]], Arrival]
 
 
 @contextmanager
 def copier(source: torch.device, device: torch.device) -> Iterator[Start]:
-    """A function that starts to copy some tensors."""
+    """Yields a function that starts to copy some tensors from `source` to `device`, and returns their `Arrival`."""
     if source.type != "cpu" or device.type != "cuda":
         yield lambda tensors: lambda: [tensor.to(device) for tensor in tensors]
         return
-    own, current, thread = torch.cuda.Stream(device), torch.cuda.current_stream(device), ThreadPoolExecutor(1)
+    own = torch.cuda.Stream(device)
+    current = torch.cuda.current_stream(device)
+    thread = ThreadPoolExecutor(1)
 
     def copy(tensors: Sequence[Tensor], copies: Sequence[Tensor], is_free: torch.cuda.Event) -> torch.cuda.Event:
         with torch.cuda.device(device), torch.cuda.stream(own), torch.inference_mode():
-            is_free.synchronize()  # the work that had this memory before. It also keeps the host from running ahead
+            # Wait for the kernels that last used this memory. That also keeps the host from running ahead.
+            is_free.synchronize()
             for tensor, target in zip(tensors, copies, strict=True):
                 for slab, part in _slabs(tensor, target):
                     part.copy_(_pinned(slab), non_blocking=True)
@@ -51,6 +54,7 @@ def copier(source: torch.device, device: torch.device) -> Iterator[Start]:
 
 
 def _slabs(source: Tensor, target: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Cuts both tensors alike, into pairs of views of at most `_SLAB_BYTES`."""
     if source.nbytes <= _SLAB_BYTES:
         yield source, target
     elif len(source) == 1:

@@ -1,4 +1,4 @@
-"""What `import pykeops` finds after `redux.install_as_pykeops()`. It puts the real stand-in in its own place."""
+"""What `import pykeops` finds after `redux.install_as_pykeops()`. It replaces itself with the stand-in."""
 
 from redux.compat.modules import register
 
