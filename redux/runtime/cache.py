@@ -9,15 +9,17 @@ from pathlib import Path
 from platformdirs import user_cache_dir
 
 _DEFAULT_MB = 256  # some thousands of kernels
-_TRIMS = 32  # the folder is scanned about this often while as many bytes are written as it may hold
+_TRIMS = 32  # the folder is scanned about this many times while a whole cache's worth of bytes is written
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def folder() -> Path:
+    """The cache's folder: REDUX_CACHE_DIR, or else the platform's own place for caches."""
     return Path(os.environ.get("REDUX_CACHE_DIR") or user_cache_dir("redux", appauthor=False))
 
 
 def most_bytes() -> int:
+    """The limit on the cache's size, which REDUX_CACHE_MB sets."""
     given = os.environ.get("REDUX_CACHE_MB") or str(_DEFAULT_MB)
     if not given.isdecimal():
         raise ValueError(f"REDUX_CACHE_MB is the size of the kernel cache in whole megabytes, not {given!r}")
@@ -25,8 +27,12 @@ def most_bytes() -> int:
 
 
 def read(key: str) -> bytes | None:
-    """An entry opens with its own checksum. Its time of change tells when it was last used."""
-    path, found = _path(key), None
+    """The cubin stored under `key`, or None if it is missing or fails the checksum that precedes it.
+
+    A hit sets the file's modification time, by which `trim` evicts.
+    """
+    path = _path(key)
+    found = None
     with suppress(OSError):
         entry = path.read_bytes()
         if hashlib.sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
@@ -36,20 +42,23 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, binary: bytes) -> None:
-    path, limit = _path(key), most_bytes()
+    """Stores a cubin under `key` by an atomic rename, and now and then trims the cache."""
+    path = _path(key)
+    limit = most_bytes()
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
             draft = Path(drafts, path.name)
             draft.write_bytes(hashlib.sha256(binary).digest() + binary)
             draft.replace(path)
-        # The name is a hash, so this draws lots in proportion to the size, with no count for processes to share.
+        # Trim with a probability in proportion to the entry's size. The name is a hash, so it serves as the random
+        # number, and processes share no counter.
         if int(path.stem, 16) % max(limit // _TRIMS, 1) <= len(binary):
             trim(limit)
 
 
 def entries() -> list[tuple[str, int]]:
-    """Their paths and sizes, the last used first. Other files in the folder are none of ours."""
+    """The path and size of each cubin, the most recently used first. Other files in the folder are ignored."""
     found = []
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder()) as files:
         for file in files:

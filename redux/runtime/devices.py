@@ -6,7 +6,7 @@ Apple's GPUs have no float64, so what needs it is done on the host.
 import torch
 from torch import Tensor
 
-_WITHOUT = ("mps",)
+_WITHOUT = ("mps",)  # the types of device that have no float64
 
 
 def has_float64(device: torch.device) -> bool:
@@ -14,22 +14,25 @@ def has_float64(device: torch.device) -> bool:
 
 
 def as_float64(tensor: Tensor) -> Tensor:
+    """The tensor in float64, on the host if its device has none."""
     return (tensor if has_float64(tensor.device) else tensor.cpu()).double()
 
 
 def like(wide: Tensor, original: Tensor) -> Tensor:
-    """Back in the original's dtype, and then on its device."""
+    """The inverse of `as_float64`: `wide` in the original's dtype, and then on its device."""
     return wide.to(original.dtype).to(original.device)
 
 
 def free_bytes(device: torch.device) -> int:
-    """What PyTorch could allocate on a GPU."""
-    (free, total), allocated = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device)
+    """The bytes that PyTorch could still allocate on a GPU, within the process's share of its memory."""
+    free, total = torch.cuda.mem_get_info(device)
+    allocated = torch.cuda.memory_allocated(device)
     allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
     return max(min(free + torch.cuda.memory_reserved(device), allowed) - allocated, 0)
 
 
 def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being captured on the device's current stream."""
     if device.type != "cuda" or not torch.cuda.is_initialized():
         return False
     with torch.cuda.device(device):

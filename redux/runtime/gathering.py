@@ -1,4 +1,4 @@
-"""Gathering points by their numbers, and its adjoint: an accurate and repeatable sum of whatever chose each point."""
+"""Gathering points by their indices, and its adjoint: an accurate and deterministic scatter-add."""
 
 import operator
 from collections.abc import Callable
@@ -9,11 +9,11 @@ from torch import Tensor
 
 from .devices import as_float64, like
 
-_FAN_IN = 128  # terms that one thread adds up: few enough for float32, and for a point that all rows chose
+_FAN_IN = 128  # terms that one thread adds up: few enough for float32, and for speed where all rows chose one point
 
 
 def gather(tensor: Tensor, columns: Tensor, index: Callable[[Tensor, Tensor], Tensor] = operator.getitem) -> Tensor:
-    """A column variable's features at the columns (batches, rows, count)."""
+    """A column variable's features at `columns` (batches, rows, count), as (batches, rows, count, features)."""
     batches, points, features = tensor.shape
     if batches > 1:
         columns = columns + points * torch.arange(batches, device=columns.device)[:, None, None]
@@ -21,12 +21,12 @@ def gather(tensor: Tensor, columns: Tensor, index: Callable[[Tensor, Tensor], Te
 
 
 def take(tensor: Tensor, columns: Tensor) -> Tensor:
-    """The same, with `sum_by_point` for its gradient."""
+    """As `gather`, with the deterministic `sum_by_point` for its gradient."""
     return gather(tensor, columns, _Take.apply)
 
 
 def sum_by_point(values: Tensor, points: Tensor, count: int) -> Tensor:
-    """(count, features): for each point, the sum of the `values` (n, features) whose entry of `points` names it."""
+    """For each of `count` points, the sum of the `values` (n, features) that `points` (n,) assigns to it."""
     if not values.is_cuda:  # on the host, this adds in order
         wide = as_float64(values)
         return like(wide.new_zeros(count, values.shape[1]).index_add_(0, points.to(wide.device), wide), values)
@@ -35,14 +35,16 @@ def sum_by_point(values: Tensor, points: Tensor, count: int) -> Tensor:
     keys = torch.uint8 if count < 2**8 else torch.int16 if count < 2**15 else torch.int32 if count < 2**31 else None
     ordered, order = points.to(keys or torch.int64).sort(stable=True)
     starts = torch.searchsorted(ordered, torch.arange(count + 1, dtype=ordered.dtype, device=values.device))
-    values, longest = values[order], len(values)
+    values = values[order]
+    longest = len(values)  # a bound on the length of a segment
     while longest > 2 * _FAN_IN:
         cuts = torch.arange(0, len(values), _FAN_IN, device=values.device)
         pieces = starts.new_empty(len(starts) + len(cuts))  # the starts and the cuts, merged in order
         pieces[torch.searchsorted(starts, cuts, right=True) + cuts // _FAN_IN] = cuts
-        places = (starts + (_FAN_IN - 1)) // _FAN_IN + torch.arange(count + 1, device=values.device)
-        pieces[places] = starts
-        values, starts, longest = _segment_sums(values, pieces), places, longest // _FAN_IN + 2
+        new_starts = (starts + (_FAN_IN - 1)) // _FAN_IN + torch.arange(count + 1, device=values.device)
+        pieces[new_starts] = starts
+        values, starts = _segment_sums(values, pieces), new_starts
+        longest = longest // _FAN_IN + 2
     return _segment_sums(values, starts)
 
 
@@ -50,13 +52,14 @@ def _segment_sums(values: Tensor, offsets: Tensor) -> Tensor:
     return torch.segment_reduce(values, "sum", offsets=offsets, unsafe=True)
 
 
-# A tracer would fix the depth of the tree, and might turn the sum on the host into atomic additions.
+# An operator hides the sum from tracers, which would fix the depth of its tree, and might turn the sum on the host into
+# atomic additions.
 _traced_sum: Callable[..., Tensor] = torch.library.custom_op("redux::sum_by_point", sum_by_point, mutates_args=())
 _traced_sum.register_fake(lambda values, points, count: values.new_empty(count, values.shape[1]))  # type: ignore[attr-defined]
 
 
 def _merged(size: int, axes: tuple[int | None, ...], data: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The samples of a `torch.vmap` one after another, each with `count` points of its own."""
+    """Concatenates the samples of a `torch.vmap`, and offsets their indices so that each has `count` points."""
     data, points = (
         tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
         for tensor, axis in zip((data, points), axes, strict=False)
@@ -65,6 +68,8 @@ def _merged(size: int, axes: tuple[int | None, ...], data: Tensor, points: Tenso
 
 
 class _Take(torch.autograd.Function):
+    """`table[points]`. It and `_SumByPoint` are each other's adjoints, so both are differentiable to any order."""
+
     @staticmethod
     def forward(table: Tensor, points: Tensor) -> Tensor:
         return table[points]

@@ -1,6 +1,6 @@
 """The state of each reduction as tensors, and the merge of states over disjoint sets of columns.
 
-With B batches, M rows, E features and K values kept:
+With B batches, M rows and E features, and k = K in a search:
 
 - "sum": (total,), of shape (B, M, E).
 - "exp_sum": (total, shift). The shift has one feature, or E if the value has.
@@ -32,7 +32,7 @@ def initial(reduction: Reduction, problem: Problem) -> State:
 
 
 def merge(reduction: Reduction, parts: State) -> State:
-    """Join the states stacked along a new first axis, which come in the order of their columns."""
+    """Merges states that are stacked along a new first axis, in the order of their columns."""
     if len(parts[0]) == 1:
         return tuple(tensor[0] for tensor in parts)
     if reduction.kind == "smallest":
@@ -46,9 +46,9 @@ def merge(reduction: Reduction, parts: State) -> State:
 
 
 def join(reduction: Reduction, total: State, part: State, first_column: int = 0) -> State:
-    """Add a state over other columns, earlier or later, that it numbers from `first_column`. The total may be ().
+    """Merges `part` into `total`, which may be the empty tuple. The part's column 0 is column `first_column`.
 
-    Sums go on in float64, so that their error does not grow with the number of parts.
+    Parts may come in any order. Sums go on in float64, so that their error does not grow with the number of parts.
     """
     if reduction.kind != "smallest":
         part = tuple(map(as_float64, part))
@@ -57,13 +57,14 @@ def join(reduction: Reduction, total: State, part: State, first_column: int = 0)
     columns = torch.where(columns < 0, columns, columns + first_column) if first_column else columns
     if not total:
         return values, columns
-    columns, order = torch.cat([total[1], columns], -1).sort()
-    values = torch.cat([total[0], values], -1).gather(-1, order)
-    return keep_smallest(values, columns, total[0].shape[-1], reduction.nan_first)
+    total_values, total_columns = total
+    columns, order = torch.cat([total_columns, columns], -1).sort()
+    values = torch.cat([total_values, values], -1).gather(-1, order)
+    return keep_smallest(values, columns, total_values.shape[-1], reduction.nan_first)
 
 
 def keep_smallest(values: Tensor, columns: Tensor, count: int, nan_first: bool) -> State:
-    """The `count` best entries along the last axis. Of equal values, the earlier one wins."""
+    """The `count` smallest values along the last axis, in order, with their columns. Of equal ones, the first wins."""
     integers = torch.int32 if values.dtype == torch.float32 else torch.int64
     top = torch.iinfo(integers).max
     magnitudes = values.abs().view(integers)  # the bits of a float that is not negative sort as it does

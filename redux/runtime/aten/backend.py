@@ -17,8 +17,8 @@ from ..sparsity import BlockCSR
 from ..states import State
 from . import footprint, reductions
 
-_FEW_FEATURES = 4  # up to this many, the formula as written beats a product and its repair
-_CUBLAS_BYTES = 2**25  # its workspace
+_FEW_FEATURES = 4  # for up to this many, the formula as written is faster than a product and its repair
+_CUBLAS_BYTES = 2**25  # cuBLAS's workspace
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class AtenBackend(Backend):
 
 @lru_cache(maxsize=1024)
 def _plan(reduction: Reduction, real_bytes: int, precision: str, types: tuple[str, ...]) -> Plan:
+    """The plan with matrix products where they pay, and else the formula as written."""
     plan = analyse(reduction, precisions.resolve(precision, real_bytes == 8))
     if types and precision == "accurate" and not plan.products and (exact := on_integers(reduction, types, real_bytes)):
         plan = replace(exact, precision=plan.precision)

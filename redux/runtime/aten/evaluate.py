@@ -14,7 +14,7 @@ from ...formulas.text.describe import INFIX
 from ...formulas.variables import variables
 from .primitives import ELEMENTWISE, feature_sum
 
-_SAMPLE = 255  # points that a centre or a balance is estimated from
+_SAMPLE = 255  # the most points that a centre or a balance is estimated from
 
 _WITH_OUT: dict[str, Callable[..., Tensor]] = {**ELEMENTWISE, "sum": feature_sum}
 
@@ -26,7 +26,7 @@ class Scratch:
         self._buffers: dict[Hashable, Tensor] = defaultdict(lambda: like.new_empty(0))
 
     def __getitem__(self, key: Hashable) -> Tensor:
-        """An empty `out` tensor, over the memory that this key gave before."""
+        """An empty tensor to pass as `out`, which reuses the memory that this key had before."""
         return self._buffers[key].resize_(0)
 
 
@@ -60,7 +60,7 @@ def hoist(nodes: tuple[Node, ...], tensors: Sequence[Tensor]) -> dict[Node, Tens
 
 @lru_cache(maxsize=4096)
 def most_values(roots: tuple[Node, ...]) -> int:
-    """How many results of steps over the pairs are held at once."""
+    """How many scratch buffers it takes to evaluate the roots over a tile's pairs."""
     return len({step.slot for step in _steps(roots, frozenset(hoisted(roots)))})
 
 
@@ -68,29 +68,34 @@ def peak_features(nodes: tuple[Node, ...], axes: int) -> int:
     """The most features on these axes that hoisting the nodes holds at once."""
     held = peak = 0
     for step in _steps(nodes, frozenset(variables(*nodes))):
-        held += step.node.size * (step.node.axes == axes)
+        if step.node.axes == axes:
+            held += step.node.size
         peak = max(peak, held)
         held -= sum(node.size for node in step.dead if node.axes == axes and node.op != "variable")
     return peak
 
 
 class _Step(NamedTuple):
+    """One PyTorch operation in the evaluation of a formula."""
+
     node: Node
     operands: tuple[Node, ...]
     numbers: tuple[float, ...]  # further arguments of an element-wise function
-    dead: list[Node]  # their memory can go after this step
-    slot: int = 0  # its key in a Scratch
-    overwrites: Node | None = None  # or else the dead operand whose memory it takes
+    dead: list[Node]  # the operands that no later step reads
+    slot: int = 0  # the result's key in a Scratch
+    overwrites: Node | None = None  # the dead operand whose memory the result takes instead, if any
 
 
 @lru_cache(maxsize=4096)
 def _steps(roots: tuple[Node, ...], known: frozenset[Node]) -> list[_Step]:
+    """The operations that compute the roots from the known nodes, in order."""
     steps: list[_Step] = []
     needed = set(roots)
     for node in reversed(walk(roots, known.__contains__)):
         if node in needed and node not in known:
             operands, numbers = node.args, node.data
-            # As a Python number, a constant takes no launch. But on a GPU PyTorch would multiply by its reciprocal.
+            # A constant passed as a Python number takes no launch. But a divisor must stay a tensor, since on a GPU
+            # PyTorch would multiply by the number's reciprocal.
             if node.op in INFIX and node.op != "div" and node.args[1].op == "constant":
                 operands, numbers = node.args[:1], node.args[1].data
             steps.append(_Step(node, operands, numbers, [n for n in dict.fromkeys(operands) if n not in needed]))
@@ -99,12 +104,13 @@ def _steps(roots: tuple[Node, ...], known: frozenset[Node]) -> list[_Step]:
 
 
 def _with_slots(steps: list[_Step]) -> Iterator[_Step]:
-    """A step works in place, or in the slot of its size that was freed last: each core finds its share in its cache."""
+    """Assigns memory: a step works in place, or in the most recently freed slot of its size, which is still cached."""
     viewed = {step.operands[0] for step in steps if step.node.op in ("window", "spread", "permute")}
     slots: dict[Node, int] = {}
     free: dict[int, list[int]] = defaultdict(list)
     for step in steps:
-        node, overwrites = step.node, None
+        node = step.node
+        overwrites = None
         freed = [dead for dead in step.dead if dead in slots and dead not in viewed]
         alike = [dead for dead in freed if (dead.size, dead.axes) == (node.size, node.axes)]
         if alike and node.op in ELEMENTWISE:
@@ -119,6 +125,7 @@ def _with_slots(steps: list[_Step]) -> Iterator[_Step]:
 
 
 def _compute(node: Node, args: list[Tensor], like: Tensor) -> Tensor:
+    """The value of a node that is not element-wise, in memory of its own or as a view."""
     match node.op, args:
         case "constant", []:
             return like.new_ones((1,) * like.dim()).mul_(node.data[0])  # a fill would refuse what overflows

@@ -1,4 +1,4 @@
-"""The pairs that the `torch` engine evaluates as written: those that fail the screen, and that no review excuses."""
+"""Flags the pairs that the `torch` engine must repair: those that fail the screen, unless a review excuses them."""
 
 from functools import lru_cache, reduce
 from typing import NamedTuple
@@ -17,15 +17,15 @@ from ..devices import has_float64
 from .evaluate import Scratch, evaluate, hoist
 from .tiles import Block, Pairs, Tile, TileGrid
 
-_LONGEST_RUN = 384  # features that a BLAS kernel adds one after another
-_FLOAT64_SHARE = 2.0**-19  # of the usual limit: a float64 product that large has all of float32's digits
-_STEPS_PER_FEATURE = 3  # a repair takes as long for each feature of a pair as so many steps over a tile do
+_LONGEST_RUN = 384  # the most features that a BLAS kernel adds one after another
+_FLOAT64_SHARE = 2.0**-19  # the share of the usual limit above which a float64 product has all of float32's digits
+_STEPS_PER_FEATURE = 3  # to repair one feature of a pair takes as long as this many steps over a tile take for a pair
 
 
 class _Margins(NamedTuple):
     """A screen, as formulas that are above 0 for the pairs that pass."""
 
-    least: tuple[tuple[int, Node], ...]  # the numbers of products, each with a row's limit that it must exceed
+    least: tuple[tuple[int, Node], ...]  # (a product's number, a limit for each row that the product must exceed)
     others: tuple[Node, ...]
 
     @property
@@ -34,10 +34,12 @@ class _Margins(NamedTuple):
 
 
 class Tests(NamedTuple):
+    """A plan's accuracy tests, as formulas."""
+
     accuracy: Accuracy
     screened: _Margins
-    reviewed: tuple[Node, ...]  # the excess, the worth and the tests; empty under a lower precision
-    in_float64: _Margins | None  # for such products, which serve a formula whose last bits do not matter
+    reviewed: tuple[Node, ...]  # the review's excess, contribution and tests; empty under a lower precision
+    in_float64: _Margins | None  # the screen of float64 products; None if they cannot serve this plan
 
 
 @lru_cache(maxsize=1024)
@@ -48,17 +50,18 @@ def tests_of(plan: Plan, real_bytes: int) -> Tests:
     screened = _margins(plan, screen(plan, found))
     if not plan.precision.keeps_the_contract:
         return Tests(found, screened, (), None)
-    excess, contribution, tests, _ = review(plan, found)
+    reviewed = review(plan, found)
     is_pinned = any(node.op == "supplied" for node in pinned(plan.estimates, plan.reduction.kind))
     may_widen = real_bytes == 4 and plan.precision.name == "accurate" and not is_pinned
     in_float64 = _margins(plan, cancellation_screen(plan, _FLOAT64_SHARE), checks_range=True) if may_widen else None
-    return Tests(found, screened, (excess, contribution, *tests), in_float64)
+    return Tests(found, screened, (reviewed.excess, reviewed.contribution, *reviewed.tests), in_float64)
 
 
 def _margins(plan: Plan, screened: Screen, checks_range: bool = False) -> _Margins:
-    least, others = [], [*screened.conditions]
+    least = []
+    others = [*screened.conditions]
     for number, (product, limits) in enumerate(zip(plan.products, screened.limits, strict=True)):
-        if checks_range or not limits:  # its sides must be in the range of their type
+        if checks_range or not limits:  # the product's sides must be finite in their dtype
             others += [nan_unless_finite(size) + 1 for size in (product.row_size, product.column_size)]
         value = product_value(number) if is_positive(product) else apply("abs", product_value(number))
         for limit in limits:
@@ -73,16 +76,18 @@ class Flagger:
     """Finds the pairs to repair in each tile. Tiles must come block by block: a review uses its rows' earlier terms."""
 
     def __init__(self, grid: TileGrid) -> None:
-        self._grid, self._scratch = grid, Scratch(grid.like)
+        self._grid = grid
+        self._scratch = Scratch(grid.like)
         self._tests = tests_of(grid.plan, grid.like.element_size())
         self._inputs: dict[tuple[Node, ...], dict[Node, Tensor]] = {}  # what each test hoists
         self._block: Block | None = None
-        self._contribution, self._columns = grid.like, 0  # of the block's pairs that have been reviewed
+        self._contribution = grid.like  # of the block's reviewed pairs, by row: their sum, or in an "exp_sum" the top
+        self._columns = 0  # how many of the block's columns have been reviewed
 
     def pairs(self, tile: Tile) -> Pairs | None:
         """The pairs to evaluate as written. If many fail the screen, the tile's products may be redone in float64."""
         fails = self._fails(tile, self._tests.screened)
-        if fails is not None and self._is_crowd(fails):
+        if fails is not None and self._are_too_many(fails):
             if self._tests.in_float64 and has_float64(fails.device):
                 tile.take_products_in_float64()
                 fails = self._fails(tile, self._tests.in_float64)
@@ -105,8 +110,8 @@ class Flagger:
                 passing.append(tile.products[number] > limit[..., 0])
         return ~reduce(torch.logical_and, passing).expand(tile.shape) if passing else None
 
-    def _is_crowd(self, fails: Tensor) -> bool:
-        """Whether these pairs would take longer to repair than the tile does to take again, or to review."""
+    def _are_too_many(self, fails: Tensor) -> bool:
+        """Whether these pairs would take longer to repair than the tile takes to redo in float64, or to review."""
         if not self._tests.reviewed:
             return False
         features = 32 + sum(product.features for product in self._grid.plan.products)
@@ -115,16 +120,20 @@ class Flagger:
 
     def _excused(self, tile: Tile) -> Tensor:
         """A mask of the pairs whose error is negligible beside their row's terms so far, this tile's included."""
-        (excess, contribution, *tests), plan, like = self._tests.reviewed, self._grid.plan, self._grid.like
-        is_sum, known = plan.reduction.kind == "sum", self._known(tile, self._tests.reviewed)
-        first = (*_before(excess, top(plan)), contribution, *tests)
+        excess, contribution, *tests = self._tests.reviewed
+        plan, like = self._grid.plan, self._grid.like
+        is_sum = plan.reduction.kind == "sum"
+        known = self._known(tile, self._tests.reviewed)
+        first = (*_parts_without(excess, top(plan)), contribution, *tests)
         known.update(zip(first, evaluate(first, known, like, self._scratch), strict=True))
         is_known = reduce(torch.minimum, (known[test] for test in tests))[..., 0] > 0
         nothing = 0.0 if is_sum else torch.finfo(like.dtype).min
         own = known[contribution].amin(-1).expand(tile.shape).where(is_known, nothing).nan_to_num_(nothing)
 
         if self._block is not tile.block:
-            self._block, self._contribution, self._columns = tile.block, like.new_full((1, 1, 1), nothing), 0
+            self._block = tile.block
+            self._contribution = like.new_full((1, 1, 1), nothing)
+            self._columns = 0
         self._columns += tile.shape[2]
         allowance = self._tests.accuracy.negligible / self._columns
         if is_sum:
@@ -136,8 +145,8 @@ class Flagger:
 
 
 @lru_cache(maxsize=1024)
-def _before(root: Node, late: Node) -> tuple[Node, ...]:
-    """The largest parts of the root that can be computed without the late node."""
+def _parts_without(root: Node, late: Node) -> tuple[Node, ...]:
+    """The largest subformulas of `root` over the pairs that do not depend on the node `late`."""
     waiting = {late}
     waiting.update(node for node in per_pair((root,)) if not waiting.isdisjoint(node.args))
     parts = [arg for node in per_pair((root,)) if node in waiting for arg in node.args] if root in waiting else [root]

@@ -17,8 +17,10 @@ _TILE_VALUES = 24  # for each pair of a tile, beyond the formula's own: masks, a
 
 @lru_cache(maxsize=1024)
 def of_pass(step: Pass, real_bytes: int, device: torch.device) -> tuple[Memory, ...]:
-    """On the `torch` engine, as if every node were held at once: the points', a tile's, and a step of the repair's."""
-    plan, reduction, on_host = tiles.prepared(step.plan), step.plan.reduction, device.type == "cpu"
+    """The memory of a pass, as if every node were held at once: for the points, a tile, and one step of a repair."""
+    plan = tiles.prepared(step.plan)
+    reduction = step.plan.reduction
+    on_host = device.type == "cpu"
     sides = [node for p in plan.products for node in (p.left, p.right, p.row, p.column, p.row_size, p.column_size)]
     points = Memory.of_points(
         {node: 2 * node.size * real_bytes for node in walk([*plan.terms, *plan.estimates, *sides])}
@@ -38,7 +40,7 @@ def of_pass(step: Pass, real_bytes: int, device: torch.device) -> tuple[Memory, 
 
 
 def _of_flagging(plan: Plan, sides: list[Node], real_bytes: int, device: torch.device) -> list[Memory]:
-    """The screen's values, and the review's or the float64 products'."""
+    """The memory of the screen, and of either the review or the float64 products."""
     tests = flagging.tests_of(plan, real_bytes)
     in_float64 = tests.in_float64 if has_float64(device) else None
     tested = (*tests.screened.roots, *(in_float64.roots if in_float64 else tests.reviewed))

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from ...formulas.library.digits import BITS, COUNT, Operation
 
-FEW_TERMS = 4  # a sum of so few is written out, since PyTorch's loops are fast only along a long axis
-_UNSHARED_TERMS = 16384
+FEW_TERMS = 4  # a sum of up to this many is written out, since PyTorch's loops are fast only along a long axis
+_UNSHARED_TERMS = 16384  # on a CPU, PyTorch does not divide a sum of up to this many terms among its threads
 
 
 def strong_mul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    """a · b, but 0 if either is 0, even if the other is inf or NaN."""
     is_nonzero = torch.logical_and(a, b)
     return torch.mul(a, b, out=out).masked_fill_(is_nonzero.logical_not_(), 0)
 
@@ -23,11 +24,13 @@ def _strong_div(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
 
 
 def sub_shift(score: Tensor, shift: Tensor, out: Tensor | None = None) -> Tensor:
+    """score - shift, but 0 if they are equal, even if both are infinite."""
     is_top = score == shift
     return torch.sub(score, shift, out=out).masked_fill_(is_top, 0)
 
 
 def _binade(a: Tensor, out: Tensor | None) -> Tensor:
+    """The power of two at or below |a|, or 1 for 0, clamped so that it and its reciprocal are normal numbers."""
     least = torch.finfo(a.dtype).smallest_normal
     integers, exponent = (torch.int32, 0x7F800000) if a.dtype == torch.float32 else (torch.int64, 0x7FF << 52)
     powers = (a.abs().masked_fill_(a == 0, 1).view(integers) & exponent).view(a.dtype)
@@ -43,7 +46,10 @@ def _mod(a: Tensor, n: Tensor, offset: Tensor, out: Tensor | None) -> Tensor:
 
 
 def _int64(*arguments: Tensor, out: Tensor | None) -> Tensor:
-    """The digits of two integers, and then the numbers of the operation and of the result's digit."""
+    """One digit of an int64 product, quotient or remainder, or NaN for a division by 0.
+
+    The arguments are the digits of both operands, the number of the operation, and that of the digit.
+    """
     *digits, operation, place = arguments
     a, b = (sum(d.long() << BITS * k for k, d in enumerate(side)) for side in (digits[:COUNT], digits[COUNT:]))
     is_undefined = (b == 0) & (operation != Operation.MULTIPLY)
@@ -54,7 +60,7 @@ def _int64(*arguments: Tensor, out: Tensor | None) -> Tensor:
 
 
 def _power(a: Tensor, exponent: int, out: Tensor | None) -> Tensor:
-    """By squarings, as on a GPU."""
+    """An integer power by repeated squaring, as the CUDA kernels compute it."""
     if exponent <= 3:
         return torch.pow(a, exponent, out=out)
     half = _power(a, exponent // 2, None)
@@ -62,9 +68,10 @@ def _power(a: Tensor, exponent: int, out: Tensor | None) -> Tensor:
 
 
 def feature_sum(a: Tensor, out: Tensor | None) -> Tensor:
-    """In an order that depends on the number of features alone, so that a pair has the same bits in any tile or list.
+    """The sum over the last axis, in an order that depends on its length alone.
 
-    PyTorch's own sum has that on a CPU, until it shares one sum among its threads.
+    So a pair has the same bits in any tile or list. PyTorch's own sum has that property on a CPU, until it divides one
+    sum among its threads.
     """
     if a.shape[-1] <= FEW_TERMS:
         return reduce(torch.add, a.split(1, -1)) if a.shape[-1] > 1 else a.clone()
@@ -76,8 +83,11 @@ def feature_sum(a: Tensor, out: Tensor | None) -> Tensor:
 
 
 def _alike_everywhere(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """On a CPU, PyTorch rounds this function otherwise in its vector loop than in the scalar loop that follows it, so
-    equal pairs would not tie. A strided result takes the scalar loop throughout."""
+    """Wraps a binary function so that its result does not depend on an element's position in the tensor.
+
+    On a CPU, PyTorch rounds it differently in its vector loop and in the scalar loop that follows, so equal pairs would
+    not tie. A strided result takes the scalar loop throughout.
+    """
 
     def scalar(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
         if not a.is_cpu:
@@ -109,7 +119,8 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "atan2": _alike_everywhere(torch.atan2),
     "acosh": torch.acosh,
     "tanh": torch.tanh,
-    "sigmoid": lambda a, out: torch.neg(a, out=out).exp_().add_(1).reciprocal_(),  # torch.sigmoid has two loops too
+    # torch.sigmoid rounds differently in its vector and scalar loops (see `_alike_everywhere`).
+    "sigmoid": lambda a, out: torch.neg(a, out=out).exp_().add_(1).reciprocal_(),
     "erf": torch.erf,
     "log1p": torch.log1p,
     "expm1": torch.expm1,

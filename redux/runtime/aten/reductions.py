@@ -31,20 +31,20 @@ def run(plan: Plan, problem: Problem, csr: BlockCSR | None) -> State:
 
 
 def _by_block_rows(plan: Plan, problem: Problem, csr: BlockCSR) -> State:
-    """Each band is a dense problem, on a copy of its columns."""
-    result, used = states.initial(plan.reduction, problem), variables(*plan.reduction.terms)
+    """Reduces each block row of a sparse pattern as a dense problem, on a copy of its columns."""
+    result = states.initial(plan.reduction, problem)
+    used = variables(*plan.reduction.terms)
     for rows, columns in csr.listed():
         tensors = list(problem.tensors)
         for node in used:
             whole = problem.tensors[node.data[0]]
             if node.axes != PARAMETER:
                 tensors[node.data[0]] = whole[:, rows] if node.axes == ROW else whole.index_select(1, columns)
-        part = Problem(
-            problem.spec._replace(rows=rows.stop - rows.start, columns=len(columns), is_sparse=False), tensors
-        )
-        found = _run(plan, part)
+        spec = problem.spec._replace(rows=rows.stop - rows.start, columns=len(columns), is_sparse=False)
+        found = _run(plan, Problem(spec, tensors))
         if plan.reduction.kind == "smallest":
-            found = found[0], torch.where(found[1] < 0, -1, columns[found[1]])
+            values, local = found
+            found = values, torch.where(local < 0, -1, columns[local])
         for tensor, own in zip(result, found, strict=True):
             tensor[:, rows] = own
     return result
@@ -52,11 +52,13 @@ def _by_block_rows(plan: Plan, problem: Problem, csr: BlockCSR) -> State:
 
 def _run(plan: Plan, problem: Problem) -> State:
     value, weight = plan.terms
-    if plan.reduction.kind == "sum" and problem.columns == 1 and value.axes == ROW and weight is ONE:  # at listed pairs
+    # A sum over one column of a formula of the rows alone, as `at_pairs` makes, needs no tiles.
+    if plan.reduction.kind == "sum" and problem.columns == 1 and value.axes == ROW and weight is ONE:
         total = hoist((value,), problem.tensors)[value].expand(problem.batches, -1, -1)
         return (total.clone(memory_format=torch.contiguous_format),)
     grid = TileGrid(plan, problem)
-    result, search = states.initial(plan.reduction, problem), Search()
+    result = states.initial(plan.reduction, problem)
+    search = Search()
     is_sum = plan.reduction.kind != "smallest"
     flagger = Flagger(grid) if is_sum and plan.products else None
     for block in grid.blocks():
@@ -81,7 +83,7 @@ def _total(reduction: Reduction, tiles: Iterator[Tile], scratch: Scratch, flagge
 
 
 def _tile_total(tile: Tile, scratch: Scratch, flagged: Pairs | None) -> State:
-    """In the plain form, and again with the guards if that is not finite (formulas/analysis/guards.py)."""
+    """A tile's state, from the plain terms, or from the guarded ones if it is not finite (analysis/guards.py)."""
     plan = tile.plan
     terms = _repaired(tile, tile.estimates(), flagged)
     if plan.is_guarded and is_capturing(terms[0].device):  # the estimates are then the guarded terms
@@ -102,6 +104,7 @@ def _tile_total(tile: Tile, scratch: Scratch, flagged: Pairs | None) -> State:
 
 
 def _repaired(tile: Tile, terms: list[Tensor], pairs: Pairs | None) -> list[Tensor]:
+    """The tile's terms, with the values at `pairs` evaluated as written. It may overwrite `terms`."""
     if pairs is None:
         return terms
     repaired = []
@@ -114,18 +117,21 @@ def _repaired(tile: Tile, terms: list[Tensor], pairs: Pairs | None) -> list[Tens
 
 
 def _shift(scores: Tensor) -> Tensor:
+    """Each row's largest score, with 0 for NaN and the least finite number for -inf."""
     return scores.amax(2).nan_to_num(0, torch.inf, torch.finfo(scores.dtype).min)
 
 
 def _guarded_state(tile: Tile, terms: list[Tensor]) -> State:
-    """A few rows at a time, since the products of a scalar with a vector are stored."""
-    reduction, (value, weight) = tile.plan.reduction, (term.expand(*tile.shape, -1) for term in terms)
+    """A tile's state with guarded products. It takes a few rows at a time, since it stores every pair's product."""
+    reduction = tile.plan.reduction
+    value, weight = (term.expand(*tile.shape, -1) for term in terms)
     step = max(tile.shape[1] * value.shape[-1] // reduction.width, 1)
     slabs = zip(value.split(step, 1), weight.split(step, 1), strict=True)
     if reduction.kind == "sum":
         multiply = strong_mul if reduction.has_strong_zero else torch.mul
         return (torch.cat([multiply(*slab).sum(2) for slab in slabs], 1),)
-    shift, totals = _shift(value), []
+    shift = _shift(value)
+    totals = []
     for (scores, weights), top in zip(slabs, shift.split(step, 1), strict=True):
         weighted = sub_shift(scores, top[:, :, None]).exp_() * weights
         totals.append(weighted.masked_fill_(scores == -torch.inf, 0).sum(2))
@@ -144,7 +150,7 @@ def _contract(value: Tensor, weight: Tensor, scratch: Scratch) -> Tensor:
 
 
 def _matmul_in_runs(a: Tensor, b: Tensor) -> Tensor:
-    """A tile of few rows has many columns, and BLAS would add them one after another."""
+    """a @ b as a sum of short products: BLAS would add the many columns of a wide tile in turn, and lose digits."""
     if a.shape[-1] <= 2 * SUM_RUN:
         return matmul(a, b)
     whole = a.shape[-1] // SUM_RUN * SUM_RUN

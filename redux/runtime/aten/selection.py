@@ -1,4 +1,9 @@
-"""The smallest values on the `torch` engine: a tile's lower bounds are sifted in groups, and few pairs evaluated."""
+"""The search for the k smallest values on the `torch` engine.
+
+A tile gives a lower bound for each pair. `_Filter` compares those with each row's k-th value so far, a group of
+columns at a time, and evaluates as written only the candidates that pass. If too many pass, `_Sharpener` tightens the
+bounds.
+"""
 
 import math
 from collections.abc import Iterator
@@ -13,78 +18,45 @@ from .. import states
 from ..states import State
 from .tiles import GROUP, Tile, TileGrid
 
-_ROWS = 64  # of a float64 product at a time
-_GROUPS_PER_KEPT = 4  # with fewer groups, the best columns too often share one
-_PASSING_PER_KEPT = 2  # beyond this many groups, it pays to tighten the threshold first
-
-
-class Sharpener:
-    def __init__(self, grid: TileGrid) -> None:
-        self._surplus = _surplus_columns(grid)
-
-    def lower_bounds(self, tile: Tile) -> Tensor:
-        """As `Tile.estimates` gives them. Those of surplus columns are inf."""
-        for product, low, (left, right) in zip(tile.plan.products, tile.products, tile.block.operands, strict=True):
-            if not product.is_distance:
-                continue
-            if low.dtype == torch.float32 and tile.plan.precision.name == "accurate":  # or the operands are rounded
-                _raise(low, left[..., : product.features], right[:, tile.columns, : product.features])
-            low.clamp_(min=0)
-        lower, surplus = tile.estimates()[0], self._surplus[tile.block.batches, None, tile.columns, None]
-        return torch.where(surplus, torch.inf, lower) if surplus.any() else lower
-
-
-def _raise(low: Tensor, left: Tensor, right: Tensor) -> None:
-    """The lower ends of squared distances, by a float64 product of the same sides."""
-    a, b = left.double(), right.double()
-    share, slack, floor = float64_errors(a.shape[-1])
-    row, column = (side.square().sum(-1, keepdim=True) * (1 - slack) for side in (a, b / 2))
-    a = torch.cat([a, row - floor, torch.ones_like(row)], -1) * (1 - share)
-    b = torch.cat([b, torch.ones_like(column), column], -1)
-    for rows, part in zip(a.split(_ROWS, 1), low.split(_ROWS, 1), strict=True):
-        torch.maximum(part, (rows @ b.mT).float(), out=part)
-
-
-def _surplus_columns(grid: TileGrid) -> Tensor:
-    """(batches, columns): whether a column has as many earlier copies as a row keeps, so that it cannot be kept."""
-    tensors, spec = grid.problem.tensors, grid.problem.spec
-    own = [tensors[node.data[0]] for node in variables(grid.plan.reduction.value) if node.axes == COLUMN]
-    copies = max(len(tensor) for tensor in own)
-    numbers = torch.arange(copies, dtype=torch.int32, device="cpu")[:, None, None]
-    lines = torch.cat(
-        [t.expand(copies, spec.columns, -1) for t in (numbers, *(t.contiguous().view(torch.int32) for t in own))], -1
-    )
-    kinds, order = lines.flatten(0, 1).unique(dim=0, return_inverse=True)[1].sort(stable=True)
-    earlier = torch.arange(len(kinds), device="cpu") - torch.searchsorted(kinds, kinds)
-    surplus: Tensor = torch.empty_like(order, dtype=torch.bool).scatter_(0, order, earlier >= spec.k)
-    return surplus.view(copies, spec.columns).expand(spec.batches, -1)
+_ROWS = 64  # that one float64 product takes at a time
+_GROUPS_PER_K = 4  # with fewer than this times k groups, the best columns too often share one
+_PASSING_PER_K = 2  # if more than this times k groups of a line pass, it pays to tighten the threshold first
 
 
 class Search:
+    """Searches the blocks of rows of one problem."""
+
     def __init__(self) -> None:
-        self._sharpener: Sharpener | None = None  # once a tile has needed it, the others take it at once
+        self._sharpener: _Sharpener | None = None  # once a tile has needed it, all later ones use it
 
     def smallest(self, tiles: Iterator[Tile], state: State) -> State:
+        """A block's state, after all its tiles are merged into `state`."""
         shape = state[0].shape
         best = tuple(tensor.reshape(-1, shape[-1]) for tensor in state)
         for tile in tiles:
-            sifted = _Filter(tile, self._sharpener.lower_bounds(tile) if self._sharpener else tile.estimates()[0], best)
-            if not self._sharpener and tile.plan.products and tile.grid.like.is_cpu and sifted.is_crowded():
-                self._sharpener = Sharpener(tile.grid)
-                sifted = _Filter(tile, self._sharpener.lower_bounds(tile), best)
-            best = sifted.finish()
+            merger = _Filter(tile, self._sharpener.lower_bounds(tile) if self._sharpener else tile.estimates()[0], best)
+            if not self._sharpener and tile.plan.products and tile.grid.like.is_cpu and merger.is_crowded():
+                self._sharpener = _Sharpener(tile.grid)
+                merger = _Filter(tile, self._sharpener.lower_bounds(tile), best)
+            best = merger.finish()
         return tuple(tensor.view(shape) for tensor in best)
 
 
 class _Filter:
-    """A line is one feature of one row. Its column g + m · groups is member m of group g."""
+    """Merges one tile into the best values so far, given a lower bound for each pair.
+
+    A line is one feature of one row, and has its own k values. Its columns form strided groups, whose least bounds are
+    tested first: column g + m · groups is member m of group g.
+    """
 
     def __init__(self, tile: Tile, lower: Tensor, best: State) -> None:
-        self.tile, (self.values, self.columns) = tile, best
-        (lines, self.k), columns = self.values.shape, tile.shape[2]
-        members = math.gcd(columns, GROUP, 1 << (columns // (2 * _GROUPS_PER_KEPT * self.k)).bit_length())
+        self.tile = tile
+        self.values, self.columns = best
+        lines, self.k = self.values.shape
+        columns = tile.shape[2]
+        members = math.gcd(columns, GROUP, 1 << (columns // (2 * _GROUPS_PER_K * self.k)).bit_length())
         self.lower = lower.expand(*tile.shape, -1).mT.reshape(lines, members, -1)
-        self.least = self.lower.amin(1) if members > 1 else self.lower[:, 0]  # of the members not yet taken
+        self.least = self.lower.amin(1) if members > 1 else self.lower[:, 0]  # each group's, of members not yet taken
         self.numbers = torch.arange(columns, device=self.lower.device).view(members, -1) + tile.columns.start
         self.taken: Tensor | None = None  # the member of each group that has been evaluated, or -1
         self.passing = ~(self.least > self._thresholds())
@@ -93,13 +65,18 @@ class _Filter:
             self.passing = ~(self.least > self._thresholds())
 
     def is_crowded(self, times: int = 1) -> bool:
-        return bool(self.passing.count_nonzero() > times * _PASSING_PER_KEPT * self.values.numel())
+        """Whether more groups pass than `times` the number that is worth evaluating at once."""
+        return bool(self.passing.count_nonzero() > times * _PASSING_PER_K * self.values.numel())
 
     def finish(self) -> State:
-        """A crowd that is left is of ties, or of a loose bound. The first columns go first, since they win the ties."""
+        """Evaluates the groups that pass, and returns the new best values and columns.
+
+        If too many still pass, they are ties or have loose bounds. They are then taken in growing rounds, the first
+        columns first, since those win ties and so rule the others out.
+        """
         times = 1
         while self.is_crowded(times):
-            first = self.passing & (self.passing.cumsum(1) <= times * _PASSING_PER_KEPT * self.k)
+            first = self.passing & (self.passing.cumsum(1) <= times * _PASSING_PER_K * self.k)
             self._take_groups(first)
             self.passing &= ~first & _may_enter(self.least, self.numbers[0], self._thresholds(), self.columns[:, -1:])
             times *= 4
@@ -107,13 +84,18 @@ class _Filter:
         return self.values, self.columns
 
     def _thresholds(self) -> Tensor:
-        """NaN rules nothing out. Where it ranks first, only another can beat it, whose bound is NaN or -inf."""
+        """Each line's k-th value so far: a pair whose bound lies above it is ruled out.
+
+        A threshold of NaN rules nothing out. But if NaN ranks first and a line has k of them, only another NaN could
+        enter, whose bound is NaN or -inf. The threshold is then -inf.
+        """
         last = self.values[:, -1:]
         if not self.tile.plan.reduction.nan_first:
             return last
         return last.masked_fill(last.isnan() & (self.columns[:, -1:] >= 0), -torch.inf)
 
     def _take_the_most_promising(self) -> None:
+        """Tightens the thresholds: evaluates the best member of each of a line's k groups with the least bounds."""
         groups = self.least.topk(self.k, largest=False, sorted=False).indices
         lines = torch.arange(len(groups), device=groups.device)[:, None].expand_as(groups)
         lower = self.lower.mT[lines, groups]
@@ -123,6 +105,7 @@ class _Filter:
         self._merge(self._exact(lines.flatten(), members.flatten(), groups.flatten()), self.numbers[members, groups])
 
     def _take_groups(self, passing: Tensor) -> None:
+        """Evaluates and merges those members of the `passing` groups whose own bounds pass too."""
         lines, groups = passing.nonzero().unbind(1)
         pair, members = (~(self.lower.mT[lines, groups] > self._thresholds()[lines])).nonzero().unbind(1)
         lines, groups = lines[pair], groups[pair]
@@ -136,14 +119,18 @@ class _Filter:
         slots = torch.arange(len(lines), device=lines.device) - torch.searchsorted(lines, lines)
         values = self.values.new_full((len(self.values), int(slots.max()) + 1), torch.nan)
         columns = torch.full_like(values, -1, dtype=torch.int64)
-        values[lines, slots], columns[lines, slots] = self._exact(lines, members, groups), self.numbers[members, groups]
+        values[lines, slots] = self._exact(lines, members, groups)
+        columns[lines, slots] = self.numbers[members, groups]
         self._merge(values, columns)
 
     def _exact(self, lines: Tensor, members: Tensor, groups: Tensor) -> Tensor:
-        tile, value = self.tile, self.tile.plan.reduction.value
+        """The values of some candidates, as written. Without products, the bounds are those values already."""
+        tile = self.tile
+        value = tile.plan.reduction.value
         if not tile.plan.products:
             return self.lower[lines, members, groups]
-        rows, columns = lines // value.size, members * self.least.shape[1] + groups
+        rows = lines // value.size
+        columns = members * self.least.shape[1] + groups
         if value.size == 1:
             return tile.exact(value, (rows // tile.shape[1], rows % tile.shape[1], columns))[:, 0]
         pairs, which = (rows * tile.shape[2] + columns).unique(return_inverse=True)  # each gives all its features
@@ -155,4 +142,50 @@ class _Filter:
 
 
 def _may_enter(lower: Tensor, columns: Tensor, threshold: Tensor, last_column: Tensor) -> Tensor:
+    """Whether a pair with this lower bound may displace the k-th value so far. A tie goes to the earlier column."""
     return ~((lower > threshold) | ((lower == threshold) & (columns > last_column)))
+
+
+class _Sharpener:
+    """Tightens a tile's lower bounds, on a CPU: by float64 products, and by ruling out duplicate columns."""
+
+    def __init__(self, grid: TileGrid) -> None:
+        self._surplus = _surplus_columns(grid)
+
+    def lower_bounds(self, tile: Tile) -> Tensor:
+        """Bounds shaped like those of `Tile.estimates`, with inf for surplus columns. It edits the tile's products."""
+        for product, low, (left, right) in zip(tile.plan.products, tile.products, tile.block.operands, strict=True):
+            if not product.is_distance:
+                continue
+            if low.dtype == torch.float32 and tile.plan.precision.name == "accurate":  # others round the operands
+                _tighten(low, left[..., : product.features], right[:, tile.columns, : product.features])
+            low.clamp_(min=0)
+        lower = tile.estimates()[0]
+        surplus = self._surplus[tile.block.batches, None, tile.columns, None]
+        return torch.where(surplus, torch.inf, lower) if surplus.any() else lower
+
+
+def _tighten(low: Tensor, left: Tensor, right: Tensor) -> None:
+    """Raises `low`, the lower bounds of squared distances, in place, by a float64 product of the same operands."""
+    a, b = left.double(), right.double()
+    share, slack, floor = float64_errors(a.shape[-1])
+    row, column = (side.square().sum(-1, keepdim=True) * (1 - slack) for side in (a, b / 2))
+    a = torch.cat([a, row - floor, torch.ones_like(row)], -1) * (1 - share)
+    b = torch.cat([b, torch.ones_like(column), column], -1)
+    for rows, part in zip(a.split(_ROWS, 1), low.split(_ROWS, 1), strict=True):
+        torch.maximum(part, (rows @ b.mT).float(), out=part)
+
+
+def _surplus_columns(grid: TileGrid) -> Tensor:
+    """A mask (batches, columns) of the columns that have k earlier copies, and so can never be selected."""
+    tensors, spec = grid.problem.tensors, grid.problem.spec
+    own = [tensors[node.data[0]] for node in variables(grid.plan.reduction.value) if node.axes == COLUMN]
+    batches = max(len(tensor) for tensor in own)
+    numbers = torch.arange(batches, dtype=torch.int32, device="cpu")[:, None, None]
+    keys = torch.cat(
+        [t.expand(batches, spec.columns, -1) for t in (numbers, *(t.contiguous().view(torch.int32) for t in own))], -1
+    )
+    kinds, order = keys.flatten(0, 1).unique(dim=0, return_inverse=True)[1].sort(stable=True)
+    earlier = torch.arange(len(kinds), device="cpu") - torch.searchsorted(kinds, kinds)
+    surplus: Tensor = torch.empty_like(order, dtype=torch.bool).scatter_(0, order, earlier >= spec.k)
+    return surplus.view(batches, spec.columns).expand(spec.batches, -1)

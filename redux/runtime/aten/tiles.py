@@ -21,22 +21,23 @@ from .primitives import FEW_TERMS
 # Pairs in a tile of scalars. On a CPU it stays in the second-level cache; elsewhere it must outlast a launch.
 _CPU_PAIRS, _DEVICE_PAIRS = 2**19, 2**24
 _TILE_COLUMNS = 1024
-# A search takes longer tiles, since each costs it some dozens of small operations, and finds thresholds anew.
-_SEARCH_PAIRS, _SEARCH_COLUMNS = 16, 16  # times as many
-GROUP = 32  # the most columns that it sifts as one
-_NARROW = FEW_TERMS  # columns of so few features are stored feature by feature
-_MANY_VALUES = 64  # a formula that holds more at once takes smaller tiles
+# A search's tiles are larger by these factors, since each costs dozens of small operations, and new thresholds.
+_SEARCH_PAIRS, _SEARCH_COLUMNS = 16, 16
+GROUP = 32  # the most columns that a search filters as one group
+_NARROW = FEW_TERMS  # columns of up to this many features are stored feature by feature
+_MANY_VALUES = 64  # a formula that holds more scratch buffers at once takes smaller tiles
 
 Pairs = tuple[Tensor, ...]  # the batches, rows and columns of some pairs of a tile
 
 
 class Block(NamedTuple):
-    """Some rows of some batches, with their share of each hoisted input as (batches, rows, columns, features)."""
+    """Some rows of some batches, with their part of each hoisted input as (batches, rows, columns, features)."""
 
     batches: slice
     rows: slice
     shape: tuple[int, int]
     inputs: dict[Node, Tensor]
+    # for each product: the block's rows of the left side, and all of the right side
     operands: list[tuple[Tensor, Tensor]]
 
 
@@ -59,7 +60,8 @@ class TileGrid:
     @cached_property
     def float64_operands(self) -> list[tuple[Tensor, Tensor]]:
         """The products' operands in float64. Values that the formula itself computes per point keep their rounding."""
-        own, operands = set(walk((*self.plan.terms, *plain_terms(self.plan.reduction)))), []
+        own = set(walk((*self.plan.terms, *plain_terms(self.plan.reduction))))
+        operands = []
         for product in self.plan.products:
             written = tuple(node for node in walk(_sides(product), own.__contains__) if node in own)
             known = {node: value.double() for node, value in hoist(written, self.problem.tensors).items()}
@@ -82,7 +84,7 @@ class TileGrid:
                 yield Block(batches, rows, shape, inputs, operands)
 
     def tiles(self, block: Block) -> Iterator["Tile"]:
-        """A long search takes whole groups of columns, and then the rest.
+        """The tiles of a block. Those of a long search hold whole groups of columns, and a last tile has the rest.
 
         A sum takes its tiles in bit-reversed order, so that even over sorted columns a row soon has some large terms,
         against which a review can weigh the others.
@@ -96,6 +98,8 @@ class TileGrid:
 
 
 class Tile:
+    """A block's rows against some columns. Its matrix products live in the grid's scratch, until the next tile."""
+
     def __init__(self, grid: TileGrid, block: Block, columns: slice) -> None:
         self.grid, self.plan, self.block, self.columns = grid, grid.plan, block, columns
         self.shape = (*block.shape, columns.stop - columns.start)
@@ -106,6 +110,7 @@ class Tile:
         ]
 
     def take_products_in_float64(self) -> None:
+        """Overwrites the products with ones computed in float64, and rounded once."""
         for product, (left, right) in zip(self.products, self.grid.float64_operands, strict=True):
             rows = _of_batches(left, self.block.batches)[:, self.block.rows].expand(*self.block.shape, -1)
             columns = _of_batches(right, self.block.batches)[:, self.columns].mT
@@ -116,16 +121,23 @@ class Tile:
         return evaluate(self.plan.estimates, self.known(self.plan.estimates), self.grid.like, self.grid.scratch)
 
     def known(self, roots: tuple[Node, ...], whole: dict[Node, Tensor] | None = None) -> dict[Node, Tensor]:
-        """The products, and what the roots hoist: the tile's own inputs, or its share of the `whole` problem's."""
-        inputs = self.inputs if whole is None else _of_columns(_of_block(whole, *self.block[:2]), self.columns)
+        """The values that `evaluate` needs for the roots: the tile's products, and its part of what they hoist.
+
+        The hoisted values come from the grid's inputs, or from `whole`, which has them for the whole problem.
+        """
+        block = self.block
+        inputs = (
+            self.inputs if whole is None else _of_columns(_of_block(whole, block.batches, block.rows), self.columns)
+        )
         known = {n: _by_feature(inputs[n]) if n.axes == COLUMN else inputs[n] for n in hoisted(roots)}
         return known | {product_value(index): value[..., None] for index, value in enumerate(self.products)}
 
     def exact(self, term: Node, pairs: Pairs) -> Tensor:
         """A term as the user wrote it, at some pairs: (pairs, features)."""
-        like, scratch = self.grid.like.flatten(1), self.grid.exact_scratch
-        result, problem = like.new_empty(len(pairs[0]), term.size), self.grid.problem
-        step = repaired_at_once(term, problem.batches * problem.rows * problem.columns, like.is_cpu)
+        like = self.grid.like.flatten(1)
+        scratch = self.grid.exact_scratch
+        result = like.new_empty(len(pairs[0]), term.size)
+        step = repaired_at_once(term, self.grid.problem.spec.pairs, like.is_cpu)
         for part, batch, row, column in zip(*(tensor.split(step) for tensor in (result, *pairs)), strict=True):
             known = {
                 n: _at(self.inputs[n], batch, row if n.axes == ROW else column, scratch[n]) for n in hoisted((term,))
@@ -135,12 +147,12 @@ class Tile:
 
 
 def prepared(plan: Plan) -> Plan:
-    """As the tiles compute it."""
+    """The plan as tiles compute it: with short sums unrolled, and with lower bounds for a search's estimates."""
     return with_unrolled_sums(bounded(plan) if plan.reduction.kind == "smallest" else plan, _NARROW)
 
 
 def largest_tile(plan: Plan, on_host: bool) -> tuple[int, int]:
-    """Its pairs, and its columns if there are rows enough to fill it."""
+    """The most pairs of a tile, and its number of columns if there are rows enough to fill it."""
     size = max(widest(plan.estimates) // _NARROW, most_values(plan.estimates) // _MANY_VALUES, 1)
     pairs = max((_CPU_PAIRS if on_host else _DEVICE_PAIRS) // size, 1)
     if plan.reduction.kind == "smallest" and on_host and size == widest(plan.estimates) == 1:
@@ -149,13 +161,16 @@ def largest_tile(plan: Plan, on_host: bool) -> tuple[int, int]:
 
 
 def repaired_at_once(term: Node, pairs: int, on_host: bool) -> int:
-    """In a problem of so many pairs. Beyond a CPU's tile, a step holds no more values than that, to suit a budget."""
+    """How many pairs one step of a repair takes, in a problem of `pairs` pairs.
+
+    A step larger than a CPU's tile holds no more values than the problem has pairs, so a small chunk fits its budget.
+    """
     values = _CPU_PAIRS if on_host else min(max(pairs, _CPU_PAIRS), _DEVICE_PAIRS)
     return max(values // widest((term,)), 1)
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-    """a @ b with all its digits, also in a program that lets PyTorch's float32 products drop some."""
+    """a @ b in full precision, even if the program lets PyTorch multiply float32 in TF32 or bfloat16."""
     backend = torch.backends.cuda if a.is_cuda else torch.backends.mkldnn
     if backend.matmul.fp32_precision in ("tf32", "bf16") and has_float64(a.device):  # MPS heeds neither
         return (a.double() @ b.double()).to(a.dtype)
@@ -165,13 +180,14 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def _operands(product: Product, plan: Plan, problem: Problem) -> tuple[Tensor, Tensor]:
-    """Two matrices whose product holds the row and column terms too."""
-    nodes, reuse = _sides(product), problem.reuse
+    """The two matrices whose product is the whole `Product`, with its row and column terms. A solve reuses them."""
+    nodes = _sides(product)
+    reuse = problem.reuse
     if reuse and all(node.data[0] != reuse.changing for node in variables(*nodes)):
         if nodes not in reuse.cached:
             reuse.cached[nodes] = _operands(product, plan, problem._replace(reuse=None))
-        kept: tuple[Tensor, Tensor] = reuse.cached[nodes]
-        return kept
+        cached: tuple[Tensor, Tensor] = reuse.cached[nodes]
+        return cached
     left, right, row, column = map(hoist(nodes, problem.tensors).__getitem__, nodes)
     if plan.precision.name != "accurate":
         left, right = _rounded(left, plan.precision.bits), _rounded(right, plan.precision.bits)
@@ -183,6 +199,8 @@ def _sides(product: Product) -> tuple[Node, ...]:
 
 
 def _joined(left: Tensor, right: Tensor, row: Tensor, column: Tensor) -> tuple[Tensor, Tensor]:
+    """[left, row, 1] and [right, 1, column], whose product is ⟨left, right⟩ + row + column."""
+
     def side(*parts: Tensor) -> Tensor:
         batches, points = (max(part.shape[axis] for part in parts) for axis in (0, 1))
         return torch.cat([part.expand(batches, points, -1) for part in parts], -1)
@@ -199,6 +217,7 @@ def _rounded(values: Tensor, bits: int) -> Tensor:
 
 
 def widest(terms: tuple[Node, ...]) -> int:
+    """The most features that a step over the pairs reads or writes."""
     return max((node.size for pair in per_pair(terms) for node in (pair, *pair.args)), default=1)
 
 
@@ -216,6 +235,7 @@ def _of_columns(inputs: dict[Node, Tensor], columns: slice) -> dict[Node, Tensor
 
 
 def _by_feature(value: Tensor) -> Tensor:
+    """The same values, stored feature by feature if they are narrow, so that PyTorch's loops run along the columns."""
     return value.movedim(-1, 0).contiguous().movedim(0, -1) if value.shape[-1] <= _NARROW else value
 
 
