@@ -22,8 +22,7 @@ x, y = source.reshape(-1, 3)[chosen], target.reshape(-1, 3)[chosen]
 
 
 def affinity(colours: torch.Tensor) -> LazyTensor:
-    scores: LazyTensor = -Vi(colours).sqdist(Vj(y)) / EPSILON
-    return scores
+    return -Vi(colours).sqdist(Vj(y)) / EPSILON
 
 
 # The plan is exp(u_i + v_j + affinity_ij). In turn, u and v give each row and each column a mass of 1 / SAMPLES.

@@ -7,21 +7,21 @@ import matplotlib.pyplot as plt
 import torch
 from sklearn.datasets import load_digits
 
-from redux import LazyTensor, Vi, Vj
+from redux import Vi, Vj
 
 STEPS, RATE = 40, 0.1
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 images, labels = (torch.tensor(array, device=device) for array in load_digits(return_X_y=True))
-images, votes = images.float(), torch.nn.functional.one_hot(labels).float()
+images = images.float()
+votes = torch.nn.functional.one_hot(labels).float()
 known, tuning, test = (slice(start, None, 3) for start in range(3))
 log_width = torch.tensor(4.0, device=device, requires_grad=True)
 
 
 def probabilities(queries: torch.Tensor) -> torch.Tensor:
-    scores: LazyTensor = -Vi(queries).sqdist(Vj(images[known])) / (2 * log_width.exp() ** 2)
-    shares: torch.Tensor = scores.sumsoftmaxweight(Vj(votes[known]), dim=1)
-    return shares
+    scores = -Vi(queries).sqdist(Vj(images[known])) / (2 * log_width.exp() ** 2)
+    return scores.sumsoftmaxweight(Vj(votes[known]), dim=1)
 
 
 def accuracy() -> float:

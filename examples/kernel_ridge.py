@@ -21,8 +21,7 @@ known, hidden = order[:SAMPLES], order[SAMPLES:]
 
 
 def kernel(x: torch.Tensor, y: torch.Tensor) -> LazyTensor:
-    similarity: LazyTensor = (-(Vi(x) - Vj(y)).norm2() / LENGTH).exp()
-    return similarity
+    return (-(Vi(x) - Vj(y)).norm2() / LENGTH).exp()
 
 
 # Conjugate gradients solve (K + ridge) weights = colours - mean, for red, green and blue at once.

@@ -16,7 +16,8 @@ photo = torch.tensor(load_sample_image("china.jpg"), device=device).float()
 pixels = photo.reshape(-1, 3)
 start = pixels[torch.randperm(len(pixels), generator=torch.Generator().manual_seed(0))[:COLOURS]]
 
-centres, errors = start, []
+centres = start
+errors = []
 for _ in range(STEPS):
     # Over j: the nearest centre of each pixel.
     squares, nearest = Vi(pixels).sqdist(Vj(centres)).min_argmin(dim=1)
@@ -28,7 +29,8 @@ for _ in range(STEPS):
 
 print(f"{len(pixels):,} pixels in {COLOURS} colours: the RMS error fell from {errors[0]:.1f} to {errors[-1]:.1f}")
 
-painted, by_brightness = centres[nearest].reshape(photo.shape), centres.sum(1).argsort()
+painted = centres[nearest].reshape(photo.shape)
+by_brightness = centres.sum(1).argsort()
 panels = {"Photograph": photo, f"In {COLOURS} colours": painted, "Means": centres[by_brightness, None]}
 figure, axes = plt.subplots(1, 3, figsize=(9, 3.1), width_ratios=[9, 9, 1], layout="constrained")
 for axis, (title, image) in zip(axes, panels.items(), strict=True):

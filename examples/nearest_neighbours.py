@@ -3,6 +3,8 @@
 Run `python nearest_neighbours.py`. It writes nearest_neighbours.png in the current folder.
 """
 
+from typing import Final
+
 import matplotlib.pyplot as plt
 import torch
 from sklearn.datasets import load_digits
@@ -10,7 +12,7 @@ from sklearn.datasets import load_digits
 import redux
 
 NEIGHBOURS = 7
-METRICS = ("euclidean", "manhattan", "chebyshev", "cosine")  # a function of two LazyTensors is a metric too
+METRICS: Final = ("euclidean", "manhattan", "chebyshev", "cosine")  # a function of two LazyTensors is a metric too
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 images, labels = (torch.tensor(array, device=device) for array in load_digits(return_X_y=True))

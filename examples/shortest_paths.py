@@ -33,7 +33,8 @@ paths = [[start] for start in STARTS]
 for g, path in enumerate(paths):
     while path[-1] != GOALS[g]:
         path.append(int(next_image[path[-1], g]))
-    ends, direct = labels[[path[0], path[-1]]].tolist(), edges[path[0], path[-1]].to_dense().item()
+    ends = labels[[path[0], path[-1]]].tolist()
+    direct = edges[path[0], path[-1]].to_dense().item()
     print(f"{ends[0]} to {ends[1]}: {len(path) - 1} steps cost {costs[path[0], g]:.0f}, and one leap {direct:.0f}")
 
 figure, axes = plt.subplots(len(paths), max(map(len, paths)), figsize=(9, 4.4), layout="constrained")

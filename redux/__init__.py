@@ -1,6 +1,9 @@
 """Symbolic kernel reductions for PyTorch, on tensor cores, with float32 accuracy.
 
 The names below are the public interface. So are `redux.numpy` and `redux.sklearn`; every other submodule is internal.
+
+The examples in docstrings assume `import torch`, `import numpy as np`, `import redux` and `from redux import *`.
+In their shapes, *B stands for any batch axes, M and N count the rows i and the columns j, and D the features.
 """
 
 from pathlib import Path
@@ -14,7 +17,6 @@ from . import cluster
 from .compat import install_as_pykeops
 from .complexes import ComplexLazyTensor
 from .genred import Genred, KernelSolve, generic_argkmin, generic_argmin, generic_logsumexp, generic_sum
-from .lazy import recording  # noqa: F401 (it wraps the classes' methods)
 from .lazytensor import LazyTensor, Pm, Vi, Vj, column_index, row_index
 from .neighbours import knn
 from .ops.options import precision

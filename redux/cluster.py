@@ -1,6 +1,7 @@
 """Clusters of points, and the block-sparse `ranges` that keep some pairs of them."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,45 +19,56 @@ __all__ = [
     "swap_axes",
 ]
 
+Points = TypeVar("Points", bound=Tensor | tuple[Tensor, ...] | list[Tensor])
 
-def grid_cluster(x: Tensor, size: Any) -> Tensor:
-    """The int32 labels of the cells that hold the points (M, D), from 0 in lexicographic order.
+
+def grid_cluster(x: Tensor, size: float | Sequence[float] | Tensor) -> Tensor:
+    """The int32 labels (M,) of the grid cells that hold the points (M, D), from 0 in lexicographic order.
 
     Cells start at the least coordinates, and have the side `size`, a number or one for each axis.
+
+    >>> cluster.grid_cluster(torch.tensor([[0.0], [5.0], [0.5]]), size=1.0)
+    tensor([0, 1, 0], dtype=torch.int32)
     """
     return _labels(x, size, is_anchored=True).int()
 
 
 def _labels(x: Tensor, size: Any, is_anchored: bool) -> Tensor:
+    """The int64 labels of the cells, in a grid that starts at the least coordinates if it is anchored, or else at 0."""
     if x.dim() != 2:
         raise ValueError(f"grid_cluster takes points of shape (M, D), not {tuple(x.shape)}")
     if not len(x):
         return x.new_zeros(0, dtype=torch.int64)
     sides = torch.as_tensor(size, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device).detach()
-    cells = as_float64(((x.detach() - x.detach().amin(0) * is_anchored) / sides).floor())
+    origin = x.detach().amin(0) if is_anchored else 0
+    cells = as_float64(((x.detach() - origin) / sides).floor())
     cells = cells - cells.amin(0)
     *extents, least_side = torch.cat([cells.amax(0) + 1, as_float64(sides.min()[None])]).tolist()
     if not least_side > 0 or not all(extent * len(x) < 2**62 for extent in extents):
         raise ValueError(f"grid_cluster needs finite points, and a size above 0 that is not lost beside them: {size}")
-    labels, count = cells.new_zeros(len(x), dtype=torch.int64), 1
+    labels = cells.new_zeros(len(x), dtype=torch.int64)
+    count = 1  # a bound on the labels so far
     for axis, extent in zip(cells.long().T, map(int, extents), strict=True):
-        if count * extent >= 2**62:
-            labels, count = labels.unique(return_inverse=True)[1], len(x)
-        labels, count = labels * extent + axis, count * extent
+        if count * extent >= 2**62:  # renumber the occupied cells, so that int64 does not overflow
+            labels = labels.unique(return_inverse=True)[1]
+            count = len(x)
+        labels = labels * extent + axis
+        count *= extent
     dense: Tensor = labels.unique(return_inverse=True)[1]
     return dense.to(x.device)
 
 
-def sort_clusters(x: Any, lab: Tensor) -> tuple[Any, Tensor]:
-    """The points in the order of their labels, and those. `x` may be a tuple or a list of tensors."""
+def sort_clusters(x: Points, lab: Tensor) -> tuple[Points, Tensor]:
+    """The points (M, ...) in the order of their labels (M,), and those. `x` may be a tuple or a list of tensors."""
     labels, order = lab.reshape(-1).sort(stable=True)
     for tensor in x if isinstance(x, tuple | list) else [x]:
         _check_labels(tensor, labels)
-    return type(x)(tensor[order] for tensor in x) if isinstance(x, tuple | list) else x[order], labels
+    ordered: Any = type(x)(tensor[order] for tensor in x) if isinstance(x, tuple | list) else x[order]
+    return ordered, labels
 
 
 def cluster_ranges(lab: Tensor, Nlab: Tensor | None = None) -> Tensor:
-    """The interval (C, 2) of each cluster, once the points are sorted. `Nlab` holds the clusters' sizes, if known."""
+    """The interval (C, 2) of each cluster among the sorted points, from the labels (M,) or the sizes `Nlab` (C,)."""
     counts = (_counts(lab) if Nlab is None else Nlab).long()
     ends = counts.cumsum(0)
     return torch.stack([ends - counts, ends], 1)
@@ -65,7 +77,10 @@ def cluster_ranges(lab: Tensor, Nlab: Tensor | None = None) -> Tensor:
 def cluster_centroids(
     x: Tensor, lab: Tensor, Nlab: Tensor | None = None, weights: Tensor | None = None, weights_c: Tensor | None = None
 ) -> Tensor:
-    """The weighted mean (C, D) of each cluster. `weights_c` holds their total weights, if known."""
+    """The mean (C, D) of each cluster of the points (M, D), by the labels (M,) and under optional `weights` (M,).
+
+    `Nlab` and `weights_c`, both (C,), hold the clusters' sizes and total weights, if they are known.
+    """
     _check_labels(x, lab)
     counts = _counts(lab) if Nlab is None else Nlab
     if weights is None:
@@ -77,7 +92,10 @@ def cluster_centroids(
 def cluster_ranges_centroids(
     x: Tensor, lab: Tensor, weights: Tensor | None = None, min_weight: float = 1e-9
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The intervals, the centroids, and the total weights or else the sizes. No weight counts below `min_weight`."""
+    """Each cluster's interval (C, 2), centroid (C, D) and total weight or size (C,), for points (M, D) and labels (M,).
+
+    A weight below `min_weight` counts as that much.
+    """
     counts = _counts(lab)
     weights = None if weights is None else weights.reshape(-1).clamp(min=min_weight)
     totals = counts.float() if weights is None else _totals(weights, lab, len(counts))
@@ -85,7 +103,16 @@ def cluster_ranges_centroids(
 
 
 def from_matrix(ranges_i: Tensor, ranges_j: Tensor, keep: Tensor) -> tuple[Tensor, ...]:
-    """The `ranges` that keep the pairs of clusters where the mask (Ci, Cj) is true."""
+    """The block-sparse `ranges` that keep the pairs of clusters where the mask `keep` (Ci, Cj) is true.
+
+    `ranges_i` (Ci, 2) and `ranges_j` (Cj, 2) hold the clusters' intervals of rows and of columns.
+
+    >>> blocks = torch.tensor([[0, 1], [1, 3]])
+    >>> ones = Vi(torch.ones(3, 1)) * Vj(torch.ones(3, 1))
+    >>> ones.ranges = cluster.from_matrix(blocks, blocks, torch.eye(2, dtype=torch.bool))
+    >>> ones.sum(dim=1).flatten()
+    tensor([1., 2., 2.])
+    """
     if keep.shape != (len(ranges_i), len(ranges_j)):
         clusters = f"{len(ranges_i)} and {len(ranges_j)} clusters"
         raise ValueError(f"keep has the shape {tuple(keep.shape)}, and the two ranges have {clusters}")
@@ -95,7 +122,7 @@ def from_matrix(ranges_i: Tensor, ranges_j: Tensor, keep: Tensor) -> tuple[Tenso
 
 
 def swap_axes(ranges: Any) -> Any:
-    """The pattern of the transpose."""
+    """The `ranges` of the transposed formula, with the roles of rows and columns swapped. None gives None."""
     return None if ranges is None else Ranges(ranges).swapped()
 
 
@@ -106,7 +133,7 @@ def _counts(lab: Tensor) -> Tensor:
 
 
 def _totals(values: Tensor, lab: Tensor, count: int) -> Tensor:
-    """In float64, so the order of a GPU's atomic additions hardly shows."""
+    """The sum of each label's values, in float64 so that the order of a GPU's atomic additions hardly shows."""
     _check_labels(values, lab)
     wide = as_float64(values)
     totals = wide.new_zeros((count, *values.shape[1:])).index_add(0, lab.reshape(-1).long().to(wide.device), wide)

@@ -3,31 +3,38 @@
 import math
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Generic, Literal, NamedTuple, Unpack, get_args
 
 import torch
 from torch import Tensor
 
+from .lazy.signatures import Array
 from .lazytensor import LazyTensor
 from .ops.options import Keywords, check_choice, check_count
 from .scale.agreement import agree, collective
 
-Metric = str | Callable[[LazyTensor, LazyTensor], LazyTensor]
+MetricName = Literal[
+    "euclidean", "sqeuclidean", "cosine", "inner_product", "manhattan", "chebyshev", "hamming", "minkowski"
+]
+Metric = MetricName | Callable[[LazyTensor, LazyTensor], LazyTensor]
+NAMES = get_args(MetricName)
 
 
-class Neighbours(NamedTuple):
-    distances: Tensor
-    indices: Tensor
+class Neighbours(NamedTuple, Generic[Array]):
+    """The result of `knn`: the distances and the int64 indices of the points, each (*B, M, k), nearest first."""
+
+    distances: Array
+    indices: Array
 
 
 class _Metric(NamedTuple):
     """Pairs are ranked by `score`, and `distance` makes the selected scores into distances."""
 
-    score: Callable[[Any, Any], Any]
+    score: Callable[[LazyTensor, LazyTensor], LazyTensor]
     distance: Callable[[Tensor], Tensor] = lambda score: score
 
 
-def _cosine(x: LazyTensor, y: LazyTensor) -> Any:
+def _cosine(x: LazyTensor, y: LazyTensor) -> LazyTensor:
     """Twice 1 - cos, without its cancellation. A zero vector is at right angles to everything, itself included."""
     x, y = x._direction(), y._direction()
     return x.sqdist(y) + ((x.sqnorm2() == 0) + (y.sqnorm2() == 0))
@@ -42,9 +49,8 @@ METRICS = {
     "chebyshev": _Metric(lambda x, y: (x - y).abs().max(-1)),
     "hamming": _Metric(lambda x, y: (x != y).sum(-1)),
 }
-# The squared distances of 8-bit data are exact, where their roots could tie.
+# 8-bit data is ranked by squared distances, which are exact. Their rounded roots could tie.
 _EUCLIDEAN_OF_BYTES = _Metric(METRICS["sqeuclidean"].score, torch.sqrt)
-NAMES = (*METRICS, "minkowski")
 
 
 @collective
@@ -58,16 +64,22 @@ def knn(
     p: float = 2,
     **options: Unpack[Keywords],
 ) -> Neighbours:
-    """For queries (*batch, M, D), the `k` nearest of the points (*batch, N, D): two tensors (*batch, M, k).
+    """The exact `k` nearest of the points (*B, N, D) to each query (*B, M, D): distances and indices, each (*B, M, k).
 
     `metric` is a name, or a function from two LazyTensors to their distance. `p` is the order of "minkowski".
-    With `exclude_self`, query i is point i, and is not its own neighbour.
+    With `exclude_self`, query i is point i, and is not its own neighbour. The distances have gradients.
+
+    >>> points = torch.tensor([[0.0, 0.0], [3.0, 4.0], [3.0, 5.0]])
+    >>> distances, indices = knn(points, points, 1, exclude_self=True)
+    >>> distances.flatten(), indices.flatten()
+    (tensor([5., 1., 1.]), tensor([1, 2, 1]))
     """
-    count, chosen = check_count("k", k), _metric(metric, p)
+    count = check_count("k", k)
+    chosen = _metric(metric, p)
     _check_shapes(queries, points)
     is_float = queries.is_floating_point() or points.is_floating_point()
     dtype = torch.promote_types(queries.dtype, points.dtype) if is_float else None
-    if dtype in (torch.float16, torch.bfloat16):  # a distance may fit where its square does not
+    if dtype in (torch.float16, torch.bfloat16):  # compute in float32, since a square may overflow
         distances, indices = knn(queries.float(), points, k, metric, exclude_self, p=p, **options)
         return Neighbours(distances.to(dtype), indices)
     if chosen is METRICS["euclidean"] and queries.element_size() == points.element_size() == 1:
@@ -78,7 +90,7 @@ def knn(
         raise ValueError(f"a metric must give a LazyTensor with one number for each query and point, not {score!r}")
     first = _first_query(queries, points, options.get("group")) if exclude_self else 0
     values, indices = score.Kmin_argKmin(count + exclude_self, axes + 1, **options)
-    if exclude_self:  # the own index is dropped; or the last, if so many points are as near
+    if exclude_self:  # drop the query's own index; or the last one, if k + 1 other points are as near
         is_own = indices[..., :-1] == torch.arange(first, first + queries.shape[-2], device=indices.device)[:, None]
         is_past = is_own.cumsum(-1) > 0
         values, indices = (torch.where(is_past, t[..., 1:], t[..., :-1]) for t in (values, indices))
@@ -107,7 +119,7 @@ def _check_shapes(queries: Tensor, points: Tensor) -> None:
 
 
 def _first_query(queries: Tensor, points: Tensor, group: Any) -> int:
-    """Its number among those of all the ranks."""
+    """The index of this rank's first query among the queries of all ranks; 0 without a group."""
     own = queries.shape[-2], points.shape[-2]
     counts = [own] if group is None else agree(group, {"the step": "numbering the queries, for exclude_self"}, own)
     all_queries, all_points = zip(*counts, strict=True)

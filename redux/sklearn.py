@@ -1,6 +1,6 @@
 """scikit-learn's `KNeighborsTransformer`, on redux. Only this module needs scikit-learn."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 import torch
@@ -13,15 +13,16 @@ except ImportError as error:
     raise ImportError('redux.sklearn needs scikit-learn 1.6 or later: install "redux-kernels[sklearn]"') from error
 
 from . import pickles
-from .neighbours import NAMES, Neighbours, knn
+from .neighbours import NAMES, MetricName, Neighbours, knn
 from .ops.inputs import check_unmasked
 from .ops.options import check_choice, check_count
 
 __all__ = ["KNeighborsTransformer"]
 
 _ALIASES = {"l2": "euclidean", "l1": "manhattan", "cityblock": "manhattan"}
-_MODES = ("distance", "connectivity")
-_DTYPES = [np.float64, np.float32, np.uint8, np.int8, np.bool_]  # any other becomes the first
+Mode = Literal["distance", "connectivity"]
+_MODES = get_args(Mode)
+_DTYPES = [np.float64, np.float32, np.uint8, np.int8, np.bool_]  # samples of any other dtype become float64
 
 
 class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -29,24 +30,36 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
 
     The parameters are scikit-learn's, of which `algorithm`, `leaf_size` and `n_jobs` change nothing. `device` is
     where the search runs: by default on the GPU, if there is one.
+
+    >>> from redux.sklearn import KNeighborsTransformer
+    >>> KNeighborsTransformer(n_neighbors=1).fit_transform([[0.0], [1.0], [5.0]]).toarray()
+    array([[0., 1., 0.],
+           [1., 0., 0.],
+           [0., 4., 0.]])
     """
 
     def __init__(
         self,
         *,
-        mode: str = "distance",
+        mode: Mode = "distance",
         n_neighbors: int = 5,
         algorithm: str = "auto",
         leaf_size: int = 30,
-        metric: str = "minkowski",
+        metric: MetricName | Literal["l1", "l2", "cityblock"] = "minkowski",
         p: float = 2,
         metric_params: dict[str, Any] | None = None,
         n_jobs: int | None = None,
         device: str | torch.device | None = None,
     ) -> None:
-        self.mode, self.n_neighbors, self.device = mode, n_neighbors, device
-        self.metric, self.p, self.metric_params = metric, p, metric_params
-        self.algorithm, self.leaf_size, self.n_jobs = algorithm, leaf_size, n_jobs
+        self.mode = mode
+        self.n_neighbors = n_neighbors
+        self.algorithm = algorithm
+        self.leaf_size = leaf_size
+        self.metric = metric
+        self.p = p
+        self.metric_params = metric_params
+        self.n_jobs = n_jobs
+        self.device = device
 
     def __getstate__(self) -> pickles.State:
         """scikit-learn's own state, with a version. The fitted samples are stored as "_points"."""
@@ -57,6 +70,7 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
         super().__setstate__({name: value for name, value in state.items() if name != "version"})
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Keep the samples X, (N, D), as the points to search. `y` is ignored."""
         check_choice("mode", self.mode, _MODES)
         check_count("n_neighbors", self.n_neighbors)
         metric = check_choice("metric", self.metric, [*NAMES, *_ALIASES])
@@ -64,27 +78,35 @@ class KNeighborsTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, B
             check_choice("metric parameter", name, ["p"])
         check_unmasked(X)
         self._points = validate_data(self, X, dtype=_DTYPES)
-        self.effective_metric_ = _ALIASES.get(metric, metric)
+        self.effective_metric_: Any = _ALIASES.get(metric, metric)
         self.effective_metric_params_ = {"p": self.p, **(self.metric_params or {})} if metric == "minkowski" else {}
         self._n_features_out = self.n_samples_fit_ = len(self._points)
         return self
 
     def transform(self, X: Any) -> Any:
-        """In mode "distance" a sample has one more neighbour, since a fitted one finds itself."""
+        """The CSR matrix (M, N) of the neighbours of the samples X, (M, D), in this transformer's `mode`.
+
+        In mode "distance" a sample has one more neighbour, since a fitted one finds itself.
+        """
         return self.kneighbors_graph(X, self.n_neighbors + (self.mode == "distance"), self.mode)
 
     def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
-        """Without X, each fitted sample's neighbours among the others."""
+        """The distances and the indices, each (M, n_neighbors), of the nearest fitted samples to X, (M, D).
+
+        Without X, they are each fitted sample's neighbours among the others.
+        Without `return_distance`, only the indices are returned.
+        """
         check_is_fitted(self)
         count = check_count("n_neighbors", self.n_neighbors if n_neighbors is None else n_neighbors)
         most = self.n_samples_fit_ - (X is None)
         if not 0 < count <= most:
             raise ValueError(f"{self.n_samples_fit_} fitted samples give from 1 to {most} neighbours, not {count}")
         distances, indices = (tensor.cpu().numpy() for tensor in self._search(X, count))
-        scale = self.n_features_in_ if self.effective_metric_ == "hamming" else 1  # a share, in scikit-learn
+        scale = self.n_features_in_ if self.effective_metric_ == "hamming" else 1  # scikit-learn's is a fraction
         return (distances.astype(np.float64) / scale, indices) if return_distance else indices
 
-    def kneighbors_graph(self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity") -> Any:
+    def kneighbors_graph(self, X: Any = None, n_neighbors: int | None = None, mode: Mode = "connectivity") -> Any:
+        """`kneighbors` as a CSR matrix (M, N), which holds the distances, or ones in mode "connectivity"."""
         check_choice("mode", mode, _MODES)
         distances, indices = self.kneighbors(X, n_neighbors)
         weights = distances if mode == "distance" else np.ones_like(distances)

@@ -1,1 +1,6 @@
-"""The parts of `LazyTensor`: its operations, which only build formulas, and its support for `torch.compile`."""
+"""The parts of `LazyTensor`.
+
+Its base classes, each derived from the one before: `symbolic` (data and attributes), `elementwise`, `features`,
+`reductions` and `matrices`. `overrides` serves PyTorch's functions, and `signatures` type checkers. `recording`,
+`steps` and `replay` serve `torch.compile`.
+"""

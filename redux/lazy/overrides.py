@@ -24,7 +24,7 @@ def _clamp(input: Any, min: Any = None, max: Any = None) -> Any:
 
 
 def _softplus(input: Any, beta: float = 1, threshold: float = 20) -> Any:
-    """It needs no threshold."""
+    """The formula's softplus never overflows, so `threshold` is ignored."""
     return (input * beta).softplus() / beta
 
 
@@ -40,8 +40,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "relu": lambda input, inplace=False: input.relu(),
     "remainder": lambda input, other: input.mod(other),
     "where": lambda condition, input, other: condition._choose(input, other),
-    **{name: operator.attrgetter(name) for name in ("real", "imag")},
-    "view_as_real": operator.attrgetter("_reals"),
+    "real": lambda input: input.real,
+    "imag": lambda input: input.imag,
+    "view_as_real": lambda input: input._reals,
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda input, max: _clamp(input, max=max),
@@ -50,19 +51,23 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def dispatch(kind: Any, function: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Apply the PyTorch function of this name. `kind` is the class of real formulas in which to wrap other operands."""
     name = function.strip("_").removeprefix("special_")
-    name, args = (name[1:], args[::-1]) if name in _REFLECTED else (name, args)
+    if name in _REFLECTED:
+        name, args = name[1:], args[::-1]
     name = _ALIASES.get(name, name)
     if name == "cat":
         return kind.cat(*args, **kwargs)
     if name == "matmul":
         left, right = args
-        return left @ right if not isinstance(left, Tensor) else right.__rmatmul__(left)
-    if name == "bitwise_or" and not any(isinstance(arg, Tensor) for arg in args):  # else Dynamo's name for `tensor | K`
+        return right.__rmatmul__(left) if isinstance(left, Tensor) else left.__matmul__(right)
+    # Between formulas this is the logical or. With a tensor it is Dynamo's name for `tensor | K`, a dot product.
+    if name == "bitwise_or" and not any(isinstance(arg, Tensor) for arg in args):
         return args[0] ^ args[1] ^ (args[0] & args[1])
     if name not in _FUNCTIONS or function.rstrip("_") + "_" == function:
         raise TypeError(f"torch's {function} takes no LazyTensor: use a method, or reduce it to a tensor first")
-    first = args[0] if isinstance(args[0], kind | kind._complex) else kind(args[0])
+    first = args[0] if isinstance(args[0], (kind, kind._complex)) else kind(args[0])
     if name in _OF_COMPLEX and not first.is_complex:
         raise TypeError(f"torch's {function} takes a complex formula, and this one is real")
-    return _FUNCTIONS[name](first, *args[1:], **kwargs)
+    # Tensors are wrapped first, since Dynamo would send an operator that has one back to `__torch_function__`.
+    return _FUNCTIONS[name](first, *[kind(arg) if isinstance(arg, Tensor) else arg for arg in args[1:]], **kwargs)

@@ -1,244 +1,151 @@
-"""LazyTensors under `torch.compile`.
+"""The decorators through which `torch.compile` takes LazyTensors. In a plain call they only pass the arguments on.
 
-Dynamo cannot follow the building of a formula. So while it traces, the public methods only record their calls, and a
-reduction puts the record in the graph as one call of `replay`. Importing this module wraps those methods.
+Dynamo traces most methods as ordinary Python, but it cannot follow the interning of formula nodes. So every method
+that reads `_expression` has one of these decorators, or is only called from one that has. While Dynamo traces, such a
+method records its call as a `Step` and does not run. A result enters the graph as one call of `replay` on the record.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
-from torch.compiler import is_dynamo_compiling
+import torch
 
-from ..complexes import ComplexLazyTensor
-from ..genred import Genred, KernelSolve
-from ..lazytensor import Deferred, LazyTensor
 from ..ops.expression import Expression
 from ..ops.options import defaults
 from . import steps
-from .steps import Step
+from .steps import Recordable, Step
 
-Function = Callable[..., Any]
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
-_BINARY = ("add", "sub", "mul", "truediv", "pow", "or", "and", "xor", "matmul")
-_OPERATORS = (*_BINARY, *(f"r{name}" for name in _BINARY), "lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert")
-_SPECIAL = (*(f"__{name}__" for name in _OPERATORS), "__getitem__", "__call__", "_shape", "_norm", "_direction")
-_STATIC = ("cat", "concatenate", "_indices")
-_SETTINGS = ("ranges", "backend", "batchdims")
-_REDUCTIONS = frozenset(vars(LazyTensor))  # only what the class itself defines may give a tensor
+# Only the classes of these modules are recorded. Their subclasses, such as NumPy's, run between graphs.
+_MODULES = ("redux.lazytensor", "redux.complexes", "redux.genred")
 
 
-def _either(plain: Function, traced: Function) -> Function:
-    """Where Dynamo gives up on the caller, it compiles nothing below this."""
+def builds(method: F) -> F:
+    """For a method that gives a formula of its own class. Traced, it gives one that holds the record of the call."""
+    return _traceable(method, lambda owner, step: owner._of(step))
 
+
+def reduces(method: F) -> F:
+    """For a method that gives tensors, or a deferred reduction. Traced, it puts the record in the graph."""
+
+    def outcome(owner: Any, step: Step) -> Any:
+        from .replay import replay
+
+        result = replay(steps.listed(step), defaults.precision)
+        return owner._deferred._of(step) if result is None else result
+
+    return _traceable(method, outcome)
+
+
+def measures(method: F) -> F:
+    """For a method that gives sizes or a dtype's name. Traced, it reads them off the record, and may give SymInts."""
+
+    def outcome(owner: Any, step: Step) -> Any:
+        from .replay import decoded, measure
+
+        return decoded(measure(steps.listed(step)))
+
+    return _traceable(method, outcome)
+
+
+def breaks_graph(function: F) -> F:
+    """For a function that no graph can hold. It runs between two graphs."""
+    return _traceable(function, None)
+
+
+def _traceable(function: F, outcome: Callable[[Any, Step], Any] | None) -> F:
+    key = steps.register(function)
+
+    @wraps(function)
     def call(*args: Any, **options: Any) -> Any:
-        return (traced if is_dynamo_compiling() else plain)(*args, **options)
+        # Dynamo passes over a frame that holds no tensor and does not name `torch`, and would compile its callees.
+        if not torch.compiler.is_dynamo_compiling():
+            return function(*args, **options)
+        from .replay import untraced
 
-    set_code_exec_strategy(call.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
-    return wraps(plain)(call)
+        step = None if outcome is None else _record(key, args, options)
+        return outcome(args[0], step) if outcome and step else untraced(function, *args, **options)
 
-
-class Recorded(LazyTensor):
-    """A formula of any kind, as the calls that build it. Outside a compiled function, each use builds it."""
-
-    __slots__ = ("_step",)
-    _step: Step
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        pass
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return next, (iter([self._built()]),)
-
-    def __bool__(self) -> bool:
-        """Dynamo tests an empty instance before it calls one."""
-        return not hasattr(self, "_step") or super().__bool__()
-
-    def _built(self) -> Any:
-        return steps.perform(steps.listed(self._step))
-
-    @property
-    def _expression(self) -> Expression:
-        return LazyTensor(0)._operand(self._built())
-
-    @_expression.setter
-    def _expression(self, expression: Expression) -> None:
-        self._step = steps.given(expression)
+    return cast(F, call)
 
 
-_RECORDED_KINDS = LazyTensor, ComplexLazyTensor, Recorded  # the methods of other classes run between graphs
+def _record(key: str, args: tuple[Any, ...], options: dict[str, Any]) -> Step | None:
+    """The step for a method's call, or None if the call must run between graphs."""
+    from .replay import key_of
+
+    if options and _needs_the_host(options, is_solve="solve" in key):
+        return None
+    refused = [] if args[0].__module__ in _MODULES else [args[0]]
+
+    def plain(value: Any) -> Any:
+        if not isinstance(value, Recordable):
+            return {"constant": key_of(value)} if callable(value) else value
+        step = value._as_step() if value.__module__ in _MODULES else None
+        if step is None:
+            refused.append(value)
+        return step
+
+    step = Step(key, steps.mapped(plain, args), {name: steps.mapped(plain, value) for name, value in options.items()})
+    return None if refused else step
 
 
-def _operand(value: Any) -> Any:
-    if type(value) is Recorded:
-        return value._step
-    if type(value) is ComplexLazyTensor:
-        return Step("complex", "", (_operand(value._reals),), {})
-    return steps.given(value._expression) if type(value) is LazyTensor else value
-
-
-def _step(action: str, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Step:
-    return Step(action, name, steps.mapped(_operand, args), {k: steps.mapped(_operand, v) for k, v in options.items()})
-
-
-def _outcome(step: Step, may_reduce: bool = False) -> Any:
-    result = _replayed(step) if may_reduce else None
-    if result is None:
-        result = object.__new__(Recorded)
-        result._step = step
-    return result
-
-
-def _replayed(step: Step) -> Any:
-    from .replay import replay
-
-    return replay(steps.listed(step), defaults.precision)
-
-
-def _untraced(function: Function, *args: Any, **options: Any) -> Any:
-    from .replay import untraced
-
-    return untraced(function, *args, **options)
-
-
-def _between_graphs(plain: Function) -> Function:
-    return _either(plain, lambda *args, **options: _untraced(plain, *args, **options))
-
-
-def _needs_the_host(is_solve: bool, options: dict[str, Any]) -> bool:
+def _needs_the_host(options: dict[str, Any], is_solve: bool) -> bool:
+    """Whether the options ask for Python to run during the reduction, which no operator can hold."""
     if is_solve:
-        return bool(options.get("return_info"))
+        return bool(options.get("return_info")) or callable(options.get("preconditioner"))
     return options.get("group") is not None or options.get("memory") is not None or bool(options.get("progress"))
 
 
-def _method(name: str, plain: Function) -> Function:
-    may_reduce = name in _REDUCTIONS
+def given(kind: type, expression: Expression) -> Step:
+    """The step for a formula that was built outside the graph. Dynamo guards on the identity of its node."""
+    from .replay import key_of, key_of_node
 
-    def traced(self: Any, *args: Any, **options: Any) -> Any:
-        if type(self) not in _RECORDED_KINDS or name == "explain" or _needs_the_host(name == "solve", options):
-            return _untraced(plain, self, *args, **options)
-        return _outcome(_step("method", name, (self, *args), options), may_reduce)
-
-    return _either(plain, traced)
+    return steps.given(key_of(kind), key_of_node(id(expression.formula)), expression)
 
 
-def _forwarded(name: str) -> Function:
-    def on_built(self: Recorded, *args: Any, **options: Any) -> Any:
-        return getattr(self._built(), name)(*args, **options)
-
-    on_built.__name__ = name  # Dynamo looks a method up by it
-    return _method(name, on_built)
-
-
-def _static(name: str, plain: Function) -> Any:
-    return staticmethod(_either(plain, lambda *args, **options: _outcome(_step("static", name, args, options))))
+@breaks_graph
+def built(step: Step) -> Any:
+    """What a record stands for, once it has left its graph. The result is kept, so it ignores the grad mode."""
+    with torch.inference_mode(False):
+        return steps.perform(steps.listed(step))
 
 
-def _constructor(kind: type, plain: Function) -> Any:
-    def traced(cls: type, *args: Any, **options: Any) -> Any:
-        if cls not in _RECORDED_KINDS:
-            return _untraced(plain, cls, *args, **options)
-        return _outcome(_step("new", kind.__name__, args, options))
+def name_of(function: Any) -> str:
+    """The name of the function that `__torch_function__` was given."""
+    if torch.compiler.is_dynamo_compiling():
+        from .replay import traced_name
 
-    return staticmethod(_either(plain, traced))
-
-
-def _torch_function(plain: Function) -> Any:
-    def traced(_: type, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        from .replay import name_of
-
-        name = name_of(function)
-        return _outcome(_step("function", name, args, kwargs or {}), "matmul" in name)
-
-    @wraps(plain)
-    def on_built(cls: type, *args: Any, **options: Any) -> Any:
-        return plain(LazyTensor if cls is Recorded else cls, *args, **options)
-
-    return classmethod(_either(on_built, traced))
+        return cast(str, traced_name(function))
+    return cast(str, function.__name__)
 
 
-def _routine(kind: Any, *fields: str) -> Function:
-    plain = kind.__call__
+class Setting(Generic[T]):
+    """A property that can be assigned: `formula.name = value` adopts the result of `formula._with_name(value)`.
 
-    def traced(self: Any, *args: Any, **options: Any) -> Any:
-        if type(self) is not kind or _needs_the_host(kind is KernelSolve, {**self._options, **options}):
-            return _untraced(plain, self, *args, **options)
-        given = {field: getattr(self, field) for field in ("formula", "aliases", "axis", *fields)}
-        routine = _step("new", kind.__name__, (), {**given, **self._options})
-        return _replayed(_step("method", "__call__", (routine, *args), options))
+    It is no `property`, whose setter Dynamo would put off until the end of the graph in PyTorch 2.11.
+    """
 
-    return _either(plain, traced)
+    def __init__(self, get: Callable[[Any], T]) -> None:
+        self._get = get
+        self._changed = f"_with_{get.__name__}"
+        self.__doc__ = get.__doc__
 
+    def __get__(self, instance: Any, owner: Any = None) -> T:
+        return cast(T, self) if instance is None else self._get(instance)
 
-def _attribute(name: str, plain: Function) -> property:
-    def traced(self: Any) -> Any:
-        if type(self) in _RECORDED_KINDS and name in ("T", "real", "imag"):
-            return _outcome(_step("get", name, (self,), {}))
-        if type(self) in _RECORDED_KINDS and name in steps.MEASURED:
-            return steps.measurement(name, _replayed(_step("measure", name, (self,), {})))
-        return _untraced(plain, self)
-
-    return property(_either(plain, traced))
+    def __set__(self, instance: Any, value: T) -> None:
+        # A record in a formula from outside the graph would grow at each call, and make each call compile.
+        assign = _assign if type(instance._held) is Step else _assign_between_graphs
+        assign(instance, self._changed, value)
 
 
-def _forwarded_attribute(name: str) -> property:
-    return _attribute(name, lambda self: getattr(self._built(), name))
+def _assign(instance: Any, method: str, value: Any) -> None:
+    instance._held = getattr(instance, method)(value)._held
 
 
-class _Setting:
-    """In PyTorch 2.11, Dynamo would put off a property's setter until the end of the graph."""
-
-    def __init__(self, get: property, assign: Function) -> None:
-        self._get: Any = get.fget
-        self._assign = assign
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else self._get(instance)
-
-    def __set__(self, instance: Any, value: Any) -> None:
-        self._assign(instance, value)
-
-
-def _recorded_setting(name: str) -> _Setting:
-    def assign(self: Recorded, value: Any) -> None:
-        self._step = _step("set", name, (self, value), {})
-
-    return _Setting(_forwarded_attribute(name), assign)
-
-
-def _wrappers(kind: Any) -> list[tuple[type, str, Any]]:
-    found: list[tuple[type, str, Any]] = []
-    for name in dir(kind):
-        member: Any = getattr(kind, name)
-        if name in _STATIC:
-            found += [(kind, name, _static(name, member))]
-        elif name in _SETTINGS:
-            own = _Setting(_attribute(name, member.fget), _between_graphs(member.fset))
-            found += [(kind, name, own), (Recorded, name, _recorded_setting(name))]
-        elif name == "dim" or (name.startswith("_") and name not in _SPECIAL):  # dim() only counts `_shape`
-            continue
-        elif callable(member):
-            found += [(kind, name, _method(name, member)), (Recorded, name, _forwarded(name))]
-        else:
-            found += [(kind, name, _attribute(name, member.fget))] if hasattr(member, "fget") else []
-            found += [(Recorded, name, _forwarded_attribute(name))]
-    return found
-
-
-for _wrapper in [
-    *_wrappers(LazyTensor),
-    *_wrappers(ComplexLazyTensor),
-    (LazyTensor, "__new__", _constructor(LazyTensor, LazyTensor.__new__)),
-    (ComplexLazyTensor, "__new__", _constructor(ComplexLazyTensor, lambda cls, *_, **__: object.__new__(cls))),
-    (LazyTensor, "__init__", _between_graphs(LazyTensor.__init__)),
-    (ComplexLazyTensor, "__init__", _between_graphs(ComplexLazyTensor.__init__)),
-    (LazyTensor, "__torch_function__", _torch_function(vars(LazyTensor)["__torch_function__"].__func__)),
-    (ComplexLazyTensor, "__torch_function__", _torch_function(vars(ComplexLazyTensor)["__torch_function__"].__func__)),
-    (Deferred, "__call__", _between_graphs(Deferred.__call__)),
-    (Genred, "__call__", _routine(Genred, "reduction_op", "opt_arg", "formula2")),
-    (KernelSolve, "__call__", _routine(KernelSolve, "varinvalias")),
-]:
-    setattr(*_wrapper)
+_assign_between_graphs = breaks_graph(_assign)

@@ -1,39 +1,55 @@
-"""A record of calls on LazyTensors, in a form that a traced graph can hold, and its performance (recording.py)."""
+"""A record of the calls that build a formula, in a form that a traced graph can hold, and its execution.
+
+`recording.py` writes these records while Dynamo traces.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
-import torch
-from torch import SymFloat, SymInt, Tensor
+from torch import SymFloat, SymInt
 
-from ..complexes import ComplexLazyTensor
-from ..formulas.graph import Node, nodes_in_use
-from ..genred import Genred, KernelSolve
-from ..lazytensor import LazyTensor
 from ..ops.expression import Binding, Expression, Indices, Placeholder
 from ..runtime.sparsity import Ranges
-from . import overrides
 
-MEASURED = ("shape", "_shape", "batchdims", "ndim", "nbatchdims", "ni", "nj", "axis", "is_complex", "dtype")
-_TUPLES = MEASURED[:3]
-_KINDS = {kind.__name__: kind for kind in (LazyTensor, ComplexLazyTensor, Genred, KernelSolve)}
-_ARITHMETIC = {f"__{side}{name}__" for side in ("", "r") for name in ("add", "sub", "mul", "truediv")}
-# These take a number that changes from call to call as a parameter. Elsewhere the graph is specialised on it.
-_OF_ANY_NUMBER = {*_ARITHMETIC, "__lt__", "__le__", "__gt__", "__ge__", "clamp", "minimum", "maximum"}
+# A graph's arguments are tensors and plain values, so a record holds functions, classes and formula nodes by key.
+CONSTANTS: dict[str, Any] = {}
+GIVEN = "given"  # in place of a function's key: the step stands for a formula that was built outside the graph
 
-Listed = tuple[str, str, tuple[Any, ...], dict[str, Any]]  # a Step, with {"step": number} for each earlier one
+# A dynamic size or float stays symbolic as an operand of these methods, so that a new value compiles nothing.
+# Anywhere else it may decide the formula's structure, and the graph is specialised on it.
+_TAKE_OPERANDS = ("_wrap", "_map", "_reflected", "_arithmetic")
+
+Listed = tuple[str, tuple[Any, ...], dict[str, Any]]  # a Step, with {"step": position} in place of each earlier one
 
 
 class Step:
-    def __init__(self, action: str, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        self.action, self.name, self.args, self.options = action, name, args, options
+    """One call: its function's key, and its arguments, among which earlier steps stand for formulas."""
+
+    def __init__(self, key: str, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        self.key, self.args, self.options = key, args, options
+
+
+class Recordable:
+    """A class whose methods use the decorators of `recording.py`. A formula's class method `_of` takes a Step too."""
+
+    __slots__ = ()
+
+    def _as_step(self) -> Step | None:
+        """The step that gives this object, or None if no record can stand for it."""
+        return None
+
+
+def register(constant: Any) -> str:
+    """Keep an object for good, and return its key in `CONSTANTS`."""
+    key = f"{getattr(constant, '__name__', '')}@{id(constant)}"
+    CONSTANTS[key] = constant
+    return key
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """Through lists, tuples and slices."""
+    """Apply a function to the leaves of nested lists, tuples and slices."""
     if isinstance(value, slice):
         return slice(function(value.start), function(value.stop), function(value.step))
     if not isinstance(value, (list, tuple)):
@@ -43,115 +59,80 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def listed(last: Step) -> list[Listed]:
-    """Every step once, each after those that it needs."""
-    numbers: dict[Step, int] = {}
+    """The steps that lead to `last`, each once, in topological order."""
+    positions: dict[Step, int] = {}
     order: list[Listed] = []
     stack = [last]
 
     def numbered(value: Any) -> Any:
-        if type(value) is not Step:
+        if not isinstance(value, Step):
             return value
-        if value not in numbers:
+        if value not in positions:
             stack.append(value)
-        return {"step": numbers.get(value)}
+        return {"step": positions.get(value)}
 
     while stack:
-        step, waiting = stack[-1], len(stack)
-        args, options = mapped(numbered, step.args), {k: mapped(numbered, v) for k, v in step.options.items()}
-        if len(stack) == waiting and stack.pop() not in numbers:
-            numbers[step] = len(order)
-            order.append((step.action, step.name, args, options))
+        step, depth = stack[-1], len(stack)
+        args = mapped(numbered, step.args)
+        options = {name: mapped(numbered, value) for name, value in step.options.items()}
+        is_ready = len(stack) == depth  # no argument had to be pushed
+        if is_ready and stack.pop() not in positions:
+            positions[step] = len(order)
+            order.append((step.key, args, options))
     return order
 
 
-def given(expression: Expression) -> Step:
-    """A formula that was built before. A compiled function keeps to its structure, and reads its data anew."""
-    bindings = [(_data(b.data), b.size, b.axes, b.batch, b.points) for b in expression.bindings]
+def perform(record: Sequence[Listed]) -> Any:
+    """Make the calls of a record, and return the last one's result."""
+    results: list[Any] = []
+    bindings: dict[tuple[int, int], Binding] = {}
+
+    def resolved(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return results[value["step"]] if "step" in value else CONSTANTS[value["constant"]]
+
+    for key, args, options in record:
+        if key == GIVEN:
+            results.append(_restored(bindings, *args))
+            continue
+        if CONSTANTS[key].__name__ not in _TAKE_OPERANDS:
+            args = mapped(_specialised, args)
+        options = {name: mapped(resolved, mapped(_specialised, value)) for name, value in options.items()}
+        results.append(CONSTANTS[key](*mapped(resolved, args), **options))
+    return results[-1]
+
+
+def _specialised(value: Any) -> Any:
+    return int(value) if isinstance(value, SymInt) else float(value) if isinstance(value, SymFloat) else value
+
+
+def given(kind: str, formula: str, expression: Expression) -> Step:
+    """The step for a formula that was built outside the graph, from the keys of its class and of its node.
+
+    The graph is specialised on the formula's structure, and reads its data anew at each call.
+    """
+    bindings = [(_plain(b.data), b.size, b.axes, b.batch, b.points) for b in expression.bindings]
     ranges = None if expression.ranges is None else tuple(expression.ranges)
-    rest = expression.batch, expression.rows, expression.columns, expression.device, ranges, expression.backend
-    return Step("given", "", (id(expression.formula), bindings, *rest), {})
+    extent = expression.batch, expression.rows, expression.columns, expression.device
+    return Step(GIVEN, (kind, formula, bindings, extent, ranges, expression.backend), {})
 
 
-def _data(data: Any) -> Any:
+def _plain(data: Any) -> Any:
     if isinstance(data, Placeholder):
         return ["placeholder", data.position, data.name]
     return ["indices", data.selected, data.selected_from] if isinstance(data, Indices) else data
 
 
-def perform(steps: Sequence[Listed]) -> Any:
-    """What the last one gives."""
-    results: list[Any] = []
-    bindings: dict[tuple[int, int], Binding] = {}
-
-    def resolved(value: Any) -> Any:
-        return results[value["step"]] if isinstance(value, dict) else value
-
-    for action, name, args, options in steps:
-        is_free = action == "given" or name in _OF_ANY_NUMBER or name == "LazyTensor"
-        args = mapped(resolved, args if is_free else mapped(_fixed, args))
-        args = (args[0], *mapped(_fixed, args[1:])) if name == "LazyTensor" and args else args
-        options = {key: mapped(resolved, mapped(_fixed, value)) for key, value in options.items()}
-        results.append(_rebuilt(bindings, *args) if action == "given" else _performed(action, name, args, options))
-    return results[-1]
-
-
-def _fixed(value: Any) -> Any:
-    return int(value) if isinstance(value, SymInt) else float(value) if isinstance(value, SymFloat) else value
-
-
-def _performed(action: str, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    match action:
-        case "new":
-            return _KINDS[name](*args, **options)
-        case "static":
-            return getattr(LazyTensor, name)(*args, **options)
-        case "complex":
-            return ComplexLazyTensor._of(*args)
-        case "method":
-            return getattr(args[0], name)(*args[1:], **options)
-        case "function":
-            return overrides.dispatch(LazyTensor, name, args, options)
-        case "get":
-            return getattr(args[0], name)
-        case "measure":
-            return _measured(name, getattr(args[0], name))
-    before = args[0]  # "set" leaves it as it was, for the steps that came earlier
-    changed = before._map(lambda formula: formula)
-    setattr(changed, name, args[1])
-    return changed
-
-
-def _rebuilt(shared: dict[tuple[int, int], Binding], identity: int, listed: list[Any], *rest: Any) -> LazyTensor:
+def _restored(shared: dict[tuple[int, int], Binding], kind: str, formula: str, *fields: Any) -> Any:
+    """The inverse of `given`. The formulas of one record share a variable wherever they hold the same data."""
+    variables, extent, ranges, backend = fields
     bindings = []
-    for data, size, axes, batch, points in listed:
+    for data, size, axes, batch, points in variables:
         if isinstance(data, list):
-            data = (Placeholder if data[0] == "placeholder" else Indices)(*mapped(_fixed, data[1:]))
+            data = (Placeholder if data[0] == "placeholder" else Indices)(*mapped(_specialised, data[1:]))
         binding = Binding(data, int(size), int(axes), batch, points)
         known = shared.setdefault((id(data), binding.axes), binding)
         bindings.append(binding if known in bindings else known)
-    batch, rows, columns, device, ranges, backend = rest
-    pattern = None if ranges is None else Ranges(ranges)
-    return LazyTensor._of(Expression(_node(identity), tuple(bindings), batch, rows, columns, device, pattern, backend))
-
-
-@lru_cache(maxsize=1024)
-def _node(identity: int) -> Node:
-    return next(node for node in nodes_in_use() if id(node) == identity)
-
-
-def _measured(name: str, value: Any) -> Tensor | None:
-    """An attribute as the shape or the dtype of an empty tensor: a call in a graph gives no plain numbers."""
-    if value is None:
-        return None
-    if name == "dtype":
-        return torch.empty(0, dtype=getattr(torch, value))
-    return torch.empty(0, *(value if name in _TUPLES else [value + 0]))
-
-
-def measurement(name: str, measured: Tensor | None) -> Any:
-    if measured is None:
-        return None
-    if name == "dtype":
-        return str(measured.dtype).removeprefix("torch.")
-    numbers = tuple(measured.shape[1:])
-    return numbers if name in _TUPLES else numbers[0] == 1 if name == "is_complex" else numbers[0]
+    expression = Expression(CONSTANTS[formula], tuple(bindings), *extent)
+    return CONSTANTS[kind]._of(expression._replace(ranges=ranges and Ranges(ranges), backend=backend))

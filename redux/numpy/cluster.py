@@ -13,12 +13,14 @@ __all__ = cluster.__all__
 
 
 def _imported(x: Any) -> Any:
-    """A list of arrays stays a list, as `sort_clusters` takes it."""
+    """Convert an argument to tensors. A list of arrays stays a list, as `sort_clusters` takes it."""
     is_of_arrays = isinstance(x, list) and any(isinstance(item, np.ndarray) for item in x)
     return from_numpy(x) if is_of_arrays else from_lists(x)
 
 
 def _on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same function and docstring, with arrays converted to tensors and back."""
+
     @wraps(function)
     def wrapped(*arguments: Any, **options: Any) -> Any:
         return to_numpy(function(*map(_imported, arguments), **{key: _imported(x) for key, x in options.items()}))
@@ -28,16 +30,24 @@ def _on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @_on_arrays
 def grid_cluster(x: Any, size: Any) -> Any:
-    """As in PyKeOps's NumPy interface, the cells start at the origin, and the labels are int64."""
+    """The int64 labels (M,) of the grid cells of side `size` that hold the points (M, D).
+
+    As in PyKeOps's NumPy interface, the grid starts at the origin, and not at the least coordinates.
+    """
     return cluster._labels(x, size, is_anchored=False)
 
 
 @_on_arrays
 def cluster_ranges_centroids(x: Any, lab: Any, weights: Any = None) -> Any:
-    """Likewise, weights count as they are."""
+    """Each cluster's interval (C, 2), centroid (C, D) and total weight or size (C,), for points (M, D).
+
+    As in PyKeOps's NumPy interface, no floor is put under the weights.
+    """
     return cluster.cluster_ranges_centroids(x, lab, weights, min_weight=-float("inf"))
 
 
-cluster_centroids, cluster_ranges = _on_arrays(cluster.cluster_centroids), _on_arrays(cluster.cluster_ranges)
-from_matrix, sort_clusters = _on_arrays(cluster.from_matrix), _on_arrays(cluster.sort_clusters)
+cluster_centroids = _on_arrays(cluster.cluster_centroids)
+cluster_ranges = _on_arrays(cluster.cluster_ranges)
+from_matrix = _on_arrays(cluster.from_matrix)
+sort_clusters = _on_arrays(cluster.sort_clusters)
 swap_axes = cluster.swap_axes

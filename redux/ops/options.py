@@ -2,26 +2,27 @@
 
 import operator
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict, get_args
 
 from ..formulas.analysis.precisions import PRECISIONS
 from ..runtime.cuda.choice import ENGINES
 from ..runtime.problem import Options
 
-BACKENDS = (
-    "auto",
-    "CPU",
-    "GPU",
-    *(f"GPU_{grid}{place}" for grid in ("1D", "2D") for place in ("", "_host", "_device")),
-)
-_ACCUMULATORS = ("auto", "float16", "float32", "float64")
-_SUM_SCHEMES = ("auto", "direct_sum", "block_sum", "kahan_scheme")
+EngineName = Literal["auto", "wgmma", "wmma", "fma", "direct", "torch"]
+PrecisionName = Literal["accurate", "fast", "tf32", "3xtf32", "bf16"]
+BackendName = Literal[
+    "auto", "CPU", "GPU", "GPU_1D", "GPU_1D_host", "GPU_1D_device", "GPU_2D", "GPU_2D_host", "GPU_2D_device"
+]
+Accumulator = Literal["auto", "float16", "float32", "float64"]
+SumScheme = Literal["auto", "direct_sum", "block_sum", "kahan_scheme"]
+
+BACKENDS, _ACCUMULATORS, _SUM_SCHEMES = map(get_args, (BackendName, Accumulator, SumScheme))
 
 
 class _Defaults(threading.local):
-    """`torch.compile` reads these, and compiles again when they change."""
+    """Each thread's default options. `torch.compile` guards on them, and compiles again when they change."""
 
     def __init__(self) -> None:
         self.precision = "accurate"
@@ -30,20 +31,27 @@ class _Defaults(threading.local):
 defaults = _Defaults()
 
 
-class Keywords(TypedDict, total=False):
-    engine: str | None
-    precision: str | None
-    backend: str | None
+# The keyword options, which docs/api.md and docs/solve.md describe. They are split since a function that has one of
+# them as a parameter of its own cannot unpack a TypedDict that holds it.
+
+
+class RunKeywords(TypedDict, total=False):
+    engine: EngineName | None
+    precision: PrecisionName | None
+    backend: BackendName | None
     device_id: int | None
     ranges: Any
     group: Any
     memory: float | None
     progress: bool
     out: Any
+
+
+class Keywords(RunKeywords, total=False):
     call: bool
-    dtype_acc: str
+    dtype_acc: Accumulator
     use_double_acc: bool
-    sum_scheme: str
+    sum_scheme: SumScheme
     # PyKeOps's hints for its own code generator. They change nothing.
     enable_chunks: bool
     use_fast_math: bool
@@ -52,8 +60,36 @@ class Keywords(TypedDict, total=False):
     cuda_type: Any
 
 
-def precision(name: str) -> AbstractContextManager[None]:
-    """Within this context, and in this thread, reductions without a `precision=` of their own use `name`."""
+class NanKeywords(Keywords, total=False):
+    nan: Literal["propagate", "omit"]
+
+
+class SystemKeywords(RunKeywords, total=False):
+    alpha: Any
+    eps: float
+    max_iter: int | None
+    x0: Any
+    return_info: bool
+    preconditioner: Literal["pivoted_cholesky"] | Callable[[Any], Any] | None
+    rank: int
+
+
+class SolveKeywords(SystemKeywords, total=False):
+    dtype_acc: Accumulator
+    use_double_acc: bool
+    sum_scheme: SumScheme
+
+
+def precision(name: PrecisionName) -> AbstractContextManager[None]:
+    """Within this context, and in this thread, reductions without a `precision=` of their own use `name`.
+
+    A precision says how tensor cores take a formula's dot products. "accurate", the default, keeps float32's accuracy.
+
+    >>> x = torch.ones(4, 32)
+    >>> with redux.precision("fast"):
+    ...     (Vi(x) | Vj(x)).sum(dim=1).flatten()
+    tensor([128., 128., 128., 128.])
+    """
     return _default_to(check_choice("precision", name, PRECISIONS))
 
 
@@ -67,6 +103,7 @@ def _default_to(name: str) -> Iterator[None]:
 
 
 def resolve(keywords: Keywords) -> Options:
+    """Check the options' names, and return the engine and the precision with their defaults filled in."""
     for key in keywords:
         if key not in Keywords.__optional_keys__:
             raise TypeError(f"a reduction has no option {key!r}: its options are {', '.join(Keywords.__annotations__)}")
@@ -78,7 +115,7 @@ def resolve(keywords: Keywords) -> Options:
 
 
 def wants_float64(keywords: Keywords, is_sum: bool) -> bool:
-    """Sums always go by blocks, in float32 at least. A wider or a compensated one is computed in float64."""
+    """Whether to compute in float64, as a wide or a compensated sum is. Others go by blocks, in float32 at least."""
     accumulator = check_choice("dtype_acc", keywords.get("dtype_acc", "auto"), _ACCUMULATORS)
     scheme = check_choice("sum_scheme", keywords.get("sum_scheme", "auto"), _SUM_SCHEMES)
     if keywords.get("use_double_acc"):
@@ -99,7 +136,7 @@ def check_choice(option: str, value: object, allowed: Collection[str]) -> str:
 
 
 def as_integer(value: Any) -> int | None:
-    """Anything with `__index__` counts, such as a NumPy integer or a tensor of one."""
+    """The value of anything with `__index__`, such as a NumPy integer or a tensor of one; or else None."""
     try:
         return operator.index(value)
     except TypeError:

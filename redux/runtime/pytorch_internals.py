@@ -3,7 +3,9 @@
 They are looked up when they are called, so `import redux` works on a PyTorch that has lost one.
 """
 
+import operator
 from contextlib import AbstractContextManager
+from types import CodeType
 from typing import Any
 
 import torch
@@ -31,6 +33,32 @@ def with_forward_gradients() -> AbstractContextManager[Any]:
 def has_dispatch_mode() -> bool:
     """Whether a mode, such as a tracer's, intercepts operators. It would not see a kernel launched behind its back."""
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+# Dynamo
+
+
+def never_compile_from(code: CodeType) -> None:
+    """Dynamo starts no graph in this function or below it, but still inlines it into a caller's graph.
+
+    `torch.compiler.disable` would forbid the inlining too, and so break the caller's graph.
+    """
+    from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+
+    set_code_exec_strategy(code, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+
+
+def keep_order_of_matmul() -> None:
+    """Add `@` to Dynamo's table of reflected operators, and restart the trace if it was missing.
+
+    Without that row, `K @ v` reaches `__torch_function__` as `matmul(v, K)`, which cannot be told from `v @ K`.
+    """
+    from torch._dynamo.exc import RestartAnalysis
+    from torch._dynamo.variables.builtin import BUILTIN_TO_TENSOR_RFN_MAP
+
+    if operator.matmul not in BUILTIN_TO_TENSOR_RFN_MAP:
+        BUILTIN_TO_TENSOR_RFN_MAP.update(dict.fromkeys((operator.matmul, operator.imatmul), Tensor.__rmatmul__))
+        raise RestartAnalysis(restart_reason="the order of the operands of @")
 
 
 # Tensors

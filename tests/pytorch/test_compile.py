@@ -1,10 +1,14 @@
 """`torch.compile`, `torch.export` and the operators behind them."""
 
+import ast
+import inspect
 import io
 import operator
 import pickle
+import re
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -16,11 +20,13 @@ from torch.utils.checkpoint import checkpoint
 import redux
 from redux import ComplexLazyTensor, Genred, KernelSolve, LazyTensor, Vi, Vj, cluster, column_index, row_index
 from redux import numpy as on_arrays
+from redux.lazy.recording import Setting
 from redux.ops import operators
 from redux.runtime import dispatch
 
 from ..conftest import needs_gpu
 from ..support.dense import Dense, assert_matches
+from ..support.operations import OPERATIONS, operands
 from ..support.table import REDUCTIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
@@ -132,6 +138,43 @@ def test_the_surface_compiles_whole(device, name):
     assert_same(torch.compile(FUNCTIONS[name], fullgraph=True, backend="aot_eager"), FUNCTIONS[name], points(device))
 
 
+def complex_operations(z, w, a):
+    return [
+        *(z + w, 1j - z, a * z, z / a, 2 / z, -z, z**2, z**w, a**z, 2**z, z == w, z != w, a == z, a.where(a > 0, z)),
+        *(z.T, z[1], z[:5, :, :], z.concat(a), LazyTensor.cat((a, z), -1), z.sum(-1), z.mean(-1), z.prod(-1)),
+        *(z.sqdist(w), z.normalize(), z.norm(-1), z.weightedsqdist(w, 2.0), z.tensorprod(w), z.matvecmult(w)),
+        *(z.vecmatmult(w), z.difference_matrix(w), z.keops_kron(w, [2], [2]), z.extract(1, 1), z.rsqrt()),
+        *(torch.conj(z), torch.real(z), torch.view_as_real(z), ComplexLazyTensor(0.5) * z, LazyTensor(2j) * a),
+    ]
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_every_operation_is_built_within_one_graph(part):
+    """Each formula leaves the graph as a record. A method that lacks its decorator would break the graph."""
+    rows = [(row.lazy, [*inspect.signature(row.lazy).parameters]) for row in [*OPERATIONS.values()][part::3]]
+
+    def build(x, y, p, q):
+        named = operands(Vi(x), Vj(y), Vi(p), Vj(q), LazyTensor.__or__)
+        if part == 3:
+            return complex_operations(named["u"][:2].exp1j(), named["v"][:2].imag2complex() + 1, named["a"])
+        return [function(*[named[name] for name in names if name in named]) for function, names in rows]
+
+    tensors = torch.randn(9, 19) / 5, torch.randn(7, 19) / 5, 0.5 + torch.rand(9, 4), 0.5 + torch.rand(7, 4)
+    got, want = torch.compile(build, fullgraph=True, backend="eager")(*tensors), build(*tensors)
+    for recorded, plain in zip(got, want, strict=True):
+        assert (type(recorded), recorded.formula) == (type(plain), plain.formula)
+        torch.testing.assert_close(recorded.to_dense(), plain.to_dense(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_complex_reductions_compile_whole():
+    def step(x, y, b):
+        waves = (Vi(x) | Vj(y)).exp1j()
+        total = waves @ b + waves.sum(1) * waves.mean(1) * waves.ndim + waves.to_dense()[:, :1]
+        return torch.view_as_real(total + (x[:, 0] @ waves).sum() + waves.rmatvec(x[:, 0]).sum())
+
+    assert_same(torch.compile(step, fullgraph=True, backend="aot_eager"), step, points())
+
+
 @pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "pow", "or_", "lt", "ge", "ne"])
 def test_operators_keep_their_order(name):
     def both(x, y, b):
@@ -222,6 +265,36 @@ def test_a_formula_outlives_its_graph():
     for use in (lambda f: f, lambda f: Vj(b).maximum(f), torch.exp, lambda f: pickle.loads(pickle.dumps(f))):
         assert_matches(use(kernel).sum(1), use(plain).sum(1), 1e-6)
     assert torch.equal((plain * waves).sum(1), (plain * plain.exp1j()).sum(1))
+
+
+def test_a_deferred_reduction_outlives_its_graph():
+    x, y, _ = points()
+    deferred = torch.compile(lambda: Vi(0, 16).sqdist(Vj(2 * y)).sum(1), fullgraph=True, backend="aot_eager")()
+    for each in (deferred, pickle.loads(pickle.dumps(deferred))):
+        assert_matches(each(x), Vi(x).sqdist(Vj(2 * y)).sum(1), 1e-6)
+
+
+def test_a_record_that_is_first_used_without_gradients_keeps_them():
+    x, y, b = points()
+    kernel = torch.compile(lambda: gauss(x, y)[[3, 1], :], fullgraph=True, backend="aot_eager")()
+    with torch.inference_mode():
+        assert kernel.shape == (2, 50)
+    assert_same(lambda *_: kernel @ b, lambda *_: gauss(x, y)[[3, 1], :] @ b, [x, y, b])
+
+
+def test_methods_are_not_compiled_one_by_one_where_dynamo_gives_up():
+    """Each would be compiled again for every new formula, up to Dynamo's limit."""
+
+    def loop(kernel, b):
+        for _ in range(12):
+            torch._dynamo.graph_break()
+            kernel = (kernel * b[0, 0]).maximum(b[0, 1]).sin()
+        return kernel @ b
+
+    x, y, b = points()
+    torch.compile(lambda: gauss(x, y) @ b, backend="eager")()
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        assert torch.equal(torch.compile(loop, backend="eager")(gauss(x, y), b), loop(gauss(x, y), b))
 
 
 @pytest.mark.parametrize("name", ["deferred", "arrays", "preconditioner", "text", "setting"])
@@ -321,3 +394,65 @@ def test_meta_and_fake_tensors_give_shapes(device, kind, name):
     else:
         with mode:
             assert described([*map(mode.from_tensor, tensors)]) == want
+
+
+PACKAGE = Path(redux.__file__).parent
+
+
+@pytest.mark.parametrize("public", [LazyTensor, ComplexLazyTensor, Genred, KernelSolve, LazyTensor._deferred])
+def test_the_class_that_one_reads_is_the_class_that_runs(public):
+    """Also after a compilation: each member is written in its class's body, and each method is defined there."""
+    torch.compile(lambda x, y, b: gauss(x, y) @ b, fullgraph=True, backend="eager")(*points())
+    for kind in [each for each in public.__mro__ if each.__module__.startswith("redux")]:
+        nodes = [*ast.walk(ast.parse(inspect.getsource(kind)))]
+        written = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        written |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        written |= {"_complex", "_deferred"}  # links to classes that are defined later
+        for name, member in vars(kind).items():
+            if inspect.isroutine(member) or not (name.startswith("__") or name in vars(kind).get("__slots__", ())):
+                assert name in written, (kind, name)
+            if inspect.isroutine(member) and not isinstance(member, Setting):
+                assert inspect.unwrap(member).__qualname__.startswith(f"{kind.__name__}."), (kind, name)
+
+
+def test_no_module_sets_attributes_by_name_on_import():
+    for path in PACKAGE.rglob("*.py"):
+        for statement in ast.parse(path.read_text(encoding="utf-8")).body:
+            if not isinstance(statement, ast.FunctionDef | ast.ClassDef):
+                assert "setattr(" not in ast.unparse(statement), path
+
+
+def private_torch_names(path):
+    """Imports from PyTorch and attributes of what they bind, with a part that starts with one underscore."""
+    nodes = [*ast.walk(ast.parse(path.read_text(encoding="utf-8")))]
+    imported = {}
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            imported |= {alias.asname or alias.name: prefix + alias.name for alias in node.names}
+    chains = [ast.unparse(node).partition(".") for node in nodes if isinstance(node, ast.Attribute)]
+    names = [*imported.values(), *(f"{imported.get(root, root)}.{rest}" for root, _, rest in chains)]
+    return {name for name in names if re.fullmatch(r"torch(\.\w+)*\._[^\W_][\w.]*", name)}
+
+
+def test_private_pytorch_names_stand_in_one_file():
+    found = {path.name: private_torch_names(path) for path in PACKAGE.rglob("*.py") if private_torch_names(path)}
+    assert list(found) == ["pytorch_internals.py"], found
+    assert {"torch._dynamo.exc.RestartAnalysis", "torch._C._DisableFuncTorch"} <= found["pytorch_internals.py"]
+
+
+def test_importing_redux_needs_no_private_name():
+    """Each is used within a function that gives its reason, and neither an import nor a plain call loads Dynamo."""
+    for statement in ast.parse((PACKAGE / "runtime" / "pytorch_internals.py").read_text(encoding="utf-8")).body[1:]:
+        if isinstance(statement, ast.FunctionDef):
+            assert ast.get_docstring(statement), statement.name
+        else:
+            assert not re.search(r"[. ]_[^\W_]", ast.unparse(statement))
+    program = """
+import sys, torch
+del torch._C._dynamo.eval_frame.set_code_exec_strategy
+import redux
+x = torch.ones(3, 2)
+print(((redux.Vi(x) | redux.Vj(x)) @ x).sum().item(), "torch._dynamo" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "36.0 False\n"
