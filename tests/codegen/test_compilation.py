@@ -197,7 +197,7 @@ def test_the_first_two_compilations_may_run_side_by_side():
 import sys, time
 from concurrent.futures import ThreadPoolExecutor
 import cupy
-from redux.runtime.compiler import cubin
+from redux.runtime.cuda.compiler import cubin
 sys.addaudithook(lambda event, details: event == "ctypes.dlopen" and "builtins" in str(details) and time.sleep(1))
 beside = ThreadPoolExecutor(1).submit(cubin, "// one", 90)
 time.sleep(0.9)

@@ -72,9 +72,9 @@ def test_the_names_of_the_modules(python, tmp_path):
         assert (pykeops.__version__, pykeops.default_device_id, keopscore.auto_factorize) == ("2.3", 0, False)
         assert pykeops.config.gpu_available == (get_gpu_number() > 0)
         keopscore.config.config.use_cuda = False
-        assert not pykeops.config.gpu_available and not redux.placement.host_data.uses_gpu
+        assert not pykeops.config.gpu_available and not redux.ops.request.host_data.uses_gpu
         pykeops.default_device_id = 3
-        assert redux.placement.host_data.device_id == 3
+        assert redux.ops.request.host_data.device_id == 3
         pykeops.set_verbose(False)
         assert pykeops.verbose is False
 

@@ -98,7 +98,7 @@ def test_what_a_graph_cannot_capture_is_refused():
 def test_side_streams(on_gpu):
     """The data arrives late on each, so work on any other stream would read zeros."""
     tensors, whole = points("cuda"), torch.tensor([[0, 150]])
-    ranges = redux.ranges.Ranges(cluster.from_matrix(whole, whole, torch.ones(1, 1)))
+    ranges = cluster.from_matrix(whole, whole, torch.ones(1, 1))
 
     def step(x, y, b):
         square, options = Vi(x).sqdist(Vj(y)), {"engine": on_gpu.name}
