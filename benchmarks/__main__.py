@@ -9,7 +9,7 @@ import torch
 
 import redux
 from redux.ops import request
-from redux.runtime.cuda.choice import ENGINES
+from redux.runtime.dispatch import ENGINES
 
 from . import store, tables, workloads
 from .data import Data

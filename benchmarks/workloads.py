@@ -10,6 +10,7 @@ import torch
 
 from redux import LazyTensor
 from redux.codegen.cuda.roofline import EXPONENTIALS, INSTRUCTIONS, TENSOR_OPERATIONS
+from redux.ops.options import PrecisionName
 
 from . import data, formulas
 from .data import POINTS, Maker, clouds
@@ -27,7 +28,7 @@ class Workload:
     roofline: float | None  # the least time that an H200 could take, in seconds
     target: float | None = None  # the ratio that the project aims at: the peer's time over ours
     peer: str = "keops"
-    precision: str = "accurate"
+    precision: PrecisionName = "accurate"
     peer_arguments: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -55,7 +56,11 @@ def _tensor_roofline(features: int, products: int, pairs: float = POINTS**2) -> 
 
 
 def gaussian(
-    features: int, target: float | None = None, precision: str = "accurate", rows: int = POINTS, columns: int = POINTS
+    features: int,
+    target: float | None = None,
+    precision: PrecisionName = "accurate",
+    rows: int = POINTS,
+    columns: int = POINTS,
 ) -> Workload:
     products = _tensor_roofline(features, 3 if precision == "accurate" else 1, rows * columns)
     roofline = max(products, rows * columns / EXPONENTIALS)

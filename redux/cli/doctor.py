@@ -4,6 +4,7 @@ import os
 import platform
 import tempfile
 from importlib import metadata
+from typing import Any
 
 import torch
 
@@ -92,7 +93,7 @@ def _gpu(device: torch.device) -> list[str]:
     return remedies
 
 
-def _try(engine: str, device: torch.device) -> list[str]:
+def _try(engine: Any, device: torch.device) -> list[str]:
     """Checks an engine's Gaussian sum against float64, and prints the verdict. Returns the remedy if it fails."""
     x, y = torch.randn(2, 70, 32, generator=torch.Generator().manual_seed(0)) / 6
     exact = (-torch.cdist(x.double(), y.double()).square()).exp().sum(1, keepdim=True)

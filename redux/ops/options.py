@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, TypedDict, get_args
 
 from ..formulas.analysis.precisions import PRECISIONS
-from ..runtime.cuda.choice import ENGINES
+from ..runtime.dispatch import ENGINES
 from ..runtime.problem import Options
 
 EngineName = Literal["auto", "wgmma", "wmma", "fma", "direct", "torch"]

@@ -23,7 +23,6 @@ from ...formulas.text.describe import describe
 from ..backend import ASKED, Pass, holds_the_vectors, products_pay
 from ..problem import Options
 
-ENGINES = ("auto", "wgmma", "wmma", "fma", "direct", "torch")
 _TENSOR_ENGINES = ("wgmma", "wmma")
 
 _NARROW_FOLD = 24  # up to this many features, `direct` beats a sum's folds on the tiles of `fma`
