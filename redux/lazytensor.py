@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from . import pickles
@@ -14,7 +15,7 @@ from .lazy.recording import breaks_graph, builds, reduces
 from .lazy.reductions import Action
 from .lazy.signatures import Array
 from .ops.expression import Expression
-from .ops.inputs import as_arguments, bind_indices, fill, holds_complex
+from .ops.inputs import as_arguments, bind, bind_indices, fill, holds_complex
 from .scale.agreement import together
 
 
@@ -43,7 +44,8 @@ class LazyTensor(Matrix[Array]):
         return cls._complex(x, axis) if is_complex or holds_complex(cls._imported(x)) else object.__new__(cls)
 
     def __init__(self, x: Any = None, axis: int | None = None, is_complex: bool = False) -> None:
-        self._held = self._wrap(self._imported(x), axis)._held
+        x = self._imported(x)
+        self._held = self._wrap(x, axis)._held if torch.compiler.is_dynamo_compiling() else bind(x, axis)
 
     @classmethod
     @builds

@@ -37,8 +37,8 @@ class Side(NamedTuple):
 
 
 class PrepareArguments(NamedTuple):
-    sides: Annotated[list[Side], "Side {}[4]"]  # by the axes of formulas/graph.py, and then the sampling
-    arrays: Annotated[list[Operand], "Operand {}[ARRAYS]"]  # the statistics, the other outputs, and the variables
+    sides: Annotated[Any, "Side {}[4]"]  # by the axes of formulas/graph.py, and then the sampling
+    arrays: Annotated[Any, "Operand {}[ARRAYS]"]  # the statistics, the other outputs, and the variables
 
 
 class Interval(NamedTuple):

@@ -72,8 +72,9 @@ class Expression(NamedTuple):
         It follows PyTorch's promotion: a tensor with no axes counts only if no other holds floats.
         """
         tensors = [b.data for b in self.bindings if isinstance(b.data, Tensor)]
-        if len({tensor.dtype for tensor in tensors}) == 1 and tensors[0].is_floating_point():
-            return tensors[0].dtype
+        found = {tensor.dtype for tensor in tensors}
+        if len(found) == 1 and (only := found.pop()).is_floating_point:
+            return only
         floats = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
         dtypes = {tensor.dtype for tensor in floats if tensor.dim()} or {tensor.dtype for tensor in floats}
         if dtypes:
@@ -135,17 +136,22 @@ def unite(*operands: Expression) -> tuple[Expression, list[Node]]:
     joint = operands[0]
     for operand in operands:
         joint = operand if len(operand.bindings) > len(joint.bindings) else joint
-    # every operation comes here, and unpacking is fastest
+    # Every operation comes here, so the record is unpacked, and made again without its constructor.
     own, bindings, batch, rows, columns, device, ranges, backend = joint
     formulas = []
     for operand in operands:
         formula = operand.formula
         if operand is not joint and operand.bindings:
-            bindings += tuple([binding for binding in operand.bindings if binding not in bindings])
+            for binding in operand.bindings:
+                if binding not in bindings:
+                    bindings += (binding,)
             formula = renumber(formula, tuple(map(bindings.index, operand.bindings)))
-            batch = _broadcast(batch, operand.batch, operands)
-            rows = _same(rows, operand.rows, "rows (index i)", operands)
-            columns = _same(columns, operand.columns, "columns (index j)", operands)
+            if operand.batch:
+                batch = _broadcast(batch, operand.batch, operands)
+            if operand.rows is not None:
+                rows = _same(rows, operand.rows, "rows (index i)", operands)
+            if operand.columns is not None:
+                columns = _same(columns, operand.columns, "columns (index j)", operands)
             if device and operand.device and device != operand.device:
                 raise ValueError(f"cannot combine data on {device} with data on {operand.device}: move one of them")
             device = device or operand.device
@@ -155,17 +161,17 @@ def unite(*operands: Expression) -> tuple[Expression, list[Node]]:
             raise ValueError(f"cannot combine LazyTensors with the backends {backend!r} and {operand.backend!r}")
         backend = backend or operand.backend
         formulas.append(formula)
-    return Expression(own, bindings, batch, rows, columns, device, ranges, backend), formulas
+    return tuple.__new__(Expression, (own, bindings, batch, rows, columns, device, ranges, backend)), formulas
 
 
-def _same(a: int | None, b: int | None, what: str, operands: tuple[Expression, ...]) -> int | None:
-    if a is not None and b is not None and a != b:
+def _same(a: int | None, b: int, what: str, operands: tuple[Expression, ...]) -> int | None:
+    if a is not None and a != b:
         raise _mismatch(operands, f"they have {a} and {b} {what}")
     return b if a is None else a
 
 
 def _broadcast(a: tuple[int, ...], b: tuple[int, ...], operands: tuple[Expression, ...]) -> tuple[int, ...]:
-    if a == b or not b:
+    if a == b:
         return a
     try:
         return tuple(torch.broadcast_shapes(a, b))

@@ -76,7 +76,8 @@ class Request(NamedTuple):
 
     def delivered(self, result: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """An engine's result as the user gets it: with the batch axes, contiguous, in the data's dtype and device."""
-        result = result.reshape(*self.expression.batch, *result.shape[1:])
+        batch = self.expression.batch
+        result = result.reshape(*batch, *result.shape[1:]) if batch else result.squeeze(0)
         dtype = dtype or self.expression.dtype if result.is_floating_point() else None
         if dtype not in (None, result.dtype) or result.device != self.home:
             result = result.to(dtype or result.dtype).to(self.home)
@@ -110,11 +111,12 @@ def _device(home: torch.device, backend: str, device_id: int | None, options: Op
     if number is None or number < -1:
         raise ValueError(f"device_id is the number of a GPU, or -1 to follow the data, not {device_id!r}")
     device_id = None if number == -1 else number
-    if check_choice("backend", backend, BACKENDS) == "CPU" and home.type != "meta":
+    kind = home.type
+    if check_choice("backend", backend, BACKENDS) == "CPU" and kind != "meta":
         return _HOST
-    if home.type == "meta" or (home.type == "cuda" and device_id is None):
+    if kind == "meta" or (kind == "cuda" and device_id is None):
         return home
-    if backend == "auto" and home.type != "cuda" and not (home == _HOST and _host_data_may_use_gpu(options)):
+    if backend == "auto" and kind != "cuda" and not (home == _HOST and _host_data_may_use_gpu(options)):
         return home
     if not torch.cuda.is_available():
         raise ValueError(f"backend={backend!r} needs a GPU, and PyTorch sees none: use 'auto' or 'CPU'")
@@ -137,7 +139,7 @@ def problem_of(expression: Expression, given: torch.dtype | None = None, keeps_d
     that a chunk at a time. Those that need a gradient still are: autograd adds up its parts in the tensor's dtype.
     """
     given = given or expression.dtype or torch.get_default_dtype()
-    *_, rows, columns, _ = expression.shape
+    rows, columns = expression.shape[-3:-1]
     dtype = torch.float64 if given == torch.float64 else torch.float32
     tensors = [
         _tensor(expression, binding, dtype, keeps_dtypes) for binding in expression.bindings or (Binding(NOTHING, 1),)
@@ -173,7 +175,7 @@ def _tensor(expression: Expression, binding: Binding, dtype: torch.dtype, keeps_
         data = _moved(data, dtype, expression.device)
     tensor: Tensor = data
     if math.prod(binding.batch) == 1:
-        return tensor.reshape(1, *shape)
+        return tensor.unsqueeze(0) if tensor.shape == shape else tensor.reshape(1, *shape)
     return (
         tensor.reshape(*binding.batch, *shape)
         .expand(*expression.batch, *shape)

@@ -22,8 +22,10 @@ def may_take_kernels(engine: str) -> bool:
 
 def backend_for(device: torch.device, engine: str) -> Backend:
     """An engine that was asked for runs or raises."""
-    offered = (kind.on(device, engine) for kind in _BACKENDS if engine == "auto" or engine in kind.engines)
-    return next(filter(None, offered))
+    for kind in _BACKENDS:
+        if (engine == "auto" or engine in kind.engines) and (backend := kind.on(device, engine)):
+            return backend
+    raise ValueError(f"no back end has the engine {engine!r}")
 
 
 def run(reduction: Reduction, problem: Problem, options: Options) -> State:

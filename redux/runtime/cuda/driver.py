@@ -58,13 +58,18 @@ class Current:
             _cupy().driver.ctxSetCurrent(self._context)
 
 
-def _packed(record: Sequence[Any], words: list[int]) -> list[int]:
-    """Appends the fields of a record of codegen/cuda/arguments.py, as the 8-byte words of its C++ struct."""
+def packed(record: Sequence[Any], words: list[int]) -> list[int]:
+    """Appends the fields of a record of codegen/cuda/arguments.py, as the 8-byte words of its C++ struct.
+
+    A plain tuple stands for a record that is packed already, which spares small calls the walk.
+    """
     for field in record:
         if isinstance(field, int):
             words.append(field)
-        elif isinstance(field, (tuple, list)):
-            _packed(field, words)
+        elif type(field) is tuple:
+            words += field
+        elif isinstance(field, tuple):
+            packed(field, words)
         else:
             words.append(0 if field is None else field.data_ptr())
     return words
@@ -141,11 +146,12 @@ class Function:
     ) -> None:
         """Launches a grid of x × y blocks, with one record of codegen/cuda/arguments.py."""
         shared = self._shared_bytes if shared_bytes is None else shared_bytes
-        struct = array("q", _packed(arguments, []))
-        pointers = array("Q", struct.buffer_info()[:1])
+        words = array("q", packed(arguments, [0]))  # the driver takes a list of pointers: here one, to what follows it
+        address, _ = words.buffer_info()
+        words[0] = address + 8
         if torch.cuda.is_current_stream_capturing():
             _captured.add(self._module)
-        _with_memory(self._launch, self._handle, x, y, 1, threads, 1, 1, shared, stream, pointers.buffer_info()[0], 0)
+        _with_memory(self._launch, self._handle, x, y, 1, threads, 1, 1, shared, stream, address, 0)
 
 
 @cache

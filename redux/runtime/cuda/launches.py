@@ -4,16 +4,16 @@ A dense launch keeps no memory on the GPU between calls: a CUDA graph could outl
 """
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from ...codegen.cuda.arguments import DenseSchedule, Interval, Output, Schedule, ScheduleArguments, Task
+from ...codegen.cuda.arguments import Interval, Output, Schedule, ScheduleArguments, Task
 from ...codegen.cuda.tiling import Tiling
 from ..problem import Spec
 from ..sparsity import BlockCSR
 from . import schedule
+from .driver import packed
 from .kernels import Kernels, scheduling
 from .schedule import SparseSchedule
 
@@ -26,7 +26,7 @@ class Launch(NamedTuple):
     grid: tuple[int, int, int]  # the blocks along x and y, and the threads of each
     splits: int  # of the output
     task_count: int
-    tasks: Tensor
+    tasks: Tensor | int
     intervals: Tensor | int  # or their address, if they lie behind the tasks
 
     def schedule(self, spec: Spec, output: Output) -> Schedule:
@@ -40,25 +40,22 @@ class Launch(NamedTuple):
         )
 
 
-def over(kernels: Kernels, spec: Spec, columns: Interval, overhead: int, device: torch.device, stream: int) -> Launch:
+def over(kernels: Kernels, spec: Spec, columns: Interval, overhead: int, like: Tensor, stream: int) -> Launch:
     """All the rows against an interval of columns, in as many splits as fill the GPU.
 
-    A task costs as much as `overhead` further columns.
+    A task costs as much as `overhead` further columns. The tasks are listed on the device of `like`.
     """
-    dense, grid = _dense(kernels, spec.batches, spec.rows, columns, overhead)
-    count = dense.row_blocks * dense.splits
-    task_words = len(Task._fields) * count
-    interval_words = len(Interval._fields) * 2 * (dense.most_segments + 1) * dense.splits
-    tasks = torch.empty(task_words + interval_words, dtype=torch.int32, device=device)
-    arguments = ScheduleArguments(base=dense, tasks=tasks)
-    scheduling(device)(-(-count // _SCHEDULE_THREADS), 1, _SCHEDULE_THREADS, arguments, stream)
-    return Launch(grid, 1 if dense.is_shared else dense.splits, count, tasks, tasks.data_ptr() + 4 * task_words)
+    launch, dense, task_words, words = _dense(kernels, spec.batches, spec.rows, columns, overhead)
+    tasks = like.new_empty(words)  # a real has at least the 32 bits of a word
+    address = tasks.data_ptr()
+    blocks = -(-launch.task_count // _SCHEDULE_THREADS)
+    scheduling(like.device)(blocks, 1, _SCHEDULE_THREADS, ScheduleArguments(base=dense, tasks=address), stream)
+    return Launch(launch.grid, launch.splits, launch.task_count, tasks, address + 4 * task_words)
 
 
 @lru_cache(maxsize=1024)
-def _dense(
-    kernels: Kernels, batches: int, rows: int, columns: Interval, overhead: int
-) -> tuple[DenseSchedule, tuple[int, int, int]]:
+def _dense(kernels: Kernels, batches: int, rows: int, columns: Interval, overhead: int) -> tuple[Launch, Any, int, int]:
+    """A launch that lacks its memory, its packed `DenseSchedule`, and the 32-bit words of its tasks and in all."""
     geometry, plan = kernels.geometry, kernels.plan
     threads, block_rows = _block(kernels, rows)
     blocks = -(-rows // block_rows) * batches * geometry.block_chunks
@@ -74,7 +71,11 @@ def _dense(
         is_by_rows=not is_search or geometry.streamed_row_bytes > 0,
         is_probed=isinstance(geometry, Tiling) and bool(geometry.reviewed),
     )
-    return dense, _grid(kernels, dense.row_blocks * dense.splits * batches, threads)
+    count = dense.row_blocks * dense.splits
+    task_words = len(Task._fields) * count
+    interval_words = len(Interval._fields) * 2 * (dense.most_segments + 1) * dense.splits
+    launch = Launch(_grid(kernels, count * batches, threads), 1 if dense.is_shared else dense.splits, count, 0, 0)
+    return launch, tuple(packed(dense, [])), task_words, task_words + interval_words
 
 
 def of_csr(kernels: Kernels, batches: int, csr: BlockCSR, overhead: int | None = None) -> Launch:

@@ -1,17 +1,18 @@
 """The inputs of the kernel over the pairs: where they lie in a call's workspace, and the launches that fill it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...codegen.cuda.arguments import Operand, PrepareArguments, Side, Tables
-from ...codegen.cuda.preparation import SAMPLED, THREADS
+from ...codegen.cuda.preparation import SAMPLED, THREADS, Array
 from ...formulas.graph import Node
 from ..problem import Problem
-from .driver import Function
+from .driver import Function, packed
 from .kernels import Kernels, refreshing
 
 _ALIGNMENT = 256
@@ -22,39 +23,39 @@ class _Workspace(NamedTuple):
     """The layout of a call's scratch memory, and the launches that fill it. They depend on the sizes alone."""
 
     size: int
+    has_batches: bool
     outputs: list[tuple[int, int]]  # the offset of each, and the bytes between its batches
-    sides: list[Side]
+    sides: tuple[int, ...]  # the packed `Side` records
     launches: list[tuple[Function, int]]  # with their blocks
     variables: list[int]  # the numbers of those that the preparation reads, and then of those read in place
-    # The arguments of the kernel over the pairs, as numbers among the outputs, the variables and an empty array.
-    tables: dict[str, list[int]]
-    packed: dict[str, int]
+    # For each argument of the kernel over the pairs, by name: what picks its words from those of all the arrays.
+    operands: dict[str, Callable[[list[int]], tuple[int, ...]]]
 
 
 def prepared(kernels: Kernels, problem: Problem, stream: int) -> tuple[dict[str, Any], list[Tensor]]:
     """Launches the preparation. Returns the operands by their names as arguments, and the memory behind them."""
     tensors, spec = problem.tensors, problem.spec
-    is_batched = tuple(spec.batches > 1 and tensor.shape[0] > 1 for tensor in tensors)
+    batched = () if spec.batches == 1 else tuple(n for n, tensor in enumerate(tensors) if tensor.shape[0] > 1)
     like, reuse = tensors[0], problem.reuse
     scratch = reuse.cached.get(kernels) if reuse else None
     if reuse and scratch is not None:
         kernels = refreshing(kernels, reuse.changing, like.element_size(), like.device)
-    workspace = _lay_out(kernels, spec.batches, spec.rows, spec.columns, is_batched)
+    workspace = _lay_out(kernels, spec.batches, spec.rows, spec.columns, batched)
     if scratch is None:
-        scratch = torch.empty(workspace.size, dtype=torch.uint8, device=like.device)
+        scratch = like.new_empty(workspace.size // spec.dtype.itemsize)
         if reuse:
             reuse.cached[kernels] = scratch
     return _fill(workspace, scratch, tensors, stream)
 
 
 @lru_cache(maxsize=256)
-def _lay_out(kernels: Kernels, batches: int, rows: int, columns: int, is_batched: tuple[bool, ...]) -> _Workspace:
+def _lay_out(kernels: Kernels, batches: int, rows: int, columns: int, batched: tuple[int, ...]) -> _Workspace:
     if max(rows, columns) > _MOST_POINTS:
         raise ValueError(f"a GPU reduction takes up to {_MOST_POINTS:,} points a side, not {(rows, columns)}")
     preparation = kernels.preparation
     sides, blocks = [], 0
     for axes, (side, points) in enumerate(zip(preparation.sides, (1, rows, columns, 1), strict=True)):
-        own_batches = batches if any(is_batched[index] for index in side.variables) else 1
+        own_batches = batches if any(index in batched for index in side.variables) else 1
         padded = -(-points // side.tile) * side.tile
         sides.append(Side(first_block=blocks, batches=own_batches, points=points, padded=padded))
         blocks += 0 if axes == SAMPLED else -(-own_batches * padded * side.lanes // THREADS)
@@ -71,15 +72,21 @@ def _lay_out(kernels: Kernels, batches: int, rows: int, columns: int, is_batched
         launches.append((kernels.prepare, blocks))
     in_place = [array for own in preparation.tables.values() for array in own if isinstance(array, Node)]
     variables = list(dict.fromkeys([*preparation.variables, *in_place]))
-    number = [*preparation.outputs, *variables, None].index
+    arrays = [*preparation.outputs, *variables, None]
+
+    def indices(array: Array) -> Operand:
+        return Operand(data=2 * arrays.index(array), batch_bytes=2 * arrays.index(array) + 1)
+
+    operands: dict[str, Any] = {name: Tables(*map(indices, own)) for name, own in preparation.tables.items()}
+    operands |= {name: indices(array) for name, array in preparation.packed.items()}
     return _Workspace(
         size=size,
+        has_batches=bool(batched),
         outputs=outputs,
-        sides=sides,
+        sides=tuple(packed(sides, [])),
         launches=launches,
         variables=[node.data[0] for node in variables],
-        tables={name: [*map(number, own)] for name, own in preparation.tables.items()},
-        packed={name: number(array) for name, array in preparation.packed.items()},
+        operands={name: itemgetter(*packed(record, [])) for name, record in operands.items()},
     )
 
 
@@ -88,14 +95,17 @@ def _fill(
 ) -> tuple[dict[str, Any], list[Tensor]]:
     memory = [_readable(tensors[index]) for index in workspace.variables]
     base = scratch.data_ptr()
-    arrays = [Operand(base + offset, batch_bytes) for offset, batch_bytes in workspace.outputs]
-    arrays += [Operand(t.data_ptr(), 0 if t.shape[0] == 1 else t.nbytes // t.shape[0]) for t in memory]
-    arguments = PrepareArguments(sides=workspace.sides, arrays=arrays)
+    words: list[int] = []  # each array's address, and then the bytes between its batches
+    for offset, batch_bytes in workspace.outputs:
+        words += base + offset, batch_bytes
+    for tensor in memory:
+        is_shared = not workspace.has_batches or tensor.shape[0] == 1
+        words += tensor.data_ptr(), 0 if is_shared else tensor.nbytes // tensor.shape[0]
+    arguments = PrepareArguments(sides=workspace.sides, arrays=tuple(words))
     for function, blocks in workspace.launches:
         function(blocks, 1, THREADS, arguments, stream)
-    arrays.append(Operand())
-    tables = {name: Tables(*[arrays[number] for number in own]) for name, own in workspace.tables.items()}
-    return tables | {name: arrays[number] for name, number in workspace.packed.items()}, [*memory, scratch]
+    words += 0, 0  # an empty array
+    return {name: pick(words) for name, pick in workspace.operands.items()}, [*memory, scratch]
 
 
 def _readable(tensor: Tensor) -> Tensor:

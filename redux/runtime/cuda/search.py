@@ -126,7 +126,7 @@ def _one_pass(loaded: Kernels, problem: Problem, stream: int) -> tuple[State, Te
     """Searches for k = 1 with kernels/nearest.cuh and confirm.cuh. Returns the state, and the undecided rows."""
     like = problem.tensors[0]
     inputs, _memory = operands.prepared(loaded, problem, stream)
-    launch = launches.over(loaded, problem.spec, Interval(0, problem.columns), _TASK_OVERHEAD, like.device, stream)
+    launch = launches.over(loaded, problem.spec, Interval(0, problem.columns), _TASK_OVERHEAD, like, stream)
     lines = problem.batches * problem.rows * loaded.plan.reduction.width
     candidates = like.new_empty((launch.splits, lines, 4, len(Candidate._fields)), dtype=torch.int32)
     schedule = launch.schedule(problem.spec, Output(candidates, None, k=1))
@@ -168,7 +168,7 @@ def _by_levels(
         if csr:
             launch = launches.of_csr(loaded, problem.batches, csr.derived(permuted_csr, columns, permuted))
         else:
-            launch = launches.over(loaded, problem.spec, permuted, _TASK_OVERHEAD, like.device, stream)
+            launch = launches.over(loaded, problem.spec, permuted, _TASK_OVERHEAD, like, stream)
         base = TiledArguments(schedule=launch.schedule(problem.spec, best), **inputs)
         arguments = FilterArguments(
             base, survivors=lists, counts=counts, capacity=capacity, columns=columns, level=level

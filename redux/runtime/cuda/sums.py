@@ -18,12 +18,13 @@ _RETAKE_BLOCKS = _RETAKE_THREADS = 256  # kernels/retake.cuh
 
 def run(kernels: Kernels, problem: Problem, csr: BlockCSR | None) -> State:
     """Reduce over the pairs that `csr` lists, or over all of them."""
-    spec, device = problem.spec, problem.tensors[0].device
-    with driver.Current(device) as stream:
+    spec = problem.spec
+    like = problem.tensors[0]
+    with driver.Current(like.device) as stream:
         inputs, memory = operands.prepared(kernels, problem, stream)
         overhead = task_overhead(kernels.geometry.chunk, spec.k)
         if csr is None:
-            launch = launches.over(kernels, spec, Interval(0, spec.columns), overhead, device, stream)
+            launch = launches.over(kernels, spec, Interval(0, spec.columns), overhead, like, stream)
         else:
             launch = launches.of_csr(kernels, spec.batches, csr, overhead)
         output = _output(kernels, problem, launch.splits)
@@ -66,8 +67,8 @@ def _merged(kernels: Kernels, output: State, dtype: torch.dtype) -> State:
     axis = -2 if reduction.kind == "smallest" else -1
     blocks = factor.blocks if factor else 1
     widths = blocks * reduction.width, reduction.value.size
-    state = tuple(t if t.shape[axis] == w else t.narrow(axis, 0, w) for t, w in zip(output, widths, strict=False))
+    state = tuple([t if t.shape[axis] == w else t.narrow(axis, 0, w) for t, w in zip(output, widths, strict=False)])
     first, *rest = states.merge(reduction, state) if output[0].dim() + axis > 2 else state
     if blocks > 1:
         first = torch.unflatten(first, -1, (blocks, -1)).sum(-2)
-    return first.to(dtype), *rest
+    return first if first.dtype == dtype else first.float(), *rest
