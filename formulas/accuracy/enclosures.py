@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from ..graph import FOLDS, REARRANGEMENTS, ZERO, Node, constant, spread, walk
 from ..primitives import facts
-from .intervals import Interval, increasing
+from .intervals import Ends, Interval, Rule, increasing
 
 _OUTWARDS = 16  # units of rounding: twice the error of the least accurate function
 
@@ -19,26 +19,39 @@ def enclosure(formula: Node, known: Mapping[Node, Interval]) -> Interval:
 
 
 def enclosures(
-    roots: Iterable[Node], known: Mapping[Node, Interval], unit: float = 2.0**-24, fixed: Collection[Node] = ()
+    roots: Iterable[Node],
+    known: Mapping[Node, Interval],
+    unit: float = 2.0**-24,
+    fixed: Collection[Node] = (),
+    rules: Mapping[str, Rule] | None = None,
 ) -> dict[Node, Interval]:
-    """The interval of every node that depends on a `known` one, other than through the `fixed` ones."""
+    """The interval of every node that depends on a `known` one, other than through the `fixed` ones.
+
+    `rules` replaces the usual rule of some operations.
+    """
     found = dict(known)
     for node in walk(roots, stop=known.__contains__):
         if node not in known and node not in fixed and not found.keys().isdisjoint(node.args):
-            low, high = _ends(node, [found.get(arg, Interval(arg, arg)) for arg in node.args])
-            if not facts(node).rounds_monotonically:
-                low, high = _moved(low, -_OUTWARDS * unit), _moved(high, _OUTWARDS * unit)
+            rule = (rules or {}).get(node.op, _ends)
+            ends = rule(node, *(found.get(arg, Interval(arg, arg)) for arg in node.args))
+            low, high = ends if facts(node).rounds_monotonically else outwards(ends, unit)
             found[node] = Interval(spread(low, node.size), spread(high, node.size))
     return found
 
 
-def _ends(node: Node, args: list[Interval]) -> tuple[Node, Node]:
+def _ends(node: Node, *args: Interval) -> Ends:
     if node.op in ("argmin", "argmax"):
         return ZERO, constant(node.args[0].size - 1)
     rule = increasing if node.op in FOLDS | REARRANGEMENTS else facts(node).interval
     return rule(node, *args)
 
 
-def _moved(end: Node, share: float) -> Node:
+def outwards(ends: Ends, unit: float) -> Ends:
+    """The ends of a function that is not correctly rounded, moved apart by more than its error."""
+    low, high = ends
+    return moved(low, -_OUTWARDS * unit), moved(high, _OUTWARDS * unit)
+
+
+def moved(end: Node, share: float) -> Node:
     """The end, plus this share of its magnitude."""
     return end + abs(end) * share if facts(end).is_signed else end * (1 + share)

@@ -59,12 +59,12 @@ def increasing_from(start: float) -> Rule:
 
 def monotone(f: Node, a: Interval) -> Ends:
     """Bounds a function that is monotone on its domain, and NaN outside it. A NaN at one end makes both unknown."""
-    return _hull([f.with_args(a.low), f.with_args(a.high)])
+    return hull([f.with_args(a.low), f.with_args(a.high)])
 
 
 def corners(f: Node, a: Interval, b: Interval) -> Ends:
     """Bounds a function that is monotone in each of two arguments, so that its extremes lie at corners."""
-    return _hull([f.with_args(x, y) for x in a.ends for y in b.ends])
+    return hull([f.with_args(x, y) for x in a.ends for y in b.ends])
 
 
 def even(f: Node, a: Interval) -> Ends:
@@ -81,7 +81,7 @@ def unit_slope(f: Node, a: Interval) -> Ends:
 
 def if_positive(rule: Rule) -> Rule:
     """The `rule` where the first argument is positive, and no bound elsewhere."""
-    return lambda f, a, *others: _unknown_unless(less(0, a.low), rule(f, a, *others))
+    return lambda f, a, *others: unknown_unless(less(0, a.low), rule(f, a, *others))
 
 
 # Rules for particular primitives
@@ -98,12 +98,12 @@ def product(f: Node, a: Interval, b: Interval) -> Ends:
 def quotient(f: Node, a: Interval, b: Interval) -> Ends:
     if f.op == "div" and _keeps_order(b):
         return increasing(f, a, b)
-    return corners(f, a, b) if b.is_point else _unknown_unless(_excludes_zero(b), corners(f, a, b))
+    return corners(f, a, b) if b.is_point else unknown_unless(excludes_zero(b), corners(f, a, b))
 
 
 def atan2(f: Node, y: Interval, x: Interval) -> Ends:
     """The angle is monotone in each argument, within a half-plane that the branch cut does not enter."""
-    return _unknown_unless(_excludes_zero(y) + less(0, x.low), corners(f, y, x))
+    return unknown_unless(excludes_zero(y) + less(0, x.low), corners(f, y, x))
 
 
 def xlogx(f: Node, a: Interval) -> Ends:
@@ -125,8 +125,8 @@ def choice(f: Node, test: Interval, yes: Interval, no: Interval) -> Ends:
     if test.is_point:
         return increasing(f, test, yes, no)
     is_false = equal(test.low, 0) * equal(test.high, 0)
-    ends = zip(yes, no, _hull([*yes.ends, *no.ends]), strict=True)
-    low, high = (where(_excludes_zero(test), a, where(is_false, b, either)) for a, b, either in ends)
+    ends = zip(yes, no, hull([*yes.ends, *no.ends]), strict=True)
+    low, high = (where(excludes_zero(test), a, where(is_false, b, either)) for a, b, either in ends)
     return low, high
 
 
@@ -135,7 +135,7 @@ def remainder(f: Node, a: Interval, modulus: Interval, offset: Interval) -> Ends
     if not (modulus.is_point and offset.is_point):
         return NAN, NAN
     ends = increasing(f, a, modulus, offset)
-    return _unknown_unless(at_most(*ends) * less((a.high - a.low) * 2, abs(modulus.low)), ends)
+    return unknown_unless(at_most(*ends) * less((a.high - a.low) * 2, abs(modulus.low)), ends)
 
 
 def is_never_negative(node: Node) -> bool:
@@ -157,16 +157,16 @@ def _keeps_order(factor: Interval) -> bool:
     return factor.is_point and is_never_negative(factor.low)
 
 
-def _hull(values: list[Node]) -> Ends:
+def hull(values: list[Node]) -> Ends:
     """The least and the greatest of the values."""
     minimum = partial(apply, "minimum")
     return reduce(minimum, values), -reduce(minimum, [-value for value in values])
 
 
-def _excludes_zero(interval: Interval) -> Node:
+def excludes_zero(interval: Interval) -> Node:
     return less(0, interval.low) + less(interval.high, 0)
 
 
-def _unknown_unless(test: Node, ends: Ends) -> Ends:
+def unknown_unless(test: Node, ends: Ends) -> Ends:
     low, high = ends
     return where(test, low, NAN), where(test, high, NAN)

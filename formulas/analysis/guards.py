@@ -37,7 +37,7 @@ def guarded_terms(reduction: Reduction) -> tuple[Node, ...]:
     value, weight = map(with_limits, reduction.terms)
     if reduction.kind == "sum":
         value, weight = _without_overflow(value, weight)
-    return rewrite((value, weight), _unmarked)
+    return rewrite((value, weight), unmarked)
 
 
 @lru_cache(maxsize=1024)
@@ -52,7 +52,7 @@ def plain_terms(reduction: Reduction) -> tuple[Node, ...]:
         return guarded_terms(reduction)
     for term in reduction.terms:
         value = where(is_at_pole(term), NAN, value) if poles(term) else value
-    terms = rewrite((value, weight), _unmarked)
+    terms = rewrite((value, weight), unmarked)
     order = walk(terms)
     if not any(node.op in _PLAIN for node in order):
         return terms
@@ -70,7 +70,7 @@ def is_guarded(reduction: Reduction) -> bool:
     return reduction.kind == "exp_sum"
 
 
-def _unmarked(node: Node) -> Node:
+def unmarked(node: Node) -> Node:
     """A rule for `rewrite` that replaces each marker by what it stands for."""
     stands_for = facts(node).stands_for
     return stands_for(*node.args) if stands_for else node

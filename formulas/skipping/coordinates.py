@@ -1,0 +1,82 @@
+"""The coordinates by which points are ordered, so that the pairs that matter lie in few boxes.
+
+They are a guess from the formula's shape. A poor one costs time, but no accuracy: the bounds hold for any order.
+"""
+
+from collections import defaultdict
+from functools import lru_cache
+from typing import NamedTuple
+
+from ..analysis.edges import beneath
+from ..analysis.guards import unmarked
+from ..analysis.plan import per_pair
+from ..graph import COLUMN, FOLDS, ONE, PARAMETER, ROW, Node, apply, rewrite
+from ..operations import base_of_square, times
+from ..primitives import facts
+from ..reductions import Reduction
+
+MOST_FEATURES = 8  # in more dimensions, nearly every box is near every row
+
+
+class Coordinate(NamedTuple):
+    """A row's and a column's vector that the formula compares. `gain` converts them to units of its bandwidth."""
+
+    row: Node
+    column: Node
+    gain: Node = ONE
+
+    @property
+    def size(self) -> int:
+        return max(self.row.size, self.column.size)
+
+
+@lru_cache(maxsize=1024)
+def coordinates(reduction: Reduction) -> tuple[Coordinate, ...] | str:
+    """The coordinates, or the reason why the formula has none.
+
+    Distances come first. Bare comparisons, as of indices or labels, count only without them: a mask on the diagonal
+    must not order a cloud by its indices.
+    """
+    nodes = per_pair(reduction.terms)
+    cutoffs = [node for node in nodes if facts(node).growth == "exponential" or node.op in ("less", "equal", "minimum")]
+    deciding = beneath(cutoffs if reduction.kind == "sum" else [reduction.value, *cutoffs])
+    if not deciding:
+        return "no exponential or threshold makes its terms negligible"
+    measured = beneath(node for node in deciding if node.op in ("power", "abs", *FOLDS) or base_of_square(node))
+    compared = beneath(node for node in deciding if node.op in ("less", "equal"))
+    meetings = [node for node in nodes if node.op in ("sub", "less", "equal") and _joins_row_and_column(node)]
+    candidates = [node for node in meetings if node in measured] or [node for node in meetings if node in compared]
+    if not candidates:
+        return "it does not fall with a difference between a row's and a column's data"
+
+    users: dict[Node, list[Node]] = defaultdict(list)
+    for node in filter(deciding.__contains__, nodes):
+        for arg in node.args:
+            users[arg].append(node)
+    found: dict[tuple[Node, ...], Coordinate] = {}
+    for node in sorted(candidates, key=lambda node: -node.size):
+        sides = tuple(sorted(node.args, key=lambda side: side.axes))
+        if sides not in found and sum(each.size for each in found.values()) + node.size <= MOST_FEATURES:
+            found[sides] = Coordinate(*rewrite([*sides, _gain(node, users)], unmarked))
+    return tuple(found.values()) or f"its points have more than {MOST_FEATURES} features"
+
+
+def _joins_row_and_column(node: Node) -> bool:
+    return {arg.axes for arg in node.args} == {ROW, COLUMN}
+
+
+def _gain(difference: Node, users: dict[Node, list[Node]]) -> Node:
+    """The parameters that scale a difference, as one factor: for Σ w (d / s)², it is √|w| / |s|."""
+    gain, degree, node = ONE, 1.0, difference
+    while users[node]:
+        user = users[node][0]
+        other = user.args[-1] if user.args[0] is node else user.args[0]
+        is_scaled = other.axes == PARAMETER and other.size in (1, node.size) and node.size in (1, difference.size)
+        if user.op in ("power", "sqrt") or base_of_square(user):
+            degree *= user.data[0] if user.op == "power" else 0.5 if user.op == "sqrt" else 2
+        elif is_scaled and (user.op == "mul" or (user.op == "div" and other is user.args[1])):
+            gain = times(gain, apply("pow", abs(other), (1 if user.op == "mul" else -1) / degree))
+        elif user.op not in ("neg", "abs", "sum", "max", "mod"):
+            break
+        node = user
+    return gain
