@@ -77,6 +77,7 @@ class DenseSchedule(NamedTuple):
 class ScheduleArguments(NamedTuple):
     base: DenseSchedule
     tasks: Annotated[Any, "Task*"]  # the intervals follow them
+    excess: Annotated[Any, "const int*"] = None  # of `WalkArguments`: if it is negative, the tasks get no columns
 
 
 # The kernels over the pairs
@@ -176,6 +177,41 @@ class ConfirmArguments(NamedTuple):
     candidates: Annotated[Any, "const Candidate*"]  # four for each split and line
     splits: int
     exact: Tables
+
+
+# Skipping
+
+
+class Tree(NamedTuple):
+    """The order of the points, and a binary tree of boxes over the ordered columns (kernels/boxes.cuh).
+
+    Each array has a batch axis.
+    """
+
+    rows: int
+    columns: int
+    leaves: int
+    depth: int  # leaf n is node 2^depth + n
+    keys: Annotated[Any, "i64*"] = None  # the rows' and then the columns'; sorted, once the kernel `keys` is done
+    order: Annotated[Any, "const i64*"] = None  # for each sorted key, its row, or `rows` plus its column
+    lines: Annotated[Any, "real*"] = None  # of the ordered columns
+    boxes: Annotated[Any, "real*"] = None
+    lowest_columns: Annotated[Any, "u32*"] = None
+
+
+class WalkArguments(NamedTuple):
+    """For the walk, its pilot and the kernels that build its tree."""
+
+    tree: Tree
+    exact: Tables
+    output: Output
+    excess: Annotated[Any, "int*"]  # the leaves that the pilot needed, less `budget`. The walk runs if it is negative
+    budget: int
+    batches: int
+    tasks: Annotated[Any, "const Task*"] = None  # under a block-sparse pattern, one for each packet of rows
+    intervals: Annotated[Any, "const Interval*"] = None
+    blocks: int = 0  # for each batch. For the pilot, those of the walk
+    height: int = 0  # of the nodes that `enclose` starts from
 
 
 def header() -> str:

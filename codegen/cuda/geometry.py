@@ -84,13 +84,7 @@ class Geometry:
 
 def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
     """The geometry of kernels/direct.cuh, in which each thread evaluates the formula as written for a few rows."""
-    kind = plan.reduction.kind
-    terms = with_last_product_apart(lowered(plain_terms(plan.reduction), kind, real_bytes), kind)
-    is_guarded = plan.is_guarded or needs_guards(terms)
-    guarded = lowered(plan.terms, kind, real_bytes, is_guarded=True) if is_guarded else ()
-    if guarded and not _pays_twice(terms, guarded, plan.reduction.width):
-        terms = guarded
-        guarded = ()
+    terms, guarded, is_guarded = evaluated(plan, real_bytes)
     line = in_place(terms + guarded, real_bytes).columns.width * real_bytes
     staged = line <= _STAGED_LINE_BYTES
     # Loads from global memory stay in flight for longer, so they take half of the state's registers.
@@ -116,6 +110,16 @@ def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
         is_guarded=is_guarded,
         guarded=guarded,
     )
+
+
+def evaluated(plan: Plan, real_bytes: int) -> tuple[tuple[Node, ...], tuple[Node, ...], bool]:
+    """The `terms`, `guarded` and `is_guarded` of a kernel that evaluates each pair as written."""
+    kind = plan.reduction.kind
+    terms = with_last_product_apart(lowered(plain_terms(plan.reduction), kind, real_bytes), kind)
+    if not plan.is_guarded and not needs_guards(terms):
+        return terms, (), False
+    guarded = lowered(plan.terms, kind, real_bytes, is_guarded=True)
+    return (terms, guarded, True) if _pays_twice(terms, guarded, plan.reduction.width) else (guarded, (), True)
 
 
 def _pays_twice(terms: tuple[Node, ...], guarded: tuple[Node, ...], width: int) -> bool:

@@ -14,6 +14,7 @@ from .hardware import INSTRUCTIONS, wgmma_wrapper
 from .packing import second_format, second_product
 from .structs import formula, repaired_folds, tiled_folds
 from .tiling import PRODUCT_RUN, WARPGROUP_REGISTERS, Tiling
+from .walk import Walk
 
 REALS = {4: "float", 8: "double"}
 SCHEDULE = 'using real = float;\n#include "schedule.cuh"\n'  # defines the kernel `schedule`
@@ -22,6 +23,13 @@ extern "C" __global__ void retake(const __grid_constant__ RetakeArguments argume
   Retake<Config>{arguments}.run();
 }
 """
+# The kernels beside a walk's `reduce`, with the functions that they call.
+_WALK_KERNELS = {
+    "keys": "write_keys",
+    "leaves": "fill_leaves",
+    "enclose": "enclose_children",
+    "pilot": "count_needed_leaves",
+}
 _STATES = {"sum": "Sum", "exp_sum": "ExpSum", "smallest": "Smallest"}
 _NEAREST = {"State": "LeastTwo", "Epilogue": "Nearest"}
 _FILTER = {"State": "Threshold", "Epilogue": "Filter"}
@@ -40,14 +48,18 @@ class _Parts(NamedTuple):
     types: dict[str, str]  # the type aliases in `Config`
     templates: dict[str, str]  # its aliases for templates that take `Config` itself
     constants: str
+    kernels: str = ""  # those beside `reduce`
 
 
 def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
-    """Source that defines the kernel `reduce`, and also `retake` if the tiling asks for it."""
+    """Source that defines the kernel `reduce`, and any others that the geometry needs."""
     reduction = plan.reduction
     title = f"{reduction.kind} over j of {describe(reduction.value)}, with weight {describe(reduction.weight)}"
     values, weights = (1 if term.size == 1 else geometry.chunk for term in reduction.terms)
-    parts = _tiled(plan, geometry, real_bytes) if isinstance(geometry, Tiling) else _direct(plan, geometry)
+    if isinstance(geometry, Tiling):
+        parts = _tiled(plan, geometry, real_bytes)
+    else:
+        parts = _walking(plan, geometry) if isinstance(geometry, Walk) else _direct(plan, geometry)
     includes = "\n".join(f'#include "{name}.cuh"' for name in (geometry.engine, *parts.headers))
     formulas = "\n\n".join(parts.formulas)
     members = "\n".join(
@@ -71,7 +83,6 @@ def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
         HAS_STRONG_ZERO=reduction.has_strong_zero,
     )
     bounds = f"{geometry.threads(geometry.thread_groups)}, {1 if isinstance(geometry, Tiling) else 2}"
-    retake = _RETAKE if isinstance(geometry, Tiling) and geometry.retakes else ""
     return f"""{textwrap.fill(title, 120, initial_indent="// ", subsequent_indent="// ")}
 using real = {REALS[real_bytes]};
 {includes}
@@ -88,7 +99,7 @@ struct Config : Engine {{
 extern "C" __global__ __launch_bounds__({bounds}) void reduce(const __grid_constant__ Config::Arguments arguments) {{
   reduce_block<Config>(arguments);
 }}
-{retake}"""
+{parts.kernels}"""
 
 
 def _direct(plan: Plan, geometry: Geometry) -> _Parts:
@@ -103,6 +114,29 @@ def _direct(plan: Plan, geometry: Geometry) -> _Parts:
     flush_tiles = _FLUSHED_TERMS // geometry.columns
     constants = _constants(LANES=1, FLUSH_TILES=flush_tiles, HAS_GUARDED_FORM=bool(geometry.guarded))
     return _Parts(headers=[], formulas=formulas, types=types, templates=templates, constants=constants)
+
+
+def _walking(plan: Plan, walk: Walk) -> _Parts:
+    """The parts of a walk: those of `direct`, the bounds and the coordinates."""
+    kind = plan.reduction.kind
+    direct = _direct(plan, walk)
+    features = walk.coordinates[0].size
+    formulas = {"Bounds": formula("BoundsFormula", walk.bounds, walk.box, walk.chunk)}
+    for name, vector in zip(("RowCoordinates", "ColumnCoordinates"), walk.coordinates, strict=True):
+        formulas[name] = formula(f"{name}Formula", (vector, ONE), walk.exact, features)
+    constants = _constants(FEATURES=features, INLINES_BOUNDS=walk.inlines_bounds, IS_EXP_SUM=kind == "exp_sum")
+    return _Parts(
+        headers=["walking_search" if kind == "smallest" else "walking_sums"],
+        formulas=[*direct.formulas, *formulas.values()],
+        types=direct.types | {name: f"{name}Formula" for name in formulas},
+        templates={"Walker": "SearchWalker"} if kind == "smallest" else {"Walker": "SumWalker", "State": _STATES[kind]},
+        constants=f"{direct.constants}\n{constants}",
+        kernels="".join(
+            f'\nextern "C" __global__ void {name}(const __grid_constant__ Arguments arguments) {{\n'
+            f"  {function}<Config>(arguments);\n}}\n"
+            for name, function in _WALK_KERNELS.items()
+        ),
+    )
 
 
 def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
@@ -140,6 +174,7 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         types=own.types | {"Mma": "FirstMma", "Estimate": "EstimateFormula", "Shared": "SharedMemory"},
         templates=own.templates | {"Multiplier": "FoldedTiles" if plan.tiled else "Products"},
         constants=f"{own.constants}\n{constants}\n{function}",
+        kernels=_RETAKE if tiling.retakes else "",
     )
 
 

@@ -13,9 +13,9 @@ from ..formulas.variables import transpose
 from ..ops.calls import SELECTIONS, Call
 from ..ops.expression import NOTHING, Expression, Placeholder
 from ..ops.options import Keywords, as_integer, check_choice
-from ..ops.request import Request, place
+from ..ops.request import Request, place, problem_of
 from ..runtime import states
-from ..runtime.backend import Backend
+from ..runtime.backend import Backend, Skipping
 from ..runtime.cuda.availability import has_kernels
 from ..runtime.cuda.backend import CudaBackend
 from ..runtime.dispatch import backend_for, may_take_kernels
@@ -66,7 +66,23 @@ def explain(
     reduction = reduction.ranked
     mathematics = Mathematics(call, expression, request, reduction, of, is_flipped, len(exact.expression.bindings))
     described = describe_passes(found, reduction, problem, options)
-    return Explanation(subformulas(reduction, mathematics), described, mathematics, machine)
+    has_data = of is None and sizes is None and gpu is None
+    skipping = _skipping(found, reduction, problem, options, exact if has_data else None)
+    return Explanation(subformulas(reduction, mathematics), described, mathematics, machine, skipping)
+
+
+def _skipping(
+    backend: Backend, reduction: Reduction, problem: Problem, options: Options, request: Request | None
+) -> Skipping:
+    """What the back end says of skipping: with the request's data if that lies on its GPU, and else from the sizes."""
+    found = backend.skipping(reduction, problem, options)
+    if request is None or not found.most_share or request.home != request.expression.device:
+        return found
+    if not has_kernels(request.home) or any(isinstance(b.data, Placeholder) for b in request.expression.bindings):
+        return found
+    with torch.no_grad():
+        tensors = problem_of(request.expression, problem.spec.dtype).tensors
+        return backend.skipping(reduction, problem._replace(tensors=tensors), options)
 
 
 def _with_sizes(expression: Expression, sizes: Any) -> Expression:

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-import torch
-
 from ..codegen.cuda import preparation
 from ..codegen.cuda.geometry import Geometry
 from ..codegen.cuda.layouts import WARPGROUP_WARPS
@@ -126,10 +124,8 @@ def describe_passes(
     backend: Backend, reduction: Reduction, problem: Problem, options: Options
 ) -> tuple[ExplainedPass, ...]:
     spec = problem.spec
-    csr = (
-        problem.pattern[0].csr(spec.rows, spec.columns, torch.device("cpu")) if problem.pattern and spec.rows else None
-    )
-    pairs = spec.batches * int(csr.heights @ csr.lengths) if csr else spec.pairs
+    csr = problem.host_csr()
+    pairs = spec.batches * csr.pairs if csr else spec.pairs
     return tuple(
         ExplainedPass(
             step.engine, step.reason, step.plan, backend.geometry(step, spec, csr), spec.dtype.itemsize, pairs

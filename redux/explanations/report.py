@@ -14,6 +14,7 @@ from ..formulas.analysis.precisions import PRECISIONS
 from ..formulas.analysis.separation import Product
 from ..formulas.graph import FOLDS, Node
 from ..formulas.reductions import Reduction
+from ..runtime.backend import Skipping
 from .diagrams import Diagram
 from .mathematics import Mathematics
 from .passes import ExplainedPass, KernelName, LayoutName
@@ -76,6 +77,16 @@ def _verdict(node: Node, product: Product | str, tiled: int | str) -> tuple[str,
     )
 
 
+def _skipping(skipping: Skipping) -> str:
+    obstacle, most_share, share = skipping
+    if obstacle:
+        return f"no: {obstacle}"
+    if not most_share:
+        return "the formula allows it, but at this size ordering the points would cost too much of the time"
+    rule = f"replaces the above if the data needs under {most_share:.0%} of the pairs"
+    return rule if share is None else f"{rule}; this data needs about {100 * share:.2g}%"
+
+
 @dataclass(frozen=True, repr=False)
 class Explanation:
     """How a reduction would run, from `LazyTensor.explain`. Print it, or let a notebook typeset it.
@@ -88,6 +99,7 @@ class Explanation:
     passes: tuple[ExplainedPass, ...]
     _mathematics: Mathematics
     _machine: str
+    _skipping: Skipping
 
     @property
     def _is_search(self) -> bool:
@@ -107,6 +119,20 @@ class Explanation:
         floors = [each.floor for each in self.passes[: 1 if self._is_search else None]]
         return None if floors[0] is None else sum(filter(None, floors))
 
+    @property
+    def can_skip(self) -> bool:
+        """Whether the formula and the options let a large call skip the pairs that cannot matter."""
+        return self._skipping.obstacle is None
+
+    @property
+    def visited_share(self) -> float | None:
+        """About what share of the pairs a call would visit, by a sample of its data. It is 1 if none would be skipped.
+
+        It is None if that depends on data which is not at hand on the GPU, as a gradient's cotangent never is.
+        """
+        _, most_share, share = self._skipping
+        return None if most_share and share is None else share if share is not None and share < most_share else 1.0
+
     def cuda(self, kernel: KernelName = "reduce") -> str:
         """The CUDA source of the first pass: its kernel over the pairs ("reduce"), or those that "prepare" its data."""
         return self.passes[0].cuda(kernel)
@@ -125,7 +151,7 @@ class Explanation:
             if len(self.passes) > 1:
                 facts.append(("Filter" if self._is_search else "Pass", f"{number} of {len(self.passes)}"))
             facts += each._facts().items()
-        return facts
+        return [*facts, ("Skipping", _skipping(self._skipping))]
 
     def __repr__(self) -> str:
         first, *definitions = self._mathematics.equation(is_latex=False)

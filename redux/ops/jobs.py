@@ -11,7 +11,7 @@ from ..formulas.graph import flatten, unflatten
 from ..formulas.reductions import Reduction
 from ..runtime.problem import Options
 
-VERSION = 2  # version 1 has no number, and lacks "has_strong_zero"
+VERSION = 2  # version 1 has no number, and lacks "has_strong_zero" and "skips"
 
 
 class Stored(NamedTuple):
@@ -37,7 +37,12 @@ def write(job: Stored) -> str:
             "is_logged": reduction.is_logged,
             "has_strong_zero": reduction.has_strong_zero,
         },
-        "options": {"engine": options.engine, "precision": options.precision, "is_gradient": options.is_gradient},
+        "options": {
+            "engine": options.engine,
+            "precision": options.precision,
+            "is_gradient": options.is_gradient,
+            "skips": options.skips,
+        },
         "is_half": job.is_half,
         "types": job.types,
         "names": job.pattern_names,
@@ -62,5 +67,5 @@ def read(text: str) -> Stored:
         is_logged=stored["is_logged"],
         has_strong_zero=version > 1 and stored["has_strong_zero"],
     )
-    chosen = Options(engine=options["engine"], precision=options["precision"], is_gradient=options["is_gradient"])
+    chosen = Options(options["engine"], options["precision"], options["is_gradient"], options.get("skips", True))
     return Stored(reduction, chosen, fields["is_half"], tuple(fields["types"]), tuple(map(tuple, fields["names"])))

@@ -38,6 +38,7 @@ defaults = _Defaults()
 class RunKeywords(TypedDict, total=False):
     engine: EngineName | None
     precision: PrecisionName | None
+    skip: bool
     backend: BackendName | None
     device_id: int | None
     ranges: Any
@@ -103,14 +104,17 @@ def _default_to(name: str) -> Iterator[None]:
 
 
 def resolve(keywords: Keywords) -> Options:
-    """Check the options' names, and return the engine and the precision with their defaults filled in."""
+    """Check the options' names, and return those for the back end with their defaults filled in."""
     for key in keywords:
         if key not in Keywords.__optional_keys__:
             raise TypeError(f"a reduction has no option {key!r}: its options are {', '.join(Keywords.__annotations__)}")
-    engine, name = keywords.get("engine"), keywords.get("precision")
+    engine, name, skips = keywords.get("engine"), keywords.get("precision"), keywords.get("skip", True)
+    if skips not in (True, False):
+        raise ValueError(f"skip is True or False, not {skips!r}")
     return Options(
         "auto" if engine is None else check_choice("engine", engine, ENGINES),
         defaults.precision if name is None else check_choice("precision", name, PRECISIONS),
+        skips=bool(skips),
     )
 
 

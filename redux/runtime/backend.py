@@ -21,6 +21,14 @@ NO_CAPTURE = "a CUDA graph cannot capture this search, since the host follows it
 PADDING = 128  # rows and columns take memory in whole tiles of up to this many points
 
 
+class Skipping(NamedTuple):
+    """Whether a problem would visit only the pairs that can matter (docs/skipping.md)."""
+
+    obstacle: str | None  # why the formula or the options rule it out, in a user's terms
+    most_share: float = 0  # of the pairs: beyond it, the ordinary passes are faster. 0 if the problem is too small
+    share: float | None = None  # an estimate of the share that this data needs, if there is data
+
+
 class Pass(NamedTuple):
     """One pass over the pairs. The results of a sum's passes add up, and a search's passes are a filter cascade."""
 
@@ -29,6 +37,7 @@ class Pass(NamedTuple):
     reason: str  # why that engine was chosen, in a user's terms
     row_factor: Node | None = None  # multiplies the result
     has_strong_zero: bool = False  # whether that product is 0 if either side is
+    skipping: Plan | None = None  # on the first pass: what replaces them all, if the data lets it skip enough
 
 
 class Memory(NamedTuple):
@@ -75,6 +84,10 @@ class Backend(ABC):
     @abstractmethod
     def footprint(self, reduction: Reduction, spec: Spec, options: Options) -> list[list[Memory]]:
         """For each pass that this problem or a smaller one may take, what it holds beside the inputs and the state."""
+
+    def skipping(self, reduction: Reduction, problem: Problem, options: Options) -> Skipping:
+        """For `explain`. Unless the tensors are on the meta device, it may sample them and wait for the result."""
+        return Skipping("this engine visits every pair")
 
     def geometry(self, step: Pass, spec: Spec, csr: BlockCSR | None) -> Geometry | None:
         """The shape of a pass's generated kernel, if it has one."""

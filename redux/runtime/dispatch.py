@@ -31,9 +31,8 @@ def backend_for(device: torch.device, engine: str) -> Backend:
 def run(reduction: Reduction, problem: Problem, options: Options) -> State:
     if reduction.value.op == "ranked_by" and reduction.kind == "smallest":
         is_general = any(options.engine == kind.general_engine for kind in _BACKENDS)
-        return norms.search(
-            reduction, problem, options, Options(options.engine if is_general else "auto", "accurate"), _run
-        )
+        any_engine = options._replace(engine=options.engine if is_general else "auto", precision="accurate")
+        return norms.search(reduction, problem, options, any_engine, _run)
     return _run(reduction, problem, options)
 
 

@@ -20,6 +20,7 @@ class Options(NamedTuple):
     engine: str
     precision: str
     is_gradient: bool = False
+    skips: bool = True  # whether pairs that cannot matter may be skipped
 
 
 class Spec(NamedTuple):
@@ -120,6 +121,10 @@ class Problem(NamedTuple):
         if self.pattern is None or self.tensors[0].is_meta or not self.rows:
             return None
         return self.pattern[0].csr(self.rows, self.columns, self.tensors[0].device)
+
+    def host_csr(self) -> BlockCSR | None:
+        """The pattern on the host, from which sizes can be read even if the problem has no data."""
+        return self.pattern[0].csr(self.rows, self.columns, torch.device("cpu")) if self.pattern and self.rows else None
 
 
 def slices(length: int, step: int) -> Iterator[slice]:

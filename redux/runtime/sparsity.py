@@ -76,9 +76,13 @@ class BlockCSR:
         return np.diff(self.edges)
 
     @property
+    def pairs(self) -> int:
+        return int(self.heights @ self.lengths)
+
+    @property
     def typical_height(self) -> float:
         """The harmonic mean of the heights, over the pairs: a short block row costs as much as a full thread block."""
-        return float(self.heights @ self.lengths / max(self.lengths.sum(), 1))
+        return self.pairs / max(int(self.lengths.sum()), 1)
 
     @property
     def owners(self) -> Tensor:

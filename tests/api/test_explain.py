@@ -75,6 +75,25 @@ def test_mathematics(build, arguments, equation):
     assert lines(build(x, y).explain(**arguments))["Reduction"] == equation
 
 
+@pytest.mark.parametrize(
+    ("build", "arguments", "said", "share"),
+    [
+        (gauss, {}, "replaces the above if the data needs under 40% of the pairs", None),
+        (gauss, {"sizes": (9000, 9000)}, "the formula allows it, but at this size", 1),
+        (LazyTensor.sqdist, {"reduction": "argKmin", "K": 128}, "replaces the above", None),
+        (LazyTensor.sqdist, {"reduction": "argKmin", "K": 500}, "no: it serves up to 160 neighbours", 1),
+        (lambda x, y: 1 / (1 + x.sqdist(y)), {}, "no: no exponential or threshold", 1),
+        (gauss, {"skip": False}, "no: skip=False", 1),
+        (gauss, {"engine": "wmma"}, "no: it needs the default precision, and the engine", 1),
+        (gauss, {"engine": "torch"}, "no: this engine visits every pair", 1),
+    ],
+)
+def test_whether_it_skips(build, arguments, said, share):
+    explanation = build(*points(3)).explain(**{"sizes": MANY, "gpu": "sm_90"} | arguments)
+    assert lines(explanation)["Skipping"].startswith(said)
+    assert (explanation.can_skip, explanation.visited_share) == (not said.startswith("no"), share)
+
+
 def test_shared_subformulas_are_written_once():
     formula = LazyTensor.__or__(*points(3))
     for _ in range(200):

@@ -67,6 +67,7 @@ def test_out_stays_outside_the_graph():
         (lambda: KERNEL.sum(1, backend="TPU"), "unknown backend 'TPU'.*'GPU_2D'"),
         (lambda: setattr(Vi(X), "backend", "TPU"), "unknown backend"),
         (lambda: KERNEL.sum(1, backend="GPU", device_id=99), "needs a GPU|no GPU number 99"),
+        (lambda: KERNEL.sum(1, skip="no"), "skip is True or False"),
         (lambda: KERNEL.sum(1, device_id="cuda"), "device_id is the number"),
         (lambda: KERNEL.sum(1, dtype_acc="int8"), "unknown dtype_acc"),
         (lambda: KERNEL.sum(1, dtype_acc="float64", use_double_acc=True), "not both"),

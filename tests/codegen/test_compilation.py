@@ -12,14 +12,16 @@ from redux.codegen.cuda import preparation
 from redux.codegen.cuda.hardware import GPUS, INSTRUCTIONS
 from redux.codegen.cuda.preparation_source import preparation_source
 from redux.codegen.cuda.source import source
+from redux.codegen.cuda.walk import walk
 from redux.formulas.analysis.folds import on_tiles
 from redux.formulas.analysis.integers import on_integers
-from redux.formulas.analysis.plan import analyse, keeping_one, with_second_products
+from redux.formulas.analysis.plan import analyse, exactly, keeping_one, with_second_products
 from redux.formulas.analysis.precisions import PRECISIONS, resolve
 from redux.formulas.reductions import Reduction, adjoint, summation
 from redux.formulas.variables import variables
 from redux.runtime.cuda import compiler, kernels
 
+from ..support import decaying
 from ..support.table import FORMULAS, data, lazy
 
 pytest.importorskip("cupy")
@@ -108,6 +110,29 @@ def test_folds_and_searches_fit_in_registers(sm, engine, name, features, kind, o
     engine = engines_on(sm)[-1] if engine == "tensor" else engine
     log = compiler_report(generate(engine, reduction_of(name, features, kind), sm, **options), sm)
     assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
+
+
+@pytest.mark.parametrize(
+    ("sm", "kind", "name", "real_bytes"),
+    [
+        (75, "sum", "matern", 4),
+        (80, "sum", "wide", 8),
+        (89, "sum", "periodic", 4),
+        (90, "exp_sum", "sinkhorn", 4),
+        (120, "exp_sum", "two-scales", 8),
+        (120, "smallest", "chebyshev", 4),
+        (75, "smallest", "euclidean", 8),
+    ],
+)
+def test_walks_fit_in_registers_and_shared_memory(sm, kind, name, real_bytes):
+    formulas = {"sum": decaying.SUMS, "exp_sum": decaying.SCORES, "smallest": decaying.DISTANCES}[kind]
+    formula = decaying.build(formulas[name], LazyTensor, decaying.data(2, 3, features=8))._expression.formula
+    plan = exactly(summation(formula) if kind == "sum" else Reduction(kind, formula))
+    geometry = walk(plan, real_bytes)
+    assert geometry.shared_bytes <= GPUS[sm].shared_bytes
+    assert set(re.findall(r"(\d+) bytes spill stores", compiler_report(source(plan, geometry, real_bytes), sm))) == {
+        "0"
+    }
 
 
 @pytest.mark.parametrize(("sm", "engine"), [(80, "wmma"), (120, "wmma"), (90, "wgmma")])

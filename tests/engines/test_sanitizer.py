@@ -9,22 +9,38 @@ from pathlib import Path
 import pytest
 import torch
 
+from ..conftest import needs_gpu
 from ..support import ragged
 
 sized = pytest.mark.parametrize(("features", "columns"), [(5, 901), (147, 333)])  # rows stay in registers, or stream
+needs_sanitizer = pytest.mark.skipif(
+    not shutil.which("compute-sanitizer"), reason="needs a GPU's toolkit, for compute-sanitizer"
+)
+tools = pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 
 
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs a GPU's toolkit, for compute-sanitizer")
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@needs_sanitizer
+@tools
 @sized
 def test_compute_sanitizer(engine, features, columns, tool):
-    """Without PyTorch's cache, each tensor is an allocation of its own, whose bounds the tool knows."""
     if engine.device == "cpu":
         pytest.skip("needs a GPU")
+    sanitize(tool, engine.name, features, columns)
+
+
+@needs_sanitizer
+@needs_gpu
+@tools
+def test_compute_sanitizer_while_skipping(tool):
+    sanitize(tool, "auto", 5, 901)
+
+
+def sanitize(tool, engine, features, columns):
+    """Without PyTorch's cache, each tensor is an allocation of its own, whose bounds the tool knows."""
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "8"]
     if tool == "racecheck":  # PyTorch's own kernels would take minutes
-        command += ["--kernel-name", r"regex=^(reduce|retake|prepare|schedule|sample\d+)$"]
-    command += [sys.executable, "-m", "tests.support.ragged", engine.name, str(features), str(columns)]
+        command += ["--kernel-name", r"regex=^(reduce|retake|prepare|schedule|keys|leaves|enclose|pilot|sample\d+)$"]
+    command += [sys.executable, "-m", "tests.support.ragged", engine, str(features), str(columns)]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -65,6 +65,9 @@ class Dense:
     sqdist, normalize = _lift(lambda a, b: _sum((a - b) ** 2)), _lift(lambda a: a / _root(_sum(a * a)))
     weightedsqnorm, weightedsqdist = _lift(_quadratic), _lift(lambda a, b, s: _quadratic(a - b, s))
 
+    mod = _lift(lambda a, n, offset: a - n * ((a - offset) / n).floor())
+    where = _lift(lambda a, test, other: torch.where(test != 0, a, other))
+
     def __pow__(self, exponent):
         return Dense(self.array ** (exponent.array if isinstance(exponent, Dense) else exponent))
 

@@ -5,7 +5,7 @@ import sys
 import torch
 
 from redux import LazyTensor, cluster
-from redux.runtime.cuda import schedule
+from redux.runtime.cuda import schedule, skipping_choice
 
 
 def results(engine, features, columns, device="cuda"):
@@ -39,5 +39,8 @@ def results(engine, features, columns, device="cuda"):
 
 if __name__ == "__main__":
     schedule.best_splits = lambda *_: 1  # so that a block has enough tiles to use each buffer again
+    if sys.argv[1] == "auto":  # every formula that can skip does
+        skipping_choice._LEAST_PAIRS = 0
+        skipping_choice.most_share = lambda passes, *_: 2 if passes[0].skipping else 0
     print(sum(1 for _ in results(sys.argv[1], *map(int, sys.argv[2:]))), "results")
     torch.cuda.synchronize()

@@ -279,3 +279,12 @@ INLINE real largest_of_lanes(real value) {
   for (int distance = LANES / 2; distance; distance /= 2) value = fmax(value, __shfl_xor_sync(~0u, value, distance));
   return value;
 }
+
+// The value of this rank, from 0, among those of the warp's lanes. One that is not finite counts as 0.
+INLINE real ranked_of_lanes(real value, int rank) {
+  value = fabs(value) <= LARGEST ? value : 0;
+  int below = 0;
+#pragma unroll
+  for (int lane = 0; lane < 32; lane++) below += __shfl_sync(~0u, value, lane) < value;
+  return largest_of_lanes<32>(below <= rank ? value : -infinity());
+}

@@ -22,14 +22,7 @@ struct Sample {
   }
   INLINE real* statistics() const { return (real*)reals_of(arguments.arrays[0], batch); }
 
-  // The median over the lanes. A value that is not finite counts as 0.
-  static INLINE real median(real value) {
-    value = fabs(value) <= LARGEST ? value : 0;
-    int below = 0;
-#pragma unroll
-    for (int lane = 0; lane < 32; lane++) below += __shfl_sync(~0u, value, lane) < value;
-    return largest_of_lanes<32>(below <= 16 ? value : -infinity());
-  }
+  static INLINE real median(real value) { return ranked_of_lanes(value, 16); }
   static INLINE real has_both_signs(real value) { return __any_sync(~0u, value < 0) & __any_sync(~0u, value > 0); }
   // The mean of log2 |value| over the finite values other than 0; NaN if there is none.
   static INLINE float typical_exponent(real value) {

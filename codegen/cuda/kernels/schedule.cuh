@@ -37,5 +37,10 @@ extern "C" __global__ void schedule(const __grid_constant__ ScheduleArguments de
   const int first_interval = split * 2 * (dense.most_segments + 1);
   dense.tasks[n] = {(int)row, (int)min(row + dense.block_rows, dense.rows), first_interval,
                     dense.is_shared ? 0 : split};
-  if (row == 0) list_intervals(dense, split, (Interval*)(dense.tasks + count) + first_interval);
+  if (row != 0) return;
+  Interval* intervals = (Interval*)(dense.tasks + count) + first_interval;
+  if (dense.excess && *dense.excess < 0)
+    *intervals = {0, 0};
+  else
+    list_intervals(dense, split, intervals);
 }

@@ -4,18 +4,22 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
+from torch import Tensor
 
 from ...codegen.cuda.geometry import MOST_ROWS, Geometry
 from ...codegen.cuda.hardware import Gpu
+from ...formulas.analysis.plan import exactly
 from ...formulas.reductions import Reduction
 from ..aten.evaluate import hoist
 from ..aten.primitives import strong_mul
-from ..backend import Backend, Memory, Pass
+from ..backend import Backend, Memory, Pass, Skipping
+from ..devices import is_capturing
 from ..problem import Options, Problem, Spec
 from ..sparsity import BlockCSR
 from ..states import State
-from . import availability, cascade, choice, footprint, search, sums
+from . import availability, cascade, choice, footprint, search, skipping_choice, sums
 from .kernels import geometry_of, kernels
+from .skipping import Attempt
 
 _LOW_BAND = 1024  # rows of a block-sparse band
 
@@ -35,28 +39,43 @@ class CudaBackend(Backend):
 
     def passes(self, reduction: Reduction, spec: Spec, options: Options) -> tuple[Pass, ...]:
         offered = self._offered(reduction, spec, options)
-        return cascade.filters(offered, spec, options) if reduction.kind == "smallest" else offered
+        passes = cascade.filters(offered, spec, options) if reduction.kind == "smallest" else offered
+        if not skipping_choice.may_skip(reduction, spec, options):
+            return passes
+        return passes[0]._replace(skipping=exactly(reduction)), *passes[1:]
+
+    def skipping(self, reduction: Reduction, problem: Problem, options: Options) -> Skipping:
+        if obstacle := skipping_choice.obstacle(reduction, problem.spec, options):
+            return Skipping(obstacle)
+        passes = self.passes(reduction, problem.spec, options)
+        most_share = skipping_choice.most_share(passes, problem.spec, problem.host_csr())
+        attempt = None if problem.tensors[0].is_meta else _attempt(passes, problem, problem.csr())
+        return Skipping(None, most_share, attempt.share() if attempt else None)
 
     def _offered(self, reduction: Reduction, spec: Spec, options: Options) -> tuple[Pass, ...]:
         return choice.passes(reduction, spec.dtype.itemsize, self.gpu, options, spec.is_half, spec.types)
 
     def run(self, passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None) -> State:
-        reduction = passes[0].plan.reduction
-        if reduction.kind == "smallest" and passes[0].engine != "direct":
-            if csr is None:
-                return search.run(reduction, () if passes[0].engine == cascade.SCAN else passes, problem)
-            if found := search.within(passes, problem, csr):
-                return found
-            passes = (cascade.unfiltered(reduction, problem.spec),)
-        state = _run_pass(passes[0], problem, csr)
-        for other in passes[1:]:
-            state[0].add_(_run_pass(other, problem, csr)[0])
-        return state
+        is_search = passes[0].plan.reduction.kind == "smallest"
+        attempt = passes[0].skipping and _attempt(passes, problem, csr)
+        if attempt:
+            walked, excess = attempt.walk(), attempt.excess
+            del attempt  # the passes may take its memory
+            if not is_search and csr is None:
+                # Such a sum never waits for the GPU. The passes are launched too, and find no work if the walk did.
+                dense, has_walked = _sum(passes, problem, None, excess), excess < 0
+                return tuple(torch.where(has_walked, *both) for both in zip(walked, dense, strict=True))
+            if int(excess) < 0:
+                return walked
+            del walked
+        return _search(passes, problem, csr) if is_search else _sum(passes, problem, csr)
 
     def footprint(self, reduction: Reduction, spec: Spec, options: Options) -> list[list[Memory]]:
         real_bytes = spec.dtype.itemsize
         lists = footprint.of_search(reduction, spec.k, real_bytes) if reduction.kind == "smallest" else []
         offered = self._offered(reduction.ranked, spec, options)
+        if skipping_choice.may_skip(reduction.ranked, spec, options):
+            lists.append(footprint.of_walk(reduction.ranked, real_bytes))
         return [[*lists, footprint.of_pass(step, real_bytes, self.gpu)] for step in offered]
 
     def geometry(self, step: Pass, spec: Spec, csr: BlockCSR | None) -> Geometry:
@@ -64,11 +83,37 @@ class CudaBackend(Backend):
         return geometry_of(kernel, step.plan, spec.dtype.itemsize, self.gpu, _most_rows(step, csr))
 
 
-def _run_pass(step: Pass, problem: Problem, csr: BlockCSR | None) -> State:
+def _attempt(passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None) -> Attempt | None:
+    """Orders the points, if that may pay. The host reads a search's verdict, which it cannot in a capture."""
+    plan, most_share = passes[0].skipping, skipping_choice.most_share(passes, problem.spec, csr)
+    if plan is None or not most_share:
+        return None
+    if plan.reduction.kind == "smallest" and is_capturing(problem.tensors[0].device):
+        return None
+    return Attempt(plan, most_share, problem, csr)
+
+
+def _search(passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None) -> State:
+    first = passes[0]
+    reduction = first.plan.reduction
+    if first.engine == "direct":
+        return _run_pass(first, problem, csr)
+    if csr is None:
+        return search.run(reduction, () if first.engine == cascade.SCAN else passes, problem)
+    return search.within(passes, problem, csr) or _run_pass(cascade.unfiltered(reduction, problem.spec), problem, csr)
+
+
+def _sum(passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None, excess: Tensor | None = None) -> State:
+    state = _run_pass(passes[0], problem, csr, excess)
+    for other in passes[1:]:
+        state[0].add_(_run_pass(other, problem, csr, excess)[0])
+    return state
+
+
+def _run_pass(step: Pass, problem: Problem, csr: BlockCSR | None, excess: Tensor | None = None) -> State:
     like = problem.tensors[0]
-    state = sums.run(
-        kernels(step.engine, step.plan, like.element_size(), like.device, _most_rows(step, csr)), problem, csr
-    )
+    loaded = kernels(step.engine, step.plan, like.element_size(), like.device, _most_rows(step, csr))
+    state = sums.run(loaded, problem, csr, excess)
     if step.row_factor is None:
         return state
     with torch.no_grad():

@@ -4,8 +4,9 @@ from functools import lru_cache
 
 from ...codegen.cuda.hardware import Gpu
 from ...codegen.cuda.preparation import preparation
+from ...codegen.cuda.walk import walk as walk_geometry
 from ...formulas.analysis.guards import guarded_terms
-from ...formulas.analysis.plan import hoisted
+from ...formulas.analysis.plan import exactly, hoisted
 from ...formulas.graph import COLUMN, ROW, walk
 from ...formulas.reductions import Reduction
 from ...formulas.variables import variables
@@ -14,6 +15,7 @@ from . import search, sums
 from .kernels import geometry_of
 
 _SCANNING_BLOCKS = 2**13  # more than any GPU runs at once
+_SORT_BYTES = 64  # for a point: its key and its number, before and after the sort and in its scratch memory
 
 
 @lru_cache(maxsize=1024)
@@ -27,6 +29,14 @@ def of_pass(step: Pass, real_bytes: int, gpu: Gpu) -> Memory:
     part = geometry.chunks * geometry.chunk * {"sum": 8, "exp_sum": 32, "smallest": 64}[reduction.kind]
     batch = sum(each.line_bytes for each in outputs if each.axes not in (ROW, COLUMN))
     return Memory(batch, row + 2 * part, column, part / sums.task_overhead(geometry.chunk, 0))
+
+
+def of_walk(reduction: Reduction, real_bytes: int) -> Memory:
+    """The tables, the sort, the tree and the result of skipping."""
+    geometry = walk_geometry(exactly(reduction), real_bytes)
+    row, column, parameters = (table.width * real_bytes for table in geometry.exact)
+    result = 32 * geometry.chunks * geometry.chunk
+    return Memory(parameters, row + _SORT_BYTES + result, 2.5 * column + _SORT_BYTES)
 
 
 def of_search(reduction: Reduction, k: int, real_bytes: int) -> list[Memory]:

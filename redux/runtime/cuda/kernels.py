@@ -29,6 +29,7 @@ class Kernels:
     prepare: Function
     reduce: Function
     retake: Function | None
+    module: Module  # of `reduce`
 
 
 @lru_cache(maxsize=1024)
@@ -53,7 +54,8 @@ def load(plan: Plan, geometry: Geometry, real_bytes: int, device: torch.device) 
     module = Module(per_pair, device)
     reduce = Function(module, "reduce", geometry.shared_bytes)
     retake = Function(module, "retake") if isinstance(geometry, Tiling) and geometry.retakes else None
-    return Kernels(plan, geometry, preparation, *_preparing(preparation, per_point.result(), device), reduce, retake)
+    sample, prepare = _preparing(preparation, per_point.result(), device)
+    return Kernels(plan, geometry, preparation, sample, prepare, reduce, retake, module)
 
 
 @lru_cache(maxsize=256)

@@ -40,16 +40,25 @@ class Launch(NamedTuple):
         )
 
 
-def over(kernels: Kernels, spec: Spec, columns: Interval, overhead: int, like: Tensor, stream: int) -> Launch:
+def over(
+    kernels: Kernels,
+    spec: Spec,
+    columns: Interval,
+    overhead: int,
+    like: Tensor,
+    stream: int,
+    excess: Tensor | None = None,
+) -> Launch:
     """All the rows against an interval of columns, in as many splits as fill the GPU.
 
-    A task costs as much as `overhead` further columns. The tasks are listed on the device of `like`.
+    A task costs as much as `overhead` further columns. The tasks are listed on the device of `like`. They are empty
+    if `excess` is negative there, since a walk then takes their place (skipping.py).
     """
     launch, dense, task_words, words = _dense(kernels, spec.batches, spec.rows, columns, overhead)
     tasks = like.new_empty(words)  # a real has at least the 32 bits of a word
     address = tasks.data_ptr()
     blocks = -(-launch.task_count // _SCHEDULE_THREADS)
-    scheduling(like.device)(blocks, 1, _SCHEDULE_THREADS, ScheduleArguments(base=dense, tasks=address), stream)
+    scheduling(like.device)(blocks, 1, _SCHEDULE_THREADS, ScheduleArguments(dense, address, excess), stream)
     return Launch(launch.grid, launch.splits, launch.task_count, tasks, address + 4 * task_words)
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...codegen.cuda.arguments import DirectArguments, Interval, Output, RetakeArguments, TiledArguments
 from ...codegen.cuda.tiling import Tiling
@@ -16,25 +17,25 @@ from .kernels import Kernels
 _RETAKE_BLOCKS = _RETAKE_THREADS = 256  # kernels/retake.cuh
 
 
-def run(kernels: Kernels, problem: Problem, csr: BlockCSR | None) -> State:
-    """Reduce over the pairs that `csr` lists, or over all of them."""
+def run(kernels: Kernels, problem: Problem, csr: BlockCSR | None, excess: Tensor | None = None) -> State:
+    """Reduce over the pairs that `csr` lists, or over all of them; but over none if `excess` is negative."""
     spec = problem.spec
     like = problem.tensors[0]
     with driver.Current(like.device) as stream:
         inputs, memory = operands.prepared(kernels, problem, stream)
         overhead = task_overhead(kernels.geometry.chunk, spec.k)
         if csr is None:
-            launch = launches.over(kernels, spec, Interval(0, spec.columns), overhead, like, stream)
+            launch = launches.over(kernels, spec, Interval(0, spec.columns), overhead, like, stream, excess)
         else:
             launch = launches.of_csr(kernels, spec.batches, csr, overhead)
-        output = _output(kernels, problem, launch.splits)
+        output = empty_output(kernels, problem, launch.splits)
         record: Any = TiledArguments if isinstance(kernels.geometry, Tiling) else DirectArguments
         arguments = record(schedule=launch.schedule(spec, Output(output[0], output[-1], k=spec.k)), **inputs)
         kernels.reduce(*launch.grid, arguments, stream)
         if kernels.retake is None:
             del memory  # the merge may take it
-            return _merged(kernels, output, spec.dtype)
-        (total,) = _merged(kernels, output[:1], spec.dtype)
+            return merged(kernels, output, spec.dtype)
+        (total,) = merged(kernels, output[:1], spec.dtype)
         stride = total.stride(1) if spec.rows > 1 else total.stride(0)
         arguments = RetakeArguments(base=arguments, result=total, stride=stride, splits=launch.splits)
         kernels.retake(min(spec.batches * spec.rows, _RETAKE_BLOCKS), 1, _RETAKE_THREADS, arguments, stream)
@@ -46,7 +47,7 @@ def task_overhead(chunk: int, k: int) -> int:
     return 256 + 32 * chunk + 512 * k
 
 
-def _output(kernels: Kernels, problem: Problem, splits: int) -> State:
+def empty_output(kernels: Kernels, problem: Problem, splits: int) -> State:
     """An empty state for each split, with its features padded to whole chunks (kernels/reductions.cuh)."""
     reduction, geometry = kernels.plan.reduction, kernels.geometry
     like = problem.tensors[0]
@@ -61,7 +62,7 @@ def _output(kernels: Kernels, problem: Problem, splits: int) -> State:
     return (totals, like.new_empty((*lines, geometry.chunks))) if kernels.retake else (totals,)
 
 
-def _merged(kernels: Kernels, output: State, dtype: torch.dtype) -> State:
+def merged(kernels: Kernels, output: State, dtype: torch.dtype) -> State:
     """Cuts off the padding, merges the splits, and adds up the blocks of a second product's factor."""
     reduction, factor = kernels.plan.reduction, kernels.plan.factor
     axis = -2 if reduction.kind == "smallest" else -1

@@ -1,0 +1,106 @@
+// The walker of a search (walk.cuh). Columns come in any order, so it compares their numbers as well as their values.
+#pragma once
+#include "walk.cuh"
+
+template <class Real>
+struct BitsOf {
+  using Type = u32;
+  static INLINE Type from(float value) { return __float_as_uint(value); }
+  static INLINE float to(Type bits) { return __uint_as_float(bits); }
+};
+template <>
+struct BitsOf<double> {
+  using Type = unsigned long long;
+  static INLINE Type from(double value) { return __double_as_longlong(value); }
+  static INLINE double to(Type bits) { return __longlong_as_double(bits); }
+};
+
+// A value and its column, as two integers that sort as a search ranks them.
+template <bool NAN_FIRST>
+struct Ranked {
+  using Bits = BitsOf<real>;
+  using Rank = Bits::Type;
+  static constexpr Rank LAST = ~Rank(0), SIGN = LAST / 2 + 1;
+  Rank rank;
+  u32 tag;  // twice the column, plus the value's sign bit: -0 ranks as 0 does
+
+  static INLINE Ranked missing() { return {LAST, ~0u}; }
+  static INLINE Ranked of(real value, u32 column) {
+    const Rank bits = Bits::from(value), magnitude = bits & ~SIGN;
+    const Rank rank = value != value ? (NAN_FIRST ? 0 : LAST - 1) : bits & SIGN ? SIGN - magnitude : SIGN + magnitude;
+    return {rank, 2 * column + (bits >= SIGN)};
+  }
+  INLINE bool operator<(const Ranked& other) const {
+    return rank < other.rank | (rank == other.rank & tag < other.tag);
+  }
+  INLINE real value() const {
+    if (rank == 0 || rank >= LAST - 1) return not_a_number();
+    return Bits::to((rank < SIGN ? SIGN - rank : rank - SIGN) | (tag % 2 ? SIGN : 0));
+  }
+  INLINE i64 column() const { return rank == LAST ? -1 : (i64)(tag / 2); }
+};
+
+// A row's best entries are a heap in shared memory, with the worst on top. The lanes' heaps are interleaved.
+template <class C>
+struct SearchWalker {
+  static_assert(C::COLUMNS == 32, "a word has a bit for each column of a leaf");
+  using Entry = Ranked<C::NAN_FIRST>;
+  typename Entry::Rank* ranks;
+  u32* tags;
+  int size;
+  Entry top = Entry::missing();
+
+  INLINE SearchWalker(const Slot& slot, int, real* shared)
+      : ranks((typename Entry::Rank*)shared + lane_number()),
+        tags((u32*)(shared + 32 * slot.output.k) + lane_number()),
+        size(slot.output.k) {
+    for (int k = 0; k < size; k++) put(k, top);
+  }
+  INLINE Entry at(int k) const { return {ranks[32 * k], tags[32 * k]}; }
+  INLINE void put(int k, Entry entry) const { ranks[32 * k] = entry.rank, tags[32 * k] = entry.tag; }
+  INLINE void replace_top(Entry entry) {
+    int k = 0;
+    for (int child = 1; child < size; k = child, child = 2 * k + 1) {
+      Entry worse = at(child);
+      const Entry sibling = at(min(child + 1, size - 1));
+      if (worse < sibling) worse = sibling, child++;
+      if (!(entry < worse)) break;
+      put(k, worse);
+    }
+    put(k, entry);
+    top = at(0);
+  }
+
+  INLINE Verdict judge(const typename C::Terms& bounds, u32 lowest_column) const {
+    const real least = bounds.values[0];
+    return {bool(least != least | Entry::of(least, lowest_column) < top), -least};
+  }
+
+  // All lanes first mark the columns that may enter. Each then goes through its own, at its own pace.
+  INLINE void take(const RowInputs<C>& inputs, const Leaf<C::Exact::COLUMN_WIDTH>& leaf, const Slot&) {
+    const auto value_at = [&](int k) { return inputs.template evaluate<typename C::Exact>(leaf.line(k)).values[0]; };
+    const real worst = top.value();
+    u32 marked = 0;
+#pragma unroll 1
+    for (int first = 0; first < C::COLUMNS; first += C::BATCH) {
+      u32 batch = 0;
+#pragma unroll
+      for (int k = 0; k < C::BATCH; k++) batch |= u32(!(value_at(first + k) > worst)) << k;
+      marked |= batch << first;
+    }
+    for (marked &= ~0u >> (32 - leaf.end) & ~0u << leaf.first; marked; marked &= marked - 1) {
+      const int k = __ffs(marked) - 1;
+      const Entry entry = Entry::of(value_at(k), leaf.number(k));
+      if (entry < top) replace_top(entry);
+    }
+  }
+
+  INLINE void finish(const Slot& slot) {
+    const i64 start = slot.index * size;
+    while (slot.writes && size-- > 0) {
+      ((real*)slot.output.first)[start + size] = top.value();
+      ((i64*)slot.output.second)[start + size] = top.column();
+      replace_top(at(size));
+    }
+  }
+};

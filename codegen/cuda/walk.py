@@ -1,0 +1,105 @@
+"""The geometry of kernels/walk.cuh, in which a warp takes 32 rows down a tree of boxes of columns."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
+
+from ...formulas.analysis.plan import Plan, hoisted, per_pair
+from ...formulas.graph import COLUMN, FOLDS, Node, concat, spread
+from ...formulas.operations import NAN, times
+from ...formulas.skipping.bounds import bounds, box_ends
+from ...formulas.skipping.coordinates import coordinates
+from .geometry import Geometry, cut, evaluated, operations, power_of_two
+from .tables import Table, Tables, arrange
+
+MOST_KEPT = 160  # smallest values: the heaps of a warp's rows must fit in 64 KB of shared memory, in float64 too
+
+_LEAF = 32  # columns: one for each lane to copy
+_CHUNK_REGISTERS = 16  # for a leaf's sums. The totals and the kept magnitudes take three times as many
+_ROW_REGISTERS = 64
+_UNROLLED_OPERATIONS = 256
+_STAGED_LINE_BYTES = 96  # longer lines are read through the L1 cache
+_MOST_FEATURES = 1024
+_LONGEST_FOLD = 64
+_MOST_OPERATIONS = 256  # the bounds of a formula are some ten times as long, and take seconds to compile
+_INLINED_OPERATIONS = 256  # longer bounds are compiled once, as a function
+
+
+@dataclass(frozen=True, kw_only=True)
+class Walk(Geometry):
+    """A block is one warp, and its tiles of columns are the leaves of the tree."""
+
+    bounds: tuple[Node, ...]  # of `terms`, for a row and a box (formulas/skipping/bounds.py)
+    box: Tables  # their inputs. A box's line has the least of each feature of a column's line, and then the greatest
+    coordinates: tuple[Node, Node]  # of a row and of a column, from the inputs in `exact`
+    leaf_bytes: int  # of shared memory, for a leaf's columns
+    entry_bytes: int  # of shared memory, for each of the smallest values that the rows keep
+
+    @property
+    def inlines_bounds(self) -> bool:
+        return operations(self.bounds, self.chunk) <= _INLINED_OPERATIONS
+
+    def launch_bytes(self, k: int) -> int:
+        return self.leaf_bytes + k * self.entry_bytes
+
+
+@lru_cache(maxsize=1024)
+def obstacle(plan: Plan) -> str | None:
+    """Why a plan that is evaluated as written can have no walk, if it cannot."""
+    reduction, nodes = plan.reduction, per_pair(plan.estimates)
+    if isinstance(found := coordinates(reduction), str):
+        return found
+    if reduction.kind == "smallest" and reduction.width > 1:
+        return "it ranks each of several features"
+    if any(node.op in (*FOLDS, "collect") and node.args[0].size > _LONGEST_FOLD for node in nodes):
+        return f"each pair has a loop over more than {_LONGEST_FOLD} features"
+    if operations(plan.estimates, min(reduction.width, _CHUNK_REGISTERS)) > _MOST_OPERATIONS:
+        return f"a pair takes more than {_MOST_OPERATIONS} operations"
+    # A vector is evaluated again wherever it is read, and its two ends would double the code at each such product.
+    if any(inner.op == "collect" for node in nodes if node.op == "collect" for inner in per_pair(node.args)):
+        return "each pair has a chain of matrix products"
+    if max(reduction.width, sum(node.size for node in hoisted(plan.estimates) if node.axes == COLUMN)) > _MOST_FEATURES:
+        return f"its result or a column has more than {_MOST_FEATURES:,} features"
+    return None
+
+
+@lru_cache(maxsize=1024)
+def walk(plan: Plan, real_bytes: int) -> Walk:
+    """The geometry for a plan that has no `obstacle`."""
+    reduction = plan.reduction
+    found = coordinates(reduction)
+    assert not isinstance(found, str), found
+    terms, guarded, is_guarded = evaluated(plan, real_bytes)
+    chunk, chunks, _ = cut(reduction, real_bytes, _CHUNK_REGISTERS)
+    # The bounds use NAN, which is a slow division unless a table holds it.
+    exact = arrange((*terms, *guarded, *chain(*found), NAN), real_bytes, _ROW_REGISTERS, is_chunked=chunks > 1)
+    columns = exact.columns
+    ends = box_ends(columns.inputs)
+    lows, highs = zip(*ends.values(), strict=True)
+    offsets = *columns.offsets, *(columns.width + offset for offset in columns.offsets)
+    rows_at, columns_at = (
+        concat(*(spread(times(each[side], each.gain), each.size) for each in found)) for side in (0, 1)
+    )
+    line = columns.width * real_bytes
+    leaf_bytes = _LEAF * line if line <= _STAGED_LINE_BYTES else 0
+    entry_bytes = 32 * (real_bytes + 4) if reduction.kind == "smallest" else 0
+    return Walk(
+        engine="walk",
+        thread_groups=1,
+        rows=1,
+        columns=_LEAF,
+        batch=power_of_two(_UNROLLED_OPERATIONS // operations(terms, chunk), 16),
+        chunk=chunk,
+        chunks=chunks,
+        stages_columns=leaf_bytes > 0,
+        shared_bytes=leaf_bytes + MOST_KEPT * entry_bytes,
+        terms=terms,
+        exact=exact,
+        is_guarded=is_guarded,
+        guarded=guarded,
+        bounds=bounds(terms, reduction.kind, ends, real_bytes),
+        box=exact._replace(columns=Table((*lows, *highs), offsets, 2 * columns.width, "InPlace")),
+        coordinates=(rows_at, columns_at),
+        leaf_bytes=leaf_bytes,
+        entry_bytes=entry_bytes,
+    )

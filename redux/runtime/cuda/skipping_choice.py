@@ -1,0 +1,62 @@
+"""Whether a problem is worth ordering, and how few of its pairs the walk must then visit. It needs no GPU.
+
+Times are an H100's. Only their ratios count, which other GPUs roughly share.
+"""
+
+from functools import lru_cache
+
+from ...codegen.cuda import walk as walks
+from ...codegen.cuda.roofline import roofline
+from ...formulas.analysis.plan import Plan, exactly
+from ...formulas.reductions import Reduction
+from ..backend import Pass
+from ..problem import Options, Spec
+from ..sparsity import BlockCSR
+
+_LEAST_PAIRS = 2**27  # no formula that can skip takes long enough for fewer
+
+_ABOVE_FLOOR = 1.6  # a dense pass's time over its roofline
+_WALK_COST = 2.5  # a visited pair's time, with its share of the boxes, over its time on `direct`
+_FULL_ROWS = 2**16  # fewer rows leave the GPU partly idle, since the walk does not split the columns
+_ORDERING_SECONDS, _SECONDS_PER_POINT = 1.5e-4, 2e-10
+_LEAST_RATIO = 20  # of the dense time to the ordering's, which is lost if the walk does not pay
+_LEAST_SEARCH_RATIO, _FEW_FEATURES = 4, 4  # in so few dimensions, a search nearly always gains
+
+
+def may_skip(reduction: Reduction, spec: Spec, options: Options) -> bool:
+    """A quick test, which spares small calls the analysis. `most_share` has the last word."""
+    return spec.pairs >= _LEAST_PAIRS and obstacle(reduction, spec, options) is None
+
+
+def obstacle(reduction: Reduction, spec: Spec, options: Options) -> str | None:
+    """Why the formula or the options rule skipping out at any size, if they do."""
+    if not options.skips:
+        return "skip=False"
+    if options.engine not in ("auto", "direct") or options.precision != "accurate":
+        return "it needs the default precision, and the engine 'auto' or 'direct'"
+    if spec.k > walks.MOST_KEPT:
+        return f"it serves up to {walks.MOST_KEPT} neighbours"
+    return walks.obstacle(exactly(reduction))
+
+
+def most_share(passes: tuple[Pass, ...], spec: Spec, csr: BlockCSR | None) -> float:
+    """The share of the pairs up to which a walk is faster than the passes; 0 if ordering the points costs too much."""
+    plan = passes[0].skipping
+    if plan is None:
+        return 0
+    geometry = walks.walk(plan, spec.dtype.itemsize)
+    is_search = plan.reduction.kind == "smallest"
+    floor = sum(_floor(step.plan) for step in passes[: 1 if is_search else None])
+    pairs = spec.batches * csr.pairs if csr else spec.pairs
+    ordering = _ORDERING_SECONDS + _SECONDS_PER_POINT * spec.batches * (spec.rows + spec.columns)
+    is_sure = is_search and geometry.coordinates[0].size <= _FEW_FEATURES
+    if _ABOVE_FLOOR * floor * pairs < ordering * (_LEAST_SEARCH_RATIO if is_sure else _LEAST_RATIO):
+        return 0
+    busy = min(spec.batches * spec.rows * geometry.chunks / _FULL_ROWS, 1)
+    return busy * floor / (_WALK_COST * _floor(plan))
+
+
+@lru_cache(maxsize=1024)
+def _floor(plan: Plan) -> float:
+    """The least seconds that a pair takes."""
+    return roofline(plan, pairs=1).seconds
