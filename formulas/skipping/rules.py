@@ -3,7 +3,7 @@
 Those serve narrow intervals around a product, in a formula as written. A box is wide, and its formula is lowered.
 """
 
-from functools import cache, partial
+from functools import partial
 
 from ..accuracy import intervals
 from ..accuracy.enclosures import moved, outwards
@@ -12,7 +12,6 @@ from ..graph import ONE, PAIR, ZERO, Node, apply, derived, fold
 from ..operations import at_most, less, where
 
 
-@cache
 def rules(unit: float) -> dict[str, Rule]:
     """The rules by operation, for arithmetic with this unit of rounding."""
 
