@@ -28,6 +28,37 @@ def clouds(features: int, rows: int, columns: int, width: int = 0, dtype: torch.
     return make
 
 
+def scan(points: int, device: torch.device, seed: int = 0) -> Tensor:
+    """A rippled torus as a scanner sees it: ten times denser on one side, noisy, and with one point in 1,000 astray."""
+    generator = torch.Generator(device).manual_seed(seed)
+    along, around, astray = torch.rand(3, points, generator=generator, device=device)
+    along, around = 2 * torch.pi * (10**along - 1) / 9, 2 * torch.pi * around
+    tube = 0.35 + 0.05 * (7 * along + seed).sin() * (5 * around).cos()
+    reach = 1 + tube * around.cos()
+    surface = torch.stack([reach * along.cos(), reach * along.sin(), tube * around.sin()], 1)
+    blur = torch.where(astray < 1e-3, 0.3, 1e-3)[:, None]
+    return surface + blur * torch.randn(points, 3, generator=generator, device=device)
+
+
+def one_scan(points: int) -> Maker:
+    return lambda device: against_itself(scan(points, device), 100)
+
+
+def two_scans(points: int) -> Maker:
+    """With a random potential on the columns."""
+    return lambda device: (scan(points, device), scan(points, device, 1), torch.randn(points, 1, device=device))
+
+
+def pixels(device: torch.device) -> Data:
+    """The places and colours of 270,000 pixels of china.jpg, shuffled, as a bilateral filter takes them."""
+    from sklearn.datasets import load_sample_image
+
+    photo = torch.tensor(load_sample_image("china.jpg"), dtype=torch.float32, device=device)
+    places = torch.cartesian_prod(*(torch.arange(size, device=device) for size in photo.shape[:2]))
+    points = torch.cat([places, photo.flatten(0, 1)], 1)
+    return against_itself(points[torch.randperm(len(points), device=device)[:270_000]], 100)
+
+
 def batches(count: int, points: int, features: int) -> Maker:
     whole = clouds(features, count * points, count * points, 1)
     return lambda device: tuple(torch.unflatten(tensor, 0, (-1, points)) for tensor in whole(device))

@@ -80,6 +80,13 @@ def with_gradient(formula: Formula) -> Formula:
     return Formula(lambda lazy, *data: gradient(partial(formula.run, lazy), *data), exact)
 
 
+def _all_gradients(lazy: Any, *data: Tensor) -> Tensor:
+    leaves = [tensor.detach().requires_grad_() for tensor in data]
+    return torch.autograd.grad(GAUSS.run(lazy, *leaves).sum(), leaves)[0]
+
+
+GAUSS_WITH_ALL_GRADIENTS = Formula(_all_gradients, with_gradient(GAUSS).exact)  # only that of the rows is checked
+
 _METRICS = {
     "euclidean": Formula(lambda x, y: x.sqdist(y), _exact_square),
     "cosine": Formula(lambda x, y: -(x | y), lambda x, y: -x @ y.T),

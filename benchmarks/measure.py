@@ -12,6 +12,7 @@ from .data import Data
 from .formulas import Formula
 
 _CHECKED_ROWS = 256
+_CHECKED_PAIRS = 2**29  # a larger cloud against itself has fewer rows checked
 _LEAST_JUDGED = 1e-30  # the terms of a smaller row underflow in float32
 # A warm call is repeated for this long, but within these numbers of calls.
 _TIMED_SECONDS = 0.5
@@ -91,7 +92,8 @@ def _dense(formula: Formula, data: Data, dtype: torch.dtype) -> Tensor:
 
 
 def _checked_rows(tensor: Tensor) -> Tensor:
-    rows = max(_CHECKED_ROWS // tensor.shape[:-2].numel(), 16)
+    most = min(_CHECKED_ROWS, _CHECKED_PAIRS // tensor.shape[-2])
+    rows = max(most // tensor.shape[:-2].numel(), 16)
     return tensor[..., :: max(tensor.shape[-2] // rows, 1), :]
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .formulas import Formula
-from .workloads import Workload
+from .workloads import Workload, with_options
 
 
 def _sinkhorn(module: Any, x: Tensor, y: Tensor, g: Tensor, eps: float = 0.05) -> Any:
@@ -69,6 +69,8 @@ def peer_of(workload: Workload) -> Callable[..., Tensor] | None:
     """A function of the workload's data, if the workload has a peer and that is installed."""
     if workload.peer == "keops":
         return keops(workload.formula)
+    if workload.peer == "unskipped":  # redux itself
+        return partial(workload.formula.run, with_options(skip=False))
     if workload.peer not in _PEERS:
         return None
     module, call = _PEERS[workload.peer]

@@ -30,6 +30,7 @@ class Workload:
     peer: str = "keops"
     precision: PrecisionName = "accurate"
     peer_arguments: dict[str, Any] = field(default_factory=dict)
+    skips: bool = False
 
     @property
     def label(self) -> str:
@@ -43,11 +44,14 @@ def matching(offered: list[Workload], patterns: list[str], fail: Callable[[str],
     return [workload for workload in offered if any(fnmatch(workload.label, pattern) for pattern in patterns)]
 
 
-def on_engine(engine: str) -> type:
-    """A LazyTensor class whose reductions ask for this engine."""
+def on_engine(engine: str, skips: bool = False) -> type:
+    return LazyTensor if engine == "auto" and not skips else with_options(engine=engine, skip=skips)
+
+
+def with_options(**options: Any) -> type:
+    """A LazyTensor class whose reductions take these options."""
     names = "__matmul__", "logsumexp", "sumsoftmaxweight", "min", "argmin", "argKmin"
-    forced = {name: partialmethod(getattr(LazyTensor, name), engine=engine) for name in names}
-    return LazyTensor if engine == "auto" else type("LazyTensor", (LazyTensor,), forced)
+    return type("LazyTensor", (LazyTensor,), {n: partialmethod(getattr(LazyTensor, n), **options) for n in names})
 
 
 def _tensor_roofline(features: int, products: int, pairs: float = POINTS**2) -> float:
@@ -163,6 +167,22 @@ SEARCHES_WITHOUT_PEER = [
     _neighbours("knn-two-queries-d128", clouds(128, 2, 10**7), 10, 512e7 / BYTES, peer="none"),
     _neighbours("knn-uint8-d128", data.quantised(_QUERIES(128), torch.uint8), 10, _ROOFLINE_128 / 2, peer="none"),
     _neighbours("knn-hamming-d256", data.quantised(_QUERIES(256), torch.bool), 10, _ROOFLINE_128, None, "none", "l1"),
+]
+_skipping = partial(Workload, roofline=None, peer="unskipped", skips=True)
+SKIPPING = [
+    _skipping("scan-gauss-100k", data.one_scan(POINTS), GAUSS),
+    _skipping("scan-gauss-1m", data.one_scan(10**6), GAUSS),
+    _skipping("scan-gauss-10m", data.one_scan(10**7), GAUSS, peer="none"),
+    _skipping("scan-gauss-1m-all-grads", data.one_scan(10**6), formulas.GAUSS_WITH_ALL_GRADIENTS),
+    _skipping("scan-softmin-1m", data.two_scans(10**6), formulas.softmin(2 * 0.01**2)),
+    _skipping("scan-knn-100k", data.one_scan(POINTS), formulas.neighbours(10, "euclidean")),
+    _skipping("scan-knn-1m", data.one_scan(10**6), formulas.neighbours(10, "euclidean")),
+    _skipping("scan-knn-10m", data.one_scan(10**7), formulas.neighbours(10, "euclidean"), peer="none"),
+    _skipping("scan-argmin-1m", data.two_scans(10**6), formulas.neighbours(1, "euclidean")),
+    _skipping("pixels-gauss", data.pixels, GAUSS),
+    _skipping("pixels-knn", data.pixels, formulas.neighbours(10, "euclidean")),
+    _skipping("wide-gauss-d3", clouds(3, POINTS, POINTS, 1), GAUSS),
+    _skipping("noise-knn-d8", clouds(8, POINTS, POINTS), formulas.neighbours(10, "euclidean")),
 ]
 GPU = SUMS + SENSITIVE_SUMS + OTHER_SUMS + SEARCHES + OTHER_SEARCHES + SEARCHES_WITHOUT_PEER
 

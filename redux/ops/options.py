@@ -29,6 +29,7 @@ class _Defaults(threading.local):
 
 
 defaults = _Defaults()
+SKIPS = False  # the default of `skip`, until the kernels of skipping have passed their tests on a GPU
 
 
 # The keyword options, which docs/api.md and docs/solve.md describe. They are split since a function that has one of
@@ -108,7 +109,7 @@ def resolve(keywords: Keywords) -> Options:
     for key in keywords:
         if key not in Keywords.__optional_keys__:
             raise TypeError(f"a reduction has no option {key!r}: its options are {', '.join(Keywords.__annotations__)}")
-    engine, name, skips = keywords.get("engine"), keywords.get("precision"), keywords.get("skip", True)
+    engine, name, skips = keywords.get("engine"), keywords.get("precision"), keywords.get("skip", SKIPS)
     if skips not in (True, False):
         raise ValueError(f"skip is True or False, not {skips!r}")
     return Options(

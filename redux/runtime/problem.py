@@ -20,7 +20,7 @@ class Options(NamedTuple):
     engine: str
     precision: str
     is_gradient: bool = False
-    skips: bool = True  # whether pairs that cannot matter may be skipped
+    skips: bool = False  # whether pairs that cannot matter may be skipped
 
 
 class Spec(NamedTuple):

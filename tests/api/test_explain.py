@@ -83,13 +83,13 @@ def test_mathematics(build, arguments, equation):
         (LazyTensor.sqdist, {"reduction": "argKmin", "K": 128}, "replaces the above", None),
         (LazyTensor.sqdist, {"reduction": "argKmin", "K": 500}, "no: it serves up to 160 neighbours", 1),
         (lambda x, y: 1 / (1 + x.sqdist(y)), {}, "no: no exponential or threshold", 1),
-        (gauss, {"skip": False}, "no: skip=False", 1),
+        (gauss, {"skip": False}, "no: it needs skip=True", 1),
         (gauss, {"engine": "wmma"}, "no: it needs the default precision, and the engine", 1),
         (gauss, {"engine": "torch"}, "no: this engine visits every pair", 1),
     ],
 )
 def test_whether_it_skips(build, arguments, said, share):
-    explanation = build(*points(3)).explain(**{"sizes": MANY, "gpu": "sm_90"} | arguments)
+    explanation = build(*points(3)).explain(**{"sizes": MANY, "gpu": "sm_90", "skip": True} | arguments)
     assert lines(explanation)["Skipping"].startswith(said)
     assert (explanation.can_skip, explanation.visited_share) == (not said.startswith("no"), share)
 

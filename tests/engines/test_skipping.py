@@ -8,6 +8,7 @@ import torch
 
 import redux
 from redux import Genred, LazyTensor, Vi, Vj, cluster
+from redux.ops import options as defaults
 from redux.runtime.cuda import skipping, skipping_choice
 
 from ..conftest import needs_gpu
@@ -20,6 +21,11 @@ pytestmark = needs_gpu
 DEVICE = "cuda"
 UNSKIPPED = {"engine": "direct", "skip": False}
 ROWS, COLUMNS = 700, 6000
+
+
+@pytest.fixture(autouse=True)
+def skipping_by_default(monkeypatch):
+    monkeypatch.setattr(defaults, "SKIPS", True)
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ def may_skip(reduction: Reduction, spec: Spec, options: Options) -> bool:
 def obstacle(reduction: Reduction, spec: Spec, options: Options) -> str | None:
     """Why the formula or the options rule skipping out at any size, if they do."""
     if not options.skips:
-        return "skip=False"
+        return "it needs skip=True"
     if options.engine not in ("auto", "direct") or options.precision != "accurate":
         return "it needs the default precision, and the engine 'auto' or 'direct'"
     if spec.k > walks.MOST_KEPT:
