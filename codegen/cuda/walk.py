@@ -16,11 +16,11 @@ MOST_KEPT = 160  # smallest values: the heaps of a warp's rows must fit in 64 KB
 
 _LEAF = 32  # columns: one for each lane to copy
 _CHUNK_REGISTERS = 16  # for a leaf's sums. The totals and the kept magnitudes take three times as many
-_ROW_REGISTERS = 64
-_UNROLLED_OPERATIONS = 256
+_ROW_REGISTERS = 64  # a row's inputs are held in registers if they fit in this many
+_UNROLLED_OPERATIONS = 256  # in one iteration of the loop over a leaf's columns
 _STAGED_LINE_BYTES = 96  # longer lines are read through the L1 cache
-_MOST_FEATURES = 1024
-_LONGEST_FOLD = 64
+_MOST_FEATURES = 1024  # of the result, and of all that the formula reads of a column
+_LONGEST_FOLD = 64  # features that a pair may loop over
 _MOST_OPERATIONS = 256  # the bounds of a formula are some ten times as long, and take seconds to compile
 _INLINED_OPERATIONS = 256  # longer bounds are compiled once, as a function
 

@@ -13,7 +13,7 @@ from ..accuracy.intervals import Interval, is_never_negative
 from ..analysis.plan import per_pair
 from ..graph import COLUMN, PAIR, Node, derived, fold, rewrite, supplied
 from ..operations import NAN, base_of_square, equal, power, where
-from .rules import largest_magnitude, rules
+from .rules import greatest_magnitude, rules
 
 _SAFE_ON_INFINITIES = ("less", "equal", "where", "minimum")  # of the operations with several arguments
 
@@ -37,7 +37,7 @@ def bounds(terms: tuple[Node, ...], kind: str, box: Mapping[Node, Interval], rea
     found = enclosures(terms, box, unit, rules=rules(unit))
     value, weight = (found.get(term, Interval(term, term)) for term in terms)
     if kind == "sum":
-        bound = value.high if is_never_negative(terms[0]) else largest_magnitude(value)
+        bound = value.high if is_never_negative(terms[0]) else greatest_magnitude(value)
     else:
         bound = value.high if kind == "exp_sum" else value.low
 
@@ -46,7 +46,7 @@ def bounds(terms: tuple[Node, ...], kind: str, box: Mapping[Node, Interval], rea
     if sums:
         total = reduce(add, (fold("sum", abs(each)) if each.size > 1 else abs(each) for each in sums))
         bound = where(equal(total, total), bound, NAN)
-    return bound, largest_magnitude(weight)
+    return bound, greatest_magnitude(weight)
 
 
 def _with_even_functions_marked(node: Node) -> Node:

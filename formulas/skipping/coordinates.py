@@ -23,7 +23,7 @@ class Coordinate(NamedTuple):
 
     row: Node
     column: Node
-    gain: Node = ONE
+    gain: Node
 
     @property
     def size(self) -> int:

@@ -38,7 +38,7 @@ def rules(unit: float) -> dict[str, Rule]:
     }
 
 
-def largest_magnitude(a: Interval) -> Node:
+def greatest_magnitude(a: Interval) -> Node:
     """NaN if either end is."""
     if a.is_point:
         return a.low if a.low is ONE else abs(a.low)
@@ -51,7 +51,7 @@ def _least_magnitude(a: Interval) -> Node:
 
 def _even(f: Node, a: Interval) -> Ends:
     """Both ends keep the form of f, so a sum over features fuses a square as it does in the term itself."""
-    return f.with_args(_least_magnitude(a)), f.with_args(largest_magnitude(a))
+    return f.with_args(_least_magnitude(a)), f.with_args(greatest_magnitude(a))
 
 
 def _pow(f: Node, base: Interval, exponent: Interval) -> Ends:
@@ -75,7 +75,7 @@ def _sum(unit: float, f: Node, a: Interval) -> Ends:
 def _fma(f: Node, a: Interval, b: Interval, c: Interval) -> Ends:
     first, second, _ = f.args
     if first is second or first is -second:
-        near, far = _least_magnitude(b), largest_magnitude(b)
+        near, far = _least_magnitude(b), greatest_magnitude(b)
         low, high = ((near, near), (far, far)) if first is second else ((-far, far), (-near, near))
         return f.with_args(*low, c.low), f.with_args(*high, c.high)
     lows, highs = ([f.with_args(x, y, end) for x in a.ends for y in b.ends] for end in c)
@@ -89,7 +89,7 @@ def _reciprocal(f: Node, a: Interval) -> Ends:
 def _pieces(unit: float, a: Interval, modulus: Interval, offset: Interval) -> tuple[Interval, Interval]:
     """Two intervals that together hold every value of `mod`: before it wraps around, and after."""
     first, last = (apply("mod", end, modulus.low, offset.low) for end in a)
-    margin = (largest_magnitude(modulus) + largest_magnitude(offset)) * (16 * unit)
+    margin = (greatest_magnitude(modulus) + greatest_magnitude(offset)) * (16 * unit)
     margin += (first + last) * 0  # NaN unless the argument is finite
     least, greatest = hull([*offset.ends, offset.low + modulus.low, offset.high + modulus.high])
     least, greatest = least - margin, greatest + margin
@@ -113,4 +113,4 @@ def _abs_mod(unit: float, f: Node, *args: Interval) -> Ends:
     """|mod|. In a periodic box it wraps where points are furthest apart, and the hull of both pieces would hold 0."""
     before, after = _pieces(unit, *args)
     low = apply("minimum", _least_magnitude(before), _least_magnitude(after))
-    return low, largest_magnitude(Interval(after.low, before.high))
+    return low, greatest_magnitude(Interval(after.low, before.high))

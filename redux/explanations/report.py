@@ -131,7 +131,9 @@ class Explanation:
         It is None if that depends on data which is not at hand on the GPU, as a gradient's cotangent never is.
         """
         _, most_share, share = self._skipping
-        return None if most_share and share is None else share if share is not None and share < most_share else 1.0
+        if share is None:
+            return None if most_share else 1.0
+        return share if share < most_share else 1.0
 
     def cuda(self, kernel: KernelName = "reduce") -> str:
         """The CUDA source of the first pass: its kernel over the pairs ("reduce"), or those that "prepare" its data."""

@@ -61,7 +61,7 @@ class Current:
 def packed(record: Sequence[Any], words: list[int]) -> list[int]:
     """Appends the fields of a record of codegen/cuda/arguments.py, as the 8-byte words of its C++ struct.
 
-    A plain tuple stands for a record that is packed already, which spares small calls the walk.
+    A plain tuple stands for a record that is packed already, which spares small calls the recursion.
     """
     for field in record:
         if isinstance(field, int):
