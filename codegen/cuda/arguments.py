@@ -77,7 +77,7 @@ class DenseSchedule(NamedTuple):
 class ScheduleArguments(NamedTuple):
     base: DenseSchedule
     tasks: Annotated[Any, "Task*"]  # the intervals follow them
-    excess: Annotated[Any, "const int*"] = None  # of `WalkArguments`: if it is negative, the tasks get no columns
+    over_budget: Annotated[Any, "const int*"] = None  # of `WalkArguments`: if it is negative, the tasks get no columns
 
 
 # The kernels over the pairs
@@ -205,7 +205,9 @@ class WalkArguments(NamedTuple):
     tree: Tree
     exact: Tables
     output: Output
-    excess: Annotated[Any, "int*"]  # the leaves that the pilot needed, less `budget`. The walk runs if it is negative
+    over_budget: Annotated[
+        Any, "int*"
+    ]  # the leaves that the pilot needed, less `budget`. The walk runs if it is negative
     budget: int
     batches: int
     tasks: Annotated[Any, "const Task*"] = None  # under a block-sparse pattern, one for each packet of rows

@@ -21,15 +21,17 @@ struct Boxes {
   static constexpr int WIDTH = C::Exact::COLUMN_WIDTH, LEAF = C::COLUMNS;
   const Tree& tree;
   i64 batch;
+  real* boxes = tree.boxes + 2 * batch * first_leaf() * (2 * WIDTH);
+  real* lines = tree.lines + batch * tree.leaves * LEAF * WIDTH;
 
   INLINE u32 first_leaf() const { return 1u << tree.depth; }
   // The first leaf under a node, whose height is 0 if it is one itself.
   INLINE u32 leaf_under(u32 node, int height) const { return (node << height) - first_leaf(); }
   INLINE bool exists(u32 node, int height) const { return leaf_under(node, height) < (u32)tree.leaves; }
 
-  INLINE real* box(u32 node) const { return tree.boxes + (2 * batch * first_leaf() + node) * (2 * WIDTH); }
+  INLINE real* box(u32 node) const { return boxes + (i64)node * (2 * WIDTH); }
   INLINE u32& lowest_column(u32 node) const { return tree.lowest_columns[2 * batch * first_leaf() + node]; }
-  INLINE real* line(i64 place) const { return tree.lines + (batch * tree.leaves * LEAF + place) * WIDTH; }
+  INLINE real* line(i64 place) const { return lines + place * WIDTH; }
   // A place among the sorted keys: those of the rows come first.
   INLINE i64 sorted(i64 place) const { return batch * (tree.rows + tree.columns) + place; }
 
@@ -53,7 +55,7 @@ INLINE void fill_leaves(const WalkArguments& arguments) {
   static_assert(C::COLUMNS == 32, "each lane takes one column");
   constexpr int WIDTH = C::Exact::COLUMN_WIDTH;
   const Tree& tree = arguments.tree;
-  if (blockIdx.x == 0 && threadIdx.x == 0) *arguments.excess = -arguments.budget;
+  if (blockIdx.x == 0 && threadIdx.x == 0) *arguments.over_budget = -arguments.budget;
   const Boxes<C> boxes{tree, blockIdx.x / arguments.blocks};
   const u32 leaf = blockIdx.x % arguments.blocks * (blockDim.x / 32) + threadIdx.x / 32;
   if (leaf >= tree.leaves) return;

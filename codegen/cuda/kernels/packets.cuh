@@ -6,9 +6,11 @@
 #include "arguments.cuh"
 
 struct Packet {
+  static constexpr int BEYOND = 0x7fffffff;
   int batch, first_row, end_row, columns;
   const Interval* intervals = nullptr;  // of the band, or none if the problem is dense
   int count = 1;                        // of intervals
+  Interval latest = {0, 0};             // that a search found. The next one most often ends there too
 
   INLINE Packet(const WalkArguments& arguments, u32 number)
       : batch(number / (u32)arguments.blocks), columns(arguments.tree.columns) {
@@ -24,23 +26,19 @@ struct Packet {
   }
 
   INLINE Interval interval(int n) const { return intervals ? intervals[n] : Interval{0, columns}; }
-  // The number of the first interval that ends after this place, or `count` if none does.
-  INLINE int first_after(u32 place) const {
-    if (!intervals) return place >= columns;
+  // The first interval that ends after this place; if there is none, an empty one beyond all columns.
+  INLINE Interval first_after(u32 place) {
+    if (place - latest.first < (u32)(latest.end - latest.first)) return latest;
     int low = 0;
+#pragma unroll 1
     for (int high = count; low < high;) {
       const int middle = (low + high) / 2;
-      if (intervals[middle].end > place)
+      if (interval(middle).end > place)
         high = middle;
       else
         low = middle + 1;
     }
-    return low;
-  }
-  // Whether the packet may take any column from `first` up to `end`.
-  INLINE bool meets(u32 first, u32 end) const {
-    const int n = first_after(first);
-    return n < count && interval(n).first < end;
+    return low < count ? latest = interval(low) : Interval{BEYOND, BEYOND};
   }
   // The place of the packet's column number `offset`.
   INLINE u32 place_of(int offset) const {

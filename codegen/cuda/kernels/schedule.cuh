@@ -39,7 +39,7 @@ extern "C" __global__ void schedule(const __grid_constant__ ScheduleArguments de
                     dense.is_shared ? 0 : split};
   if (row != 0) return;
   Interval* intervals = (Interval*)(dense.tasks + count) + first_interval;
-  if (dense.excess && *dense.excess < 0)
+  if (dense.over_budget && *dense.over_budget < 0)
     *intervals = {0, 0};
   else
     list_intervals(dense, split, intervals);

@@ -1,5 +1,6 @@
 // One row's smallest values, on the direct engine. reductions.cuh describes the state's methods.
 #pragma once
+#include "heap.cuh"
 #include "reductions.cuh"
 
 // The entries that one feature of one row keeps, in the output: a heap with the worst on top.
@@ -21,27 +22,16 @@ struct Heap {
 
   INLINE Entry at(int k) const { return {values[k], columns[k]}; }
   INLINE void put(int k, Entry entry) const { values[k] = entry.value, columns[k] = entry.column; }
-  INLINE void replace_top(Entry entry) const {
-    int k = 0;
-    for (int child = 1; child < size; k = child, child = 2 * k + 1) {
-      Entry worse = at(child);
-      const Entry sibling = at(min(child + 1, size - 1));
-      if (sibling.is_worse_than(worse)) worse = sibling, child++;
-      if (!worse.is_worse_than(entry)) break;
-      put(k, worse);
-    }
-    put(k, entry);
-  }
   // Inserts an entry if it beats the top, and returns the new top's value.
   static OUTLINE real admit(Heap heap, real value, int column) {
-    if (heap.at(0).is_worse_than({value, column})) heap.replace_top({value, column});
+    if (heap.at(0).is_worse_than({value, column})) replace_top(heap, Entry{value, column});
     return heap.values[0];
   }
   static OUTLINE void sort(Heap heap) {
     while (--heap.size > 0) {
       const Entry last = heap.at(heap.size);
       heap.put(heap.size, heap.at(0));
-      heap.replace_top(last);
+      replace_top(heap, last);
     }
   }
 };

@@ -4,6 +4,7 @@
 // A walker is one row's state, which also judges boxes (walking_sums.cuh, walking_search.cuh):
 //
 //   judge   says from a box's bounds whether the row needs it, and how promising it is.
+//   skip    notes that a box is left out.
 //   take    takes some columns of a leaf.
 //   finish  leaves the output as redux/runtime/states.py has it.
 #pragma once
@@ -16,7 +17,7 @@ struct Engine {};
 
 struct Verdict {
   bool is_needed;
-  real promise;  // of two boxes, the row would rather enter the one with the greater first
+  real priority;  // of two boxes, the row would rather enter the one with the greater first
 };
 
 // A row's inputs, and its formulas for one chunk of the result.
@@ -55,7 +56,7 @@ struct RowInputs {
 template <class C>
 struct Lane {
   static constexpr int WIDTH = C::Exact::COLUMN_WIDTH, LEAF_REALS = C::STAGES_COLUMNS ? C::COLUMNS * WIDTH : 0;
-  const Packet& packet;
+  Packet packet;
   const Boxes<C> boxes;
   const i64 place, number;  // of the row: in the order, and as the user gave it
   const u32 home;           // the leaf to try first where the bounds have no preference
@@ -77,11 +78,12 @@ struct Lane {
     inputs.first_feature = chunk * C::CHUNK;
   }
 
-  INLINE bool may_enter(u32 node, int height) const {
-    return packet.meets(boxes.leaf_under(node, height) * C::COLUMNS, boxes.leaf_under(node + 1, height) * C::COLUMNS);
+  INLINE bool may_enter(u32 node, int height) {
+    const u32 first = boxes.leaf_under(node, height) * C::COLUMNS;
+    return packet.first_after(first).first < min(first + (C::COLUMNS << height), (u32)Packet::BEYOND);
   }
-  INLINE Verdict judge(u32 node) const {
-    return walker.judge(inputs.bounds(boxes.box(node)), boxes.lowest_column(node));
+  INLINE auto judge(u32 node, int height) const {
+    return walker.judge(inputs.bounds(boxes.box(node)), real(u32(C::COLUMNS) << height), boxes.lowest_column(node));
   }
 
   // Takes the packet's columns of a leaf. If the whole warp takes the same one, it may pass through `shared`.
@@ -98,8 +100,8 @@ struct Lane {
     }
     const int corner = number * C::COLUMNS;
 #pragma unroll 1
-    for (int n = packet.first_after(corner); n < packet.count; n++) {
-      const Interval allowed = packet.interval(n);
+    for (leaf.end = 0; leaf.end < C::COLUMNS;) {
+      const Interval allowed = packet.first_after(corner + leaf.end);
       leaf.first = allowed.first > corner ? allowed.first - corner : 0;
       leaf.end = min(allowed.end - corner, C::COLUMNS);
       if (leaf.first >= leaf.end) break;
@@ -114,7 +116,7 @@ struct Lane {
 template <class C>
 INLINE void reduce_block(const Arguments& arguments) {
   extern __shared__ __align__(16) real staged[];
-  if (*arguments.excess >= 0) return;
+  if (*arguments.over_budget >= 0) return;
   const Packet packet(arguments, blockIdx.x);
   Lane<C> lane(arguments, packet, blockIdx.y, true, staged);
   const Boxes<C>& boxes = lane.boxes;
@@ -126,12 +128,14 @@ INLINE void reduce_block(const Arguments& arguments) {
     } else {
       node *= 2, height--;
       const bool has_first = lane.may_enter(node, height), has_second = lane.may_enter(node + 1, height);
-      const Verdict first = lane.judge(node), second = lane.judge(node + has_second);
+      const auto first = lane.judge(node, height), second = lane.judge(node + has_second, height);
       const u32 need_first = __ballot_sync(~0u, first.is_needed & has_first);
       const u32 need_second = __ballot_sync(~0u, second.is_needed & has_second);
+      if (has_first && !need_first) lane.walker.skip(first);
+      if (has_second && !need_second) lane.walker.skip(second);
       if (need_first | need_second) {
         const bool is_home = lane.home >= boxes.leaf_under(node + 1, height);
-        const bool is_better = is_home ? !(second.promise < first.promise) : second.promise > first.promise;
+        const bool is_better = is_home ? !(second.priority < first.priority) : second.priority > first.priority;
         const u32 votes = need_second & (~need_first | __ballot_sync(~0u, is_better));
         node += 2 * __popc(votes) > __popc(need_first | need_second);
         waiting |= u32(need_first && need_second) << height;
@@ -147,7 +151,7 @@ INLINE void reduce_block(const Arguments& arguments) {
 }
 
 // The pilot estimates the walk's work from a sample of packets, each with 32 evenly spaced leaves. A row takes the
-// leaves at its home and the most promising of those 32. Each of them that the packet then needs adds 1 to `excess`.
+// leaves at its home and the most promising of those 32. Each of them that the packet then needs adds 1 to `over_budget`.
 template <class C>
 INLINE void count_needed_leaves(const Arguments& arguments) {
   extern __shared__ __align__(16) real staged[];
@@ -159,12 +163,12 @@ INLINE void count_needed_leaves(const Arguments& arguments) {
   const u32 sampled = packet.place_of((lane_number() * gridDim.x + phase) * packet.columns / (32 * gridDim.x));
 
   u32 best = lane.home;
-  real promise = -infinity();
+  real priority = -infinity();
 #pragma unroll 2
   for (int n = 0; n < 32; n++) {
     const u32 leaf = __shfl_sync(~0u, sampled, n) / C::COLUMNS;
-    const real own = lane.judge(first_leaf + leaf).promise;
-    if (own > promise) best = leaf, promise = own;
+    const real own = lane.judge(first_leaf + leaf, 0).priority;
+    if (own > priority) best = leaf, priority = own;
   }
   const u32 homes = min(arguments.output.k / C::COLUMNS + 1, arguments.tree.leaves);
   const u32 first_home = min((i64)lane.home, arguments.tree.leaves - homes);
@@ -175,6 +179,6 @@ INLINE void count_needed_leaves(const Arguments& arguments) {
   int needed = 0;
 #pragma unroll 2
   for (int n = 0; n < 32; n++)
-    needed += __any_sync(~0u, lane.judge(first_leaf + __shfl_sync(~0u, sampled, n) / C::COLUMNS).is_needed);
-  if (lane_number() == 0) atomicAdd(arguments.excess, needed);
+    needed += __any_sync(~0u, lane.judge(first_leaf + __shfl_sync(~0u, sampled, n) / C::COLUMNS, 0).is_needed);
+  if (lane_number() == 0) atomicAdd(arguments.over_budget, needed);
 }

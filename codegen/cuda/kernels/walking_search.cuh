@@ -1,5 +1,6 @@
 // The walker of a search (walk.cuh). Columns come in any order, so it compares their numbers as well as their values.
 #pragma once
+#include "heap.cuh"
 #include "walk.cuh"
 
 template <class Real>
@@ -30,8 +31,8 @@ struct Ranked {
     const Rank rank = value != value ? (NAN_FIRST ? 0 : LAST - 1) : bits & SIGN ? SIGN - magnitude : SIGN + magnitude;
     return {rank, 2 * column + (bits >= SIGN)};
   }
-  INLINE bool operator<(const Ranked& other) const {
-    return rank < other.rank | (rank == other.rank & tag < other.tag);
+  INLINE bool is_worse_than(const Ranked& other) const {
+    return rank > other.rank | (rank == other.rank & tag > other.tag);
   }
   INLINE real value() const {
     if (rank == 0 || rank >= LAST - 1) return not_a_number();
@@ -58,23 +59,13 @@ struct SearchWalker {
   }
   INLINE Entry at(int k) const { return {ranks[32 * k], tags[32 * k]}; }
   INLINE void put(int k, Entry entry) const { ranks[32 * k] = entry.rank, tags[32 * k] = entry.tag; }
-  INLINE void replace_top(Entry entry) {
-    int k = 0;
-    for (int child = 1; child < size; k = child, child = 2 * k + 1) {
-      Entry worse = at(child);
-      const Entry sibling = at(min(child + 1, size - 1));
-      if (worse < sibling) worse = sibling, child++;
-      if (!(entry < worse)) break;
-      put(k, worse);
-    }
-    put(k, entry);
-    top = at(0);
-  }
+  INLINE void admit(Entry entry) { replace_top(*this, entry), top = at(0); }
 
-  INLINE Verdict judge(const typename C::Terms& bounds, u32 lowest_column) const {
+  INLINE Verdict judge(const typename C::Terms& bounds, real, u32 lowest_column) const {
     const real least = bounds.values[0];
-    return {bool(least != least | Entry::of(least, lowest_column) < top), -least};
+    return {bool(least != least | top.is_worse_than(Entry::of(least, lowest_column))), -least};
   }
+  INLINE void skip(const Verdict&) {}
 
   // All lanes first mark the columns that may enter. Each then goes through its own, at its own pace.
   INLINE void take(const RowInputs<C>& inputs, const Leaf<C::Exact::COLUMN_WIDTH>& leaf, const Slot&) {
@@ -91,7 +82,7 @@ struct SearchWalker {
     for (marked &= ~0u >> (32 - leaf.end) & ~0u << leaf.first; marked; marked &= marked - 1) {
       const int k = __ffs(marked) - 1;
       const Entry entry = Entry::of(value_at(k), leaf.number(k));
-      if (entry < top) replace_top(entry);
+      if (top.is_worse_than(entry)) admit(entry);
     }
   }
 
@@ -100,7 +91,7 @@ struct SearchWalker {
     while (slot.writes && size-- > 0) {
       ((real*)slot.output.first)[start + size] = top.value();
       ((i64*)slot.output.second)[start + size] = top.column();
-      replace_top(at(size));
+      admit(at(size));
     }
   }
 };

@@ -7,33 +7,48 @@
 
 INLINE float add_rounding_down(float a, float b) { return __fadd_rd(a, b); }
 INLINE double add_rounding_down(double a, double b) { return __dadd_rd(a, b); }
+INLINE float add_rounding_up(float a, float b) { return __fadd_ru(a, b); }
+INLINE double add_rounding_up(double a, double b) { return __dadd_ru(a, b); }
 
 template <class C>
 struct SumWalker {
   using Terms = typename C::Terms;
   using Leaf = ::Leaf<C::Exact::COLUMN_WIDTH>;
   using State = typename C::template State<C>;
+  // One over the unit of rounding, twice for the two ways to be negligible, and twice for the errors of those tests.
+  static constexpr real MARGIN = IS_DOUBLE ? 0x1p55 : 0x1p26, PART = real(1) / 16;
   State state;  // of one leaf. In an "exp_sum", its shift lasts, and `totals` and `kept` are relative to it
   double totals[C::CHUNK] = {};
   real kept[C::CHUNK] = {};  // the magnitudes of the leaves' sums: at most those of the terms
-  // A term is negligible if this many of it are at most `kept`. A factor of two leaves room for that test's errors.
-  real copies;
+  real skipped[C::CHUNK] = {};  // at least the magnitudes of the skipped terms, times MARGIN
+  real per_column;              // an even share of `kept`
 
-  INLINE SumWalker(const Slot&, int columns, real*) : copies(real(columns) * real(IS_DOUBLE ? 0x1p54 : 0x1p25)) {}
+  INLINE SumWalker(const Slot&, int columns, real*) : per_column(1 / real(columns)) {}
 
-  INLINE Verdict judge(const Terms& bounds, u32) const {
-    Terms scaled = bounds;
-    real promise = bounds.values[0];
+  struct Weighed : Verdict {
+    real masses[C::CHUNK];  // at least the magnitudes of the box's terms, times MARGIN
+  };
+
+  // A box is negligible if it fits into its columns' share of `kept`, or into a part of what is left of `kept`.
+  INLINE Weighed judge(Terms bounds, real columns, u32) const {
+    const real share = fmin(per_column * columns, real(1));
+    Weighed verdict{{false, bounds.values[0]}};
 #pragma unroll
     for (int s = 0; s < C::VALUES; s++) {
-      promise = fmax(promise, bounds.values[s]);
-      if constexpr (C::IS_EXP_SUM) scaled.values[s] = State::exp(op::sub_shift(bounds.values[s], state.shift[s]));
-      scaled.values[s] *= copies;
+      verdict.priority = fmax(verdict.priority, bounds.values[s]);
+      if constexpr (C::IS_EXP_SUM) bounds.values[s] = State::exp(op::sub_shift(bounds.values[s], state.shift[s]));
+      bounds.values[s] *= MARGIN * columns;
     }
-    bool is_negligible = true;
 #pragma unroll
-    for (int c = 0; c < C::CHUNK; c++) is_negligible &= scaled.value(c) * scaled.weight(c) <= kept[c];
-    return {!is_negligible, promise};
+    for (int c = 0; c < C::CHUNK; c++) {
+      verdict.masses[c] = bounds.value(c) * bounds.weight(c);
+      verdict.is_needed |= !(verdict.masses[c] <= fmax(kept[c] * share, (kept[c] - skipped[c]) * PART));
+    }
+    return verdict;
+  }
+  INLINE void skip(const Weighed& verdict) {
+#pragma unroll
+    for (int c = 0; c < C::CHUNK; c++) skipped[c] = add_rounding_up(skipped[c], verdict.masses[c]);
   }
 
   template <int COUNT>
@@ -70,7 +85,7 @@ struct SumWalker {
       if constexpr (C::IS_EXP_SUM) {
         const int s = c / State::PER_SHIFT;
         const real factor = State::exp(op::sub_shift(before.shift[s], state.shift[s]));
-        totals[c] *= factor, kept[c] *= factor;
+        totals[c] *= factor, kept[c] *= factor, skipped[c] *= factor;
       }
       totals[c] += state.recent[c];
       kept[c] = fmin(add_rounding_down(kept[c], fabs(state.recent[c])), LARGEST);  // so no infinite term is skipped

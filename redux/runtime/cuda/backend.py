@@ -59,13 +59,13 @@ class CudaBackend(Backend):
         is_search = passes[0].plan.reduction.kind == "smallest"
         attempt = passes[0].skipping and _attempt(passes, problem, csr)
         if attempt:
-            walked, excess = attempt.walk(), attempt.excess
+            walked, over_budget = attempt.walk(), attempt.over_budget
             del attempt  # the passes may take its memory
             if not is_search and csr is None:
                 # Such a sum never waits for the GPU. The passes are launched too, and find no work if the walk did.
-                dense, has_walked = _sum(passes, problem, None, excess), excess < 0
+                dense, has_walked = _sum(passes, problem, None, over_budget), over_budget < 0
                 return tuple(torch.where(has_walked, *both) for both in zip(walked, dense, strict=True))
-            if int(excess) < 0:
+            if int(over_budget) < 0:
                 return walked
             del walked
         return _search(passes, problem, csr) if is_search else _sum(passes, problem, csr)
@@ -103,17 +103,17 @@ def _search(passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None) ->
     return search.within(passes, problem, csr) or _run_pass(cascade.unfiltered(reduction, problem.spec), problem, csr)
 
 
-def _sum(passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None, excess: Tensor | None = None) -> State:
-    state = _run_pass(passes[0], problem, csr, excess)
+def _sum(passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None, over_budget: Tensor | None = None) -> State:
+    state = _run_pass(passes[0], problem, csr, over_budget)
     for other in passes[1:]:
-        state[0].add_(_run_pass(other, problem, csr, excess)[0])
+        state[0].add_(_run_pass(other, problem, csr, over_budget)[0])
     return state
 
 
-def _run_pass(step: Pass, problem: Problem, csr: BlockCSR | None, excess: Tensor | None = None) -> State:
+def _run_pass(step: Pass, problem: Problem, csr: BlockCSR | None, over_budget: Tensor | None = None) -> State:
     like = problem.tensors[0]
     loaded = kernels(step.engine, step.plan, like.element_size(), like.device, _most_rows(step, csr))
-    state = sums.run(loaded, problem, csr, excess)
+    state = sums.run(loaded, problem, csr, over_budget)
     if step.row_factor is None:
         return state
     with torch.no_grad():

@@ -47,18 +47,18 @@ def over(
     overhead: int,
     like: Tensor,
     stream: int,
-    excess: Tensor | None = None,
+    over_budget: Tensor | None = None,
 ) -> Launch:
     """All the rows against an interval of columns, in as many splits as fill the GPU.
 
     A task costs as much as `overhead` further columns. The tasks are listed on the device of `like`. They are empty
-    if `excess` is negative there, since a walk then takes their place (skipping.py).
+    if `over_budget` is negative there, since a walk then takes their place (skipping.py).
     """
     launch, dense, task_words, words = _dense(kernels, spec.batches, spec.rows, columns, overhead)
     tasks = like.new_empty(words)  # a real has at least the 32 bits of a word
     address = tasks.data_ptr()
     blocks = -(-launch.task_count // _SCHEDULE_THREADS)
-    scheduling(like.device)(blocks, 1, _SCHEDULE_THREADS, ScheduleArguments(dense, address, excess), stream)
+    scheduling(like.device)(blocks, 1, _SCHEDULE_THREADS, ScheduleArguments(dense, address, over_budget), stream)
     return Launch(launch.grid, launch.splits, launch.task_count, tasks, address + 4 * task_words)
 
 

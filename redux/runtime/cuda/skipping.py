@@ -21,6 +21,7 @@ _THREADS = 256
 _KEYS_PER_THREAD = 4
 _LEVELS = 9  # of the tree, that one launch encloses
 _SAMPLED = _PILOTS * 32  # leaves
+_MOST_SORTED_AT_ONCE = 2**18  # keys. For so few, a sort's time is that of its launches
 _KEY_BITS = 62  # of a place on the curve. The next bit marks a column (kernels/hilbert.cuh)
 
 
@@ -44,8 +45,8 @@ def _loaded(plan: Plan, real_bytes: int, device: torch.device) -> _Loaded:
 class Attempt:
     """A problem with its points ordered and its tree built, and a pilot's verdict on whether the walk pays.
 
-    `excess`, on the device, counts the sampled leaves that the pilot needed, less those that `most_share` allows. The
-    walk runs only if it is negative. Nothing here waits for the GPU.
+    `over_budget`, on the device, counts the sampled leaves that the pilot needed, less those that `most_share` allows.
+    The walk runs only if it is negative. Nothing here waits for the GPU.
     """
 
     def __init__(self, plan: Plan, most_share: float, problem: Problem, csr: BlockCSR | None) -> None:
@@ -56,14 +57,14 @@ class Attempt:
         tasks, intervals, _ = csr.derived(schedule.sparse, 32, 1) if csr else (None, None, 1)
         self._packets = -(-problem.rows // 32) if tasks is None else len(tasks)
         self._shared_bytes = loaded.geometry.launch_bytes(problem.spec.k)
-        self.excess = like.new_empty((), dtype=torch.int32)
+        self.over_budget = like.new_empty((), dtype=torch.int32)
         leaves = -(-problem.columns // loaded.geometry.columns)
         with driver.Current(like.device) as stream:
             inputs, self._memory = operands.prepared(loaded.kernels, problem, stream)
             self._arguments = WalkArguments(
                 tree=Tree(problem.rows, problem.columns, leaves, depth=(leaves - 1).bit_length()),
                 output=Output(None, None, problem.spec.k),
-                excess=self.excess,
+                over_budget=self.over_budget,
                 budget=self._budget,
                 batches=problem.batches,
                 tasks=tasks,
@@ -76,7 +77,7 @@ class Attempt:
 
     def share(self) -> float:
         """The pilot's estimate of the share of the pairs that the walk would visit. This waits for the GPU."""
-        return (int(self.excess) + self._budget) / _SAMPLED
+        return (int(self.over_budget) + self._budget) / _SAMPLED
 
     def walk(self) -> State:
         """The reduction's state if the walk pays, and else memory that holds anything."""
@@ -84,22 +85,22 @@ class Attempt:
         output = sums.empty_output(kernels, problem, splits=1)
         arguments = self._arguments._replace(output=Output(output[0], output[-1], problem.spec.k), blocks=self._packets)
         grid = problem.batches * self._packets, kernels.geometry.chunks, 32
-        with driver.Current(self.excess.device) as stream:
+        with driver.Current(self.over_budget.device) as stream:
             kernels.reduce(*grid, arguments, stream, self._shared_bytes)
         return sums.merged(kernels, output, problem.spec.dtype)
 
     def _order(self, csr: BlockCSR | None, stream: int) -> None:
-        """One stable sort orders a batch's rows and its columns. The steps of a solve share it."""
+        """Orders each batch's rows and its columns. The steps of a solve share the order."""
         problem = self._problem
         cached = problem.reuse.cached if problem.reuse else {}
         write_keys = self._loaded.keys
         if write_keys not in cached:
             points = problem.rows + problem.columns
-            keys = self.excess.new_empty((problem.batches, points), dtype=torch.int64)
+            keys = self.over_budget.new_empty((problem.batches, points), dtype=torch.int64)
             blocks = -(-points // (_THREADS * _KEYS_PER_THREAD))
             arguments = self._arguments._replace(tree=self._arguments.tree._replace(keys=keys), blocks=blocks)
             write_keys(problem.batches * blocks, 1, _THREADS, arguments, stream)
-            cached[write_keys] = torch.sort(_within_blocks(keys, csr) if csr else keys, stable=True)
+            cached[write_keys] = _sort(_within_blocks(keys, csr) if csr else keys, problem.rows)
         keys, order = cached[write_keys]
         self._extend_tree(keys=keys, order=order)
 
@@ -110,7 +111,7 @@ class Attempt:
         self._extend_tree(
             lines=like.new_empty((batches, tree.leaves, geometry.columns, width)),
             boxes=like.new_empty((batches, nodes, 2, width)),
-            lowest_columns=self.excess.new_empty((batches, nodes)),
+            lowest_columns=self.over_budget.new_empty((batches, nodes)),
         )
         blocks = -(-tree.leaves * 32 // _THREADS)
         self._loaded.leaves(batches * blocks, 1, _THREADS, self._arguments._replace(blocks=blocks), stream)
@@ -121,6 +122,18 @@ class Attempt:
 
     def _extend_tree(self, **arrays: Any) -> None:
         self._arguments = self._arguments._replace(tree=self._arguments.tree._replace(**arrays))
+
+
+def _sort(keys: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """The keys in order, and their places before. Many are sorted a side at a time, to halve the scratch memory."""
+    if keys.numel() <= _MOST_SORTED_AT_ONCE:
+        return torch.sort(keys, stable=True)
+    orders = []
+    for side in (slice(rows), slice(rows, None)):
+        keys[:, side], order = torch.sort(keys[:, side], stable=True)
+        orders.append(order)
+    order += rows
+    return keys, torch.cat(orders, 1)
 
 
 def _within_blocks(keys: Tensor, csr: BlockCSR) -> Tensor:

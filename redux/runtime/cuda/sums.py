@@ -17,15 +17,15 @@ from .kernels import Kernels
 _RETAKE_BLOCKS = _RETAKE_THREADS = 256  # kernels/retake.cuh
 
 
-def run(kernels: Kernels, problem: Problem, csr: BlockCSR | None, excess: Tensor | None = None) -> State:
-    """Reduce over the pairs that `csr` lists, or over all of them; but over none if `excess` is negative."""
+def run(kernels: Kernels, problem: Problem, csr: BlockCSR | None, over_budget: Tensor | None = None) -> State:
+    """Reduce over the pairs that `csr` lists, or over all of them; but over none if `over_budget` is negative."""
     spec = problem.spec
     like = problem.tensors[0]
     with driver.Current(like.device) as stream:
         inputs, memory = operands.prepared(kernels, problem, stream)
         overhead = task_overhead(kernels.geometry.chunk, spec.k)
         if csr is None:
-            launch = launches.over(kernels, spec, Interval(0, spec.columns), overhead, like, stream, excess)
+            launch = launches.over(kernels, spec, Interval(0, spec.columns), overhead, like, stream, over_budget)
         else:
             launch = launches.of_csr(kernels, spec.batches, csr, overhead)
         output = empty_output(kernels, problem, launch.splits)
