@@ -25,7 +25,7 @@ _POWERS_OF_TWO = ("scale", "balance", "binade")  # operations whose results have
 # A vector is evaluated again for each index that it is read at, so rearrangements of a shared one multiply the code.
 _MOST_VALUES = 200_000
 _MOST_LOOPS = 12
-_ADVICE = "on a GPU, a kernel may have {}, and this formula needs more: reduce it in steps, or use engine='torch'"
+_ADVICE = "a compiled kernel may have {}, and this formula needs more: reduce it in steps, or use engine='torch'"
 
 Element = tuple[Node, Index]  # one feature of a node
 

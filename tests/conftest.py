@@ -24,6 +24,7 @@ class Engine(NamedTuple):
 
 ENGINES = [
     pytest.param(Engine("torch", "cpu"), id="torch-cpu"),
+    pytest.param(Engine("simd", "cpu"), id="simd-cpu"),
     *(pytest.param(Engine(n, "cuda"), id=f"{n}-cuda", marks=needs_gpu) for n in ("torch", "direct", "fma", "wmma")),
     pytest.param(Engine("wgmma", "cuda"), id="wgmma-cuda", marks=needs_hopper),
 ]

@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...formulas.analysis.edges import beneath
-from ...formulas.analysis.guards import plain_terms
-from ...formulas.analysis.lowering import lowered, needs_guards, with_last_product_apart
-from ...formulas.analysis.plan import Plan, per_pair
-from ...formulas.graph import FOLDS, ONE, Node
+from ...formulas.analysis.plan import Plan
+from ...formulas.graph import ONE, Node
 from ...formulas.reductions import Reduction
+from ..terms import evaluated, operations, power_of_two
 from .tables import Tables, arrange, in_place, unpadded
 
 MOST_ROWS = 4  # the most rows that a thread of `direct` takes
@@ -18,8 +16,6 @@ _CHUNK_REGISTERS = 68  # for one row's state: a softmax over 64 features, with i
 _REGISTERS = 200  # for the rows' inputs and states together
 
 _UNROLLED_OPERATIONS = 768  # in one iteration of the loop over columns: more only lengthens the compilation
-_LONGEST_TWICE = 256  # a formula of more nodes has only its guarded form, since both take 4 times as long to compile
-_GUARDED_UPDATE = 8  # the further operations that it takes to add a guarded term to one feature of a state
 _STAGED_LINE_BYTES = 1024  # longer lines of the columns' table skip shared memory, and are read through the L1 cache
 _STAGE_BYTES = 16384  # the shared memory for one tile of columns
 _RANKING_BYTES = 32768  # a block's buffer for 2,048 float32 values; larger ones lie in global memory
@@ -112,22 +108,6 @@ def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
     )
 
 
-def evaluated(plan: Plan, real_bytes: int) -> tuple[tuple[Node, ...], tuple[Node, ...], bool]:
-    """The `terms`, `guarded` and `is_guarded` of a kernel that evaluates each pair as written."""
-    kind = plan.reduction.kind
-    terms = with_last_product_apart(lowered(plain_terms(plan.reduction), kind, real_bytes), kind)
-    if not plan.is_guarded and not needs_guards(terms):
-        return terms, (), False
-    guarded = lowered(plan.terms, kind, real_bytes, is_guarded=True)
-    return (terms, guarded, True) if _pays_twice(terms, guarded, plan.reduction.width) else (guarded, (), True)
-
-
-def _pays_twice(terms: tuple[Node, ...], guarded: tuple[Node, ...], width: int) -> bool:
-    """Whether a kernel gains from both forms of a formula. Beside long sums over features, the guards cost nothing."""
-    is_cheap = operations(guarded, width) + _GUARDED_UPDATE * width < 1.05 * operations(terms, width)
-    return len(per_pair(guarded)) <= _LONGEST_TWICE and not is_cheap
-
-
 def ranking(kernel: str, plan: Plan, real_bytes: int) -> Geometry:
     """The geometry of kernels/rank.cuh and confirm.cuh, whose threads evaluate one candidate of a search at a time."""
     rows, columns, parameters = in_place(plan.terms, real_bytes)
@@ -161,16 +141,3 @@ def cut(reduction: Reduction, real_bytes: int, most_registers: int) -> Cut:
     if chunks > 1 and chunk > 2:
         chunk = -(-chunk // 4) * 4  # a multiple of four keeps the loads aligned
     return Cut(chunk, chunks=-(-reduction.width // chunk), registers=chunk * registers)
-
-
-def operations(roots: tuple[Node, ...], chunk: int) -> int:
-    """An estimate of the arithmetic operations that one pair takes, for one chunk of the result."""
-    nodes = [node for node in per_pair(roots) if node.op != "reciprocal"]
-    folded = beneath(node for node in nodes if node.op in FOLDS or node.op == "collect")
-    sizes = (node.size if node in folded else min(node.size, max(chunk, 1)) for node in nodes)
-    return 2 * chunk + sum(2 * size if node.op == "fma" else size for node, size in zip(nodes, sizes, strict=True))
-
-
-def power_of_two(most: int, limit: int) -> int:
-    """The largest power of two that exceeds neither argument, or else 1."""
-    return 1 << max(min(most, limit), 1).bit_length() - 1

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from ...formulas.analysis.plan import Plan
 from ...formulas.graph import COLUMN, PAIR, PARAMETER, ROW, STATISTICS, Node, pad, spread, walk
 from ...formulas.variables import variables
-from .geometry import Geometry, power_of_two
+from ..terms import power_of_two
+from .geometry import Geometry
 from .hardware import INSTRUCTIONS
 from .packing import packed, second_format, second_product
 from .tables import Access, Table, table_of

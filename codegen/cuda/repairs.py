@@ -10,7 +10,7 @@ from ...formulas.analysis.edges import pinned
 from ...formulas.analysis.lowering import lowered
 from ...formulas.analysis.plan import per_pair
 from ...formulas.graph import FOLDS, PAIR, ZERO, Node, substitute, supplied, walk
-from .geometry import power_of_two
+from ..terms import power_of_two
 from .tables import Tables, in_place, in_whole_lines
 
 _MOST_FOLDS = 8  # in a formula with more folds, one thread computes all of a pair's

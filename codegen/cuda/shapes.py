@@ -6,7 +6,8 @@ from itertools import product
 from ...formulas.analysis.plan import Plan
 from ...formulas.analysis.precisions import SUM_BLOCK
 from ...formulas.graph import PAIR
-from .geometry import cut, operations
+from ..terms import operations
+from .geometry import cut
 from .hardware import INSTRUCTIONS, Gpu
 from .tiling import CHUNK_REGISTERS, TRAITS, WARPGROUP_REGISTERS, Shape, Tiling, steps_of, tiling_of
 

@@ -9,7 +9,8 @@ from ...formulas.analysis.plan import Plan
 from ...formulas.analysis.precisions import SUM_BLOCK, SUM_RUN
 from ...formulas.graph import ONE, ZERO
 from ...formulas.text.describe import describe
-from .geometry import Geometry, operations
+from ..terms import operations
+from .geometry import Geometry
 from .hardware import INSTRUCTIONS, wgmma_wrapper
 from .packing import second_format, second_product
 from .structs import formula, repaired_folds, tiled_folds

@@ -9,8 +9,9 @@ from ...formulas.accuracy.screening import is_loose
 from ...formulas.analysis.lowering import needs_guards
 from ...formulas.analysis.plan import Plan
 from ...formulas.graph import ONE, ZERO, Node, pad
+from ..terms import operations, power_of_two
 from .estimates import from_packed, reviewed, unscreened
-from .geometry import Geometry, cut, operations, power_of_two
+from .geometry import Geometry, cut
 from .hardware import INSTRUCTIONS, Gpu
 from .layouts import LAYER_ROWS, STEP_BYTES, WARPGROUP_THREADS
 from .packing import second_product

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
 
-from ...formulas.analysis.plan import Plan, hoisted, per_pair
-from ...formulas.graph import COLUMN, FOLDS, Node, concat, spread
-from ...formulas.operations import NAN, times
+from ...formulas.analysis.plan import Plan
+from ...formulas.graph import Node
+from ...formulas.operations import NAN
 from ...formulas.skipping.bounds import bounds, box_ends
-from ...formulas.skipping.coordinates import coordinates
-from .geometry import Geometry, cut, evaluated, operations, power_of_two
+from ...formulas.skipping.coordinates import coordinates, ordering_vectors
+from ..terms import evaluated, operations, power_of_two
+from .geometry import Geometry, cut
 from .tables import Table, Tables, arrange
 
 MOST_KEPT = 160  # smallest values: the heaps of a warp's rows must fit in 64 KB of shared memory, in float64 too
@@ -19,9 +20,6 @@ _CHUNK_REGISTERS = 16  # for a leaf's sums. The totals and the kept magnitudes t
 _ROW_REGISTERS = 64  # a row's inputs are held in registers if they fit in this many
 _UNROLLED_OPERATIONS = 256  # in one iteration of the loop over a leaf's columns
 _STAGED_LINE_BYTES = 96  # longer lines are read through the L1 cache
-_MOST_FEATURES = 1024  # of the result, and of all that the formula reads of a column
-_LONGEST_FOLD = 64  # features that a pair may loop over
-_MOST_OPERATIONS = 256  # the bounds of a formula are some ten times as long, and take seconds to compile
 _INLINED_OPERATIONS = 256  # longer bounds are compiled once, as a function
 
 
@@ -44,28 +42,8 @@ class Walk(Geometry):
 
 
 @lru_cache(maxsize=1024)
-def obstacle(plan: Plan) -> str | None:
-    """Why a plan that is evaluated as written can have no walk, if it cannot."""
-    reduction, nodes = plan.reduction, per_pair(plan.estimates)
-    if isinstance(found := coordinates(reduction), str):
-        return found
-    if reduction.kind == "smallest" and reduction.width > 1:
-        return "it ranks each of several features"
-    if any(node.op in (*FOLDS, "collect") and node.args[0].size > _LONGEST_FOLD for node in nodes):
-        return f"each pair has a loop over more than {_LONGEST_FOLD} features"
-    if operations(plan.estimates, min(reduction.width, _CHUNK_REGISTERS)) > _MOST_OPERATIONS:
-        return f"a pair takes more than {_MOST_OPERATIONS} operations"
-    # A vector is evaluated again wherever it is read, and its two ends would double the code at each such product.
-    if any(inner.op == "collect" for node in nodes if node.op == "collect" for inner in per_pair(node.args)):
-        return "each pair has a chain of matrix products"
-    if max(reduction.width, sum(node.size for node in hoisted(plan.estimates) if node.axes == COLUMN)) > _MOST_FEATURES:
-        return f"its result or a column has more than {_MOST_FEATURES:,} features"
-    return None
-
-
-@lru_cache(maxsize=1024)
 def walk(plan: Plan, real_bytes: int) -> Walk:
-    """The geometry for a plan that has no `obstacle`."""
+    """The geometry for a plan that has no `skipping.obstacle`."""
     reduction = plan.reduction
     found = coordinates(reduction)
     assert not isinstance(found, str), found
@@ -77,9 +55,6 @@ def walk(plan: Plan, real_bytes: int) -> Walk:
     ends = box_ends(columns.inputs)
     lows, highs = zip(*ends.values(), strict=True)
     offsets = *columns.offsets, *(columns.width + offset for offset in columns.offsets)
-    rows_at, columns_at = (
-        concat(*(spread(times(each[side], each.gain), each.size) for each in found)) for side in (0, 1)
-    )
     line = columns.width * real_bytes
     leaf_bytes = _LEAF * line if line <= _STAGED_LINE_BYTES else 0
     entry_bytes = 32 * (real_bytes + 4) if reduction.kind == "smallest" else 0
@@ -99,7 +74,7 @@ def walk(plan: Plan, real_bytes: int) -> Walk:
         guarded=guarded,
         bounds=bounds(terms, reduction.kind, ends, real_bytes),
         box=exact._replace(columns=Table((*lows, *highs), offsets, 2 * columns.width, "InPlace")),
-        coordinates=(rows_at, columns_at),
+        coordinates=ordering_vectors(found),
         leaf_bytes=leaf_bytes,
         entry_bytes=entry_bytes,
     )

@@ -10,12 +10,14 @@ from typing import NamedTuple
 from ..analysis.edges import beneath
 from ..analysis.guards import unmarked
 from ..analysis.plan import per_pair
-from ..graph import COLUMN, FOLDS, ONE, PARAMETER, ROW, Node, apply, rewrite
+from ..graph import COLUMN, FOLDS, ONE, PARAMETER, ROW, Node, apply, concat, rewrite, spread
 from ..operations import base_of_square, times
 from ..primitives import facts
 from ..reductions import Reduction
+from ..variables import variables
 
 MOST_FEATURES = 8  # in more dimensions, nearly every box is near every row
+_FEW_FEATURES = 4
 
 
 class Coordinate(NamedTuple):
@@ -59,6 +61,22 @@ def coordinates(reduction: Reduction) -> tuple[Coordinate, ...] | str:
         if sides not in found and sum(each.size for each in found.values()) + node.size <= MOST_FEATURES:
             found[sides] = Coordinate(*rewrite([*sides, _gain(node, users)], unmarked))
     return tuple(found.values()) or f"its points have more than {MOST_FEATURES} features"
+
+
+def ordering_vectors(found: tuple[Coordinate, ...]) -> tuple[Node, Node]:
+    """A row's and a column's coordinates, end to end and in units of their bandwidths."""
+    row, column = (concat(*(spread(times(each[side], each.gain), each.size) for each in found)) for side in (0, 1))
+    return row, column
+
+
+@lru_cache(maxsize=1024)
+def is_sure_to_gain(reduction: Reduction) -> bool:
+    """A search that reads nothing of a column but a few coordinates has no bandwidth that could be too wide."""
+    found = coordinates(reduction)
+    if reduction.kind != "smallest" or isinstance(found, str):
+        return False
+    features = sum(node.size for node in variables(reduction.value) if node.axes == COLUMN)
+    return features <= sum(each.size for each in found) <= _FEW_FEATURES
 
 
 def _joins_row_and_column(node: Node) -> bool:

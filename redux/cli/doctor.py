@@ -10,10 +10,12 @@ import torch
 
 from ..lazytensor import Vi, Vj
 from ..runtime import cache
+from ..runtime.cpu.backend import CpuBackend
+from ..runtime.cpu.compiler import host
 from ..runtime.cuda import availability, compiler, driver
 from ..runtime.cuda.availability import dotted
 from ..runtime.cuda.backend import CudaBackend
-from ..runtime.dispatch import ENGINES, WITHOUT_KERNELS
+from ..runtime.dispatch import WITHOUT_KERNELS
 
 _TOLERANCE = 1e-5
 
@@ -25,8 +27,9 @@ def main() -> bool:
     _line("PyTorch", f"{torch.__version__}, built {build}")
     _packages()
     remedies = _cache()
-    print("\nCPU")
-    remedies += _try(WITHOUT_KERNELS.engine, torch.device("cpu"))
+    print(f"\nCPU: {host().name}, with vectors of {8 * host().vector_bytes} bits")
+    for engine in (*CpuBackend.engines, WITHOUT_KERNELS.engine):
+        remedies += _try(engine, torch.device("cpu"))
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         remedies += _gpu(torch.device("cuda", index))
     if not torch.cuda.is_available():
@@ -43,6 +46,7 @@ def _line(name: str, text: str) -> None:
 
 def _packages() -> None:
     builds = {each.name: each.version for each in metadata.distributions() if str(each.name).startswith("cupy")}
+    _line("llvmlite", metadata.version("llvmlite"))
     _line("CuPy", ", ".join(f"{name} {version}" for name, version in builds.items()) or "none")
     _line("NVRTC", "none that works" if availability.missing_package() else dotted(compiler.version()))
 
@@ -85,7 +89,7 @@ def _gpu(device: torch.device) -> list[str]:
     remedies = [problem] if problem else []
     lacks = dict.fromkeys(CudaBackend.engines if problem else (), "cannot run")
     lacks |= availability.unavailable_engines(device)
-    for engine in ENGINES[1:]:  # the first is "auto"
+    for engine in (*CudaBackend.engines, WITHOUT_KERNELS.engine):
         if engine in lacks:
             _line(engine, lacks[engine])
         else:

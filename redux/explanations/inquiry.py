@@ -16,6 +16,7 @@ from ..ops.options import Keywords, as_integer, check_choice
 from ..ops.request import Request, place, problem_of
 from ..runtime import states
 from ..runtime.backend import Backend, Skipping
+from ..runtime.cpu.backend import CpuBackend
 from ..runtime.cuda.availability import has_kernels
 from ..runtime.cuda.backend import CudaBackend
 from ..runtime.dispatch import backend_for, may_take_kernels
@@ -74,11 +75,12 @@ def explain(
 def _skipping(
     backend: Backend, reduction: Reduction, problem: Problem, options: Options, request: Request | None
 ) -> Skipping:
-    """What the back end says of skipping: with the request's data if that lies on its GPU, and else from the sizes."""
+    """What the back end says of skipping: with the request's data if that lies on its device, or from the sizes."""
     found = backend.skipping(reduction, problem, options)
     if request is None or not found.most_share or request.home != request.expression.device:
         return found
-    if not has_kernels(request.home) or any(isinstance(b.data, Placeholder) for b in request.expression.bindings):
+    is_at_hand = has_kernels(request.home) or isinstance(backend, CpuBackend)
+    if not is_at_hand or any(isinstance(b.data, Placeholder) for b in request.expression.bindings):
         return found
     with torch.no_grad():
         tensors = problem_of(request.expression, problem.spec.dtype).tensors
@@ -119,7 +121,7 @@ def _machine(request: Request, gpu: str | None, backend: str | None) -> tuple[Ba
         return CudaBackend(named), f"sm_{named.capability}"
     if has_kernels(device) and (found := CudaBackend.on(device, engine)):
         return found, f"{torch.cuda.get_device_name(device)}, sm_{found.gpu.capability}"
-    return CudaBackend(GPUS[_ASSUMED]), f"sm_{_ASSUMED} is assumed. On {device}, the torch engine would run it"
+    return CudaBackend(GPUS[_ASSUMED]), f"sm_{_ASSUMED} is assumed. On {device}, another engine would run it"
 
 
 def _gradient(reduction: Reduction, of: Node, tensors: int) -> Reduction:

@@ -45,19 +45,19 @@ class ExplainedPass:
     def tile(self) -> tuple[int, int] | None:
         """The most rows of a thread block, and the columns that it takes at a time.
 
-        It is None for the `torch` engine and for a scan, which have no such tile.
+        It is None without a CUDA kernel and for a scan, which have no such tile.
         """
         geometry = self._geometry
         return (geometry.most_block_rows, geometry.columns) if geometry and geometry.columns > 1 else None
 
     @property
     def shared_bytes(self) -> int | None:
-        """The bytes of shared memory that a thread block uses, or None for the `torch` engine."""
+        """The bytes of shared memory that a thread block uses, or None without a CUDA kernel."""
         return self._geometry.shared_bytes if self._geometry else None
 
     @property
     def floor(self) -> float | None:
-        """A lower bound on the pass's time in seconds, or None for the `torch` engine.
+        """A lower bound on the pass's time in seconds, or None without a CUDA kernel.
 
         It is the roofline of the busiest unit, at an H100's rates. Packing, repairs and memory are not counted.
         """
@@ -70,7 +70,7 @@ class ExplainedPass:
     def cuda(self, kernel: KernelName = "reduce") -> str:
         """The CUDA source of the kernel over the pairs ("reduce"), or of those that "prepare" its operands.
 
-        Raises ValueError for the `torch` engine, which has no kernel.
+        Raises ValueError for the engines `simd` and `torch`, which have no CUDA kernel.
         """
         geometry = self._kernel()
         if check_choice("kernel", kernel, get_args(KernelName)) == "reduce":
@@ -92,7 +92,7 @@ class ExplainedPass:
 
     def _kernel(self) -> Geometry:
         if self._geometry is None:
-            raise ValueError("the torch engine runs PyTorch's operations, and has no kernel of its own")
+            raise ValueError(f"the {self.engine} engine has no kernel in CUDA")
         return self._geometry
 
     def _facts(self) -> dict[str, str]:
@@ -125,7 +125,7 @@ def describe_passes(
 ) -> tuple[ExplainedPass, ...]:
     spec = problem.spec
     csr = problem.host_csr()
-    pairs = spec.batches * csr.pairs if csr else spec.pairs
+    pairs = spec.pairs_within(csr)
     return tuple(
         ExplainedPass(
             step.engine, step.reason, step.plan, backend.geometry(step, spec, csr), spec.dtype.itemsize, pairs

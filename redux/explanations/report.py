@@ -112,7 +112,7 @@ class Explanation:
 
     @property
     def floor(self) -> float | None:
-        """A lower bound on the time in seconds, at an H100's rates, or None for the `torch` engine.
+        """A lower bound on the time in seconds, at an H100's rates, or None without a CUDA kernel.
 
         It adds up all the passes of a sum, but counts only a search's first, since later ones may have nothing to do.
         """
@@ -128,7 +128,7 @@ class Explanation:
     def visited_share(self) -> float | None:
         """About what share of the pairs a call would visit, by a sample of its data. It is 1 if none would be skipped.
 
-        It is None if that depends on data which is not at hand on the GPU, as a gradient's cotangent never is.
+        It is None if that depends on data which is not at hand on the device, as a gradient's cotangent never is.
         """
         _, most_share, share = self._skipping
         if share is None:

@@ -10,7 +10,7 @@ from ..formulas.analysis.precisions import PRECISIONS
 from ..runtime.dispatch import ENGINES
 from ..runtime.problem import Options
 
-EngineName = Literal["auto", "wgmma", "wmma", "fma", "direct", "torch"]
+EngineName = Literal["auto", "wgmma", "wmma", "fma", "direct", "simd", "torch"]
 PrecisionName = Literal["accurate", "fast", "tf32", "3xtf32", "bf16"]
 BackendName = Literal[
     "auto", "CPU", "GPU", "GPU_1D", "GPU_1D_host", "GPU_1D_device", "GPU_2D", "GPU_2D_host", "GPU_2D_device"
@@ -29,7 +29,7 @@ class _Defaults(threading.local):
 
 
 defaults = _Defaults()
-SKIPS = False  # the default of `skip`, until the kernels of skipping have passed their tests on a GPU
+SKIPS: bool | None = None  # the default of `skip`: only on a CPU, until a GPU's kernels have passed their tests on one
 
 
 # The keyword options, which docs/api.md and docs/solve.md describe. They are split since a function that has one of
@@ -110,12 +110,12 @@ def resolve(keywords: Keywords) -> Options:
         if key not in Keywords.__optional_keys__:
             raise TypeError(f"a reduction has no option {key!r}: its options are {', '.join(Keywords.__annotations__)}")
     engine, name, skips = keywords.get("engine"), keywords.get("precision"), keywords.get("skip", SKIPS)
-    if skips not in (True, False):
+    if skips not in (True, False, None):
         raise ValueError(f"skip is True or False, not {skips!r}")
     return Options(
         "auto" if engine is None else check_choice("engine", engine, ENGINES),
         defaults.precision if name is None else check_choice("precision", name, PRECISIONS),
-        skips=bool(skips),
+        skips=None if skips is None else bool(skips),
     )
 
 

@@ -6,18 +6,19 @@ from ..formulas.reductions import Reduction
 from . import norms, states
 from .aten.backend import AtenBackend
 from .backend import Backend
+from .cpu.backend import CpuBackend
 from .cuda.backend import CudaBackend
 from .problem import Options, Problem
 from .states import State
 
-_BACKENDS: tuple[type[Backend], ...] = CudaBackend, AtenBackend  # under "auto", the first that can run
+_BACKENDS: tuple[type[Backend], ...] = CudaBackend, CpuBackend, AtenBackend  # under "auto", the first that can run
 ENGINES = ("auto", *(engine for kind in _BACKENDS for engine in kind.engines))
 WITHOUT_KERNELS = Options(AtenBackend.general_engine, "accurate")  # for work that is too small to compile for
 
 
 def may_take_kernels(engine: str) -> bool:
-    """Whether this choice of engine allows generated kernels, which a GPU runs without the host's help."""
-    return engine not in AtenBackend.engines
+    """Whether this choice of engine allows CUDA kernels, which a GPU runs without the host's help."""
+    return engine == "auto" or engine in CudaBackend.engines
 
 
 def backend_for(device: torch.device, engine: str) -> Backend:

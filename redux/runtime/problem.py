@@ -20,7 +20,7 @@ class Options(NamedTuple):
     engine: str
     precision: str
     is_gradient: bool = False
-    skips: bool = False  # whether pairs that cannot matter may be skipped
+    skips: bool | None = None  # whether pairs that cannot matter may be skipped. None leaves that to the back end
 
 
 class Spec(NamedTuple):
@@ -38,6 +38,9 @@ class Spec(NamedTuple):
     @property
     def pairs(self) -> int:
         return self.batches * self.rows * self.columns
+
+    def pairs_within(self, csr: BlockCSR | None) -> int:
+        return self.batches * csr.pairs if csr else self.pairs
 
 
 class Reuse(NamedTuple):

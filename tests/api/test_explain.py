@@ -83,7 +83,7 @@ def test_mathematics(build, arguments, equation):
         (LazyTensor.sqdist, {"reduction": "argKmin", "K": 128}, "replaces the above", None),
         (LazyTensor.sqdist, {"reduction": "argKmin", "K": 500}, "no: it serves up to 160 neighbours", 1),
         (lambda x, y: 1 / (1 + x.sqdist(y)), {}, "no: no exponential or threshold", 1),
-        (gauss, {"skip": False}, "no: it needs skip=True", 1),
+        (gauss, {"skip": False}, "no: on a GPU, it needs skip=True", 1),
         (gauss, {"engine": "wmma"}, "no: it needs the default precision, and the engine", 1),
         (gauss, {"engine": "torch"}, "no: this engine visits every pair", 1),
     ],
@@ -238,7 +238,7 @@ def test_other_targets_and_front_ends():
     assert gauss(x, y).explain(gpu="sm_70").engine == "fma"
     assert "sm_90 is assumed" in lines(gauss(x, y).explain())["Device"]
     on_host = gauss(x, y).explain(backend="CPU")
-    assert (on_host.engine, on_host.floor, on_host.passes[0].tile) == ("torch", None, None)
+    assert (on_host.engine, on_host.floor, on_host.passes[0].tile) == ("simd", None, None)
     assert x.sqdist(y).explain("min").engine == "scan"
     assert gauss(Vi(0, 64), Vj(1, 64)).explain(sizes=(5, 7)).cuda() == gauss(x, y).explain().cuda()
     assert redux.numpy.Vi(torch.ones(3, 20).numpy()).sqdist(y[:20]).explain().engine == "wgmma"

@@ -189,7 +189,7 @@ def test_the_progress_bar(capsys):
 
 def test_the_torch_engine_forms_its_operands_once():
     with mock.patch.object(tiles, "hoist", wraps=tiles.hoist) as hoist:
-        _, count = products(lambda: gauss(torch.randn(50, 19) / 4).solve(torch.randn(50, 1), alpha=1.0))
+        _, count = products(lambda: gauss(torch.randn(50, 19) / 4).solve(torch.randn(50, 1), alpha=1.0, engine="torch"))
     assert count > 3
     assert hoist.call_count == count + 1
 

@@ -21,6 +21,7 @@ from redux import Vi, Vj
 from redux.__main__ import main
 from redux.formulas.graph import nodes_in_use
 from redux.runtime import cache
+from redux.runtime.cpu import schedule
 from redux.runtime.cuda import compiler, driver, kernels, launches, operands
 
 from ..conftest import needs_gpu
@@ -172,7 +173,7 @@ def test_new_sizes_and_numbers_do_no_symbolic_work(engine):
         x, y = (torch.randn(count, 16, device=engine.device, requires_grad=True) for count in (30 + n, 90 - n))
         kernel = (-Vi(x).sqdist(Vj(y)) / (20.0 + n)).exp() / len(y)
         (kernel.sum(1, engine=engine.name) + kernel.Kmin(2 + n, 1, engine=engine.name)).sum().backward()
-        return [f.cache_info().misses for f in CACHED if f not in (launches._dense, operands._lay_out)]
+        return [f.cache_info().misses for f in CACHED if f not in (launches._dense, operands._lay_out, schedule._dense)]
 
     step(0)
     assert step(1) == step(2) == step(9)

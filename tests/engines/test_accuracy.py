@@ -100,8 +100,8 @@ def test_equal_points_are_at_distance_0_in_sums(engine):
 @pytest.mark.parametrize("precision", ["accurate", "fast", "bf16"])
 @pytest.mark.quick
 def test_neighbours_of_integers_are_exact_with_ties(engine, precision):
-    if engine.name in ("direct", "fma") and precision != "accurate":
-        pytest.skip("these engines take no tensor-core product")
+    if engine.name in ("direct", "fma", "simd") and precision != "accurate":
+        pytest.skip("these engines take no matrix product")
     x, y = torch.randint(3, (200, 1, 12)).float(), torch.randint(3, (1, 3000, 12)).float()
     square = LazyTensor(x.to(engine.device)).sqdist(y.to(engine.device))
     got = square.Kmin_argKmin(40, 1, engine=engine.name, precision=precision)

@@ -21,6 +21,11 @@ SCORES = {
 }
 
 
+def searching(engine):
+    """A GPU's engines round alike, so `direct` searches for them all. The others each round in their own way."""
+    return engine.name if engine.name in ("torch", "simd") else "direct"
+
+
 def lazy_points(engine, cloud, features, rows=150, columns=500):
     points = CLOUDS[cloud](rows + columns, features).to(engine.device)
     return Vi(points[:rows]), Vj(points[rows:]), Vj(torch.randn(columns, 1, device=engine.device))
@@ -30,9 +35,8 @@ def lazy_points(engine, cloud, features, rows=150, columns=500):
 @pytest.mark.parametrize("cloud", ["noise", "clusters-10"])
 @pytest.mark.quick
 def test_a_sum_meets_the_threshold_of_a_search(engine, name, features, cloud):
-    """The search runs on the device's own engine, but for the `torch` engine, which rounds as PyTorch does."""
     score, options = SCORES[name](*lazy_points(engine, cloud, features)), {"engine": engine.name}
-    least = score.Kmin(12, 1, engine="torch" if engine.name == "torch" else "direct")
+    least = score.Kmin(12, 1, engine=searching(engine))
     assert torch.equal(least, score.Kmin(12, 1, **options))
     fifth = least[:, 4:5]
     assert torch.equal((score <= Vi(fifth)).sum(1, **options), (least <= fifth).sum(1, keepdim=True).float())
@@ -97,7 +101,7 @@ def test_the_backward_pass_has_the_forward_passes_weights(engine, name):
         assert_rows_match(of_rows, torch.ones_like(rows), 2e-4)
         assert of_columns.sum().item() == pytest.approx(200, rel=2e-5)
         if eps < 1e-6:
-            winners = scores.argmax(1, engine="torch" if engine.name == "torch" else "direct")[:, 0]
+            winners = scores.argmax(1, engine=searching(engine))[:, 0]
             assert (of_columns.flatten() - winners.bincount(minlength=300)).abs().max() < 1e-3
 
 

@@ -12,6 +12,7 @@ from redux import Genred, LazyTensor, Vi, Vj, cluster
 from redux.runtime.aten import reductions
 from redux.runtime.cuda import launches, order, schedule
 from redux.runtime.sparsity import Ranges
+from redux.runtime.tasks import sparse_schedule
 
 from ..support.dense import Dense, assert_matches
 from ..support.table import FORMULAS, data, dense, lazy
@@ -137,7 +138,7 @@ def test_an_edited_pattern_is_read_again(device):
 def test_only_the_blocks_kept_are_visited():
     ranges, mask = pattern(300, 400)
     with mock.patch.object(reductions, "_run", wraps=reductions._run) as run:
-        (Vi(torch.rand(300, 2)) | Vj(torch.rand(400, 2))).sum(1, ranges=ranges)
+        (Vi(torch.rand(300, 2)) | Vj(torch.rand(400, 2))).sum(1, ranges=ranges, engine="torch")
     assert sum(call.args[1].rows * call.args[1].columns for call in run.call_args_list) == mask.sum()
 
 
@@ -157,13 +158,13 @@ def test_schedules_visit_each_kept_pair_once(seed):
     rows, columns, alignment = *torch.randint(1, 400, (2,)).tolist(), [1, 64][seed % 2]
     ranges, mask = pattern(rows, columns)
     csr = ranges.sides[0].csr(rows, columns, torch.device("cpu"))
-    work = schedule.sparse(csr, 128, alignment)
+    work = sparse_schedule(csr, 128, alignment)
     assert torch.equal(visits(work, rows, columns), mask[..., 0].float())
     assert all(end - (first - first % alignment) <= 128 for first, end, *_ in work.tasks.tolist())
     assert sorted(row for first, end, *_ in work.tasks.tolist() for row in range(first, end)) == list(range(rows))
 
     parts = 2 + 3 * seed
-    work = schedule.sparse(csr, 128, alignment, parts)
+    work = sparse_schedule(csr, 128, alignment, parts)
     assert torch.equal(visits(work, rows, columns), mask[..., 0].float())
     each = [visits(work._replace(tasks=work.tasks[work.tasks[:, 3] == p]), rows, columns) for p in range(parts)]
     shares = torch.stack(each).sum(2)
@@ -175,7 +176,7 @@ def test_schedules_visit_each_kept_pair_once(seed):
     parts = (
         order.permuted_csr(csr, columns, places) for places in [(0, columns // 4), (columns // 4, columns)] if places[1]
     )
-    seen = sum(visits(schedule.sparse(part, 128, 1), rows, columns) for part in parts)
+    seen = sum(visits(sparse_schedule(part, 128, 1), rows, columns) for part in parts)
     assert torch.equal(seen, mask[:, column_at, 0].float())
 
 

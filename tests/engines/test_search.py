@@ -70,14 +70,15 @@ def test_hostile_data_gives_the_direct_engines_bits(name, score):
 
 @pytest.mark.parametrize("score", SCORES)
 @pytest.mark.parametrize("cloud", HOSTILE)
-def test_hostile_data_loses_nothing_to_the_torch_engines_bounds(score, cloud):
-    """Where K is the number of columns, every pair is evaluated."""
-    points = HOSTILE[cloud](torch.randn(1100, D))
-    f = SCORES[score](Vi(points[:20]), Vj(points))
-    want = [tensor[:, :6] for tensor in f.Kmin_argKmin(1100, 1)]
+@pytest.mark.parametrize(("name", "rows", "features"), [("torch", 20, D), ("auto", 130, 50)])
+def test_hostile_data_loses_nothing_to_a_cpus_bounds(score, cloud, name, rows, features):
+    """Where K is the number of columns, every pair is evaluated. `simd` filters only larger problems."""
+    points = HOSTILE[cloud](torch.randn(1100, features))
+    f = SCORES[score](Vi(points[:rows]), Vj(points))
+    want = [tensor[:, :6] for tensor in f.Kmin_argKmin(1100, 1, engine=name)]
     for precision in ("accurate", "fast"):
-        assert_same(f.Kmin_argKmin(6, 1, precision=precision), want)
-    assert_same(f.topk(3, 1), [tensor[:, :3] for tensor in f.topk(1100, 1)])
+        assert_same(f.Kmin_argKmin(6, 1, precision=precision, engine=name), want)
+    assert_same(f.topk(3, 1, engine=name), [tensor[:, :3] for tensor in f.topk(1100, 1, engine=name)])
 
 
 @needs_gpu
@@ -120,12 +121,12 @@ def test_random_sizes_and_batches(engine, seed):
         assert_same((values[is_exact], indices[is_exact]), [tensor[is_exact][:, :count] for tensor in near])
 
 
-def test_equal_columns_are_few_to_evaluate_on_the_cpu(monkeypatch):
+def test_equal_columns_are_few_for_the_torch_engine_to_evaluate(monkeypatch):
     x, y = torch.randint(9, (50, 1, D)).float(), torch.randint(9, (2, 1, 3, D)).float().repeat(1, 1, 1000, 1)
     pairs, exact = [], tiles.Tile.exact
     monkeypatch.setattr(tiles.Tile, "exact", lambda tile, term, at: pairs.append(len(at[0])) or exact(tile, term, at))
-    assert_same(LazyTensor(x).sqdist(y).Kmin_argKmin(5, 2), Dense(x).sqdist(y).Kmin_argKmin(5, 2))
-    assert sum(pairs) <= 2 * 50 * 5 * 4
+    assert_same(LazyTensor(x).sqdist(y).Kmin_argKmin(5, 2, engine="torch"), Dense(x).sqdist(y).Kmin_argKmin(5, 2))
+    assert 0 < sum(pairs) <= 2 * 50 * 5 * 4
 
 
 def test_the_nearest_column_is_past_2_to_the_24(device):

@@ -9,37 +9,34 @@ import torch
 import redux
 from redux import Genred, LazyTensor, Vi, Vj, cluster
 from redux.ops import options as defaults
-from redux.runtime.cuda import skipping, skipping_choice
+from redux.runtime.cpu import skipping as cpu_skipping
+from redux.runtime.cuda import skipping
 
 from ..conftest import needs_gpu
 from ..support import decaying
 from ..support.contract import assert_holds
 from ..support.decaying import DISTANCES, HOSTILE, SCORES, SUMS, gauss
 from ..support.dense import Dense
+from ..support.walking import always_walking
 
-pytestmark = needs_gpu
-DEVICE = "cuda"
-UNSKIPPED = {"engine": "direct", "skip": False}
+UNSKIPPED = {"cpu": {"engine": "simd", "skip": False}, "cuda": {"engine": "direct", "skip": False}}
 ROWS, COLUMNS = 700, 6000
 
 
 @pytest.fixture(autouse=True)
-def skipping_by_default(monkeypatch):
-    monkeypatch.setattr(defaults, "SKIPS", True)
+def skipping_on_a_gpu_too(monkeypatch, request):
+    if not request.node.name.startswith("test_a_sum_on_a_cpu"):  # which tests the default
+        monkeypatch.setattr(defaults, "SKIPS", True)
 
 
 @pytest.fixture
-def shares(monkeypatch):
-    """Calls of any size walk, whatever their data. The list gains the pilot's estimate for each."""
-    seen, walk = [], skipping.Attempt.walk
-    monkeypatch.setattr(skipping_choice, "_LEAST_PAIRS", 0)
-    monkeypatch.setattr(skipping_choice, "most_share", lambda passes, *_: 2 if passes[0].skipping else 0)
-    monkeypatch.setattr(skipping.Attempt, "walk", lambda attempt: (seen.append(attempt.share()), walk(attempt))[1])
-    return seen
+def shares():
+    with always_walking() as seen:
+        yield seen
 
 
-def data(*arguments, **options):
-    return {name: tensor.to(DEVICE) for name, tensor in decaying.data(*arguments, **options).items()}
+def data(device, *arguments, **options):
+    return {name: tensor.to(device) for name, tensor in decaying.data(*arguments, **options).items()}
 
 
 def assert_same(got, want):
@@ -55,21 +52,21 @@ def assert_same_but_for_rounding(got, want, magnitudes):
     assert ((got - want).abs() <= allowed)[is_finite].all()
 
 
-def check_sum(formula, tensors):
+def check_sum(device, formula, tensors):
     term = decaying.build(formula, LazyTensor, tensors)
-    assert_same_but_for_rounding(term.sum(1), term.sum(1, **UNSKIPPED), term.abs().sum(1, **UNSKIPPED))
+    assert_same_but_for_rounding(term.sum(1), term.sum(1, **UNSKIPPED[device]), term.abs().sum(1, **UNSKIPPED[device]))
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.quick] * (n in ("gauss", "wide"))) for n in SUMS])
-def test_sums_on_hostile_data(shares, name):
+def test_sums_on_hostile_data(device, shares, name):
     for kind in HOSTILE:
-        check_sum(SUMS[name], data(ROWS, COLUMNS, kind=kind))
+        check_sum(device, SUMS[name], data(device, ROWS, COLUMNS, kind=kind))
     assert len(shares) == len(HOSTILE) and shares[0] < 0.7
 
 
 @pytest.mark.parametrize("name", SUMS)
-def test_sums_against_float64(shares, name):
-    formula, tensors = SUMS[name], data(300, 3000)
+def test_sums_against_float64(device, shares, name):
+    formula, tensors = SUMS[name], data(device, 300, 3000)
     given = [tensors[each] for each in decaying.arguments(formula)]
     got = formula(*map(LazyTensor, given)).sum(1)
     assert_holds([got], lambda *leaves: [formula(*map(Dense, leaves)).sum(1)], given)
@@ -77,49 +74,49 @@ def test_sums_against_float64(shares, name):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_generated_sums(shares, seed):
+def test_generated_sums(device, shares, seed):
     for kind in ("ordinary", "far-rows", "any-weights", "infinite-points", "nan-weights"):
-        check_sum(decaying.generated(seed), data(ROWS, COLUMNS, kind=kind))
+        check_sum(device, decaying.generated(seed), data(device, ROWS, COLUMNS, kind=kind))
     assert len(shares) == 5
 
 
 @pytest.mark.parametrize("features", [1, 3, 5, 8])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_any_features_and_sizes(shares, features, dtype):
+def test_any_features_and_sizes(device, shares, features, dtype):
     for rows, columns in [(2, 2), (33, 31), (31, 33), (100, 65), (3, 33_000), (1025, 1057)]:
-        tensors = data(rows, columns, features, dtype)
+        tensors = data(device, rows, columns, features, dtype)
         tensors |= {name: 3 * tensors[name] for name in "xy"}
-        check_sum(SUMS["gauss"], tensors)
+        check_sum(device, SUMS["gauss"], tensors)
         square = decaying.build(DISTANCES["euclidean"], LazyTensor, tensors)
-        assert_same(square.Kmin_argKmin(5, 1), square.Kmin_argKmin(5, 1, **UNSKIPPED))
+        assert_same(square.Kmin_argKmin(5, 1), square.Kmin_argKmin(5, 1, **UNSKIPPED[device]))
     assert len(shares) == 12
 
 
-def test_many_small_terms_that_add_up_are_kept(shares):
-    y, b = torch.full((2**16 + 1, 1), 5.0, device=DEVICE), torch.ones(2**16 + 1, 1, device=DEVICE)
+def test_many_small_terms_that_add_up_are_kept(device, shares):
+    y, b = torch.full((2**16 + 1, 1), 5.0, device=device), torch.ones(2**16 + 1, 1, device=device)
     y[0] = 0
-    total = gauss(Vi(torch.zeros(1, 1, device=DEVICE)), Vj(y)) @ b
+    total = gauss(Vi(torch.zeros(1, 1, device=device)), Vj(y)) @ b
     assert shares and total.item() == pytest.approx(1 + 2**16 * torch.tensor(-25.0).exp().item(), abs=2**-23)
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.quick] * (n == "sinkhorn")) for n in SCORES])
-def test_softmins_on_hostile_data(shares, name):
+def test_softmins_on_hostile_data(device, shares, name):
     for kind in HOSTILE:
-        score = decaying.build(SCORES[name], LazyTensor, data(ROWS, COLUMNS, kind=kind))
-        want = score.logsumexp(1, **UNSKIPPED)
+        score = decaying.build(SCORES[name], LazyTensor, data(device, ROWS, COLUMNS, kind=kind))
+        want = score.logsumexp(1, **UNSKIPPED[device])
         assert_same_but_for_rounding(score.logsumexp(1), want, want.abs() / 16 + 1)
     assert len(shares) == len(HOSTILE) and shares[0] < 0.7
 
 
 @pytest.mark.parametrize("kind", ["ordinary", "any-weights", "sparse-weights", "steep-potential"])
-def test_each_entry_of_a_weighted_softmax(shares, kind):
-    tensors = data(ROWS, COLUMNS, kind=kind)
+def test_each_entry_of_a_weighted_softmax(device, shares, kind):
+    tensors = data(device, ROWS, COLUMNS, kind=kind)
     score, weight = decaying.build(SCORES["potential"], LazyTensor, tensors), LazyTensor(tensors["w"][..., :3].abs())
     for reduce, floor in (
         (partial(score.sumsoftmaxweight, weight, 1), 0),
         (partial(score.logsumexp, 1, weight=weight), 1),
     ):
-        want = reduce(**UNSKIPPED)
+        want = reduce(**UNSKIPPED[device])
         assert_same_but_for_rounding(reduce(), want, want.abs() + floor)
     assert len(shares) == 2
 
@@ -132,15 +129,15 @@ def test_each_entry_of_a_weighted_softmax(shares, kind):
         ("logsumexp", "sinkhorn", 1),
     ],
 )
-def test_derivatives_against_float64(shares, reduction, name, orders):
+def test_derivatives_against_float64(device, shares, reduction, name, orders):
     formula = (SUMS if reduction == "sum" else SCORES)[name]
-    tensors, probes = data(600, 2500), {}
+    tensors, probes = data(device, 600, 2500), {}
     leaves = [tensors[each].requires_grad_() for each in decaying.arguments(formula)]
 
     def results(wrap, *given):
         found = last = [getattr(formula(*map(wrap, given)), reduction)(1)]
         for order in range(orders):
-            weights = [probes.setdefault((order, n), torch.randn(r.shape).to(DEVICE)) for n, r in enumerate(last)]
+            weights = [probes.setdefault((order, n), torch.randn(r.shape).to(device)) for n, r in enumerate(last)]
             loss = sum((r * weight).sum() for r, weight in zip(last, weights, strict=True))
             last = torch.autograd.grad(loss, given, create_graph=True)
             found = [*found, *last]
@@ -151,21 +148,21 @@ def test_derivatives_against_float64(shares, reduction, name, orders):
 
 
 @pytest.mark.parametrize(("reduction", "name"), [("sum", "screened-coulomb"), ("logsumexp", "potential")])
-def test_gradients_keep_their_guards(shares, reduction, name):
+def test_gradients_keep_their_guards(device, shares, reduction, name):
     formula = (SUMS if reduction == "sum" else SCORES)[name]
     for kind in ("lattice", "empty-bins", "infinite-points", "nan-row", "nan-column", "infinite-weights"):
-        tensors, cotangent = data(ROWS, 3000, kind=kind), torch.randn(ROWS, 1).relu().to(DEVICE)
+        tensors, cotangent = data(device, ROWS, 3000, kind=kind), torch.randn(ROWS, 1).relu().to(device)
         leaves = [tensors[each].requires_grad_() for each in "xy"]
         reduce = getattr(decaying.build(formula, LazyTensor, tensors), reduction)
-        found = (torch.autograd.grad(reduce(1, **options), leaves, cotangent) for options in ({}, UNSKIPPED))
+        found = (torch.autograd.grad(reduce(1, **options), leaves, cotangent) for options in ({}, UNSKIPPED[device]))
         for got, want in zip(*found, strict=True):
             torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, equal_nan=True)
     assert len(shares) == 18
 
 
 @pytest.mark.parametrize("eps", [1e-4, 1e-9])
-def test_the_weights_of_huge_scores_add_up_to_one(shares, eps):
-    tensors = data(ROWS, COLUMNS, kind="far-rows")
+def test_the_weights_of_huge_scores_add_up_to_one(device, shares, eps):
+    tensors = data(device, ROWS, COLUMNS, kind="far-rows")
     g = tensors["g"].requires_grad_()
     softmin = eps * ((LazyTensor(g) - LazyTensor(tensors["x"]).sqdist(LazyTensor(tensors["y"]))) / eps).logsumexp(1)
     assert torch.autograd.grad(softmin.sum(), g)[0].sum().item() == pytest.approx(ROWS, rel=1e-5)
@@ -173,17 +170,17 @@ def test_the_weights_of_huge_scores_add_up_to_one(shares, eps):
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.quick] * (n == "euclidean")) for n in DISTANCES])
-def test_neighbours_are_the_same_with_their_ties(shares, name):
+def test_neighbours_are_the_same_with_their_ties(device, shares, name):
     for kind in HOSTILE:
-        distance = decaying.build(DISTANCES[name], LazyTensor, data(ROWS, COLUMNS, kind=kind))
+        distance = decaying.build(DISTANCES[name], LazyTensor, data(device, ROWS, COLUMNS, kind=kind))
         for search in (distance.min_argmin, *(partial(distance.Kmin_argKmin, k) for k in (7, 160))):
-            assert_same(search(1), search(1, **UNSKIPPED))
+            assert_same(search(1), search(1, **UNSKIPPED[device]))
     assert len(shares) == 3 * len(HOSTILE) and max(shares[:3]) < 0.7
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "manhattan"])
-def test_knn_against_float64(shares, metric):
-    points = torch.randn(4000, 3, dtype=torch.float64, device=DEVICE)
+def test_knn_against_float64(device, shares, metric):
+    points = torch.randn(4000, 3, dtype=torch.float64, device=device)
     compared = torch.nn.functional.normalize(points) if metric == "cosine" else points
     dense = torch.cdist(compared, compared, 1 if metric == "manhattan" else 2, "donot_use_mm_for_euclid_dist")
     want = dense.fill_diagonal_(torch.inf).topk(128, largest=False).indices
@@ -192,36 +189,37 @@ def test_knn_against_float64(shares, metric):
 
 
 @pytest.mark.parametrize("shared", ["", "x", "y"])
-def test_batches(shares, shared):
-    parts = [data(300, 2100) for _ in range(3)]
+def test_batches(device, shares, shared, monkeypatch):
+    monkeypatch.setattr(skipping, "_MOST_SORTED_AT_ONCE", 0 if shared else 2**18)
+    parts = [data(device, 300, 2100) for _ in range(3)]
     tensors = {name: torch.stack([part[name] for part in parts[: 1 if name == shared else 3]]) for name in "xyb"}
     x, y, b = (LazyTensor(tensors[name]) for name in "xyb")
     want = (gauss(Dense(tensors["x"]), Dense(tensors["y"])) * Dense(tensors["b"]).abs()).sum(2)
     torch.testing.assert_close((gauss(x, y) * b.abs()).sum(2).double(), want, rtol=2e-5, atol=0)
-    assert_same(x.sqdist(y).Kmin_argKmin(9, 2), x.sqdist(y).Kmin_argKmin(9, 2, **UNSKIPPED))
+    assert_same(x.sqdist(y).Kmin_argKmin(9, 2), x.sqdist(y).Kmin_argKmin(9, 2, **UNSKIPPED[device]))
     assert len(shares) == 2
 
 
 @pytest.mark.parametrize("blocks", [1, 7, 90])
-def test_within_ranges(shares, blocks):
-    tensors = data(900, COLUMNS)
+def test_within_ranges(device, shares, blocks):
+    tensors = data(device, 900, COLUMNS)
     labels = [torch.randint(blocks, (count,)).sort().values for count in (900, COLUMNS)]
     keep = (torch.rand(blocks, blocks) < 0.4) | torch.eye(blocks, dtype=torch.bool)
     keep[1:2] = False
     ends = [torch.searchsorted(each, torch.arange(blocks + 1)).unfold(0, 2, 1) for each in labels]
-    ranges, is_kept = cluster.from_matrix(*ends, keep), keep[labels[0]][:, labels[1], None].to(DEVICE)
+    ranges, is_kept = cluster.from_matrix(*ends, keep), keep[labels[0]][:, labels[1], None].to(device)
     square = decaying.build(DISTANCES["euclidean"], LazyTensor, tensors)
     dense = decaying.build(DISTANCES["euclidean"], Dense, tensors).array.where(is_kept, torch.inf)
     for axis in (0, 1):
         got = (-square).logsumexp(axis, ranges=ranges)
         torch.testing.assert_close(got.double(), (-dense).logsumexp(axis), rtol=1e-6, atol=2e-6)
         search = partial(square.Kmin_argKmin, 40, axis, ranges=ranges)
-        assert_same(search(), search(**UNSKIPPED))
+        assert_same(search(), search(**UNSKIPPED[device]))
     assert len(shares) == 4
 
 
-def test_formula_text_streaming_and_equal_bits(shares):
-    x, y, b = (tensor.flatten(0, 1) for tensor in map(data(3000, COLUMNS).get, "xyb"))
+def test_formula_text_streaming_and_equal_bits(device, shares):
+    x, y, b = (tensor.flatten(0, 1) for tensor in map(data(device, 3000, COLUMNS).get, "xyb"))
     routine = Genred("Exp(-SqDist(x, y)) * b", ["x = Vi(2)", "y = Vj(2)", "b = Vj(1)"], axis=1)
     first = routine(x, y, b.abs())
     assert_same(routine(x.clone(), y.clone(), b.abs()), first)
@@ -230,11 +228,12 @@ def test_formula_text_streaming_and_equal_bits(shares):
     assert len(shares) > 3
 
 
-def test_a_solve_orders_once(shares):
-    x, b = 20 * torch.rand(1500, 2, device=DEVICE), torch.randn(1500, 1, device=DEVICE)
-    with mock.patch.object(torch, "sort", wraps=torch.sort) as sort:
+def test_a_solve_orders_once(device, shares):
+    x, b = 20 * torch.rand(1500, 2, device=device), torch.randn(1500, 1, device=device)
+    ordering = (skipping, "_sort") if device == "cuda" else (cpu_skipping, "_keys")
+    with mock.patch.object(*ordering, wraps=getattr(*ordering)) as sort:
         got = gauss(Vi(x), Vj(x)).solve(b, alpha=1.0)
-    matrix = gauss(Dense(x[:, None]), Dense(x[None])).array[..., 0] + torch.eye(1500, device=DEVICE)
+    matrix = gauss(Dense(x[:, None]), Dense(x[None])).array[..., 0] + torch.eye(1500, device=device)
     torch.testing.assert_close(got.double(), torch.linalg.solve(matrix, b.double()), rtol=0, atol=1e-4)
     assert sort.call_count == 1 < len(shares)
 
@@ -242,8 +241,8 @@ def test_a_solve_orders_once(shares):
 # From here on, the calls decide by themselves.
 
 
-def plane(side, count=150_000):
-    return side * torch.rand(count, 2, device=DEVICE)
+def plane(side, count=150_000, device="cuda"):
+    return side * torch.rand(count, 2, device=device)
 
 
 def assert_rows_are_right(got, x, b):
@@ -251,10 +250,11 @@ def assert_rows_are_right(got, x, b):
     torch.testing.assert_close(got[::1500].double(), want, rtol=2e-5, atol=0)
 
 
+@needs_gpu
 @pytest.mark.parametrize("width", [1, 32])
 @pytest.mark.quick
 def test_a_captured_sum_decides_at_each_replay(width):
-    x, b = plane(100), torch.rand(150_000, width, device=DEVICE)
+    x, b = plane(100), torch.rand(150_000, width, device="cuda")
     kernel, captured = gauss(Vi(x), Vj(x)), torch.cuda.CUDAGraph()
     kernel @ b
     with torch.cuda.graph(captured):
@@ -267,8 +267,9 @@ def test_a_captured_sum_decides_at_each_replay(width):
         assert share < 0.1 if skips else share == 1
 
 
+@needs_gpu
 def test_a_sum_compiles_and_never_waits():
-    x, b = plane(100), torch.rand(150_000, 1, device=DEVICE)
+    x, b = plane(100), torch.rand(150_000, 1, device="cuda")
     product = torch.compile(lambda x, b, skip: gauss(Vi(x), Vj(x)).__matmul__(b, skip=skip), backend="aot_eager")
     for skip in (True, False):
         product(x, b, skip)
@@ -283,8 +284,16 @@ def test_a_sum_compiles_and_never_waits():
 
 
 @pytest.mark.parametrize("gains", [True, False])
-def test_a_search_takes_the_filters_if_no_box_can_be_ruled_out(gains):
-    x = plane(1, 100_000)
-    score = Vi(x).sqdist(Vj(x)) + (0 if gains else Vj(torch.rand(100_000, 1, device=DEVICE) * 1e6) * Vi(x)[0].sin())
-    assert_same(score.Kmin_argKmin(4, 1), score.Kmin_argKmin(4, 1, **UNSKIPPED))
-    assert (score.explain("Kmin", K=4).visited_share < 0.1) == gains
+def test_a_search_visits_every_pair_if_no_box_can_be_ruled_out(device, gains):
+    x = plane(1, 100_000 if device == "cuda" else 20_000, device)
+    score = Vi(x).sqdist(Vj(x)) + (0 if gains else Vj(torch.rand_like(x[:, :1]) * 1e6) * Vi(x)[0].sin())
+    assert_same(score.Kmin_argKmin(4, 1), score.Kmin_argKmin(4, 1, **UNSKIPPED[device]))
+    assert (score.explain("Kmin", K=4, backend="auto" if x.is_cuda else "CPU").visited_share < 0.1) == gains
+
+
+@pytest.mark.parametrize("side", [100, 2])
+def test_a_sum_on_a_cpu_decides_by_its_data(side):
+    x, b = plane(side, 20_000, "cpu"), torch.rand(20_000, 1)
+    assert_rows_are_right(gauss(Vi(x), Vj(x)) @ b, x, b)
+    share = (gauss(Vi(x), Vj(x)) * Vj(b)).explain(backend="CPU").visited_share
+    assert share < 0.1 if side == 100 else share == 1

@@ -7,6 +7,7 @@ import torch
 
 from redux import LazyTensor, Vi, Vj, column_index, row_index
 from redux.codegen.cuda import walk as walks
+from redux.codegen.skipping import obstacle
 from redux.formulas.analysis.plan import exactly
 from redux.formulas.graph import COLUMN
 from redux.formulas.reductions import Reduction, adjoint, summation
@@ -122,7 +123,7 @@ def test_bounds_hold_for_gradients(kind, formula):
         cotangent, shift = torch.randn(1, ROWS, reduction.width), torch.randn(1, ROWS, reduction.value.size)
         for node in variables(*reduction.terms):
             step = adjoint(reduction, node, len(tensors))
-            if step and not walks.obstacle(exactly(step)):
+            if step and not obstacle(exactly(step)):
                 assert_encloses(step, [*tensors, cotangent, shift])
 
 

@@ -101,6 +101,17 @@ def test_the_torch_engine_holds_a_budget_in_few_chunks(device, name, rows, colum
     assert error(found, exact) <= max(1e-5, 10 * dense_error)
 
 
+@pytest.mark.parametrize("name", BUDGETED)
+@pytest.mark.parametrize(("rows", "columns"), [(20, 60_000), (300, 30_000)])
+def test_the_simd_engine_holds_a_budget(name, rows, columns, chunks):
+    """The data is of a half type, so that each chunk is a copy."""
+    x, y, v = (tensor.half() for tensor in clusters(rows, columns))
+    run = partial(BUDGETED[name], Vi(x), Vj(y), v, engine="simd")
+    found, peak = peak_of(partial(run, memory=5e6), "cpu")
+    assert peak <= 5e6 and (len(chunks) > 1 or name == "narrow")
+    assert_matches(found, run().double(), 2e-3)
+
+
 @needs_gpu
 def test_the_budget_holds_for_gradients():
     x, y = ((torch.randn(count, 64) / 8).requires_grad_() for count in (2000, 400_000))

@@ -18,6 +18,7 @@ from ..conftest import needs_gpu
 from ..support.dense import GRADIENT_TOLERANCE, TOLERANCE, Dense, assert_matches
 from ..support.ranks import Ranks
 from ..support.table import FORMULAS, REDUCTIONS, arguments, data, dense, lazy
+from ..support.walking import always_walking
 
 GROUPS = [
     pytest.param(
@@ -160,6 +161,19 @@ def test_each_block_may_be_streamed(group, device):
     rows, columns = [300, 0, 5][: group.size()], [200, 700, 1][: group.size()]
     for reduction in ("sumsoftmaxweight", "Kmin_argKmin"):
         check(group, device, "laplace", reduction, rows, columns, memory=2e8 if device == "cuda" else 2e7)
+
+
+@on_ranks
+def test_each_block_may_skip(group, device):
+    torch.manual_seed(0)
+    x, y = 40 * torch.rand(300, 1, 2, device=device), 40 * torch.rand(1, 4000, 2, device=device)
+    rows, columns = own(group, (100, 200, 0)), own(group, (2500, 1000, 500))
+    square = LazyTensor(x[rows]).sqdist(LazyTensor(y[:, columns]))
+    dense = Dense(x[rows]).sqdist(Dense(y[:, : 4000 if group.size() == 3 else 3500])).array[..., 0]
+    with always_walking() as shares:
+        torch.testing.assert_close((-square).logsumexp(1, group=group)[:, 0], (-dense).logsumexp(1).float())
+        assert torch.equal(square.argKmin(5, 1, group=group), dense.topk(5, largest=False).indices)
+    assert len(shares) == (2 * group.size() if len(x[rows]) else 0)
 
 
 @on_ranks

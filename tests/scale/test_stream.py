@@ -13,7 +13,7 @@ import redux
 import redux.numpy
 from redux import LazyTensor, Vi, Vj, column_index, row_index
 from redux.runtime import dispatch
-from redux.runtime.aten.backend import AtenBackend
+from redux.runtime.cpu.backend import CpuBackend
 from redux.runtime.problem import Spec
 from redux.scale import stream, transfer
 
@@ -114,7 +114,7 @@ def test_half_data_has_its_second_derivative_added_up_in_float32(device, dtype):
     def second(kind, y, **options):
         total = (kind(x.to(y)) | kind(y.requires_grad_())).logsumexp(1, **options).sum()
         (first,) = torch.autograd.grad(total, y, create_graph=True)
-        return torch.autograd.grad(first.sum() + first[0, 0].sum() / 16, y)[0]
+        return torch.autograd.grad(first.sum() + first[0, ::2].sum() / 16, y)[0]
 
     found = second(LazyTensor, y.clone(), memory=1e9, backend=backend(device))
     assert_matches(found, second(Dense, y.double()), GRADIENT_TOLERANCE[dtype])
@@ -160,7 +160,8 @@ def test_a_read_only_memory_map_is_never_copied_whole(device, dtype, tmp_path, c
     numbers = np.random.default_rng(0).integers(0, 12, (30_040, 32))
     np.save(tmp_path / "points.npy", numbers[40:].astype(dtype))
     queries, points = numbers[:40].astype(dtype), np.load(tmp_path / "points.npy", mmap_mode="r")
-    found = redux.numpy.knn(queries, points, 3, "sqeuclidean", memory=2e7, backend=backend(device))
+    budget = 2e7 if device == "cuda" else 3e6
+    found = redux.numpy.knn(queries, points, 3, "sqeuclidean", memory=budget, backend=backend(device))
     assert streamed()[1].data_ptr() == points.ctypes.data
     assert len(chunks) > 1
     exact = ((numbers[:40, None] - numbers[40:]) ** 2).sum(-1)
@@ -169,7 +170,7 @@ def test_a_read_only_memory_map_is_never_copied_whole(device, dtype, tmp_path, c
 
 
 def test_progress_counts_the_pairs_of_both_passes(capsys, monkeypatch, chunks):
-    monkeypatch.setattr(AtenBackend, "most_streamed_pairs", 50_000)
+    monkeypatch.setattr(CpuBackend, "most_streamed_pairs", 50_000)
     x = torch.randn(300, 2, requires_grad=True)
     Vi(x).sqdist(Vj(torch.randn(1000, 2))).sum(1, progress=True).sum().backward()
     bars = capsys.readouterr().err

@@ -34,8 +34,8 @@ class AtenBackend(Backend):
         return cls(device)
 
     def passes(self, reduction: Reduction, spec: Spec, options: Options) -> tuple[Pass, ...]:
-        reason = "the other engines need an NVIDIA GPU" if options.engine == "auto" else ASKED
-        return (Pass("torch", _plan(reduction, spec.dtype.itemsize, options.precision, spec.types), reason),)
+        reason = "the other engines need a CPU or an NVIDIA GPU" if options.engine == "auto" else ASKED
+        return (Pass("torch", plan_of(reduction, spec.dtype.itemsize, options.precision, spec.types), reason),)
 
     def run(self, passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None) -> State:
         plan = passes[0].plan
@@ -48,7 +48,7 @@ class AtenBackend(Backend):
 
 
 @lru_cache(maxsize=1024)
-def _plan(reduction: Reduction, real_bytes: int, precision: str, types: tuple[str, ...]) -> Plan:
+def plan_of(reduction: Reduction, real_bytes: int, precision: str, types: tuple[str, ...]) -> Plan:
     """The plan with matrix products where they pay, and else the formula as written."""
     plan = analyse(reduction, precisions.resolve(precision, real_bytes == 8))
     if types and precision == "accurate" and not plan.products and (exact := on_integers(reduction, types, real_bytes)):

@@ -12,10 +12,10 @@ from ...codegen.cuda.arguments import Interval, Output, Schedule, ScheduleArgume
 from ...codegen.cuda.tiling import Tiling
 from ..problem import Spec
 from ..sparsity import BlockCSR
+from ..tasks import SparseSchedule, sparse_schedule
 from . import schedule
 from .driver import packed
 from .kernels import Kernels, scheduling
-from .schedule import SparseSchedule
 
 _CACHED_ROW_BYTES = 2**24  # the rows that concurrent blocks stream should fit in this much of the L2 cache
 _MOST_CHUNKS = 2**16 - 1  # the limit of a grid's y axis
@@ -100,7 +100,7 @@ def _sparse(csr: BlockCSR, kernels: Kernels, batches: int, overhead: int | None)
     threads, block_rows = _block(kernels, max(round(csr.typical_height), 1) + alignment // 2)
     concurrent, copies = kernels.reduce.concurrent_blocks(threads), batches * geometry.block_chunks
     splits = schedule.sparse_splits(csr, copies, block_rows, concurrent, overhead) if overhead else 1
-    return schedule.sparse(csr, block_rows, alignment, splits), threads
+    return sparse_schedule(csr, block_rows, alignment, splits), threads
 
 
 def _grid(kernels: Kernels, blocks: int, threads: int) -> tuple[int, int, int]:

@@ -1,12 +1,6 @@
 """The tasks of a launch: which rows each block reduces, over which intervals of columns (kernels/tasks.cuh)."""
 
-from typing import NamedTuple
-
-import numpy as np
-import torch
-from torch import Tensor
-
-from ...codegen.cuda.arguments import DenseSchedule, Interval, Task
+from ...codegen.cuda.arguments import DenseSchedule, Interval
 from ..sparsity import BlockCSR
 
 _COLUMN_UNIT = 128  # every tile's width divides this, and splits end at its multiples
@@ -15,12 +9,6 @@ _MOST_WAVES = 16  # beyond this many waves of blocks, a ragged last one costs li
 _TAIL = 0.25  # blocks drift apart, so the last of several waves takes this much longer (gauss-d64 on an H200)
 _LONGEST_TASKS = 4  # a block-sparse launch should last at least this many times its longest task
 _OVERHEADS = 2  # the mean block-sparse task should last at least this many times a task's overhead
-
-
-class SparseSchedule(NamedTuple):
-    tasks: Tensor
-    intervals: Tensor
-    splits: int
 
 
 def dense(
@@ -43,30 +31,6 @@ def dense(
         is_shared=is_shared,
         is_by_rows=is_by_rows,
     )
-
-
-def sparse(csr: BlockCSR, block_rows: int, alignment: int, splits: int = 1) -> SparseSchedule:
-    """A block's rows start at a multiple of `alignment`, and its task has those of one band. Long tasks go first."""
-    corners = csr.edges[:-1] - csr.edges[:-1] % alignment
-    counts = -((corners - csr.edges[1:]) // block_rows)
-    band = np.arange(len(counts)).repeat(counts)
-    corner = corners[band] + block_rows * (np.arange(len(band)) - (counts.cumsum() - counts)[band])
-    order = np.argsort(-csr.lengths[band], kind="stable").repeat(splits)
-    band, corner = band[order], corner[order]
-    split = np.arange(len(order)) % splits
-    fields = Task(
-        first_row=np.maximum(corner, csr.edges[band]),
-        end_row=np.minimum(corner + block_rows, csr.edges[band + 1]),
-        first_interval=csr.starts[band] if splits == 1 else band * splits + split,
-        split=split,
-    )
-    tasks = torch.from_numpy(np.stack(fields, 1).astype(np.int32)).to(csr.intervals.device, non_blocking=True)
-    if splits == 1:
-        return SparseSchedule(tasks, csr.intervals, 1)
-    starts, intervals = csr.split(splits)
-    first_interval = Task._make(tasks.unbind(1)).first_interval
-    first_interval.copy_(starts.flatten()[first_interval])
-    return SparseSchedule(tasks, intervals, splits)
 
 
 def sparse_splits(csr: BlockCSR, batches: int, block_rows: int, concurrent_blocks: int, overhead: int) -> int:

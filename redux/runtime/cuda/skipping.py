@@ -9,10 +9,12 @@ from torch import Tensor
 from ...codegen.cuda.arguments import Output, Tree, WalkArguments
 from ...codegen.cuda.walk import Walk, walk
 from ...formulas.analysis.plan import Plan
+from ..ordering import within_blocks
 from ..problem import Problem
 from ..sparsity import BlockCSR
 from ..states import State
-from . import driver, operands, schedule, sums
+from ..tasks import sparse_schedule
+from . import driver, operands, sums
 from .driver import Function
 from .kernels import Kernels, load
 
@@ -22,7 +24,6 @@ _KEYS_PER_THREAD = 4
 _LEVELS = 9  # of the tree, that one launch encloses
 _SAMPLED = _PILOTS * 32  # leaves
 _MOST_SORTED_AT_ONCE = 2**18  # keys. For so few, a sort's time is that of its launches
-_KEY_BITS = 62  # of a place on the curve. The next bit marks a column (kernels/hilbert.cuh)
 
 
 class _Loaded(NamedTuple):
@@ -54,7 +55,7 @@ class Attempt:
         self._problem = problem
         self._loaded = loaded = _loaded(plan, like.element_size(), like.device)
         self._budget = round(most_share * _SAMPLED)
-        tasks, intervals, _ = csr.derived(schedule.sparse, 32, 1) if csr else (None, None, 1)
+        tasks, intervals, _ = csr.derived(sparse_schedule, 32, 1) if csr else (None, None, 1)
         self._packets = -(-problem.rows // 32) if tasks is None else len(tasks)
         self._shared_bytes = loaded.geometry.launch_bytes(problem.spec.k)
         self.over_budget = like.new_empty((), dtype=torch.int32)
@@ -100,7 +101,7 @@ class Attempt:
             blocks = -(-points // (_THREADS * _KEYS_PER_THREAD))
             arguments = self._arguments._replace(tree=self._arguments.tree._replace(keys=keys), blocks=blocks)
             write_keys(problem.batches * blocks, 1, _THREADS, arguments, stream)
-            cached[write_keys] = _sort(_within_blocks(keys, csr) if csr else keys, problem.rows)
+            cached[write_keys] = _sort(within_blocks(keys, csr) if csr else keys, problem.rows)
         keys, order = cached[write_keys]
         self._extend_tree(keys=keys, order=order)
 
@@ -134,17 +135,3 @@ def _sort(keys: Tensor, rows: int) -> tuple[Tensor, Tensor]:
         orders.append(order)
     order += rows
     return keys, torch.cat(orders, 1)
-
-
-def _within_blocks(keys: Tensor, csr: BlockCSR) -> Tensor:
-    """Keys that move no row out of its band, and no column past an end of any interval: a block's number leads them."""
-    cuts = csr.derived(_cuts)
-    bits = len(cuts).bit_length()
-    blocks = torch.bucketize(torch.arange(keys.shape[1], device=keys.device), cuts, right=True)
-    return (keys >> (bits + 1)) | (blocks << (_KEY_BITS - bits))
-
-
-def _cuts(csr: BlockCSR) -> Tensor:
-    """Where a block starts, among the rows and then the columns."""
-    edges = torch.from_numpy(csr.edges).to(csr.intervals.device)
-    return torch.cat([edges, edges[-1] + csr.intervals.unique()])

@@ -7,8 +7,10 @@ from functools import lru_cache
 
 from ...codegen.cuda import walk as walks
 from ...codegen.cuda.roofline import roofline
+from ...codegen.skipping import obstacle as formula_obstacle
 from ...formulas.analysis.plan import Plan, exactly
 from ...formulas.reductions import Reduction
+from ...formulas.skipping.coordinates import is_sure_to_gain
 from ..backend import Pass
 from ..problem import Options, Spec
 from ..sparsity import BlockCSR
@@ -20,7 +22,7 @@ _WALK_COST = 2.5  # a visited pair's time, with its share of the boxes, over its
 _FULL_ROWS = 2**16  # fewer rows leave the GPU partly idle, since the walk does not split the columns
 _ORDERING_SECONDS, _SECONDS_PER_POINT = 1.5e-4, 2e-10
 _LEAST_RATIO = 20  # of the dense time to the ordering's, which is lost if the walk does not pay
-_LEAST_SEARCH_RATIO, _FEW_FEATURES = 4, 4  # in so few dimensions, a search nearly always gains
+_LEAST_SURE_RATIO = 4  # for a walk that `is_sure_to_gain`
 
 
 def may_skip(reduction: Reduction, spec: Spec, options: Options) -> bool:
@@ -31,12 +33,12 @@ def may_skip(reduction: Reduction, spec: Spec, options: Options) -> bool:
 def obstacle(reduction: Reduction, spec: Spec, options: Options) -> str | None:
     """Why the formula or the options rule skipping out at any size, if they do."""
     if not options.skips:
-        return "it needs skip=True"
+        return "on a GPU, it needs skip=True"
     if options.engine not in ("auto", "direct") or options.precision != "accurate":
         return "it needs the default precision, and the engine 'auto' or 'direct'"
     if spec.k > walks.MOST_KEPT:
         return f"it serves up to {walks.MOST_KEPT} neighbours"
-    return walks.obstacle(exactly(reduction))
+    return formula_obstacle(exactly(reduction))
 
 
 def most_share(passes: tuple[Pass, ...], spec: Spec, csr: BlockCSR | None) -> float:
@@ -47,10 +49,11 @@ def most_share(passes: tuple[Pass, ...], spec: Spec, csr: BlockCSR | None) -> fl
     geometry = walks.walk(plan, spec.dtype.itemsize)
     is_search = plan.reduction.kind == "smallest"
     floor = sum(_floor(step.plan) for step in passes[: 1 if is_search else None])
-    pairs = spec.batches * csr.pairs if csr else spec.pairs
+    pairs = spec.pairs_within(csr)
     ordering = _ORDERING_SECONDS + _SECONDS_PER_POINT * spec.batches * (spec.rows + spec.columns)
-    is_sure = is_search and geometry.coordinates[0].size <= _FEW_FEATURES
-    if _ABOVE_FLOOR * floor * pairs < ordering * (_LEAST_SEARCH_RATIO if is_sure else _LEAST_RATIO):
+    if _ABOVE_FLOOR * floor * pairs < ordering * (
+        _LEAST_SURE_RATIO if is_sure_to_gain(plan.reduction) else _LEAST_RATIO
+    ):
         return 0
     busy = min(spec.batches * spec.rows * geometry.chunks / _FULL_ROWS, 1)
     return busy * floor / (_WALK_COST * _floor(plan))

@@ -1,0 +1,286 @@
+"""Elementary functions on vectors of float32 or float64. Each is within 4 ulps, as the bounds of skipping need.
+
+Each reduces its argument to a short interval, and takes a polynomial there. Rare arguments take a branch.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .approximation import exact, pieces, polynomial
+from .builder import Value, Variable, capped, floored, intrinsic, multiply_add, where
+
+
+class Format(NamedTuple):
+    fraction: int  # bits
+    bias: int  # of the exponent
+
+    @property
+    def least_normal(self) -> float:
+        return 2.0 ** (1 - self.bias)
+
+    @property
+    def largest(self) -> float:
+        return (2 - 2.0**-self.fraction) * 2.0**self.bias
+
+    @property
+    def rounder(self) -> float:
+        """Adding this rounds a modest number to an integer, which the sum's lowest bits then hold."""
+        return 1.5 * 2.0**self.fraction
+
+
+def format_of(x: Value) -> Format:
+    return Format(23, 127) if x.type.element == "float" else Format(52, 1023)
+
+
+def mended(result: Value, is_rare: Value, careful: Callable[[], Value]) -> Value:
+    """The result, but for the rare lanes, which take the careful one. That is computed only if a lane needs it."""
+    variable = Variable(result)
+    with result.builder.when(is_rare.any(), is_rare=True):
+        variable.set(where(is_rare, careful(), result))
+    return variable.get()
+
+
+def with_sign(magnitude: Value | float, of: Value) -> Value:
+    return intrinsic("copysign", magnitude, of)
+
+
+# Exponentials. With x = n ln 2 + r, exp(x) = 2ⁿ (1 + r P(r)).
+
+
+def _expm1_ratio(r: Any) -> Any:
+    return exact.expm1(r) / r
+
+
+def _exp2_ratio(r: Any) -> Any:
+    return exact.expm1(r * exact.ln2) / r
+
+
+def _expm1_rest(r: Any) -> Any:
+    return (exact.expm1(r) - r) / r**2
+
+
+def _less_multiple(x: Value, n: Value, constant: list[float]) -> Value:
+    for piece in constant:
+        x = multiply_add(n, -piece, x)
+    return x
+
+
+def _ln2(x: Value) -> list[float]:
+    return pieces(exact.ln2, format_of(x).fraction - 10, 2)
+
+
+def _exponential(x: Value, is_binary: bool, flushes: bool) -> Value:
+    """The power of two is built 2^lift times too large, so that one last product rounds a subnormal result.
+
+    Below all subnormals it is 0, and no product underflows: on some processors that takes a hundred times as long.
+    """
+    form, unit = format_of(x), 1 if is_binary else math.log(2)
+    lift = 0 if flushes else form.fraction + 2
+
+    def lifted(x: Value, lift: int) -> Value:
+        rounder = form.rounder + form.bias + lift
+        rounded = x + rounder if is_binary else multiply_add(x, 1 / unit, rounder)
+        n = rounded - rounder
+        if is_binary:
+            r = x - n
+            ratio = polynomial(r, _exp2_ratio, -0.5, 0.5, (6, 12), 2.0**-lift)
+        else:
+            r = _less_multiple(x, n, _ln2(x))
+            ratio = polynomial(r, _expm1_ratio, -0.347, 0.347, (6, 12), 2.0**-lift)
+        return multiply_add(ratio, r, 2.0**-lift) * (rounded.bits() << form.fraction).as_real()
+
+    def large(x: Value) -> Value:
+        return lifted(capped(x, (form.bias + 2) * unit), -2)
+
+    result = lifted(floored(x, -(form.bias + lift) * unit), lift)
+    if flushes:
+        return result
+    return mended(result, x > 64 * unit, lambda: x.builder.call_shared(f"large_exp{is_binary:d}", large, x))
+
+
+def exp(x: Value) -> Value:
+    return _exponential(x, is_binary=False, flushes=False)
+
+
+def exp2(x: Value) -> Value:
+    return _exponential(x, is_binary=True, flushes=False)
+
+
+def exp_of_negative(x: Value) -> Value:
+    """For x up to 0. Results near the least normal number, and below it, may be 0."""
+    return _exponential(x, is_binary=False, flushes=True)
+
+
+def _modest_expm1(x: Value) -> Value:
+    form = format_of(x)
+    rounded = multiply_add(x, 1 / math.log(2), form.rounder + form.bias)
+    r = _less_multiple(x, rounded - (form.rounder + form.bias), _ln2(x))
+    power = (rounded.bits() << form.fraction).as_real()
+    small = multiply_add(r * r, polynomial(r, _expm1_rest, -0.347, 0.347, (6, 12)), r)
+    return multiply_add(power, small, power - 1)
+
+
+def expm1(x: Value) -> Value:
+    result = with_sign(_modest_expm1(floored(x, -40)), x)
+    return mended(result, x > 40, lambda: x.builder.call_shared("exp", exp, x))
+
+
+def tanh(x: Value) -> Value:
+    grown = _modest_expm1(2 * capped(abs(x), 20))
+    return with_sign(grown / (grown + 2), x)
+
+
+def sigmoid(x: Value) -> Value:
+    small = exp(-abs(x))
+    return where(x < 0, small, 1) / (1 + small)
+
+
+# Logarithms. With x = 2ⁿ (1 + f) and s = f / (2 + f), log(1 + f) = 2 atanh(s) = f - s (f - s² P(s²)).
+
+
+def _atanh_rest(square: Any) -> Any:
+    s = exact.sqrt(square)
+    return 2 * (exact.atanh(s) - s) / (s * square)
+
+
+def log(x: Value) -> Value:
+    form = format_of(x)
+    is_subnormal = x < form.least_normal
+    bits = where(is_subnormal, x * 2.0**form.fraction, x).bits()
+    exponent = (bits - x.builder.value(0.5**0.5, x.type).bits()) >> form.fraction
+    f = (bits - (exponent << form.fraction)).as_real() - 1
+    n = exponent.to("i32").to(x.type.element)
+    n = where(is_subnormal, n - form.fraction, n)
+    s = f / (2 + f)
+    square = s * s
+    rest = multiply_add(-square, polynomial(square, _atanh_rest, 0, 0.0295, (3, 7)), f)
+    high, low = _ln2(x)
+    result = multiply_add(n, high, f - multiply_add(s, rest, n * -low))
+    edge = where(x.equals(0), -math.inf, where(x < 0, math.nan, x))
+    return where((x > 0) & (x < math.inf), result, edge)
+
+
+def log1p(x: Value) -> Value:
+    """The second term restores what rounding 1 + x has lost."""
+    near = 1 + x
+    lost = (x - (near - 1)) / near
+    return with_sign(log(near) + where(lost.is_nan(), 0, lost), x)
+
+
+def acosh(x: Value) -> Value:
+    t, is_large = x - 1, x > 2**30
+    result = log1p(where(is_large, t, t + intrinsic("sqrt", t * (x + 1))))
+    return where(t < 0, math.nan, where(is_large, result + math.log(2), result))
+
+
+def pow(a: Value, b: Value) -> Value:
+    """Small multiples of a half, as in gravity, take a root and products, unless those might leave the range."""
+    size, result = abs(b), Variable(a)
+    is_quick = intrinsic("floor", 2 * size).equals(2 * size) & (size <= 2.5) & (a > 2.0**-40) & (a < 2.0**40)
+    with a.builder.when(is_quick.any()):
+        power = where(intrinsic("floor", size) < size, intrinsic("sqrt", a), 1)
+        for least in (1, 2):
+            power = where(size >= least, power * a, power)
+        result.set(where(b < 0, 1 / power, power))
+    return mended(result.get(), ~is_quick, lambda: a.builder.call_shared("any_power", _any_power, a, b))
+
+
+def _any_power(a: Value, b: Value) -> Value:
+    """In float32 it is exp(b log a) in float64. float64 has no wider type, and calls the C library for each lane."""
+    if a.type.element == "double":
+        return intrinsic("pow", a, b)
+    size = exp(b.to("double") * log(abs(a).to("double"))).to("float")
+    size = where(b.equals(0) | (abs(a).equals(1) & abs(b).equals(math.inf)), 1, size)
+    is_whole = intrinsic("floor", b).equals(b)
+    is_odd = is_whole & intrinsic("floor", b * 0.5).differs(b * 0.5)
+    is_undefined = (a < 0) & (a > -math.inf) & ~is_whole
+    return where(a.equals(1), 1, where(is_undefined, math.nan, where(is_odd, with_sign(size, a), size)))
+
+
+# Angles.
+
+
+def _sine_rest(square: Any) -> Any:
+    r = exact.sqrt(square)
+    return (exact.sin(r) - r) / (r * square)
+
+
+def _cosine_rest(square: Any) -> Any:
+    return (exact.cos(exact.sqrt(square)) - 1) / square
+
+
+def _atan_rest(square: Any) -> Any:
+    r = exact.sqrt(square)
+    return (exact.atan(r) - r) / (r * square)
+
+
+def _wave(x: Value, name: str) -> Value:
+    """With x = n π/2 + r, it is ± the sine or the cosine of r. Huge angles go to the C library."""
+    form = format_of(x)
+    turn_bits = 13 if x.type.element == "float" else 22  # of n
+    rounded = multiply_add(x, 2 / math.pi, form.rounder)
+    r = _less_multiple(x, rounded - form.rounder, pieces(exact.pi / 2, form.fraction + 1 - turn_bits, 4))
+    square = r * r
+    sine = multiply_add(r * square, polynomial(square, _sine_rest, 0, 0.62, (4, 7)), r)
+    cosine = multiply_add(square, polynomial(square, _cosine_rest, 0, 0.62, (4, 7)), 1)
+    quadrant = rounded.bits() + int(name == "cos")
+    result = where((quadrant & 1).equals(0), sine, cosine)
+    result = where((quadrant & 2).equals(0), result, -result)
+    return mended(result, abs(x) > 2**turn_bits, lambda: x.builder.call_shared(name, lambda x: intrinsic(name, x), x))
+
+
+def sin(x: Value) -> Value:
+    return where(x.equals(0), x, _wave(x, "sin"))
+
+
+def cos(x: Value) -> Value:
+    return _wave(x, "cos")
+
+
+def atan2(y: Value, x: Value) -> Value:
+    """The angle is folded into an octant, and its upper part is measured from the diagonal."""
+    is_steep = abs(y) > abs(x)
+    rise, run = where(is_steep, abs(x), abs(y)), where(is_steep, abs(y), abs(x))
+    slope = where(rise.equals(run), capped(where(rise > 0, 1, rise), 1), rise / run)
+    is_upper = slope > 0.5
+    r = where(is_upper, (slope - 1) / (slope + 1), slope)
+    square = r * r
+    angle = multiply_add(r * square, polynomial(square, _atan_rest, 0, 0.25, (6, 13)), r)
+    angle = where(is_upper, angle + math.pi / 4, angle)
+    angle = where(is_steep, math.pi / 2 - angle, angle)
+    return with_sign(where(x.bits() < 0, math.pi - angle, angle), y)
+
+
+def atan(x: Value) -> Value:
+    return atan2(x, x.builder.value(1, x.type))
+
+
+def asin(x: Value) -> Value:
+    return atan2(x, intrinsic("sqrt", (1 - x) * (1 + x)))
+
+
+def acos(x: Value) -> Value:
+    return atan2(intrinsic("sqrt", (1 - x) * (1 + x)), x)
+
+
+# The error function.
+
+_MIDDLE = 0.5625  # of the range of 1 / x, in which erfc(x) exp(x²) is nearly a polynomial
+
+
+def _erf_rest(square: Any) -> Any:
+    x = exact.sqrt(square)
+    return exact.erf(x) / x - 1
+
+
+def _scaled_erfc(shifted: Any) -> Any:
+    x = 1 / (shifted + _MIDDLE)
+    return exact.erfc(x) * exact.exp(x * x)
+
+
+def erf(x: Value) -> Value:
+    near = multiply_add(x, polynomial(x * x, _erf_rest, 0, 1, (7, 13)), x)
+    size = capped(floored(abs(x), 1), 6)
+    tail = polynomial(1 / size - _MIDDLE, _scaled_erfc, 1 / 6 - _MIDDLE, 1 - _MIDDLE, (9, 24))
+    return where(abs(x) < 1, near, with_sign(1 - tail * exp_of_negative(-size * size), x))

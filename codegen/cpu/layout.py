@@ -1,0 +1,150 @@
+"""How a CPU's kernel takes a plan: its vectors, its tiles of columns, and where its inputs lie."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
+
+from ...formulas.accuracy.bounds import bounded
+from ...formulas.analysis import precisions
+from ...formulas.analysis.plan import Plan, analyse, hoisted, product_value
+from ...formulas.graph import COLUMN, ONE, ROW, Node, rewrite, substitute
+from ...formulas.operations import NAN, dot, equal, less, where
+from ...formulas.reductions import Reduction
+from ...formulas.skipping.bounds import bounds, box_ends
+from ..loop_lowering import Place
+from ..terms import evaluated, has_fold, power_of_two
+from .builder import REALS, Type
+from .routine import Routine, routine
+
+ROWS, BOX = "rows", "box"  # arrays: a packet's inputs, transposed; and the least and then the greatest of a box's
+LEAF = 32  # columns
+LONGEST_SORTED = 32  # a search for more values keeps a heap, and not a sorted list
+
+_MOST_VECTORS = 4  # enough independent sums to hide the latency of an addition
+_LONG_FOLD, _BATCH = 16, 4  # such a fold takes a register tile of two vectors of rows by four columns
+_FILTERED_FOLD = 48  # features. Fewer do not pay for the copies that a product needs
+_SUMS, _SHORT = 8, 12  # vectors of partial sums in registers, if a feature takes so few statements
+_WALKING_ROWS = {"sum": 32, "exp_sum": 32, "smallest": 16}  # more rows need more boxes
+_CODE = 400  # operations times vectors: more only lengthens the compilation
+_TILE = 64  # columns. Their terms are added in the data's precision, and the tiles in float64
+_STORED_FEATURES = 256  # of a tile, for each row. They should stay in the first two caches
+_HELD_FEATURES = 4096  # of a row's inputs and state, times vectors
+
+
+class Processor(NamedTuple):
+    """A target, in LLVM's names."""
+
+    triple: str
+    name: str
+    features: str
+
+    @property
+    def vector_bytes(self) -> int:
+        features = self.features.split(",")
+        return 64 if "+avx512f" in features else 32 if "+avx2" in features else 16
+
+
+class Form(NamedTuple):
+    routine: Routine
+    is_guarded: bool
+    has_weight: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A packet is the rows that one thread takes together: as many as `vectors` of the processor's have lanes."""
+
+    reduction: Reduction
+    native: Type
+    vectors: int
+    inputs: tuple[Node, ...]
+    places: dict[Node, Place]  # the input number n is an array of its own, `input{n}`, unless it is a row's
+    forms: tuple[Form, ...]  # a tile whose sum is not finite by the first is taken again by the second
+    tile: int  # columns
+    batch: int  # the columns whose scalars are evaluated together
+    is_sorted: bool  # for a search
+    filter: Routine | None  # for a search: a lower bound that takes half the arithmetic, if there is one
+    bounds: Routine | None  # if the kernel walks a tree of boxes
+
+    @property
+    def type(self) -> Type:
+        return self.native._replace(lanes=self.native.lanes * self.vectors)
+
+    def features_abreast(self, form: Form) -> int:
+        """The features of a result that one loop over a tile adds up. The last loop may repeat a feature."""
+        most = _SUMS // self.vectors if len(form.routine.second) <= _SHORT and form.routine.inlines else 1
+        return -(-self.reduction.width // -(-self.reduction.width // most))
+
+    def features(self, axes: int) -> int:
+        return sum(node.size for node in self.inputs if node.axes == axes)
+
+
+@lru_cache(maxsize=1024)
+def layout(plan: Plan, real_bytes: int, vector_bytes: int, is_low: bool, is_sorted: bool, walks: bool) -> Layout:
+    """`is_low` says that rows come in bands of a few vectors at most."""
+    reduction = plan.reduction
+    plain, guarded, is_guarded = evaluated(plan, real_bytes)
+    plain, guarded = (rewrite(terms, _with_reciprocals_hoisted) for terms in (plain, guarded))
+    lower = _lower_bound(plan.reduction, real_bytes) if reduction.kind == "smallest" and not (is_low or walks) else ()
+    inputs = hoisted(plain + guarded + lower)
+    rows = [node for node in inputs if node.axes == ROW]
+    places = {node: Place(f"input{n}") for n, node in enumerate(inputs)} | _side_by_side(rows, ROWS)
+    forms = [Form(routine(plain, places), is_guarded and not guarded, plain[1] is not ONE)]
+    if guarded:
+        forms.append(Form(routine(guarded, places), True, guarded[1] is not ONE))
+
+    box = None
+    if walks:
+        ends = box_ends([node for node in inputs if node.axes == COLUMN])
+        boxed = _side_by_side([interval[end] for end in (0, 1) for interval in ends.values()], BOX)
+        box = routine(bounds(plain, reduction.kind, ends, real_bytes), places | boxed)
+
+    native = Type(REALS[real_bytes], vector_bytes // real_bytes)
+    stored = max(form.routine.stored for form in forms)
+    held = sum(node.size for node in rows) + 3 * reduction.width + stored
+    most_vectors = _CODE // (1 + sum(form.routine.length for form in forms))
+    vectors = min(most_vectors, _HELD_FEATURES // held)
+    if walks:
+        vectors = min(vectors, _WALKING_ROWS[reduction.kind] // native.lanes)
+    tile = power_of_two(_STORED_FEATURES // max(stored, 1), LEAF if walks else _TILE)
+    batch = min(tile, _BATCH) if has_fold(plain, _LONG_FOLD) and most_vectors >= _MOST_VECTORS else 1
+    return Layout(
+        reduction=reduction,
+        native=native,
+        vectors=1 if is_low or not is_sorted else power_of_two(vectors, _MOST_VECTORS if batch == 1 else 2),
+        inputs=inputs,
+        places=places,
+        forms=tuple(forms),
+        tile=tile,
+        batch=batch,
+        is_sorted=is_sorted,
+        filter=routine(lower, places) if lower else None,
+        bounds=box,
+    )
+
+
+def _lower_bound(reduction: Reduction, real_bytes: int) -> tuple[Node, ...]:
+    """A search's value with its long sums expanded into products, less their slack (docs/neighbours.md); or nothing."""
+    if reduction.width > 1 or not has_fold(reduction.terms, _FILTERED_FOLD):
+        return ()
+    plan = bounded(analyse(reduction, precisions.resolve("accurate", real_bytes == 8)))
+    saves = any(not p.trusts_zero and p.left.size == p.features >= _FILTERED_FOLD for p in plan.products)
+    products = {product_value(n): dot(p.left, p.right) + p.row + p.column for n, p in enumerate(plan.products)}
+    return substitute(plan.estimates[:1], products) if saves and not plan.folds else ()
+
+
+def _side_by_side(nodes: list[Node], array: str) -> dict[Node, Place]:
+    offsets = accumulate((node.size for node in nodes), initial=0)
+    return {node: Place(array, offset) for node, offset in zip(nodes, offsets, strict=False)}
+
+
+def _with_reciprocals_hoisted(node: Node) -> Node:
+    """Writes lowering's reciprocals (analysis/lowering.py) in primitives, which are then taken once for each point."""
+    if node.op not in ("reciprocal", "boost", "boosted_reciprocal"):
+        return node
+    (divisor,) = node.args
+    boost = where(less(abs(divisor), 2.0**-126), 2.0**24, where(less(2.0**126, abs(divisor)), 0.25, 1))
+    if node.op == "reciprocal":
+        return where(equal(boost, 1), ONE / divisor, NAN)
+    return boost if node.op == "boost" else ONE / (divisor * boost)

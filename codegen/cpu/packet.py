@@ -1,0 +1,120 @@
+"""What a kernel knows while it takes one packet of rows: its arguments, its task and its thread's scratch memory."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ...formulas.graph import COLUMN, ROW
+from .builder import INDEX, Array, Builder, Type, Value, Variable, capped
+from .layout import BOX, ROWS, Layout
+
+INT = Type("i32")
+_ALIGNMENT = 64  # bytes
+
+
+class Arguments(NamedTuple):
+    """A kernel's first parameter points to these as 8-byte words, and then to each input's address and batch stride."""
+
+    started: Any  # the number of tasks that threads have taken, over all batches
+    is_stopped: Any  # set to end the kernel early
+    visited: Any  # leaves, which a walk counts
+    batches: Any
+    rows: Any
+    columns: Any
+    k: Any
+    task_count: Any
+    tasks: Any  # four 32-bit integers each: the first row, the end of the rows, the first interval and the split
+    intervals: Any  # as in `BlockCSR`
+    first_output: Any  # the state's tensors, with an axis for the splits before the batches
+    second_output: Any
+    # A walk's tree, as in walk.py.
+    depth: Any = 0
+    row_order: Any = 0
+    column_order: Any = 0
+    homes: Any = 0
+    boxes: Any = 0
+    lowest_columns: Any = 0
+
+
+class Packet:
+    """Lanes past the packet's last row repeat that row, and write nothing."""
+
+    def __init__(self, builder: Builder, layout: Layout, arguments: Arguments, number: Value) -> None:
+        self.builder, self.layout, self.arguments, self.type = builder, layout, arguments, layout.type
+        self.real = Type(self.type.element)
+        self.scratch_bytes = 0
+        self.batch = number // arguments.task_count
+        task = builder.array(arguments.tasks, INT).after(4 * (number % arguments.task_count))
+        self.first_row, end_row, first_interval, self._split = (task.get(field).to("i64") for field in range(4))
+        self._height = end_row - self.first_row
+        self._intervals = builder.array(arguments.intervals, INT).after(2 * first_interval)
+
+        words = builder.array(builder.parameters[0], INDEX).after(len(arguments))
+        self._inputs = {
+            node: builder.array(words.get(2 * n), self.real).after(self.batch * words.get(2 * n + 1))
+            for n, node in enumerate(layout.inputs)
+        }
+        self._rows = self.scratch(layout.features(ROW))
+        with builder.loop(self.type.lanes) as lane:
+            row = self._row(capped(lane, self._height - 1))
+            for node in (node for node in layout.inputs if node.axes == ROW):
+                with builder.loop(node.size) as k:
+                    feature = self._inputs[node].get(row * node.size + k)
+                    self._rows.lane(lane).put(layout.places[node].offset + k, feature)
+
+    def scratch(self, entries: int, type_: Type | None = None) -> Array:
+        """An array of vectors. The last one may be longer than it says, if the runtime leaves room."""
+        type_ = type_ or self.type
+        array = self.builder.array(self.builder.parameters[1], type_).after(self.scratch_bytes // type_.element_bytes)
+        self.scratch_bytes += -(-entries * array.stride * type_.element_bytes // _ALIGNMENT) * _ALIGNMENT
+        return array
+
+    def interval(self, number: Value) -> tuple[Value, Value]:
+        return self._intervals.get(2 * number).to("i64"), self._intervals.get(2 * number + 1).to("i64")
+
+    def for_each_interval(self, take: Callable[[Value, Value], None]) -> Value:
+        """Returns their number."""
+        number = Variable(self.builder.value(0, INDEX))
+        with self.builder.repeat() as go_on_if:
+            first, end = self.interval(number.get())
+            go_on_if(first < end)
+            take(first, end)
+            number.set(number.get() + 1)
+        return number.get()
+
+    def for_each_tile(self, first: Value, end: Value, take: Callable[[Value, Value], None]) -> None:
+        """`take` gets each tile's first column and its number of columns."""
+        builder, corner = self.builder, Variable(first)
+        flag = builder.array(builder.parameters[0], INDEX).after(Arguments._fields.index("is_stopped")).pointer
+        with builder.repeat() as go_on_if:
+            is_stopped = builder.define(INDEX, f"load atomic i64, {flag} monotonic, align 8")
+            go_on_if((corner.get() < end) & is_stopped.equals(0))
+            take(corner.get(), capped(end - corner.get(), self.layout.tile))
+            corner.set(corner.get() + self.layout.tile)
+
+    def for_each_row(self, write: Callable[[Value, Value], None]) -> None:
+        """`write` gets each row's lane, and its line in the outputs."""
+        arguments = self.arguments
+        with self.builder.loop(self._height) as lane:
+            write(lane, (self._split * arguments.batches + self.batch) * arguments.rows + self._row(lane))
+
+    def column_number(self, place: Value) -> Value:
+        return self._as_given(place, self.arguments.column_order, self.arguments.columns)
+
+    def arrays(self, column: Value) -> dict[str, Array]:
+        """A routine's inputs, for the column at this place."""
+        return {ROWS: self._rows} | {
+            self.layout.places[node].array: array.after(column * node.size) if node.axes == COLUMN else array
+            for node, array in self._inputs.items()
+            if node.axes != ROW
+        }
+
+    def box_arrays(self, node: Value) -> dict[str, Array]:
+        line = 2 * self.layout.features(COLUMN) * ((self.batch << (self.arguments.depth + 1)) + node)
+        return self.arrays(node * 0) | {BOX: self.builder.array(self.arguments.boxes, self.real).after(line)}
+
+    def _row(self, lane: Value) -> Value:
+        return self._as_given(self.first_row + lane, self.arguments.row_order, self.arguments.rows)
+
+    def _as_given(self, place: Value, order: Value, points: Value) -> Value:
+        """A point's number in the user's data. Only a walk takes the points in another order."""
+        return self.builder.array(order, INDEX).get(self.batch * points + place) if self.layout.bounds else place

@@ -1,0 +1,33 @@
+"""Which formulas a kernel can walk a tree of boxes for, on any target (docs/skipping.md)."""
+
+from functools import lru_cache
+
+from ..formulas.analysis.plan import Plan, hoisted, per_pair
+from ..formulas.graph import COLUMN, FOLDS
+from ..formulas.skipping.coordinates import coordinates
+from .terms import operations
+
+_CHUNK = 16  # features of the result whose operations count
+_MOST_FEATURES = 1024  # of the result, and of all that the formula reads of a column
+_LONGEST_FOLD = 64  # features that a pair may loop over
+_MOST_OPERATIONS = 256  # the bounds of a formula are some ten times as long, and take seconds to compile
+
+
+@lru_cache(maxsize=1024)
+def obstacle(plan: Plan) -> str | None:
+    """Why a plan that is evaluated as written can have no walk, if it cannot."""
+    reduction, nodes = plan.reduction, per_pair(plan.estimates)
+    if isinstance(found := coordinates(reduction), str):
+        return found
+    if reduction.kind == "smallest" and reduction.width > 1:
+        return "it ranks each of several features"
+    if any(node.op in (*FOLDS, "collect") and node.args[0].size > _LONGEST_FOLD for node in nodes):
+        return f"each pair has a loop over more than {_LONGEST_FOLD} features"
+    if operations(plan.estimates, min(reduction.width, _CHUNK)) > _MOST_OPERATIONS:
+        return f"a pair takes more than {_MOST_OPERATIONS} operations"
+    # A vector is evaluated again wherever it is read, and its two ends would double the code at each such product.
+    if any(inner.op == "collect" for node in nodes if node.op == "collect" for inner in per_pair(node.args)):
+        return "each pair has a chain of matrix products"
+    if max(reduction.width, sum(node.size for node in hoisted(plan.estimates) if node.axes == COLUMN)) > _MOST_FEATURES:
+        return f"its result or a column has more than {_MOST_FEATURES:,} features"
+    return None

@@ -1,0 +1,115 @@
+"""The `Backend` of generated vector code. It has one engine, and leaves wide matrix products to `torch`."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from ...codegen.cpu.layout import LEAF, LONGEST_SORTED, Layout, Processor, layout
+from ...formulas.analysis.plan import Plan
+from ...formulas.reductions import Reduction
+from .. import states
+from ..aten.backend import AtenBackend
+from ..aten.evaluate import hoist
+from ..backend import Backend, Memory, Pass, Skipping
+from ..problem import Options, Problem, Spec
+from ..sparsity import BlockCSR
+from ..states import State
+from . import choice, footprint, skipping
+from .compiler import host
+from .launch import launch
+from .schedule import schedule
+
+_LOW_BAND = 128  # rows. Lower bands would leave many lanes of a packet idle
+_PILOTS = 8  # packets of rows from which a walk's work is estimated
+_ATEN = AtenBackend(torch.device("cpu"))
+
+
+class _Attempt(NamedTuple):
+    """A problem with its points ordered and its tree built."""
+
+    layout: Layout
+    inputs: list[Tensor]
+    tree: dict[str, Tensor | int]
+    share: float  # of the pairs, that a walk would visit
+
+
+@dataclass(frozen=True)
+class CpuBackend(Backend):
+    processor: Processor
+
+    engines = ("simd",)
+    general_engine = "simd"
+    most_streamed_pairs = 2**32
+
+    @classmethod
+    def on(cls, device: torch.device, engine: str) -> Self | None:
+        if device.type == "cpu" or (device.type == "meta" and engine != "auto"):
+            return cls(host())
+        if engine != "auto":
+            raise ValueError(f"engine={engine!r} runs on the CPU, and the data is on {device}: move it, or use 'auto'")
+        return None
+
+    def passes(self, reduction: Reduction, spec: Spec, options: Options) -> tuple[Pass, ...]:
+        step = choice.step(reduction, spec, options)
+        walks = choice.may_walk(spec) and not choice.obstacle(step, options)
+        return (step._replace(skipping=step.plan) if walks else step,)
+
+    def skipping(self, reduction: Reduction, problem: Problem, options: Options) -> Skipping:
+        (step,) = self.passes(reduction, problem.spec, options)
+        if obstacle := choice.obstacle(step, options):
+            return Skipping(obstacle)
+        csr = problem.host_csr()
+        if not step.skipping or not choice.ordering_pays(step.plan, problem.spec, problem.spec.pairs_within(csr)):
+            return Skipping(None)
+        has_data = not problem.tensors[0].is_meta
+        return Skipping(None, choice.MOST_SHARE, self._attempt(step.plan, problem, csr).share if has_data else None)
+
+    def run(self, passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None) -> State:
+        (step,), spec = passes, problem.spec
+        if step.engine != "simd":
+            return _ATEN.run(passes, problem, csr)
+        pairs = spec.pairs_within(csr)
+        seconds = choice.seconds(step.plan, spec, pairs)
+        with torch.no_grad():
+            if step.skipping and choice.ordering_pays(step.plan, spec, pairs):
+                found, inputs, tree, share = self._attempt(step.plan, problem, csr)
+                if share <= choice.MOST_SHARE:
+                    tasks = schedule(spec, csr, found.type.lanes, may_split=False)
+                    output, _ = launch(found, self.processor, spec, inputs, tasks, seconds, **tree)
+                    return states.merge(step.plan.reduction, output)
+                del inputs, tree
+            found = self._layout(step.plan, spec, (csr.typical_height if csr else spec.rows) < _LOW_BAND, walks=False)
+            tasks = schedule(spec, csr, found.type.lanes)
+            output, _ = launch(found, self.processor, spec, _inputs(found, problem), tasks, seconds)
+            return states.merge(step.plan.reduction, output)
+
+    def footprint(self, reduction: Reduction, spec: Spec, options: Options) -> list[list[Memory]]:
+        (step,) = self.passes(reduction.ranked, spec, options)
+        if step.engine != "simd":
+            return _ATEN.footprint(reduction, spec, options)
+        found = self._layout(step.plan, spec, is_low=False, walks=False)
+        return [footprint.of_layout(found, spec, walks=step.skipping is not None)]
+
+    def _layout(self, plan: Plan, spec: Spec, is_low: bool, walks: bool) -> Layout:
+        return layout(plan, spec.dtype.itemsize, self.processor.vector_bytes, is_low, spec.k <= LONGEST_SORTED, walks)
+
+    def _attempt(self, plan: Plan, problem: Problem, csr: BlockCSR | None) -> _Attempt:
+        """The pilot walks with a sample of the first batch's packets."""
+        spec = problem.spec
+        found = self._layout(plan, spec, is_low=False, walks=True)
+        ordered = skipping.order(found, self.processor, problem, csr)
+        inputs, tree = skipping.tree(found, _inputs(found, problem), ordered)
+        whole = schedule(spec, csr, found.type.lanes, may_split=False)
+        step = -(-len(whole.tasks) // _PILOTS)
+        sample = whole._replace(tasks=whole.tasks[step // 2 :: step].contiguous())
+        first_rows = sample.tasks[:, 0]
+        columns = int(csr.columns_per_row()[first_rows].sum()) if csr else len(first_rows) * spec.columns
+        seconds = choice.seconds(plan, spec._replace(k=0), columns * found.type.lanes)
+        _, visited = launch(found, self.processor, spec._replace(batches=1), inputs, sample, seconds, **tree)
+        return _Attempt(found, inputs, tree, min(visited * LEAF / max(columns, 1), 1))
+
+
+def _inputs(found: Layout, problem: Problem) -> list[Tensor]:
+    return [tensor.resolve_neg().contiguous() for tensor in hoist(found.inputs, problem.tensors).values()]

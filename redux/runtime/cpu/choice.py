@@ -1,0 +1,107 @@
+"""Which engine takes a problem on a CPU, and whether its points are worth ordering. Only the times' ratios count."""
+
+from functools import lru_cache
+
+from ...codegen import skipping
+from ...codegen.cpu.primitives import LONG
+from ...codegen.terms import has_fold, operations
+from ...formulas.analysis.edges import pinned, scores
+from ...formulas.analysis.guards import plain_terms
+from ...formulas.analysis.plan import Plan, analyse, exactly, per_pair
+from ...formulas.analysis.precisions import PRECISIONS
+from ...formulas.graph import COLUMN
+from ...formulas.reductions import Reduction
+from ...formulas.skipping.coordinates import is_sure_to_gain
+from ..aten.backend import plan_of
+from ..backend import ASKED, Pass
+from ..problem import Options, Spec
+
+MOST_SHARE = 0.5  # of the pairs: beyond it, a walk is slower than visiting them all
+
+_MOST_POINTS = 2**30 - 1  # a search keeps twice a column's number in 32 bits
+_MANY = 224  # features. From here on, BLAS and a repair are faster than a sum as written
+_LONG_FORMULA, _MOST_NODES = 5000, 50_000  # nodes, that take seconds and minutes to compile
+
+_SECONDS_PER_OPERATION = 2e-11  # for a pair, on one thread
+_SECONDS_PER_NEIGHBOUR = 1e-7
+_LONG_OPERATIONS = 16
+_ORDERING_SECONDS, _SECONDS_PER_POINT = 1e-3, 1.5e-7
+_LEAST_RATIO = 20  # of the dense time to the ordering's, which is lost if the walk does not pay
+_LEAST_SURE_RATIO = 2  # for a walk that `is_sure_to_gain`
+_FEWEST_POINTS = 128  # on either side, for a walk
+
+
+def step(reduction: Reduction, spec: Spec, options: Options) -> Pass:
+    """The two engines round differently, so `torch` gets nothing whose bits must match another reduction's."""
+    real_bytes, is_oversized = spec.dtype.itemsize, max(spec.rows, spec.columns) > _MOST_POINTS
+    if options.engine == "simd":
+        if is_oversized:
+            raise ValueError(f"engine='simd' takes up to {_MOST_POINTS:,} points a side: use engine='torch'")
+        if options.precision != "accurate" and not options.is_gradient and _has_products(reduction):
+            raise ValueError(
+                f"precision={options.precision!r} describes a matrix product, and engine='simd' takes none: "
+                "use engine='torch', or precision='accurate'"
+            )
+        return Pass("simd", exactly(reduction), ASKED)
+    if options.precision != "accurate" and reduction.kind != "smallest" and _has_products(reduction):
+        reason = "a precision was asked for, which describes matrix products"
+    elif is_oversized:
+        reason = f"a side has over {_MOST_POINTS:,} points"
+    else:
+        reason = _reason_for_torch(reduction, real_bytes)
+    if reason:
+        return Pass("torch", plan_of(reduction, real_bytes, options.precision, spec.types), reason)
+    return Pass("simd", exactly(reduction), "vector code is the fastest on a CPU")
+
+
+@lru_cache(maxsize=1024)
+def _reason_for_torch(reduction: Reduction, real_bytes: int) -> str:
+    """A sum without edges and scores may round in any way (formulas/analysis/edges.py)."""
+    is_free = reduction.kind == "sum" and not pinned(plain_terms(reduction), "sum")
+    if len(per_pair(reduction.terms)) > (_LONG_FORMULA if is_free else _MOST_NODES):
+        return "the formula is too long to compile"
+    if not is_free:
+        return ""
+    has_wide_side = reduction.value.size == 1 and reduction.weight.axes == COLUMN and reduction.width >= _MANY
+    if has_wide_side and skipping.obstacle(exactly(reduction)):
+        return f"BLAS is faster for a right side of {_MANY} features or more"
+    products = plan_of(reduction, real_bytes, "accurate", ()).products if has_fold(reduction.terms, _MANY) else ()
+    is_wide = any(product.features >= _MANY and not product.trusts_zero for product in products)
+    return f"BLAS is faster for a distance of {_MANY} features or more" if is_wide else ""
+
+
+@lru_cache(maxsize=1024)
+def _has_products(reduction: Reduction) -> bool:
+    """Of a softmax only the scores count, so that its gradients take the same engine."""
+    parts = [Reduction("sum", score) for score in scores(plain_terms(reduction), reduction.kind)] or [reduction]
+    return any(analyse(part, PRECISIONS["accurate"]).products for part in parts)
+
+
+def obstacle(step: Pass, options: Options) -> str | None:
+    """Why a pass can skip at no size, if it cannot."""
+    if options.skips is False:
+        return "skip=False"
+    return skipping.obstacle(step.plan) if step.engine == "simd" else "this engine visits every pair"
+
+
+def may_walk(spec: Spec) -> bool:
+    """A quick test, which spares small calls the analysis."""
+    return min(spec.rows, spec.columns) > _FEWEST_POINTS
+
+
+def ordering_pays(plan: Plan, spec: Spec, pairs: int) -> bool:
+    is_sure = is_sure_to_gain(plan.reduction)
+    ordering = _ORDERING_SECONDS + _SECONDS_PER_POINT * spec.batches * (spec.rows + spec.columns)
+    return seconds(plan, spec, pairs) >= ordering * (_LEAST_SURE_RATIO if is_sure else _LEAST_RATIO)
+
+
+def seconds(plan: Plan, spec: Spec, pairs: int) -> float:
+    """A rough estimate of the time for these pairs, on one thread."""
+    selecting = _SECONDS_PER_NEIGHBOUR * spec.batches * spec.rows * spec.k
+    return selecting + _operations(plan) * spec.dtype.itemsize / 4 * _SECONDS_PER_OPERATION * pairs
+
+
+@lru_cache(maxsize=1024)
+def _operations(plan: Plan) -> int:
+    long = sum(node.size for node in per_pair(plan.estimates) if node.op in LONG) + (plan.reduction.kind == "exp_sum")
+    return operations(plan.estimates, plan.reduction.width) + _LONG_OPERATIONS * long

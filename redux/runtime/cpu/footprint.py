@@ -1,0 +1,27 @@
+"""Bounds on the memory that the `simd` engine holds."""
+
+import torch
+
+from ...codegen.cpu import search
+from ...codegen.cpu.layout import Layout
+from ...formulas.graph import COLUMN, ROW, walk
+from ...formulas.skipping.coordinates import MOST_FEATURES
+from ..backend import Memory
+from ..problem import Spec
+from .schedule import MOST_SPLIT_ROWS
+
+_SORT_BYTES = 64  # for a point: its key and its number, before and after the sort and in its scratch memory
+
+
+def of_layout(layout: Layout, spec: Spec, walks: bool) -> list[Memory]:
+    """The inputs, as if every node of them were held at once; the threads' scratch memory; the splits; and a tree."""
+    real_bytes, width = spec.dtype.itemsize, layout.reduction.width
+    inputs = Memory.of_points({node: node.size * real_bytes for node in walk(layout.inputs)})
+    stored = layout.tile * (1 + sum(form.routine.stored for form in layout.forms))
+    scratch = (layout.features(ROW) + stored + 12 * width) * layout.type.lanes * real_bytes
+    scratch += search.scratch_bytes(layout.type, width, spec.k)
+    state = 48 * width * max(spec.k, 1)  # of a row in one split, with what merging it takes
+    splits = Memory(pair=state / 4096, most=state * MOST_SPLIT_ROWS, fixed=torch.get_num_threads() * scratch)
+    point = _SORT_BYTES + 3 * MOST_FEATURES * real_bytes
+    tree = Memory(row=point, column=point + 1.5 * layout.features(COLUMN) * real_bytes)
+    return [inputs, splits, tree] if walks else [inputs, splits]

@@ -1,0 +1,35 @@
+"""Makes small calls skip, as only large ones would."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+from redux.ops import options
+from redux.runtime.cpu import choice
+from redux.runtime.cpu.backend import CpuBackend
+from redux.runtime.cuda import skipping, skipping_choice
+
+
+@contextmanager
+def always_walking():
+    """Calls of any size walk, whatever their data. The list that it yields gains the pilot's estimate for each."""
+    seen, walk, attempt = [], skipping.Attempt.walk, CpuBackend._attempt
+
+    def on_gpu(own):
+        seen.append(own.share())
+        return walk(own)
+
+    def on_cpu(*arguments):
+        own = attempt(*arguments)
+        seen.append(own.share)
+        return own
+
+    with (
+        mock.patch.multiple(
+            skipping_choice, _LEAST_PAIRS=0, most_share=lambda passes, *_: 2 * bool(passes[0].skipping)
+        ),
+        mock.patch.multiple(choice, MOST_SHARE=2, may_walk=lambda _: True, ordering_pays=lambda *_: True),
+        mock.patch.object(options, "SKIPS", True),
+        mock.patch.object(skipping.Attempt, "walk", on_gpu),
+        mock.patch.object(CpuBackend, "_attempt", on_cpu),
+    ):
+        yield seen
