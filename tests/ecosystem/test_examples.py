@@ -15,6 +15,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 from scipy.sparse.csgraph import shortest_path
+from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 from scipy.special import softmax
 from sklearn.cluster import KMeans
@@ -84,6 +85,17 @@ def check_attention(run):
     assert run.after == pytest.approx(-10 * np.log10(np.mean((run.denoised - run.clean) ** 2)), rel=1e-5)
     assert run.after > run.before + 5
     assert f"to {run.after:.1f} dB" in run.output
+
+
+def check_clean_scan(run):
+    exact = KDTree(run.scan).query(run.scan[::97], run.NEIGHBOURS + 1)[0][:, 1:]
+    np.testing.assert_allclose(run.distances[::97], exact, rtol=1e-6)
+    rows = slice(None, None, len(run.kept) // 50)
+    weights = softmax(-cdist(run.kept[rows] / run.WIDTH, run.kept / run.WIDTH, "sqeuclidean") / 2, axis=1)
+    assert_close(run.smoothed[rows], weights @ run.kept[:, 2], 1e-5)
+    assert run.is_kept[run.spread < 2 * run.NOISE].mean() > 0.97
+    assert run.errors["Smoothed"] < run.errors["Without strays"] < run.errors["Scan"] / 5
+    assert f"to {run.errors['Smoothed']:.1%}" in run.output
 
 
 def check_colour_transfer(run):
