@@ -22,6 +22,7 @@ from .workloads import Workload
 def main() -> None:
     # NVRTC's own cache would shorten the first calls. CUDA reads this variable when it starts, so it is set first.
     os.environ["CUDA_CACHE_DISABLE"] = "1"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or a peer that runs on JAX takes most of the GPU's memory
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="which workloads, such as 'gauss-*' (default: all)")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
@@ -52,7 +53,9 @@ def main() -> None:
 def _measure_redux(workload: Workload, data: Data, engine: str) -> Row:
     with redux.precision(workload.precision):
         found = measure(
-            partial(workload.formula.run, workloads.on_engine(engine, workload.skips)), workload.formula, data
+            partial(workload.formula.run, workloads.on_engine(engine, workload in workloads.SKIPPING)),
+            workload.formula,
+            data,
         )
     figures = found.figures()
     figures["dense_worst_row"] = dense_worst_row(workload.formula, data)

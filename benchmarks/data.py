@@ -74,9 +74,33 @@ def patches(device: torch.device) -> Data:
     return against_itself(samples.photo_patches(POINTS, device), 100)
 
 
-def clusters(device: torch.device) -> Data:
-    centres = 100 * noise(10, 64, device)
-    return against_itself(centres[torch.randint(10, (POINTS,))] + noise(POINTS, 64, device), 100)
+def flower(points: int) -> Maker:
+    return lambda device: against_itself(samples.photo_patches(points, device, "flower.jpg", 5), 100)
+
+
+def clusters(device: torch.device, points: int | None = None) -> Data:
+    centres, own = 100 * noise(10, 64, device), noise(points or POINTS, 64, device)
+    return against_itself(centres[torch.randint(10, (len(own),))] + own, 100)
+
+
+def with_lengthscales(make: Maker) -> Maker:
+    def extended(device: torch.device) -> Data:
+        x, *others = make(device)
+        return x, *others, 0.5 + torch.rand(x.shape[-1], device=device)
+
+    return extended
+
+
+def groups(count: int) -> Maker:
+    """Groups of 11 to 29 points, and a signal. A point's last feature is its group, and the last tensor their ends."""
+
+    def make(device: torch.device) -> Data:
+        sizes = torch.randint(11, 30, (count,), device=device)
+        labels = torch.arange(count, device=device).repeat_interleave(sizes)
+        points = torch.column_stack([torch.randn(len(labels), 3, device=device), labels])
+        return *against_itself(points), sizes.cumsum(0)
+
+    return make
 
 
 def classes(device: torch.device) -> Data:

@@ -80,12 +80,44 @@ def with_gradient(formula: Formula) -> Formula:
     return Formula(lambda lazy, *data: gradient(partial(formula.run, lazy), *data), exact)
 
 
-def _all_gradients(lazy: Any, *data: Tensor) -> Tensor:
-    leaves = [tensor.detach().requires_grad_() for tensor in data]
-    return torch.autograd.grad(GAUSS.run(lazy, *leaves).sum(), leaves)[0]
+def with_all_gradients(formula: Formula) -> Formula:
+    """As `with_gradient`, but it takes the gradients for all the data. Only that of the rows is checked."""
+
+    def run(lazy: Any, *data: Tensor) -> Tensor:
+        leaves = [tensor.detach().requires_grad_() for tensor in data]
+        return torch.autograd.grad(formula.run(lazy, *leaves).sum(), leaves)[0]
+
+    return Formula(run, with_gradient(formula).exact)
 
 
-GAUSS_WITH_ALL_GRADIENTS = Formula(_all_gradients, with_gradient(GAUSS).exact)  # only that of the rows is checked
+def _matern_5_2(r: Any) -> Any:
+    return (1 + 5**0.5 * r + 5 / 3 * r**2) * (-(5**0.5) * r).exp()
+
+
+def _gravity(lazy: Any, x: Tensor, y: Tensor) -> Any:
+    difference = lazy(x[:, None]) - lazy(y[None])
+    return (difference * ((difference**2).sum(-1) + 1e-4) ** -1.5).sum(1)
+
+
+def _exact_gravity(x: Tensor, y: Tensor) -> Tensor:
+    return ((x[:, None] - y) * (_exact_square(x, y)[..., None] + 1e-4) ** -1.5).sum(1)
+
+
+def _within_groups(lazy: Any, x: Tensor, y: Tensor, b: Tensor, ends: Tensor) -> Any:
+    blocks = torch.nn.functional.pad(ends.int(), (1, 0)).unfold(0, 2, 1).contiguous()
+    side = blocks, torch.arange(1, len(ends) + 1, dtype=torch.int32), blocks
+    kernel = (-_square(lazy, x[:, :3].contiguous(), y[:, :3].contiguous())).exp()
+    return (kernel * lazy(b[None])).sum(1, ranges=(*side, *side))
+
+
+MATERN_WITH_LENGTHSCALES = Formula(
+    lambda lazy, x, y, b, lengths: _matern_5_2(_square(lazy, x / lengths, y / lengths).sqrt()) @ b,
+    lambda x, y, b, lengths: _matern_5_2(_exact_square(x / lengths, y / lengths).sqrt()) @ b,
+)
+GRAVITY = Formula(_gravity, _exact_gravity)
+GAUSS_WITHIN_GROUPS = Formula(
+    _within_groups, lambda x, y, b, _: ((x[:, 3:] == y[:, 3]) * (-_exact_square(x[:, :3], y[:, :3])).exp()) @ b
+)
 
 _METRICS = {
     "euclidean": Formula(lambda x, y: x.sqdist(y), _exact_square),
@@ -102,8 +134,8 @@ _METRICS = {
 
 def neighbours(k: int, metric: str) -> Formula:
     def run(lazy: Any, x: Tensor, y: Tensor, *_: Tensor) -> Any:
-        scores = _METRICS[metric].run(lazy(x[:, None]), lazy(y[None]))
-        return scores.argmin(dim=1) if k == 1 else scores.argKmin(k, dim=1)
+        scores = _METRICS[metric].run(lazy(x[..., None, :]), lazy(y[..., None, :, :]))
+        return scores.argmin(dim=x.dim() - 1) if k == 1 else scores.argKmin(k, dim=x.dim() - 1)
 
     return Formula(run, lambda x, y, *_: _METRICS[metric].exact(x, y), is_search=True)
 

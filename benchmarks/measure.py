@@ -74,7 +74,8 @@ def errors(result: Tensor, formula: Formula, data: Data) -> Errors:
     exact = _dense(formula, data, torch.float64)
     if result.is_floating_point():
         return Errors(float((result - exact).norm() / exact.norm()), worst_row(result, exact))
-    result = result[:, : exact.shape[1]]
+    exact = exact.flatten(0, -2)
+    result = result.flatten(0, -2)[:, : exact.shape[1]]
     last = exact.topk(result.shape[1], largest=False).values[:, -1:]
     is_false = exact.gather(1, result.long()) > last + 2e-6 * last.abs()  # worse than the K-th, beyond rounding
     return Errors(float(is_false.double().mean()), float(is_false.double().mean(1).max()))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from .formulas import Formula
 from .workloads import Workload, with_options
@@ -35,6 +36,17 @@ def _faiss(module: Any, x: Tensor, y: Tensor, k: int) -> Any:
     return torch.from_numpy(module.knn(x.numpy(), y.numpy(), k)[1])
 
 
+def _kd_tree(module: Any, x: Tensor, y: Tensor, *signal: Tensor, k: int) -> Any:
+    return torch.from_numpy(module.cKDTree(y.numpy()).query(x.numpy(), k, workers=-1)[1])
+
+
+def _jz_tree(module: Any, x: Tensor, y: Tensor, *signal: Tensor, k: int) -> Any:
+    """The time includes building the tree. The peer is faster if it is told that a cloud is its own query."""
+    to_jax = import_module("jax.dlpack").from_dlpack
+    _, indices = module.knn.jit(to_jax(y), k=k, part_query=None if x is y else to_jax(x))
+    return from_dlpack(indices.block_until_ready())
+
+
 # Each peer's module, and the function that calls it.
 _PEERS: dict[str, tuple[str, Callable[..., Any]]] = {
     "flash-sinkhorn-tf32": ("flash_sinkhorn.kernels", _sinkhorn),
@@ -42,13 +54,18 @@ _PEERS: dict[str, tuple[str, Callable[..., Any]]] = {
     "flashlib-fp16": ("flashlib", _flashlib),
     "flash-kmeans-fp16": ("flash_kmeans.assign_euclid_triton", _kmeans),
     "faiss": ("faiss", _faiss),
+    "scipy-kdtree": ("scipy.spatial", _kd_tree),
+    "jz-tree": ("jztree.knn", _jz_tree),
 }
+_OWN_OPTIONS: dict[str, dict[str, Any]] = {"unskipped": {"skip": False}, "torch-engine": {"engine": "torch"}}
 _PACKAGES = {
     "keops": "pykeops",
     "flash-sinkhorn-tf32": "flash-sinkhorn",
     "flashlib-fp16": "flashlib",
     "flash-kmeans-fp16": "flash-kmeans",
     "faiss": "faiss-cpu",
+    "scipy-kdtree": "scipy",
+    "jz-tree": "jztree",
 }
 
 
@@ -69,8 +86,8 @@ def peer_of(workload: Workload) -> Callable[..., Tensor] | None:
     """A function of the workload's data, if the workload has a peer and that is installed."""
     if workload.peer == "keops":
         return keops(workload.formula)
-    if workload.peer == "unskipped":  # redux itself
-        return partial(workload.formula.run, with_options(skip=False))
+    if workload.peer in _OWN_OPTIONS:
+        return partial(workload.formula.run, with_options(**_OWN_OPTIONS[workload.peer]))
     if workload.peer not in _PEERS:
         return None
     module, call = _PEERS[workload.peer]

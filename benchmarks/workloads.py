@@ -14,7 +14,7 @@ from redux.ops.options import PrecisionName
 
 from . import data, formulas
 from .data import POINTS, Maker, clouds
-from .formulas import ATTENTION, GAUSS, MATERN, SOFTMIN, Formula, with_gradient
+from .formulas import ATTENTION, GAUSS, MATERN, SOFTMIN, Formula, with_all_gradients, with_gradient
 
 FP16, FP64 = TENSOR_OPERATIONS["f16"], TENSOR_OPERATIONS["f64"]
 BYTES = 4.8e12  # an H200's specified memory bandwidth, per second
@@ -30,7 +30,6 @@ class Workload:
     peer: str = "keops"
     precision: PrecisionName = "accurate"
     peer_arguments: dict[str, Any] = field(default_factory=dict)
-    skips: bool = False
 
     @property
     def label(self) -> str:
@@ -45,7 +44,9 @@ def matching(offered: list[Workload], patterns: list[str], fail: Callable[[str],
 
 
 def on_engine(engine: str, skips: bool = False) -> type:
-    return LazyTensor if engine == "auto" and not skips else with_options(engine=engine, skip=skips)
+    if skips:
+        return with_options(engine=engine, skip=True)
+    return LazyTensor if engine == "auto" else with_options(engine=engine)
 
 
 def with_options(**options: Any) -> type:
@@ -168,26 +169,46 @@ SEARCHES_WITHOUT_PEER = [
     _neighbours("knn-uint8-d128", data.quantised(_QUERIES(128), torch.uint8), 10, _ROOFLINE_128 / 2, peer="none"),
     _neighbours("knn-hamming-d256", data.quantised(_QUERIES(256), torch.bool), 10, _ROOFLINE_128, None, "none", "l1"),
 ]
-_skipping = partial(Workload, roofline=None, peer="unskipped", skips=True)
 SKIPPING = [
-    _skipping("scan-gauss-100k", data.one_scan(POINTS), GAUSS),
-    _skipping("scan-gauss-1m", data.one_scan(10**6), GAUSS),
-    _skipping("scan-gauss-10m", data.one_scan(10**7), GAUSS, peer="none"),
-    _skipping("scan-gauss-1m-all-grads", data.one_scan(10**6), formulas.GAUSS_WITH_ALL_GRADIENTS),
-    _skipping("scan-softmin-1m", data.two_scans(10**6), formulas.softmin(2 * 0.01**2)),
-    _skipping("scan-knn-100k", data.one_scan(POINTS), formulas.neighbours(10, "euclidean")),
-    _skipping("scan-knn-1m", data.one_scan(10**6), formulas.neighbours(10, "euclidean")),
-    _skipping("scan-knn-10m", data.one_scan(10**7), formulas.neighbours(10, "euclidean"), peer="none"),
-    _skipping("scan-argmin-1m", data.two_scans(10**6), formulas.neighbours(1, "euclidean")),
-    _skipping("pixels-gauss", data.pixels, GAUSS),
-    _skipping("pixels-knn", data.pixels, formulas.neighbours(10, "euclidean")),
-    _skipping("wide-gauss-d3", clouds(3, POINTS, POINTS, 1), GAUSS),
-    _skipping("noise-knn-d8", clouds(8, POINTS, POINTS), formulas.neighbours(10, "euclidean")),
+    Workload("scan-gauss-100k", data.one_scan(POINTS), GAUSS, None, 5),
+    Workload("scan-gauss-1m", data.one_scan(10**6), GAUSS, None, 80),
+    Workload("scan-gauss-10m", data.one_scan(10**7), GAUSS, None, peer="none"),
+    Workload("scan-gauss-1m-all-grads", data.one_scan(10**6), with_all_gradients(GAUSS), None, 80),
+    Workload("scan-softmin-1m", data.two_scans(10**6), formulas.softmin(2 * 0.01**2), None, 100),
+    _neighbours("scan-knn-100k", data.one_scan(POINTS), 10, None, None, "jz-tree"),
+    _neighbours("scan-knn-1m", data.one_scan(10**6), 10, None, 1.5, "jz-tree"),
+    _neighbours("scan-knn-10m", data.one_scan(10**7), 10, None, None, "jz-tree"),
+    _neighbours("scan-argmin-1m", data.two_scans(10**6), 1, None, 4, "jz-tree"),
+    _neighbours("few-queries-knn-d3", _QUERIES(3), 10, None, 30),
+    Workload("pixels-gauss", data.pixels, GAUSS, None, 8),
+    _neighbours("pixels-knn", data.pixels, 10, None, 15),
+    Workload("wide-gauss-d3", clouds(3, POINTS, POINTS, 1), GAUSS, None, 0.95, "unskipped"),
+    _neighbours("noise-knn-d8", clouds(8, POINTS, POINTS), 10, None, 0.95, "unskipped"),
 ]
 GPU = SUMS + SENSITIVE_SUMS + OTHER_SUMS + SEARCHES + OTHER_SEARCHES + SEARCHES_WITHOUT_PEER
 
+_SMALL = partial(clouds, rows=10_000, columns=10_000)
 CPU = [
-    replace(gaussian(3, 1.5, rows=10_000, columns=10_000), roofline=None),
-    replace(gaussian(64, 6, rows=10_000, columns=10_000), roofline=None),
-    _neighbours("knn-d64-k10", clouds(64, 10_000, 10_000), 10, None, 1 / 1.5, "faiss"),
+    Workload("tiny-d3-n100", clouds(3, 100, 100, 1), GAUSS, None, 3),
+    *(Workload(f"gauss-d{d}", _SMALL(d, width=1), GAUSS, None, target) for d, target in {3: 15, 8: 14, 64: 22}.items()),
+    Workload("gauss-d3-all-grads", _SMALL(3, width=1), with_all_gradients(GAUSS), None, 13),
+    Workload("gauss-d64-all-grads", _SMALL(64, width=1), with_all_gradients(GAUSS), None, 20),
+    Workload(
+        "matern-d9-e11-all-grads",
+        data.with_lengthscales(_SMALL(9, width=11)),
+        with_all_gradients(formulas.MATERN_WITH_LENGTHSCALES),
+        None,
+        12,
+    ),
+    Workload("gravity-d3", _SMALL(3), formulas.GRAVITY, None, 20),
+    Workload("l1-d64", _SMALL(64, width=1), formulas.laplace("l1"), None, 15),
+    Workload("flower-gauss", data.flower(10_000), GAUSS, None, 30),
+    Workload("clusters-gauss", partial(data.clusters, points=10_000), GAUSS, None, 25),
+    Workload("groups-gauss", data.groups(2000), formulas.GAUSS_WITHIN_GROUPS, None, 1),
+    Workload("scan-softmin-30k", data.two_scans(30_000), formulas.softmin(2 * 0.01**2), None, 200),
+    _neighbours("scan-knn-30k", data.one_scan(30_000), 10, None, 1.2, "scipy-kdtree"),
+    _neighbours("batched-knn-d3", data.batches(32, 1024, 3), 20, None, 4),
+    _neighbours("knn-d64-k10", _SMALL(64), 10, None, 1, "faiss"),
+    _neighbours("knn-d784-k10", _SMALL(784), 10, None, 1, "torch-engine"),
+    Workload("softmin-d784", _SMALL(784, width=1), SOFTMIN, None, 1, "torch-engine"),
 ]

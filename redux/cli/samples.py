@@ -12,12 +12,12 @@ def digits() -> tuple[Tensor, Tensor]:
     return torch.tensor(images, dtype=torch.float32), torch.tensor(labels)
 
 
-def photo_patches(count: int, device: torch.device) -> Tensor:
-    """Random 7 × 7 × 3 patches of china.jpg. Its sky gives many pairs that are close, and far from the centre."""
+def photo_patches(count: int, device: torch.device, name: str = "china.jpg", side: int = 7) -> Tensor:
+    """Random patches of a photograph. The sky of china.jpg gives many pairs that are close, and far from the centre."""
     from sklearn.datasets import load_sample_image
 
-    photo = torch.tensor(load_sample_image("china.jpg"), dtype=torch.float32) / 255
-    patches = photo.unfold(0, 7, 1).unfold(1, 7, 1)
+    photo = torch.tensor(load_sample_image(name), dtype=torch.float32) / 255
+    patches = photo.unfold(0, side, 1).unfold(1, side, 1)
     height, width = patches.shape[:2]
     chosen = torch.randperm(height * width, generator=torch.Generator().manual_seed(0))[:count]
     return patches[chosen // width, chosen % width].flatten(1).to(device)

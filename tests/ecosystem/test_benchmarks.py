@@ -41,7 +41,8 @@ def run(monkeypatch, tmp_path):
     monkeypatch.setattr(tables, "PAGES", [shutil.copy(page, tmp_path / page.name) for page in tables.PAGES])
     monkeypatch.setattr(data, "noise", lambda points, features, device: torch.randn(50, features) / features**0.5)
     monkeypatch.setattr(measure, "_TIMED_SECONDS", 0)
-    for name in ("REDUX_CACHE_DIR", "CUDA_CACHE_DISABLE"):  # the command sets these, and monkeypatch restores them
+    # The command sets these, and monkeypatch restores them.
+    for name in ("REDUX_CACHE_DIR", "CUDA_CACHE_DISABLE", "XLA_PYTHON_CLIENT_PREALLOCATE"):
         monkeypatch.setenv(name, "")
 
     def run(module, *arguments):
@@ -79,7 +80,7 @@ def test_a_file_from_another_machine_is_merged(run, monkeypatch, tmp_path):
     """redux stands in for the peer, which is no dependency."""
     monkeypatch.setattr(command, "peer_of", lambda workload: lambda *data: workload.formula.run(LazyTensor, *data))
     before = store.read(store.FOLDER / "cpu.jsonl")
-    run(command, "knn-*", "--device", "cpu", "--save", tmp_path / "out")
+    run(command, "knn-d64-*", "--device", "cpu", "--save", tmp_path / "out")
     brought = store.read(tmp_path / "out" / "cpu.jsonl")
     assert list(brought) == [("knn-d64-k10", "redux"), ("knn-d64-k10", "faiss")]
     assert store.read(store.FOLDER / "cpu.jsonl") == before

@@ -39,7 +39,7 @@ ROOT = Path(__file__).parents[2]
 
 def test_the_demo_passes():
     output = subprocess.check_output([sys.executable, "-m", "redux", "demo"], cwd=ROOT, text=True)
-    engines = ["scan", TENSOR_ENGINE] if torch.cuda.is_available() else ["torch", "torch"]
+    engines = ["scan", TENSOR_ENGINE] if torch.cuda.is_available() else ["simd", "simd"]
     assert re.findall(r"engine (\w+)", output) == engines
     assert "All results are right" in output
 
@@ -118,9 +118,11 @@ def few_points(monkeypatch):
         data, "noise", lambda points, features, device: torch.randn(500, features).to(device) / features**0.5
     )
     monkeypatch.setattr(data, "POINTS", 500)
+    scan = data.scan
+    monkeypatch.setattr(data, "scan", lambda points, *others: scan(500, *others))
 
 
-@pytest.mark.parametrize("workload", workloads.GPU, ids=lambda workload: workload.label)
+@pytest.mark.parametrize("workload", workloads.GPU + workloads.SKIPPING, ids=lambda workload: workload.label)
 def test_benchmarks_agree_with_their_references(workload, few_points):
     tensors = tuple(tensor[..., :100, :] for tensor in workload.data(torch.device("cpu")))
     with redux.precision(workload.precision):
