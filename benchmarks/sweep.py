@@ -61,9 +61,9 @@ def last_pass(workload: Workload, engine: str) -> tuple[Kernels | None, Problem,
         mock.patch.object(sums, "run", wraps=sums.run) as summed,
         mock.patch.object(search, "run", wraps=search.run) as searched,
     ):
-        workload.formula.run(workloads.on_engine(engine), *workload.data(torch.device("cuda")))
+        workload.formula.run(workloads.with_options(engine=engine, skip=False), *workload.data(torch.device("cuda")))
     if summed.called:
-        loaded, problem, csr = summed.call_args.args
+        loaded, problem, csr, _ = summed.call_args.args
         return loaded, problem, lambda other: sums.run(other, problem, csr)
     reduction, cascade, problem = searched.call_args.args
 

@@ -81,7 +81,8 @@ def test_without_cupy_the_torch_engine_serves_with_one_warning():
 import sys, warnings
 sys.modules["cupy"] = None
 import pytest, torch
-from redux import Vi, Vj, doctor
+from redux import Vi, Vj
+from redux.cli import doctor
 
 x = torch.randn(50, 32, device="cuda")
 square = Vi(x).sqdist(Vj(x))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from redux import KernelSolve, LazyTensor, Pm, Vi, Vj, cluster
+from redux.codegen.cuda.preparation import PackedLayout
 from redux.runtime import dispatch
 from redux.runtime.aten import tiles
 from redux.runtime.cuda import operands
@@ -200,11 +201,12 @@ def test_points_are_packed_once(width):
     x, b = torch.randn(500, 19, device="cuda") / 4, torch.randn(500, width, device="cuda")
     with mock.patch.object(operands, "_lay_out", wraps=operands._lay_out) as lay_out:
         gauss(x).solve(b, alpha=1.0)
-    calls = [
-        [s.call for axes in range(3) for _, s in c.args[0].preparation.stores(axes)] for c in lay_out.call_args_list
+    packs = [
+        sum(isinstance(s.layout, PackedLayout) for axes in range(3) for _, s in c.args[0].preparation.stores(axes))
+        for c in lay_out.call_args_list
     ]
-    assert len(calls) > 3
-    assert [sum(call.startswith("pack<") for call in each) for each in calls] == [2] + [0] * (len(calls) - 1)
+    assert len(packs) > 3
+    assert packs == [2] + [0] * (len(packs) - 1)
 
 
 @pytest.mark.parametrize(
