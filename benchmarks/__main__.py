@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("--no-peers", action="store_true", help="time redux alone")
     store.add_save_option(parser)
     arguments = parser.parse_args()
-    offered = workloads.GPU + workloads.SKIPPING if arguments.device == "cuda" else workloads.CPU
+    offered = workloads.GPU if arguments.device == "cuda" else workloads.CPU
     chosen = workloads.matching(offered, arguments.patterns, parser.error)
 
     device = torch.device(arguments.device)
@@ -52,11 +52,7 @@ def main() -> None:
 
 def _measure_redux(workload: Workload, data: Data, engine: str) -> Row:
     with redux.precision(workload.precision):
-        found = measure(
-            partial(workload.formula.run, workloads.on_engine(engine, workload in workloads.SKIPPING)),
-            workload.formula,
-            data,
-        )
+        found = measure(partial(workload.formula.run, workloads.on_engine(engine)), workload.formula, data)
     figures = found.figures()
     figures["dense_worst_row"] = dense_worst_row(workload.formula, data)
     figures["first_s"] = found.first_seconds

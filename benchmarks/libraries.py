@@ -66,13 +66,15 @@ class _Work(NamedTuple):
 
 _ONLINE = partial(_sinkhorn, noise, 64, blur=0.05, backend="online")
 _MULTISCALE = partial(_sinkhorn, _spheres, 3, blur=0.01, backend="multiscale")
+_ONLINE_SPHERES = partial(_sinkhorn, _spheres, 3, blur=0.01, backend="online")
 WORKS = {
     "geomloss-d64": _Work("online Sinkhorn, blur 0.05", "geomloss", _ONLINE, 8),
     "gpytorch-d64": _Work("the marginal likelihood of an RBF kernel", "gpytorch", _gaussian_process, 8),
     "multiscale-d3": _Work(
         "block-sparse Sinkhorn, blur 0.01, on two unevenly covered spheres", "geomloss", _MULTISCALE, 1.5
     ),
-    "multiscale-d3-million": _Work("the same", "geomloss", _MULTISCALE, None, size_factor=10),
+    "multiscale-d3-million": _Work("the same", "geomloss", _MULTISCALE, 3, size_factor=10),
+    "online-d3": _Work("online Sinkhorn, blur 0.01, on the same spheres", "geomloss", _ONLINE_SPHERES, None),
 }
 
 

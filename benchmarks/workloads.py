@@ -43,9 +43,7 @@ def matching(offered: list[Workload], patterns: list[str], fail: Callable[[str],
     return [workload for workload in offered if any(fnmatch(workload.label, pattern) for pattern in patterns)]
 
 
-def on_engine(engine: str, skips: bool = False) -> type:
-    if skips:
-        return with_options(engine=engine, skip=True)
+def on_engine(engine: str) -> type:
     return LazyTensor if engine == "auto" else with_options(engine=engine)
 
 
@@ -101,7 +99,6 @@ _QUERIES = partial(clouds, rows=10_000, columns=1_000_000)
 _CENTRES = clouds(128, 10**6, 4096)
 _ROOFLINE_64 = _tensor_roofline(64, 3)  # an accurate sum takes three products
 _ROOFLINE_128 = _tensor_roofline(128, 1)  # a search takes one
-_ROOFLINE_3 = 7 * POINTS**2 / INSTRUCTIONS  # a search over three features takes seven instructions for each pair
 _FOLD_ROOFLINE = 128 * 50_000 * POINTS / INSTRUCTIONS  # if a fold took one instruction for each pair and feature
 _ATTENTION_ROOFLINE = _tensor_roofline(128, 1, 16 * 8192**2)
 
@@ -139,7 +136,6 @@ OTHER_SUMS = [
     replace(gaussian(64, rows=10**6, columns=10**6), name="gauss-d64-million", peer="none"),
 ]
 SEARCHES = [
-    _neighbours("knn-d3-k10", _QUERIES(3), 10, _ROOFLINE_3, 10, "keops"),
     _neighbours("knn-d128-k10", _QUERIES(128), 10, _ROOFLINE_128, 3, "flashlib-fp16"),
     _neighbours("knn-d128-k100", _QUERIES(128), 100, _ROOFLINE_128, 5, "flashlib-fp16"),
     _neighbours("knn-cosine-d100", data.unit_vectors, 10, _tensor_roofline(100, 1), 8, "flashlib-fp16", "cosine"),
@@ -149,7 +145,6 @@ SEARCHES = [
     _neighbours("kmeans-d128", _CENTRES, 1, _tensor_roofline(128, 1, 4096e6), 1.1, "flash-kmeans-fp16"),
 ]
 OTHER_SEARCHES = [
-    _neighbours("argmin-d3", clouds(3, POINTS, POINTS), 1, _ROOFLINE_3),
     *(
         _neighbours(f"knn-{metric}-d128", clouds(128, 50_000, POINTS), 10, count * _FOLD_ROOFLINE, metric=metric)
         for metric, count in {"chebyshev": 2, "minkowski3": 3, "min-plus": 2}.items()
@@ -160,7 +155,6 @@ OTHER_SEARCHES = [
 SEARCHES_WITHOUT_PEER = [
     *(_neighbours(f"knn-d128-k{k}", _QUERIES(128), k, _ROOFLINE_128, peer="none") for k in (1, 2048)),
     *(_neighbours(f"knn-d{d}-k10", _QUERIES(d), 10, _tensor_roofline(d, 1), peer="none") for d in (8, 37, 784)),
-    Workload("chamfer-d3-grad", clouds(3, POINTS, POINTS), formulas.CHAMFER, _ROOFLINE_3, peer="none"),
     *(
         _neighbours(f"knn-one-query-d{d}-k{k}", clouds(d, 1, 10**7), k, 4e7 * d / BYTES, peer="none")
         for d, k in ((128, 10), (128, 2048), (37, 10))
@@ -177,15 +171,17 @@ SKIPPING = [
     Workload("scan-softmin-1m", data.two_scans(10**6), formulas.softmin(2 * 0.01**2), None, 100),
     _neighbours("scan-knn-100k", data.one_scan(POINTS), 10, None, None, "jz-tree"),
     _neighbours("scan-knn-1m", data.one_scan(10**6), 10, None, 1.5, "jz-tree"),
-    _neighbours("scan-knn-10m", data.one_scan(10**7), 10, None, None, "jz-tree"),
+    _neighbours("scan-knn-10m", data.one_scan(10**7), 10, None, None, "none"),
     _neighbours("scan-argmin-1m", data.two_scans(10**6), 1, None, 4, "jz-tree"),
-    _neighbours("few-queries-knn-d3", _QUERIES(3), 10, None, 30),
+    _neighbours("knn-d3-k10", _QUERIES(3), 10, None, 30),
+    _neighbours("argmin-d3", clouds(3, POINTS, POINTS), 1, None),
+    Workload("chamfer-d3-grad", clouds(3, POINTS, POINTS), formulas.CHAMFER, None, peer="none"),
     Workload("pixels-gauss", data.pixels, GAUSS, None, 8),
     _neighbours("pixels-knn", data.pixels, 10, None, 15),
     Workload("wide-gauss-d3", clouds(3, POINTS, POINTS, 1), GAUSS, None, 0.95, "unskipped"),
     _neighbours("noise-knn-d8", clouds(8, POINTS, POINTS), 10, None, 0.95, "unskipped"),
 ]
-GPU = SUMS + SENSITIVE_SUMS + OTHER_SUMS + SEARCHES + OTHER_SEARCHES + SEARCHES_WITHOUT_PEER
+GPU = SUMS + SENSITIVE_SUMS + OTHER_SUMS + SEARCHES + OTHER_SEARCHES + SEARCHES_WITHOUT_PEER + SKIPPING
 
 _SMALL = partial(clouds, rows=10_000, columns=10_000)
 CPU = [

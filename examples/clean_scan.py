@@ -25,11 +25,11 @@ spread = torch.where(torch.rand(POINTS, generator=random) < STRAYS, 50 * NOISE, 
 scan = torch.column_stack([places, truth + spread * torch.randn(POINTS, generator=random)]).to(device)
 
 # Both reductions are written over all pairs. redux proves that nearly none of them matters, and skips those.
-distances, _ = redux.knn(scan, scan, NEIGHBOURS, exclude_self=True, skip=True)
+distances, _ = redux.knn(scan, scan, NEIGHBOURS, exclude_self=True)
 is_kept = distances[:, -1] < REACH
 kept = scan[is_kept]
 scores = -(((Vi(kept) - Vj(kept)) / WIDTH) ** 2).sum(-1) / 2
-smoothed = scores.sumsoftmaxweight(Vj(kept[:, 2:]), dim=1, skip=True)[:, 0]
+smoothed = scores.sumsoftmaxweight(Vj(kept[:, 2:]), dim=1)[:, 0]
 
 stages = {
     "Scan": (scan, scan[:, 2], truth),

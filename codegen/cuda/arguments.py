@@ -182,6 +182,18 @@ class ConfirmArguments(NamedTuple):
 # Skipping
 
 
+class SortArguments(NamedTuple):
+    """One launch of kernels/sort.cuh. Each array has a line of `length` entries for each batch."""
+
+    keys: Annotated[Any, "const i64*"]
+    order: Annotated[Any, "const u32*"]  # each key's place before the sort
+    sorted_keys: Annotated[Any, "i64*"]
+    sorted_order: Annotated[Any, "u32*"]
+    length: int
+    run: int  # so many consecutive keys are in order already
+    blocks: int  # for each batch
+
+
 class Tree(NamedTuple):
     """The order of the points, and a binary tree of boxes over the ordered columns (kernels/boxes.cuh).
 
@@ -192,27 +204,29 @@ class Tree(NamedTuple):
     columns: int
     leaves: int
     depth: int  # leaf n is node 2^depth + n
-    keys: Annotated[Any, "i64*"] = None  # the rows' and then the columns'; sorted, once the kernel `keys` is done
-    order: Annotated[Any, "const i64*"] = None  # for each sorted key, its row, or `rows` plus its column
-    lines: Annotated[Any, "real*"] = None  # of the ordered columns
-    boxes: Annotated[Any, "real*"] = None
-    lowest_columns: Annotated[Any, "u32*"] = None
+    keys: Annotated[Any, "i64*"]  # the rows' and then the columns', in order after the sort
+    order: Annotated[Any, "const u32*"]  # for each sorted key, its row, or `rows` plus its column
+    lines: Annotated[Any, "real*"]  # of the ordered columns
+    boxes: Annotated[Any, "real*"]
+    lowest_columns: Annotated[Any, "u32*"]
 
 
-class WalkArguments(NamedTuple):
-    """For the walk, its pilot and the kernels that build its tree."""
+class Ordered(NamedTuple):
+    """A problem that may be walked: what the walk, its pilot and the kernels that build its tree all read."""
 
     tree: Tree
     exact: Tables
-    output: Output
-    over_budget: Annotated[
-        Any, "int*"
-    ]  # the leaves that the pilot needed, less `budget`. The walk runs if it is negative
+    over_budget: Annotated[Any, "int*"]  # the pilot's needed leaves, less `budget`. The walk runs if it is negative
     budget: int
     batches: int
-    tasks: Annotated[Any, "const Task*"] = None  # under a block-sparse pattern, one for each packet of rows
-    intervals: Annotated[Any, "const Interval*"] = None
-    blocks: int = 0  # for each batch. For the pilot, those of the walk
+    tasks: Annotated[Any, "const Task*"]  # under a block-sparse pattern, one for each packet of rows
+    intervals: Annotated[Any, "const Interval*"]
+
+
+class WalkArguments(NamedTuple):
+    base: Ordered
+    output: Output
+    blocks: int  # for each batch. For the pilot, those of the walk
     height: int = 0  # of the nodes that `enclose` starts from
 
 

@@ -18,11 +18,16 @@ INSTRUCTIONS = 3.3e13
 
 class Roofline(NamedTuple):
     seconds: float
-    unit: str  # the hardware unit that is busy the longest
+    unit: str  # of the hardware, that is busy for so long
 
 
 def roofline(plan: Plan, pairs: int) -> Roofline:
     """The least time for this many pairs: that of the busiest hardware unit."""
+    return max(by_unit(plan, pairs))
+
+
+def by_unit(plan: Plan, pairs: int) -> tuple[Roofline, Roofline, Roofline]:
+    """How long the pairs keep the tensor cores, the special function units and the ordinary ones busy."""
     value, _ = plan.estimates
     nodes = per_pair((value,) if plan.factor else plan.estimates)
     instructions = sum(map(_instructions, nodes)) + (1 if plan.factor else plan.reduction.width)
@@ -31,7 +36,7 @@ def roofline(plan: Plan, pairs: int) -> Roofline:
     specials = sum(node.size for node in nodes if facts(node).cost == "special")
     if plan.reduction.kind == "exp_sum":
         specials += plan.reduction.value.size
-    return max(
+    return (
         Roofline(pairs * _products(plan), "tensor-core products"),
         Roofline(pairs * specials / EXPONENTIALS, "exponentials and roots"),
         Roofline(pairs * instructions / INSTRUCTIONS, "ordinary instructions"),

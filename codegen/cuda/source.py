@@ -19,6 +19,7 @@ from .walk import Walk
 
 REALS = {4: "float", 8: "double"}
 SCHEDULE = 'using real = float;\n#include "schedule.cuh"\n'  # defines the kernel `schedule`
+SORT = 'using real = float;\n#include "sort.cuh"\n'  # and `sort_runs` and `merge_runs`
 _RETAKE = """
 extern "C" __global__ void retake(const __grid_constant__ RetakeArguments arguments) {
   Retake<Config>{arguments}.run();
@@ -125,11 +126,14 @@ def _walking(plan: Plan, walk: Walk) -> _Parts:
     formulas = {"Bounds": formula("BoundsFormula", walk.bounds, walk.box, walk.chunk)}
     for name, vector in zip(("RowCoordinates", "ColumnCoordinates"), walk.coordinates, strict=True):
         formulas[name] = formula(f"{name}Formula", (vector, ONE), walk.exact, features)
-    constants = _constants(FEATURES=features, INLINES_BOUNDS=walk.inlines_bounds, IS_EXP_SUM=kind == "exp_sum")
+    constants = _constants(
+        FEATURES=features, INLINES_BOUNDS=walk.inlines_bounds, IS_EXP_SUM=kind == "exp_sum", IS_SPARSE=walk.is_sparse
+    )
+    packet = "SparsePacket" if walk.is_sparse else "DensePacket"
     return _Parts(
         headers=["walking_search" if kind == "smallest" else "walking_sums"],
         formulas=[*direct.formulas, *formulas.values()],
-        types=direct.types | {name: f"{name}Formula" for name in formulas},
+        types=direct.types | {name: f"{name}Formula" for name in formulas} | {"Packet": packet},
         templates={"Walker": "SearchWalker"} if kind == "smallest" else {"Walker": "SumWalker", "State": _STATES[kind]},
         constants=f"{direct.constants}\n{constants}",
         kernels="".join(

@@ -32,6 +32,7 @@ class Walk(Geometry):
     coordinates: tuple[Node, Node]  # of a row and of a column, from the inputs in `exact`
     leaf_bytes: int  # of shared memory, for a leaf's columns
     entry_bytes: int  # of shared memory, for each of the smallest values that the rows keep
+    is_sparse: bool  # whether the kernel follows a block-sparse pattern
 
     @property
     def inlines_bounds(self) -> bool:
@@ -42,7 +43,7 @@ class Walk(Geometry):
 
 
 @lru_cache(maxsize=1024)
-def walk(plan: Plan, real_bytes: int) -> Walk:
+def walk(plan: Plan, real_bytes: int, is_sparse: bool = False) -> Walk:
     """The geometry for a plan that has no `skipping.obstacle`."""
     reduction = plan.reduction
     found = coordinates(reduction)
@@ -77,4 +78,5 @@ def walk(plan: Plan, real_bytes: int) -> Walk:
         coordinates=ordering_vectors(found),
         leaf_bytes=leaf_bytes,
         entry_bytes=entry_bytes,
+        is_sparse=is_sparse,
     )

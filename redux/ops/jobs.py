@@ -67,5 +67,5 @@ def read(text: str) -> Stored:
         is_logged=stored["is_logged"],
         has_strong_zero=version > 1 and stored["has_strong_zero"],
     )
-    chosen = Options(options["engine"], options["precision"], options["is_gradient"], options.get("skips"))
+    chosen = Options(options["engine"], options["precision"], options["is_gradient"], options.get("skips", True))
     return Stored(reduction, chosen, fields["is_half"], tuple(fields["types"]), tuple(map(tuple, fields["names"])))

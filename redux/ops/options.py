@@ -29,7 +29,6 @@ class _Defaults(threading.local):
 
 
 defaults = _Defaults()
-SKIPS: bool | None = None  # the default of `skip`: only on a CPU, until a GPU's kernels have passed their tests on one
 
 
 # The keyword options, which docs/api.md and docs/solve.md describe. They are split since a function that has one of
@@ -109,13 +108,13 @@ def resolve(keywords: Keywords) -> Options:
     for key in keywords:
         if key not in Keywords.__optional_keys__:
             raise TypeError(f"a reduction has no option {key!r}: its options are {', '.join(Keywords.__annotations__)}")
-    engine, name, skips = keywords.get("engine"), keywords.get("precision"), keywords.get("skip", SKIPS)
-    if skips not in (True, False, None):
+    engine, name, skips = keywords.get("engine"), keywords.get("precision"), keywords.get("skip", True)
+    if skips not in (True, False):
         raise ValueError(f"skip is True or False, not {skips!r}")
     return Options(
         "auto" if engine is None else check_choice("engine", engine, ENGINES),
         defaults.precision if name is None else check_choice("precision", name, PRECISIONS),
-        skips=None if skips is None else bool(skips),
+        skips=bool(skips),
     )
 
 

@@ -20,7 +20,7 @@ class Options(NamedTuple):
     engine: str
     precision: str
     is_gradient: bool = False
-    skips: bool | None = None  # whether pairs that cannot matter may be skipped. None leaves that to the back end
+    skips: bool = True  # whether pairs that cannot matter may be skipped
 
 
 class Spec(NamedTuple):

@@ -15,6 +15,7 @@ from benchmarks import workloads
 from redux import LazyTensor, Pm, Vi, Vj, column_index, row_index
 from redux.codegen.cuda import layouts
 from redux.codegen.cuda.hardware import GPUS
+from redux.codegen.cuda.roofline import INSTRUCTIONS
 from redux.runtime.cuda import compiler, kernels
 
 from ..codegen.test_cache import forget_kernels
@@ -83,13 +84,13 @@ def test_mathematics(build, arguments, equation):
         (LazyTensor.sqdist, {"reduction": "argKmin", "K": 128}, "replaces the above", None),
         (LazyTensor.sqdist, {"reduction": "argKmin", "K": 500}, "no: it serves up to 160 neighbours", 1),
         (lambda x, y: 1 / (1 + x.sqdist(y)), {}, "no: no exponential or threshold", 1),
-        (gauss, {"skip": False}, "no: on a GPU, it needs skip=True", 1),
+        (gauss, {"skip": False}, "no: skip=False", 1),
         (gauss, {"engine": "wmma"}, "no: it needs the default precision, and the engine", 1),
         (gauss, {"engine": "torch"}, "no: this engine visits every pair", 1),
     ],
 )
 def test_whether_it_skips(build, arguments, said, share):
-    explanation = build(*points(3)).explain(**{"sizes": MANY, "gpu": "sm_90", "skip": True} | arguments)
+    explanation = build(*points(3)).explain(**{"sizes": MANY, "gpu": "sm_90"} | arguments)
     assert lines(explanation)["Skipping"].startswith(said)
     assert (explanation.can_skip, explanation.visited_share) == (not said.startswith("no"), share)
 
@@ -206,7 +207,6 @@ def test_a_gradient_for_the_columns_is_a_sum_over_the_rows():
         "gauss-d64-f64",
         "gauss-d64-e64",
         "attention-f32",
-        "knn-d3-k10",
         "knn-d128-k10",
         "knn-l1-d128",
         "knn-minkowski3-d128",
@@ -230,6 +230,18 @@ def test_floors_agree_with_the_benchmarks(label):
     with redux.precision(workload.precision):
         explanation = workload.formula.run(Explained, *workload.data(torch.device("meta")))
     assert explanation.floor == pytest.approx(workload.roofline, rel=0.02)
+
+
+def test_the_floor_of_a_search_in_three_dimensions():
+    """Each pair takes three differences, three multiply-adds and a comparison."""
+    explanation = LazyTensor.sqdist(*points(3)).explain("argKmin", K=10, sizes=(10**4, 10**6), gpu="sm_90")
+    assert explanation.floor == pytest.approx(7e10 / INSTRUCTIONS, rel=0.02)
+
+
+@pytest.mark.parametrize(("features", "count", "orders"), [(3, 100_000, True), (3, 90_000, False), (1, 100_000, False)])
+def test_a_sum_orders_its_points_only_if_it_is_long_enough(features, count, orders):
+    explanation = gauss(*points(features)).explain(sizes=(count, count), gpu="sm_90")
+    assert lines(explanation)["Skipping"].startswith("replaces the above") == orders
 
 
 def test_other_targets_and_front_ends():

@@ -118,7 +118,7 @@ def test_the_text_of_a_job():
     one = '[["constant",[],[1.0],1,0]]'
     assert jobs.write(job) == (
         f'{{"version":2,"reduction":{{"kind":"sum","value":{one},"weight":{one},"nan_first":false,"is_logged":false,'
-        '"has_strong_zero":true},"options":{"engine":"auto","precision":"fast","is_gradient":false,"skips":null},"is_half":false,'
+        '"has_strong_zero":true},"options":{"engine":"auto","precision":"fast","is_gradient":false,"skips":true},"is_half":false,'
         '"types":[],"names":[]}'
     )
     assert jobs.read(jobs.write(job)) == job

@@ -9,7 +9,7 @@ from redux.codegen.cuda.hardware import GPUS, Gpu
 from redux.codegen.cuda.source import SCHEDULE
 from redux.formulas.analysis.precisions import PRECISIONS
 from redux.ops import request
-from redux.runtime.cuda import availability, choice, compiler, driver, kernels
+from redux.runtime.cuda import availability, choice, compiler, driver, kernels, sorting
 
 from ..conftest import Engine, needs_gpu
 from ..engines.test_engines import check
@@ -25,7 +25,8 @@ GPU = torch.device("cuda", 0)
 
 def forget_the_machine():
     forget_kernels()
-    for function in (availability._warn_once, availability.obstacle, request.has_gpu, kernels.scheduling):
+    loaded = kernels.scheduling, sorting._sort_kernels
+    for function in (availability._warn_once, availability.obstacle, request.has_gpu, *loaded):
         function.cache_clear()
 
 

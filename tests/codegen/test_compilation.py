@@ -11,7 +11,7 @@ from redux import LazyTensor
 from redux.codegen.cuda import preparation
 from redux.codegen.cuda.hardware import GPUS, INSTRUCTIONS
 from redux.codegen.cuda.preparation_source import preparation_source
-from redux.codegen.cuda.source import source
+from redux.codegen.cuda.source import SORT, source
 from redux.codegen.cuda.walk import walk
 from redux.formulas.analysis.folds import on_tiles
 from redux.formulas.analysis.integers import on_integers
@@ -124,15 +124,21 @@ def test_folds_and_searches_fit_in_registers(sm, engine, name, features, kind, o
         (75, "smallest", "euclidean", 8),
     ],
 )
-def test_walks_fit_in_registers_and_shared_memory(sm, kind, name, real_bytes):
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_walks_fit_in_registers_and_shared_memory(sm, kind, name, real_bytes, is_sparse):
     formulas = {"sum": decaying.SUMS, "exp_sum": decaying.SCORES, "smallest": decaying.DISTANCES}[kind]
     formula = decaying.build(formulas[name], LazyTensor, decaying.data(2, 3, features=8))._expression.formula
     plan = exactly(summation(formula) if kind == "sum" else Reduction(kind, formula))
-    geometry = walk(plan, real_bytes)
+    geometry = walk(plan, real_bytes, is_sparse)
     assert geometry.shared_bytes <= GPUS[sm].shared_bytes
     assert set(re.findall(r"(\d+) bytes spill stores", compiler_report(source(plan, geometry, real_bytes), sm))) == {
         "0"
     }
+
+
+@pytest.mark.parametrize("sm", [75, 120])
+def test_the_sort_fits_in_registers(sm):
+    assert set(re.findall(r"(\d+) bytes spill stores", compiler_report(SORT, sm))) == {"0"}
 
 
 @pytest.mark.parametrize(("sm", "engine"), [(80, "wmma"), (120, "wmma"), (90, "wgmma")])

@@ -122,7 +122,7 @@ def few_points(monkeypatch):
     monkeypatch.setattr(data, "scan", lambda points, *others: scan(500, *others))
 
 
-@pytest.mark.parametrize("workload", workloads.GPU + workloads.SKIPPING, ids=lambda workload: workload.label)
+@pytest.mark.parametrize("workload", workloads.GPU, ids=lambda workload: workload.label)
 def test_benchmarks_agree_with_their_references(workload, few_points):
     tensors = tuple(tensor[..., :100, :] for tensor in workload.data(torch.device("cpu")))
     with redux.precision(workload.precision):

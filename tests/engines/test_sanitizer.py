@@ -39,7 +39,8 @@ def sanitize(tool, engine, features, columns):
     """Without PyTorch's cache, each tensor is an allocation of its own, whose bounds the tool knows."""
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "8"]
     if tool == "racecheck":  # PyTorch's own kernels would take minutes
-        command += ["--kernel-name", r"regex=^(reduce|retake|prepare|schedule|keys|leaves|enclose|pilot|sample\d+)$"]
+        ours = r"reduce|retake|prepare|schedule|keys|\w+_runs|leaves|enclose|pilot|sample\d+"
+        command += ["--kernel-name", f"regex=^({ours})$"]
     command += [sys.executable, "-m", "tests.support.ragged", engine, str(features), str(columns)]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)

@@ -8,9 +8,8 @@ import torch
 
 import redux
 from redux import Genred, LazyTensor, Vi, Vj, cluster
-from redux.ops import options as defaults
 from redux.runtime.cpu import skipping as cpu_skipping
-from redux.runtime.cuda import skipping
+from redux.runtime.cuda import skipping, sorting
 
 from ..conftest import needs_gpu
 from ..support import decaying
@@ -21,12 +20,6 @@ from ..support.walking import always_walking
 
 UNSKIPPED = {"cpu": {"engine": "simd", "skip": False}, "cuda": {"engine": "direct", "skip": False}}
 ROWS, COLUMNS = 700, 6000
-
-
-@pytest.fixture(autouse=True)
-def skipping_on_a_gpu_too(monkeypatch, request):
-    if not request.node.name.startswith("test_a_sum_on_a_cpu"):  # which tests the default
-        monkeypatch.setattr(defaults, "SKIPS", True)
 
 
 @pytest.fixture
@@ -189,8 +182,7 @@ def test_knn_against_float64(device, shares, metric):
 
 
 @pytest.mark.parametrize("shared", ["", "x", "y"])
-def test_batches(device, shares, shared, monkeypatch):
-    monkeypatch.setattr(skipping, "_MOST_SORTED_AT_ONCE", 0 if shared else 2**18)
+def test_batches(device, shares, shared):
     parts = [data(device, 300, 2100) for _ in range(3)]
     tensors = {name: torch.stack([part[name] for part in parts[: 1 if name == shared else 3]]) for name in "xyb"}
     x, y, b = (LazyTensor(tensors[name]) for name in "xyb")
@@ -224,13 +216,14 @@ def test_formula_text_streaming_and_equal_bits(device, shares):
     first = routine(x, y, b.abs())
     assert_same(routine(x.clone(), y.clone(), b.abs()), first)
     assert len(shares) == 2
-    torch.testing.assert_close(routine(x, y, b.abs(), memory=2**20), first, rtol=2e-6, atol=0)
+    memory = 2**20 + 2**23 * x.is_cuda  # a GPU's allocator may round that much
+    torch.testing.assert_close(routine(x, y, b.abs(), memory=memory), first, rtol=2e-6, atol=0)
     assert len(shares) > 3
 
 
 def test_a_solve_orders_once(device, shares):
     x, b = 20 * torch.rand(1500, 2, device=device), torch.randn(1500, 1, device=device)
-    ordering = (skipping, "_sort") if device == "cuda" else (cpu_skipping, "_keys")
+    ordering = (sorting, "sort") if device == "cuda" else (cpu_skipping, "_keys")
     with mock.patch.object(*ordering, wraps=getattr(*ordering)) as sort:
         got = gauss(Vi(x), Vj(x)).solve(b, alpha=1.0)
     matrix = gauss(Dense(x[:, None]), Dense(x[None])).array[..., 0] + torch.eye(1500, device=device)

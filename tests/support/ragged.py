@@ -17,7 +17,7 @@ def results(engine, features, columns, device="cuda"):
     x[:, :60], y[:, :90] = x[:, :60] + 30, y[:, :90] + 30  # these pairs need repair, and overflow a search's lists
     y[:, 100:140] = y[:, 100]
     x, y, b = (tensor.to(device).requires_grad_() for tensor in (x, y, b))
-    square, options = LazyTensor(x).sqdist(y), {"engine": engine, "skip": engine == "auto"}
+    square, options = LazyTensor(x).sqdist(y), {"engine": engine}
     blocks = torch.tensor([[0, 70], [70, 130]]), torch.tensor([[3, 131], [200, columns]])
     ranges = cluster.from_matrix(*blocks, torch.tensor([[1, 1], [0, 1]]))
     kernel = (-square).exp()

@@ -9,7 +9,7 @@
 template <int WIDTH>
 struct Leaf {
   const real* lines;
-  const i64* order;
+  const u32* order;
   int rows, first, end;
   INLINE const real* line(int k) const { return lines + k * WIDTH; }
   INLINE u32 number(int k) const { return order[k] - rows; }

@@ -56,6 +56,7 @@ struct RowInputs {
 template <class C>
 struct Lane {
   static constexpr int WIDTH = C::Exact::COLUMN_WIDTH, LEAF_REALS = C::STAGES_COLUMNS ? C::COLUMNS * WIDTH : 0;
+  using Packet = typename C::Packet;
   Packet packet;
   const Boxes<C> boxes;
   const i64 place, number;  // of the row: in the order, and as the user gave it
@@ -69,7 +70,7 @@ struct Lane {
         boxes{arguments.tree, packet.batch},
         place(min(packet.first_row + lane_number(), packet.end_row - 1)),
         number(arguments.tree.order[boxes.sorted(place)]),
-        home(packet.intervals ? 0 : boxes.home(place)),
+        home(C::IS_SPARSE ? 0 : boxes.home(place)),
         slot{arguments.output, (boxes.batch * arguments.tree.rows + number) * C::CHUNKS + chunk,
              writes && place == packet.first_row + lane_number()},
         walker(slot, packet.columns, shared + LEAF_REALS) {
@@ -79,8 +80,7 @@ struct Lane {
   }
 
   INLINE bool may_enter(u32 node, int height) {
-    const u32 first = boxes.leaf_under(node, height) * C::COLUMNS;
-    return packet.first_after(first).first < min(first + (C::COLUMNS << height), (u32)Packet::BEYOND);
+    return packet.reaches(boxes.leaf_under(node, height) * C::COLUMNS, u32(C::COLUMNS) << height);
   }
   INLINE auto judge(u32 node, int height) const {
     return walker.judge(inputs.bounds(boxes.box(node)), real(u32(C::COLUMNS) << height), boxes.lowest_column(node));
@@ -98,15 +98,10 @@ struct Lane {
       __syncwarp();
       leaf.lines = shared;
     }
-    const int corner = number * C::COLUMNS;
-#pragma unroll 1
-    for (leaf.end = 0; leaf.end < C::COLUMNS;) {
-      const Interval allowed = packet.first_after(corner + leaf.end);
-      leaf.first = allowed.first > corner ? allowed.first - corner : 0;
-      leaf.end = min(allowed.end - corner, C::COLUMNS);
-      if (leaf.first >= leaf.end) break;
+    packet.each_run(number * C::COLUMNS, C::COLUMNS, [&](int first, int end) {
+      leaf.first = first, leaf.end = end;
       walker.take(inputs, leaf, slot);
-    }
+    });
   }
 };
 
@@ -117,7 +112,7 @@ template <class C>
 INLINE void reduce_block(const Arguments& arguments) {
   extern __shared__ __align__(16) real staged[];
   if (*arguments.over_budget >= 0) return;
-  const Packet packet(arguments, blockIdx.x);
+  const typename C::Packet packet(arguments, blockIdx.x);
   Lane<C> lane(arguments, packet, blockIdx.y, true, staged);
   const Boxes<C>& boxes = lane.boxes;
   u32 node = 1, waiting = 0;
@@ -127,7 +122,8 @@ INLINE void reduce_block(const Arguments& arguments) {
       lane.template take_leaf<C::STAGES_COLUMNS>(node - boxes.first_leaf(), staged);
     } else {
       node *= 2, height--;
-      const bool has_first = lane.may_enter(node, height), has_second = lane.may_enter(node + 1, height);
+      const bool has_first = !C::IS_SPARSE || lane.may_enter(node, height);
+      const bool has_second = lane.may_enter(node + 1, height);
       const auto first = lane.judge(node, height), second = lane.judge(node + has_second, height);
       const u32 need_first = __ballot_sync(~0u, first.is_needed & has_first);
       const u32 need_second = __ballot_sync(~0u, second.is_needed & has_second);
@@ -151,11 +147,13 @@ INLINE void reduce_block(const Arguments& arguments) {
 }
 
 // The pilot estimates the walk's work from a sample of packets, each with 32 evenly spaced leaves. A row takes the
-// leaves at its home and the most promising of those 32. Each of them that the packet then needs adds 1 to `over_budget`.
+// leaves at its home and the most promising of those 32. Each of them that the packet then needs adds 1 to
+// `over_budget`.
 template <class C>
 INLINE void count_needed_leaves(const Arguments& arguments) {
   extern __shared__ __align__(16) real staged[];
-  const Packet packet(arguments, (2 * blockIdx.x + 1) * arguments.batches * arguments.blocks / (2 * gridDim.x));
+  const u32 number = (2 * blockIdx.x + 1) * arguments.batches * arguments.blocks / (2 * gridDim.x);
+  const typename C::Packet packet(arguments, number);
   if (packet.columns == 0) return;
   Lane<C> lane(arguments, packet, blockIdx.x % C::CHUNKS, false, staged);
   const u32 first_leaf = lane.boxes.first_leaf();

@@ -79,7 +79,7 @@ def _has_products(reduction: Reduction) -> bool:
 
 def obstacle(step: Pass, options: Options) -> str | None:
     """Why a pass can skip at no size, if it cannot."""
-    if options.skips is False:
+    if not options.skips:
         return "skip=False"
     return skipping.obstacle(step.plan) if step.engine == "simd" else "this engine visits every pair"
 

@@ -15,7 +15,7 @@ from . import search, sums
 from .kernels import geometry_of
 
 _SCANNING_BLOCKS = 2**13  # more than any GPU runs at once
-_SORT_BYTES = 64  # for a point: its key and its number, before and after the sort and in its scratch memory
+_SORT_BYTES = 56  # for a point: 24 in the sort, and the rest while a pattern's blocks are written into the keys
 
 
 @lru_cache(maxsize=1024)

@@ -1,12 +1,12 @@
 """Skipping on a GPU: the launches that order the points, box the columns and walk the tree (docs/skipping.md)."""
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from ...codegen.cuda.arguments import Output, Tree, WalkArguments
+from ...codegen.cuda.arguments import Ordered, Output, Tree, WalkArguments
 from ...codegen.cuda.walk import Walk, walk
 from ...formulas.analysis.plan import Plan
 from ..ordering import within_blocks
@@ -14,8 +14,8 @@ from ..problem import Problem
 from ..sparsity import BlockCSR
 from ..states import State
 from ..tasks import sparse_schedule
-from . import driver, operands, sums
-from .driver import Function
+from . import driver, operands, sorting, sums
+from .driver import Function, packed
 from .kernels import Kernels, load
 
 _PILOTS = 256  # packets of rows from which the walk's work is estimated
@@ -23,7 +23,8 @@ _THREADS = 256
 _KEYS_PER_THREAD = 4
 _LEVELS = 9  # of the tree, that one launch encloses
 _SAMPLED = _PILOTS * 32  # leaves
-_MOST_SORTED_AT_ONCE = 2**18  # keys. For so few, a sort's time is that of its launches
+_ALIGNMENT = 256
+_NO_OUTPUT = Output(0, 0, 0)
 
 
 class _Loaded(NamedTuple):
@@ -36,11 +37,35 @@ class _Loaded(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _loaded(plan: Plan, real_bytes: int, device: torch.device) -> _Loaded:
-    geometry = walk(plan, real_bytes)
+def _loaded(plan: Plan, real_bytes: int, is_sparse: bool, device: torch.device) -> _Loaded:
+    geometry = walk(plan, real_bytes, is_sparse)
     kernels = load(plan, geometry, real_bytes, device)
     keys, leaves, enclose = (Function(kernels.module, name) for name in ("keys", "leaves", "enclose"))
     return _Loaded(kernels, geometry, keys, leaves, enclose, Function(kernels.module, "pilot", geometry.shared_bytes))
+
+
+class _Workspace(NamedTuple):
+    """The layout of an attempt's memory, in bytes. It starts with the keys and their order."""
+
+    sizes: tuple[int, ...]  # the fields of `Tree` that precede its arrays
+    offsets: tuple[int, ...]  # of those arrays
+    spare: int  # the offset of the sort's scratch memory, over which the lines and the boxes are then written
+    size: int
+
+    def tree(self, address: int) -> Tree:
+        return Tree(*self.sizes, *[address + offset for offset in self.offsets])
+
+
+@lru_cache(maxsize=256)
+def _lay_out(batches: int, rows: int, columns: int, leaf: int, line_bytes: int) -> _Workspace:
+    leaves, points = -(-columns // leaf), batches * (rows + columns)
+    depth = (leaves - 1).bit_length()
+    nodes = batches * (2 << depth)
+    lines = -(-sorting.BYTES * points // _ALIGNMENT) * _ALIGNMENT
+    boxes = lines + batches * leaves * leaf * line_bytes
+    lowest_columns = boxes + nodes * 2 * line_bytes
+    size = max(lowest_columns + 4 * nodes, lines + sorting.BYTES * points)
+    return _Workspace((rows, columns, leaves, depth), (0, 8 * points, lines, boxes, lowest_columns), lines, size)
 
 
 class Attempt:
@@ -51,30 +76,32 @@ class Attempt:
     """
 
     def __init__(self, plan: Plan, most_share: float, problem: Problem, csr: BlockCSR | None) -> None:
-        like = problem.tensors[0]
+        like, spec = problem.tensors[0], problem.spec
         self._problem = problem
-        self._loaded = loaded = _loaded(plan, like.element_size(), like.device)
+        self._loaded = loaded = _loaded(plan, like.element_size(), csr is not None, like.device)
         self._budget = round(most_share * _SAMPLED)
         tasks, intervals, _ = csr.derived(sparse_schedule, 32, 1) if csr else (None, None, 1)
-        self._packets = -(-problem.rows // 32) if tasks is None else len(tasks)
-        self._shared_bytes = loaded.geometry.launch_bytes(problem.spec.k)
+        self._packets = -(-spec.rows // 32) if tasks is None else len(tasks)
+        self._shared_bytes = loaded.geometry.launch_bytes(spec.k)
         self.over_budget = like.new_empty((), dtype=torch.int32)
-        leaves = -(-problem.columns // loaded.geometry.columns)
+
+        line_bytes = loaded.geometry.exact.columns.width * like.element_size()
+        workspace = _lay_out(spec.batches, spec.rows, spec.columns, loaded.geometry.columns, line_bytes)
+        cached = problem.reuse.cached if problem.reuse else {}  # the steps of a solve share the order
+        is_ordered = loaded.keys in cached
+        memory = cached[loaded.keys] if is_ordered else like.new_empty(workspace.size, dtype=torch.uint8)
+        tree = workspace.tree(memory.data_ptr())
         with driver.Current(like.device) as stream:
-            inputs, self._memory = operands.prepared(loaded.kernels, problem, stream)
-            self._arguments = WalkArguments(
-                tree=Tree(problem.rows, problem.columns, leaves, depth=(leaves - 1).bit_length()),
-                output=Output(None, None, problem.spec.k),
-                over_budget=self.over_budget,
-                budget=self._budget,
-                batches=problem.batches,
-                tasks=tasks,
-                intervals=intervals,
-                **inputs,
-            )
-            self._order(csr, stream)
-            self._build(stream)
-            loaded.pilot(_PILOTS, 1, 32, self._arguments._replace(blocks=self._packets), stream, self._shared_bytes)
+            inputs, tables = operands.prepared(loaded.kernels, problem, stream)
+            self._memory = memory, tables, tasks, intervals
+            ordered = Ordered(tree, inputs["exact"], self.over_budget, self._budget, spec.batches, tasks, intervals)
+            self._packed = cast(Ordered, tuple(packed(ordered, [])))  # once, for all the launches
+            if not is_ordered:
+                self._order(memory, workspace.spare, csr, stream)
+                cached[loaded.keys] = memory
+            self._fill_tree(tree, stream)
+            arguments = WalkArguments(self._packed, Output(0, 0, spec.k), self._packets)
+            loaded.pilot(_PILOTS, 1, 32, arguments, stream, self._shared_bytes)
 
     def share(self) -> float:
         """The pilot's estimate of the share of the pairs that the walk would visit. This waits for the GPU."""
@@ -84,54 +111,29 @@ class Attempt:
         """The reduction's state if the walk pays, and else memory that holds anything."""
         problem, kernels = self._problem, self._loaded.kernels
         output = sums.empty_output(kernels, problem, splits=1)
-        arguments = self._arguments._replace(output=Output(output[0], output[-1], problem.spec.k), blocks=self._packets)
+        arguments = WalkArguments(self._packed, Output(output[0], output[-1], problem.spec.k), self._packets)
         grid = problem.batches * self._packets, kernels.geometry.chunks, 32
         with driver.Current(self.over_budget.device) as stream:
             kernels.reduce(*grid, arguments, stream, self._shared_bytes)
         return sums.merged(kernels, output, problem.spec.dtype)
 
-    def _order(self, csr: BlockCSR | None, stream: int) -> None:
-        """Orders each batch's rows and its columns. The steps of a solve share the order."""
-        problem = self._problem
-        cached = problem.reuse.cached if problem.reuse else {}
-        write_keys = self._loaded.keys
-        if write_keys not in cached:
-            points = problem.rows + problem.columns
-            keys = self.over_budget.new_empty((problem.batches, points), dtype=torch.int64)
-            blocks = -(-points // (_THREADS * _KEYS_PER_THREAD))
-            arguments = self._arguments._replace(tree=self._arguments.tree._replace(keys=keys), blocks=blocks)
-            write_keys(problem.batches * blocks, 1, _THREADS, arguments, stream)
-            cached[write_keys] = _sort(within_blocks(keys, csr) if csr else keys, problem.rows)
-        keys, order = cached[write_keys]
-        self._extend_tree(keys=keys, order=order)
+    def _order(self, memory: Tensor, spare: int, csr: BlockCSR | None, stream: int) -> None:
+        """Writes the keys of each batch's rows and columns, and sorts them."""
+        spec, address = self._problem.spec, memory.data_ptr()
+        points = spec.rows + spec.columns
+        self._launch(self._loaded.keys, -(-points // (_THREADS * _KEYS_PER_THREAD)), stream)
+        if csr:
+            keys = memory[: 8 * spec.batches * points].view(torch.int64).view(spec.batches, points)
+            keys.copy_(within_blocks(keys, csr))
+        sorting.sort(address, address + spare, spec.batches, points, memory.device, stream)
 
-    def _build(self, stream: int) -> None:
+    def _fill_tree(self, tree: Tree, stream: int) -> None:
         """Writes the ordered columns and their leaves' boxes, and then the boxes above."""
-        geometry, tree, batches = self._loaded.geometry, self._arguments.tree, self._problem.batches
-        like, width, nodes = self._problem.tensors[0], geometry.exact.columns.width, 2 << tree.depth
-        self._extend_tree(
-            lines=like.new_empty((batches, tree.leaves, geometry.columns, width)),
-            boxes=like.new_empty((batches, nodes, 2, width)),
-            lowest_columns=self.over_budget.new_empty((batches, nodes)),
-        )
-        blocks = -(-tree.leaves * 32 // _THREADS)
-        self._loaded.leaves(batches * blocks, 1, _THREADS, self._arguments._replace(blocks=blocks), stream)
+        self._launch(self._loaded.leaves, -(-tree.leaves * 32 // _THREADS), stream)
         for height in range(0, tree.depth, _LEVELS):
-            blocks = 1 << max(tree.depth - height - _LEVELS, 0)
-            arguments = self._arguments._replace(blocks=blocks, height=height)
-            self._loaded.enclose(batches * blocks, 1, _THREADS, arguments, stream)
+            self._launch(self._loaded.enclose, 1 << max(tree.depth - height - _LEVELS, 0), stream, height)
 
-    def _extend_tree(self, **arrays: Any) -> None:
-        self._arguments = self._arguments._replace(tree=self._arguments.tree._replace(**arrays))
-
-
-def _sort(keys: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """The keys in order, and their places before. Many are sorted a side at a time, to halve the scratch memory."""
-    if keys.numel() <= _MOST_SORTED_AT_ONCE:
-        return torch.sort(keys, stable=True)
-    orders = []
-    for side in (slice(rows), slice(rows, None)):
-        keys[:, side], order = torch.sort(keys[:, side], stable=True)
-        orders.append(order)
-    order += rows
-    return keys, torch.cat(orders, 1)
+    def _launch(self, kernel: Function, blocks: int, stream: int, height: int = 0) -> None:
+        """With so many blocks for each batch."""
+        arguments = WalkArguments(self._packed, _NO_OUTPUT, blocks, height)
+        kernel(self._problem.batches * blocks, 1, _THREADS, arguments, stream)

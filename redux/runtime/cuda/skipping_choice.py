@@ -1,12 +1,12 @@
 """Whether a problem is worth ordering, and how few of its pairs the walk must then visit. It needs no GPU.
 
-Times are an H100's. Only their ratios count, which other GPUs roughly share.
+Times are an H200's. Only their ratios count, which other GPUs roughly share.
 """
 
 from functools import lru_cache
 
 from ...codegen.cuda import walk as walks
-from ...codegen.cuda.roofline import roofline
+from ...codegen.cuda.roofline import by_unit
 from ...codegen.skipping import obstacle as formula_obstacle
 from ...formulas.analysis.plan import Plan, exactly
 from ...formulas.reductions import Reduction
@@ -17,10 +17,13 @@ from ..sparsity import BlockCSR
 
 _LEAST_PAIRS = 2**27  # no formula that can skip takes long enough for fewer
 
-_ABOVE_FLOOR = 1.6  # a dense pass's time over its roofline
-_WALK_COST = 2.5  # a visited pair's time, with its share of the boxes, over its time on `direct`
-_FULL_ROWS = 2**16  # fewer rows leave the GPU partly idle, since the walk does not split the columns
-_ORDERING_SECONDS, _SECONDS_PER_POINT = 1.5e-4, 2e-10
+_ABOVE_FLOOR = 1.6  # a dense pass's time over that of its products or its ordinary instructions
+_UNHIDDEN = 0.9  # of the time of its exponentials and ordinary instructions together, which overlap little
+_FILTER_SECONDS, _SECONDS_PER_KEPT = 5e-4, 5e-10  # what a search for several neighbours adds, and a walk spares
+_WALK_COST = 2.5  # a visited pair's time over its time on `direct`: twice, and more where a few packets finish late
+# Fewer rows leave the GPU partly idle, since the walk does not split the columns. A search waits longer for each leaf.
+_FULL_ROWS, _FULL_SEARCH_ROWS = 2**16, 2**17
+_ORDERING_SECONDS, _SECONDS_PER_POINT = 1.5e-4, 3e-10
 _LEAST_RATIO = 20  # of the dense time to the ordering's, which is lost if the walk does not pay
 _LEAST_SURE_RATIO = 4  # for a walk that `is_sure_to_gain`
 
@@ -33,7 +36,7 @@ def may_skip(reduction: Reduction, spec: Spec, options: Options) -> bool:
 def obstacle(reduction: Reduction, spec: Spec, options: Options) -> str | None:
     """Why the formula or the options rule skipping out at any size, if they do."""
     if not options.skips:
-        return "on a GPU, it needs skip=True"
+        return "skip=False"
     if options.engine not in ("auto", "direct") or options.precision != "accurate":
         return "it needs the default precision, and the engine 'auto' or 'direct'"
     if spec.k > walks.MOST_KEPT:
@@ -44,22 +47,25 @@ def obstacle(reduction: Reduction, spec: Spec, options: Options) -> str | None:
 def most_share(passes: tuple[Pass, ...], spec: Spec, csr: BlockCSR | None) -> float:
     """The share of the pairs up to which a walk is faster than the passes; 0 if ordering the points costs too much."""
     plan = passes[0].skipping
-    if plan is None:
-        return 0
-    geometry = walks.walk(plan, spec.dtype.itemsize)
-    is_search = plan.reduction.kind == "smallest"
-    floor = sum(_floor(step.plan) for step in passes[: 1 if is_search else None])
-    pairs = spec.pairs_within(csr)
-    ordering = _ORDERING_SECONDS + _SECONDS_PER_POINT * spec.batches * (spec.rows + spec.columns)
-    if _ABOVE_FLOOR * floor * pairs < ordering * (
-        _LEAST_SURE_RATIO if is_sure_to_gain(plan.reduction) else _LEAST_RATIO
-    ):
-        return 0
-    busy = min(spec.batches * spec.rows * geometry.chunks / _FULL_ROWS, 1)
-    return busy * floor / (_WALK_COST * _floor(plan))
+    return _most_share(plan, passes, spec, spec.pairs_within(csr)) if plan else 0
 
 
 @lru_cache(maxsize=1024)
-def _floor(plan: Plan) -> float:
-    """The least seconds that a pair takes."""
-    return roofline(plan, pairs=1).seconds
+def _most_share(plan: Plan, passes: tuple[Pass, ...], spec: Spec, pairs: int) -> float:
+    geometry = walks.walk(plan, spec.dtype.itemsize)
+    is_search = plan.reduction.kind == "smallest"
+    rows = spec.batches * spec.rows * geometry.chunks
+    dense = pairs * sum(_pair_seconds(step.plan) for step in passes[: 1 if is_search else None])
+    if is_search and spec.k > 1:
+        dense += _FILTER_SECONDS + _SECONDS_PER_KEPT * rows * spec.k
+    ordering = _ORDERING_SECONDS + _SECONDS_PER_POINT * spec.batches * (spec.rows + spec.columns)
+    if not pairs or dense < ordering * (_LEAST_SURE_RATIO if is_sure_to_gain(plan.reduction) else _LEAST_RATIO):
+        return 0
+    busy = min(rows / (_FULL_SEARCH_ROWS if is_search else _FULL_ROWS), 1)
+    return min(busy * dense / (_WALK_COST * pairs * _pair_seconds(plan)), 1)
+
+
+def _pair_seconds(plan: Plan) -> float:
+    """About how long a pair takes without skipping."""
+    products, specials, instructions = (each.seconds for each in by_unit(plan, pairs=1))
+    return max(_ABOVE_FLOOR * max(products, instructions), _UNHIDDEN * (specials + instructions))

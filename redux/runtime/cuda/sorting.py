@@ -1,0 +1,45 @@
+"""The sort that orders points for skipping (kernels/sort.cuh).
+
+A call that cannot gain from skipping still pays for its sort, mostly by waiting for the launches. For 200,000 keys,
+this one has 5 launches, where `torch.sort` has 22.
+"""
+
+from functools import cache
+
+import torch
+
+from ...codegen.cuda.arguments import SortArguments
+from ...codegen.cuda.source import SORT
+from . import compiler, driver
+from .driver import Function, Module
+
+BYTES = 12  # of a key and its place
+
+_WAYS, _BLOCK_KEYS = 4, 1024  # as in the kernels
+_THREADS = 256
+_RUNS = [_BLOCK_KEYS * _WAYS**power for power in range(11)]  # that each pass merges, for up to 2**32 keys
+
+
+def sort(keys: int, spare: int, batches: int, count: int, device: torch.device, stream: int) -> None:
+    """Sorts each batch's `count` keys, in place and stably. They are int64, and not negative.
+
+    `keys` and `spare` are addresses, each of BYTES for every key. Behind the keys, the sort leaves the places that they
+    had, as uint32. The device must be `Current`.
+    """
+    sort_runs, merge_runs = _sort_kernels(device)
+    runs = [run for run in _RUNS if run < count]
+    final, other = (keys, keys + 8 * batches * count), (spare, spare + 8 * batches * count)
+    # The passes alternate between two pairs of arrays, and the last must write to the final one.
+    source, target = (other, final) if len(runs) % 2 else (final, other)
+    blocks = -(-count // _BLOCK_KEYS)
+    sort_runs(batches * blocks, 1, _BLOCK_KEYS, SortArguments(*final, *source, count, 1, blocks), stream)
+    blocks = -(-count // _THREADS)
+    for run in runs:
+        merge_runs(batches * blocks, 1, _THREADS, SortArguments(*source, *target, count, run, blocks), stream)
+        source, target = target, source
+
+
+@cache
+def _sort_kernels(device: torch.device) -> tuple[Function, Function]:
+    module = Module(compiler.cubin(SORT, driver.gpu(device).capability), device)
+    return Function(module, "sort_runs"), Function(module, "merge_runs")
