@@ -205,15 +205,18 @@ _SENSITIVE_FORMULAS = {
     "moments-d64": "Σ `exp(-sqdist) * (x - y) ** 2`, as in a lengthscale's gradient",
 }
 _HEADLINE_SUMS = {
-    "gauss-d3": "3 features",
+    "gauss-d3": "3 features, a wide kernel",
     "gauss-d64": "64 features",
     "gauss-d64-grad": "64 features, with the gradient",
     "gauss-d784": "784 features",
     "gauss-patches": "photo patches, 147 features",
+    "scan-gauss-100k": "a scanned surface, 3 features",
+    "scan-gauss-1m": "the same with a million points",
 }
 _HEADLINE_SEARCHES = {
     "knn-d128-k10": ("10 of a million points for 10,000 queries, 128 features", "FlashLib"),
     "knn-d3-k10": ("the same, 3 features", "PyKeOps"),
+    "scan-knn-1m": ("10 among a million points of a scanned surface, for each", "jz-tree"),
     "knn-patches-fp16": ("10 among 100,000 photo patches, for each", "FlashLib"),
     "kmeans-d128": ("k-means assignment, a million points to 4,096 centres", "flash-kmeans"),
 }
@@ -221,6 +224,7 @@ _HEADLINE_LIBRARIES = {
     "geomloss-d64": "GeomLoss's Sinkhorn loss, 64 features",
     "gpytorch-d64": "GPyTorch's marginal likelihood, 64 features",
     "multiscale-d3": "GeomLoss's multiscale Sinkhorn loss, 3 features",
+    "multiscale-d3-million": "the same with a million points",
 }
 
 _TIME = ["Work", "ms", "Error"]
@@ -245,6 +249,7 @@ TABLES: dict[str, tuple[str, Callable[[Rows], Iterable[Line]]]] = {
     "other-searches": ("gpu", partial(_workloads, workloads.OTHER_SEARCHES, _TIME + _COSTS + _PEER)),
     "searches-without-peer": ("gpu", partial(_workloads, workloads.SEARCHES_WITHOUT_PEER, _TIME + _COSTS)),
     "wmma-searches": ("gpu", partial(_wmma, _SEARCH_WORKLOADS, [*_TIME, "Of floor", "Ratio"])),
+    "skipping": ("gpu", partial(_workloads, workloads.SKIPPING, WORKLOAD_TITLES)),
     "cpu": ("cpu", partial(_workloads, workloads.CPU, _TIME + _ROW_ERRORS + _PEER)),
     "features": ("features", _features),
     "hard-sums": ("hard-sums", _hard_sums),
@@ -278,7 +283,8 @@ def _caption(rows: list[Row]) -> str:
     for device in devices:
         own = [row for row in rows if row.device == device]
         programs = ", ".join(dict.fromkeys(row.program for row in own))
-        versions = ", ".join(dict.fromkeys(version for row in own for version in row.versions))
+        named = dict.fromkeys(version for row in own for version in row.versions)
+        versions = ", ".join(sorted(named, key=lambda version: not version.startswith("redux")))
         sentences.append(f"{device}: {versions}." if len(devices) == 1 else f"{device} for {programs}: {versions}.")
     sentences += dict.fromkeys(row.note for row in rows if row.note)
     return f"<sub>{' '.join(sentences)}</sub>"
