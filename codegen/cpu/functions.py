@@ -66,7 +66,7 @@ def _less_multiple(x: Value, n: Value, constant: list[float]) -> Value:
     return x
 
 
-def _ln2(x: Value) -> list[float]:
+def ln2(x: Value) -> list[float]:
     return pieces(exact.ln2, format_of(x).fraction - 10, 2)
 
 
@@ -86,7 +86,7 @@ def _exponential(x: Value, is_binary: bool, flushes: bool) -> Value:
             r = x - n
             ratio = polynomial(r, _exp2_ratio, -0.5, 0.5, (6, 12), 2.0**-lift)
         else:
-            r = _less_multiple(x, n, _ln2(x))
+            r = _less_multiple(x, n, ln2(x))
             ratio = polynomial(r, _expm1_ratio, -0.347, 0.347, (6, 12), 2.0**-lift)
         return multiply_add(ratio, r, 2.0**-lift) * (rounded.bits() << form.fraction).as_real()
 
@@ -115,7 +115,7 @@ def exp_of_negative(x: Value) -> Value:
 def _modest_expm1(x: Value) -> Value:
     form = format_of(x)
     rounded = multiply_add(x, 1 / math.log(2), form.rounder + form.bias)
-    r = _less_multiple(x, rounded - (form.rounder + form.bias), _ln2(x))
+    r = _less_multiple(x, rounded - (form.rounder + form.bias), ln2(x))
     power = (rounded.bits() << form.fraction).as_real()
     small = multiply_add(r * r, polynomial(r, _expm1_rest, -0.347, 0.347, (6, 12)), r)
     return multiply_add(power, small, power - 1)
@@ -144,18 +144,23 @@ def _atanh_rest(square: Any) -> Any:
     return 2 * (exact.atanh(s) - s) / (s * square)
 
 
-def log(x: Value) -> Value:
+def exponent_and_rest(x: Value) -> tuple[Value, Value]:
+    """n and f, for a positive and finite x."""
     form = format_of(x)
     is_subnormal = x < form.least_normal
     bits = where(is_subnormal, x * 2.0**form.fraction, x).bits()
     exponent = (bits - x.builder.value(0.5**0.5, x.type).bits()) >> form.fraction
     f = (bits - (exponent << form.fraction)).as_real() - 1
     n = exponent.to("i32").to(x.type.element)
-    n = where(is_subnormal, n - form.fraction, n)
+    return where(is_subnormal, n - form.fraction, n), f
+
+
+def log(x: Value) -> Value:
+    n, f = exponent_and_rest(x)
     s = f / (2 + f)
     square = s * s
     rest = multiply_add(-square, polynomial(square, _atanh_rest, 0, 0.0295, (3, 7)), f)
-    high, low = _ln2(x)
+    high, low = ln2(x)
     result = multiply_add(n, high, f - multiply_add(s, rest, n * -low))
     edge = where(x.equals(0), -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), result, edge)
@@ -172,30 +177,6 @@ def acosh(x: Value) -> Value:
     t, is_large = x - 1, x > 2**30
     result = log1p(where(is_large, t, t + intrinsic("sqrt", t * (x + 1))))
     return where(t < 0, math.nan, where(is_large, result + math.log(2), result))
-
-
-def pow(a: Value, b: Value) -> Value:
-    """Small multiples of a half, as in gravity, take a root and products, unless those might leave the range."""
-    size, result = abs(b), Variable(a)
-    is_quick = intrinsic("floor", 2 * size).equals(2 * size) & (size <= 2.5) & (a > 2.0**-40) & (a < 2.0**40)
-    with a.builder.when(is_quick.any()):
-        power = where(intrinsic("floor", size) < size, intrinsic("sqrt", a), 1)
-        for least in (1, 2):
-            power = where(size >= least, power * a, power)
-        result.set(where(b < 0, 1 / power, power))
-    return mended(result.get(), ~is_quick, lambda: a.builder.call_shared("any_power", _any_power, a, b))
-
-
-def _any_power(a: Value, b: Value) -> Value:
-    """In float32 it is exp(b log a) in float64. float64 has no wider type, and calls the C library for each lane."""
-    if a.type.element == "double":
-        return intrinsic("pow", a, b)
-    size = exp(b.to("double") * log(abs(a).to("double"))).to("float")
-    size = where(b.equals(0) | (abs(a).equals(1) & abs(b).equals(math.inf)), 1, size)
-    is_whole = intrinsic("floor", b).equals(b)
-    is_odd = is_whole & intrinsic("floor", b * 0.5).differs(b * 0.5)
-    is_undefined = (a < 0) & (a > -math.inf) & ~is_whole
-    return where(a.equals(1), 1, where(is_undefined, math.nan, where(is_odd, with_sign(size, a), size)))
 
 
 # Angles.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ...formulas.library.digits import BITS, COUNT, Operation
-from . import functions
+from . import functions, powers
 from .builder import Value, capped, floored, intrinsic, multiply_add, where
 from .functions import format_of, mended
 
@@ -91,7 +91,7 @@ LONG: dict[str, Callable[..., Value]] = {
     "log1p": functions.log1p,
     "xlogx": lambda a: where(a.equals(0), 0, a * functions.log(a)),
     "acosh": functions.acosh,
-    "pow": functions.pow,
+    "pow": powers.pow,
     "sin": functions.sin,
     "cos": functions.cos,
     "asin": functions.asin,

@@ -98,5 +98,18 @@ def test_errors_and_edges(name, dtype, processor):
     assert found.max() <= ULPS[name], [each[~is_special][found.argmax()].item() for each in arguments]
 
 
+@pytest.mark.parametrize("processor", RUNNABLE)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_powers_near_the_ends_of_the_range(dtype, processor):
+    """They magnify the logarithm's error the most, and above all for bases near √2 and √½."""
+    uniform, signs = torch.rand(3, 1500, dtype=torch.float64), torch.randn(2, 1500).sign()
+    bases = (2 ** (signs[0] * torch.where(uniform[0] < 0.5, 0.4 + 0.2 * uniform[1], 2 ** (5 - 25 * uniform[1])))).to(
+        dtype
+    )
+    logarithms = signs[1] * (0.9 + 0.0999 * uniform[2]) * math.log(torch.finfo(dtype).max)
+    arguments = [bases, (logarithms / bases.double().log()).to(dtype)]
+    assert errors("pow", arguments, computed("pow", arguments, processor)).max() <= ULPS["pow"]
+
+
 def test_every_long_function_is_tested():
     assert set(ULPS) == set(LONG) - {"mod"}  # which is exact, and in test_edges.py
