@@ -32,14 +32,6 @@ def slacks(product: Product, precision: Precision) -> tuple[Node, Node]:
     )  # copies of the centre have no slack
 
 
-def float64_errors(features: int) -> tuple[float, float, float]:
-    """(s, t, f) such that float32's Σ (x - y)² is at least (1 - s) (P - t (|a|² + |b|²) - f).
-
-    P is a float64 product of the centred float32 sides a and b.
-    """
-    return 2.0**-12 + (features + 16) * 2.0**-24, 2.0**-34 + (features + 16) * 2.0**-50, _UNDERFLOW_SLACK
-
-
 def lower_bound(plan: Plan, products: Sequence[Interval]) -> Node:
     """A formula that is at most what direct evaluation gives, while each product lies in its interval; or NaN."""
     (value,) = rewrite(plan.estimates[:1], _by_reciprocals)

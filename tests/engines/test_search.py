@@ -7,7 +7,6 @@ import redux
 from redux import LazyTensor, Vi, Vj
 from redux.codegen.cuda import shapes
 from redux.runtime import dispatch
-from redux.runtime.aten import tiles
 from redux.runtime.cuda import compiler, kernels, search
 
 from ..conftest import TENSOR_ENGINE, TENSOR_ENGINES, needs_gpu
@@ -121,12 +120,10 @@ def test_random_sizes_and_batches(engine, seed):
         assert_same((values[is_exact], indices[is_exact]), [tensor[is_exact][:, :count] for tensor in near])
 
 
-def test_equal_columns_are_few_for_the_torch_engine_to_evaluate(monkeypatch):
+@pytest.mark.parametrize("name", ["torch", "simd"])
+def test_the_first_of_many_equal_columns_win(name):
     x, y = torch.randint(9, (50, 1, D)).float(), torch.randint(9, (2, 1, 3, D)).float().repeat(1, 1, 1000, 1)
-    pairs, exact = [], tiles.Tile.exact
-    monkeypatch.setattr(tiles.Tile, "exact", lambda tile, term, at: pairs.append(len(at[0])) or exact(tile, term, at))
-    assert_same(LazyTensor(x).sqdist(y).Kmin_argKmin(5, 2, engine="torch"), Dense(x).sqdist(y).Kmin_argKmin(5, 2))
-    assert 0 < sum(pairs) <= 2 * 50 * 5 * 4
+    assert_same(LazyTensor(x).sqdist(y).Kmin_argKmin(5, 2, engine=name), Dense(x).sqdist(y).Kmin_argKmin(5, 2))
 
 
 def test_the_nearest_column_is_past_2_to_the_24(device):

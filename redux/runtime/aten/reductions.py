@@ -19,7 +19,7 @@ from ..states import State
 from .evaluate import Scratch, hoist
 from .flagging import Flagger
 from .primitives import strong_mul, sub_shift
-from .selection import Search
+from .selection import smallest
 from .tiles import Pairs, Tile, TileGrid, matmul
 
 _FAN_IN = 64  # states merged at once: this bounds their memory, and the rounding of a long sum
@@ -58,13 +58,12 @@ def _run(plan: Plan, problem: Problem) -> State:
         return (total.clone(memory_format=torch.contiguous_format),)
     grid = TileGrid(plan, problem)
     result = states.initial(plan.reduction, problem)
-    search = Search()
     is_sum = plan.reduction.kind != "smallest"
     flagger = Flagger(grid) if is_sum and plan.products else None
     for block in grid.blocks():
         targets = tuple(tensor[block.batches, block.rows] for tensor in result)
         tiles = grid.tiles(block)
-        found = _total(plan.reduction, tiles, grid.scratch, flagger) if is_sum else search.smallest(tiles, targets)
+        found = _total(plan.reduction, tiles, grid.scratch, flagger) if is_sum else smallest(tiles, targets)
         for target, tensor in zip(targets, found, strict=True):
             target.copy_(tensor)
     return result

@@ -1,8 +1,7 @@
 """The search for the k smallest values on the `torch` engine.
 
 A tile gives a lower bound for each pair. `_Filter` compares those with each row's k-th value so far, a group of
-columns at a time, and evaluates as written only the candidates that pass. If too many pass, `_Sharpener` tightens the
-bounds.
+columns at a time, and evaluates as written only the candidates that pass.
 """
 
 import math
@@ -11,35 +10,21 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ...formulas.accuracy.bounds import float64_errors
-from ...formulas.graph import COLUMN
-from ...formulas.variables import variables
 from .. import states
 from ..states import State
-from .tiles import GROUP, Tile, TileGrid
+from .tiles import GROUP, Tile
 
-_ROWS = 64  # that one float64 product takes at a time
 _GROUPS_PER_K = 4  # with fewer than this times k groups, the best columns too often share one
 _PASSING_PER_K = 2  # if more than this times k groups of a line pass, it pays to tighten the threshold first
 
 
-class Search:
-    """Searches the blocks of rows of one problem."""
-
-    def __init__(self) -> None:
-        self._sharpener: _Sharpener | None = None  # once a tile has needed it, all later ones use it
-
-    def smallest(self, tiles: Iterator[Tile], state: State) -> State:
-        """A block's state, after all its tiles are merged into `state`."""
-        shape = state[0].shape
-        best = tuple(tensor.reshape(-1, shape[-1]) for tensor in state)
-        for tile in tiles:
-            merger = _Filter(tile, self._sharpener.lower_bounds(tile) if self._sharpener else tile.estimates()[0], best)
-            if not self._sharpener and tile.plan.products and tile.grid.like.is_cpu and merger.is_crowded():
-                self._sharpener = _Sharpener(tile.grid)
-                merger = _Filter(tile, self._sharpener.lower_bounds(tile), best)
-            best = merger.finish()
-        return tuple(tensor.view(shape) for tensor in best)
+def smallest(tiles: Iterator[Tile], state: State) -> State:
+    """A block's state, after all its tiles are merged into `state`."""
+    shape = state[0].shape
+    best = tuple(tensor.reshape(-1, shape[-1]) for tensor in state)
+    for tile in tiles:
+        best = _Filter(tile, tile.estimates()[0], best).finish()
+    return tuple(tensor.view(shape) for tensor in best)
 
 
 class _Filter:
@@ -60,11 +45,11 @@ class _Filter:
         self.numbers = torch.arange(columns, device=self.lower.device).view(members, -1) + tile.columns.start
         self.taken: Tensor | None = None  # the member of each group that has been evaluated, or -1
         self.passing = ~(self.least > self._thresholds())
-        if self.is_crowded():
+        if self._is_crowded():
             self._take_the_most_promising()
             self.passing = ~(self.least > self._thresholds())
 
-    def is_crowded(self, times: int = 1) -> bool:
+    def _is_crowded(self, times: int = 1) -> bool:
         """Whether more groups pass than `times` the number that is worth evaluating at once."""
         return bool(self.passing.count_nonzero() > times * _PASSING_PER_K * self.values.numel())
 
@@ -75,7 +60,7 @@ class _Filter:
         columns first, since those win ties and so rule the others out.
         """
         times = 1
-        while self.is_crowded(times):
+        while self._is_crowded(times):
             first = self.passing & (self.passing.cumsum(1) <= times * _PASSING_PER_K * self.k)
             self._take_groups(first)
             self.passing &= ~first & _may_enter(self.least, self.numbers[0], self._thresholds(), self.columns[:, -1:])
@@ -144,48 +129,3 @@ class _Filter:
 def _may_enter(lower: Tensor, columns: Tensor, threshold: Tensor, last_column: Tensor) -> Tensor:
     """Whether a pair with this lower bound may displace the k-th value so far. A tie goes to the earlier column."""
     return ~((lower > threshold) | ((lower == threshold) & (columns > last_column)))
-
-
-class _Sharpener:
-    """Tightens a tile's lower bounds, on a CPU: by float64 products, and by ruling out duplicate columns."""
-
-    def __init__(self, grid: TileGrid) -> None:
-        self._surplus = _surplus_columns(grid)
-
-    def lower_bounds(self, tile: Tile) -> Tensor:
-        """Bounds shaped like those of `Tile.estimates`, with inf for surplus columns. It edits the tile's products."""
-        for product, low, (left, right) in zip(tile.plan.products, tile.products, tile.block.operands, strict=True):
-            if not product.is_distance:
-                continue
-            if low.dtype == torch.float32 and tile.plan.precision.name == "accurate":  # others round the operands
-                _tighten(low, left[..., : product.features], right[:, tile.columns, : product.features])
-            low.clamp_(min=0)
-        lower = tile.estimates()[0]
-        surplus = self._surplus[tile.block.batches, None, tile.columns, None]
-        return torch.where(surplus, torch.inf, lower) if surplus.any() else lower
-
-
-def _tighten(low: Tensor, left: Tensor, right: Tensor) -> None:
-    """Raises `low`, the lower bounds of squared distances, in place, by a float64 product of the same operands."""
-    a, b = left.double(), right.double()
-    share, slack, floor = float64_errors(a.shape[-1])
-    row, column = (side.square().sum(-1, keepdim=True) * (1 - slack) for side in (a, b / 2))
-    a = torch.cat([a, row - floor, torch.ones_like(row)], -1) * (1 - share)
-    b = torch.cat([b, torch.ones_like(column), column], -1)
-    for rows, part in zip(a.split(_ROWS, 1), low.split(_ROWS, 1), strict=True):
-        torch.maximum(part, (rows @ b.mT).float(), out=part)
-
-
-def _surplus_columns(grid: TileGrid) -> Tensor:
-    """A mask (batches, columns) of the columns that have k earlier copies, and so can never be selected."""
-    tensors, spec = grid.problem.tensors, grid.problem.spec
-    own = [tensors[node.data[0]] for node in variables(grid.plan.reduction.value) if node.axes == COLUMN]
-    batches = max(len(tensor) for tensor in own)
-    numbers = torch.arange(batches, dtype=torch.int32, device="cpu")[:, None, None]
-    keys = torch.cat(
-        [t.expand(batches, spec.columns, -1) for t in (numbers, *(t.contiguous().view(torch.int32) for t in own))], -1
-    )
-    kinds, order = keys.flatten(0, 1).unique(dim=0, return_inverse=True)[1].sort(stable=True)
-    earlier = torch.arange(len(kinds), device="cpu") - torch.searchsorted(kinds, kinds)
-    surplus: Tensor = torch.empty_like(order, dtype=torch.bool).scatter_(0, order, earlier >= spec.k)
-    return surplus.view(batches, spec.columns).expand(spec.batches, -1)
