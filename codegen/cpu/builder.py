@@ -159,9 +159,17 @@ def joined(vectors: list[Value]) -> Value:
     if len(vectors) == 1:
         return vectors[0]
     first, second = joined(vectors[: len(vectors) // 2]), joined(vectors[len(vectors) // 2 :])
-    whole = first.type._replace(lanes=2 * first.type.lanes)
-    lanes = ", ".join(f"i32 {lane}" for lane in range(whole.lanes))
-    return first.builder.define(whole, f"shufflevector {first}, {second}, {whole.of('i32')} <{lanes}>")
+    return _shuffled(first, second, range(2 * first.type.lanes))
+
+
+def strided(vector: Value, first: int, step: int) -> Value:
+    return _shuffled(vector, vector, range(first, vector.type.lanes, step))
+
+
+def _shuffled(first: Value, second: Value, lanes: range) -> Value:
+    """Some lanes of two vectors that lie end to end."""
+    result, numbers = first.type._replace(lanes=len(lanes)), ", ".join(f"i32 {lane}" for lane in lanes)
+    return first.builder.define(result, f"shufflevector {first}, {second}, {result.of('i32')} <{numbers}>")
 
 
 def capped(a: Value, most: Operand) -> Value:
@@ -256,6 +264,9 @@ class Builder:
         assert operand.type == Type(type_.element), (operand.type, type_)
         first = self.define(type_, f"insertelement {type_} poison, {operand}, i32 0")
         return self.define(type_, f"shufflevector {first}, {type_} poison, {type_.of('i32')} zeroinitializer")
+
+    def lane_numbers(self, lanes: int) -> Value:
+        return Value(self, Type("i64", lanes), f"<{', '.join(f'i64 {lane}' for lane in range(lanes))}>")
 
     def call(self, name: str, result: Type, *arguments: Value) -> Value:
         """Calls an intrinsic, which is named for the type of its first argument."""

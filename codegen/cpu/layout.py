@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ...formulas.accuracy.bounds import bounded
 from ...formulas.analysis import precisions
@@ -32,6 +32,11 @@ _STORED_FEATURES = 256  # of a tile, for each row. They should stay in the first
 _HELD_FEATURES = 4096  # of a row's inputs and state, times vectors
 
 
+# What a packet's lanes are. "few rows" come in bands of a few vectors at most, and "walking rows" go down a tree of
+# boxes. With "columns", a packet has one row, and each lane takes every so many of its columns.
+Lanes = Literal["rows", "few rows", "walking rows", "columns"]
+
+
 class Processor(NamedTuple):
     """A target, in LLVM's names."""
 
@@ -56,12 +61,13 @@ class Layout:
     """A packet is the rows that one thread takes together: as many as `vectors` of the processor's have lanes."""
 
     reduction: Reduction
+    lanes: Lanes
     native: Type
     vectors: int
     inputs: tuple[Node, ...]
     places: dict[Node, Place]  # the input number n is an array of its own, `input{n}`, unless it is a row's
     forms: tuple[Form, ...]  # a tile whose sum is not finite by the first is taken again by the second
-    tile: int  # columns
+    tile: int  # columns, for each lane
     batch: int  # the columns whose scalars are evaluated together
     is_sorted: bool  # for a search
     filter: Routine | None  # for a search: a lower bound that takes half the arithmetic, if there is one
@@ -81,12 +87,12 @@ class Layout:
 
 
 @lru_cache(maxsize=1024)
-def layout(plan: Plan, real_bytes: int, vector_bytes: int, is_low: bool, is_sorted: bool, walks: bool) -> Layout:
-    """`is_low` says that rows come in bands of a few vectors at most."""
-    reduction = plan.reduction
+def layout(plan: Plan, real_bytes: int, vector_bytes: int, lanes: Lanes, is_sorted: bool, may_filter: bool) -> Layout:
+    """`is_sorted` and `may_filter` concern a search: whether its entries are a list, and whether a filter would pay."""
+    reduction, walks = plan.reduction, lanes == "walking rows"
     plain, guarded, is_guarded = evaluated(plan, real_bytes)
     plain, guarded = (rewrite(terms, _with_reciprocals_hoisted) for terms in (plain, guarded))
-    lower = _lower_bound(plan.reduction, real_bytes) if reduction.kind == "smallest" and not (is_low or walks) else ()
+    lower = _lower_bound(plan.reduction, real_bytes) if may_filter else ()
     inputs = hoisted(plain + guarded + lower)
     rows = [node for node in inputs if node.axes == ROW]
     places = {node: Place(f"input{n}") for n, node in enumerate(inputs)} | _side_by_side(rows, ROWS)
@@ -102,17 +108,22 @@ def layout(plan: Plan, real_bytes: int, vector_bytes: int, is_low: bool, is_sort
 
     native = Type(REALS[real_bytes], vector_bytes // real_bytes)
     stored = max(form.routine.stored for form in forms)
+    if lanes == "columns":  # a tile's inputs are transposed
+        stored += sum(node.size for node in inputs if node.axes == COLUMN)
     held = sum(node.size for node in rows) + 3 * reduction.width + stored
     most_vectors = _CODE // (1 + sum(form.routine.length for form in forms))
     vectors = min(most_vectors, _HELD_FEATURES // held)
     if walks:
         vectors = min(vectors, _WALKING_ROWS[reduction.kind] // native.lanes)
     tile = power_of_two(_STORED_FEATURES // max(stored, 1), LEAF if walks else _TILE)
-    batch = min(tile, _BATCH) if has_fold(plain, _LONG_FOLD) and most_vectors >= _MOST_VECTORS else 1
+    is_batched = lanes != "columns" and has_fold(plain, _LONG_FOLD) and most_vectors >= _MOST_VECTORS
+    batch = min(tile, _BATCH) if is_batched else 1
+    widest = 2 if batch > 1 or lanes == "columns" else _MOST_VECTORS
     return Layout(
         reduction=reduction,
+        lanes=lanes,
         native=native,
-        vectors=1 if is_low or not is_sorted else power_of_two(vectors, _MOST_VECTORS if batch == 1 else 2),
+        vectors=1 if lanes == "few rows" or not is_sorted else power_of_two(vectors, widest),
         inputs=inputs,
         places=places,
         forms=tuple(forms),
@@ -126,7 +137,7 @@ def layout(plan: Plan, real_bytes: int, vector_bytes: int, is_low: bool, is_sort
 
 def _lower_bound(reduction: Reduction, real_bytes: int) -> tuple[Node, ...]:
     """A search's value with its long sums expanded into products, less their slack (docs/neighbours.md); or nothing."""
-    if reduction.width > 1 or not has_fold(reduction.terms, _FILTERED_FOLD):
+    if reduction.kind != "smallest" or reduction.width > 1 or not has_fold(reduction.terms, _FILTERED_FOLD):
         return ()
     plan = bounded(analyse(reduction, precisions.resolve("accurate", real_bytes == 8)))
     saves = any(not p.trusts_zero and p.left.size == p.features >= _FILTERED_FOLD for p in plan.products)

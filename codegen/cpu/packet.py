@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...formulas.graph import COLUMN, ROW
+from ...formulas.graph import COLUMN, ROW, Node
 from .builder import INDEX, Array, Builder, Type, Value, Variable, capped
 from .layout import BOX, ROWS, Layout
+from .transposition import transpose
 
 INT = Type("i32")
 _ALIGNMENT = 64  # bytes
@@ -54,12 +55,7 @@ class Packet:
             for n, node in enumerate(layout.inputs)
         }
         self._rows = self.scratch(layout.features(ROW))
-        with builder.loop(self.type.lanes) as lane:
-            row = self._row(capped(lane, self._height - 1))
-            for node in (node for node in layout.inputs if node.axes == ROW):
-                with builder.loop(node.size) as k:
-                    feature = self._inputs[node].get(row * node.size + k)
-                    self._rows.lane(lane).put(layout.places[node].offset + k, feature)
+        self._load_rows([node for node in layout.inputs if node.axes == ROW])
 
     def scratch(self, entries: int, type_: Type | None = None) -> Array:
         """An array of vectors. The last one may be longer than it says, if the runtime leaves room."""
@@ -93,17 +89,17 @@ class Packet:
 
     def for_each_row(self, write: Callable[[Value, Value], None]) -> None:
         """`write` gets each row's lane, and its line in the outputs."""
-        arguments = self.arguments
         with self.builder.loop(self._height) as lane:
-            write(lane, (self._split * arguments.batches + self.batch) * arguments.rows + self._row(lane))
+            write(lane, self._line(self._split, self._row(lane)))
 
-    def column_number(self, place: Value) -> Value:
+    def column_number(self, place: Value, part: Value) -> Value:
+        """In the user's data, for the lanes of the packet's vector number `part`."""
         return self._as_given(place, self.arguments.column_order, self.arguments.columns)
 
     def arrays(self, column: Value) -> dict[str, Array]:
         """A routine's inputs, for the column at this place."""
         return {ROWS: self._rows} | {
-            self.layout.places[node].array: array.after(column * node.size) if node.axes == COLUMN else array
+            self.layout.places[node].array: self._of_column(node, column) if node.axes == COLUMN else array
             for node, array in self._inputs.items()
             if node.axes != ROW
         }
@@ -112,9 +108,78 @@ class Packet:
         line = 2 * self.layout.features(COLUMN) * ((self.batch << (self.arguments.depth + 1)) + node)
         return self.arrays(node * 0) | {BOX: self.builder.array(self.arguments.boxes, self.real).after(line)}
 
+    def _load_rows(self, nodes: list[Node]) -> None:
+        """Consecutive rows that fill the packet are transposed as vectors. A walk's rows are not consecutive."""
+        builder, layout = self.builder, self.layout
+        if layout.bounds:
+            return self._gather_rows(nodes)
+        with builder.when(is_whole := self._height.equals(self.type.lanes)):
+            for node in nodes:
+                points, target = self._inputs[node].after(self.first_row * node.size), layout.places[node].offset
+                transpose(builder, points, node.size, self._rows.after(target * self._rows.stride), layout.native)
+        with builder.when(~is_whole):
+            self._gather_rows(nodes)
+
+    def _gather_rows(self, nodes: list[Node]) -> None:
+        with self.builder.loop(self.type.lanes) as lane:
+            row = self._row(capped(lane, self._height - 1))
+            for node in nodes:
+                with self.builder.loop(node.size) as k:
+                    feature = self._inputs[node].get(row * node.size + k)
+                    self._rows.lane(lane).put(self.layout.places[node].offset + k, feature)
+
+    def _of_column(self, node: Node, place: Value) -> Array:
+        return self._inputs[node].after(place * node.size)
+
+    def _line(self, split: Value, row: Value) -> Value:
+        line: Value = (split * self.arguments.batches + self.batch) * self.arguments.rows + row
+        return line
+
     def _row(self, lane: Value) -> Value:
         return self._as_given(self.first_row + lane, self.arguments.row_order, self.arguments.rows)
 
     def _as_given(self, place: Value, order: Value, points: Value) -> Value:
         """A point's number in the user's data. Only a walk takes the points in another order."""
         return self.builder.array(order, INDEX).get(self.batch * points + place) if self.layout.bounds else place
+
+
+class ColumnPacket(Packet):
+    """A packet of one row. Each lane takes every so many columns, and is a split of the output.
+
+    An interval's length is a multiple of the lanes. A place is the number of a vector of columns in the present tile.
+    """
+
+    def __init__(self, builder: Builder, layout: Layout, arguments: Arguments, number: Value) -> None:
+        super().__init__(builder, layout, arguments, number)
+        self._tiles = {node: self.scratch(layout.tile * node.size) for node in layout.inputs if node.axes == COLUMN}
+        self._corner = Variable(builder.value(0, INDEX))  # the present tile's first column
+
+    def for_each_tile(self, first: Value, end: Value, take: Callable[[Value, Value], None]) -> None:
+        builder, lanes = self.builder, self.type.lanes
+
+        def take_transposed(place: Value, count: Value) -> None:
+            self._corner.set(corner := first + place * lanes)
+            with builder.loop(count) as j:
+                for node in self._tiles:
+                    points = self._inputs[node].after((corner + j * lanes) * node.size)
+                    transpose(builder, points, node.size, self._of_column(node, j), self.layout.native)
+            take(builder.value(0, INDEX), count)
+
+        super().for_each_tile(builder.value(0, INDEX), (end - first) // lanes, take_transposed)
+
+    def for_each_row(self, write: Callable[[Value, Value], None]) -> None:
+        with self.builder.loop(self.type.lanes) as lane:
+            write(lane, self._line(self._split * self.type.lanes + lane, self.first_row))
+
+    def column_number(self, place: Value, part: Value) -> Value:
+        native = self.layout.native.lanes
+        return self._corner.get() + place * self.type.lanes + part * native + self.builder.lane_numbers(native)
+
+    def _load_rows(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            with self.builder.loop(node.size) as k:
+                feature = self._inputs[node].get(self.first_row * node.size + k)
+                self._rows.put(self.layout.places[node].offset + k, feature)
+
+    def _of_column(self, node: Node, place: Value) -> Array:
+        return self._tiles[node].after(place * node.size * self.type.lanes)

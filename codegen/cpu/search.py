@@ -99,7 +99,7 @@ class Search:
             with builder.loop(count) as j:
                 value = self._tile.terms(j, c, part)[0]
                 with builder.when((~(value > bound.get())).any(), is_rare=True):
-                    column = self._packet.column_number(self._column(first + j))
+                    column = self._packet.column_number(self._column(first + j), part)
                     entry = Entry.of(value, column, layout.reduction.nan_first)
                     enters = self._is_worse(entries.get(0), entry)
                     with builder.when(enters.any()):

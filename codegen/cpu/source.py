@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .builder import INDEX, POINTER, Builder, Type, Value, Variable, where
 from .layout import Layout
-from .packet import Arguments, Packet
+from .packet import Arguments, ColumnPacket, Packet
 from .search import Search
 from .sums import Sums
 from .walk import Walk
@@ -31,7 +31,7 @@ def reduction_source(layout: Layout) -> Source:
     with builder.repeat() as go_on_if:
         number = add_to("started", builder.value(1, INDEX))
         go_on_if((number < arguments.batches * arguments.task_count) & add_to("is_stopped", number * 0).equals(0))
-        packet = Packet(builder, layout, arguments, number)
+        packet = (ColumnPacket if layout.lanes == "columns" else Packet)(builder, layout, arguments, number)
         walk = Walk(packet) if layout.bounds else None
         state = Search(packet) if layout.reduction.kind == "smallest" else Sums(packet)
         if walk:

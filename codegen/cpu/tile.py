@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .builder import Array, Type, Value, capped, joined
-from .layout import ROWS
 from .packet import Packet
 from .renderer import Readable, Renderer
 from .routine import FEATURE, STORED, Routine
@@ -50,7 +49,7 @@ class Tile:
         arrays = self._arrays(self._first + j) | {STORED: self._stored.after(j * type_.lanes)}
         if part is not None:
             type_ = packet.layout.native
-            arrays |= {name: arrays[name].after(part * type_.lanes, type_) for name in (ROWS, STORED)}
+            arrays |= {name: each.after(part * type_.lanes, type_) for name, each in arrays.items() if each.type.lanes}
         renderer = Renderer(packet.builder, type_, arrays, {FEATURE: feature}, self._routine.inlines)
         renderer.render(self._routine.second)
         return list(map(renderer.value, self._routine.terms))

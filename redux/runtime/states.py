@@ -31,12 +31,15 @@ def initial(reduction: Reduction, problem: Problem) -> State:
     return (full(shape, 0),)
 
 
-def merge(reduction: Reduction, parts: State) -> State:
-    """Merges states that are stacked along a new first axis, in the order of their columns."""
+def merge(reduction: Reduction, parts: State, is_ordered: bool = True) -> State:
+    """Merges states that are stacked along a new first axis. `is_ordered` says that it follows their columns."""
     if len(parts[0]) == 1:
         return tuple(tensor[0] for tensor in parts)
     if reduction.kind == "smallest":
         values, columns = (tensor.movedim(0, -2).flatten(-2) for tensor in parts)
+        if not is_ordered:
+            columns, order = columns.sort()
+            values = values.gather(-1, order)
         return keep_smallest(values, columns, parts[0].shape[-1], reduction.nan_first)
     if reduction.kind == "exp_sum":
         totals, shifts = parts

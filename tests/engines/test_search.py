@@ -69,7 +69,7 @@ def test_hostile_data_gives_the_direct_engines_bits(name, score):
 
 @pytest.mark.parametrize("score", SCORES)
 @pytest.mark.parametrize("cloud", HOSTILE)
-@pytest.mark.parametrize(("name", "rows", "features"), [("torch", 20, D), ("auto", 130, 50)])
+@pytest.mark.parametrize(("name", "rows", "features"), [("torch", 20, D), ("auto", 520, 50)])
 def test_hostile_data_loses_nothing_to_a_cpus_bounds(score, cloud, name, rows, features):
     """Where K is the number of columns, every pair is evaluated. `simd` filters only larger problems."""
     points = HOSTILE[cloud](torch.randn(1100, features))

@@ -15,7 +15,7 @@ from redux.codegen.cpu.layout import layout
 from redux.codegen.cpu.source import curve_source, reduction_source
 from redux.formulas.analysis.plan import exactly
 from redux.formulas.reductions import Reduction
-from redux.runtime.cpu import backend, compiler, launch
+from redux.runtime.cpu import backend, choice, compiler, launch
 
 from ..support.contract import assert_holds
 from ..support.dense import Dense, assert_matches
@@ -53,6 +53,7 @@ def threads(count):
 def test_whole_packets_at_every_width(monkeypatch, processor, name, reduction, features, dtype):
     """There are rows enough for packets of several vectors, and the last packet and the last tile are ragged."""
     monkeypatch.setattr(backend, "host", lambda: processor)
+    monkeypatch.setattr(choice, "_PRODUCT_POINTS", 200)  # so that the search has its filter
     formula, tensors = FORMULAS[name], data(203, 331, features, dtype)
     leaves = [*arguments(formula, tensors), tensors["w"]]
 
@@ -67,18 +68,19 @@ def test_whole_packets_at_every_width(monkeypatch, processor, name, reduction, f
 def test_kernels_compile_to_vector_code_for_each_processor(name):
     processor, register = PROCESSORS[name], {"avx512": "%zmm", "avx2": "%ymm", "sse2": "mulps", "neon": ".4s"}[name]
     tensors = data(2, 2, 3)
-    for formula, kind, walks in [
-        ("elementwise", "sum", False),
-        ("laplace", "exp_sum", True),
-        ("sqdist", "smallest", True),
+    for formula, kind, lanes in [
+        ("elementwise", "sum", "rows"),
+        ("gauss", "sum", "columns"),
+        ("laplace", "exp_sum", "walking rows"),
+        ("sqdist", "smallest", "walking rows"),
     ]:
         plan = exactly(Reduction(kind, lazy(FORMULAS[formula], tensors, "cpu")._expression.formula))
-        source = reduction_source(layout(plan, 4, processor.vector_bytes, False, True, walks)).text
+        source = reduction_source(layout(plan, 4, processor.vector_bytes, lanes, True, False)).text
         assert register in compiler.assembly(source, processor)
     assert "run" in compiler.assembly(curve_source(3, 20), processor)
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(3000, 900), (3, 200_000)])
+@pytest.mark.parametrize(("rows", "columns"), [(3000, 900), (9, 200_000), (1, 700_000)])
 def test_the_bits_do_not_depend_on_the_threads(monkeypatch, rows, columns):
     monkeypatch.setattr(launch, "_SECONDS_PER_THREAD", 1e-9)
     x, y, b = torch.randn(rows, 5), torch.randn(columns, 5), torch.randn(columns, 2)
@@ -119,7 +121,7 @@ def test_small_networks_on_pairs_take_each_layer_once():
 @pytest.mark.parametrize("k", [1, 32, 33, 400])
 @pytest.mark.parametrize("offset", [0, 1e4])
 def test_a_filter_loses_no_neighbour_and_no_tie(k, offset):
-    x, y = torch.randint(2, (150, 1, 50)).float(), torch.randint(2, (1, 900, 50)).float()
+    x, y = torch.randint(2, (530, 1, 50)).float(), torch.randint(2, (1, 900, 50)).float()
     x[::2], y[:, ::2] = x[::2] + offset, y[:, ::2] + offset
     assert_matches(LazyTensor(x).sqdist(y).Kmin_argKmin(k, 1), Dense(x).sqdist(y).Kmin_argKmin(k, 1), 0)
 
@@ -138,8 +140,14 @@ def test_a_filter_loses_no_neighbour_and_no_tie(k, offset):
     ],
 )
 def test_blas_takes_only_sums_whose_bits_need_match_no_others(build, arguments, engine):
-    formula = build(Vi(torch.ones(3, 300)), Vj(torch.ones(4, 300)))
+    formula = build(Vi(torch.ones(600, 300)), Vj(torch.ones(700, 300)))
     assert formula.explain(backend="CPU", **arguments).engine == engine
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 5000), (5000, 100)])
+def test_a_few_points_are_not_worth_a_product(rows, columns):
+    x, y = Vi(torch.ones(rows, 300)), Vj(torch.ones(columns, 300))
+    assert gauss(x, y).explain(backend="CPU").engine == (gauss(x, y) * y).explain(backend="CPU").engine == "simd"
 
 
 def density(seed):

@@ -102,7 +102,7 @@ def test_the_torch_engine_holds_a_budget_in_few_chunks(device, name, rows, colum
 
 
 @pytest.mark.parametrize("name", BUDGETED)
-@pytest.mark.parametrize(("rows", "columns"), [(20, 60_000), (300, 30_000)])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 120_000), (20, 60_000), (300, 30_000)])
 def test_the_simd_engine_holds_a_budget(name, rows, columns, chunks):
     """The data is of a half type, so that each chunk is a copy."""
     x, y, v = (tensor.half() for tensor in clusters(rows, columns))

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ...codegen.cpu.layout import LEAF, LONGEST_SORTED, Layout, Processor, layout
+from ...codegen.cpu.layout import LEAF, LONGEST_SORTED, Lanes, Layout, Processor, layout
 from ...formulas.analysis.plan import Plan
 from ...formulas.reductions import Reduction
 from .. import states
@@ -19,7 +19,7 @@ from ..states import State
 from . import choice, footprint, skipping
 from .compiler import host
 from .launch import launch
-from .schedule import schedule
+from .schedule import of_columns, schedule, takes_columns
 
 _LOW_BAND = 128  # rows. Lower bands would leave many lanes of a packet idle
 _PILOTS = 8  # packets of rows from which a walk's work is estimated
@@ -80,7 +80,11 @@ class CpuBackend(Backend):
                     output, _ = launch(found, self.processor, spec, inputs, tasks, seconds, **tree)
                     return states.merge(step.plan.reduction, output)
                 del inputs, tree
-            found = self._layout(step.plan, spec, (csr.typical_height if csr else spec.rows) < _LOW_BAND, walks=False)
+            found = self._dense_layout(step.plan, spec, csr.typical_height if csr else spec.rows)
+            if found.lanes == "columns":
+                tasks, repeated = of_columns(spec, found.type.lanes)
+                output, _ = launch(found, self.processor, spec, _inputs(found, problem), tasks, seconds)
+                return states.merge(step.plan.reduction, tuple(each[repeated:] for each in output), is_ordered=False)
             tasks = schedule(spec, csr, found.type.lanes)
             output, _ = launch(found, self.processor, spec, _inputs(found, problem), tasks, seconds)
             return states.merge(step.plan.reduction, output)
@@ -89,16 +93,22 @@ class CpuBackend(Backend):
         (step,) = self.passes(reduction.ranked, spec, options)
         if step.engine != "simd":
             return _ATEN.footprint(reduction, spec, options)
-        found = self._layout(step.plan, spec, is_low=False, walks=False)
+        found = self._dense_layout(step.plan, spec, spec.rows)
         return [footprint.of_layout(found, spec, walks=step.skipping is not None)]
 
-    def _layout(self, plan: Plan, spec: Spec, is_low: bool, walks: bool) -> Layout:
-        return layout(plan, spec.dtype.itemsize, self.processor.vector_bytes, is_low, spec.k <= LONGEST_SORTED, walks)
+    def _layout(self, plan: Plan, spec: Spec, lanes: Lanes) -> Layout:
+        may_filter = lanes == "rows" and choice.product_pays(spec)
+        is_sorted = spec.k <= LONGEST_SORTED
+        return layout(plan, spec.dtype.itemsize, self.processor.vector_bytes, lanes, is_sorted, may_filter)
+
+    def _dense_layout(self, plan: Plan, spec: Spec, band_rows: float) -> Layout:
+        found = self._layout(plan, spec, "few rows" if band_rows < _LOW_BAND else "rows")
+        return self._layout(plan, spec, "columns") if takes_columns(spec, found) else found
 
     def _attempt(self, plan: Plan, problem: Problem, csr: BlockCSR | None) -> _Attempt:
         """The pilot walks with a sample of the first batch's packets."""
         spec = problem.spec
-        found = self._layout(plan, spec, is_low=False, walks=True)
+        found = self._layout(plan, spec, "walking rows")
         ordered = skipping.order(found, self.processor, problem, csr)
         inputs, tree = skipping.tree(found, _inputs(found, problem), ordered)
         whole = schedule(spec, csr, found.type.lanes, may_split=False)

@@ -20,6 +20,7 @@ MOST_SHARE = 0.5  # of the pairs: beyond it, a walk is slower than visiting them
 
 _MOST_POINTS = 2**30 - 1  # a search keeps twice a column's number in 32 bits
 _MANY = 224  # features. From here on, BLAS and a repair are faster than a sum as written
+_PRODUCT_POINTS = 512  # on either side. With fewer, a product saves less than it takes to copy the points for it
 _LONG_FORMULA, _MOST_NODES = 5000, 50_000  # nodes, that take seconds and minutes to compile
 
 _SECONDS_PER_OPERATION = 2e-11  # for a pair, on one thread
@@ -48,26 +49,26 @@ def step(reduction: Reduction, spec: Spec, options: Options) -> Pass:
     elif is_oversized:
         reason = f"a side has over {_MOST_POINTS:,} points"
     else:
-        reason = _reason_for_torch(reduction, real_bytes)
+        reason = _reason_for_torch(reduction, real_bytes, product_pays(spec))
     if reason:
         return Pass("torch", plan_of(reduction, real_bytes, options.precision, spec.types), reason)
     return Pass("simd", exactly(reduction), "vector code is the fastest on a CPU")
 
 
 @lru_cache(maxsize=1024)
-def _reason_for_torch(reduction: Reduction, real_bytes: int) -> str:
+def _reason_for_torch(reduction: Reduction, real_bytes: int, is_large: bool) -> str:
     """A sum without edges and scores may round in any way (formulas/analysis/edges.py)."""
     is_free = reduction.kind == "sum" and not pinned(plain_terms(reduction), "sum")
     if len(per_pair(reduction.terms)) > (_LONG_FORMULA if is_free else _MOST_NODES):
         return "the formula is too long to compile"
     if not is_free:
         return ""
-    has_wide_side = reduction.value.size == 1 and reduction.weight.axes == COLUMN and reduction.width >= _MANY
-    if has_wide_side and skipping.obstacle(exactly(reduction)):
-        return f"BLAS is faster for a right side of {_MANY} features or more"
     products = plan_of(reduction, real_bytes, "accurate", ()).products if has_fold(reduction.terms, _MANY) else ()
-    is_wide = any(product.features >= _MANY and not product.trusts_zero for product in products)
-    return f"BLAS is faster for a distance of {_MANY} features or more" if is_wide else ""
+    if any(product.features >= _MANY and not product.trusts_zero for product in products):
+        return f"BLAS is faster for a distance of {_MANY} features or more" if is_large else ""
+    has_wide_side = reduction.value.size == 1 and reduction.weight.axes == COLUMN and reduction.width >= _MANY
+    is_dense = has_wide_side and skipping.obstacle(exactly(reduction))
+    return f"BLAS is faster for a right side of {_MANY} features or more" if is_dense else ""
 
 
 @lru_cache(maxsize=1024)
@@ -87,6 +88,11 @@ def obstacle(step: Pass, options: Options) -> str | None:
 def may_walk(spec: Spec) -> bool:
     """A quick test, which spares small calls the analysis."""
     return min(spec.rows, spec.columns) > _FEWEST_POINTS
+
+
+def product_pays(spec: Spec) -> bool:
+    """Whether a long distance is worth expanding into a product: for BLAS, or for a search's filter."""
+    return min(spec.rows, spec.columns) >= _PRODUCT_POINTS
 
 
 def ordering_pays(plan: Plan, spec: Spec, pairs: int) -> bool:

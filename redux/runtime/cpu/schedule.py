@@ -1,10 +1,13 @@
 """A problem's tasks: packets of rows, and splits of the columns where the packets alone are too few to share."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import pairwise
 
 import numpy as np
 import torch
 
+from ...codegen.cpu.layout import Layout
+from ...formulas.graph import COLUMN
 from ..problem import Spec
 from ..pytorch_internals import outside_transforms
 from ..sparsity import BlockCSR
@@ -13,17 +16,47 @@ from ..tasks import SparseSchedule, sparse_schedule
 _TASKS = 128  # enough for any number of threads
 _PACKET = 64  # rows that count as one task here, so that the splits do not depend on the processor
 MOST_SPLIT_ROWS = _TASKS * _PACKET  # rows times splits, if there are several
-_LEAST_SPLIT, _PER_NEIGHBOUR = 4096, 256  # columns. Each split of a search finds its own neighbours from nothing
+LEAST_SPLIT, _PER_NEIGHBOUR = 4096, 256  # columns. Each split of a search finds its own neighbours from nothing
+_LEAST_COLUMN_SPLIT = 2**15  # for each neighbour, if the lanes are columns: each lane then has a state to merge
+_LEAST_TRANSPOSING, _MOST_TRANSPOSING = 3, 12  # times a pair's cost, for points of few and of many features
 
 
 def schedule(spec: Spec, csr: BlockCSR | None, packet_rows: int, may_split: bool = True) -> SparseSchedule:
     packets, columns = -(-spec.rows // _PACKET), int(csr.lengths.max()) if csr else spec.columns
-    useful = columns // (_LEAST_SPLIT + _PER_NEIGHBOUR * spec.k)
+    useful = columns // (LEAST_SPLIT + _PER_NEIGHBOUR * spec.k)
     splits = max(min(_TASKS // (spec.batches * packets), useful), 1) if may_split else 1
     with outside_transforms():
         if csr is None:
             return _dense(spec.rows, spec.columns, packet_rows, splits)
         return csr.derived(sparse_schedule, packet_rows, 1, splits)
+
+
+def takes_columns(spec: Spec, layout: Layout) -> bool:
+    """Whether a layout's lanes would be better filled with columns, which must be transposed again for each row."""
+    if spec.is_sparse or spec.columns < LEAST_SPLIT * max(spec.k, 1):
+        return False
+    cost = min(max(layout.features(COLUMN) / 2, _LEAST_TRANSPOSING), _MOST_TRANSPOSING)
+    return cost * spec.rows <= layout.native.lanes
+
+
+def of_columns(spec: Spec, lanes: int) -> tuple[SparseSchedule, int]:
+    """The tasks of packets whose lanes are columns, and how many of the output's first splits are to be left out.
+
+    The first task is the last whole vector of columns. Some of its lanes repeat columns that the other tasks have.
+    """
+    useful = spec.columns // (_LEAST_COLUMN_SPLIT * max(spec.k, 1))
+    splits = max(min(_TASKS // (spec.batches * spec.rows), useful), 1)
+    with outside_transforms():
+        return _of_columns(spec.rows, spec.columns, lanes, splits), lanes - spec.columns % lanes
+
+
+@lru_cache(maxsize=16)
+def _of_columns(rows: int, columns: int, lanes: int, splits: int) -> SparseSchedule:
+    cuts = [lanes * (columns // lanes * n // splits) for n in range(splits + 1)]
+    intervals = [[*own, 0, 0] for own in [(columns - lanes, columns), *pairwise(cuts)]]
+    tasks = [[row, row + 1, 2 * split, split] for split in range(splits + 1) for row in range(rows)]
+    integers = partial(torch.tensor, dtype=torch.int32, device="cpu")
+    return SparseSchedule(integers(tasks), integers(intervals).view(-1, 2), lanes * (splits + 1))
 
 
 @lru_cache(maxsize=16)
