@@ -2,6 +2,7 @@
 
 import _thread
 import multiprocessing
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -169,7 +170,15 @@ def test_workers_use_old_kernels_and_compile_new_ones(method):
             assert pool.map_async(density, [0, 5]).get(120) == [first, density(5)]
 
 
-def test_an_interrupt_stops_the_threads():
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with interrupts ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
+def test_an_interrupt_stops_the_threads(interruptible):
     """Left alone, this call would take hours."""
     x, before = torch.randn(4_000_000, 1), set(threading.enumerate())
     wave = (Vi(x) * Vj(x)).sin()
