@@ -12,6 +12,8 @@ from .primitives import sub_shift
 from .tile import Tile
 
 _PART = 1 / 16  # of what a row may still skip, that one box may take
+_RUN = 8  # terms that are added from 0, within a tile. The square root of a tile's length rounds least
+_NARROW = 8  # features. A wider result is bound by its additions, and runs would slow it by a tenth
 
 
 class Sums:
@@ -96,19 +98,29 @@ class Sums:
         if self._shift_count == 1:
             self._exponentiate(tile, builder.value(0, first.type), count)
         abreast = 1 if self._shift_count > 1 else self._packet.layout.features_abreast(form)
+        run, runs = (_RUN, (count + _RUN - 1) // _RUN) if self._width <= _NARROW else (self._packet.layout.tile, 1)
         with builder.loop(-(-self._width // abreast)) as n:
             if self._shift_count > 1:
                 self._exponentiate(tile, n, count)
             features = [capped(n * abreast + k, self._width - 1) for k in range(abreast)]
             partials = [Variable(self._zero) for _ in features]
-            with builder.loop(count) as j:
-                for c, partial in zip(features, partials, strict=True):
-                    value, weight = tile.terms(j, c)
-                    partial.set(self._with_term(partial.get(), form, value, weight, j))
+            with builder.loop(runs) as m:
+                sums = self._sum_run(form, tile, features, m * run, capped(count - m * run, run))
+                for partial, total in zip(partials, sums, strict=True):
+                    partial.set(partial.get() + total)
             for c, partial in zip(features, partials, strict=True):
                 self._partial.put(c, partial.get())
                 check.set(check.get() + partial.get())
         return check.get()
+
+    def _sum_run(self, form: Form, tile: Tile, features: list[Value], first: Value, count: Value) -> list[Value]:
+        sums = [Variable(self._zero) for _ in features]
+        with self._builder.loop(count) as k:
+            j = first + k
+            for c, total in zip(features, sums, strict=True):
+                value, weight = tile.terms(j, c)
+                total.set(self._with_term(total.get(), form, value, weight, j))
+        return [total.get() for total in sums]
 
     def _with_term(self, total: Value, form: Form, value: Value, weight: Value, j: Value) -> Value:
         factor = self._scores.get(j) if self._shift_count else value

@@ -151,6 +151,14 @@ def test_a_few_points_are_not_worth_a_product(rows, columns):
     assert gauss(x, y).explain(backend="CPU").engine == (gauss(x, y) * y).explain(backend="CPU").engine == "simd"
 
 
+def test_a_large_term_absorbs_few_small_ones():
+    """Each small term is a quarter of 1's last bit. One by one, all 63 would be lost."""
+    terms = torch.full((64, 1), 2.0**-25)
+    terms[0] = 1
+    total = (Vi(torch.ones(40, 1)) * Vj(terms)).abs().sum(1, engine="simd", backend="CPU")
+    assert (total.double() - (1 + 63 * 2.0**-25)).abs().max() <= 7 * 2.0**-25
+
+
 def density(seed):
     x = torch.randn(2000, 3, generator=torch.Generator().manual_seed(seed))
     return (gauss(Vi(x), Vj(x)) ** (2 + seed)).sum(1, backend="CPU").tolist()
