@@ -145,7 +145,7 @@ def _atanh_rest(square: Any) -> Any:
 
 
 def exponent_and_rest(x: Value) -> tuple[Value, Value]:
-    """n and f, for a positive and finite x."""
+    """n and f such that a positive, finite x is 2ⁿ (1 + f), with 1 + f between √½ and √2."""
     form = format_of(x)
     is_subnormal = x < form.least_normal
     bits = where(is_subnormal, x * 2.0**form.fraction, x).bits()

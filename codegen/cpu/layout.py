@@ -61,7 +61,7 @@ class Layout:
     """A packet is the rows that one thread takes together: as many as `vectors` of the processor's have lanes."""
 
     reduction: Reduction
-    lanes: Lanes
+    lanes_hold: Lanes
     native: Type
     vectors: int
     inputs: tuple[Node, ...]
@@ -121,7 +121,7 @@ def layout(plan: Plan, real_bytes: int, vector_bytes: int, lanes: Lanes, is_sort
     widest = 2 if batch > 1 or lanes == "columns" else _MOST_VECTORS
     return Layout(
         reduction=reduction,
-        lanes=lanes,
+        lanes_hold=lanes,
         native=native,
         vectors=1 if lanes == "few rows" or not is_sorted else power_of_two(vectors, widest),
         inputs=inputs,

@@ -93,7 +93,7 @@ class Packet:
             write(lane, self._line(self._split, self._row(lane)))
 
     def column_number(self, place: Value, part: Value) -> Value:
-        """In the user's data, for the lanes of the packet's vector number `part`."""
+        """The number in the user's data of the column at `place`, as vector `part` of the packet sees it."""
         return self._as_given(place, self.arguments.column_order, self.arguments.columns)
 
     def arrays(self, column: Value) -> dict[str, Array]:

@@ -31,7 +31,7 @@ def reduction_source(layout: Layout) -> Source:
     with builder.repeat() as go_on_if:
         number = add_to("started", builder.value(1, INDEX))
         go_on_if((number < arguments.batches * arguments.task_count) & add_to("is_stopped", number * 0).equals(0))
-        packet = (ColumnPacket if layout.lanes == "columns" else Packet)(builder, layout, arguments, number)
+        packet = (ColumnPacket if layout.lanes_hold == "columns" else Packet)(builder, layout, arguments, number)
         walk = Walk(packet) if layout.bounds else None
         state = Search(packet) if layout.reduction.kind == "smallest" else Sums(packet)
         if walk:

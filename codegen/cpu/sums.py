@@ -13,7 +13,7 @@ from .tile import Tile
 
 _PART = 1 / 16  # of what a row may still skip, that one box may take
 _RUN = 8  # terms that are added from 0, within a tile. The square root of a tile's length rounds least
-_NARROW = 8  # features. A wider result is bound by its additions, and runs would slow it by a tenth
+_NARROW = 8  # the most features of a result that is added in runs. Runs would slow a wide one by a tenth
 
 
 class Sums:

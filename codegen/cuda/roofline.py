@@ -18,7 +18,7 @@ INSTRUCTIONS = 3.3e13
 
 class Roofline(NamedTuple):
     seconds: float
-    unit: str  # of the hardware, that is busy for so long
+    unit: str  # the hardware unit that is busy for `seconds`
 
 
 def roofline(plan: Plan, pairs: int) -> Roofline:

@@ -19,7 +19,7 @@ from .walk import Walk
 
 REALS = {4: "float", 8: "double"}
 SCHEDULE = 'using real = float;\n#include "schedule.cuh"\n'  # defines the kernel `schedule`
-SORT = 'using real = float;\n#include "sort.cuh"\n'  # and `sort_runs` and `merge_runs`
+SORT = 'using real = float;\n#include "sort.cuh"\n'  # defines the kernels `sort_runs` and `merge_runs`
 _RETAKE = """
 extern "C" __global__ void retake(const __grid_constant__ RetakeArguments arguments) {
   Retake<Config>{arguments}.run();

@@ -81,7 +81,7 @@ class CpuBackend(Backend):
                     return states.merge(step.plan.reduction, output)
                 del inputs, tree
             found = self._dense_layout(step.plan, spec, csr.typical_height if csr else spec.rows)
-            if found.lanes == "columns":
+            if found.lanes_hold == "columns":
                 tasks, repeated = of_columns(spec, found.type.lanes)
                 output, _ = launch(found, self.processor, spec, _inputs(found, problem), tasks, seconds)
                 return states.merge(step.plan.reduction, tuple(each[repeated:] for each in output), is_ordered=False)

@@ -56,8 +56,11 @@ def step(reduction: Reduction, spec: Spec, options: Options) -> Pass:
 
 
 @lru_cache(maxsize=1024)
-def _reason_for_torch(reduction: Reduction, real_bytes: int, is_large: bool) -> str:
-    """A sum without edges and scores may round in any way (formulas/analysis/edges.py)."""
+def _reason_for_torch(reduction: Reduction, real_bytes: int, may_expand: bool) -> str:
+    """A sum without edges and scores may round in any way (formulas/analysis/edges.py).
+
+    `may_expand` says that there are points enough to take a long distance as a matrix product.
+    """
     is_free = reduction.kind == "sum" and not pinned(plain_terms(reduction), "sum")
     if len(per_pair(reduction.terms)) > (_LONG_FORMULA if is_free else _MOST_NODES):
         return "the formula is too long to compile"
@@ -65,7 +68,7 @@ def _reason_for_torch(reduction: Reduction, real_bytes: int, is_large: bool) -> 
         return ""
     products = plan_of(reduction, real_bytes, "accurate", ()).products if has_fold(reduction.terms, _MANY) else ()
     if any(product.features >= _MANY and not product.trusts_zero for product in products):
-        return f"BLAS is faster for a distance of {_MANY} features or more" if is_large else ""
+        return f"BLAS is faster for a distance of {_MANY} features or more" if may_expand else ""
     has_wide_side = reduction.value.size == 1 and reduction.weight.axes == COLUMN and reduction.width >= _MANY
     is_dense = has_wide_side and skipping.obstacle(exactly(reduction))
     return f"BLAS is faster for a right side of {_MANY} features or more" if is_dense else ""

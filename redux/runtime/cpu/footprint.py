@@ -18,13 +18,13 @@ def of_layout(layout: Layout, spec: Spec, walks: bool) -> list[Memory]:
     real_bytes, width = spec.dtype.itemsize, layout.reduction.width
     inputs = Memory.of_points({node: node.size * real_bytes for node in walk(layout.inputs)})
     stored = layout.tile * (1 + sum(form.routine.stored for form in layout.forms))
-    if layout.lanes == "columns":
+    if layout.lanes_hold == "columns":
         stored += layout.tile * layout.features(COLUMN)
     scratch = (layout.features(ROW) + stored + 12 * width) * layout.type.lanes * real_bytes
     scratch += search.scratch_bytes(layout.type, width, spec.k)
     state = 48 * width * max(spec.k, 1)  # of a row in one split, with what merging it takes
     splits = Memory(pair=state / LEAST_SPLIT, most=state * MOST_SPLIT_ROWS, fixed=torch.get_num_threads() * scratch)
-    if layout.lanes == "columns":  # each lane has a state in each task, and a row has two tasks or more
+    if layout.lanes_hold == "columns":  # each lane has a state in each task, and a row has two tasks or more
         splits = splits._replace(column=2 * spec.rows * layout.type.lanes * state / (LEAST_SPLIT * max(spec.k, 1)))
     point = _SORT_BYTES + 3 * MOST_FEATURES * real_bytes
     tree = Memory(row=point, column=point + 1.5 * layout.features(COLUMN) * real_bytes)

@@ -18,7 +18,7 @@ _PACKET = 64  # rows that count as one task here, so that the splits do not depe
 MOST_SPLIT_ROWS = _TASKS * _PACKET  # rows times splits, if there are several
 LEAST_SPLIT, _PER_NEIGHBOUR = 4096, 256  # columns. Each split of a search finds its own neighbours from nothing
 _LEAST_COLUMN_SPLIT = 2**15  # for each neighbour, if the lanes are columns: each lane then has a state to merge
-_LEAST_TRANSPOSING, _MOST_TRANSPOSING = 3, 12  # times a pair's cost, for points of few and of many features
+_LEAST_TRANSPOSING, _MOST_TRANSPOSING = 3, 12  # a transposed pair's cost in plain pairs, for few and many features
 
 
 def schedule(spec: Spec, csr: BlockCSR | None, packet_rows: int, may_split: bool = True) -> SparseSchedule:

@@ -48,7 +48,7 @@ class _Workspace(NamedTuple):
     """The layout of an attempt's memory, in bytes. It starts with the keys and their order."""
 
     sizes: tuple[int, ...]  # the fields of `Tree` that precede its arrays
-    offsets: tuple[int, ...]  # of those arrays
+    offsets: tuple[int, ...]  # of the arrays of `Tree`, in the order of its fields
     spare: int  # the offset of the sort's scratch memory, over which the lines and the boxes are then written
     size: int
 
@@ -134,6 +134,6 @@ class Attempt:
             self._launch(self._loaded.enclose, 1 << max(tree.depth - height - _LEVELS, 0), stream, height)
 
     def _launch(self, kernel: Function, blocks: int, stream: int, height: int = 0) -> None:
-        """With so many blocks for each batch."""
+        """Launches a kernel that prepares the walk, with `blocks` thread blocks for each batch."""
         arguments = WalkArguments(self._packed, _NO_OUTPUT, blocks, height)
         kernel(self._problem.batches * blocks, 1, _THREADS, arguments, stream)

@@ -18,8 +18,9 @@ from ..sparsity import BlockCSR
 _LEAST_PAIRS = 2**27  # no formula that can skip takes long enough for fewer
 
 _ABOVE_FLOOR = 1.6  # a dense pass's time over that of its products or its ordinary instructions
-_UNHIDDEN = 0.9  # of the time of its exponentials and ordinary instructions together, which overlap little
-_FILTER_SECONDS, _SECONDS_PER_KEPT = 5e-4, 5e-10  # what a search for several neighbours adds, and a walk spares
+_UNHIDDEN = 0.9  # a dense pass's time over that of its exponentials plus its instructions, which overlap little
+# A dense search for several neighbours also takes a fixed time for its filter, and a time for each neighbour it keeps.
+_FILTER_SECONDS, _SECONDS_PER_KEPT = 5e-4, 5e-10
 _WALK_COST = 2.5  # a visited pair's time over its time on `direct`: twice, and more where a few packets finish late
 # Fewer rows leave the GPU partly idle, since the walk does not split the columns. A search waits longer for each leaf.
 _FULL_ROWS, _FULL_SEARCH_ROWS = 2**16, 2**17

@@ -15,9 +15,9 @@ from .driver import Function, Module
 
 BYTES = 12  # of a key and its place
 
-_WAYS, _BLOCK_KEYS = 4, 1024  # as in the kernels
+_WAYS, _BLOCK_KEYS = 4, 1024  # runs that a pass merges, and keys that a block sorts, as in sort.cuh
 _THREADS = 256
-_RUNS = [_BLOCK_KEYS * _WAYS**power for power in range(11)]  # that each pass merges, for up to 2**32 keys
+_RUNS = [_BLOCK_KEYS * _WAYS**power for power in range(11)]  # each pass's run length, for up to 2**32 keys
 
 
 def sort(keys: int, spare: int, batches: int, count: int, device: torch.device, stream: int) -> None:
