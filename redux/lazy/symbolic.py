@@ -67,7 +67,7 @@ class Symbolic(Recordable):
     def _operand(self, other: Any) -> Expression:
         if isinstance(other, Symbolic):
             return other._expression
-        if type(other) is not float and self._is_complex(other):
+        if type(other) not in (float, int) and self._is_complex(other):
             raise TypeError("this operation takes real operands, and was given a complex one")
         return bind(self._imported(other))
 

@@ -1,5 +1,7 @@
 """The public reductions over an expression's columns: each builds the user's tensors from an engine's state."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
@@ -84,10 +86,16 @@ def softmax_mean(request: Request) -> Tensor:
     """Σ_j softmax_j(formula) · weight, or 0 for a row with no mass."""
     if request.expression.formula.size != 1:
         raise ValueError(f"a softmax needs one score per pair, and this formula has {request.expression.formula.size}")
-    reduction = Reduction("exp_sum", request.expression.formula, concat(request.weight, ONE))
+    reduction = _with_mass(request.expression.formula, request.weight)
     sums, _ = autograd.reduce(reduction, request.problem(), request.options)
     weighted, mass = sums.split([request.weight.size, 1], -1)
     return request.delivered(weighted / mass.masked_fill(mass == 0, 1))
+
+
+@lru_cache(maxsize=1024)
+def _with_mass(score: Node, weight: Node) -> Reduction:
+    """The sums of exp(score) · weight, followed by that of exp(score) alone."""
+    return Reduction("exp_sum", score, concat(weight, ONE))
 
 
 def maximum_and_sums(request: Request) -> Tensor:

@@ -176,11 +176,9 @@ def _tensor(expression: Expression, binding: Binding, dtype: torch.dtype, keeps_
     tensor: Tensor = data
     if math.prod(binding.batch) == 1:
         return tensor.unsqueeze(0) if tensor.shape == shape else tensor.reshape(1, *shape)
-    return (
-        tensor.reshape(*binding.batch, *shape)
-        .expand(*expression.batch, *shape)
-        .reshape(math.prod(expression.batch), *shape)
-    )
+    if binding.batch != expression.batch:
+        tensor = tensor.reshape(*binding.batch, *shape).expand(*expression.batch, *shape)
+    return tensor.reshape(math.prod(expression.batch), *shape)
 
 
 def _is_differentiated(data: Tensor) -> bool:
