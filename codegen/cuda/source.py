@@ -230,6 +230,7 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         IS_EXP_SUM=kind == "exp_sum",
         HAS_ROW_TERM=plan.factor is not None and plan.factor.row is not ZERO,
         SPECULATES=tiling.speculates,
+        TAKES_TURNS=tiling.takes_turns,
         LISTED=tiling.repair.listed,
         CHECKS_ORDER=bool(tiling.repair.tests),
         HAS_RECIPROCAL=needs_guards(tiling.estimates),

@@ -25,6 +25,7 @@ PRODUCT_RUN = 64  # after this many steps, a long product's sums are flushed to 
 CHUNK_REGISTERS = 16  # the most that one row's state may take; a wider result is cut into chunks
 _ROW_REGISTERS = 12  # a row with more inputs than this reads them from global memory
 _SPECULATED_OPERATIONS = 20  # a longer formula gains little from trying a tile without masks
+_TURN_COLUMNS, _TURN_OPERATIONS = 128, 20  # the tile's width, and the longest formula, for which turns pay
 _STAGED_LINE_BYTES = 512  # longer lines of the columns' table skip shared memory, and are read through the L1 cache
 _MOST_SLOTS = 4  # the deepest pipeline
 _STASHED_BYTES = 128  # the most of its products that a thread stashes in shared memory at a time
@@ -109,6 +110,18 @@ class Tiling(Geometry):
     def second_columns(self) -> int:
         """The columns of a second product's instruction, which takes all of a block's features or half of them."""
         return 4 * self.chunk if self.chunk <= 20 else 2 * self.chunk
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether two warpgroups take turns at a second product's epilogue (kernels/turns.cuh).
+
+        That gains 4% to 9% on an H200 where the products last about as long as the epilogue. It gains nothing, or
+        loses, with narrower tiles, unsplit products, streamed rows or three warpgroups.
+        """
+        is_pair = self.traits.has_producer and self.shape.warpgroups == 2
+        has_split_factor = self.right is not None
+        has_wide_tiles = self.columns == _TURN_COLUMNS and not self.shape.stage_steps
+        return is_pair and has_split_factor and has_wide_tiles and self.operations <= _TURN_OPERATIONS
 
     @property
     def line_bytes(self) -> int:

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from redux import Vi, Vj
+from redux import Vi, Vj, cluster
 from redux.codegen.cuda import shapes
 from redux.formulas.reductions import summation
 from redux.runtime.cuda import backend, choice, compiler, driver, kernels
 
-from ..conftest import TENSOR_ENGINES, Engine, needs_gpu
+from ..conftest import TENSOR_ENGINES, Engine, needs_gpu, needs_hopper
 from ..support.dense import Dense, assert_matches
 from ..support.table import FORMULAS, data, dense, lazy
 from .test_engines import check
@@ -50,6 +50,25 @@ def test_equal_inputs_give_equal_bits_when_warps_drift_apart(tensor_engine, feat
     x[torch.arange(30_000) % 100 < 30] += 10
     first, *others = (gauss(x, x).matvec(x[:, :1], engine=tensor_engine) for _ in range(20))
     assert all(torch.equal(first, other) for other in others)
+
+
+@needs_hopper
+@pytest.mark.parametrize("rows", [1, 64, 65, 129, 1000])
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_warpgroups_take_turns_whatever_their_tiles_hold(rows, is_sparse):
+    """Some blocks have rows for one warpgroup only. Some warps review or repair, and some tiles have entries of 0."""
+    x, y, v = torch.randn(rows, 64) / 8, torch.randn(3000, 64) / 8, torch.rand(3000, 64)
+    x[torch.arange(rows) % 100 < 30] += 3
+    y[500:1400] += 3
+    v[1200:2000] = torch.eye(64)[torch.randint(64, (800,))]
+    columns = torch.tensor([[3, 700], [1100, 2950]] if is_sparse else [[0, 3000]])
+    ranges = cluster.from_matrix(torch.tensor([[0, rows]]), columns, torch.ones(1, len(columns))) if is_sparse else None
+    kept = torch.cat([torch.arange(*interval) for interval in columns])
+
+    score, weight = -Vi(x.cuda()).sqdist(Vj(y.cuda())), Vj(v.cuda())
+    assert "TAKES_TURNS = true" in score.explain(reduction="sumsoftmaxweight", weight=weight).passes[0].cuda("reduce")
+    want = (-Dense(x[:, None]).sqdist(y[None, kept])).sumsoftmaxweight(Dense(v[None, kept]), 1)
+    assert_matches(score.sumsoftmaxweight(weight, 1, ranges=ranges), want, 1e-5)
 
 
 @compiled

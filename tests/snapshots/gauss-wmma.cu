@@ -206,6 +206,7 @@ struct Config : Engine {
   static constexpr bool IS_EXP_SUM = false;
   static constexpr bool HAS_ROW_TERM = false;
   static constexpr bool SPECULATES = true;
+  static constexpr bool TAKES_TURNS = false;
   static constexpr int LISTED = 16;
   static constexpr bool CHECKS_ORDER = false;
   static constexpr bool HAS_RECIPROCAL = false;

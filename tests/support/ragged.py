@@ -27,6 +27,8 @@ def results(engine, features, columns, device="cuda"):
     yield kernel.sum(2, ranges=ranges, **options)
     yield (-square).logsumexp(1, **options)
     yield (-square).sumsoftmaxweight(b, 2, **options)
+    if engine == "wgmma":  # with few features, a result this wide has two warpgroups, which take turns
+        yield (-square).sumsoftmaxweight(torch.cat([b, b], -1), 2, **options)
     with torch.no_grad():
         yield from square.min_argmin(2, **options)
         yield from square.Kmin_argKmin(7, 2, **options)

@@ -56,5 +56,6 @@ INLINE void mainloop(const typename C::Arguments& arguments, const Assignment& t
       thread.flush();
     }
   }
+  epilogue.close();
   thread.finish();
 }

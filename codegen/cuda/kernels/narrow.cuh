@@ -16,9 +16,10 @@ struct NarrowSums : Estimates<C> {
   static constexpr int PAUSE = 8;  // tiles without speculation after a failure, since it often recurs
   int pause = C::IS_EXP_SUM;       // an "exp_sum" needs one tile to find its shifts
 
-  // Only wide.cuh keeps repaired pairs apart, and has an output to clear before the first tile.
+  // Only wide.cuh keeps repaired pairs apart, and has work before the first tile and after the last.
   struct Repaired {};
   INLINE void open() const {}
+  INLINE void close() const {}
 
   INLINE void take(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, u32, u32 list, History<C>& history,
                    bool is_reviewed, u32 (&flagged)[C::ROWS]) {

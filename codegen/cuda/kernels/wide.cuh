@@ -5,6 +5,7 @@
 #pragma once
 #include "narrow.cuh"
 #include "small_entries.cuh"
+#include "turns.cuh"
 
 template <class C>
 struct WideSums : Estimates<C> {
@@ -13,10 +14,12 @@ struct WideSums : Estimates<C> {
   using Estimates<C>::thread;
   static constexpr int LAYERS = C::ROWS / 2, WIDTH = 4 * C::CHUNK;
   static constexpr bool IS_SCALED = sizeof(typename Mma::Accumulator) == 4;  // fp16, where the other format is fp64
+  static constexpr bool IS_SPLIT = IS_SCALED && C::PLANES == 2;
   static constexpr int STEPS = C::COLUMNS / (IS_SCALED ? 16 : 4);
   using Operands = Fragment[STEPS][C::PLANES][LAYERS];
 
   real masses[C::ROWS] = {};  // Σ_j s_ij, over this lane's columns
+  const Turns<C> turns{thread.task};
 
   // The states of a run's repaired pairs, in memory. In the output, each of their tiles would round the whole total.
   struct alignas(16) Repaired {
@@ -33,10 +36,18 @@ struct WideSums : Estimates<C> {
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++)
       if (const Slot slot = thread.slot(r); C::RETAKES && slot.writes) ((real*)slot.output.second)[slot.index] = 0;
+    turns.open();
   }
+  INLINE void close() const { turns.close(); }
 
   INLINE void take(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, u32 factor, u32 list,
                    History<C>& history, bool is_reviewed, u32 (&flagged)[C::ROWS]) {
+    // A tile that may take long gives up its turn at once, since the other warpgroup would run out of products.
+    bool keeps_turn = C::TAKES_TURNS && !is_reviewed;
+    if constexpr (IS_SPLIT) keeps_turn = keeps_turn && !__any_sync(~0u, SmallEntries<C>{*this, dots, table}.marks());
+    turns.wait();
+    if (!keeps_turn) turns.pass();
+
     Scalars scalars;
     if (!is_reviewed) {
       screen(dots, table, scalars, flagged);
@@ -50,7 +61,7 @@ struct WideSums : Estimates<C> {
       review.template each_pair<Terms<1, 1>>(*this, tile, dots, history, flagged, take);
       review.collect(scalars);
     }
-    if constexpr (IS_SCALED && C::PLANES == 2) SmallEntries<C>{*this, dots, table}.take(tile, list, scalars, flagged);
+    if constexpr (IS_SPLIT) SmallEntries<C>{*this, dots, table}.take(tile, list, scalars, flagged);
 
     real scales[Dots::COLUMNS], units[C::ROWS];
 #pragma unroll
@@ -64,6 +75,8 @@ struct WideSums : Estimates<C> {
       units[r] = convert(r, scalars[r], scales, operands);
       flagged[r] = units[r] == 0 ? ~0u : flagged[r];
     }
+    if constexpr (C::TAKES_TURNS) Mma::pin(operands);
+    if (keeps_turn) turns.pass();
     multiply(operands, factor, units);
   }
 
