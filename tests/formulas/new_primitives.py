@@ -1,5 +1,7 @@
 """Tests of the primitives that test_primitives.py adds to a copy of the package. It runs them there."""
 
+from functools import partial
+
 import pytest
 import torch
 from test_primitives import value_and_ends
@@ -40,9 +42,11 @@ def test_sums_and_searches(text):
 
 @pytest.mark.parametrize("text", FORMULAS)
 def test_derivatives_in_both_modes_and_of_second_order(text):
+    """On the CPU, since a GPU would compile dozens of kernels in turn."""
+    function = partial(routine(text), backend="CPU")
     inputs = [each.requires_grad_() for each in points(2, 3, torch.float64)]
-    assert torch.autograd.gradcheck(routine(text), inputs, check_forward_ad=True, fast_mode=True)
-    assert torch.autograd.gradgradcheck(routine(text), inputs, fast_mode=True)
+    assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
 
 
 def test_text_both_ways():

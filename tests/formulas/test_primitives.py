@@ -97,6 +97,13 @@ PRIMITIVES["hypot"] = Primitive(lambda g, out, a, b: (strong_mul(g, a / out), st
 NEW_SPELLINGS = """
 ELEMENTWISE |= {"sinh": torch.sinh, "atanh": torch.atanh, "hypot": torch.hypot}
 """
+NEW_CUDA_SPELLINGS = """
+namespace op {
+INLINE real sinh(real a) { return ::sinh(a); }
+INLINE real atanh(real a) { return ::atanh(a); }
+INLINE real hypot(real a, real b) { return ::hypot(a, b); }
+}
+"""
 NEW_VECTOR_SPELLINGS = """
 LONG["sinh"] = lambda a: (functions.expm1(a) - functions.expm1(-a)) / 2
 LONG["atanh"] = lambda a: (functions.log1p(a) - functions.log1p(-a)) / 2
@@ -109,9 +116,14 @@ def test_a_new_primitive_takes_only_a_row_and_a_spelling(tmp_path):
     for package in (redux, redux.formulas, redux.codegen):
         copy = tmp_path.joinpath(*package.__name__.split("."))
         shutil.copytree(Path(package.__file__).parent, copy, dirs_exist_ok=True)
-    additions = {"formulas": NEW_ROWS, "runtime/aten": NEW_SPELLINGS, "codegen/cpu": NEW_VECTOR_SPELLINGS}
-    for folder, addition in additions.items():
-        with (tmp_path / "redux" / folder / "primitives.py").open("a", encoding="utf-8") as source:
+    additions = {
+        "formulas/primitives.py": NEW_ROWS,
+        "runtime/aten/primitives.py": NEW_SPELLINGS,
+        "codegen/cpu/primitives.py": NEW_VECTOR_SPELLINGS,
+        "codegen/cuda/kernels/operations.cuh": NEW_CUDA_SPELLINGS,
+    }
+    for file, addition in additions.items():
+        with (tmp_path / "redux" / file).open("a", encoding="utf-8") as source:
             source.write(addition)
     shutil.copy(__file__, tmp_path)
     shutil.copy(Path(__file__).with_name("new_primitives.py"), tmp_path)
