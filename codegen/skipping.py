@@ -11,19 +11,26 @@ _CHUNK = 16  # features of the result whose operations count
 _MOST_FEATURES = 1024  # of the result, and of all that the formula reads of a column
 _LONGEST_FOLD = 64  # features that a pair may loop over
 _MOST_OPERATIONS = 256  # the bounds of a formula are some ten times as long, and take seconds to compile
+_MOST_LOOPED = 48  # operations, each on a vector of any length
 
 
 @lru_cache(maxsize=1024)
-def obstacle(plan: Plan) -> str | None:
-    """Why a plan that is evaluated as written can have no walk, if it cannot."""
+def obstacle(plan: Plan, may_project: bool = False) -> str | None:
+    """Why a plan that is evaluated as written can have no walk, if it cannot.
+
+    `may_project` is for a target that takes points of many features: it orders them by their principal axes, and its
+    folds stay loops, whose code is short at any length.
+    """
     reduction, nodes = plan.reduction, per_pair(plan.estimates)
-    if isinstance(found := coordinates(reduction), str):
+    if isinstance(found := coordinates(reduction, may_project), str):
         return found
     if reduction.kind == "smallest" and reduction.width > 1:
         return "it ranks each of several features"
-    if any(node.op in (*FOLDS, "collect") and node.args[0].size > _LONGEST_FOLD for node in nodes):
+    unrolled = ("collect",) if may_project else (*FOLDS, "collect")
+    if any(node.op in unrolled and node.args[0].size > _LONGEST_FOLD for node in nodes):
         return f"each pair has a loop over more than {_LONGEST_FOLD} features"
-    if operations(plan.estimates, min(reduction.width, _CHUNK)) > _MOST_OPERATIONS:
+    is_short = may_project and len(nodes) <= _MOST_LOOPED
+    if not is_short and operations(plan.estimates, min(reduction.width, _CHUNK)) > _MOST_OPERATIONS:
         return f"a pair takes more than {_MOST_OPERATIONS} operations"
     # A vector is evaluated again wherever it is read, and its two ends would double the code at each such product.
     if any(inner.op == "collect" for node in nodes if node.op == "collect" for inner in per_pair(node.args)):

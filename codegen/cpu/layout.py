@@ -18,9 +18,9 @@ from .builder import REALS, Type
 from .routine import Routine, routine
 
 ROWS, BOX = "rows", "box"  # arrays: a packet's inputs, transposed; and the least and then the greatest of a box's
-LEAF = 32  # columns
 LONGEST_SORTED = 32  # a search for more values keeps a heap, and not a sorted list
 
+LEAF, LONG_LEAF = 32, 64  # the columns of a leaf: more under a long fold, whose boxes are costly to test
 _MOST_VECTORS = 4  # enough independent sums to hide the latency of an addition
 _LONG_FOLD, _BATCH = 16, 4  # such a fold takes a register tile of two vectors of rows by four columns
 _FILTERED_FOLD = 48  # features. Fewer do not pay for the copies that a product needs
@@ -72,6 +72,7 @@ class Layout:
     is_sorted: bool  # for a search
     filter: Routine | None  # for a search: a lower bound that takes half the arithmetic, if there is one
     bounds: Routine | None  # if the kernel walks a tree of boxes
+    leaf: int  # the columns in the tree's smallest boxes
 
     @property
     def type(self) -> Type:
@@ -115,7 +116,8 @@ def layout(plan: Plan, real_bytes: int, vector_bytes: int, lanes: Lanes, is_sort
     vectors = min(most_vectors, _HELD_FEATURES // held)
     if walks:
         vectors = min(vectors, _WALKING_ROWS[reduction.kind] // native.lanes)
-    tile = power_of_two(_STORED_FEATURES // max(stored, 1), LEAF if walks else _TILE)
+    leaf = leaf_of(plan)
+    tile = power_of_two(_STORED_FEATURES // max(stored, 1), leaf if walks else _TILE)
     is_batched = lanes != "columns" and has_fold(plain, _LONG_FOLD) and most_vectors >= _MOST_VECTORS
     batch = min(tile, _BATCH) if is_batched else 1
     widest = 2 if batch > 1 or lanes == "columns" else _MOST_VECTORS
@@ -132,7 +134,12 @@ def layout(plan: Plan, real_bytes: int, vector_bytes: int, lanes: Lanes, is_sort
         is_sorted=is_sorted,
         filter=routine(lower, places) if lower else None,
         bounds=box,
+        leaf=leaf,
     )
+
+
+def leaf_of(plan: Plan) -> int:
+    return LONG_LEAF if has_fold(plan.estimates, _LONG_FOLD) else LEAF
 
 
 def _lower_bound(reduction: Reduction, real_bytes: int) -> tuple[Node, ...]:

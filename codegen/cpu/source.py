@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .builder import INDEX, POINTER, Builder, Type, Value, Variable, where
+from .builder import INDEX, POINTER, Builder, Type, Value, Variable, capped, multiply_add, where
 from .layout import Layout
 from .packet import Arguments, ColumnPacket, Packet
 from .search import Search
@@ -10,6 +10,8 @@ from .sums import Sums
 from .walk import Walk
 
 CURVE_LANES = 16
+AXES = 4  # principal axes, by which long points are ordered. With 8, a walk visits more boxes of photo patches
+_PROJECTED = 8  # points at a time, which hides the latency of an addition
 
 
 class Source(NamedTuple):
@@ -67,4 +69,25 @@ def curve_source(features: int, bits: int) -> str:
         for shift in (1, 2, 4, 8, 16, 32):
             key.set(key.get() ^ key.get() >> shift)
         builder.array(builder.parameters[1], Type("i64", CURVE_LANES)).put(n, key.get())
+    return builder.finish("run")
+
+
+def projection_source(real: str) -> str:
+    """Multiplies points (count, features) by axes (features, AXES), and adds the features in their order.
+
+    The first parameter points to four words: the count, the features, and the addresses of the points and of the axes.
+    The second points to the products.
+    """
+    builder = Builder(POINTER, POINTER)
+    words, line = builder.array(builder.parameters[0], INDEX), Type(real, AXES)
+    count, features = words.get(0), words.get(1)
+    points, axes = builder.array(words.get(2), Type(real)), builder.array(words.get(3), line)
+    with builder.loop((count + _PROJECTED - 1) // _PROJECTED) as n:
+        numbers = [capped(n * _PROJECTED + m, count - 1) for m in range(_PROJECTED)]
+        totals = [Variable(builder.value(0, line)) for _ in numbers]
+        with builder.loop(features) as k:
+            for number, total in zip(numbers, totals, strict=True):
+                total.set(multiply_add(axes.get(k), points.get(number * features + k), total.get()))
+        for number, total in zip(numbers, totals, strict=True):
+            builder.array(builder.parameters[1], line).put(number, total.get())
     return builder.finish("run")

@@ -5,7 +5,6 @@ h of `waiting` says that the sibling of the ancestor of height h is still to be 
 """
 
 from .builder import INDEX, Type, Value, Variable, capped, floored, intrinsic, where
-from .layout import LEAF
 from .packet import Packet
 from .search import Search
 from .sums import Sums
@@ -17,7 +16,7 @@ _BEYOND = 2**62  # every column
 class Walk:
     def __init__(self, packet: Packet) -> None:
         assert packet.layout.bounds
-        self._packet, self._builder = packet, packet.builder
+        self._packet, self._builder, self._leaf = packet, packet.builder, packet.layout.leaf
         self._boxes = Tile(packet, packet.layout.bounds, 2, 1, packet.box_arrays)
         self._priorities, self._needs = packet.scratch(2), packet.scratch(2, INDEX)  # a bit for each row
         columns = Variable(self._builder.value(0, INDEX))
@@ -51,7 +50,7 @@ class Walk:
     def _judge_children(self, state: Sums | Search, first: Value, height: Value) -> tuple[Value, Value, Value]:
         """The rows that need either child vote on which comes first. Without a preference, the nearer to home does."""
         packet, builder, arguments = self._packet, self._builder, self._packet.arguments
-        columns = LEAF << height
+        columns = self._leaf << height
         share = capped(columns.to("double") / self._columns.to("double"), 1)
         lowest = builder.array(arguments.lowest_columns, INDEX).after(packet.batch << (arguments.depth + 1))
         verdicts, needs = self._priorities, self._needs
@@ -75,7 +74,7 @@ class Walk:
         place = Variable(corner)
         with self._builder.repeat() as go_on_if:
             first, end = self._first_after(place.get())
-            first, end = floored(first, place.get()), capped(end, corner + LEAF)
+            first, end = floored(first, place.get()), capped(end, corner + self._leaf)
             go_on_if(first < end)
             self._packet.for_each_tile(first, end, state.take)
             place.set(end)
@@ -83,7 +82,7 @@ class Walk:
     def _corner(self, node: Value, height: Value) -> Value:
         """The place of the first column under a node."""
         first_leaf: Value = 1 << self._packet.arguments.depth
-        return ((node << height) - first_leaf) * LEAF
+        return ((node << height) - first_leaf) * self._leaf
 
     def _first_after(self, place: Value) -> tuple[Value, Value]:
         """The packet's first interval that ends after this place. If there is none, it starts beyond every column."""

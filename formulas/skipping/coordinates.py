@@ -16,7 +16,7 @@ from ..primitives import facts
 from ..reductions import Reduction
 from ..variables import variables
 
-MOST_FEATURES = 8  # in more dimensions, nearly every box is near every row
+MOST_FEATURES = 8  # that a curve takes as they are. Longer points are first projected on their principal axes
 _FEW_FEATURES = 4
 
 
@@ -33,11 +33,12 @@ class Coordinate(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def coordinates(reduction: Reduction) -> tuple[Coordinate, ...] | str:
+def coordinates(reduction: Reduction, may_project: bool = False) -> tuple[Coordinate, ...] | str:
     """The coordinates, or the reason why the formula has none.
 
     Distances come first. Bare comparisons, as of indices or labels, count only without them: a mask on the diagonal
-    must not order a cloud by its indices.
+    must not order a cloud by its indices. With `may_project`, a formula that has no short coordinate takes one of more
+    than MOST_FEATURES: a difference, or else the sides of a dot product.
     """
     nodes = per_pair(reduction.terms)
     cutoffs = [node for node in nodes if facts(node).growth == "exponential" or node.op in ("less", "equal", "minimum")]
@@ -49,17 +50,26 @@ def coordinates(reduction: Reduction) -> tuple[Coordinate, ...] | str:
     meetings = [node for node in nodes if node.op in ("sub", "less", "equal") and _joins_row_and_column(node)]
     candidates = [node for node in meetings if node in measured] or [node for node in meetings if node in compared]
     if not candidates:
+        products = [node.args[0] for node in nodes if node in deciding and _is_long_dot(node)]
+        if may_project and products:
+            row, column = rewrite(_sides(products[0]), unmarked)
+            return (Coordinate(row, column, ONE),)
         return "it does not fall with a difference between a row's and a column's data"
 
     users: dict[Node, list[Node]] = defaultdict(list)
     for node in filter(deciding.__contains__, nodes):
         for arg in node.args:
             users[arg].append(node)
+
+    def coordinate(node: Node) -> Coordinate:
+        return Coordinate(*rewrite([*_sides(node), _gain(node, users)], unmarked))
+
     found: dict[tuple[Node, ...], Coordinate] = {}
     for node in sorted(candidates, key=lambda node: -node.size):
-        sides = tuple(sorted(node.args, key=lambda side: side.axes))
-        if sides not in found and sum(each.size for each in found.values()) + node.size <= MOST_FEATURES:
-            found[sides] = Coordinate(*rewrite([*sides, _gain(node, users)], unmarked))
+        if _sides(node) not in found and sum(each.size for each in found.values()) + node.size <= MOST_FEATURES:
+            found[_sides(node)] = coordinate(node)
+    if may_project and not found:
+        return (coordinate(max(candidates, key=lambda node: node.size)),)
     return tuple(found.values()) or f"its points have more than {MOST_FEATURES} features"
 
 
@@ -81,6 +91,16 @@ def is_sure_to_gain(reduction: Reduction) -> bool:
 
 def _joins_row_and_column(node: Node) -> bool:
     return {arg.axes for arg in node.args} == {ROW, COLUMN}
+
+
+def _sides(node: Node) -> tuple[Node, ...]:
+    """The row's argument, and then the column's."""
+    return tuple(sorted(node.args, key=lambda side: side.axes))
+
+
+def _is_long_dot(node: Node) -> bool:
+    summand = node.args[0]
+    return node.op == "sum" and summand.op == "mul" and summand.size > MOST_FEATURES and _joins_row_and_column(summand)
 
 
 def _gain(difference: Node, users: dict[Node, list[Node]]) -> Node:

@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ...codegen.cpu.layout import LEAF, LONGEST_SORTED, Lanes, Layout, Processor, layout
-from ...formulas.analysis.plan import Plan
+from ...codegen.cpu.layout import LONGEST_SORTED, Lanes, Layout, Processor, layout
+from ...formulas.analysis.plan import Plan, exactly
 from ...formulas.reductions import Reduction
 from .. import states
 from ..aten.backend import AtenBackend
@@ -53,33 +53,31 @@ class CpuBackend(Backend):
 
     def passes(self, reduction: Reduction, spec: Spec, options: Options) -> tuple[Pass, ...]:
         step = choice.step(reduction, spec, options)
-        walks = choice.may_walk(spec) and not choice.obstacle(step, options)
-        return (step._replace(skipping=step.plan) if walks else step,)
+        walks = choice.may_walk(spec) and not choice.obstacle(step, spec, options)
+        return (step._replace(skipping=exactly(reduction)) if walks else step,)
 
     def skipping(self, reduction: Reduction, problem: Problem, options: Options) -> Skipping:
         (step,) = self.passes(reduction, problem.spec, options)
-        if obstacle := choice.obstacle(step, options):
+        if obstacle := choice.obstacle(step, problem.spec, options):
             return Skipping(obstacle)
         csr = problem.host_csr()
-        if not step.skipping or not choice.ordering_pays(step.plan, problem.spec, problem.spec.pairs_within(csr)):
+        plan = step.skipping
+        if not plan or not choice.ordering_pays(plan, problem.spec, problem.spec.pairs_within(csr)):
             return Skipping(None)
-        has_data = not problem.tensors[0].is_meta
-        return Skipping(None, choice.MOST_SHARE, self._attempt(step.plan, problem, csr).share if has_data else None)
+        most_share = choice.most_share(step, problem.spec)
+        if problem.tensors[0].is_meta:
+            return Skipping(None, most_share)
+        share = self._attempt(plan, problem, csr).share if skipping.has_structure(plan, problem) else 1
+        return Skipping(None, most_share, share)
 
     def run(self, passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None) -> State:
         (step,), spec = passes, problem.spec
+        if walked := self._walk(step, problem, csr):
+            return walked
         if step.engine != "simd":
             return _ATEN.run(passes, problem, csr)
-        pairs = spec.pairs_within(csr)
-        seconds = choice.seconds(step.plan, spec, pairs)
+        seconds = choice.seconds(step.plan, spec, spec.pairs_within(csr))
         with torch.no_grad():
-            if step.skipping and choice.ordering_pays(step.plan, spec, pairs):
-                found, inputs, tree, share = self._attempt(step.plan, problem, csr)
-                if share <= choice.MOST_SHARE:
-                    tasks = schedule(spec, csr, found.type.lanes, may_split=False)
-                    output, _ = launch(found, self.processor, spec, inputs, tasks, seconds, **tree)
-                    return states.merge(step.plan.reduction, output)
-                del inputs, tree
             found = self._dense_layout(step.plan, spec, csr.typical_height if csr else spec.rows)
             if found.lanes_hold == "columns":
                 tasks, repeated = of_columns(spec, found.type.lanes)
@@ -91,19 +89,38 @@ class CpuBackend(Backend):
 
     def footprint(self, reduction: Reduction, spec: Spec, options: Options) -> list[list[Memory]]:
         (step,) = self.passes(reduction.ranked, spec, options)
-        if step.engine != "simd":
-            return _ATEN.footprint(reduction, spec, options)
-        found = self._dense_layout(step.plan, spec, spec.rows)
-        return [footprint.of_layout(found, spec, walks=step.skipping is not None)]
+        bounds = [] if step.engine == "simd" else _ATEN.footprint(reduction, spec, options)
+        if step.engine == "simd" or step.skipping:  # a walk is vector code, whichever engine it would replace
+            found = self._dense_layout(step.skipping or step.plan, spec, spec.rows)
+            bounds.append(footprint.of_layout(found, spec, walks=step.skipping is not None))
+        return bounds
 
     def _layout(self, plan: Plan, spec: Spec, lanes: Lanes) -> Layout:
-        may_filter = lanes == "rows" and choice.product_pays(spec)
+        may_filter = lanes in ("rows", "walking rows") and choice.product_pays(spec)
         is_sorted = spec.k <= LONGEST_SORTED
         return layout(plan, spec.dtype.itemsize, self.processor.vector_bytes, lanes, is_sorted, may_filter)
 
     def _dense_layout(self, plan: Plan, spec: Spec, band_rows: float) -> Layout:
         found = self._layout(plan, spec, "few rows" if band_rows < _LOW_BAND else "rows")
         return self._layout(plan, spec, "columns") if takes_columns(spec, found) else found
+
+    def _walk(self, step: Pass, problem: Problem, csr: BlockCSR | None) -> State | None:
+        """The reduction's state, or None if the pass cannot skip or visiting every pair is faster."""
+        plan, spec = step.skipping, problem.spec
+        if plan is None:
+            return None
+        pairs = spec.pairs_within(csr)
+        if not choice.ordering_pays(plan, spec, pairs):
+            return None
+        with torch.no_grad():
+            if not skipping.has_structure(plan, problem):
+                return None
+            found, inputs, tree, share = self._attempt(plan, problem, csr)
+            if share > choice.most_share(step, spec):
+                return None
+            tasks = schedule(spec, csr, found.type.lanes, may_split=False)
+            output, _ = launch(found, self.processor, spec, inputs, tasks, choice.seconds(plan, spec, pairs), **tree)
+            return states.merge(plan.reduction, output)
 
     def _attempt(self, plan: Plan, problem: Problem, csr: BlockCSR | None) -> _Attempt:
         """The pilot walks with a sample of the first batch's packets."""
@@ -118,7 +135,7 @@ class CpuBackend(Backend):
         columns = int(csr.columns_per_row()[first_rows].sum()) if csr else len(first_rows) * spec.columns
         seconds = choice.seconds(plan, spec._replace(k=0), columns * found.type.lanes)
         _, visited = launch(found, self.processor, spec._replace(batches=1), inputs, sample, seconds, **tree)
-        return _Attempt(found, inputs, tree, min(visited * LEAF / max(columns, 1), 1))
+        return _Attempt(found, inputs, tree, min(visited * found.leaf / max(columns, 1), 1))
 
 
 def _inputs(found: Layout, problem: Problem) -> list[Tensor]:

@@ -3,11 +3,12 @@
 from functools import lru_cache
 
 from ...codegen import skipping
+from ...codegen.cpu.layout import LEAF, LONG_LEAF, leaf_of
 from ...codegen.cpu.primitives import LONG
 from ...codegen.terms import has_fold, operations
 from ...formulas.analysis.edges import pinned, scores
 from ...formulas.analysis.guards import plain_terms
-from ...formulas.analysis.plan import Plan, analyse, exactly, per_pair
+from ...formulas.analysis.plan import Plan, analyse, exactly, hoisted, per_pair
 from ...formulas.analysis.precisions import PRECISIONS
 from ...formulas.graph import COLUMN
 from ...formulas.reductions import Reduction
@@ -16,7 +17,11 @@ from ..aten.backend import plan_of
 from ..backend import ASKED, Pass
 from ..problem import Options, Spec
 
-MOST_SHARE = 0.5  # of the pairs: beyond it, a walk is slower than visiting them all
+# Beyond this share of the pairs, a walk is slower than visiting them all. Long leaves need fewer tests of boxes.
+_MOST_SHARES = {LEAF: 0.5, LONG_LEAF: 0.7}
+# Among short points, inserting neighbours takes most of the time. A walk meets the best first, and inserts far fewer.
+_MOST_NEIGHBOURS_SHARE = 0.8
+_BLAS_TIME = 0.5  # BLAS takes at least this share of the time that vector code takes for the same pairs
 
 _MOST_POINTS = 2**30 - 1  # a search keeps twice a column's number in 32 bits
 _MANY = 224  # features. From here on, BLAS and a repair are faster than a sum as written
@@ -26,7 +31,7 @@ _LONG_FORMULA, _MOST_NODES = 5000, 50_000  # nodes, that take seconds and minute
 _SECONDS_PER_OPERATION = 2e-11  # for a pair, on one thread
 _SECONDS_PER_NEIGHBOUR = 1e-7
 _LONG_OPERATIONS = 16
-_ORDERING_SECONDS, _SECONDS_PER_POINT = 1e-3, 1.5e-7
+_ORDERING_SECONDS, _SECONDS_PER_POINT, _SECONDS_PER_FEATURE = 1e-3, 1.4e-7, 3e-9
 _LEAST_RATIO = 20  # of the dense time to the ordering's, which is lost if the walk does not pay
 _LEAST_SURE_RATIO = 2  # for a walk that `is_sure_to_gain`
 _FEWEST_POINTS = 128  # on either side, for a walk
@@ -34,7 +39,7 @@ _FEWEST_POINTS = 128  # on either side, for a walk
 
 def step(reduction: Reduction, spec: Spec, options: Options) -> Pass:
     """The two engines round differently, so `torch` gets nothing whose bits must match another reduction's."""
-    real_bytes, is_oversized = spec.dtype.itemsize, max(spec.rows, spec.columns) > _MOST_POINTS
+    real_bytes, is_oversized = spec.dtype.itemsize, _is_oversized(spec)
     if options.engine == "simd":
         if is_oversized:
             raise ValueError(f"engine='simd' takes up to {_MOST_POINTS:,} points a side: use engine='torch'")
@@ -81,11 +86,17 @@ def _has_products(reduction: Reduction) -> bool:
     return any(analyse(part, PRECISIONS["accurate"]).products for part in parts)
 
 
-def obstacle(step: Pass, options: Options) -> str | None:
-    """Why a pass can skip at no size, if it cannot."""
+def obstacle(step: Pass, spec: Spec, options: Options) -> str | None:
+    """Why a pass cannot skip, whatever its data. A sum that would go to BLAS for its speed first tries a walk."""
     if not options.skips:
         return "skip=False"
-    return skipping.obstacle(step.plan) if step.engine == "simd" else "this engine visits every pair"
+    if step.engine != "simd" and (options.precision != "accurate" or _is_oversized(spec)):
+        return "this engine visits every pair"
+    return skipping.obstacle(exactly(step.plan.reduction), may_project=True)
+
+
+def _is_oversized(spec: Spec) -> bool:
+    return max(spec.rows, spec.columns) > _MOST_POINTS
 
 
 def may_walk(spec: Spec) -> bool:
@@ -100,8 +111,18 @@ def product_pays(spec: Spec) -> bool:
 
 def ordering_pays(plan: Plan, spec: Spec, pairs: int) -> bool:
     is_sure = is_sure_to_gain(plan.reduction)
-    ordering = _ORDERING_SECONDS + _SECONDS_PER_POINT * spec.batches * (spec.rows + spec.columns)
+    point = _SECONDS_PER_POINT + _SECONDS_PER_FEATURE * _features(plan)
+    ordering = _ORDERING_SECONDS + point * spec.batches * (spec.rows + spec.columns)
     return seconds(plan, spec, pairs) >= ordering * (_LEAST_SURE_RATIO if is_sure else _LEAST_RATIO)
+
+
+def most_share(step: Pass, spec: Spec) -> float:
+    """The share of the pairs up to which the pass's walk is faster than the pass itself."""
+    assert step.skipping
+    leaf = leaf_of(step.skipping)
+    if spec.k > 1 and leaf == LEAF:
+        return _MOST_NEIGHBOURS_SHARE
+    return _MOST_SHARES[leaf] * (1 if step.engine == "simd" else _BLAS_TIME)
 
 
 def seconds(plan: Plan, spec: Spec, pairs: int) -> float:
@@ -114,3 +135,9 @@ def seconds(plan: Plan, spec: Spec, pairs: int) -> float:
 def _operations(plan: Plan) -> int:
     long = sum(node.size for node in per_pair(plan.estimates) if node.op in LONG) + (plan.reduction.kind == "exp_sum")
     return operations(plan.estimates, plan.reduction.width) + _LONG_OPERATIONS * long
+
+
+@lru_cache(maxsize=1024)
+def _features(plan: Plan) -> int:
+    """What the formula reads of a column, all of which is ordered and boxed."""
+    return sum(node.size for node in hoisted(plan.estimates) if node.axes == COLUMN)

@@ -27,5 +27,7 @@ def of_layout(layout: Layout, spec: Spec, walks: bool) -> list[Memory]:
     if layout.lanes_hold == "columns":  # each lane has a state in each task, and a row has two tasks or more
         splits = splits._replace(column=2 * spec.rows * layout.type.lanes * state / (LEAST_SPLIT * max(spec.k, 1)))
     point = _SORT_BYTES + 3 * MOST_FEATURES * real_bytes
-    tree = Memory(row=point, column=point + 1.5 * layout.features(COLUMN) * real_bytes)
+    tree = Memory(
+        row=point + layout.features(ROW) * real_bytes, column=point + 1.5 * layout.features(COLUMN) * real_bytes
+    )
     return [inputs, splits, tree] if walks else [inputs, splits]

@@ -7,15 +7,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...codegen.cpu.layout import LEAF, Layout, Processor
+from ...codegen.cpu.layout import Layout, Processor
 from ...codegen.cpu.source import CURVE_LANES, curve_source
-from ...formulas.graph import COLUMN
-from ...formulas.skipping.coordinates import coordinates, ordering_vectors
+from ...formulas.analysis.plan import Plan
+from ...formulas.graph import COLUMN, Node
+from ...formulas.reductions import Reduction
+from ...formulas.skipping.coordinates import MOST_FEATURES, coordinates, ordering_vectors
 from ..aten.evaluate import hoist
 from ..ordering import COLUMN_KEY, KEY_BITS, within_blocks
 from ..problem import Problem
 from ..sparsity import BlockCSR
 from .compiler import Kernel
+from .projection import has_close_points, projected
 
 _SAMPLE = 255  # columns, from which the grid is placed
 _MOST_BITS = 24  # of one coordinate
@@ -29,14 +32,17 @@ class Order(NamedTuple):
     homes: Tensor  # for each ordered row, the place that it would have among the columns
 
 
+def has_structure(plan: Plan, problem: Problem) -> bool:
+    """A quick test of the first batch, which spares noise in many dimensions the ordering and the pilot."""
+    _, column = _ordering_vectors(plan.reduction)
+    return column.size <= MOST_FEATURES or has_close_points(hoist((column,), problem.tensors)[column][0])
+
+
 def order(layout: Layout, processor: Processor, problem: Problem, csr: BlockCSR | None) -> Order:
     """The steps of a solve share it."""
     cached = problem.reuse.cached if problem.reuse else {}
     if layout not in cached:
-        found = coordinates(layout.reduction)
-        assert not isinstance(found, str), found
-        sides = hoist(ordering_vectors(found), problem.tensors).values()
-        keys = _keys(torch.cat([side.expand(problem.batches, -1, -1) for side in sides], 1), problem.rows, processor)
+        keys = _keys(_coordinates(layout, processor, problem), problem.rows, processor)
         if csr:
             keys[:, problem.rows :] |= COLUMN_KEY
             keys = within_blocks(keys, csr)
@@ -54,14 +60,30 @@ def tree(layout: Layout, inputs: list[Tensor], ordered: Order) -> tuple[list[Ten
         for node, tensor in zip(layout.inputs, inputs, strict=True)
     ]
     of_columns = [tensor for node, tensor in zip(layout.inputs, inputs, strict=True) if node.axes == COLUMN]
-    depth = (-(-count // LEAF) - 1).bit_length()
+    depth = (-(-count // layout.leaf) - 1).bit_length()
     # With the greatest values negated, every node has the least of its children's.
-    ends = [_leaves(tensor, depth) for tensor in of_columns]
+    ends = [_leaves(tensor, layout.leaf, depth) for tensor in of_columns]
     boxes = _levels(torch.cat([*(low for low, _ in ends), *(-high for _, high in ends)], -1))
     boxes[..., boxes.shape[-1] // 2 :].neg_()
-    lowest_columns = _levels(_leaves(ordered.columns.view(batches, count, 1), depth)[0])
+    lowest_columns = _levels(_leaves(ordered.columns.view(batches, count, 1), layout.leaf, depth)[0])
     arrays = {"row_order": ordered.rows, "column_order": ordered.columns, "homes": ordered.homes}
     return inputs, {"depth": depth, "boxes": boxes, "lowest_columns": lowest_columns, **arrays}
+
+
+@lru_cache(maxsize=1024)
+def _ordering_vectors(reduction: Reduction) -> tuple[Node, Node]:
+    found = coordinates(reduction, may_project=True)
+    assert not isinstance(found, str), found
+    return ordering_vectors(found)
+
+
+def _coordinates(layout: Layout, processor: Processor, problem: Problem) -> Tensor:
+    """For each batch, the rows and then the columns, with up to MOST_FEATURES coordinates."""
+    sides = hoist(_ordering_vectors(layout.reduction), problem.tensors).values()
+    rows, columns = (side.expand(problem.batches, -1, -1) for side in sides)
+    if rows.shape[-1] <= MOST_FEATURES:
+        return torch.cat([rows, columns], 1)
+    return torch.stack([projected(*batch, processor) for batch in zip(rows, columns, strict=True)])
 
 
 def _keys(points: Tensor, rows: int, processor: Processor) -> Tensor:
@@ -95,10 +117,10 @@ def _in_order(tensor: Tensor, columns: Tensor) -> Tensor:
     return tensor.flatten(0, 1).index_select(0, columns.flatten()).view(batches, count, -1)
 
 
-def _leaves(tensor: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+def _leaves(tensor: Tensor, leaf: int, depth: int) -> tuple[Tensor, Tensor]:
     """The least and the greatest of each leaf's features, or NaN. The last leaf stands for those that do not exist."""
-    whole = (tensor.shape[1] - 1) // LEAF
-    body, last = torch.unflatten(tensor[:, : whole * LEAF], 1, (whole, LEAF)), tensor[:, whole * LEAF :]
+    whole = (tensor.shape[1] - 1) // leaf
+    body, last = torch.unflatten(tensor[:, : whole * leaf], 1, (whole, leaf)), tensor[:, whole * leaf :]
     low, high = (
         torch.cat([extreme(body, 2), extreme(last, 1, True).expand(-1, (1 << depth) - whole, -1)], 1)
         for extreme in (torch.amin, torch.amax)
