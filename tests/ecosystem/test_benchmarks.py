@@ -53,8 +53,9 @@ def run(monkeypatch, tmp_path):
 
 
 def cpu_line(work):
-    """The cells of this work in the page's last table, which is the CPU's."""
-    lines = tables.PAGES[0].read_text(encoding="utf-8").split("<!-- table: cpu -->\n")[1].splitlines()
+    """The cells of this work in the CPU's table."""
+    _, rest = tables.PAGES[0].read_text(encoding="utf-8").split("<!-- table: cpu -->\n")
+    lines = rest.partition("<!-- end of table -->")[0].splitlines()
     (line,) = (line for line in lines if line.startswith(f"| {work} |"))
     return dict(zip(*(each[2:-2].split(" | ") for each in (lines[0], line)), strict=True))
 
