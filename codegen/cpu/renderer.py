@@ -3,8 +3,11 @@
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, Protocol
+from contextlib import nullcontext
+from itertools import groupby, product, takewhile
+from typing import Any, NamedTuple
 
+from ...formulas.analysis.precisions import SUM_BLOCK
 from .. import loops
 from ..loops import Accumulator, Address, Index, Statement
 from .builder import INDEX, Array, Builder, Type, Value, Variable, capped, multiply_add, where
@@ -36,22 +39,14 @@ _INDICES: dict[str, Callable[..., Any]] = {
 }
 
 
-class Readable(Protocol):
-    def get(self, k: Value | int) -> Value: ...
-
-
 class Renderer(NamedTuple):
     """The code around a routine supplies its `arrays`, and in `names` the indices that no loop of it counts."""
 
     builder: Builder
     type: Type
-    arrays: Mapping[str, Readable]
+    arrays: Mapping[str, Array]
     names: dict[str, Any]
     inlines: bool  # whether a long function is written out at each use
-
-    def render(self, statements: Iterable[Statement]) -> None:
-        for statement in statements:
-            self._render(statement)
 
     def value(self, value: loops.Value) -> Value:
         found: Value | float
@@ -63,7 +58,7 @@ class Renderer(NamedTuple):
             found = self.names[value] if isinstance(value, str) else value
         return self.builder.value(found, self.type)
 
-    def _render(self, statement: Statement) -> None:
+    def render(self, statement: Statement) -> None:
         names = self.names
         match statement:
             case loops.Compute(name, "less" | "equal" as op, args):
@@ -81,21 +76,15 @@ class Renderer(NamedTuple):
                 names[name] = self.value(address)
             case loops.Mask(name, test, value):
                 names[name] = where(self._test(test), self.value(value), 0)
-            case loops.Store(Address(name, index), value) if isinstance(array := self.arrays[name], Array):
-                array.put(self._index(index), self.value(value))
-            case loops.Loop(counter, count, _, body) if count <= _LONGEST_UNROLLED and _is_short(body):
-                for names[counter] in range(count):
-                    self.render(body)
-            case loops.Loop(counter, count, _, body):
-                with self.builder.loop(count) as names[counter]:
-                    self.render(body)
+            case loops.Store(Address(name, index), value):
+                self.arrays[name].put(self._index(index), self.value(value))
             case loops.Init((accumulator,)):
                 names[accumulator.name] = _Fold(accumulator, self.value(0.0))
             case loops.Update(accumulator, factors, position):
                 names[accumulator.name].update(list(map(self.value, factors)), lambda: self.value(position))
             case loops.Flush(accumulator, level, test):
-                with self.builder.when(self._test(test), is_rare=True):
-                    names[accumulator.name].flush(level)
+                with self.builder.when(self._test(test), is_rare=True) if level == "run" else nullcontext():
+                    names[accumulator.name].flush(level)  # `_render_loop` comes here only at the start of a block
             case loops.Result(name, accumulator):
                 names[name] = names[accumulator.name].result()
             case _:
@@ -113,6 +102,40 @@ class Renderer(NamedTuple):
 
     def _test(self, test: Index) -> Value:
         return self.builder.value(self._index(test), Type("i1"))
+
+
+def render(statements: Iterable[Statement], *renderers: Renderer) -> None:
+    """Several renderers, one for each of some columns, share every loop, and so its loads of the rows.
+
+    Within a loop each has its statements together, since interleaving them would take more registers.
+    """
+    for is_loop, run in groupby(statements, lambda each: isinstance(each, loops.Loop)):
+        for renderer, statement in product(renderers[:1] if is_loop else renderers, run):
+            if isinstance(statement, loops.Loop):
+                _render_loop(statement, renderers)
+            else:
+                renderer.render(statement)
+
+
+def _render_loop(loop: loops.Loop, renderers: tuple[Renderer, ...]) -> None:
+    def render_at(k: Value | int, statements: tuple[Statement, ...]) -> None:
+        for renderer in renderers:
+            renderer.names[loop.counter] = k
+        render(statements, *renderers)
+
+    builder = renderers[0].builder
+    flushes = tuple(takewhile(lambda each: isinstance(each, loops.Flush), loop.body))
+    if loop.count <= _LONGEST_UNROLLED and _is_short(loop.body):
+        for number in range(loop.count):
+            render_at(number, loop.body)
+    elif flushes:  # of a long sum. They hold only at the start of a block, so the innermost loop is spared their tests
+        with builder.loop(-(-loop.count // SUM_BLOCK)) as block:
+            render_at(first := block * SUM_BLOCK, flushes)
+            with builder.loop(capped(loop.count - first, SUM_BLOCK)) as k:
+                render_at(first + k, loop.body[len(flushes) :])
+    else:
+        with builder.loop(loop.count) as k:
+            render_at(k, loop.body)
 
 
 def _is_short(body: tuple[Statement, ...]) -> bool:

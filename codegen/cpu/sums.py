@@ -102,7 +102,8 @@ class Sums:
         with builder.loop(-(-self._width // abreast)) as n:
             if self._shift_count > 1:
                 self._exponentiate(tile, n, count)
-            features = [capped(n * abreast + k, self._width - 1) for k in range(abreast)]
+            lowest = capped(n * abreast, self._width - abreast)
+            features = [lowest + k for k in range(abreast)]
             partials = [Variable(self._zero) for _ in features]
             with builder.loop(runs) as m:
                 sums = self._sum_run(form, tile, features, m * run, capped(count - m * run, run))
