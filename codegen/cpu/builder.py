@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 REALS = {4: "float", 8: "double"}
 _BYTES = {"float": 4, "double": 8, "i32": 4, "i64": 8}
+_RARELY = ', !prof !{!"branch_weights", i32 1, i32 1000}'  # a branch takes its first label
 
 
 class Type(NamedTuple):
@@ -38,7 +39,7 @@ class Type(NamedTuple):
         return Type(element, self.lanes)
 
 
-INDEX, POINTER = Type("i64"), Type("ptr")
+INT, INDEX, POINTER, VOID = Type("i32"), Type("i64"), Type("ptr"), Type("void")
 
 
 class Value:
@@ -209,18 +210,19 @@ class Array(NamedTuple):
 
 
 class Variable:
-    """A value that changes in loops and branches. LLVM keeps it in a register."""
+    """A value that changes in loops and branches. LLVM keeps it in a register, unless it is `in_memory`."""
 
-    def __init__(self, first: Value) -> None:
+    def __init__(self, first: Value, in_memory: bool = False) -> None:
         self._type, self._pointer = first.type, first.builder.allocate(first.type)
+        self._qualifier = "volatile" if in_memory else ""
         self.set(first)
 
     def get(self) -> Value:
-        return self._pointer.builder.define(self._type, f"load {self._type}, {self._pointer}")
+        return self._pointer.builder.define(self._type, f"load {self._qualifier} {self._type}, {self._pointer}")
 
     def set(self, value: Operand) -> None:
         builder = self._pointer.builder
-        builder.emit(f"store {builder.value(value, self._type)}, {self._pointer}")
+        builder.emit(f"store {self._qualifier} {builder.value(value, self._type)}, {self._pointer}")
 
 
 class Builder:
@@ -271,9 +273,16 @@ class Builder:
     def call(self, name: str, result: Type, *arguments: Value) -> Value:
         """Calls an intrinsic, which is named for the type of its first argument."""
         first = arguments[0].type
-        name += f".{f'v{first.lanes}' * bool(first.lanes)}{_suffix(first)}"
+        return self.call_function(f"{name}.{f'v{first.lanes}' * bool(first.lanes)}{_suffix(first)}", result, *arguments)
+
+    def call_function(self, name: str, result: Type, *arguments: Value) -> Value:
+        """Calls a function that LLVM or the process has."""
         self.module[name] = f"declare {result} @{name}({', '.join(str(each.type) for each in arguments)})"
-        return self.define(result, f"call {result} @{name}({', '.join(map(str, arguments))})")
+        call = f"call {result} @{name}({', '.join(map(str, arguments))})"
+        if result != VOID:
+            return self.define(result, call)
+        self.emit(call)
+        return Value(self, VOID, "")
 
     def call_shared(self, name: str, function: Callable[..., Value], *arguments: Value) -> Value:
         """`function(*arguments)`, whose code the module holds only once. Its result has the arguments' type."""
@@ -291,19 +300,18 @@ class Builder:
     @contextmanager
     def when(self, test: Value, is_rare: bool = False) -> Iterator[None]:
         body, after = self._label(), self._label()
-        weights = ', !prof !{!"branch_weights", i32 1, i32 1000}' * is_rare
-        self.emit(f"br {test}, label %{body}, label %{after}{weights}\n{body}:")
+        self.emit(f"br {test}, label %{body}, label %{after}{_RARELY * is_rare}\n{body}:")
         yield
         self.emit(f"br label %{after}\n{after}:")
 
     @contextmanager
-    def repeat(self) -> Iterator[Callable[[Value], None]]:
+    def repeat(self) -> Iterator[Callable[..., None]]:
         """An endless loop. It yields a function that leaves the loop unless its argument holds."""
         start, after = self._label(), self._label()
 
-        def go_on_if(test: Value) -> None:
+        def go_on_if(test: Value, is_rare: bool = False) -> None:
             rest = self._label()
-            self.emit(f"br {test}, label %{rest}, label %{after}\n{rest}:")
+            self.emit(f"br {test}, label %{rest}, label %{after}{_RARELY * is_rare}\n{rest}:")
 
         self.emit(f"br label %{start}\n{start}:")
         yield go_on_if

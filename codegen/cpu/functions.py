@@ -24,6 +24,11 @@ class Format(NamedTuple):
         return (2 - 2.0**-self.fraction) * 2.0**self.bias
 
     @property
+    def lift(self) -> float:
+        """A factor that makes every subnormal number normal, and its products with modest numbers too (lifts.py)."""
+        return 2.0 ** (self.fraction + 33)
+
+    @property
     def rounder(self) -> float:
         """Adding this rounds a modest number to an integer, which the sum's lowest bits then hold."""
         return 1.5 * 2.0**self.fraction
@@ -70,46 +75,53 @@ def ln2(x: Value) -> list[float]:
     return pieces(exact.ln2, format_of(x).fraction - 10, 2)
 
 
-def _exponential(x: Value, is_binary: bool, flushes: bool) -> Value:
-    """The power of two is built 2^lift times too large, so that one last product rounds a subnormal result.
+def _exponential(x: Value, is_binary: bool, subnormal_bits: int, factor: Value | None = None) -> Value:
+    """The power of two is built 2^subnormal_bits times too large, so that one last product rounds a subnormal result.
 
-    Below all subnormals it is 0, and no product underflows: on some processors that takes a hundred times as long.
+    Below those bits it is 0, and no product underflows: on some processors that takes a hundred times as long.
     """
     form, unit = format_of(x), 1 if is_binary else math.log(2)
-    lift = 0 if flushes else form.fraction + 2
 
-    def lifted(x: Value, lift: int) -> Value:
-        rounder = form.rounder + form.bias + lift
+    def times(factor: Value | None, x: Value, excess: int) -> Value:
+        rounder = form.rounder + form.bias + excess
         rounded = x + rounder if is_binary else multiply_add(x, 1 / unit, rounder)
         n = rounded - rounder
         if is_binary:
             r = x - n
-            ratio = polynomial(r, _exp2_ratio, -0.5, 0.5, (6, 12), 2.0**-lift)
+            ratio = polynomial(r, _exp2_ratio, -0.5, 0.5, (6, 12), 2.0**-excess)
         else:
             r = _less_multiple(x, n, ln2(x))
-            ratio = polynomial(r, _expm1_ratio, -0.347, 0.347, (6, 12), 2.0**-lift)
-        return multiply_add(ratio, r, 2.0**-lift) * (rounded.bits() << form.fraction).as_real()
+            ratio = polynomial(r, _expm1_ratio, -0.347, 0.347, (6, 12), 2.0**-excess)
+        step, one = (r, 2.0**-excess) if factor is None else (r * factor, factor * 2.0**-excess)
+        return multiply_add(ratio, step, one) * (rounded.bits() << form.fraction).as_real()
 
     def large(x: Value) -> Value:
-        return lifted(capped(x, (form.bias + 2) * unit), -2)
+        return times(None, capped(x, (form.bias + 2) * unit), -2)
 
-    result = lifted(floored(x, -(form.bias + lift) * unit), lift)
-    if flushes:
-        return result
-    return mended(result, x > 64 * unit, lambda: x.builder.call_shared(f"large_exp{is_binary:d}", large, x))
+    def careful() -> Value:
+        result = x.builder.call_shared(f"large_exp{is_binary:d}", large, x)
+        return result if factor is None else result * factor
+
+    result = times(factor, floored(x, -(form.bias + subnormal_bits) * unit), subnormal_bits)
+    return mended(result, x > 64 * unit, careful) if subnormal_bits else result
 
 
 def exp(x: Value) -> Value:
-    return _exponential(x, is_binary=False, flushes=False)
+    return _exponential(x, False, format_of(x).fraction + 2)
 
 
 def exp2(x: Value) -> Value:
-    return _exponential(x, is_binary=True, flushes=False)
+    return _exponential(x, True, format_of(x).fraction + 2)
 
 
 def exp_of_negative(x: Value) -> Value:
     """For x up to 0. Results near the least normal number, and below it, may be 0."""
-    return _exponential(x, is_binary=False, flushes=True)
+    return _exponential(x, False, subnormal_bits=0)
+
+
+def lifted_exp(x: Value, lift: Value, is_binary: bool = False) -> Value:
+    """exp(x) times a power of two, up to the format's `lift`. It is 0 wherever exp(x) rounds to 0."""
+    return _exponential(x, is_binary, format_of(x).fraction, lift)
 
 
 def _modest_expm1(x: Value) -> Value:

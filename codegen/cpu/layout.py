@@ -1,7 +1,7 @@
 """How a CPU's kernel takes a plan: its vectors, its tiles of columns, and where its inputs lie."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
@@ -15,39 +15,27 @@ from ...formulas.skipping.bounds import bounds, box_ends
 from ..loop_lowering import Place
 from ..terms import evaluated, has_fold, power_of_two
 from .builder import REALS, Type
+from .lifts import can_lift
+from .processor import Processor
 from .routine import Routine, routine
 
 ROWS, BOX = "rows", "box"  # arrays: a packet's inputs, transposed; and the least and then the greatest of a box's
-LONGEST_SORTED = 32  # a search for more values keeps a heap, and not a sorted list
 
 LEAF, LONG_LEAF = 32, 64  # the columns of a leaf: more under a long fold, whose boxes are costly to test
 _MOST_VECTORS = 4  # enough independent sums to hide the latency of an addition
-_LONG_FOLD, _BATCH = 16, 4  # such a fold takes a register tile of two vectors of rows by four columns
+_LONG_FOLD, _BATCH = 16, 8  # such a fold takes a register tile: two vectors of rows by up to so many columns
 _FILTERED_FOLD = 48  # features. Fewer do not pay for the copies that a product needs
-_SUMS, _SHORT = 8, 12  # vectors of partial sums in registers, if a feature takes so few statements
+_SHORT = 12  # statements. Features of a result that take no more are added up several at a time
 _WALKING_ROWS = {"sum": 32, "exp_sum": 32, "smallest": 16}  # more rows need more boxes
 _CODE = 400  # operations times vectors: more only lengthens the compilation
 _TILE = 64  # columns. Their terms are added in the data's precision, and the tiles in float64
 _STORED_FEATURES = 256  # of a tile, for each row. They should stay in the first two caches
-_HELD_FEATURES = 4096  # of a row's inputs and state, times vectors
+_HELD_FEATURES = 16384  # of a row's inputs and state, times vectors
 
 
 # What a packet's lanes are. "few rows" come in bands of a few vectors at most, and "walking rows" go down a tree of
 # boxes. With "columns", a packet has one row, and each lane takes every so many of its columns.
 Lanes = Literal["rows", "few rows", "walking rows", "columns"]
-
-
-class Processor(NamedTuple):
-    """A target, in LLVM's names."""
-
-    triple: str
-    name: str
-    features: str
-
-    @property
-    def vector_bytes(self) -> int:
-        features = self.features.split(",")
-        return 64 if "+avx512f" in features else 32 if "+avx2" in features else 16
 
 
 class Form(NamedTuple):
@@ -60,13 +48,15 @@ class Form(NamedTuple):
 class Layout:
     """A packet is the rows that one thread takes together: as many as `vectors` of the processor's have lanes."""
 
-    reduction: Reduction
+    plan: Plan
     lanes_hold: Lanes
     native: Type
     vectors: int
     inputs: tuple[Node, ...]
     places: dict[Node, Place]  # the input number n is an array of its own, `input{n}`, unless it is a row's
     forms: tuple[Form, ...]  # a tile whose sum is not finite by the first is taken again by the second
+    lifts: bool  # whether the formula's exponentials are lifted, or those of an "exp_sum" (lifts.py)
+    sums: int  # the vectors of partial sums that the registers have room for
     tile: int  # columns, for each lane
     batch: int  # the columns whose scalars are evaluated together
     is_sorted: bool  # for a search
@@ -75,12 +65,16 @@ class Layout:
     leaf: int  # the columns in the tree's smallest boxes
 
     @property
+    def reduction(self) -> Reduction:
+        return self.plan.reduction
+
+    @cached_property
     def type(self) -> Type:
         return self.native._replace(lanes=self.native.lanes * self.vectors)
 
     def features_abreast(self, form: Form) -> int:
         """The features of a result that one loop over a tile adds up. The last loop may repeat a feature."""
-        most = _SUMS // self.vectors if len(form.routine.second) <= _SHORT and form.routine.inlines else 1
+        most = self.sums // self.vectors if len(form.routine.second) <= _SHORT and form.routine.inlines else 1
         return -(-self.reduction.width // -(-self.reduction.width // most))
 
     def features(self, axes: int) -> int:
@@ -88,7 +82,9 @@ class Layout:
 
 
 @lru_cache(maxsize=1024)
-def layout(plan: Plan, real_bytes: int, vector_bytes: int, lanes: Lanes, is_sorted: bool, may_filter: bool) -> Layout:
+def layout(
+    plan: Plan, real_bytes: int, processor: Processor, lanes: Lanes, is_sorted: bool, may_filter: bool
+) -> Layout:
     """`is_sorted` and `may_filter` concern a search: whether its entries are a list, and whether a filter would pay."""
     reduction, walks = plan.reduction, lanes == "walking rows"
     plain, guarded, is_guarded = evaluated(plan, real_bytes)
@@ -107,7 +103,7 @@ def layout(plan: Plan, real_bytes: int, vector_bytes: int, lanes: Lanes, is_sort
         boxed = _side_by_side([interval[end] for end in (0, 1) for interval in ends.values()], BOX)
         box = routine(bounds(plain, reduction.kind, ends, real_bytes), places | boxed)
 
-    native = Type(REALS[real_bytes], vector_bytes // real_bytes)
+    native = Type(REALS[real_bytes], processor.vector_bytes // real_bytes)
     stored = max(form.routine.stored for form in forms)
     if lanes == "columns":  # a tile's inputs are transposed
         stored += sum(node.size for node in inputs if node.axes == COLUMN)
@@ -119,16 +115,21 @@ def layout(plan: Plan, real_bytes: int, vector_bytes: int, lanes: Lanes, is_sort
     leaf = leaf_of(plan)
     tile = power_of_two(_STORED_FEATURES // max(stored, 1), leaf if walks else _TILE)
     is_batched = lanes != "columns" and has_fold(plain, _LONG_FOLD) and most_vectors >= _MOST_VECTORS
-    batch = min(tile, _BATCH) if is_batched else 1
-    widest = 2 if batch > 1 or lanes == "columns" else _MOST_VECTORS
+    widest = 2 if is_batched or lanes == "columns" else _MOST_VECTORS
+    vectors = 1 if lanes == "few rows" or not is_sorted else power_of_two(vectors, widest)
+    is_linear = all(can_lift(terms, places) for terms in (plain, guarded) if terms)
+    sums = processor.registers // 2
+    batch = power_of_two(min(tile, sums // vectors, most_vectors), _BATCH) if is_batched else 1
     return Layout(
-        reduction=reduction,
+        plan=plan,
         lanes_hold=lanes,
         native=native,
-        vectors=1 if lanes == "few rows" or not is_sorted else power_of_two(vectors, widest),
+        vectors=vectors,
         inputs=inputs,
         places=places,
         forms=tuple(forms),
+        lifts=is_linear if reduction.kind == "sum" else reduction.weight is not ONE,
+        sums=sums,
         tile=tile,
         batch=batch,
         is_sorted=is_sorted,

@@ -4,19 +4,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...formulas.graph import COLUMN, ROW, Node
-from .builder import INDEX, Array, Builder, Type, Value, Variable, capped
+from .builder import INDEX, INT, Array, Type, Value, Variable, capped
 from .layout import BOX, ROWS, Layout
 from .transposition import transpose
+from .worker import Task
 
-INT = Type("i32")
 _ALIGNMENT = 64  # bytes
 
 
 class Arguments(NamedTuple):
-    """A kernel's first parameter points to these as 8-byte words, and then to each input's address and batch stride."""
+    """A reduction's first words. After them come each input's address and batch stride."""
 
-    started: Any  # the number of tasks that threads have taken, over all batches
-    is_stopped: Any  # set to end the kernel early
     visited: Any  # leaves, which a walk counts
     batches: Any
     rows: Any
@@ -39,17 +37,17 @@ class Arguments(NamedTuple):
 class Packet:
     """Lanes past the packet's last row repeat that row, and write nothing."""
 
-    def __init__(self, builder: Builder, layout: Layout, arguments: Arguments, number: Value) -> None:
-        self.builder, self.layout, self.arguments, self.type = builder, layout, arguments, layout.type
-        self.real = Type(self.type.element)
+    def __init__(self, task: Task, layout: Layout) -> None:
+        self.builder, self.arguments = builder, arguments = task.builder, task.arguments(Arguments)
+        self._task, self.layout, self.type, self.real = task, layout, layout.type, Type(layout.type.element)
         self.scratch_bytes = 0
-        self.batch = number // arguments.task_count
-        task = builder.array(arguments.tasks, INT).after(4 * (number % arguments.task_count))
-        self.first_row, end_row, first_interval, self._split = (task.get(field).to("i64") for field in range(4))
+        self.batch = task.number // arguments.task_count
+        fields = builder.array(arguments.tasks, INT).after(4 * (task.number % arguments.task_count))
+        self.first_row, end_row, first_interval, self._split = (fields.get(n).to("i64") for n in range(4))
         self._height = end_row - self.first_row
         self._intervals = builder.array(arguments.intervals, INT).after(2 * first_interval)
 
-        words = builder.array(builder.parameters[0], INDEX).after(len(arguments))
+        words = task.words.after(len(arguments))
         self._inputs = {
             node: builder.array(words.get(2 * n), self.real).after(self.batch * words.get(2 * n + 1))
             for n, node in enumerate(layout.inputs)
@@ -60,7 +58,7 @@ class Packet:
     def scratch(self, entries: int, type_: Type | None = None) -> Array:
         """An array of vectors. The last one may be longer than it says, if the runtime leaves room."""
         type_ = type_ or self.type
-        array = self.builder.array(self.builder.parameters[1], type_).after(self.scratch_bytes // type_.element_bytes)
+        array = self.builder.array(self._task.scratch, type_).after(self.scratch_bytes // type_.element_bytes)
         self.scratch_bytes += -(-entries * array.stride * type_.element_bytes // _ALIGNMENT) * _ALIGNMENT
         return array
 
@@ -80,10 +78,8 @@ class Packet:
     def for_each_tile(self, first: Value, end: Value, take: Callable[[Value, Value], None]) -> None:
         """`take` gets each tile's first column and its number of columns."""
         builder, corner = self.builder, Variable(first)
-        flag = builder.array(builder.parameters[0], INDEX).after(Arguments._fields.index("is_stopped")).pointer
         with builder.repeat() as go_on_if:
-            is_stopped = builder.define(INDEX, f"load atomic i64, {flag} monotonic, align 8")
-            go_on_if((corner.get() < end) & is_stopped.equals(0))
+            go_on_if((corner.get() < end) & ~self._task.is_stopped())
             take(corner.get(), capped(end - corner.get(), self.layout.tile))
             corner.set(corner.get() + self.layout.tile)
 
@@ -140,7 +136,9 @@ class Packet:
 
     def _as_given(self, place: Value, order: Value, points: Value) -> Value:
         """A point's number in the user's data. Only a walk takes the points in another order."""
-        return self.builder.array(order, INDEX).get(self.batch * points + place) if self.layout.bounds else place
+        if not self.layout.bounds:
+            return place
+        return self.builder.array(order, INT).get(self.batch * points + place).to("i64")
 
 
 class ColumnPacket(Packet):
@@ -149,10 +147,10 @@ class ColumnPacket(Packet):
     An interval's length is a multiple of the lanes. A place is the number of a vector of columns in the present tile.
     """
 
-    def __init__(self, builder: Builder, layout: Layout, arguments: Arguments, number: Value) -> None:
-        super().__init__(builder, layout, arguments, number)
+    def __init__(self, task: Task, layout: Layout) -> None:
+        super().__init__(task, layout)
         self._tiles = {node: self.scratch(layout.tile * node.size) for node in layout.inputs if node.axes == COLUMN}
-        self._corner = Variable(builder.value(0, INDEX))  # the present tile's first column
+        self._corner = Variable(self.builder.value(0, INDEX))  # the present tile's first column
 
     def for_each_tile(self, first: Value, end: Value, take: Callable[[Value, Value], None]) -> None:
         builder, lanes = self.builder, self.type.lanes

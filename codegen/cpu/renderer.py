@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
+from functools import partial
 from itertools import groupby, product, takewhile
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from ...formulas.analysis.precisions import SUM_BLOCK
 from .. import loops
 from ..loops import Accumulator, Address, Index, Statement
 from .builder import INDEX, Array, Builder, Type, Value, Variable, capped, multiply_add, where
+from .functions import lifted_exp
+from .lifts import EXPONENTIALS
 from .primitives import LONG, SHORT, greatest, least
 
 _LONGEST_UNROLLED = 4
@@ -47,6 +50,7 @@ class Renderer(NamedTuple):
     arrays: Mapping[str, Array]
     names: dict[str, Any]
     inlines: bool  # whether a long function is written out at each use
+    lift: Value | None = None  # a factor on every exponential (lifts.py)
 
     def value(self, value: loops.Value) -> Value:
         found: Value | float
@@ -68,6 +72,12 @@ class Renderer(NamedTuple):
             case loops.Compute(name, "where", (test, yes, no)):
                 mask = names[f"{test} holds"] if f"{test} holds" in names else self.value(test).differs(0)
                 names[name] = where(mask, self.value(yes), self.value(no))
+            case loops.Compute(name, op, (argument,)) if op in EXPONENTIALS and self.lift is not None:
+                lifted, values = partial(lifted_exp, is_binary=op == "exp2"), (self.value(argument), self.lift)
+                is_shared = not self.inlines
+                names[name] = (
+                    self.builder.call_shared(f"lifted_{op}", lifted, *values) if is_shared else lifted(*values)
+                )
             case loops.Compute(name, op, args) if op in LONG and not self.inlines:
                 names[name] = self.builder.call_shared(f"shared_{op}", LONG[op], *map(self.value, args))
             case loops.Compute(name, op, args, data):
@@ -151,9 +161,9 @@ class _Fold:
         start = 0 if op == "sum" else math.inf if op in ("min", "argmin") else -math.inf
         self._best = Variable(zero.builder.value(start, zero.type))
         self._position = Variable(zero) if op.startswith("arg") else None
-        # Each level is flushed into the next. The last of three is in float64.
+        # Each level is flushed into the next. The last of three is in float64. Only the first deserves registers.
         above = (zero, zero.to("double"))[: len(accumulator.levels)] if accumulator.levels else ()
-        self._sums = [self._best, *map(Variable, above)]
+        self._sums = [self._best, *(Variable(each, in_memory=True) for each in above)]
 
     def update(self, factors: list[Value], position: Callable[[], Value]) -> None:
         best, value = self._best.get(), factors[0]

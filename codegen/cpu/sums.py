@@ -1,10 +1,11 @@
 """A packet's state under both kinds of sum. Each tile is summed from 0, and the tiles are added in float64."""
 
 import math
+from contextlib import nullcontext
 
 from ...formulas.graph import ONE
 from . import functions
-from .builder import Value, Variable, capped, floored, multiply_add, where
+from .builder import Type, Value, Variable, capped, floored, multiply_add, where
 from .functions import format_of
 from .layout import Form
 from .packet import Packet
@@ -38,16 +39,13 @@ class Sums:
                 self._shifts.put(self._shift_of(c), -format_of(self._zero).largest)
 
     def take(self, first: Value, count: Value) -> None:
-        (plain, *guarded), builder = zip(self._packet.layout.forms, self._tiles, strict=True), self._builder
-        check = self._sum_tile(*plain, first, count)
-        for form in guarded:
-            with builder.when((~(abs(check) < math.inf)).any(), is_rare=True):
-                self._sum_tile(*form, first, count)
+        builder, unit = self._builder, self._sum_until_finite(first, count)
         if self._shift_count:
             self._rescale()
         totals, *walked = self._sums
         with builder.loop(self._width) as c:
             partial = self._partial.get(c).to("double")
+            partial = partial if unit is None else partial * unit
             totals.put(c, totals.get(c) + partial)
             if walked:  # with the cap, no infinite term is skipped
                 kept, largest = walked[0].get(c) + abs(partial), format_of(self._zero).largest
@@ -91,17 +89,35 @@ class Sums:
         with self._builder.loop(self._width) as c:
             skipped.put(c, skipped.get(c) + self._masses.get(j * self._width + c).to("double"))
 
-    def _sum_tile(self, form: Form, tile: Tile, first: Value, count: Value) -> Value:
+    def _sum_until_finite(self, first: Value, count: Value) -> Value | None:
+        """Writes the tile's partial sums, and returns what undoes their lift, if they have one.
+
+        While some are not finite, the tile is taken again: with its guards, and then without those rows' lift.
+        """
+        layout, builder, form = self._packet.layout, self._builder, format_of(self._zero)
+        *plain, last = zip(layout.forms, self._tiles, strict=True)
+        lift = Variable(builder.value(form.lift, self._zero.type))
+
+        def fails(each: tuple[Form, Tile]) -> Value:
+            return ~(abs(self._sum_tile(*each, first, count, lift.get() if layout.lifts else None)) < math.inf)
+
+        with builder.when(fails(*plain).any(), is_rare=True) if plain else nullcontext(), builder.repeat() as go_on_if:
+            overflows = fails(last) & (lift.get() > 1 if layout.lifts else 0)
+            go_on_if(overflows.any(), is_rare=True)
+            lift.set(where(overflows, 1, lift.get()))
+        return where(lift.get() > 1, builder.value(1 / form.lift, Type("double")), 1) if layout.lifts else None
+
+    def _sum_tile(self, form: Form, tile: Tile, first: Value, count: Value, lift: Value | None) -> Value:
         """Writes the tile's partial sums, and returns their sum. A few features share each load of a pair's scalars."""
         builder, check = self._builder, Variable(self._zero)
-        tile.open(first, count)
+        tile.open(first, count, None if self._shift_count else lift)
         if self._shift_count == 1:
-            self._exponentiate(tile, builder.value(0, first.type), count)
+            self._exponentiate(tile, builder.value(0, first.type), count, lift)
         abreast = 1 if self._shift_count > 1 else self._packet.layout.features_abreast(form)
         run, runs = (_RUN, (count + _RUN - 1) // _RUN) if self._width <= _NARROW else (self._packet.layout.tile, 1)
         with builder.loop(-(-self._width // abreast)) as n:
             if self._shift_count > 1:
-                self._exponentiate(tile, n, count)
+                self._exponentiate(tile, n, count, lift)
             lowest = capped(n * abreast, self._width - abreast)
             features = [lowest + k for k in range(abreast)]
             partials = [Variable(self._zero) for _ in features]
@@ -134,7 +150,7 @@ class Sums:
             return where(value.equals(0) | weight.equals(0), total, after)
         return after
 
-    def _exponentiate(self, tile: Tile, s: Value, count: Value) -> None:
+    def _exponentiate(self, tile: Tile, s: Value, count: Value, lift: Value | None) -> None:
         """Finds the shift of feature s after this tile, and writes the exponentials of its scores."""
         top = Variable(self._shifts.get(s))
         with self._builder.loop(count) as j:
@@ -142,7 +158,8 @@ class Sums:
             top.set(floored(top.get(), score))
         self._raised.put(s, shift := top.get())
         with self._builder.loop(count) as j:
-            self._scores.put(j, self._exp(sub_shift(self._scores.get(j), shift)))
+            shifted = sub_shift(self._scores.get(j), shift)
+            self._scores.put(j, self._exp(shifted) if lift is None else functions.lifted_exp(shifted, lift))
 
     def _exp(self, x: Value) -> Value:
         """Beside a row's largest term, which is 1, a subnormal one can be felt only if it has a much larger weight."""

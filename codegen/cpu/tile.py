@@ -21,15 +21,16 @@ class Tile:
     def of_columns(cls, packet: Packet, routine: Routine) -> "Tile":
         return cls(packet, routine, packet.layout.tile, packet.layout.batch, packet.arrays)
 
-    def open(self, first: Value, count: Value | int) -> None:
-        packet, batch, self._first = self._packet, self._batch, first
+    def open(self, first: Value, count: Value | int, lift: Value | None = None) -> None:
+        """Takes the first phase. Until the next tile, every exponential is multiplied by `lift`."""
+        packet, batch, self._first, self._lift = self._packet, self._batch, first, lift
         with packet.builder.loop((count + batch - 1) // batch) as n:
             renderers = []
             for b in range(batch):
                 j = n * batch + b
                 arrays = self._arrays(first + (capped(j, count - 1) if b else j))
                 arrays[STORED] = self._stored.after(j * packet.type.lanes)
-                renderers.append(Renderer(packet.builder, packet.type, arrays, {}, self._routine.inlines))
+                renderers.append(Renderer(packet.builder, packet.type, arrays, {}, self._routine.inlines, lift))
             render(self._routine.first, *renderers)
 
     def terms(self, j: Value, feature: Value, part: Value | None = None) -> list[Value]:
@@ -39,6 +40,6 @@ class Tile:
         if part is not None:
             type_ = packet.layout.native
             arrays |= {name: each.after(part * type_.lanes, type_) for name, each in arrays.items() if each.type.lanes}
-        renderer = Renderer(packet.builder, type_, arrays, {FEATURE: feature}, self._routine.inlines)
+        renderer = Renderer(packet.builder, type_, arrays, {FEATURE: feature}, self._routine.inlines, self._lift)
         render(self._routine.second, renderer)
         return list(map(renderer.value, self._routine.terms))

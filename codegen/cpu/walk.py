@@ -4,12 +4,13 @@ Node 1 is the root, node n has the children 2n and 2n + 1, and leaf n is node 2^
 h of `waiting` says that the sibling of the ancestor of height h is still to be entered.
 """
 
-from .builder import INDEX, Type, Value, Variable, capped, floored, intrinsic, where
+from .builder import INDEX, INT, Type, Value, Variable, capped, floored, intrinsic, where
 from .packet import Packet
 from .search import Search
 from .sums import Sums
 from .tile import Tile
 
+HOME_STEP = 16  # so many consecutive rows share a home: their place among the columns
 _BEYOND = 2**62  # every column
 
 
@@ -22,6 +23,9 @@ class Walk:
         columns = Variable(self._builder.value(0, INDEX))
         self._intervals = packet.for_each_interval(lambda first, end: columns.set(columns.get() + end - first))
         self._columns = columns.get()
+        homes = self._builder.array(packet.arguments.homes, INT)
+        homes = homes.after(packet.batch * ((packet.arguments.rows + HOME_STEP - 1) // HOME_STEP))
+        self._home = homes.get(packet.first_row // HOME_STEP).to("i64") * HOME_STEP
 
     def run(self, state: Sums | Search) -> Value:
         """Returns the number of leaves that it entered."""
@@ -52,7 +56,7 @@ class Walk:
         packet, builder, arguments = self._packet, self._builder, self._packet.arguments
         columns = self._leaf << height
         share = capped(columns.to("double") / self._columns.to("double"), 1)
-        lowest = builder.array(arguments.lowest_columns, INDEX).after(packet.batch << (arguments.depth + 1))
+        lowest = builder.array(arguments.lowest_columns, INT).after(packet.batch << (arguments.depth + 1))
         verdicts, needs = self._priorities, self._needs
         self._boxes.open(first, 2)
         with builder.loop(2) as j:
@@ -63,9 +67,9 @@ class Walk:
             needs.put(j, where(is_allowed, needed.bits(), 0))
             with builder.when(is_allowed & ~needed.any()):
                 state.skip(j)
-        home = builder.array(arguments.homes, INDEX).get(packet.batch * arguments.rows + packet.first_row)
         need_first, need_second, before, after = needs.get(0), needs.get(1), verdicts.get(0), verdicts.get(1)
-        is_better = where(home >= self._corner(first + 1, height), ~(after < before).bits(), (after > before).bits())
+        is_nearer = self._home >= self._corner(first + 1, height)
+        is_better = where(is_nearer, ~(after < before).bits(), (after > before).bits())
         votes = need_second & (~need_first | is_better)
         prefers_second = 2 * intrinsic("ctpop", votes) > intrinsic("ctpop", need_first | need_second)
         return need_first.differs(0), need_second.differs(0), prefers_second

@@ -1,41 +1,28 @@
-"""What is particular to the `simd` engine: vector widths, threads, processes, and its choice by default."""
+"""What is particular to the `simd` engine: vector widths, lifted exponentials, and its choice by default."""
 
-import _thread
-import multiprocessing
-import signal
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
 
 from redux import LazyTensor, Pm, Vi, Vj
+from redux.codegen.cpu.boxes import boxes_source
 from redux.codegen.cpu.layout import layout
-from redux.codegen.cpu.source import curve_source, reduction_source
+from redux.codegen.cpu.ordering import curve_source, projection_source
+from redux.codegen.cpu.source import reduction_source
+from redux.codegen.cpu.worker import team_source, worker_source
 from redux.formulas.analysis.plan import exactly
 from redux.formulas.reductions import Reduction
-from redux.runtime.cpu import backend, choice, compiler, launch
+from redux.runtime.cpu import backend, choice, compiler
 
 from ..support.contract import assert_holds
 from ..support.dense import Dense, assert_matches
-from ..support.processors import PROCESSORS, RUNNABLE
+from ..support.processors import PROCESSORS, RUNNABLE, expanding
 from ..support.table import FORMULAS, REDUCTIONS, arguments, data, lazy
 
 
 def gauss(x, y):
     return (-x.sqdist(y)).exp()
-
-
-@contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("processor", RUNNABLE)
@@ -51,6 +38,7 @@ def threads(count):
     ],
     ids=str,
 )
+@expanding()
 def test_whole_packets_at_every_width(monkeypatch, processor, name, reduction, features, dtype):
     """There are rows enough for packets of several vectors, and the last packet and the last tile are ragged."""
     monkeypatch.setattr(backend, "host", lambda: processor)
@@ -76,23 +64,11 @@ def test_kernels_compile_to_vector_code_for_each_processor(name):
         ("sqdist", "smallest", "walking rows"),
     ]:
         plan = exactly(Reduction(kind, lazy(FORMULAS[formula], tensors, "cpu")._expression.formula))
-        source = reduction_source(layout(plan, 4, processor.vector_bytes, lanes, True, False)).text
+        source = reduction_source(layout(plan, 4, processor, lanes, True, False)).text
         assert register in compiler.assembly(source, processor)
-    assert "run" in compiler.assembly(curve_source(3, 20), processor)
-
-
-@pytest.mark.parametrize(("rows", "columns"), [(3000, 900), (9, 200_000), (1, 700_000)])
-def test_the_bits_do_not_depend_on_the_threads(monkeypatch, rows, columns):
-    monkeypatch.setattr(launch, "_SECONDS_PER_THREAD", 1e-9)
-    x, y, b = torch.randn(rows, 5), torch.randn(columns, 5), torch.randn(columns, 2)
-    square, found = Vi(x).sqdist(Vj(y)), []
-    for count in (1, 2, 7):
-        with threads(count), mock.patch.object(launch, "Thread", wraps=threading.Thread) as started:
-            found.append([(-square).exp() @ b, (-square).logsumexp(1), *square.Kmin_argKmin(3, 1)])
-        assert started.call_count == 3 * (count - 1)
-    for other in found[1:]:
-        torch.testing.assert_close(other, found[0], rtol=0, atol=0)
-    assert_matches(found[0][1][:3], (-Dense(x[:3, None]).sqdist(y[None])).logsumexp(1), 1e-6)
+    others = curve_source("float", 3, 20), projection_source("double"), boxes_source("float", (3, 20), 32)
+    for source in (*others, worker_source(), team_source(1)):
+        assert "run" in compiler.assembly(source, processor)
 
 
 def test_long_sums_and_rising_scores_keep_their_digits():
@@ -119,8 +95,9 @@ def test_small_networks_on_pairs_take_each_layer_once():
     assert_holds([hidden.sum(1)], dense, leaves)
 
 
-@pytest.mark.parametrize("k", [1, 32, 33, 400])
+@pytest.mark.parametrize("k", [1, 33, 129, 400])
 @pytest.mark.parametrize("offset", [0, 1e4])
+@expanding()
 def test_a_filter_loses_no_neighbour_and_no_tie(k, offset):
     x, y = torch.randint(2, (530, 1, 50)).float(), torch.randint(2, (1, 900, 50)).float()
     x[::2], y[:, ::2] = x[::2] + offset, y[:, ::2] + offset
@@ -132,20 +109,22 @@ def test_a_filter_loses_no_neighbour_and_no_tie(k, offset):
     [
         (gauss, {}, "torch"),
         (lambda x, y: gauss(x[:64], y[:64]), {}, "simd"),
-        (lambda x, y: gauss(x[:64], y[:64]) * y, {}, "torch"),
-        (lambda x, y: gauss(x[:3], y[:3]) * y, {}, "simd"),
+        (lambda x, y: gauss(x[:64], y[:64]) * y, {}, "simd"),
+        (lambda x, y: gauss(x[:64], y[:64]) * Vj(torch.ones(700, 1024)), {}, "torch"),
         (lambda x, y: gauss(x[:64], y[:64]), {"precision": "fast"}, "torch"),
         (lambda x, y: x.sqdist(y) < 2, {}, "simd"),
         (LazyTensor.sqdist, {"reduction": "logsumexp"}, "simd"),
         (LazyTensor.sqdist, {"reduction": "min"}, "simd"),
     ],
 )
+@expanding()
 def test_blas_takes_only_sums_whose_bits_need_match_no_others(build, arguments, engine):
     formula = build(Vi(torch.ones(600, 300)), Vj(torch.ones(700, 300)))
     assert formula.explain(backend="CPU", **arguments).engine == engine
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 5000), (5000, 100)])
+@expanding()
 def test_a_few_points_are_not_worth_a_product(rows, columns):
     x, y = Vi(torch.ones(rows, 300)), Vj(torch.ones(columns, 300))
     assert gauss(x, y).explain(backend="CPU").engine == (gauss(x, y) * y).explain(backend="CPU").engine == "simd"
@@ -159,42 +138,65 @@ def test_a_large_term_absorbs_few_small_ones():
     assert (total.double() - (1 + 63 * 2.0**-25)).abs().max() <= 7 * 2.0**-25
 
 
-def density(seed):
-    x = torch.randn(2000, 3, generator=torch.Generator().manual_seed(seed))
-    return (gauss(Vi(x), Vj(x)) ** (2 + seed)).sum(1, backend="CPU").tolist()
+def test_a_processor_with_adders_of_its_own_expands_no_distance():
+    formula = gauss(Vi(torch.ones(600, 300)), Vj(torch.ones(700, 300)))
+    for name, engine in [("znver3", "simd"), ("haswell", "torch")]:
+        with mock.patch.object(backend, "host", lambda name=name: PROCESSORS["avx2"]._replace(name=name)):
+            assert formula.explain(backend="CPU").engine == engine
 
 
-def test_calls_from_several_threads():
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(density, [0, 1, 0, 1, 2, 2])) == [density(seed) for seed in (0, 1, 0, 1, 2, 2)]
+@pytest.mark.parametrize("processor", RUNNABLE)
+@pytest.mark.parametrize("k", [32, 33, 128, 129])
+def test_sorted_lists_and_heaps_at_every_width(monkeypatch, processor, k):
+    monkeypatch.setattr(backend, "host", lambda: processor)
+    x, y = torch.randint(9, (150, 1, 2)).float(), torch.randint(9, (1, 500, 2)).float()
+    assert_matches(LazyTensor(x).sqdist(y).Kmin_argKmin(k, 1), Dense(x).sqdist(y).Kmin_argKmin(k, 1), 0)
 
 
-@pytest.mark.parametrize("method", sorted({"fork", "spawn"} & set(multiprocessing.get_all_start_methods())))
-@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
-def test_workers_use_old_kernels_and_compile_new_ones(method):
-    with threads(2):
-        first = density(0)
-        with multiprocessing.get_context(method).Pool(1) as pool:
-            assert pool.map_async(density, [0, 5]).get(120) == [first, density(5)]
+# Of a row's u, a column's v and its weight b; and whether each is linear in its exponentials.
+WITH_EXPONENTIALS = {
+    "product": (lambda u, v, b: (u + v).exp() * b, True),
+    "mixture": (lambda u, v, b: ((u + v).exp() - (2 * u + 2 * v).exp() / 3) * b, True),
+    "quotient": (lambda u, v, b: (u + v).exp() / (1 + (u - v) ** 2) * b, True),
+    "masked": (lambda u, v, b: (u + v).exp().where(v < 1, 0) * b, True),
+    "vector": (lambda u, v, b: (u + v).exp().concat((u + 2 * v).exp()) * b, True),
+    "five": (lambda u, v, b: sum((u + v * n).exp() for n in range(1, 6)) * b, True),
+    "offset": (lambda u, v, b: ((u + v).exp() + 1e-30) * b, False),
+    "two-factors": (lambda u, v, b: (u / 2 + v).exp() * (u / 2 - v).exp() * b, False),
+    "divisor": (lambda u, v, b: b / (-u / 2 - v).exp(), False),
+    "compared": (lambda u, v, b: (u + v).exp() * ((u + v).exp() < 1) * b, False),
+    "other-branch": (lambda u, v, b: (u + v).exp().where(v < 1, 1e-20) * b, False),
+    "nested": (lambda u, v, b: (u - (u * v / 99).exp()).exp() * b, False),
+    "root": (lambda u, v, b: (u + v).exp().sqrt() * b, False),
+}
 
 
-@pytest.fixture
-def interruptible():
-    """A shell starts its background jobs with interrupts ignored."""
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, handler)
+@pytest.mark.parametrize("name", WITH_EXPONENTIALS)
+@pytest.mark.parametrize("weight", [1, 1e25])
+def test_lifted_exponentials_change_no_sum(name, weight):
+    """The terms go from subnormal to near the greatest number, where a lifted tile overflows."""
+    build, is_lifted = WITH_EXPONENTIALS[name]
+    leaves = [torch.linspace(-86, 30, 150).view(-1, 1, 1), torch.randn(1, 200, 1), weight * torch.rand(1, 200, 1)]
+    with mock.patch.object(backend, "launch", wraps=backend.launch) as launch:
+        got = build(*map(LazyTensor, leaves)).sum(1)
+    assert launch.call_args.args[0].lifts == is_lifted
+    assert_holds([got], lambda *given: [build(*map(Dense, given)).sum(1)], leaves)
 
 
-def test_an_interrupt_stops_the_threads(interruptible):
-    """Left alone, this call would take hours."""
-    x, before = torch.randn(4_000_000, 1), set(threading.enumerate())
-    wave = (Vi(x) * Vj(x)).sin()
-    wave[:200, :200].sum(1)
-    timer = threading.Timer(0.5, _thread.interrupt_main)
-    with pytest.raises(KeyboardInterrupt):
-        timer.start()
-        wave.sum(1)
-    for thread in set(threading.enumerate()) - before:
-        thread.join(60)
-        assert not thread.is_alive()
+@pytest.mark.parametrize(("dtype", "low", "high"), [(torch.float32, -106, 88), (torch.float64, -747, 709)], ids=str)
+def test_a_lifted_exponential_has_the_whole_range(dtype, low, high):
+    u = torch.cat([torch.linspace(low, high, 5000), torch.tensor([-torch.inf, torch.inf, torch.nan])]).to(dtype)
+    limits, exponential = torch.finfo(dtype), (Vi(u[:, None]) + Vj(torch.zeros(1, 1, dtype=dtype))).exp()
+    got, want = exponential.sum(1)[:, 0], u.double().exp().to(dtype)
+    torch.testing.assert_close(got, want, rtol=2 * limits.eps, atol=limits.tiny * limits.eps, equal_nan=True)
+    assert not got[want == 0].any()
+
+
+@pytest.mark.parametrize("size", [1e-30, 1, 1e37])
+def test_a_softmax_of_weights_of_any_size(size):
+    leaves = [torch.randn(70, 1, 1), 30 * torch.randn(1, 200, 1), size * torch.rand(1, 200, 2)]
+
+    def mean(wrap, x, y, v):
+        return [(wrap(x) * wrap(y)).sumsoftmaxweight(wrap(v), 1)]
+
+    assert_holds(mean(LazyTensor, *leaves), lambda *given: mean(Dense, *given), leaves)

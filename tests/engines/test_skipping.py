@@ -8,7 +8,7 @@ import torch
 
 import redux
 from redux import Genred, LazyTensor, Vi, Vj, cluster
-from redux.runtime.cpu import skipping as cpu_skipping
+from redux.runtime.cpu import ordering as cpu_ordering
 from redux.runtime.cuda import skipping, sorting
 
 from ..conftest import needs_gpu
@@ -223,7 +223,7 @@ def test_formula_text_streaming_and_equal_bits(device, shares):
 
 def test_a_solve_orders_once(device, shares):
     x, b = 20 * torch.rand(1500, 2, device=device), torch.randn(1500, 1, device=device)
-    ordering = (sorting, "sort") if device == "cuda" else (cpu_skipping, "_keys")
+    ordering = (sorting, "sort") if device == "cuda" else (cpu_ordering, "order")
     with mock.patch.object(*ordering, wraps=getattr(*ordering)) as sort:
         got = gauss(Vi(x), Vj(x)).solve(b, alpha=1.0)
     matrix = gauss(Dense(x[:, None]), Dense(x[None])).array[..., 0] + torch.eye(1500, device=device)
@@ -285,8 +285,13 @@ def test_a_search_visits_every_pair_if_no_box_can_be_ruled_out(device, gains):
 
 
 @pytest.mark.parametrize("side", [100, 2])
-def test_a_sum_on_a_cpu_decides_by_its_data(side):
-    x, b = plane(side, 20_000, "cpu"), torch.rand(20_000, 1)
-    assert_rows_are_right(gauss(Vi(x), Vj(x)) @ b, x, b)
-    share = (gauss(Vi(x), Vj(x)) * Vj(b)).explain(backend="CPU").visited_share
-    assert share < 0.1 if side == 100 else share == 1
+@pytest.mark.parametrize("count", [9000, 20_000])
+def test_a_sum_on_a_cpu_decides_by_its_data(side, count):
+    """A sample of the terms spares the wide kernel its ordering."""
+    x, b = plane(side, count, "cpu"), torch.rand(count, 1)
+    with mock.patch.object(cpu_ordering, "order", wraps=cpu_ordering.order) as order:
+        assert_rows_are_right(gauss(Vi(x), Vj(x)) @ b, x, b)
+    assert order.called == (side == 100)
+    for formula, reduction in [(gauss(Vi(x), Vj(x)) * Vj(b), "sum"), (Vj(b) - Vi(x).sqdist(Vj(x)), "logsumexp")]:
+        share = formula.explain(reduction, backend="CPU").visited_share
+        assert share < 0.15 if side == 100 else share == 1

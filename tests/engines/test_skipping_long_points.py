@@ -12,8 +12,8 @@ from ..support import decaying
 from ..support.contract import assert_holds
 from ..support.decaying import DISTANCES, HOSTILE, SCORES, SUMS, gauss
 from ..support.dense import Dense
+from ..support.processors import expanding, threads
 from ..support.walking import always_walking
-from .test_simd import threads
 from .test_skipping import UNSKIPPED, assert_same, assert_same_but_for_rounding, check_sum
 
 PLAIN = UNSKIPPED["cpu"]
@@ -54,11 +54,12 @@ def test_softmins_on_hostile_data(shares):
 
 
 @pytest.mark.parametrize("name", ["euclidean", "manhattan", "chebyshev", "weighted"])
+@expanding()
 def test_neighbours_are_the_same_with_their_ties(shares, name):
     """There are points and features enough for the filter by a product."""
     for kind in HOSTILE:
         distance = decaying.build(DISTANCES[name], LazyTensor, sheet(520, 3000, 50, kind=kind))
-        for search in (distance.min_argmin, *(partial(distance.Kmin_argKmin, k) for k in (7, 40))):
+        for search in (distance.min_argmin, *(partial(distance.Kmin_argKmin, k) for k in (7, 130))):
             assert_same(search(1), search(1, **PLAIN))
     assert len(shares) == 3 * len(HOSTILE) and max(shares[:3]) < 0.7
 
@@ -123,12 +124,13 @@ def test_the_axes_span_the_data_at_any_scale_and_beside_an_outlier(scale):
     axes, _ = torch.linalg.qr(torch.randn(50, 4))
     points = (torch.randn(2000, 4) * torch.tensor([8, 4, 2, 1])) @ axes.T + 0.01 * torch.randn(2000, 50)
     columns = torch.cat([1e9 * torch.randn(1, 50), points]) * scale
-    found = projection.projected(points * scale, columns, compiler.host())[:2000] / scale
+    found = projection.projected(points * scale, columns, compiler.host())[0] / scale
     torch.testing.assert_close(found.norm(dim=1), points.norm(dim=1), rtol=0, atol=0.5)
 
 
 @pytest.mark.parametrize("features", [64, 256])
 @pytest.mark.parametrize("classes", [16, 0], ids=["clusters", "noise"])
+@expanding()
 def test_a_call_decides_by_its_data(features, classes):
     """At 256 features, the sum over noise goes to BLAS."""
     x = clusters(8000, features, classes) if classes else torch.randn(8000, features) / features**0.5

@@ -1,8 +1,13 @@
 """Processors for which the tests compile the `simd` engine's kernels, and those of them that this host can run."""
 
-import pytest
+from contextlib import contextmanager
+from unittest import mock
 
-from redux.codegen.cpu.layout import Processor
+import pytest
+import torch
+
+from redux.codegen.cpu.processor import Processor
+from redux.runtime.cpu import choice
 from redux.runtime.cpu.compiler import host
 
 _X86 = host().triple if host().triple.startswith("x86_64") else "x86_64-unknown-linux-gnu"
@@ -17,3 +22,20 @@ RUNNABLE = [
     for name, processor in PROCESSORS.items()
     if processor.triple == host().triple and set(processor.features.split(",")) <= set(host().features.split(","))
 ] or [pytest.param(host(), id="host")]
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def expanding():
+    """As on a processor where a product is cheaper than a distance. A search has its filter among few columns too."""
+    with mock.patch.object(Processor, "adds_for_free", False), mock.patch.object(choice, "_COLUMNS_PER_NEIGHBOUR", 0):
+        yield

@@ -3,8 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from redux.runtime.cpu import choice
-from redux.runtime.cpu import skipping as cpu_skipping
+from redux.runtime.cpu import choice, probes
 from redux.runtime.cpu.backend import CpuBackend
 from redux.runtime.cuda import skipping, skipping_choice
 
@@ -28,7 +27,7 @@ def always_walking():
             skipping_choice, _LEAST_PAIRS=0, most_share=lambda passes, *_: 2 * bool(passes[0].skipping)
         ),
         mock.patch.multiple(choice, most_share=lambda *_: 2, may_walk=lambda _: True, ordering_pays=lambda *_: True),
-        mock.patch.object(cpu_skipping, "has_structure", lambda *_: True),
+        mock.patch.object(probes, "may_gain", lambda *_: True),
         mock.patch.object(skipping.Attempt, "walk", on_gpu),
         mock.patch.object(CpuBackend, "_attempt", on_cpu),
     ):

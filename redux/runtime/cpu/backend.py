@@ -6,7 +6,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ...codegen.cpu.layout import LONGEST_SORTED, Lanes, Layout, Processor, layout
+from ...codegen.cpu.layout import Lanes, Layout, layout
+from ...codegen.cpu.processor import Processor
 from ...formulas.analysis.plan import Plan, exactly
 from ...formulas.reductions import Reduction
 from .. import states
@@ -16,12 +17,12 @@ from ..backend import Backend, Memory, Pass, Skipping
 from ..problem import Options, Problem, Spec
 from ..sparsity import BlockCSR
 from ..states import State
-from . import choice, footprint, skipping
+from . import choice, footprint, ordering, probes
 from .compiler import host
 from .launch import launch
-from .schedule import of_columns, schedule, takes_columns
+from .schedule import has_few_rows, of_columns, schedule, takes_columns
+from .tree import tree
 
-_LOW_BAND = 128  # rows. Lower bands would leave many lanes of a packet idle
 _PILOTS = 8  # packets of rows from which a walk's work is estimated
 _ATEN = AtenBackend(torch.device("cpu"))
 
@@ -52,7 +53,7 @@ class CpuBackend(Backend):
         return None
 
     def passes(self, reduction: Reduction, spec: Spec, options: Options) -> tuple[Pass, ...]:
-        step = choice.step(reduction, spec, options)
+        step = choice.step(reduction, spec, options, self.processor)
         walks = choice.may_walk(spec) and not choice.obstacle(step, spec, options)
         return (step._replace(skipping=exactly(reduction)) if walks else step,)
 
@@ -61,13 +62,13 @@ class CpuBackend(Backend):
         if obstacle := choice.obstacle(step, problem.spec, options):
             return Skipping(obstacle)
         csr = problem.host_csr()
-        plan = step.skipping
-        if not plan or not choice.ordering_pays(plan, problem.spec, problem.spec.pairs_within(csr)):
+        plan, pairs = step.skipping, problem.spec.pairs_within(csr)
+        if not plan or not choice.ordering_pays(plan, problem.spec, pairs):
             return Skipping(None)
         most_share = choice.most_share(step, problem.spec)
         if problem.tensors[0].is_meta:
             return Skipping(None, most_share)
-        share = self._attempt(plan, problem, csr).share if skipping.has_structure(plan, problem) else 1
+        share = self._attempt(plan, problem, csr).share if _may_gain(plan, problem, pairs) else 1
         return Skipping(None, most_share, share)
 
     def run(self, passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None) -> State:
@@ -76,32 +77,34 @@ class CpuBackend(Backend):
             return walked
         if step.engine != "simd":
             return _ATEN.run(passes, problem, csr)
-        seconds = choice.seconds(step.plan, spec, spec.pairs_within(csr))
+        pairs = spec.pairs_within(csr)
         with torch.no_grad():
-            found = self._dense_layout(step.plan, spec, csr.typical_height if csr else spec.rows)
+            found = self._dense_layout(step.plan, spec, csr)
             if found.lanes_hold == "columns":
                 tasks, repeated = of_columns(spec, found.type.lanes)
-                output, _ = launch(found, self.processor, spec, _inputs(found, problem), tasks, seconds)
+                output, _ = launch(found, self.processor, spec, _inputs(found, problem), tasks, pairs)
                 return states.merge(step.plan.reduction, tuple(each[repeated:] for each in output), is_ordered=False)
             tasks = schedule(spec, csr, found.type.lanes)
-            output, _ = launch(found, self.processor, spec, _inputs(found, problem), tasks, seconds)
+            output, _ = launch(found, self.processor, spec, _inputs(found, problem), tasks, pairs)
             return states.merge(step.plan.reduction, output)
 
     def footprint(self, reduction: Reduction, spec: Spec, options: Options) -> list[list[Memory]]:
         (step,) = self.passes(reduction.ranked, spec, options)
         bounds = [] if step.engine == "simd" else _ATEN.footprint(reduction, spec, options)
         if step.engine == "simd" or step.skipping:  # a walk is vector code, whichever engine it would replace
-            found = self._dense_layout(step.skipping or step.plan, spec, spec.rows)
+            found = self._dense_layout(step.skipping or step.plan, spec, None)
             bounds.append(footprint.of_layout(found, spec, walks=step.skipping is not None))
         return bounds
 
     def _layout(self, plan: Plan, spec: Spec, lanes: Lanes) -> Layout:
-        may_filter = lanes in ("rows", "walking rows") and choice.product_pays(spec)
-        is_sorted = spec.k <= LONGEST_SORTED
-        return layout(plan, spec.dtype.itemsize, self.processor.vector_bytes, lanes, is_sorted, may_filter)
+        may_filter = lanes in ("rows", "walking rows") and choice.filter_pays(spec, self.processor)
+        is_sorted = choice.sorted_list_pays(spec, self.processor)
+        return layout(plan, spec.dtype.itemsize, self.processor, lanes, is_sorted, may_filter)
 
-    def _dense_layout(self, plan: Plan, spec: Spec, band_rows: float) -> Layout:
-        found = self._layout(plan, spec, "few rows" if band_rows < _LOW_BAND else "rows")
+    def _dense_layout(self, plan: Plan, spec: Spec, csr: BlockCSR | None) -> Layout:
+        found = self._layout(plan, spec, "few rows")
+        if not has_few_rows(spec, csr, found.type.lanes):
+            return self._layout(plan, spec, "rows")
         return self._layout(plan, spec, "columns") if takes_columns(spec, found) else found
 
     def _walk(self, step: Pass, problem: Problem, csr: BlockCSR | None) -> State | None:
@@ -113,29 +116,36 @@ class CpuBackend(Backend):
         if not choice.ordering_pays(plan, spec, pairs):
             return None
         with torch.no_grad():
-            if not skipping.has_structure(plan, problem):
+            if not _may_gain(plan, problem, pairs):
                 return None
-            found, inputs, tree, share = self._attempt(plan, problem, csr)
+            found, inputs, boxes, share = self._attempt(plan, problem, csr)
             if share > choice.most_share(step, spec):
                 return None
             tasks = schedule(spec, csr, found.type.lanes, may_split=False)
-            output, _ = launch(found, self.processor, spec, inputs, tasks, choice.seconds(plan, spec, pairs), **tree)
+            output, _ = launch(found, self.processor, spec, inputs, tasks, pairs, **boxes)
             return states.merge(plan.reduction, output)
 
     def _attempt(self, plan: Plan, problem: Problem, csr: BlockCSR | None) -> _Attempt:
         """The pilot walks with a sample of the first batch's packets."""
         spec = problem.spec
         found = self._layout(plan, spec, "walking rows")
-        ordered = skipping.order(found, self.processor, problem, csr)
-        inputs, tree = skipping.tree(found, _inputs(found, problem), ordered)
+        cached = problem.reuse.cached if problem.reuse else {}  # the steps of a solve share their order
+        if found not in cached:
+            cached[found] = ordering.order(plan.reduction, self.processor, problem, csr)
+        inputs, boxes = tree(found, self.processor, _inputs(found, problem), cached[found])
         whole = schedule(spec, csr, found.type.lanes, may_split=False)
         step = -(-len(whole.tasks) // _PILOTS)
         sample = whole._replace(tasks=whole.tasks[step // 2 :: step].contiguous())
         first_rows = sample.tasks[:, 0]
         columns = int(csr.columns_per_row()[first_rows].sum()) if csr else len(first_rows) * spec.columns
-        seconds = choice.seconds(plan, spec._replace(k=0), columns * found.type.lanes)
-        _, visited = launch(found, self.processor, spec._replace(batches=1), inputs, sample, seconds, **tree)
-        return _Attempt(found, inputs, tree, min(visited * found.leaf / max(columns, 1), 1))
+        pairs = columns * found.type.lanes
+        _, visited = launch(found, self.processor, spec._replace(batches=1), inputs, sample, pairs, **boxes)
+        return _Attempt(found, inputs, boxes, min(visited * found.leaf / max(columns, 1), 1))
+
+
+def _may_gain(plan: Plan, problem: Problem, pairs: int) -> bool:
+    """The pilot judges better than a probe, so it alone decides where it costs next to nothing."""
+    return choice.ordering_is_cheap(plan, problem.spec, pairs) or probes.may_gain(plan.reduction, problem)
 
 
 def _inputs(found: Layout, problem: Problem) -> list[Tensor]:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from ...codegen import skipping
 from ...codegen.cpu.layout import LEAF, LONG_LEAF, leaf_of
 from ...codegen.cpu.primitives import LONG
+from ...codegen.cpu.processor import Processor
 from ...codegen.terms import has_fold, operations
 from ...formulas.analysis.edges import pinned, scores
 from ...formulas.analysis.guards import plain_terms
@@ -16,6 +17,7 @@ from ...formulas.skipping.coordinates import is_sure_to_gain
 from ..aten.backend import plan_of
 from ..backend import ASKED, Pass
 from ..problem import Options, Spec
+from .probes import samples_terms
 
 # Beyond this share of the pairs, a walk is slower than visiting them all. Long leaves need fewer tests of boxes.
 _MOST_SHARES = {LEAF: 0.5, LONG_LEAF: 0.7}
@@ -25,19 +27,25 @@ _BLAS_TIME = 0.5  # BLAS takes at least this share of the time that vector code 
 
 _MOST_POINTS = 2**30 - 1  # a search keeps twice a column's number in 32 bits
 _MANY = 224  # features. From here on, BLAS and a repair are faster than a sum as written
+_WIDE = 1024  # features of a right side, whose float64 totals no longer stay in the second cache
 _PRODUCT_POINTS = 512  # on either side. With fewer, a product saves less than it takes to copy the points for it
+_COLUMNS_PER_NEIGHBOUR = 400  # with fewer, over a quarter of them pass a filter, and are evaluated after all
+_SORTED, _SORTED_IN_MANY_LANES = 32, 128  # the most neighbours that are kept in a sorted list
 _LONG_FORMULA, _MOST_NODES = 5000, 50_000  # nodes, that take seconds and minutes to compile
 
 _SECONDS_PER_OPERATION = 2e-11  # for a pair, on one thread
 _SECONDS_PER_NEIGHBOUR = 1e-7
 _LONG_OPERATIONS = 16
-_ORDERING_SECONDS, _SECONDS_PER_POINT, _SECONDS_PER_FEATURE = 1e-3, 1.4e-7, 3e-9
-_LEAST_RATIO = 20  # of the dense time to the ordering's, which is lost if the walk does not pay
-_LEAST_SURE_RATIO = 2  # for a walk that `is_sure_to_gain`
+_ORDERING_SECONDS, _SECONDS_PER_POINT, _SECONDS_PER_FEATURE = 1e-3, 1e-7, 3e-9
+# The least ratios of the dense time to the ordering's, which is lost if the walk does not pay. A walk may be sure to
+# gain, or a sample of its terms may show that it is likely to.
+_SURE_RATIO, _LIKELY_RATIO, _RATIO, _CHEAP_RATIO = 2, 8, 20, 200
+# A search is sure to gain only among so many columns: a walk meets some hundreds for any K, and inserts fewer of them.
+_SURE_COLUMNS, _SURE_COLUMNS_BY_NEIGHBOURS = 512, 5000
 _FEWEST_POINTS = 128  # on either side, for a walk
 
 
-def step(reduction: Reduction, spec: Spec, options: Options) -> Pass:
+def step(reduction: Reduction, spec: Spec, options: Options, processor: Processor) -> Pass:
     """The two engines round differently, so `torch` gets nothing whose bits must match another reduction's."""
     real_bytes, is_oversized = spec.dtype.itemsize, _is_oversized(spec)
     if options.engine == "simd":
@@ -54,7 +62,7 @@ def step(reduction: Reduction, spec: Spec, options: Options) -> Pass:
     elif is_oversized:
         reason = f"a side has over {_MOST_POINTS:,} points"
     else:
-        reason = _reason_for_torch(reduction, real_bytes, product_pays(spec))
+        reason = _reason_for_torch(reduction, real_bytes, _product_pays(spec, processor))
     if reason:
         return Pass("torch", plan_of(reduction, real_bytes, options.precision, spec.types), reason)
     return Pass("simd", exactly(reduction), "vector code is the fastest on a CPU")
@@ -64,7 +72,7 @@ def step(reduction: Reduction, spec: Spec, options: Options) -> Pass:
 def _reason_for_torch(reduction: Reduction, real_bytes: int, may_expand: bool) -> str:
     """A sum without edges and scores may round in any way (formulas/analysis/edges.py).
 
-    `may_expand` says that there are points enough to take a long distance as a matrix product.
+    `may_expand` says that a long distance would be faster as a matrix product.
     """
     is_free = reduction.kind == "sum" and not pinned(plain_terms(reduction), "sum")
     if len(per_pair(reduction.terms)) > (_LONG_FORMULA if is_free else _MOST_NODES):
@@ -74,9 +82,8 @@ def _reason_for_torch(reduction: Reduction, real_bytes: int, may_expand: bool) -
     products = plan_of(reduction, real_bytes, "accurate", ()).products if has_fold(reduction.terms, _MANY) else ()
     if any(product.features >= _MANY and not product.trusts_zero for product in products):
         return f"BLAS is faster for a distance of {_MANY} features or more" if may_expand else ""
-    has_wide_side = reduction.value.size == 1 and reduction.weight.axes == COLUMN and reduction.width >= _MANY
-    is_dense = has_wide_side and skipping.obstacle(exactly(reduction))
-    return f"BLAS is faster for a right side of {_MANY} features or more" if is_dense else ""
+    has_wide_side = reduction.value.size == 1 and reduction.weight.axes == COLUMN and reduction.width >= _WIDE
+    return f"BLAS is faster for a right side of {_WIDE} features or more" if has_wide_side else ""
 
 
 @lru_cache(maxsize=1024)
@@ -104,16 +111,38 @@ def may_walk(spec: Spec) -> bool:
     return min(spec.rows, spec.columns) > _FEWEST_POINTS
 
 
-def product_pays(spec: Spec) -> bool:
-    """Whether a long distance is worth expanding into a product: for BLAS, or for a search's filter."""
-    return min(spec.rows, spec.columns) >= _PRODUCT_POINTS
+def _product_pays(spec: Spec, processor: Processor) -> bool:
+    """Whether a long distance is worth expanding into a product, which has no subtractions."""
+    return min(spec.rows, spec.columns) >= _PRODUCT_POINTS and not processor.adds_for_free
+
+
+def filter_pays(spec: Spec, processor: Processor) -> bool:
+    """Whether a search should first bound its long distances by a product."""
+    return spec.columns >= _COLUMNS_PER_NEIGHBOUR * spec.k and _product_pays(spec, processor)
+
+
+def sorted_list_pays(spec: Spec, processor: Processor) -> bool:
+    """All lanes insert into their sorted lists at once, in K steps. Into their heaps they insert in turn."""
+    return spec.k <= _SORTED or (spec.k <= _SORTED_IN_MANY_LANES and processor.vector_bytes >= 8 * spec.dtype.itemsize)
 
 
 def ordering_pays(plan: Plan, spec: Spec, pairs: int) -> bool:
-    is_sure = is_sure_to_gain(plan.reduction)
+    columns = pairs / (spec.batches * spec.rows)
+    if is_sure_to_gain(plan.reduction) and columns >= max(_SURE_COLUMNS, _SURE_COLUMNS_BY_NEIGHBOURS / (2 + spec.k)):
+        least = _SURE_RATIO
+    else:
+        least = _LIKELY_RATIO if samples_terms(plan.reduction, spec.is_sparse) else _RATIO
+    return _ratio_to_ordering(plan, spec, pairs) >= least
+
+
+def ordering_is_cheap(plan: Plan, spec: Spec, pairs: int) -> bool:
+    return _ratio_to_ordering(plan, spec, pairs) >= _CHEAP_RATIO
+
+
+def _ratio_to_ordering(plan: Plan, spec: Spec, pairs: int) -> float:
     point = _SECONDS_PER_POINT + _SECONDS_PER_FEATURE * _features(plan)
     ordering = _ORDERING_SECONDS + point * spec.batches * (spec.rows + spec.columns)
-    return seconds(plan, spec, pairs) >= ordering * (_LEAST_SURE_RATIO if is_sure else _LEAST_RATIO)
+    return seconds(plan, spec, spec.batches * spec.rows, pairs) / ordering
 
 
 def most_share(step: Pass, spec: Spec) -> float:
@@ -125,9 +154,9 @@ def most_share(step: Pass, spec: Spec) -> float:
     return _MOST_SHARES[leaf] * (1 if step.engine == "simd" else _BLAS_TIME)
 
 
-def seconds(plan: Plan, spec: Spec, pairs: int) -> float:
-    """A rough estimate of the time for these pairs, on one thread."""
-    selecting = _SECONDS_PER_NEIGHBOUR * spec.batches * spec.rows * spec.k
+def seconds(plan: Plan, spec: Spec, rows: int, pairs: int) -> float:
+    """A rough estimate of the time for so many rows and pairs, on one thread."""
+    selecting = _SECONDS_PER_NEIGHBOUR * rows * spec.k
     return selecting + _operations(plan) * spec.dtype.itemsize / 4 * _SECONDS_PER_OPERATION * pairs
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from ...codegen.cpu.layout import Processor
+from ...codegen.cpu.processor import Processor
 
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 _compiling = threading.RLock()
@@ -32,7 +32,8 @@ class Kernel:
         with _compiling:
             self._engine = llvm.create_mcjit_compiler(*_optimised(source, processor))
             self._engine.finalize_object()
-            self.run = _SIGNATURE(self._engine.get_function_address("run"))
+            self.address: int = self._engine.get_function_address("run")
+        self.run = _SIGNATURE(self.address)  # for a function of two words. A reduction's is called by threads.py
 
 
 def assembly(source: str, processor: Processor) -> str:

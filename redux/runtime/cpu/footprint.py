@@ -4,13 +4,15 @@ import torch
 
 from ...codegen.cpu import search
 from ...codegen.cpu.layout import Layout
+from ...formulas.analysis.plan import per_pair
 from ...formulas.graph import COLUMN, ROW, walk
 from ...formulas.skipping.coordinates import MOST_FEATURES
 from ..backend import Memory
 from ..problem import Spec
+from .probes import SAMPLED_PAIRS, samples_terms
 from .schedule import LEAST_SPLIT, MOST_SPLIT_ROWS
 
-_SORT_BYTES = 64  # for a point: its key and its number, before and after the sort and in its scratch memory
+_SORT_BYTES = 48  # for a point: its key, its number, and their copies in the sort
 
 
 def of_layout(layout: Layout, spec: Spec, walks: bool) -> list[Memory]:
@@ -26,8 +28,10 @@ def of_layout(layout: Layout, spec: Spec, walks: bool) -> list[Memory]:
     splits = Memory(pair=state / LEAST_SPLIT, most=state * MOST_SPLIT_ROWS, fixed=torch.get_num_threads() * scratch)
     if layout.lanes_hold == "columns":  # each lane has a state in each task, and a row has two tasks or more
         splits = splits._replace(column=2 * spec.rows * layout.type.lanes * state / (LEAST_SPLIT * max(spec.k, 1)))
-    point = _SORT_BYTES + 3 * MOST_FEATURES * real_bytes
-    tree = Memory(
-        row=point + layout.features(ROW) * real_bytes, column=point + 1.5 * layout.features(COLUMN) * real_bytes
-    )
-    return [inputs, splits, tree] if walks else [inputs, splits]
+    if not walks:
+        return [inputs, splits]
+    point = _SORT_BYTES + 2 * MOST_FEATURES * real_bytes
+    row, column = (point + share * layout.features(axes) * real_bytes for axes, share in [(ROW, 1), (COLUMN, 1.5)])
+    is_sampled = samples_terms(layout.reduction, spec.is_sparse)
+    sampled = sum(node.size for node in per_pair(layout.reduction.terms)) if is_sampled else 0
+    return [inputs, splits, Memory(row=row, column=column, fixed=SAMPLED_PAIRS * sampled * real_bytes)]

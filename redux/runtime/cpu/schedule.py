@@ -13,12 +13,14 @@ from ..pytorch_internals import outside_transforms
 from ..sparsity import BlockCSR
 from ..tasks import SparseSchedule, sparse_schedule
 
+_LOW_BAND = 128  # rows
 _TASKS = 128  # enough for any number of threads
 _PACKET = 64  # rows that count as one task here, so that the splits do not depend on the processor
 MOST_SPLIT_ROWS = _TASKS * _PACKET  # rows times splits, if there are several
 LEAST_SPLIT, _PER_NEIGHBOUR = 4096, 256  # columns. Each split of a search finds its own neighbours from nothing
 _LEAST_COLUMN_SPLIT = 2**15  # for each neighbour, if the lanes are columns: each lane then has a state to merge
 _LEAST_TRANSPOSING, _MOST_TRANSPOSING = 3, 12  # a transposed pair's cost in plain pairs, for few and many features
+_MOST_TRANSPOSED = 256  # features. Longer points come from memory no faster than one lane takes them
 
 
 def schedule(spec: Spec, csr: BlockCSR | None, packet_rows: int, may_split: bool = True) -> SparseSchedule:
@@ -31,11 +33,21 @@ def schedule(spec: Spec, csr: BlockCSR | None, packet_rows: int, may_split: bool
         return csr.derived(sparse_schedule, packet_rows, 1, splits)
 
 
+def has_few_rows(spec: Spec, csr: BlockCSR | None, lanes: int) -> bool:
+    """Whether packets of several vectors would leave too many lanes idle. Each packet reads all of its columns, so with
+    many of them a packet of one vector is the faster only for rows that fit it.
+    """
+    if csr:
+        return csr.typical_height < _LOW_BAND
+    return spec.rows <= lanes if spec.columns >= LEAST_SPLIT else spec.rows < _LOW_BAND
+
+
 def takes_columns(spec: Spec, layout: Layout) -> bool:
     """Whether a layout's lanes would be better filled with columns, which must be transposed again for each row."""
-    if spec.is_sparse or spec.columns < LEAST_SPLIT * max(spec.k, 1):
+    features = layout.features(COLUMN)
+    if spec.is_sparse or spec.columns < LEAST_SPLIT * max(spec.k, 1) or features > _MOST_TRANSPOSED:
         return False
-    cost = min(max(layout.features(COLUMN) / 2, _LEAST_TRANSPOSING), _MOST_TRANSPOSING)
+    cost = min(max(features / 1.5, _LEAST_TRANSPOSING), _MOST_TRANSPOSING)
     return cost * spec.rows <= layout.native.lanes
 
 

@@ -1,0 +1,53 @@
+"""Quick tests on a few points of the first batch, which spare data that cannot skip the ordering and the pilot."""
+
+import torch
+from torch import Tensor
+
+from ...formulas.graph import COLUMN, ROW
+from ...formulas.reductions import Reduction
+from ...formulas.skipping.coordinates import MOST_FEATURES
+from ...formulas.variables import variables
+from ..aten.evaluate import evaluate, hoist
+from ..problem import Problem
+from .ordering import coordinate_vectors
+from .projection import sample
+
+_PROBES, _SPARSITY = 15, 16  # the points whose neighbours are sought, among one column in so many
+_CLOSE = 0.5  # a neighbour is close if it lies within this share of the point's median distance
+_SAMPLED = {ROW: (8, 1), COLUMN: (1, 128)}  # the shape that each side's sample has among the pairs
+SAMPLED_PAIRS = _SAMPLED[ROW][0] * _SAMPLED[COLUMN][1]
+_FEATURES = 4  # of a wide result, that are tested
+_LEAST_NEGLIGIBLE = 0.5  # share of the pairs
+
+
+def samples_terms(reduction: Reduction, is_sparse: bool) -> bool:
+    """Whether `may_gain` tests the terms of some pairs, which says more than their points do."""
+    return reduction.kind != "smallest" and not is_sparse and coordinate_vectors(reduction)[1].size <= MOST_FEATURES
+
+
+def may_gain(reduction: Reduction, problem: Problem) -> bool:
+    if samples_terms(reduction, problem.spec.is_sparse):
+        return _has_negligible_terms(reduction, problem)
+    _, column = coordinate_vectors(reduction)
+    return column.size <= MOST_FEATURES or _has_close_points(hoist((column,), problem.tensors)[column][0])
+
+
+def _has_close_points(columns: Tensor) -> bool:
+    """Whether most columns have a much closer neighbour than usual. Otherwise no box of them is far from any point."""
+    probes, others = sample(columns, _PROBES + len(columns) // _SPARSITY + 1).tensor_split([_PROBES])
+    distances = torch.cdist(probes, others, compute_mode="donot_use_mm_for_euclid_dist")
+    return bool((distances.amin(1) <= _CLOSE * distances.median(1).values).sum() > _PROBES // 2)
+
+
+def _has_negligible_terms(reduction: Reduction, problem: Problem) -> bool:
+    """Whether most terms are lost in the rounding of their row's mean term."""
+    known = {}
+    for node in variables(*reduction.terms):
+        rows, columns = _SAMPLED.get(node.axes, (1, 1))
+        known[node] = sample(problem.tensors[node.data[0]][0], rows * columns).view(1, rows, columns, -1)
+    value, weight = (term[..., :_FEATURES] for term in evaluate(reduction.terms, known, next(iter(known.values()))))
+    if reduction.kind == "exp_sum":
+        value = (value - value.amax(2, keepdim=True)).exp()
+    terms = (value * weight).abs_().nan_to_num_(0)
+    is_negligible = (terms <= terms.mean(2, keepdim=True) * torch.finfo(terms.dtype).eps).all(3)
+    return int(is_negligible.sum()) >= _LEAST_NEGLIGIBLE * is_negligible.numel()
