@@ -72,6 +72,12 @@ class Layout:
     def type(self) -> Type:
         return self.native._replace(lanes=self.native.lanes * self.vectors)
 
+    @cached_property
+    def variables(self) -> tuple[int, ...] | None:
+        """The inputs' numbers, if all are the formula's variables as they stand."""
+        are_plain = all(node.op == "variable" for node in self.inputs)
+        return tuple(node.data[0] for node in self.inputs) if are_plain else None
+
     def features_abreast(self, form: Form) -> int:
         """The features of a result that one loop over a tile adds up. The last loop may repeat a feature."""
         most = self.sums // self.vectors if len(form.routine.second) <= _SHORT and form.routine.inlines else 1

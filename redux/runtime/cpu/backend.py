@@ -78,15 +78,14 @@ class CpuBackend(Backend):
         if step.engine != "simd":
             return _ATEN.run(passes, problem, csr)
         pairs = spec.pairs_within(csr)
-        with torch.no_grad():
-            found = self._dense_layout(step.plan, spec, csr)
-            if found.lanes_hold == "columns":
-                tasks, repeated = of_columns(spec, found.type.lanes)
-                output, _ = launch(found, self.processor, spec, _inputs(found, problem), tasks, pairs)
-                return states.merge(step.plan.reduction, tuple(each[repeated:] for each in output), is_ordered=False)
-            tasks = schedule(spec, csr, found.type.lanes)
+        found = self._dense_layout(step.plan, spec, csr)
+        if found.lanes_hold == "columns":
+            tasks, repeated = of_columns(spec, found.type.lanes)
             output, _ = launch(found, self.processor, spec, _inputs(found, problem), tasks, pairs)
-            return states.merge(step.plan.reduction, output)
+            return states.merge(step.plan.reduction, tuple(each[repeated:] for each in output), is_ordered=False)
+        tasks = schedule(spec, csr, found.type.lanes)
+        output, _ = launch(found, self.processor, spec, _inputs(found, problem), tasks, pairs)
+        return states.merge(step.plan.reduction, output)
 
     def footprint(self, reduction: Reduction, spec: Spec, options: Options) -> list[list[Memory]]:
         (step,) = self.passes(reduction.ranked, spec, options)
@@ -149,4 +148,9 @@ def _may_gain(plan: Plan, problem: Problem, pairs: int) -> bool:
 
 
 def _inputs(found: Layout, problem: Problem) -> list[Tensor]:
-    return [tensor.resolve_neg().contiguous() for tensor in hoist(found.inputs, problem.tensors).values()]
+    if found.variables is None:
+        with torch.no_grad():
+            tensors = list(hoist(found.inputs, problem.tensors).values())
+    else:
+        tensors = [problem.tensors[number] for number in found.variables]
+    return [tensor.resolve_neg().contiguous() for tensor in tensors]

@@ -27,9 +27,9 @@ def schedule(spec: Spec, csr: BlockCSR | None, packet_rows: int, may_split: bool
     packets, columns = -(-spec.rows // _PACKET), int(csr.lengths.max()) if csr else spec.columns
     useful = columns // (LEAST_SPLIT + _PER_NEIGHBOUR * spec.k)
     splits = max(min(_TASKS // (spec.batches * packets), useful), 1) if may_split else 1
+    if csr is None:
+        return _dense(spec.rows, spec.columns, packet_rows, splits)
     with outside_transforms():
-        if csr is None:
-            return _dense(spec.rows, spec.columns, packet_rows, splits)
         return csr.derived(sparse_schedule, packet_rows, 1, splits)
 
 
@@ -73,6 +73,7 @@ def _of_columns(rows: int, columns: int, lanes: int, splits: int) -> SparseSched
 
 @lru_cache(maxsize=16)
 def _dense(rows: int, columns: int, packet_rows: int, splits: int) -> SparseSchedule:
-    intervals = torch.tensor([[0, columns], [0, 0]], dtype=torch.int32, device="cpu")
-    whole = BlockCSR(np.array([0, rows]), np.array([0]), np.array([columns]), intervals)
-    return sparse_schedule(whole, packet_rows, 1, splits)
+    with outside_transforms():
+        intervals = torch.tensor([[0, columns], [0, 0]], dtype=torch.int32, device="cpu")
+        whole = BlockCSR(np.array([0, rows]), np.array([0]), np.array([columns]), intervals)
+        return sparse_schedule(whole, packet_rows, 1, splits)
