@@ -1,9 +1,9 @@
-"""The keys by which skipping orders points under a block-sparse pattern, with the rows before the columns."""
+"""The keys by which skipping orders points on any device: places on a curve, with the rows before the columns."""
 
 import torch
 from torch import Tensor
 
-from ..sparsity import BlockCSR
+from .sparsity import BlockCSR
 
 KEY_BITS = 62  # of a place on the curve
 
