@@ -74,11 +74,15 @@ def packages_of(program: str) -> list[str]:
     return [_PACKAGES[program]] if program in _PACKAGES else []
 
 
+def keops_class() -> Any:
+    """PyKeOps's LazyTensor, or None if it is not installed."""
+    return import_module("pykeops.torch").LazyTensor if find_spec("pykeops") else None
+
+
 def keops(formula: Formula) -> Callable[..., Tensor] | None:
     """The formula on PyKeOps, if that is installed. PyKeOps takes only floats, so other data is converted."""
-    if not find_spec("pykeops"):
+    if not (lazy := keops_class()):
         return None
-    lazy = import_module("pykeops.torch").LazyTensor
     return lambda *data: formula.run(lazy, *(t if t.is_floating_point() else t.float() for t in data))
 
 

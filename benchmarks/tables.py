@@ -9,6 +9,7 @@ from pathlib import Path
 from redux.codegen.cuda.tiling import Shape
 
 from . import hard, libraries, store, workloads
+from .gallery_formulas import GALLERY
 from .measure import figure, markdown_header, markdown_row, scientific
 from .store import Row, Rows
 from .workloads import Workload
@@ -153,6 +154,27 @@ def sweep_cells(row: Row) -> Cells:
     return cells | {"Chosen / best": f"{row.figures['chosen_ms'] / row.figures['best_ms']:.2f}"}
 
 
+def thread_cells(row: Row) -> Cells:
+    times = {"1 thread" if count == "1" else count: _cell(row, count) for count in row.figures}
+    return {"Work": row.work} | times
+
+
+def gallery_cells(ours: Row, peer: Row | None) -> Cells:
+    cells = [ours.work.split()[0], _cell(ours, "points", ",")]
+    for name in ("ms", "gradients_ms"):
+        has_both = name in ours.figures and peer and name in peer.figures
+        is_refused = name not in ours.figures and GALLERY[cells[0]].has_gradients
+        cells += ["refused" if is_refused else _cell(ours, name), _ratio(ours, peer, name, _rough) if has_both else ""]
+    return dict(zip(GALLERY_TITLES, [*cells, _cell(ours, "first_s", ".1f")], strict=True))
+
+
+def _gallery(rows: Rows) -> Iterator[Line]:
+    for (work, program), ours in rows.items():
+        if program == "redux":
+            peer = rows.get((work, "keops"))
+            yield gallery_cells(ours, peer), [ours, peer]
+
+
 def _each_row(cells: Callable[[Row], Cells], rows: Rows) -> Iterator[Line]:
     return ((cells(row), [row]) for row in rows.values())
 
@@ -227,6 +249,7 @@ _HEADLINE_LIBRARIES = {
     "multiscale-d3-million": "the same with a million points",
 }
 
+GALLERY_TITLES = ["Formula", "Points", "ms", "Ratio", "With gradients, ms", "Their ratio", "First s"]
 _TIME = ["Work", "ms", "Error"]
 _ROW_ERRORS = ["Worst row", "Dense"]
 _COSTS = ["Extra MB", "× inputs", "Of floor", "First s"]
@@ -251,6 +274,8 @@ TABLES: dict[str, tuple[str, Callable[[Rows], Iterable[Line]]]] = {
     "wmma-searches": ("gpu", partial(_wmma, _SEARCH_WORKLOADS, [*_TIME, "Of floor", "Ratio"])),
     "skipping": ("gpu", partial(_workloads, workloads.SKIPPING, WORKLOAD_TITLES)),
     "cpu": ("cpu", partial(_workloads, workloads.CPU, _TIME + _ROW_ERRORS + _PEER)),
+    "threads": ("threads", partial(_each_row, thread_cells)),
+    "gallery-cpu": ("gallery-cpu", _gallery),
     "features": ("features", _features),
     "hard-sums": ("hard-sums", _hard_sums),
     "hard-searches": ("hard-searches", _hard_searches),

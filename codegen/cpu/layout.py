@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from ...formulas.accuracy.bounds import bounded
 from ...formulas.analysis import precisions
+from ...formulas.analysis.expansions import with_cheap_expansions_per_pair
 from ...formulas.analysis.plan import Plan, analyse, hoisted, product_value
 from ...formulas.graph import COLUMN, ONE, ROW, Node, rewrite, substitute
 from ...formulas.operations import NAN, dot, equal, less, where
@@ -72,12 +73,6 @@ class Layout:
     def type(self) -> Type:
         return self.native._replace(lanes=self.native.lanes * self.vectors)
 
-    @cached_property
-    def variables(self) -> tuple[int, ...] | None:
-        """The inputs' numbers, if all are the formula's variables as they stand."""
-        are_plain = all(node.op == "variable" for node in self.inputs)
-        return tuple(node.data[0] for node in self.inputs) if are_plain else None
-
     def features_abreast(self, form: Form) -> int:
         """The features of a result that one loop over a tile adds up. The last loop may repeat a feature."""
         most = self.sums // self.vectors if len(form.routine.second) <= _SHORT and form.routine.inlines else 1
@@ -89,13 +84,24 @@ class Layout:
 
 @lru_cache(maxsize=1024)
 def layout(
-    plan: Plan, real_bytes: int, processor: Processor, lanes: Lanes, is_sorted: bool, may_filter: bool
+    plan: Plan,
+    real_bytes: int,
+    processor: Processor,
+    lanes: Lanes,
+    is_sorted: bool = True,
+    may_filter: bool = False,
+    spares_memory: bool = False,
 ) -> Layout:
-    """`is_sorted` and `may_filter` concern a search: whether its entries are a list, and whether a filter would pay."""
+    """`is_sorted` and `may_filter` concern a search: whether its entries are a list, and whether a filter would pay.
+
+    With `spares_memory`, each pair evaluates the cheap expansions (analysis/expansions.py) for itself.
+    """
     reduction, walks = plan.reduction, lanes == "walking rows"
     plain, guarded, is_guarded = evaluated(plan, real_bytes)
     plain, guarded = (rewrite(terms, _with_reciprocals_hoisted) for terms in (plain, guarded))
-    lower = _lower_bound(plan.reduction, real_bytes) if may_filter else ()
+    if spares_memory:
+        plain, guarded = map(with_cheap_expansions_per_pair, (plain, guarded))
+    lower = _lower_bound(plan.reduction, real_bytes) if may_filter and not spares_memory else ()
     inputs = hoisted(plain + guarded + lower)
     rows = [node for node in inputs if node.axes == ROW]
     places = {node: Place(f"input{n}") for n, node in enumerate(inputs)} | _side_by_side(rows, ROWS)

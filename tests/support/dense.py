@@ -66,6 +66,9 @@ class Dense:
     weightedsqnorm, weightedsqdist = _lift(_quadratic), _lift(lambda a, b, s: _quadratic(a - b, s))
 
     mod = _lift(lambda a, n, offset: a - n * ((a - offset) / n).floor())
+    matvecmult = _lift(lambda a, v: (a.unflatten(-1, (-1, v.shape[-1])) @ v[..., None])[..., 0])
+    tensorprod = _lift(lambda a, b: (a[..., None] * b[..., None, :]).flatten(-2))
+    one_hot = _lift(lambda a, size: a.round() == torch.arange(int(size)))
     where = _lift(lambda a, test, other: torch.where(test != 0, a, other))
 
     def __pow__(self, exponent):

@@ -12,13 +12,13 @@ from ...formulas.analysis.plan import Plan, exactly
 from ...formulas.reductions import Reduction
 from .. import states
 from ..aten.backend import AtenBackend
-from ..aten.evaluate import hoist
 from ..backend import Backend, Memory, Pass, Skipping
 from ..problem import Options, Problem, Spec
 from ..sparsity import BlockCSR
 from ..states import State
 from . import choice, footprint, ordering, probes
 from .compiler import host
+from .hoisting import hoist
 from .launch import launch
 from .schedule import has_few_rows, of_columns, schedule, takes_columns
 from .tree import tree
@@ -68,7 +68,7 @@ class CpuBackend(Backend):
         most_share = choice.most_share(step, problem.spec)
         if problem.tensors[0].is_meta:
             return Skipping(None, most_share)
-        share = self._attempt(plan, problem, csr).share if _may_gain(plan, problem, pairs) else 1
+        share = self._attempt(plan, problem, csr).share if self._may_gain(plan, problem, pairs) else 1
         return Skipping(None, most_share, share)
 
     def run(self, passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None) -> State:
@@ -81,10 +81,10 @@ class CpuBackend(Backend):
         found = self._dense_layout(step.plan, spec, csr)
         if found.lanes_hold == "columns":
             tasks, repeated = of_columns(spec, found.type.lanes)
-            output, _ = launch(found, self.processor, spec, _inputs(found, problem), tasks, pairs)
+            output, _ = launch(found, self.processor, spec, hoist(found.inputs, problem, self.processor), tasks, pairs)
             return states.merge(step.plan.reduction, tuple(each[repeated:] for each in output), is_ordered=False)
         tasks = schedule(spec, csr, found.type.lanes)
-        output, _ = launch(found, self.processor, spec, _inputs(found, problem), tasks, pairs)
+        output, _ = launch(found, self.processor, spec, hoist(found.inputs, problem, self.processor), tasks, pairs)
         return states.merge(step.plan.reduction, output)
 
     def footprint(self, reduction: Reduction, spec: Spec, options: Options) -> list[list[Memory]]:
@@ -96,9 +96,10 @@ class CpuBackend(Backend):
         return bounds
 
     def _layout(self, plan: Plan, spec: Spec, lanes: Lanes) -> Layout:
+        spares_memory = choice.has_large_expansions(plan.reduction, spec)
         may_filter = lanes in ("rows", "walking rows") and choice.filter_pays(spec, self.processor)
         is_sorted = choice.sorted_list_pays(spec, self.processor)
-        return layout(plan, spec.dtype.itemsize, self.processor, lanes, is_sorted, may_filter)
+        return layout(plan, spec.dtype.itemsize, self.processor, lanes, is_sorted, may_filter, spares_memory)
 
     def _dense_layout(self, plan: Plan, spec: Spec, csr: BlockCSR | None) -> Layout:
         found = self._layout(plan, spec, "few rows")
@@ -115,7 +116,7 @@ class CpuBackend(Backend):
         if not choice.ordering_pays(plan, spec, pairs):
             return None
         with torch.no_grad():
-            if not _may_gain(plan, problem, pairs):
+            if not self._may_gain(plan, problem, pairs):
                 return None
             found, inputs, boxes, share = self._attempt(plan, problem, csr)
             if share > choice.most_share(step, spec):
@@ -124,6 +125,11 @@ class CpuBackend(Backend):
             output, _ = launch(found, self.processor, spec, inputs, tasks, pairs, **boxes)
             return states.merge(plan.reduction, output)
 
+    def _may_gain(self, plan: Plan, problem: Problem, pairs: int) -> bool:
+        """The pilot judges better than a probe, so it alone decides where it costs next to nothing."""
+        is_cheap = choice.ordering_is_cheap(plan, problem.spec, pairs)
+        return is_cheap or probes.may_gain(plan.reduction, problem, self.processor)
+
     def _attempt(self, plan: Plan, problem: Problem, csr: BlockCSR | None) -> _Attempt:
         """The pilot walks with a sample of the first batch's packets."""
         spec = problem.spec
@@ -131,7 +137,7 @@ class CpuBackend(Backend):
         cached = problem.reuse.cached if problem.reuse else {}  # the steps of a solve share their order
         if found not in cached:
             cached[found] = ordering.order(plan.reduction, self.processor, problem, csr)
-        inputs, boxes = tree(found, self.processor, _inputs(found, problem), cached[found])
+        inputs, boxes = tree(found, self.processor, hoist(found.inputs, problem, self.processor), cached[found])
         whole = schedule(spec, csr, found.type.lanes, may_split=False)
         step = -(-len(whole.tasks) // _PILOTS)
         sample = whole._replace(tasks=whole.tasks[step // 2 :: step].contiguous())
@@ -140,17 +146,3 @@ class CpuBackend(Backend):
         pairs = columns * found.type.lanes
         _, visited = launch(found, self.processor, spec._replace(batches=1), inputs, sample, pairs, **boxes)
         return _Attempt(found, inputs, boxes, min(visited * found.leaf / max(columns, 1), 1))
-
-
-def _may_gain(plan: Plan, problem: Problem, pairs: int) -> bool:
-    """The pilot judges better than a probe, so it alone decides where it costs next to nothing."""
-    return choice.ordering_is_cheap(plan, problem.spec, pairs) or probes.may_gain(plan.reduction, problem)
-
-
-def _inputs(found: Layout, problem: Problem) -> list[Tensor]:
-    if found.variables is None:
-        with torch.no_grad():
-            tensors = list(hoist(found.inputs, problem.tensors).values())
-    else:
-        tensors = [problem.tensors[number] for number in found.variables]
-    return [tensor.resolve_neg().contiguous() for tensor in tensors]

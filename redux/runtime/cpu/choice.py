@@ -8,16 +8,16 @@ from ...codegen.cpu.primitives import LONG
 from ...codegen.cpu.processor import Processor
 from ...codegen.terms import has_fold, operations
 from ...formulas.analysis.edges import pinned, scores
+from ...formulas.analysis.expansions import cheap_expansions, expansions
 from ...formulas.analysis.guards import plain_terms
 from ...formulas.analysis.plan import Plan, analyse, exactly, hoisted, per_pair
 from ...formulas.analysis.precisions import PRECISIONS
-from ...formulas.graph import COLUMN
+from ...formulas.graph import COLUMN, ROW, Node
 from ...formulas.reductions import Reduction
-from ...formulas.skipping.coordinates import is_sure_to_gain
+from ...formulas.skipping.coordinates import MOST_FEATURES, coordinates, is_sure_to_gain, ordering_vectors
 from ..aten.backend import plan_of
 from ..backend import ASKED, Pass
 from ..problem import Options, Spec
-from .probes import samples_terms
 
 # Beyond this share of the pairs, a walk is slower than visiting them all. Long leaves need fewer tests of boxes.
 _MOST_SHARES = {LEAF: 0.5, LONG_LEAF: 0.7}
@@ -31,6 +31,7 @@ _WIDE = 1024  # features of a right side, whose float64 totals no longer stay in
 _PRODUCT_POINTS = 512  # on either side. With fewer, a product saves less than it takes to copy the points for it
 _COLUMNS_PER_NEIGHBOUR = 400  # with fewer, over a quarter of them pass a filter, and are evaluated after all
 _SORTED, _SORTED_IN_MANY_LANES = 32, 128  # the most neighbours that are kept in a sorted list
+_MOST_EXPANDED_BYTES = 2**25
 _LONG_FORMULA, _MOST_NODES = 5000, 50_000  # nodes, that take seconds and minutes to compile
 
 _SECONDS_PER_OPERATION = 2e-11  # for a pair, on one thread
@@ -77,7 +78,7 @@ def _reason_for_torch(reduction: Reduction, real_bytes: int, may_expand: bool) -
     is_free = reduction.kind == "sum" and not pinned(plain_terms(reduction), "sum")
     if len(per_pair(reduction.terms)) > (_LONG_FORMULA if is_free else _MOST_NODES):
         return "the formula is too long to compile"
-    if not is_free:
+    if not is_free or expansions(reduction.terms):  # the other engine would hoist them whole
         return ""
     products = plan_of(reduction, real_bytes, "accurate", ()).products if has_fold(reduction.terms, _MANY) else ()
     if any(product.features >= _MANY and not product.trusts_zero for product in products):
@@ -99,6 +100,8 @@ def obstacle(step: Pass, spec: Spec, options: Options) -> str | None:
         return "skip=False"
     if step.engine != "simd" and (options.precision != "accurate" or _is_oversized(spec)):
         return "this engine visits every pair"
+    if has_large_expansions(step.plan.reduction, spec):
+        return "its boxes would take far more memory than its data"
     return skipping.obstacle(exactly(step.plan.reduction), may_project=True)
 
 
@@ -126,12 +129,34 @@ def sorted_list_pays(spec: Spec, processor: Processor) -> bool:
     return spec.k <= _SORTED or (spec.k <= _SORTED_IN_MANY_LANES and processor.vector_bytes >= 8 * spec.dtype.itemsize)
 
 
+def has_large_expansions(reduction: Reduction, spec: Spec) -> bool:
+    """Whether the terms have cheap expansions that, if hoisted, would take much more memory than the result."""
+    if not (found := cheap_expansions(reduction.terms)):
+        return False
+    features = sum(node.size * (spec.rows if node.axes == ROW else spec.columns) for node in found)
+    return spec.batches * (features - spec.rows * reduction.width) * spec.dtype.itemsize > _MOST_EXPANDED_BYTES
+
+
+@lru_cache(maxsize=1024)
+def coordinate_vectors(reduction: Reduction) -> tuple[Node, Node]:
+    """A row's and a column's, in a reduction that can skip."""
+    found = coordinates(reduction, may_project=True)
+    assert not isinstance(found, str), found
+    return ordering_vectors(found)
+
+
+def samples_terms(reduction: Reduction, spec: Spec) -> bool:
+    """Whether the probe (probes.py) tests the terms of some pairs, which says more than their points do."""
+    is_dense_sum = reduction.kind != "smallest" and not spec.is_sparse
+    return is_dense_sum and coordinate_vectors(reduction)[1].size <= MOST_FEATURES
+
+
 def ordering_pays(plan: Plan, spec: Spec, pairs: int) -> bool:
     columns = pairs / (spec.batches * spec.rows)
     if is_sure_to_gain(plan.reduction) and columns >= max(_SURE_COLUMNS, _SURE_COLUMNS_BY_NEIGHBOURS / (2 + spec.k)):
         least = _SURE_RATIO
     else:
-        least = _LIKELY_RATIO if samples_terms(plan.reduction, spec.is_sparse) else _RATIO
+        least = _LIKELY_RATIO if samples_terms(plan.reduction, spec) else _RATIO
     return _ratio_to_ordering(plan, spec, pairs) >= least
 
 

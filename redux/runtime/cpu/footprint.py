@@ -9,7 +9,8 @@ from ...formulas.graph import COLUMN, ROW, walk
 from ...formulas.skipping.coordinates import MOST_FEATURES
 from ..backend import Memory
 from ..problem import Spec
-from .probes import SAMPLED_PAIRS, samples_terms
+from .choice import samples_terms
+from .probes import SAMPLED_PAIRS
 from .schedule import LEAST_SPLIT, MOST_SPLIT_ROWS
 
 _SORT_BYTES = 48  # for a point: its key, its number, and their copies in the sort
@@ -32,6 +33,6 @@ def of_layout(layout: Layout, spec: Spec, walks: bool) -> list[Memory]:
         return [inputs, splits]
     point = _SORT_BYTES + 2 * MOST_FEATURES * real_bytes
     row, column = (point + share * layout.features(axes) * real_bytes for axes, share in [(ROW, 1), (COLUMN, 1.5)])
-    is_sampled = samples_terms(layout.reduction, spec.is_sparse)
+    is_sampled = samples_terms(layout.reduction, spec)
     sampled = sum(node.size for node in per_pair(layout.reduction.terms)) if is_sampled else 0
     return [inputs, splits, Memory(row=row, column=column, fixed=SAMPLED_PAIRS * sampled * real_bytes)]

@@ -12,14 +12,14 @@ from ...codegen.cpu.builder import REALS
 from ...codegen.cpu.ordering import CURVE_POINTS, CurveArguments, curve_source
 from ...codegen.cpu.processor import Processor
 from ...codegen.cpu.walk import HOME_STEP
-from ...formulas.graph import Node
 from ...formulas.reductions import Reduction
-from ...formulas.skipping.coordinates import MOST_FEATURES, coordinates, ordering_vectors
-from ..aten.evaluate import hoist
+from ...formulas.skipping.coordinates import MOST_FEATURES
 from ..problem import Problem
 from ..sparsity import BlockCSR, Integers
 from . import threads
+from .choice import coordinate_vectors
 from .compiler import Kernel
+from .hoisting import hoist
 from .projection import projected, sample
 
 _SAMPLE, _SPARSITY = 255, 16  # the grid is placed by one column in so many, up to that number
@@ -49,18 +49,10 @@ def order(reduction: Reduction, processor: Processor, problem: Problem, csr: Blo
     return Order(row_order, column_order, torch.searchsorted(column_keys, row_keys, out_int32=True))
 
 
-@lru_cache(maxsize=1024)
-def coordinate_vectors(reduction: Reduction) -> tuple[Node, Node]:
-    """A row's and a column's."""
-    found = coordinates(reduction, may_project=True)
-    assert not isinstance(found, str), found
-    return ordering_vectors(found)
-
-
 def _coordinates(reduction: Reduction, processor: Processor, problem: Problem) -> list[Tensor]:
     """The rows and the columns, as (batches, points, features), with up to MOST_FEATURES."""
-    sides = hoist(coordinate_vectors(reduction), problem.tensors).values()
-    rows, columns = (side.resolve_neg().contiguous().expand(problem.batches, -1, -1) for side in sides)
+    sides = hoist(coordinate_vectors(reduction), problem, processor)
+    rows, columns = (side.expand(problem.batches, -1, -1) for side in sides)
     if rows.shape[-1] <= MOST_FEATURES:
         return [rows, columns]
     batches = (projected(*batch, processor) for batch in zip(rows, columns, strict=True))

@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
+from ...codegen.cpu.processor import Processor
 from ...formulas.graph import COLUMN, ROW
 from ...formulas.reductions import Reduction
 from ...formulas.skipping.coordinates import MOST_FEATURES
 from ...formulas.variables import variables
-from ..aten.evaluate import evaluate, hoist
+from ..aten.evaluate import evaluate
 from ..problem import Problem
-from .ordering import coordinate_vectors
+from .choice import coordinate_vectors, samples_terms
+from .hoisting import hoist
 from .projection import sample
 
 _PROBES, _SPARSITY = 15, 16  # the points whose neighbours are sought, among one column in so many
@@ -20,16 +22,11 @@ _FEATURES = 4  # of a wide result, that are tested
 _LEAST_NEGLIGIBLE = 0.5  # share of the pairs
 
 
-def samples_terms(reduction: Reduction, is_sparse: bool) -> bool:
-    """Whether `may_gain` tests the terms of some pairs, which says more than their points do."""
-    return reduction.kind != "smallest" and not is_sparse and coordinate_vectors(reduction)[1].size <= MOST_FEATURES
-
-
-def may_gain(reduction: Reduction, problem: Problem) -> bool:
-    if samples_terms(reduction, problem.spec.is_sparse):
+def may_gain(reduction: Reduction, problem: Problem, processor: Processor) -> bool:
+    if samples_terms(reduction, problem.spec):
         return _has_negligible_terms(reduction, problem)
     _, column = coordinate_vectors(reduction)
-    return column.size <= MOST_FEATURES or _has_close_points(hoist((column,), problem.tensors)[column][0])
+    return column.size <= MOST_FEATURES or _has_close_points(hoist((column,), problem, processor)[0][0])
 
 
 def _has_close_points(columns: Tensor) -> bool:

@@ -1,0 +1,70 @@
+"""Subformulas of one point that are far wider than its data, as outer products and one-hot vectors are.
+
+Hoisting such an expansion whole would take memory out of all proportion, so a kernel's loops take its features in turn.
+"""
+
+from functools import lru_cache
+
+from ..graph import COLUMN, FOLDS, PAIR, REARRANGEMENTS, ROW, Node, substitute, walk
+from .plan import hoisted
+
+_NARROW, _GROWTH = 256, 3  # an expansion has more features than the first, and so many times those of its variables
+_CHEAP = ("add", "sub", "mul", "strong_mul", "neg", "abs", "less", "equal", "where", *(REARRANGEMENTS - {"collect"}))
+_MOST_OPERATIONS = 8  # of an expansion that each pair may repeat
+
+
+@lru_cache(maxsize=1024)
+def expansions(roots: tuple[Node, ...]) -> frozenset[Node]:
+    variables: dict[Node, frozenset[Node]] = {}  # under each node of one point
+    for node in walk(roots):
+        if node.axes in (ROW, COLUMN):
+            own = [node] if node.op == "variable" else []
+            variables[node] = frozenset(own).union(*(variables.get(arg, ()) for arg in node.args))
+    wide = (node for node in variables if node.size > _NARROW)
+    return frozenset(node for node in wide if node.size > _GROWTH * sum(each.size for each in variables[node]))
+
+
+@lru_cache(maxsize=1024)
+def contractions(roots: tuple[Node, ...]) -> tuple[Node, ...]:
+    """The sums and other folds of expansions, such as a matrix times a point, with the inner ones first.
+
+    One that is only a part of another's expansion is left to that.
+    """
+    wide, needed, found = expansions(roots), set(roots), []
+    for node in reversed(walk(roots)):
+        if node in needed:
+            is_contraction = node.op in (*FOLDS, "collect") and node.args[0] in wide
+            found += [node] * is_contraction
+            needed.update(operands(node) if is_contraction else node.args)
+    return tuple(reversed(found))
+
+
+@lru_cache(maxsize=1024)
+def cheap_expansions(terms: tuple[Node, ...]) -> tuple[Node, ...]:
+    """The hoisted inputs of the terms that are expansions, and that each pair could evaluate for itself."""
+    found = expansions(terms)
+    parts = {root: _within(root, found) for root in hoisted(terms) if root in found}
+    return tuple(
+        root for root, own in parts.items() if len(own) <= _MOST_OPERATIONS and all(node.op in _CHEAP for node in own)
+    )
+
+
+def with_cheap_expansions_per_pair(terms: tuple[Node, ...]) -> tuple[Node, ...]:
+    return substitute(terms, {root: per_pair_form(root) for root in cheap_expansions(terms)})
+
+
+def operands(root: Node) -> list[Node]:
+    """What an expansion or a contraction is made from, beyond its own wide part."""
+    own = _within(root, expansions((root,)) | {root})
+    return list(dict.fromkeys(arg for node in own for arg in node.args if arg not in own))
+
+
+def per_pair_form(root: Node, renamed: dict[Node, Node] | None = None) -> Node:
+    """An expansion or a contraction that is not hoisted, though its operands are. Those may get other names."""
+    new = {node: (renamed or {}).get(node, node) for node in operands(root)}
+    new |= {node: Node("window", (each,), (0,), each.size, PAIR) for node, each in new.items() if each.axes}
+    return substitute([root], new)[0]
+
+
+def _within(root: Node, found: frozenset[Node]) -> list[Node]:
+    return [node for node in walk([root], stop=lambda node: node not in found) if node in found]

@@ -1,0 +1,58 @@
+"""What a formula computes once for each point. PyTorch evaluates it, but for contractions, which take a kernel."""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from ...codegen.cpu.layout import layout
+from ...codegen.cpu.processor import Processor
+from ...formulas.analysis.expansions import contractions, operands, per_pair_form
+from ...formulas.analysis.plan import Plan, exactly
+from ...formulas.graph import PARAMETER, ROW, Node, variable
+from ...formulas.reductions import Reduction
+from ...formulas.variables import variables
+from ..aten.evaluate import evaluate
+from ..problem import Problem, Spec
+from .launch import launch
+from .schedule import schedule
+
+
+def hoist(nodes: tuple[Node, ...], problem: Problem, processor: Processor) -> list[Tensor]:
+    """The nodes' values, as contiguous tensors (batches or 1, points, features)."""
+    tensors = problem.tensors
+    if (numbers := _numbers(nodes)) is not None:
+        return [_plain(tensors[number]) for number in numbers]
+    known = {node: tensors[node.data[0]] for node in variables(*nodes)}
+    with torch.no_grad():
+        for node in contractions(nodes):
+            given, plan = _kernel_form(node)
+            known[node] = _at_each_point(plan, evaluate(given, known, tensors[0]), processor)
+        return list(map(_plain, evaluate(nodes, known, tensors[0])))
+
+
+@lru_cache(maxsize=1024)
+def _numbers(nodes: tuple[Node, ...]) -> tuple[int, ...] | None:
+    """The nodes' numbers, if all are variables."""
+    return tuple(node.data[0] for node in nodes) if all(node.op == "variable" for node in nodes) else None
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.resolve_neg().contiguous()
+
+
+@lru_cache(maxsize=1024)
+def _kernel_form(contraction: Node) -> tuple[tuple[Node, ...], Plan]:
+    """Its operands; and the sum over a single column that gives it, with those as variables and its points as rows."""
+    given = tuple(node for node in operands(contraction) if node.op != "constant")
+    renamed = {node: variable(n, node.size, ROW if node.axes else PARAMETER) for n, node in enumerate(given)}
+    return given, exactly(Reduction("sum", per_pair_form(contraction, renamed)))
+
+
+def _at_each_point(plan: Plan, tensors: list[Tensor], processor: Processor) -> Tensor:
+    batches, points = (max(tensor.shape[axis] for tensor in tensors) for axis in (0, 1))
+    spec = Spec(batches, points, 1, tensors[0].dtype)
+    found = layout(plan, spec.dtype.itemsize, processor, "rows")
+    inputs = hoist(found.inputs, Problem(spec, tensors), processor)
+    (values,), _ = launch(found, processor, spec, inputs, schedule(spec, None, found.type.lanes), spec.pairs)
+    return values[0]
