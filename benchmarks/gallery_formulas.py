@@ -135,6 +135,11 @@ def _spline_filter(x: Any, y: Any, knots: Any, coefficients: Any) -> Any:
     return knots.bspline(x.sqdist(y).sqrt(), 3) | coefficients
 
 
+def _soft_dtw(x: Any, y: Any, gamma: Any) -> Any:
+    return x.softdtw_sqdist(y, gamma).sum(1)
+
+
+_GAMMA = _uniform("", 1)._replace(is_learnt=False)
 _B, _FIXED_3, _FIXED_16 = _normal("j", 1), _clouds(3, is_learnt=False), _clouds(16, is_learnt=False)
 _KNOTS = Variable("", lambda _: torch.linspace(-1, 5, 20), is_learnt=False)
 _LABELS = Variable("j", lambda points: torch.randint(100, (points, 1)).float(), is_learnt=False)
@@ -181,8 +186,8 @@ GALLERY = {
         _surface_network, (*_clouds(3), _normal("i", 9), _normal("j", 8), _matrix(8, 3), _matrix(8, 8)), 2
     ),
     "edge-network": Entry(_edge_network, (*_clouds(3), _matrix(64, 3), _matrix(64, 64), _matrix(4, 64)), 16),
-    "soft-dtw-16": Entry(lambda x, y, gamma: x.softdtw_sqdist(y, gamma).sum(1), (*_clouds(16), _uniform("", 1)), 8),
-    "soft-dtw-64": Entry(lambda x, y, gamma: x.softdtw_sqdist(y, gamma).sum(1), (*_clouds(64), _uniform("", 1)), 32),
+    "soft-dtw-16": Entry(_soft_dtw, (*_clouds(16), _GAMMA), 8),
+    "soft-dtw-64": Entry(_soft_dtw, (*_clouds(64), _GAMMA), 32),
     "neighbours": Entry(lambda x, y: x.sqdist(y).Kmin(10, 1), _FIXED_3),
     "k-means": Entry(lambda x, y: x.sqdist(y).argmin(1), _FIXED_16),
 }
