@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import data, libraries, measure, store, tables, workloads
+from benchmarks import data, gallery, libraries, measure, store, tables, threads, workloads
 from redux import LazyTensor
 
 
@@ -95,6 +95,23 @@ def test_a_file_from_another_machine_is_merged(run, monkeypatch, tmp_path):
 def test_a_forced_engine_has_rows_of_its_own(run, tmp_path):
     run(command, "gauss-d3", "--device", "cpu", "--no-peers", "--engine", "torch", "--save", tmp_path)
     assert list(store.read(tmp_path / "cpu.jsonl")) == [("gauss-d3", "redux-torch")]
+
+
+def test_the_threads_are_timed_up_to_pytorchs_number(run, tmp_path):
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        run(threads, "gauss-d3", "--save", tmp_path)
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)
+    assert list(store.read(tmp_path / "threads.jsonl")["gauss-d3", "redux"].figures) == ["1", "2", "3"]
+
+
+def test_the_gallery_times_the_gradients_of_the_formulas_that_have_some(run, tmp_path):
+    run(gallery, "gauss", "k-means", "--device", "cpu", "--points", 50, "--no-peers", "--save", tmp_path)
+    rows = store.read(tmp_path / "gallery-cpu.jsonl")
+    assert {row.work: "gradients_ms" in row.figures for row in rows.values()} == {"gauss 50": True, "k-means 50": False}
 
 
 def test_a_file_of_no_benchmark_is_refused(run, tmp_path, capsys):
