@@ -57,7 +57,7 @@ def _expm1_ratio(r: Any) -> Any:
     return exact.expm1(r) / r
 
 
-def _exp2_ratio(r: Any) -> Any:
+def exp2_ratio(r: Any) -> Any:
     return exact.expm1(r * exact.ln2) / r
 
 
@@ -88,7 +88,7 @@ def _exponential(x: Value, is_binary: bool, subnormal_bits: int, factor: Value |
         n = rounded - rounder
         if is_binary:
             r = x - n
-            ratio = polynomial(r, _exp2_ratio, -0.5, 0.5, (6, 12), 2.0**-excess)
+            ratio = polynomial(r, exp2_ratio, -0.5, 0.5, (6, 12), 2.0**-excess)
         else:
             r = _less_multiple(x, n, ln2(x))
             ratio = polynomial(r, _expm1_ratio, -0.347, 0.347, (6, 12), 2.0**-excess)

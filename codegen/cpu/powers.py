@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 from .approximation import exact, polynomial
-from .builder import Value, Variable, intrinsic, multiply_add, where
-from .functions import exp, exponent_and_rest, ln2, log, mended, with_sign
+from .builder import Value, Variable, capped, floored, intrinsic, multiply_add, where
+from .functions import exp, exp2_ratio, exponent_and_rest, format_of, ln2, mended, with_sign
 
-_BEYOND_RANGE = 800  # the exponential of more is infinite, and of its negative 0
+_HUGE = 2.0**64  # such an exponent makes the power of any base but ±1 infinite or 0
+_BEYOND_FLOAT32 = 200  # 2 to this is infinite in float32, and its reciprocal 0
 
 
 def pow(a: Value, b: Value) -> Value:
@@ -23,15 +24,38 @@ def pow(a: Value, b: Value) -> Value:
 
 
 def _any_power(a: Value, b: Value) -> Value:
-    if a.type.element == "double":
-        size = _in_two_parts(abs(a), b)
-    else:
-        size = exp(b.to("double") * log(abs(a).to("double"))).to("float")
-    size = where(b.equals(0) | (abs(a).equals(1) & abs(b).equals(math.inf)), 1, size)
+    size = (_in_two_parts if a.type.element == "double" else _through_float64)(abs(a), b)
+    is_ordinary = (a > 0) & (a < math.inf) & (abs(b) < _HUGE)
+    return mended(size, ~is_ordinary, lambda: _at_edges(a, b, size))
+
+
+def _at_edges(a: Value, b: Value, size: Value) -> Value:
+    """`size` is |a|^b where a is finite and not 0, and b is not huge."""
+    is_extreme = a.equals(0) | ~(abs(a) < math.inf) | ~(abs(b) < _HUGE)
+    growth = where(abs(a) < 1, -b, where(a.is_nan(), a, b))  # has the sign of b log |a|
+    size = where(is_extreme, where(growth < 0, 0, growth * math.inf), size)
+    size = where(b.equals(0) | (abs(a).equals(1) & ~b.is_nan()), 1, size)
     is_whole = intrinsic("floor", b).equals(b)
     is_odd = is_whole & intrinsic("floor", b * 0.5).differs(b * 0.5)
     is_undefined = (a < 0) & (a > -math.inf) & ~is_whole
     return where(a.equals(1), 1, where(is_undefined, math.nan, where(is_odd, with_sign(size, a), size)))
+
+
+def _log2_ratio(square: Any) -> Any:
+    s = exact.sqrt(square)
+    return 2 * exact.atanh(s) / (s * exact.ln2)
+
+
+def _through_float64(a: Value, b: Value) -> Value:
+    """2^(b log₂ a), with polynomials just long enough that a power which float32 can hold comes out exact."""
+    n, f = (part.to("double") for part in exponent_and_rest(a))
+    s, form = f / (2 + f), format_of(f)
+    exponent = b.to("double") * multiply_add(s, polynomial(s * s, _log2_ratio, 0, 0.0295, (5, 5)), n)
+    exponent = capped(floored(exponent, -_BEYOND_FLOAT32), _BEYOND_FLOAT32)
+    rounded = exponent + (form.rounder + form.bias)
+    r = exponent - (rounded - (form.rounder + form.bias))
+    power = multiply_add(polynomial(r, exp2_ratio, -0.5, 0.5, (7, 7)), r, 1)
+    return (power * (rounded.bits() << form.fraction).as_real()).to("float")
 
 
 # float64 has no wider type, so it keeps a number as a sum of two. Products of few bits are exact without an FMA.
@@ -46,10 +70,8 @@ def _in_two_parts(a: Value, b: Value) -> Value:
     b_high = _leading(b, 26)
     product, rest = b_high * high, multiply_add(b - b_high, high, b * low)
     exponent = product + rest
-    rough = b * where((a > 0) & (a < math.inf), high, where(a.equals(0), -math.inf, a))
-    is_modest = abs(rough) < _BEYOND_RANGE
-    power = exp(where(is_modest, exponent, rough))
-    return where(is_modest & (power < math.inf), multiply_add(power, (product - exponent) + rest, power), power)
+    power = exp(exponent)
+    return where((power > 0) & (power < math.inf), multiply_add(power, (product - exponent) + rest, power), power)
 
 
 def _atanh_tail(square: Any) -> Any:

@@ -111,5 +111,17 @@ def test_powers_near_the_ends_of_the_range(dtype, processor):
     assert errors("pow", arguments, computed("pow", arguments, processor)).max() <= ULPS["pow"]
 
 
+@pytest.mark.parametrize("processor", RUNNABLE)
+def test_a_power_that_float32_can_hold_is_exact(processor):
+    """A comparison or a floor of such a power relies on it."""
+    cases = [
+        (base, power, base**power) for base in range(-256, 257) for power in range(25) if abs(base**power) <= 2**24
+    ]
+    cases += [(base**4, quarters / 4, base**quarters) for base in range(1, 17) for quarters in (1, 3, 5)]
+    cases += [(2, power, 2.0**power) for power in range(-149, 128)]
+    *arguments, want = torch.tensor(cases, dtype=torch.float32).T
+    assert torch.equal(computed("pow", arguments, processor), want)
+
+
 def test_every_long_function_is_tested():
     assert set(ULPS) == set(LONG) - {"mod"}  # which is exact, and in test_edges.py
