@@ -55,8 +55,10 @@ def main() -> None:
 def _figures(entry: Entry, lazy: Any, data: list[Tensor]) -> dict[str, float]:
     """A call that a program refuses has no figures."""
     calls: dict[str, Callable[..., object]] = {"": entry.run}
+    if entry.has_gradients:
+        calls["gradients_"] = entry.gradients
     figures = {"points": len(data[0]), "first_s": 0.0}
-    for prefix, function in (calls | {"gradients_": entry.gradients} if entry.has_gradients else calls).items():
+    for prefix, function in calls.items():
         call = partial(function, lazy, *data)
         try:
             figures["first_s"] += timed(call, data[0].device)

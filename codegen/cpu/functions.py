@@ -57,7 +57,7 @@ def _expm1_ratio(r: Any) -> Any:
     return exact.expm1(r) / r
 
 
-def exp2_ratio(r: Any) -> Any:
+def _exp2_ratio(r: Any) -> Any:
     return exact.expm1(r * exact.ln2) / r
 
 
@@ -75,7 +75,9 @@ def ln2(x: Value) -> list[float]:
     return pieces(exact.ln2, format_of(x).fraction - 10, 2)
 
 
-def _exponential(x: Value, is_binary: bool, subnormal_bits: int, factor: Value | None = None) -> Value:
+def _exponential(
+    x: Value, is_binary: bool, subnormal_bits: int, factor: Value | None = None, terms: tuple[int, int] = (6, 12)
+) -> Value:
     """The power of two is built 2^subnormal_bits times too large, so that one last product rounds a subnormal result.
 
     Below those bits it is 0, and no product underflows: on some processors that takes a hundred times as long.
@@ -88,10 +90,10 @@ def _exponential(x: Value, is_binary: bool, subnormal_bits: int, factor: Value |
         n = rounded - rounder
         if is_binary:
             r = x - n
-            ratio = polynomial(r, exp2_ratio, -0.5, 0.5, (6, 12), 2.0**-excess)
+            ratio = polynomial(r, _exp2_ratio, -0.5, 0.5, terms, 2.0**-excess)
         else:
             r = _less_multiple(x, n, ln2(x))
-            ratio = polynomial(r, _expm1_ratio, -0.347, 0.347, (6, 12), 2.0**-excess)
+            ratio = polynomial(r, _expm1_ratio, -0.347, 0.347, terms, 2.0**-excess)
         step, one = (r, 2.0**-excess) if factor is None else (r * factor, factor * 2.0**-excess)
         return multiply_add(ratio, step, one) * (rounded.bits() << form.fraction).as_real()
 
@@ -117,6 +119,12 @@ def exp2(x: Value) -> Value:
 def exp_of_negative(x: Value) -> Value:
     """For x up to 0. Results near the least normal number, and below it, may be 0."""
     return _exponential(x, False, subnormal_bits=0)
+
+
+def exp2_to_float32(x: Value) -> Value:
+    """2^x for a float64 x, with a polynomial just long enough that a result which float32 can hold is exact."""
+    beyond_float32 = 200
+    return _exponential(capped(x, beyond_float32), True, subnormal_bits=0, terms=(7, 7)).to("float")
 
 
 def lifted_exp(x: Value, lift: Value, is_binary: bool = False) -> Value:

@@ -4,11 +4,10 @@ import math
 from typing import Any
 
 from .approximation import exact, polynomial
-from .builder import Value, Variable, capped, floored, intrinsic, multiply_add, where
-from .functions import exp, exp2_ratio, exponent_and_rest, format_of, ln2, mended, with_sign
+from .builder import Value, Variable, intrinsic, multiply_add, where
+from .functions import exp, exp2_to_float32, exponent_and_rest, ln2, mended, with_sign
 
 _HUGE = 2.0**64  # such an exponent makes the power of any base but ±1 infinite or 0
-_BEYOND_FLOAT32 = 200  # 2 to this is infinite in float32, and its reciprocal 0
 
 
 def pow(a: Value, b: Value) -> Value:
@@ -47,15 +46,11 @@ def _log2_ratio(square: Any) -> Any:
 
 
 def _through_float64(a: Value, b: Value) -> Value:
-    """2^(b log₂ a), with polynomials just long enough that a power which float32 can hold comes out exact."""
+    """2^(b log₂ a), where the logarithm has only as many terms as float32 needs."""
     n, f = (part.to("double") for part in exponent_and_rest(a))
-    s, form = f / (2 + f), format_of(f)
-    exponent = b.to("double") * multiply_add(s, polynomial(s * s, _log2_ratio, 0, 0.0295, (5, 5)), n)
-    exponent = capped(floored(exponent, -_BEYOND_FLOAT32), _BEYOND_FLOAT32)
-    rounded = exponent + (form.rounder + form.bias)
-    r = exponent - (rounded - (form.rounder + form.bias))
-    power = multiply_add(polynomial(r, exp2_ratio, -0.5, 0.5, (7, 7)), r, 1)
-    return (power * (rounded.bits() << form.fraction).as_real()).to("float")
+    s = f / (2 + f)
+    logarithm = multiply_add(s, polynomial(s * s, _log2_ratio, 0, 0.0295, (5, 5)), n)
+    return exp2_to_float32(b.to("double") * logarithm)
 
 
 # float64 has no wider type, so it keeps a number as a sum of two. Products of few bits are exact without an FMA.

@@ -74,14 +74,11 @@ class Renderer(NamedTuple):
                 names[name] = where(mask, self.value(yes), self.value(no))
             case loops.Compute(name, op, (argument,)) if op in EXPONENTIALS and self.lift is not None:
                 lifted, values = partial(lifted_exp, is_binary=op == "exp2"), (self.value(argument), self.lift)
-                is_shared = not self.inlines
-                names[name] = (
-                    self.builder.call_shared(f"lifted_{op}", lifted, *values) if is_shared else lifted(*values)
-                )
-            case loops.Compute(name, op, args) if op in LONG and not self.inlines:
-                names[name] = self.builder.call_shared(f"shared_{op}", LONG[op], *map(self.value, args))
+                names[name] = self._long(f"lifted_{op}", lifted, *values)
+            case loops.Compute(name, op, args) if op in LONG:
+                names[name] = self._long(f"shared_{op}", LONG[op], *map(self.value, args))
             case loops.Compute(name, op, args, data):
-                names[name] = (LONG.get(op) or SHORT[op])(*data, *map(self.value, args))
+                names[name] = SHORT[op](*data, *map(self.value, args))
             case loops.Load(name, address):
                 names[name] = self.value(address)
             case loops.Mask(name, test, value):
@@ -99,6 +96,9 @@ class Renderer(NamedTuple):
                 names[name] = names[accumulator.name].result()
             case _:
                 raise NotImplementedError(f"lanes share no fold on a CPU, so it has no {type(statement).__name__}")
+
+    def _long(self, name: str, function: Callable[..., Value], *arguments: Value) -> Value:
+        return function(*arguments) if self.inlines else self.builder.call_shared(name, function, *arguments)
 
     def _index(self, index: Index | int) -> Any:
         """A Python integer if it is known already."""

@@ -1,4 +1,4 @@
-"""The keys by which skipping orders points on any device: places on a curve, with the rows before the columns."""
+"""The keys by which skipping orders points on a GPU: places on a curve, with the rows before the columns."""
 
 import torch
 from torch import Tensor

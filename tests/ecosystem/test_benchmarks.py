@@ -11,6 +11,8 @@ from benchmarks import __main__ as command
 from benchmarks import data, gallery, libraries, measure, store, tables, threads, workloads
 from redux import LazyTensor
 
+from ..support import processors
+
 
 @pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
 def test_the_pages_show_the_stored_results(page):
@@ -98,13 +100,9 @@ def test_a_forced_engine_has_rows_of_its_own(run, tmp_path):
 
 
 def test_the_threads_are_timed_up_to_pytorchs_number(run, tmp_path):
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    try:
+    with processors.threads(3):
         run(threads, "gauss-d3", "--save", tmp_path)
         assert torch.get_num_threads() == 3
-    finally:
-        torch.set_num_threads(before)
     assert list(store.read(tmp_path / "threads.jsonl")["gauss-d3", "redux"].figures) == ["1", "2", "3"]
 
 

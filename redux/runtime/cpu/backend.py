@@ -77,14 +77,13 @@ class CpuBackend(Backend):
             return walked
         if step.engine != "simd":
             return _ATEN.run(passes, problem, csr)
-        pairs = spec.pairs_within(csr)
         found = self._dense_layout(step.plan, spec, csr)
+        inputs, pairs = hoist(found.inputs, problem, self.processor), spec.pairs_within(csr)
         if found.lanes_hold == "columns":
             tasks, repeated = of_columns(spec, found.type.lanes)
-            output, _ = launch(found, self.processor, spec, hoist(found.inputs, problem, self.processor), tasks, pairs)
+            output, _ = launch(found, self.processor, spec, inputs, tasks, pairs)
             return states.merge(step.plan.reduction, tuple(each[repeated:] for each in output), is_ordered=False)
-        tasks = schedule(spec, csr, found.type.lanes)
-        output, _ = launch(found, self.processor, spec, hoist(found.inputs, problem, self.processor), tasks, pairs)
+        output, _ = launch(found, self.processor, spec, inputs, schedule(spec, csr, found.type.lanes), pairs)
         return states.merge(step.plan.reduction, output)
 
     def footprint(self, reduction: Reduction, spec: Spec, options: Options) -> list[list[Memory]]:
