@@ -50,7 +50,7 @@ def cheap_expansions(terms: tuple[Node, ...]) -> tuple[Node, ...]:
 
 
 def with_cheap_expansions_per_pair(terms: tuple[Node, ...]) -> tuple[Node, ...]:
-    return substitute(terms, {root: per_pair_form(root) for root in cheap_expansions(terms)})
+    return substitute(terms, {root: _per_pair_form(root) for root in cheap_expansions(terms)})
 
 
 def operands(root: Node) -> list[Node]:
@@ -59,11 +59,10 @@ def operands(root: Node) -> list[Node]:
     return list(dict.fromkeys(arg for node in own for arg in node.args if arg not in own))
 
 
-def per_pair_form(root: Node, renamed: dict[Node, Node] | None = None) -> Node:
-    """An expansion or a contraction that is not hoisted, though its operands are. Those may get other names."""
-    new = {node: (renamed or {}).get(node, node) for node in operands(root)}
-    new |= {node: Node("window", (each,), (0,), each.size, PAIR) for node, each in new.items() if each.axes}
-    return substitute([root], new)[0]
+def _per_pair_form(root: Node) -> Node:
+    """An expansion that is not hoisted, though its operands are. A later rewriting may undo that."""
+    windows = {node: Node("window", (node,), (0,), node.size, PAIR) for node in operands(root) if node.axes}
+    return substitute([root], windows)[0]
 
 
 def _within(root: Node, found: frozenset[Node]) -> list[Node]:

@@ -51,6 +51,21 @@ def test_values_and_gradients(monkeypatch, name, rows, columns, batch):
     assert_holds(results(LazyTensor, *leaves), lambda *given: results(Dense, *given), leaves, 2)
 
 
+def test_the_gradients_of_a_product_of_matrices():
+    """Each is a contraction of a point with a cotangent, whose products have guards."""
+    x, y = torch.randn(5, 1, 8, 12), torch.randn(1, 6, 12, 9)
+    leaves = [each.flatten(2).requires_grad_() for each in (x, y)]
+
+    def results(total, *given):
+        return [total, *torch.autograd.grad(total.square().sum(), given)]
+
+    def dense(a, b):
+        return results((a.view_as(x) @ b.view_as(y)).sum(1).flatten(1), a, b)
+
+    product = LazyTensor(leaves[0]).keops_tensordot(LazyTensor(leaves[1]), (8, 12), (12, 9), (1,), (0,))
+    assert_holds(results(product.sum(1), *leaves), dense, leaves, 2)
+
+
 def test_a_matrix_for_each_batch_and_points_that_all_share():
     leaves = [torch.randn(1, 40, 1, 20) / 4, torch.randn(1, 1, 50, 20) / 4, torch.randn(3, 1, 1, 400) / 4]
 

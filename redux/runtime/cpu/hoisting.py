@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ...codegen.cpu.layout import layout
 from ...codegen.cpu.processor import Processor
-from ...formulas.analysis.expansions import contractions, operands, per_pair_form
+from ...formulas.analysis.expansions import contractions, operands
 from ...formulas.analysis.plan import Plan, exactly
-from ...formulas.graph import PARAMETER, ROW, Node, variable
+from ...formulas.graph import COLUMN, PARAMETER, ROW, Node, substitute, variable
 from ...formulas.reductions import Reduction
 from ...formulas.variables import variables
 from ..aten.evaluate import evaluate
@@ -43,16 +43,23 @@ def _plain(tensor: Tensor) -> Tensor:
 
 @lru_cache(maxsize=1024)
 def _kernel_form(contraction: Node) -> tuple[tuple[Node, ...], Plan]:
-    """Its operands; and the sum over a single column that gives it, with those as variables and its points as rows."""
+    """Its operands; and the sum over a single column that gives it, with those as variables and its points as rows.
+
+    The last variable is that column's 1. Every point is multiplied by it, so that no rewriting can hoist it again.
+    """
     given = tuple(node for node in operands(contraction) if node.op != "constant")
-    renamed = {node: variable(n, node.size, ROW if node.axes else PARAMETER) for n, node in enumerate(given)}
-    return given, exactly(Reduction("sum", per_pair_form(contraction, renamed)))
+    one = variable(len(given), 1, COLUMN)
+    renamed = {
+        node: variable(n, node.size, ROW) * one if node.axes else variable(n, node.size, PARAMETER)
+        for n, node in enumerate(given)
+    }
+    return given, exactly(Reduction("sum", *substitute([contraction], renamed)))
 
 
 def _at_each_point(plan: Plan, tensors: list[Tensor], processor: Processor) -> Tensor:
     batches, points = (max(tensor.shape[axis] for tensor in tensors) for axis in (0, 1))
     spec = Spec(batches, points, 1, tensors[0].dtype)
     found = layout(plan, spec.dtype.itemsize, processor, "rows")
-    inputs = hoist(found.inputs, Problem(spec, tensors), processor)
+    inputs = hoist(found.inputs, Problem(spec, [*tensors, tensors[0].new_ones(1, 1, 1)]), processor)
     (values,), _ = launch(found, processor, spec, inputs, schedule(spec, None, found.type.lanes), spec.pairs)
     return values[0]
