@@ -53,7 +53,7 @@ def _kernel_form(contraction: Node) -> tuple[tuple[Node, ...], Plan]:
         node: variable(n, node.size, ROW) * one if node.axes else variable(n, node.size, PARAMETER)
         for n, node in enumerate(given)
     }
-    return given, exactly(Reduction("sum", *substitute([contraction], renamed)))
+    return given, exactly(Reduction("sum", substitute([contraction], renamed)[0]))
 
 
 def _at_each_point(plan: Plan, tensors: list[Tensor], processor: Processor) -> Tensor:
