@@ -8,8 +8,9 @@ from operator import add, mul
 
 import sympy
 
-from ..graph import COLUMN, ONE, PAIR, PARAMETER, REARRANGEMENTS, ROW, Node, constant, rewrite, spread, walk
+from ..graph import ONE, PAIR, PARAMETER, REARRANGEMENTS, Node, constant, rewrite, spread, walk
 from ..operations import power
+from .centring import centred, is_centred_difference
 from .rewrites import window_of_operands
 
 # Beyond these a summand stays a fold: its products would be too many to pay, and factoring it slow.
@@ -58,17 +59,17 @@ class Atoms:
         return reduce(int.__or__, (self.nodes[s].axes for s in expression.free_symbols), PARAMETER)
 
     def polynomial(self, summand: Node) -> sympy.Expr:
-        """The summand, expanded in its atoms. Raises NotPolynomialError if it is no polynomial of a useful size."""
+        """The centred summand, expanded. Raises NotPolynomialError if it is no polynomial of a useful size."""
 
         def is_atom(node: Node) -> bool:
             return node.axes != PAIR or self.is_scalar(node)
 
         (summand,) = rewrite([summand], window_of_operands)
-        order = walk([summand], stop=is_atom)
-        if len(order) > _MOST_NODES:
+        if len(walk([summand], stop=is_atom)) > _MOST_NODES:
             raise NotPolynomialError(f"its summand has more than {_MOST_NODES} operations")
+        summand = centred(summand)
         found: dict[Node, sympy.Expr] = {}
-        for node in order:
+        for node in walk([summand], stop=is_atom):
             found[node] = self._atom(node) if is_atom(node) else self._combine(node, [found[a] for a in node.args])
         return found[summand]
 
@@ -102,9 +103,11 @@ class Atoms:
     def _combine(self, node: Node, args: list[sympy.Expr]) -> sympy.Expr:
         match node.op:
             case "add":
-                result = self._centred(args[0] + args[1])
+                result = args[0] + args[1]
             case "sub":
-                result = self._centred(args[0] - args[1])
+                result = args[0] - args[1]
+                if is_centred_difference(node):
+                    self.differences[result] = spread(node.args[0], self.width), spread(node.args[1], self.width)
             case "neg":
                 result = -args[0]
             case "mul" | "strong_mul":
@@ -124,21 +127,3 @@ class Atoms:
         if any(abs(coefficient) > _LARGEST_COEFFICIENT for coefficient in coefficients):
             raise NotPolynomialError("its summand expands to coefficients that float32 would round")
         return result
-
-    def _centred(self, expression: sympy.Expr) -> sympy.Expr:
-        """a_i - b_j = (a_i - c) - (b_j - c), with c the median of b: the expansion then cancels far fewer digits.
-
-        This happens at the subtraction that the user wrote, where direct evaluation is exact too.
-        """
-        terms = sympy.Add.make_args(expression)
-        axes = [self.axes(term) for term in terms]
-        if PAIR in axes or ROW not in axes or COLUMN not in axes:
-            return expression
-        column = sympy.Add(*(term for term, axis in zip(terms, axes, strict=True) if axis == COLUMN))
-        row = expression - column
-        sign = -1 if row.could_extract_minus_sign() else 1
-        a, b = self.formula(sign * row), self.formula(-sign * column)
-        centre = Node("median", (b,), (), b.size, PARAMETER)
-        difference = self._atom(a - centre) - self._atom(b - centre)
-        self.differences[difference] = spread(a - centre, self.width), spread(b - centre, self.width)
-        return sign * difference
