@@ -8,6 +8,12 @@ from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 
 Int32 = Annotated[Any, "int"]  # only in the records that lie in arrays
 
+# The sizes that the kernels of cells and their launches share (docs/cells.md).
+CELLS, SHELLS = 64, 32  # in a division, and in a cell
+SAMPLED_COLUMNS = 1024  # from which the centres are found
+PILOT_COLUMNS = 256  # that the pilot takes for each of its rows
+PILOT_UNIT = 4  # the verdict counts the work of so many pairs as 1
+
 
 class Operand(NamedTuple):
     """An array with a batch axis."""
@@ -24,6 +30,17 @@ class Tables(NamedTuple):
     parameters: Operand
 
 
+class CellOrder(NamedTuple):
+    """The points in the order of their cells (kernels/cells.cuh). Each array has a batch axis."""
+
+    verdict: Annotated[Any, "const int*"] = None  # the pilot's: unless it is negative, the cells' kernels do nothing
+    keys: Annotated[Any, "i64*"] = None  # the columns' and then the rows', in order after the sort
+    places: Annotated[Any, "const u32*"] = None  # for each sorted key, its place before the sort
+    starts: Annotated[Any, "const int*"] = None  # where each cell starts and the last one ends: for columns, then rows
+    entries: int = 0
+    first_row: int = 0  # among the entries; 0 if the rows are the columns
+
+
 # The kernels that run before the pairs
 
 
@@ -33,11 +50,13 @@ class Side(NamedTuple):
     first_block: int
     batches: int
     points: int
-    padded: int  # the points in whole tiles
+    padded: int  # the points in whole tiles, or those of a sample
+    stride: int = 1  # a sample has one of every so many points
 
 
 class PrepareArguments(NamedTuple):
-    sides: Annotated[Any, "Side {}[4]"]  # by the axes of formulas/graph.py, and then the sampling
+    sides: Annotated[Any, "Side {}[5]"]  # by the axes of formulas/graph.py, then the sampling and a visit's rows
+    order: CellOrder
     arrays: Annotated[Any, "Operand {}[ARRAYS]"]  # the statistics, the other outputs, and the variables
 
 
@@ -77,7 +96,7 @@ class DenseSchedule(NamedTuple):
 class ScheduleArguments(NamedTuple):
     base: DenseSchedule
     tasks: Annotated[Any, "Task*"]  # the intervals follow them
-    over_budget: Annotated[Any, "const int*"] = None  # of `WalkArguments`: if it is negative, the tasks get no columns
+    over_budget: Annotated[Any, "const int*"] = None  # a pilot's: if it is negative, the tasks get no columns
 
 
 # The kernels over the pairs
@@ -98,6 +117,7 @@ class Schedule(NamedTuple):
     batches: int
     rows: int
     output: Output
+    batch_tasks: int = 0  # the tasks from one batch's first to the next one's; 0 if all the batches share them
 
 
 class DirectArguments(NamedTuple):
@@ -162,6 +182,8 @@ class RankArguments(NamedTuple):
     counts: Annotated[Any, "u32*"] = None
     resumes: int = False  # whether the results hold the best of earlier candidates
     is_permuted: int = False  # whether the candidates are permuted columns
+    order: CellOrder = CellOrder()
+    window: int = 0  # over cells, the columns that a row starts with. Lines and candidates are then in `order`
 
 
 class Candidate(NamedTuple):
@@ -192,6 +214,7 @@ class SortArguments(NamedTuple):
     length: int
     run: int  # so many consecutive keys are in order already
     blocks: int  # for each batch
+    verdict: Annotated[Any, "const int*"]  # as in `CellOrder`
 
 
 class Tree(NamedTuple):
@@ -230,10 +253,108 @@ class WalkArguments(NamedTuple):
     height: int = 0  # of the nodes that `enclose` starts from
 
 
+# Cells
+
+
+class Cells(NamedTuple):
+    """Points that are divided into cells (kernels/distances.cuh). Each array has a batch axis."""
+
+    order: CellOrder
+    coordinates: Tables
+    features: int
+    centres: Annotated[Any, "real*"]  # feature by feature
+    gaps: Annotated[Any, "real*"]  # for each two centres, one over twice their distance
+    extents: Annotated[Any, "real*"]
+
+
+class Label(NamedTuple):
+    """A sampled column's squared distance from its nearest centre, and that centre; -1 if it has none."""
+
+    square: Annotated[float, "real"]
+    cell: Int32
+
+
+class DivisionArguments(NamedTuple):
+    base: Cells
+    drafts: Annotated[Any, "real*"]  # the centres, while they move
+    labels: Annotated[Any, "Label*"]
+    kept: int  # how many smallest values a search keeps; 0 in a sum
+    round: int = 0  # of k-means
+    lines: Operand = Operand()  # all that a search reads of each column
+    line_size: int = 0
+    line_width: int = 0
+    new_keys: Annotated[Any, "i64*"] = None
+
+
+class DeliveryArguments(NamedTuple):
+    """Sizes are in words of 32 bits."""
+
+    order: CellOrder
+    source: Annotated[Any, "const u32*"]
+    target: Annotated[Any, "u32*"]
+    words: int  # of a row
+    source_stride: int
+    target_stride: int
+
+
+class PilotArguments(NamedTuple):
+    coordinates: Tables
+    bounds: Tables
+    doubt: Tables
+    verdict: Annotated[Any, "int*"]  # starts at the cost of cells, and the pilot subtracts what they would save
+    row_stride: int
+    column_stride: int
+    columns: int  # in the sample
+    repair_cost: int  # of a pair in doubt, in pairs
+
+
+class BoxArguments(NamedTuple):
+    base: Cells
+    bounds: Tables
+    boxes: Annotated[Any, "real*"]
+
+
+class Visits(NamedTuple):
+    """What a kernel over cells needs beside its tasks (kernels/visits.cuh)."""
+
+    cells: Annotated[Any, "int*"]  # of each interval
+    needs: Annotated[Any, "u32*"]  # for each ordered row: a bit for each even cell, and a word with one for each odd
+    floors: Annotated[Any, "real*"]
+    slots: Annotated[Any, "int*"]
+    slot_count: int
+    slots_per_processor: int
+    block_rows: int
+
+
+class Progress(NamedTuple):
+    """How far some passes over cells get."""
+
+    own: int  # the columns that a row takes of its own cell, at least
+    quarters: int  # of each cell that it needs
+
+
+class ItineraryArguments(NamedTuple):
+    base: BoxArguments
+    visits: Visits
+    tasks: Annotated[Any, "Task*"]  # by batch, turn, block of rows and split
+    intervals: Annotated[Any, "Interval*"]
+    splits: int
+    turns: int  # how many passes' tasks are kept
+    turn: int
+    before: Progress
+    after: Progress
+    found: Annotated[Any, "const real*"] = None  # each ordered row's totals so far, or its smallest values
+    found_size: int = 0
+    found_stride: int = 0
+    shifts: Annotated[Any, "const real*"] = None
+    shifts_stride: int = 0
+
+
 def header() -> str:
     records = [each for each in globals().values() if isinstance(each, type) and hasattr(each, "_fields")]
     opening = '// Generated from codegen/cuda/arguments.py.\n#pragma once\n#include "operations.cuh"\n'
-    return "\n".join([opening, *map(_struct, records)])
+    sizes = (f"constexpr int {name} = {size};" for name, size in globals().items() if name.isupper())
+    return "\n".join([opening, *sizes, "", *map(_struct, records)])
 
 
 def _struct(record: type) -> str:

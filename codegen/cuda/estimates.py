@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import lru_cache, reduce
 
+from ...formulas.accuracy import floors
 from ...formulas.accuracy.bounds import lower_bound, slacks
 from ...formulas.accuracy.errors import Accuracy, has_features_below, is_in_range
 from ...formulas.accuracy.intervals import Interval
 from ...formulas.accuracy.review import review
-from ...formulas.accuracy.screening import is_positive, screen
+from ...formulas.accuracy.screening import Screen, is_positive, screen
 from ...formulas.analysis.edges import beneath, edges
 from ...formulas.analysis.lowering import lowered, with_hoisted_reciprocals, with_last_product_apart
 from ...formulas.analysis.plan import Plan, per_pair, product_value
@@ -16,7 +18,7 @@ from ...formulas.analysis.precisions import Precision
 from ...formulas.analysis.rewrites import only_exponential
 from ...formulas.analysis.separation import Product, nan_unless_finite
 from ...formulas.graph import COLUMN, ONE, PAIR, ZERO, Node, apply, rewrite, substitute, supplied, walk
-from ...formulas.operations import NAN, less, plus, where
+from ...formulas.operations import NAN, less, plus, times, where
 from .packing import integer_side, scale_of, second_product
 
 _LONGEST_REVIEW = 768  # a review of more nodes takes seconds to compile, and runs no faster than the repairs
@@ -35,17 +37,19 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
         threshold = supplied("threshold", len(ends) + len(plan.tiled), PAIR)
         return low if plan.keeps_one else _margin(low, threshold), ONE
     second = second_product(plan)
-    limits, conditions, exact = screen(plan, accuracy)
+    is_small = floor_test(plan)
+    limits, conditions, exact = screen(plan, accuracy, floors.SLACK if is_small else 1)
     if ZERO in conditions:
         return _as_terms(plan, (*substitute(plan.estimates, _values(plan)), ZERO), real_bytes)
     # A column that fails a condition makes its first product NaN, which costs its pairs no test of their own.
     of_columns = [where(test, 0, NAN) for test in conditions if test.axes == COLUMN and plan.products]
     of_rows = [test for test in conditions if not test.axes & COLUMN]
     values = {}
+    tested: list[tuple[Node, Node]] = []  # for each product: what must exceed a limit, and that limit's factor
     tests = [test for test in conditions if test.axes == PAIR or (test.axes == COLUMN and not of_columns)]
     if plan.tiled:
         tests.append(apply("equal", product_value(0), product_value(0)))  # NaN marks a tile's padding
-    for index, (product, own) in enumerate(zip(plan.products, limits, strict=True)):
+    for index, (product, own) in enumerate(zip(_marking_overflow(plan), limits, strict=True)):
         dot = _dot(index)
         stand_in = product_value(index)
         poison = reduce(plus, of_columns, second.poison if second else ZERO) if index == 0 else ZERO
@@ -56,20 +60,33 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
             of_rows = []  # a row that fails one now has the limit NaN
             tests.append(less(row_limit + plus(column_limit, poison), apply("abs", dot)))
             values[stand_in] = _value(dot, product, ZERO)
+            tested.append((apply("abs", values[stand_in]), ONE))
         elif found:
             exponential, coefficient = found
             op, base = ("exp4", 4) if plan.precision.keeps_the_contract else ("quick_exp2", 2)
             gain = coefficient * (1 / math.log(base))  # it goes into the tables, and spares each pair a multiplication
             exponent = _distance(dot, product, poison, gain)
             values[exponential] = apply(op, exponent)
-            tests += [less(limit * apply("abs", gain), apply("abs", exponent)) for limit in own]
+            tested.append((apply("abs", exponent), apply("abs", gain)))
+            tests += _exceeds(*tested[-1], own)
         else:
             value = values[stand_in] = (_distance if product.is_distance else _value)(dot, product, poison)
-            tested = value if is_positive(product) else apply("abs", value)
-            tests += [less(limit, tested) for limit in own] or [apply("equal", value, value)]
+            tested.append((value if is_positive(product) else apply("abs", value), ONE))
+            tests += _exceeds(*tested[-1], own) or [apply("equal", value, value)]
+    tests += of_rows
+    if is_small:
+        tests.append(where(is_small, 1, _passes_strictly(screen(plan, accuracy), conditions, tested)))
     values = _values(plan) | values
-    roots = substitute((*plan.estimates, *tests, *of_rows), values)
+    roots = substitute((*plan.estimates, *tests), values)
     return _as_terms(plan, roots, real_bytes, exact and substitute(exact, values))
+
+
+@lru_cache(maxsize=1024)
+def floor_test(plan: Plan) -> Node | None:
+    """Whether a pair's term is below its row's floor, which the kernel supplies. None if the plan has no floors."""
+    if not (plan.by_cells and plan.precision.keeps_the_contract) or plan.reduction.kind == "smallest":
+        return None
+    return floors.is_below_floor(plan, supplied("floor", len(plan.products), PAIR))
 
 
 @lru_cache(maxsize=1024)
@@ -143,6 +160,27 @@ def _values(plan: Plan) -> dict[Node, Node]:
         )
         for n, product in enumerate(plan.products)
     }
+
+
+def _marking_overflow(plan: Plan) -> list[Product]:
+    """The products, with NaN for a row's squared norm that overflows, where no limit of the row would catch that."""
+    return [replace(p, row=nan_unless_finite(p.row)) if plan.by_cells and p.is_distance else p for p in plan.products]
+
+
+def _exceeds(magnitude: Node, factor: Node, limits: Iterable[Node]) -> list[Node]:
+    return [less(times(limit, factor), magnitude) for limit in limits]
+
+
+def _passes_strictly(strict: Screen, known: tuple[Node, ...], tested: list[tuple[Node, Node]]) -> Node:
+    """One test for all of a screen but the `known` conditions. Those of a column join one of its limits."""
+    conditions = [test for test in strict.conditions if test not in known]
+    tests = []
+    for (magnitude, factor), own in zip(tested, strict.limits, strict=True):
+        for limit in own:
+            joined = [test for test in conditions if test.axes == limit.axes == COLUMN]
+            conditions = [test for test in conditions if test not in joined]
+            tests += _exceeds(magnitude, factor, [reduce(lambda own, test: where(test, own, NAN), joined, limit)])
+    return reduce(lambda first, second: where(first, second, 0), [*conditions, *tests] or [ONE])
 
 
 def _with_quick_roots(bound: Node) -> Node:

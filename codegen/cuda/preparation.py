@@ -2,21 +2,27 @@
 
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from ...formulas.analysis.centring import moving_with_centres
 from ...formulas.analysis.plan import Plan
 from ...formulas.graph import COLUMN, PAIR, PARAMETER, ROW, STATISTICS, Node, pad, spread, walk
 from ...formulas.variables import variables
 from ..terms import power_of_two
+from .arguments import CELLS
 from .geometry import Geometry
 from .hardware import INSTRUCTIONS
 from .packing import packed, second_format, second_product
-from .tables import Access, Table, table_of
+from .tables import Access, Table, Tables, table_of
 from .tiling import Tiling
 
 THREADS = 256
 SAMPLED = PAIR  # sides are numbered by their axes, and the sampling of statistics takes the number that is left
+VISITING = 4  # the side of the rows that a kernel over cells prepares for itself, about each cell's centre in turn
+_CENTRED_TABLES = ("estimate", "review", "outer")  # the others serve the formula as written
 _MOST_VARIABLES = 2000  # a kernel's arguments take 32,764 bytes at most
+
+Numbering = Literal["AS_GIVEN", "PERMUTED", "BY_CELLS", "STRIDED"]  # kernels/prepare.cuh
 
 
 class TableLayout(NamedTuple):
@@ -84,11 +90,16 @@ class Preparation:
     outputs: tuple[Output, ...]  # the first holds the statistics
     tables: dict[str, list[Array]]  # that `reduce` takes, by name: for the rows, the columns and the parameters
     packed: dict[str, Array]  # its packed operands, by name
-    sides: tuple[Side, ...]  # by their axes, and then SAMPLED
+    sides: tuple[Side, ...]  # by their axes, and then SAMPLED and VISITING
     statistics: Table
     levels: tuple[tuple[Node, ...], ...]  # the statistics of each launch, which may use those of earlier ones
-    permutes: bool  # whether the columns are in the order of a search (kernels/order.cuh)
+    numbering: Numbering  # of the columns, and unless it is "PERMUTED" of the rows too
+    resting: dict[Node, Output]  # what the VISITING side reads from tables of the ordered rows
     changed: int | None = None  # if set, only what depends on the variable of this number is written
+
+    @property
+    def statistics_lines(self) -> int:
+        return CELLS if self.numbering == "BY_CELLS" else 1
 
     def writes(self, node: Node) -> bool:
         return self.changed is None or any(each.data[0] == self.changed for each in variables(node))
@@ -100,15 +111,39 @@ class Preparation:
 
 
 def preparation(plan: Plan, geometry: Geometry, real_bytes: int) -> Preparation:
-    tables = {name: [_tabulated(table, real_bytes) for table in own] for name, own in geometry.tables.items()}
+    """What a kernel over the pairs needs."""
+    is_permuted = isinstance(geometry, Tiling) and plan.reduction.kind == "smallest"
+    numbering: Numbering = "BY_CELLS" if plan.by_cells else "PERMUTED" if is_permuted else "AS_GIVEN"
+    tables = _tabulated(geometry.tables, real_bytes, is_ordered=plan.by_cells)
     operands: dict[str, Array] = {}
-    tiles = {PARAMETER: 1, ROW: 1, COLUMN: 1, SAMPLED: 1}
+    tiles = {}
     if isinstance(geometry, Tiling):
-        tiles |= {ROW: geometry.rows_per_group, COLUMN: geometry.columns}
+        tiles = {ROW: geometry.rows_per_group, COLUMN: geometry.columns}
         operands["left"] = _packed(plan, geometry, ROW, tiles[ROW])
         operands["right"] = _packed(plan, geometry, COLUMN, tiles[COLUMN])
         operands["factor"] = _packed_factor(plan, geometry)
+    if plan.by_cells:
+        operands["left"] = _on_a_visit(operands["left"])
+        for name in _CENTRED_TABLES:
+            tables[name][0] = _on_a_visit(tables[name][0])
+    return _assembled(tables, operands, tiles, numbering, real_bytes)
+
+
+def of_tables(tables: dict[str, Tables], real_bytes: int) -> Preparation:
+    """The preparation that fills some tables, for all the points or for a sample of them."""
+    return _assembled(_tabulated(tables, real_bytes, is_ordered=False), {}, {}, "STRIDED", real_bytes)
+
+
+def _assembled(
+    tables: dict[str, list[Array]],
+    operands: dict[str, Array],
+    tiles: dict[int, int],
+    numbering: Numbering,
+    real_bytes: int,
+) -> Preparation:
     outputs = list(dict.fromkeys(a for a in chain(*tables.values(), operands.values()) if isinstance(a, Output)))
+    resting = {node: _plain_table(node, real_bytes) for node in _resting_inputs(outputs)}
+    outputs = list(dict.fromkeys([*outputs, *resting.values()]))
     roots = [store.node for output in outputs for store in output.stores]
     inputs = variables(*roots)
     if len(inputs) > _MOST_VARIABLES:
@@ -130,7 +165,7 @@ def preparation(plan: Plan, geometry: Geometry, real_bytes: int) -> Preparation:
         # Up to 8 lanes add the features in one order, so a sum has the same bits whichever side computes it.
         most_lanes = 8 if axes or any(node.op == "sum" for node in needed) else 32
         lanes = power_of_two(max(node.size for node in needed), most_lanes) if nodes else 0
-        return Side(lanes, tiles[axes], tuple(node.data[0] for node in variables(*nodes)))
+        return Side(lanes, tiles.get(axes, 1), tuple(node.data[0] for node in variables(*nodes)))
 
     outputs.insert(0, Output(SAMPLED, statistics.width * real_bytes, ()))
     return Preparation(
@@ -138,10 +173,11 @@ def preparation(plan: Plan, geometry: Geometry, real_bytes: int) -> Preparation:
         outputs=tuple(outputs),
         tables=tables,
         packed=operands,
-        sides=tuple(map(side, tiles)),
+        sides=tuple(map(side, (PARAMETER, ROW, COLUMN, SAMPLED, VISITING))),
         statistics=statistics,
         levels=tuple(levels),
-        permutes=isinstance(geometry, Tiling) and plan.reduction.kind == "smallest",
+        numbering=numbering,
+        resting=resting,
     )
 
 
@@ -157,11 +193,31 @@ def is_statistic(node: Node) -> bool:
     return node.op in STATISTICS
 
 
-def _tabulated(table: Table, real_bytes: int) -> Output | Node | None:
+def _on_a_visit(array: Array) -> Array:
+    return array._replace(axes=VISITING) if isinstance(array, Output) else array
+
+
+def _resting_inputs(outputs: list[Output]) -> list[Node]:
+    """The largest formulas of a row that visits read and no centre enters. They are computed once, ahead."""
+    roots = [store.node for output in outputs if output.axes == VISITING for store in output.stores]
+    moving = moving_with_centres(roots)
+    reached = walk(roots, stop=lambda node: node not in moving or is_statistic(node))
+    return [node for node in reached if node not in moving and node.axes == ROW and node.op != "variable"]
+
+
+def _plain_table(node: Node, real_bytes: int) -> Output:
+    return Output(node.axes, node.size * real_bytes, (Store(node, TableLayout("InPlace", node.size), 0),))
+
+
+def _tabulated(tables: dict[str, Tables], real_bytes: int, is_ordered: bool) -> dict[str, list[Array]]:
+    return {name: [_array(table, real_bytes, is_ordered) for table in own] for name, own in tables.items()}
+
+
+def _array(table: Table, real_bytes: int, is_ordered: bool) -> Array:
     """The array behind a table: none if it is empty, a variable that needs no copy, or else an output."""
     if not table.inputs:
         return None
-    if table.is_one_input and table.inputs[0].op == "variable":
+    if table.is_one_input and table.inputs[0].op == "variable" and not (is_ordered and table.inputs[0].axes):
         return table.inputs[0]
     layout = TableLayout("InPlace" if table.access == "Held" else table.access, table.width)  # both are read by lines
     stores = tuple(Store(node, layout, offset) for node, offset in zip(table.inputs, table.offsets, strict=True))

@@ -3,11 +3,11 @@
 from ...formulas.graph import COLUMN, PARAMETER, ROW, Node, walk
 from ..loop_lowering import Lowering, Place, Sharing
 from ..loops import Index
-from .preparation import SAMPLED, FactorLayout, Layout, PackedLayout, Preparation, TableLayout, is_statistic
-from .printer import Printer, instance
-from .source import REALS
+from .preparation import SAMPLED, VISITING, FactorLayout, Layout, PackedLayout, Preparation, TableLayout, is_statistic
+from .printer import REALS, Printer, instance
 
 _TABULATORS = {"InPlace": "tabulate", "Transposed": "tabulate_transposed", "Tiled": "tabulate_tiled"}
+_VISITING_LANES = 8  # kernels/visits.cuh
 
 
 def preparation_source(preparation: Preparation, real_bytes: int) -> str:
@@ -17,18 +17,41 @@ def preparation_source(preparation: Preparation, real_bytes: int) -> str:
     return f"""using real = {REALS[real_bytes]};
 #include "prepare.cuh"
 
-using Arguments = PrepareArguments<{len(preparation.outputs) + len(preparation.variables)}>;
+using Arguments = PrepareArguments<{arrays(preparation)}>;
 {sampling}
-extern "C" __global__ void prepare(const __grid_constant__ Arguments arguments) {{{sides}
+extern "C" __global__ void prepare(const __grid_constant__ Arguments arguments) {{
+  if (is_called_off(arguments.order.verdict)) return;{sides}
 }}
 """
 
 
-def _lowering(roots: list[Node], preparation: Preparation, sharing: Sharing | None = None) -> tuple[Lowering, str]:
-    """A lowering that has computed the roots' scalars, and the lines that declare the variables which it reads."""
-    needed = set(walk(roots, is_statistic))
+def arrays(preparation: Preparation) -> int:
+    return len(preparation.outputs) + len(preparation.variables)
+
+
+def visiting_rows(preparation: Preparation) -> str:
+    """The struct by which a kernel over cells prepares a row about a cell's centre (kernels/visits.cuh)."""
+    arguments = f"PrepareArguments<{arrays(preparation)}>"
+    return f"""struct VisitingRows {{
+  static INLINE void prepare(const {arguments}& arguments, int batch, int line, int row, int cell) {{
+    const Point<{arguments}, VISITING, {_VISITING_LANES}, BY_CELLS> point(arguments, batch, line, row, cell);
+{_point(VISITING, _VISITING_LANES, preparation)}
+  }}
+}};"""
+
+
+def _lowering(
+    roots: list[Node], axes: int, preparation: Preparation, sharing: Sharing | None = None
+) -> tuple[Lowering, str]:
+    """A lowering that has computed the roots' scalars, and the lines that declare the arrays which it reads."""
+    resting = preparation.resting if axes == VISITING else {}
+    needed = set(walk(roots, stop=lambda node: is_statistic(node) or node in resting))
     places = preparation.statistics.places("statistics")
     inputs = ""
+    for node, output in resting.items():
+        n = preparation.outputs.index(output)
+        places[node] = Place(f"input{n}")
+        inputs += f"    const real* __restrict__ input{n} = point.tabulated({n}, {node.size});\n"
     for n, node in enumerate(preparation.variables, start=len(preparation.outputs)):
         if node in needed:
             places[node] = Place(f"input{n}")
@@ -42,42 +65,51 @@ def _sampling(number: int, level: tuple[Node, ...], preparation: Preparation) ->
     """The kernel for one level of statistics, in which each warp takes one feature k of one statistic."""
     cases = []
     for node in level:
-        lowering, inputs = _lowering(list(node.args), preparation)
+        lowering, inputs = _lowering(list(node.args), SAMPLED, preparation)
         values = Printer().values(lowering.value(arg, Index("leaf", "k")) for arg in node.args)
         cases.append(f"""  if (k >= 0 && k < {node.size}) {{
+    const auto point = sample.pair({str(node.op == "median").lower()});
+    const real* statistics = point.statistics();
 {inputs}{Printer().body(lowering.statements)}
-    statistics[{lowering.places[node].offset} + k] = point.{node.op}({values});
+    sample.statistics(sample.line)[{lowering.places[node].offset} + k] = sample.{node.op}({values});
   }}
   k -= {node.size};
 """)
+    kind = instance("Sample", "Arguments", preparation.statistics_lines, preparation.statistics.width)
     return f"""
 extern "C" __global__ void sample{number}(const __grid_constant__ Arguments arguments) {{
-  const Sample<Arguments> point(arguments, {sum(node.size for node in level)});
-  if (point.batch >= arguments.sides[{SAMPLED}].batches) return;
-  real* statistics = point.statistics();
-  int k = point.feature;
+  const {kind} sample(arguments, {sum(node.size for node in level)});
+  if (sample.batch >= arguments.sides[{SAMPLED}].batches || is_called_off(arguments.order.verdict)) return;
+  int k = sample.feature;
 {"".join(cases)}}}
 """
 
 
 def _side(axes: int, preparation: Preparation) -> str:
     """The branch of `prepare` whose blocks take the parameters, the rows or the columns."""
-    lanes = preparation.sides[axes].lanes
+    lanes, numbering = preparation.sides[axes].lanes, preparation.numbering
+    if axes == PARAMETER or (axes, numbering) == (ROW, "PERMUTED"):
+        numbering = "AS_GIVEN"
+    return f"""
+  if (blockIdx.x >= arguments.sides[{axes}].first_block) {{
+    const Point<Arguments, {axes}, {lanes}, {numbering}> point(arguments);
+{_point(axes, lanes, preparation)}
+    return;
+  }}"""
+
+
+def _point(axes: int, lanes: int, preparation: Preparation) -> str:
+    """The statements that write all of one side's outputs for `point`."""
     stores = preparation.stores(axes)
-    lowering, inputs = _lowering([store.node for _, store in stores], preparation, Sharing(lanes))
+    lowering, inputs = _lowering([store.node for _, store in stores], axes, preparation, Sharing(lanes))
     writers: dict[str, str] = {}
     for output, store in stores:
         array = f"output{len(writers)}"
         writers[array] = _writer(output, store.layout)
         lowering.store(store.node, Place(array, store.start))
-    return f"""
-  if (blockIdx.x >= arguments.sides[{axes}].first_block) {{
-    const Point<Arguments, {axes}, {lanes}, {int(preparation.permutes and axes == COLUMN)}> point(arguments);
-    const real* __restrict__ statistics = point.statistics();
+    return f"""    const real* __restrict__ statistics = point.statistics({preparation.statistics.width});
     const int lane = threadIdx.x % {lanes};
-{inputs}{Printer(writers).body(lowering.statements)}
-    return;
-  }}"""
+{inputs}{Printer(writers).body(lowering.statements)}"""
 
 
 def _writer(output: int, layout: Layout) -> str:

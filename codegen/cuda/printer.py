@@ -6,6 +6,8 @@ from typing import Any, assert_never
 from .. import loops
 from ..loops import Accumulator, Address, Index, Statement, Value
 
+REALS = {4: "float", 8: "double"}  # by their bytes
+
 # Only a sum needs parentheses: the right operand of a product, a quotient or a remainder is a number.
 _INDICES = {
     "leaf": "{}",

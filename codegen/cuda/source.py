@@ -13,11 +13,13 @@ from ..terms import operations
 from .geometry import Geometry
 from .hardware import INSTRUCTIONS, wgmma_wrapper
 from .packing import second_format, second_product
-from .structs import formula, repaired_folds, tiled_folds
+from .preparation import preparation
+from .preparation_source import arrays, visiting_rows
+from .printer import REALS
+from .structs import constants_of, formula, repaired_folds, tiled_folds
 from .tiling import PRODUCT_RUN, WARPGROUP_REGISTERS, Tiling
 from .walk import Walk
 
-REALS = {4: "float", 8: "double"}
 SCHEDULE = 'using real = float;\n#include "schedule.cuh"\n'  # defines the kernel `schedule`
 SORT = 'using real = float;\n#include "sort.cuh"\n'  # defines the kernels `sort_runs` and `merge_runs`
 _RETAKE = """
@@ -71,7 +73,7 @@ def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
             parts.constants,
         ]
     )
-    constants = _constants(
+    constants = constants_of(
         ROWS=geometry.rows,
         COLUMNS=geometry.columns,
         BATCH=geometry.batch,
@@ -83,6 +85,7 @@ def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
         NAN_FIRST=reduction.nan_first,
         IS_GUARDED=geometry.is_guarded,
         HAS_STRONG_ZERO=reduction.has_strong_zero,
+        BY_CELLS=plan.by_cells,
     )
     bounds = f"{geometry.threads(geometry.thread_groups)}, {1 if isinstance(geometry, Tiling) else 2}"
     return f"""{textwrap.fill(title, 120, initial_indent="// ", subsequent_indent="// ")}
@@ -114,7 +117,7 @@ def _direct(plan: Plan, geometry: Geometry) -> _Parts:
     state = "Least" if plan.keeps_one else _STATES[plan.reduction.kind]
     templates = {"State": state} if geometry.engine == "direct" else {}
     flush_tiles = _FLUSHED_TERMS // geometry.columns
-    constants = _constants(LANES=1, FLUSH_TILES=flush_tiles, HAS_GUARDED_FORM=bool(geometry.guarded))
+    constants = constants_of(LANES=1, FLUSH_TILES=flush_tiles, HAS_GUARDED_FORM=bool(geometry.guarded))
     return _Parts(headers=[], formulas=formulas, types=types, templates=templates, constants=constants)
 
 
@@ -126,7 +129,7 @@ def _walking(plan: Plan, walk: Walk) -> _Parts:
     formulas = {"Bounds": formula("BoundsFormula", walk.bounds, walk.box, walk.chunk)}
     for name, vector in zip(("RowCoordinates", "ColumnCoordinates"), walk.coordinates, strict=True):
         formulas[name] = formula(f"{name}Formula", (vector, ONE), walk.exact, features)
-    constants = _constants(
+    constants = constants_of(
         FEATURES=features, INLINES_BOUNDS=walk.inlines_bounds, IS_EXP_SUM=kind == "exp_sum", IS_SPARSE=walk.is_sparse
     )
     packet = "SparsePacket" if walk.is_sparse else "DensePacket"
@@ -147,7 +150,8 @@ def _walking(plan: Plan, walk: Walk) -> _Parts:
 def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
     """The parts that all tiled kernels have, joined to those of a search or a sum."""
     own = _filter_mainloop(plan) if plan.reduction.kind == "smallest" else _sums(plan, tiling, real_bytes)
-    shared = _constants(**{name.upper(): value for name, value in tiling.shared._asdict().items()})
+    own = _on_visits(own, plan, tiling, real_bytes) if plan.by_cells else own
+    shared = constants_of(**{name.upper(): value for name, value in tiling.shared._asdict().items()})
     formulas = [
         formula("EstimateFormula", tiling.estimates, tiling.estimate, tiling.chunk),
         tiled_folds(plan, real_bytes)
@@ -158,7 +162,7 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
     *starts, steps = tiling.first_steps
     warpgroups = tiling.shape.warpgroups
     registers, producer_registers = WARPGROUP_REGISTERS[warpgroups] if tiling.traits.has_producer else (0, 0)
-    constants = _constants(
+    constants = constants_of(
         WARPGROUPS=warpgroups,
         REGISTERS=registers,
         PRODUCER_REGISTERS=producer_registers,
@@ -169,6 +173,7 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         STAGE_STEPS=tiling.shape.stage_steps or steps,
         IS_RESIDENT=not tiling.shape.stage_steps,
         GROUP=tiling.shape.group,
+        TAKES_TURNS=tiling.takes_turns,
         **({"SUM_BLOCK": SUM_BLOCK, "SUM_RUN": SUM_RUN} if plan.tiled else {"RUN_STEPS": PRODUCT_RUN}),
     )
     first_step = "".join(f"product == {index} ? {start} : " for index, start in enumerate(starts)) + "STEPS"
@@ -177,9 +182,21 @@ def _tiled(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         headers=own.headers,
         formulas=own.formulas + formulas,
         types=own.types | {"Mma": "FirstMma", "Estimate": "EstimateFormula", "Shared": "SharedMemory"},
-        templates=own.templates | {"Multiplier": "FoldedTiles" if plan.tiled else "Products"},
+        templates={"Route": "WholeTask", **own.templates, "Multiplier": "FoldedTiles" if plan.tiled else "Products"},
         constants=f"{own.constants}\n{constants}\n{function}",
         kernels=_RETAKE if tiling.retakes else "",
+    )
+
+
+def _on_visits(parts: _Parts, plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
+    """The same parts for a kernel over cells, which prepares its own rows for each visit."""
+    prepared = preparation(plan, tiling, real_bytes)
+    arguments = f"VisitingArguments<{parts.types.get('Arguments', 'TiledArguments')}, {arrays(prepared)}>"
+    return parts._replace(
+        headers=[*parts.headers, "visits"],
+        formulas=[*parts.formulas, visiting_rows(prepared)],
+        types=parts.types | {"Arguments": arguments, "Rows": "VisitingRows"},
+        templates=parts.templates | {"Route": "VisitByVisit"},
     )
 
 
@@ -190,7 +207,7 @@ def _filter_mainloop(plan: Plan) -> _Parts:
         formulas=[],
         types={} if plan.keeps_one else {"Arguments": "FilterArguments"},
         templates=_NEAREST if plan.keeps_one else _FILTER,
-        constants=_constants(LANES=1),
+        constants=constants_of(LANES=1),
     )
 
 
@@ -224,13 +241,12 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         formulas.append(formula("OuterFormula", (second.left, second.row), tiling.outer, tiling.chunk))
         formulas.append(_mma("FactorMma", second_format(plan), tiling.second_columns, tiling))
         types |= {"SecondMma": "FactorMma", "Outer": "OuterFormula"}
-    constants = _constants(
+    constants = constants_of(
         LANES=1 if second else 4,
         FLUSH_TILES=_FLUSHED_TILES if second else 4 * _FLUSHED_TERMS // tiling.columns,
         IS_EXP_SUM=kind == "exp_sum",
         HAS_ROW_TERM=plan.factor is not None and plan.factor.row is not ZERO,
         SPECULATES=tiling.speculates,
-        TAKES_TURNS=tiling.takes_turns,
         LISTED=tiling.repair.listed,
         CHECKS_ORDER=bool(tiling.repair.tests),
         HAS_RECIPROCAL=needs_guards(tiling.estimates),
@@ -264,9 +280,3 @@ def _mma(name: str, form: str, columns: int, tiling: Tiling) -> str:
         return f"using {name} = WarpMma<{form}, {INSTRUCTIONS[form].accumulator}, {columns}>;"
     wrapper = wgmma_wrapper(f"{name}Instruction", INSTRUCTIONS[form], columns)
     return f"{wrapper}\nusing {name} = WarpgroupMma<{name}Instruction, {tiling.rows_per_group}>;"
-
-
-def _constants(**values: float) -> str:
-    return "\n".join(
-        f"  static constexpr {type(value).__name__} {name} = {str(value).lower()};" for name, value in values.items()
-    )

@@ -93,3 +93,10 @@ def tiled_folds(plan: Plan, real_bytes: int) -> str:
     return state.result();
   }}""")
     return f"struct FirstMma {{\n  using Accumulator = real;{''.join(members)}\n}};"
+
+
+def constants_of(**values: float) -> str:
+    """The lines that declare these values as a struct's constants."""
+    return "\n".join(
+        f"  static constexpr {type(value).__name__} {name} = {str(value).lower()};" for name, value in values.items()
+    )

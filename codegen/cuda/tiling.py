@@ -10,7 +10,7 @@ from ...formulas.analysis.lowering import needs_guards
 from ...formulas.analysis.plan import Plan
 from ...formulas.graph import ONE, ZERO, Node, pad
 from ..terms import operations, power_of_two
-from .estimates import from_packed, reviewed, unscreened
+from .estimates import floor_test, from_packed, reviewed, unscreened
 from .geometry import Geometry, cut
 from .hardware import INSTRUCTIONS, Gpu
 from .layouts import LAYER_ROWS, STEP_BYTES, WARPGROUP_THREADS
@@ -207,6 +207,10 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
         shared = shared._replace(slots=max(min(wanted, room, _MOST_SLOTS), 2))
 
     cost = operations(estimates, 1 if second else chunk)
+    if (
+        floor_test(plan) and ZERO not in estimates[2:]
+    ):  # the last test is nearly all predicates, which the count takes for values
+        cost = operations(estimates[:-1], 1 if second else chunk)
     outer = (second.left, second.row, *filter(None, [right])) if second else ()
     is_plain_sum = not second and (kind == "sum" or (kind == "exp_sum" and weight is ONE))
     return Tiling(

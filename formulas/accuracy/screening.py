@@ -5,6 +5,7 @@ gets the least product at which its terms keep their tolerance. For wide kernels
 flagged, and then repaired. Where they are many, a review (review.py) first excuses those whose error cannot matter.
 """
 
+from dataclasses import replace
 from functools import lru_cache, reduce
 from operator import mul
 from typing import NamedTuple
@@ -53,14 +54,18 @@ def is_loose(plan: Plan) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def screen(plan: Plan, accuracy: Accuracy) -> Screen:
-    """The tests that a pair's estimate must pass. Under a lower precision, only a product that has cancelled fails."""
+def screen(plan: Plan, accuracy: Accuracy, slack: int = 1) -> Screen:
+    """The tests that a pair's estimate must pass, to be within `slack` times the tolerances.
+
+    Under a lower precision, only a product that has cancelled fails.
+    """
     if not plan.precision.keeps_the_contract:
         return cancellation_screen(plan)
+    accuracy = accuracy._replace(tolerance=accuracy.tolerance * slack, loose_tolerance=accuracy.loose_tolerance * slack)
     own_scores = scores(plan.estimates, plan.reduction.kind)
     values = [*map(product_value, range(len(plan.products)))]
     addends = (independent_addends(score, values) for score in own_scores)
-    conditions = [*plan.conditions, *(less(size, LARGEST_ADDEND) for size in addends if size is not ZERO)]
+    conditions = [*plan.conditions, *(less(size, LARGEST_ADDEND * slack) for size in addends if size is not ZERO)]
     _, finite, uncrossed, exact = crossings(plan, accuracy, per_pair(plan.estimates))
     if uncrossed:
         conditions += [*finite, *uncrossed.values()]
@@ -73,15 +78,16 @@ def screen(plan: Plan, accuracy: Accuracy) -> Screen:
         elif product.trusts_zero:
             conditions += _small_dots(product, bound, (bias.coherent + 1) * accuracy.unit / accuracy.loose_tolerance)
         elif bound:
-            likely, coherent = (_sides(product, each, accuracy.unit) for each in (bias.likely, bias.coherent))
-            sides = zip(likely, coherent, (product.row_size, product.column_size), strict=False)
+            judged = _with_judged_side_first(plan, product)
+            likely, coherent = (_sides(judged, each, accuracy.unit) for each in (bias.likely, bias.coherent))
+            sides = zip(likely, coherent, (judged.row_size, judged.column_size), strict=False)
             own = [_limit(bound, *side, accuracy) for side in sides]
             if product.is_distance and (found := only_exponential(plan.estimates, value)):
                 _, gain = found
-                own = [minimum(own[0], _underflowing(product, gain, bias, accuracy))]
+                own = [minimum(own[0], _underflowing(judged, gain, bias, accuracy))]
             limits[-1] += own
             if product.is_distance and own_scores:  # a score must hold for far pairs too
-                error = product.column * ((bias.likely + _OWN_ROUNDINGS) * accuracy.unit)
+                error = judged.column * ((bias.likely + _OWN_ROUNDINGS) * accuracy.unit)
                 is_possible, limit = _requirements(bound, error / accuracy.loose_tolerance)
                 conditions.append(is_possible)
                 if limit is not ZERO:
@@ -104,6 +110,17 @@ def expands_a_weight(plan: Plan, product: Product) -> bool:
     It is then small exactly where that difference has cancelled.
     """
     return plan.factor is not None and not product.squares.isdisjoint(plan.factor.differences)
+
+
+def _with_judged_side_first(plan: Plan, product: Product) -> Product:
+    """A distance cancels only between like points, so either one's norm bounds the error. The row's is cheaper to test.
+
+    About a cell's centre, however, only the columns' norms are small. They then take the row's place.
+    """
+    if not (plan.by_cells and product.is_distance):
+        return product
+    sizes = {"row_size": product.column_size, "column_size": product.row_size}
+    return replace(product, row=product.column, column=product.row, **sizes)
 
 
 def _cancelled(product: Product) -> Node:

@@ -51,6 +51,7 @@ class Plan:
     verdicts: tuple[int | str, ...] = ()  # for each fold: its index in `products` or `tiled`, or why it has none
     conditions: tuple[Node, ...] = ()  # hoisted tests that the scalars factored out of sums are in range
     is_part: bool = False  # whether it is one of a sum's parts, which may cancel and so must round products alike
+    by_cells: bool = False  # whether its kernel centres each cell of columns by itself (docs/cells.md)
 
     @property
     def terms(self) -> tuple[Node, ...]:
@@ -156,6 +157,12 @@ def _joined(scalars: list[Node]) -> tuple[list[Node], list[Node]]:
 def keeping_one(plan: Plan) -> Plan:
     """The same plan, for a search that finds only the single smallest value."""
     return replace(plan, keeps_one=True)
+
+
+@lru_cache(maxsize=1024)
+def over_cells(plan: Plan) -> Plan:
+    """The same plan, for points that are ordered by cells."""
+    return replace(plan, by_cells=True, keeps_one=False)
 
 
 def on_half_data(plan: Plan) -> Plan:

@@ -41,6 +41,7 @@ class Product:
     is_distance: bool = False  # Σ (a - b)²: never negative, and its column_limit is 1
     trusts_zero: bool = False  # nothing was expanded, so a zero is that of sparse data
     squares: frozenset[Difference] = frozenset()  # its squared differences: pairs are flagged where these are small
+    metric: Node | None = None  # the parameter w, if the product is Σ w (a - b)²
 
     @property
     def is_of_variables(self) -> bool:
@@ -80,7 +81,8 @@ def distance(a: Node, b: Node) -> Product:
     row, column = squared_norm(a), nan_unless_finite(squared_norm(b))
     limit = row * (2 * CANCELLATION) + UNDERFLOW
     sizes = row * 2, column * 2
-    return Product(a.size, a, b * -2, row, column, limit, ONE, *sizes, is_distance=True, squares=frozenset([(a, b)]))
+    squares = frozenset([(a, b)])
+    return Product(a.size, a, b * -2, row, column, limit, ONE, *sizes, is_distance=True, squares=squares, metric=ONE)
 
 
 def _expansion(atoms: Atoms, factors: list[sympy.Expr]) -> Product | str:
@@ -122,7 +124,11 @@ def _expansion(atoms: Atoms, factors: list[sympy.Expr]) -> Product | str:
     limits = (norm(left) + math.sqrt(UNDERFLOW)) * share, norm(right) + math.sqrt(UNDERFLOW)
     sizes = squared_norm(left) * 0.5 + row_size, squared_norm(right) * 0.5 + column_size, row_terms, column_terms
     squares = frozenset(atoms.differences[s] for s in sums if s in atoms.differences and sums.count(s) > 1)
-    return Product(atoms.width, left, right, row, column, *limits, *sizes, trusts_zero=not sums, squares=squares)
+    weights = sympy.Mul(*(factor for factor in factors if not factor.is_Add))
+    metric = atoms.vector(weights) if squares and len(sums) == 2 and atoms.axes(weights) == PARAMETER else None
+    return Product(
+        atoms.width, left, right, row, column, *limits, *sizes, trusts_zero=not sums, squares=squares, metric=metric
+    )
 
 
 def fewest_pairs(atoms: Atoms, terms: list[sympy.Expr]) -> list[tuple[sympy.Expr, sympy.Expr]]:

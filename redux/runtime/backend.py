@@ -38,6 +38,7 @@ class Pass(NamedTuple):
     row_factor: Node | None = None  # multiplies the result
     has_strong_zero: bool = False  # whether that product is 0 if either side is
     skipping: Plan | None = None  # on the first pass: what replaces them all, if the data lets it skip enough
+    may_take_cells: bool = False  # whether a pilot may find that it pays to divide the points (docs/cells.md)
 
 
 class Memory(NamedTuple):

@@ -17,6 +17,7 @@ struct Threshold {
     value = ((const real*)slot.output.first)[last], column = ((const i64*)slot.output.second)[last];
     if (C::NAN_FIRST && value != value && column != ~0u) value = -infinity();
   }
+  INLINE void resume(const Slot& slot) { open(slot); }
 };
 
 // Shifts in a bit that says whether the margin is negative. A float32 result that is NaN has no sign.
@@ -84,7 +85,8 @@ struct Filter : ScalarEstimates<C> {
     const u32 inside = tile.count() < C::COLUMNS ? columns_inside<C>(tile) : ~0u;
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
-      const u32 columns = __brev(~ruled_out[r]) >> (32 - Dots::COLUMNS) & inside, lanes = __ballot_sync(~0u, columns);
+      const u32 columns = __brev(~ruled_out[r]) >> (32 - Dots::COLUMNS) & (thread.is_idle(r) ? 0 : inside);
+      const u32 lanes = __ballot_sync(~0u, columns);
       if (columns)
         queue[queued + __popc(lanes & ((1u << lane_number()) - 1))] = {(u32)thread.row(r),
                                                                        (u32)tile.corner() + Dots::column(0), columns};

@@ -11,7 +11,8 @@ template <class C>
 struct ScalarEstimates : Estimates<C> {
   INLINE real at(typename Products<C>::Dots& dots, const real* table, int r, int k, real threshold = 0) const {
     typename C::Terms terms;
-    this->estimate(dots, table, r, k, terms, threshold);
+    const auto& own = this->thread;
+    this->template evaluate<typename C::Estimate>(dots, own.rows[r], table, own.parameters, r, k, threshold, terms);
     return terms.value(0);
   }
 };

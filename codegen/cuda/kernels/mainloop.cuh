@@ -23,7 +23,7 @@ INLINE void mainloop(const typename C::Arguments& arguments, const Assignment& t
   ThreadState<C, typename C::Estimate> thread(task, arguments.estimate, first_row, chunk);
   typename C::template Epilogue<C> epilogue{{thread, arguments}};
   typename C::template Epilogue<C>::Repaired repaired;
-  epilogue.open();
+  if constexpr (!C::BY_CELLS) epilogue.open();
   Reviews<C> reviews;
   History<C> history;
   const u32 own_list = shared + L::LISTS + warp * L::LIST_BYTES;
@@ -34,7 +34,7 @@ INLINE void mainloop(const typename C::Arguments& arguments, const Assignment& t
     if (tile.count() < C::COLUMNS) blank_outside<C>(dots, tile);
     const real* table = L::table(arguments, task, tile, stage);
     u32 flagged[C::ROWS] = {};
-    const bool is_reviewed = reviews.is_due(epilogue, dots, table, history);
+    const bool is_reviewed = reviews.is_due(epilogue, tile, dots, table, history);
     epilogue.take(tile, dots, table, stage + L::FACTOR, own_list, history, is_reviewed, flagged);
     pipeline.release_tail();
 
@@ -56,6 +56,5 @@ INLINE void mainloop(const typename C::Arguments& arguments, const Assignment& t
       thread.flush();
     }
   }
-  epilogue.close();
   thread.finish();
 }

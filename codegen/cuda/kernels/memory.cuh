@@ -31,10 +31,16 @@ INLINE float feature_of(float4 piece, u32 k) {
 }
 
 // A line in global memory, loaded a 16-byte piece at a time, for features whose numbers are known only at run time.
-struct Pieces {
+// A line that the kernel itself writes must not go through the cache for constant data.
+template <bool IS_CONSTANT>
+struct PiecesOf {
   const real* values;
-  INLINE real operator[](u32 k) const { return feature_of(__ldg((const Piece*)values + k / Line::PER_PIECE), k); }
+  INLINE real operator[](u32 k) const {
+    const Piece* piece = (const Piece*)values + k / Line::PER_PIECE;
+    return feature_of(IS_CONSTANT ? __ldg(piece) : *piece, k);
+  }
 };
+using Pieces = PiecesOf<true>;
 
 // A point's line in a table of this width.
 INLINE Pieces line_of(const Operand& table, i64 batch, u32 point = 0, int width = 0) {

@@ -16,15 +16,14 @@ struct NarrowSums : Estimates<C> {
   static constexpr int PAUSE = 8;  // tiles without speculation after a failure, since it often recurs
   int pause = C::IS_EXP_SUM;       // an "exp_sum" needs one tile to find its shifts
 
-  // Only wide.cuh keeps repaired pairs apart, and has work before the first tile and after the last.
+  // Only wide.cuh keeps repaired pairs apart, and has work before the first tile.
   struct Repaired {};
   INLINE void open() const {}
-  INLINE void close() const {}
 
   INLINE void take(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, u32, u32 list, History<C>& history,
                    bool is_reviewed, u32 (&flagged)[C::ROWS]) {
     if (!is_reviewed) {
-      take_screened(dots, table, flagged);
+      take_screened(tile, dots, table, flagged);
     } else if constexpr (C::REVIEWS) {
       using Terms = typename C::Terms;
       const auto take = [&](int r, const Terms& terms, bool is_trusted, real&) {
@@ -36,10 +35,11 @@ struct NarrowSums : Estimates<C> {
     }
   }
 
-  INLINE void take_screened(Dots& dots, const real* table, u32 (&flagged)[C::ROWS]) {
+  INLINE void take_screened(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, u32 (&flagged)[C::ROWS]) {
     if constexpr (C::SPECULATES) {
-      if (pause == 0 && speculate(dots, table)) return;
-      pause = pause == 0 ? PAUSE : pause - 1;
+      const bool is_tried = pause == 0 && (!C::BY_CELLS || tile.count() == C::COLUMNS);  // visits have ragged ends
+      if (is_tried && speculate(dots, table)) return;
+      pause = is_tried ? PAUSE : max(pause - 1, 0);
     }
 #pragma unroll
     for (int first = 0; first < Dots::COLUMNS; first += C::BATCH) {
@@ -66,17 +66,17 @@ struct NarrowSums : Estimates<C> {
   // Adds every pair, with no mask and no new shift. If that was wrong for any lane, it undoes it and returns false.
   INLINE bool speculate(Dots& dots, const real* table) {
     typename C::template State<C> after[C::ROWS];
-    bool holds = true;
+    bool holds = true, of_row[C::ROWS];
 #pragma unroll
-    for (int r = 0; r < C::ROWS; r++) after[r] = thread.states[r];
+    for (int r = 0; r < C::ROWS; r++) after[r] = thread.states[r], of_row[r] = true;
 #pragma unroll
     for (int n = 0; n < Dots::COLUMNS * C::ROWS; n++) {
       typename C::Terms terms;
-      holds &= this->estimate(dots, table, n % C::ROWS, n / C::ROWS, terms);
+      (C::BY_CELLS ? of_row[n % C::ROWS] : holds) &= this->estimate(dots, table, n % C::ROWS, n / C::ROWS, terms);
       after[n % C::ROWS].offer(terms, true);
     }
 #pragma unroll
-    for (int r = 0; r < C::ROWS; r++) holds &= after[r].is_sound();
+    for (int r = 0; r < C::ROWS; r++) holds &= (of_row[r] & after[r].is_sound()) | thread.is_idle(r);
     if (__all_sync(~0u, holds)) {
 #pragma unroll
       for (int r = 0; r < C::ROWS; r++) thread.states[r] = after[r];

@@ -40,11 +40,20 @@ struct SharedPipeline {
 template <class C>
 INLINE void reduce_block(const typename C::Arguments& arguments) {
   const Assignment task(arguments.schedule);
-  if (is_idle<C>(arguments, task)) return;
   const u32 shared = shared_memory();
+  const typename C::template Route<C> route{arguments, task, shared};
+  if (route.is_empty() || is_idle<C>(arguments, task)) return;
   const int warp = warp_number(), warpgroups = C::WARPGROUPS == 1 ? 1 : Layout<C>::live_warpgroups(task);
+  const int threads = warpgroups * WARPGROUP_THREADS;
+  if constexpr (C::BY_CELLS) {
+    if (threadIdx.x == 0) route.open(4 * warpgroups);
+    __syncthreads();
+  }
   if (warp / 4 >= warpgroups) return;
-  SharedPipeline<C> pipeline{{arguments, task}, shared + Layout<C>::RING, 0, warpgroups * WARPGROUP_THREADS};
-  pipeline.fetch();
-  mainloop<C>(arguments, task, pipeline, shared, warp);
+  route.each_with_rows(warp, [&](const Assignment& part) {
+    if constexpr (C::BY_CELLS) finish_copies(threads);  // all the rows are then written, and both slots are free
+    SharedPipeline<C> pipeline{{arguments, part}, shared + Layout<C>::RING, 0, threads};
+    pipeline.fetch();
+    mainloop<C>(arguments, part, pipeline, shared, warp);
+  });
 }

@@ -175,8 +175,8 @@ struct Estimates {
 
   // The terms of this thread's row r and column k, and whether they are trusted. `table` has the tile's columns.
   template <class Terms>
-  INLINE bool estimate(Dots& dots, const real* table, int r, int k, Terms& terms, real threshold = 0) const {
-    return evaluate<Estimate>(dots, thread.rows[r], table, thread.parameters, r, k, threshold, terms);
+  INLINE bool estimate(Dots& dots, const real* table, int r, int k, Terms& terms) const {
+    return evaluate<Estimate>(dots, thread.rows[r], table, thread.parameters, r, k, thread.floors[r], terms);
   }
 
   // Evaluates a generated formula for one pair. It is given the pair's products, and then `last`.

@@ -1,5 +1,6 @@
 // A block evaluates some candidates of one line, and keeps the best. How many it keeps is a run-time argument.
 #pragma once
+#include "cells.cuh"
 #include "entries.cuh"
 
 using Arguments = RankArguments;
@@ -50,7 +51,15 @@ template <class C>
 INLINE void rank_split(const Arguments& arguments, i64 line, i64 split, BlockSelect<Entry<C::NAN_FIRST>> best) {
   using Entry = Entry<C::NAN_FIRST>;
   const Search& search = arguments.search;
-  const Pairs<C> pairs(search, arguments.exact, line);
+  Pairs<C> pairs(search, arguments.exact, line);
+  // Over cells, a row starts with a window of its own cell's columns. The filters list those again.
+  const Sorted sorted_columns(arguments.order, pairs.batch, COLUMN);
+  u32 window = 0;
+  if (arguments.window) {
+    const Sorted rows(arguments.order, pairs.batch, ROW);
+    window = min((i64)sorted_columns.of_cell(rows.cell(pairs.row)).first, search.points - arguments.window);
+    pairs.row = rows.original(pairs.row);
+  }
   real* values = search.values + (line * arguments.splits + split) * search.kept;
   i64* columns = search.columns + (line * arguments.splits + split) * search.kept;
 
@@ -73,8 +82,11 @@ INLINE void rank_split(const Arguments& arguments, i64 line, i64 split, BlockSel
       if (arguments.known) {
         entry = Entry::of(arguments.known[listed], ((const i64*)arguments.lists)[listed]);
       } else {
-        const u32 candidate = arguments.lists ? ((const u32*)arguments.lists)[listed] : n;
-        entry = pairs.template at<false>(arguments.is_permuted ? column_at(candidate, search.points) : candidate);
+        const u32 candidate = arguments.lists ? ((const u32*)arguments.lists)[listed] : window + n;
+        const u32 column = arguments.window        ? sorted_columns.original(candidate)
+                           : arguments.is_permuted ? column_at(candidate, search.points)
+                                                   : candidate;
+        if (!arguments.lists || candidate - window >= arguments.window) entry = pairs.template at<false>(column);
       }
     }
     best.offer(entry);

@@ -1,6 +1,7 @@
 // One row's state under the sums of formulas/reductions.py, for one chunk of C::CHUNK features.
 //
 //   open          starts with no columns.
+//   resume        goes on from what the output holds.
 //   update        takes some pairs as written, but without their guards. If they needed them, `is_finite` fails.
 //   take_guarded  takes one pair as written, with its guards (formulas/analysis/guards.py).
 //   expect        sees the estimates of some pairs, before each of them is offered.
@@ -46,6 +47,7 @@ struct Sum {
 #pragma unroll
     for (int c = 0; c < C::CHUNK; c++) total[c] = 0;
   }
+  INLINE void resume(const Slot&) {}
   template <int COUNT>
   INLINE void update(const Terms (&terms)[COUNT], int, const Slot&) {
 #pragma unroll
@@ -125,6 +127,10 @@ struct ExpSum : Sum<C> {
     Sum<C>::open(slot);
 #pragma unroll 1
     for (int s = 0; slot.writes && s < SHIFTS; s++) flushed(slot)[s] = -LARGEST;
+  }
+  INLINE void resume(const Slot& slot) {
+#pragma unroll
+    for (int s = 0; s < SHIFTS; s++) shift[s] = largest_of_lanes<C::LANES>(slot.writes ? flushed(slot)[s] : -LARGEST);
   }
   template <int COUNT>
   INLINE void update(const Terms (&terms)[COUNT], int, const Slot&) {

@@ -55,9 +55,10 @@ struct Retake {
     __shared__ double shared_totals[THREADS];
     const Schedule& schedule = arguments.schedule;
     const int batch = line / schedule.rows, row = line % schedule.rows;
+    const Task* tasks = schedule.tasks + batch * schedule.batch_tasks;
     double totals[OWN] = {};
 #pragma unroll 1
-    for (const Task* task = schedule.tasks; task < schedule.tasks + schedule.task_count; task++) {
+    for (const Task* task = tasks; task < tasks + schedule.task_count; task++) {
       if (row < task->first_row || row >= task->end_row) continue;
 #pragma unroll 1
       for (const Interval* own = schedule.intervals + task->first_interval; own->first < own->end; own++)

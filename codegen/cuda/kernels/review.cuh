@@ -53,14 +53,18 @@ struct Reviews {
   static constexpr int CALM = -1, LONGEST_PAUSE = 16, SAMPLE = 4;
   int wait = 0;  // tiles with many flagged pairs to let pass before the next review; CALM after a tile with few
 
-  INLINE bool is_due(const Estimates<C>& estimates, Dots& dots, const real* table, History<C>& history) const {
+  INLINE bool is_due(const Estimates<C>& estimates, const Tile<C::COLUMNS>& tile, Dots& dots, const real* table,
+                     History<C>& history) const {
     if (!C::REVIEWS || C::BREAK_EVEN == 0) return C::REVIEWS;
     if (__all_sync(~0u, wait != 0)) return false;
+    const u32 inside = C::BY_CELLS ? columns_inside<C>(tile) : ~0u;
     int failed = 0;
 #pragma unroll
     for (int n = 0; n < C::ROWS * Dots::COLUMNS / SAMPLE; n++) {
       typename C::Terms unused;
-      failed += estimates.estimate(dots, table, n % C::ROWS, n / C::ROWS, unused) ? 0 : SAMPLE;
+      const int r = n % C::ROWS, k = n / C::ROWS;
+      const bool counts = inside >> k & 1 && !estimates.thread.is_idle(r);
+      failed += estimates.estimate(dots, table, r, k, unused) | !counts ? 0 : SAMPLE;
     }
     history.failed = failed;
     return pays(failed);
@@ -130,8 +134,8 @@ struct Review {
 #pragma unroll
       for (int r = 0; r < C::ROWS; r++) {
         // The shuffle keeps the row's loads within the loop, where they take fewer registers.
-        const i64 number = min(__shfl_sync(~0u, thread.row(r), lane_number()), thread.task.end_row - 1);
-        const Pieces row{reals_of(tables.rows, batch) + number * Formula::ROW_WIDTH};
+        const i64 number = thread.task.line(__shfl_sync(~0u, thread.row(r), lane_number()));
+        const PiecesOf<!C::BY_CELLS> row{reals_of(tables.rows, batch) + number * Formula::ROW_WIDTH};
         u32 bits = 0;
 #pragma unroll
         for (int k = 0; k < GROUP; k++) {

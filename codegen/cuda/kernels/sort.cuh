@@ -3,7 +3,7 @@
 // A pass merges each group of WAYS sorted runs. Every key finds its own place in the group, by a binary search in the
 // other runs. So a pass is one launch with no scratch memory, and the first five take place within a block.
 #pragma once
-#include "arguments.cuh"
+#include "cells.cuh"
 
 constexpr u32 WAYS = 4, BLOCK_KEYS = 1024;
 
@@ -41,6 +41,7 @@ INLINE u32 merged_place(const i64* keys, u32 count, u32 own, u32 run) {
 extern "C" __global__ __launch_bounds__(BLOCK_KEYS) void sort_runs(const __grid_constant__ SortArguments arguments) {
   __shared__ i64 keys[BLOCK_KEYS];
   __shared__ u32 order[BLOCK_KEYS];
+  if (is_called_off(arguments.verdict)) return;
   const u32 corner = blockIdx.x % (u32)arguments.blocks * BLOCK_KEYS, own = threadIdx.x;
   const u32 count = min((u32)arguments.length - corner, BLOCK_KEYS);
   const i64 at = blockIdx.x / (u32)arguments.blocks * arguments.length + corner + own;
@@ -60,7 +61,7 @@ extern "C" __global__ __launch_bounds__(BLOCK_KEYS) void sort_runs(const __grid_
 
 extern "C" __global__ __launch_bounds__(256, 4) void merge_runs(const __grid_constant__ SortArguments arguments) {
   const u32 own = blockIdx.x % (u32)arguments.blocks * blockDim.x + threadIdx.x;
-  if (own >= arguments.length) return;
+  if (own >= arguments.length || is_called_off(arguments.verdict)) return;
   const i64 start = blockIdx.x / (u32)arguments.blocks * arguments.length;
   const i64* keys = arguments.keys + start;
   asm("" : "+l"(keys));  // or the batch's offset would be computed again for each load

@@ -27,7 +27,8 @@ struct Layout : C::Shared {
     return (task.end_row - 1) / WARPGROUP_ROWS + 1 - first_warpgroup(task);
   }
   static INLINE const char* packed_rows(const Arguments& arguments, const Assignment& task, int warpgroup) {
-    return bytes_of(arguments.left, task.batch) + (i64)(first_warpgroup(task) + warpgroup) * C::STEPS * ROW_STEP;
+    const int first = task.is_visit ? task.first_line / WARPGROUP_ROWS : first_warpgroup(task);
+    return bytes_of(arguments.left, task.batch) + (i64)(first + warpgroup) * C::STEPS * ROW_STEP;
   }
   // This thread's first row, where `warp` counts among the warps of all the warpgroups.
   static INLINE int first_row(const Task& task, int warp) {
@@ -45,6 +46,30 @@ template <class C>
 INLINE bool is_idle(const Arguments&, const Assignment&) {
   return false;
 }
+
+// How a block goes through its task: at once, as here, or visit by visit (visits.cuh).
+//
+//   is_empty        tells that the block may return at once.
+//   open            is called by one thread, before a barrier of the block.
+//   each            calls body(part) for each part of the task.
+//   each_with_rows  does so for a consumer warp, whose rows it has made ready for that part.
+template <class C>
+struct WholeTask {
+  const Arguments& arguments;
+  const Assignment& task;
+  u32 shared;
+
+  INLINE bool is_empty() const { return false; }
+  INLINE void open(int) const {}
+  template <class Body>
+  INLINE void each(Body body) const {
+    body(task);
+  }
+  template <class Body>
+  INLINE void each_with_rows(int, Body body) const {
+    body(task);
+  }
+};
 
 // Defined in mainloop.cuh or filter_mainloop.cuh. An engine's `reduce_block` calls it with its pipeline.
 template <class C, class Pipeline>

@@ -8,24 +8,24 @@
 template <class C>
 struct Turns {
   static_assert(!C::TAKES_TURNS || C::WARPGROUPS == 2, "each of two consumers has a named barrier");
-  bool is_shared;  // a warpgroup with no rows takes no part
+  bool both_have_rows;  // a warpgroup with no rows takes no part
 
-  INLINE Turns(const Task& task) : is_shared(C::TAKES_TURNS && Layout<C>::live_warpgroups(task) == 2) {}
+  INLINE Turns(const Task& task) : both_have_rows(C::TAKES_TURNS && Layout<C>::live_warpgroups(task) == 2) {}
 
   // A consumer's barrier is 1 or 2, its place in the block: the producer comes first, and barrier 0 is the block's own.
-  static INLINE int own() { return threadIdx.x / WARPGROUP_THREADS; }
+  static INLINE int own_barrier() { return threadIdx.x / WARPGROUP_THREADS; }
 
   INLINE void wait() const {
-    if (is_shared) asm volatile("bar.sync %0, %1;" ::"r"(own()), "n"(2 * WARPGROUP_THREADS) : "memory");
+    if (both_have_rows) asm volatile("bar.sync %0, %1;" ::"r"(own_barrier()), "n"(2 * WARPGROUP_THREADS) : "memory");
   }
   INLINE void pass() const {
-    if (is_shared) asm volatile("bar.arrive %0, %1;" ::"r"(3 - own()), "n"(2 * WARPGROUP_THREADS) : "memory");
+    if (both_have_rows) asm volatile("bar.arrive %0, %1;" ::"r"(3 - own_barrier()), "n"(2 * WARPGROUP_THREADS) : "memory");
   }
   // The first consumer has the first turn, and takes the last one back, so that no barrier is left half full.
   INLINE void open() const {
-    if (own() == 2) pass();
+    if (own_barrier() == 2) pass();
   }
   INLINE void close() const {
-    if (own() == 1) wait();
+    if (own_barrier() == 1) wait();
   }
 };

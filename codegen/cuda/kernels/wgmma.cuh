@@ -2,6 +2,7 @@
 // copies. While one warpgroup applies the formula, the tensor cores work for another.
 #pragma once
 #include "products.cuh"
+#include "turns.cuh"
 
 // `Instruction` is from codegen/cuda/hardware.py.
 template <class Instruction, int WARPGROUP_ROWS>
@@ -59,14 +60,16 @@ struct WarpgroupMma {
 };
 
 // The pipeline: a ring of slots. Each has two barriers: one opens when its stage has arrived, and one when every lane
-// has released it.
+// has released it. Where rows stream and each visit rewrites them (visits.cuh), one more opens when they are written.
 template <class C>
 struct Ring {
-  static_assert(16 * C::Shared::SLOTS <= Layout<C>::LISTS, "the barriers fit");
-  u32 shared, slot = 0, parity = 0;
+  static_assert(16 * (C::Shared::SLOTS + 1) <= Layout<C>::LISTS, "the barriers fit");
+  static constexpr bool AWAITS_ROWS = C::BY_CELLS && !C::IS_RESIDENT;
+  u32 shared, slot = 0, parity = 0, rows_parity = 0;
 
   INLINE u32 full() const { return shared + 16 * slot; }
   INLINE u32 empty() const { return full() + 8; }
+  INLINE u32 rows_written() const { return shared + 16 * C::Shared::SLOTS + 8; }
   INLINE u32 stage() const { return shared + Layout<C>::RING + slot * C::Shared::SLOT_BYTES; }
   INLINE void advance() {
     if (++slot == C::Shared::SLOTS) slot = 0, parity ^= 1;
@@ -83,12 +86,22 @@ struct Ring {
 
   INLINE void open(int lanes) {
 #pragma unroll
-    for (int k = 0; k < 2 * C::Shared::SLOTS; k++)
+    for (int k = 0; k < 2 * (C::Shared::SLOTS + AWAITS_ROWS); k++)
       asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared + 8 * k), "r"(k % 2 ? lanes : 1) : "memory");
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
 
+  // The fences order a thread's own stores before the bulk copies that read them.
+  INLINE void publish_rows() const {
+    if constexpr (AWAITS_ROWS) {
+      __threadfence();
+      asm volatile("fence.proxy.async.global;" ::: "memory");
+      arrive(rows_written());
+    }
+  }
+
   INLINE void produce(Stages<C> stages) {
+    if constexpr (AWAITS_ROWS) wait(rows_written(), rows_parity), rows_parity ^= 1;
     for (; stages.tile.exists(); advance()) {
       wait(empty(), parity ^ 1);
       stages.fetch([&](int offset, const char* from, int bytes) {
@@ -125,16 +138,24 @@ struct Ring {
 template <class C>
 INLINE void reduce_block(const typename C::Arguments& arguments) {
   const Assignment task(arguments.schedule);
-  if (is_idle<C>(arguments, task)) return;
-  const int warp = warp_number() - 4, warps = 4 * Layout<C>::live_warpgroups(task);
   Ring<C> ring{shared_memory()};
-  if (threadIdx.x == 0) ring.open(32 * warps);
+  const typename C::template Route<C> route{arguments, task, ring.shared};
+  if (route.is_empty() || is_idle<C>(arguments, task)) return;
+  const int warp = warp_number() - 4, warps = 4 * Layout<C>::live_warpgroups(task);
+  if (threadIdx.x == 0) ring.open(32 * warps), route.open(warps);
   __syncthreads();
   if (warp < 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(C::PRODUCER_REGISTERS));
-    if (threadIdx.x == 0) ring.produce({arguments, task});
+    if (threadIdx.x == 0) route.each([&](const Assignment& part) { ring.produce({arguments, part}); });
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(C::REGISTERS));
-    if (warp < warps) mainloop<C>(arguments, task, ring, ring.shared, warp);
+    if (warp >= warps) return;
+    const Turns<C> turns(task);
+    turns.open();
+    route.each_with_rows(warp, [&](const Assignment& part) {
+      ring.publish_rows();
+      mainloop<C>(arguments, part, ring, ring.shared, warp);
+    });
+    turns.close();
   }
 }

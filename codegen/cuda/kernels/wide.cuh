@@ -36,9 +36,7 @@ struct WideSums : Estimates<C> {
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++)
       if (const Slot slot = thread.slot(r); C::RETAKES && slot.writes) ((real*)slot.output.second)[slot.index] = 0;
-    turns.open();
   }
-  INLINE void close() const { turns.close(); }
 
   INLINE void take(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, u32 factor, u32 list,
                    History<C>& history, bool is_reviewed, u32 (&flagged)[C::ROWS]) {
@@ -226,7 +224,7 @@ struct WideSums : Estimates<C> {
     }
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
-      const i64 row = min(opaque(thread.row(r)), thread.task.end_row - 1);
+      const i64 row = thread.task.line(opaque(thread.row(r)));
       const Line line{reals_of(tables.rows, thread.task.batch) + row * Outer::ROW_WIDTH};
       const Line parameters{reals_of(tables.parameters, thread.task.batch)};
       Terms<C::CHUNK, C::CHUNK> outer;

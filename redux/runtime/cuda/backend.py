@@ -1,7 +1,8 @@
 """The `Backend` of generated CUDA kernels."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -17,7 +18,19 @@ from ..devices import is_capturing
 from ..problem import Options, Problem, Spec
 from ..sparsity import BlockCSR
 from ..states import State
-from . import availability, cascade, choice, footprint, search, skipping_choice, sums
+from . import (
+    availability,
+    cascade,
+    cell_choice,
+    cell_sums,
+    cells,
+    choice,
+    driver,
+    footprint,
+    search,
+    skipping_choice,
+    sums,
+)
 from .kernels import geometry_of, kernels
 from .skipping import Attempt
 
@@ -41,7 +54,7 @@ class CudaBackend(Backend):
         offered = self._offered(reduction, spec, options)
         passes = cascade.filters(offered, spec, options) if reduction.kind == "smallest" else offered
         if not skipping_choice.may_skip(reduction, spec, options):
-            return passes
+            return _with_cells(passes, spec, options)
         return passes[0]._replace(skipping=exactly(reduction)), *passes[1:]
 
     def skipping(self, reduction: Reduction, problem: Problem, options: Options) -> Skipping:
@@ -83,6 +96,12 @@ class CudaBackend(Backend):
         return geometry_of(kernel, step.plan, spec.dtype.itemsize, self.gpu, _most_rows(step, csr))
 
 
+def _with_cells(passes: tuple[Pass, ...], spec: Spec, options: Options) -> tuple[Pass, ...]:
+    if spec.pairs < cell_choice.LEAST_PAIRS:
+        return passes
+    return tuple(step._replace(may_take_cells=not cell_choice.obstacle(step, spec, options)) for step in passes)
+
+
 def _attempt(passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None) -> Attempt | None:
     """Orders the points, if that may pay. The host reads a search's verdict, which it cannot in a capture."""
     plan, most_share = passes[0].skipping, skipping_choice.most_share(passes, problem.spec, csr)
@@ -104,16 +123,36 @@ def _search(passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None) ->
 
 
 def _sum(passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None, over_budget: Tensor | None = None) -> State:
-    state = _run_pass(passes[0], problem, csr, over_budget)
+    divisions = problem.reuse.cached if problem.reuse else {}  # the passes share them, as do the steps of a solve
+
+    def run(step: Pass) -> State:
+        state = _over_cells(step, problem, divisions) if step.may_take_cells else None
+        return _with_row_factor(step, problem, state or _run_pass(step, problem, csr, over_budget))
+
+    state = run(passes[0])
     for other in passes[1:]:
-        state[0].add_(_run_pass(other, problem, csr, over_budget)[0])
+        state[0].add_(run(other)[0])
     return state
+
+
+def _over_cells(step: Pass, problem: Problem, divisions: dict[Hashable, Any]) -> State | None:
+    """A sum never waits for its pilot. It is launched both without cells and with them, and one finds no work."""
+    with driver.Current(problem.tensors[0].device) as stream:
+        attempt = cells.Attempt.of(step, problem, divisions, stream)
+        if attempt is None:
+            return None
+        state = _run_pass(step, problem, None, attempt.verdict)
+        cell_sums.overwrite(state, attempt)
+        return state
 
 
 def _run_pass(step: Pass, problem: Problem, csr: BlockCSR | None, over_budget: Tensor | None = None) -> State:
     like = problem.tensors[0]
     loaded = kernels(step.engine, step.plan, like.element_size(), like.device, _most_rows(step, csr))
-    state = sums.run(loaded, problem, csr, over_budget)
+    return sums.run(loaded, problem, csr, over_budget)
+
+
+def _with_row_factor(step: Pass, problem: Problem, state: State) -> State:
     if step.row_factor is None:
         return state
     with torch.no_grad():

@@ -130,7 +130,7 @@ class Function:
         self._module = module
         self._launch = driver.launchKernel
         self._shared_bytes = shared_bytes
-        self._processors: int = torch.cuda.get_device_properties(module.device).multi_processor_count
+        self.processors: int = torch.cuda.get_device_properties(module.device).multi_processor_count
         with Current(module.device, is_primary=True):
             self._handle = _with_memory(driver.moduleGetFunction, module.handle, name)
             attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -139,7 +139,7 @@ class Function:
     def concurrent_blocks(self, threads: int, shared_bytes: int | None = None) -> int:
         shared = self._shared_bytes if shared_bytes is None else shared_bytes
         each: int = _cupy().driver.occupancyMaxActiveBlocksPerMultiprocessor(self._handle, threads, shared)
-        return each * self._processors
+        return each * self.processors
 
     def __call__(
         self, x: int, y: int, threads: int, arguments: tuple[Any, ...], stream: int, shared_bytes: int | None = None

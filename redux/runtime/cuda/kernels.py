@@ -1,7 +1,7 @@
 """A plan's kernels, generated, compiled and loaded once for each device."""
 
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cache, lru_cache
 
 import torch
@@ -21,12 +21,19 @@ from .driver import Function, Module
 
 
 @dataclass(frozen=True, eq=False)
-class Kernels:
-    plan: Plan
-    geometry: Geometry
+class Preparing:
+    """The kernels that run before the pairs."""
+
     preparation: Preparation
     sample: list[Function]  # one for each of the preparation's levels
     prepare: Function
+
+
+@dataclass(frozen=True, eq=False)
+class Kernels:
+    plan: Plan
+    geometry: Geometry
+    preparing: Preparing
     reduce: Function
     retake: Function | None
     module: Module  # of `reduce`
@@ -46,24 +53,33 @@ def geometry_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, most_rows: i
 
 
 def load(plan: Plan, geometry: Geometry, real_bytes: int, device: torch.device) -> Kernels:
-    capability = driver.gpu(device).capability
     preparation = preparations.preparation(plan, geometry, real_bytes)
-    with ThreadPoolExecutor(1) as beside:
-        per_point = beside.submit(_compiled, preparation, real_bytes, capability)
-        per_pair = compiler.cubin(source(plan, geometry, real_bytes), capability, *compiler.PER_PAIR)
-    module = Module(per_pair, device)
+    module, preparing = load_both(source(plan, geometry, real_bytes), preparation, real_bytes, device)
     reduce = Function(module, "reduce", geometry.shared_bytes)
     retake = Function(module, "retake") if isinstance(geometry, Tiling) and geometry.retakes else None
-    sample, prepare = _preparing(preparation, per_point.result(), device)
-    return Kernels(plan, geometry, preparation, sample, prepare, reduce, retake, module)
+    return Kernels(plan, geometry, preparing, reduce, retake, module)
+
+
+def load_both(text: str, preparation: Preparation, real_bytes: int, device: torch.device) -> tuple[Module, Preparing]:
+    """Compiles a source that evaluates pairs, and at the same time the preparation of its operands."""
+    capability = driver.gpu(device).capability
+    with ThreadPoolExecutor(1) as beside:
+        per_point = beside.submit(_compiled, preparation, real_bytes, capability)
+        per_pair = compiler.cubin(text, capability, *compiler.PER_PAIR)
+    return Module(per_pair, device), _preparing(preparation, per_point.result(), device)
+
+
+def compile_ahead(pool: Executor, plan: Plan, geometry: Geometry, real_bytes: int, gpu: Gpu) -> None:
+    """Starts to put what `load` will need in the cache on disk. Loading is left to the thread that launches."""
+    pool.submit(compiler.cubin, source(plan, geometry, real_bytes), gpu.capability, *compiler.PER_PAIR)
+    pool.submit(_compiled, preparations.preparation(plan, geometry, real_bytes), real_bytes, gpu.capability)
 
 
 @lru_cache(maxsize=256)
-def refreshing(whole: Kernels, changed: int, real_bytes: int, device: torch.device) -> Kernels:
+def refreshing(whole: Preparing, changed: int, real_bytes: int, device: torch.device) -> Preparing:
     """Kernels for a workspace that `whole` has already filled: they prepare only what variable `changed` enters."""
     preparation = preparations.refreshing(whole.preparation, changed)
-    sample, prepare = _preparing(preparation, _compiled(preparation, real_bytes, driver.gpu(device).capability), device)
-    return replace(whole, preparation=preparation, sample=sample, prepare=prepare)
+    return _preparing(preparation, _compiled(preparation, real_bytes, driver.gpu(device).capability), device)
 
 
 @cache
@@ -76,6 +92,7 @@ def _compiled(preparation: Preparation, real_bytes: int, capability: int) -> byt
     return compiler.cubin(preparation_source(preparation, real_bytes), capability)
 
 
-def _preparing(preparation: Preparation, cubin: bytes, device: torch.device) -> tuple[list[Function], Function]:
+def _preparing(preparation: Preparation, cubin: bytes, device: torch.device) -> Preparing:
     module = Module(cubin, device)
-    return [Function(module, f"sample{n}") for n in range(len(preparation.levels))], Function(module, "prepare")
+    sample = [Function(module, f"sample{n}") for n in range(len(preparation.levels))]
+    return Preparing(preparation, sample, Function(module, "prepare"))

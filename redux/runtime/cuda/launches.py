@@ -66,7 +66,7 @@ def over(
 def _dense(kernels: Kernels, batches: int, rows: int, columns: Interval, overhead: int) -> tuple[Launch, Any, int, int]:
     """A launch that lacks its memory, its packed `DenseSchedule`, and the 32-bit words of its tasks and in all."""
     geometry, plan = kernels.geometry, kernels.plan
-    threads, block_rows = _block(kernels, rows)
+    threads, block_rows = block(kernels, rows)
     blocks = -(-rows // block_rows) * batches * geometry.block_chunks
     concurrent = kernels.reduce.concurrent_blocks(threads)
     least = min(concurrent * block_rows, rows * batches) * geometry.streamed_row_bytes // _CACHED_ROW_BYTES
@@ -83,27 +83,27 @@ def _dense(kernels: Kernels, batches: int, rows: int, columns: Interval, overhea
     count = dense.row_blocks * dense.splits
     task_words = len(Task._fields) * count
     interval_words = len(Interval._fields) * 2 * (dense.most_segments + 1) * dense.splits
-    launch = Launch(_grid(kernels, count * batches, threads), 1 if dense.is_shared else dense.splits, count, 0, 0)
+    launch = Launch(grid(kernels, count * batches, threads), 1 if dense.is_shared else dense.splits, count, 0, 0)
     return launch, tuple(packed(dense, [])), task_words, task_words + interval_words
 
 
 def of_csr(kernels: Kernels, batches: int, csr: BlockCSR, overhead: int | None = None) -> Launch:
     """The pairs of a block-sparse pattern. Given the `overhead` of a task, its bands are split to balance the GPU."""
     (tasks, intervals, splits), threads = csr.derived(_sparse, kernels, batches, overhead)
-    return Launch(_grid(kernels, len(tasks) * batches, threads), splits, len(tasks), tasks, intervals)
+    return Launch(grid(kernels, len(tasks) * batches, threads), splits, len(tasks), tasks, intervals)
 
 
 def _sparse(csr: BlockCSR, kernels: Kernels, batches: int, overhead: int | None) -> tuple[SparseSchedule, int]:
     """Blocks are as high as a typical band. Those of a tiled engine start where a warpgroup's packed rows do."""
     geometry = kernels.geometry
     alignment = geometry.rows_per_group if isinstance(geometry, Tiling) else 1
-    threads, block_rows = _block(kernels, max(round(csr.typical_height), 1) + alignment // 2)
+    threads, block_rows = block(kernels, max(round(csr.typical_height), 1) + alignment // 2)
     concurrent, copies = kernels.reduce.concurrent_blocks(threads), batches * geometry.block_chunks
     splits = schedule.sparse_splits(csr, copies, block_rows, concurrent, overhead) if overhead else 1
     return sparse_schedule(csr, block_rows, alignment, splits), threads
 
 
-def _grid(kernels: Kernels, blocks: int, threads: int) -> tuple[int, int, int]:
+def grid(kernels: Kernels, blocks: int, threads: int) -> tuple[int, int, int]:
     chunks, width = kernels.geometry.block_chunks, kernels.plan.reduction.width
     if chunks > _MOST_CHUNKS:
         raise ValueError(
@@ -113,7 +113,7 @@ def _grid(kernels: Kernels, blocks: int, threads: int) -> tuple[int, int, int]:
     return blocks, chunks, threads
 
 
-def _block(kernels: Kernels, rows: int) -> tuple[int, int]:
+def block(kernels: Kernels, rows: int) -> tuple[int, int]:
     """The threads and the rows of a block, which has no more thread groups than these rows need."""
     geometry = kernels.geometry
     row_blocks = -(-rows // geometry.most_block_rows)

@@ -3,20 +3,31 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from ...codegen.cuda.arguments import Operand, PrepareArguments, Side, Tables
-from ...codegen.cuda.preparation import SAMPLED, THREADS, Array
+from ...codegen.cuda.arguments import CellOrder, Operand, PrepareArguments, Side, Tables
+from ...codegen.cuda.preparation import SAMPLED, THREADS, VISITING, Array
 from ...formulas.graph import Node
 from ..problem import Problem
 from .driver import Function, packed
-from .kernels import Kernels, refreshing
+from .kernels import Preparing, refreshing
 
 _ALIGNMENT = 256
 _MOST_POINTS = 2**31 - 2**12  # a kernel numbers rows and columns with 32 bits, and runs a block past the end
+
+
+class Extent(NamedTuple):
+    """Which points a preparation takes, where those are not simply all."""
+
+    strides: tuple[int, int] = (1, 1)  # of a sample of the rows and the columns
+    visiting_lines: int = 0  # of scratch memory, for the rows that blocks prepare for themselves
+
+
+_WHOLE = Extent()
+_NO_ORDER = tuple(packed(CellOrder(), []))
 
 
 class _Workspace(NamedTuple):
@@ -24,6 +35,7 @@ class _Workspace(NamedTuple):
 
     size: int
     has_batches: bool
+    has_visits: bool
     outputs: list[tuple[int, int]]  # the offset of each, and the bytes between its batches
     sides: tuple[int, ...]  # the packed `Side` records
     launches: list[tuple[Function, int]]  # with their blocks
@@ -32,41 +44,54 @@ class _Workspace(NamedTuple):
     operands: dict[str, Callable[[list[int]], tuple[int, ...]]]
 
 
-def prepared(kernels: Kernels, problem: Problem, stream: int) -> tuple[dict[str, Any], list[Tensor]]:
-    """Launches the preparation. Returns the operands by their names as arguments, and the memory behind them."""
+def prepared(
+    kernels: Preparing, problem: Problem, stream: int, order: tuple[int, ...] = _NO_ORDER, extent: Extent = _WHOLE
+) -> tuple[dict[str, Any], list[Tensor]]:
+    """Launches the preparation. Returns the operands by their names as arguments, and the memory behind them.
+
+    `order` is a packed `CellOrder`. A kernel over cells also gets the operand "preparation", to prepare its rows by.
+    """
     tensors, spec = problem.tensors, problem.spec
     batched = () if spec.batches == 1 else tuple(n for n, tensor in enumerate(tensors) if tensor.shape[0] > 1)
     like, reuse = tensors[0], problem.reuse
     scratch = reuse.cached.get(kernels) if reuse else None
     if reuse and scratch is not None:
         kernels = refreshing(kernels, reuse.changing, like.element_size(), like.device)
-    workspace = _lay_out(kernels, spec.batches, spec.rows, spec.columns, batched)
+    workspace = _lay_out(kernels, spec.batches, spec.rows, spec.columns, batched, extent)
     if scratch is None:
         scratch = like.new_empty(workspace.size // spec.dtype.itemsize)
         if reuse:
             reuse.cached[kernels] = scratch
-    return _fill(workspace, scratch, tensors, stream)
+    return _fill(workspace, scratch, tensors, order, stream)
 
 
 @lru_cache(maxsize=256)
-def _lay_out(kernels: Kernels, batches: int, rows: int, columns: int, batched: tuple[int, ...]) -> _Workspace:
+def _lay_out(
+    kernels: Preparing, batches: int, rows: int, columns: int, batched: tuple[int, ...], extent: Extent
+) -> _Workspace:
     if max(rows, columns) > _MOST_POINTS:
         raise ValueError(f"a GPU reduction takes up to {_MOST_POINTS:,} points a side, not {(rows, columns)}")
     preparation = kernels.preparation
     sides, blocks = [], 0
-    for axes, (side, points) in enumerate(zip(preparation.sides, (1, rows, columns, 1), strict=True)):
-        own_batches = batches if any(index in batched for index in side.variables) else 1
-        padded = -(-points // side.tile) * side.tile
-        sides.append(Side(first_block=blocks, batches=own_batches, points=points, padded=padded))
-        blocks += 0 if axes == SAMPLED else -(-own_batches * padded * side.lanes // THREADS)
+    counts = 1, rows, columns, preparation.statistics_lines, extent.visiting_lines
+    for axes, (side, points, stride) in enumerate(
+        zip(preparation.sides, counts, (1, *extent.strides, 1, 1), strict=True)
+    ):
+        is_batched = preparation.numbering == "BY_CELLS" or any(index in batched for index in side.variables)
+        own_batches = batches if is_batched and axes != VISITING else 1
+        padded = -(-points // side.tile) * side.tile // stride
+        sides.append(Side(first_block=blocks, batches=own_batches, points=points, padded=padded, stride=stride))
+        blocks += 0 if axes in (SAMPLED, VISITING) else -(-own_batches * padded * side.lanes // THREADS)
 
     outputs, size = [], 0
     for output in preparation.outputs:
-        own_batches, padded = sides[output.axes].batches, sides[output.axes].padded
+        own_batches, padded = sides[output.axes].batches, max(sides[output.axes].padded, counts[output.axes])
         outputs.append((size, padded * output.line_bytes * (own_batches > 1)))
         size += -(-own_batches * padded * output.line_bytes // _ALIGNMENT) * _ALIGNMENT
 
-    warps = [sides[SAMPLED].batches * sum(node.size for node in level) for level in preparation.levels]
+    warps = [
+        sides[SAMPLED].batches * counts[SAMPLED] * sum(node.size for node in level) for level in preparation.levels
+    ]
     launches = [(function, -(-32 * count // THREADS)) for function, count in zip(kernels.sample, warps, strict=True)]
     if blocks:
         launches.append((kernels.prepare, blocks))
@@ -82,6 +107,7 @@ def _lay_out(kernels: Kernels, batches: int, rows: int, columns: int, batched: t
     return _Workspace(
         size=size,
         has_batches=bool(batched),
+        has_visits=extent.visiting_lines > 0,
         outputs=outputs,
         sides=tuple(packed(sides, [])),
         launches=launches,
@@ -91,7 +117,7 @@ def _lay_out(kernels: Kernels, batches: int, rows: int, columns: int, batched: t
 
 
 def _fill(
-    workspace: _Workspace, scratch: Tensor, tensors: Sequence[Tensor], stream: int
+    workspace: _Workspace, scratch: Tensor, tensors: Sequence[Tensor], order: tuple[int, ...], stream: int
 ) -> tuple[dict[str, Any], list[Tensor]]:
     memory = [_readable(tensors[index]) for index in workspace.variables]
     base = scratch.data_ptr()
@@ -101,11 +127,14 @@ def _fill(
     for tensor in memory:
         is_shared = not workspace.has_batches or tensor.shape[0] == 1
         words += tensor.data_ptr(), 0 if is_shared else tensor.nbytes // tensor.shape[0]
-    arguments = PrepareArguments(sides=workspace.sides, arrays=tuple(words))
+    arguments = PrepareArguments(sides=workspace.sides, order=cast(CellOrder, order), arrays=tuple(words))
     for function, blocks in workspace.launches:
         function(blocks, 1, THREADS, arguments, stream)
     words += 0, 0  # an empty array
-    return {name: pick(words) for name, pick in workspace.operands.items()}, [*memory, scratch]
+    operands: dict[str, Any] = {name: pick(words) for name, pick in workspace.operands.items()}
+    if workspace.has_visits:
+        operands["preparation"] = arguments
+    return operands, [*memory, scratch]
 
 
 def _readable(tensor: Tensor) -> Tensor:

@@ -18,8 +18,9 @@ from ..devices import is_capturing
 from ..problem import Problem
 from ..sparsity import BlockCSR
 from ..states import State
-from . import driver, launches, operands
+from . import cell_search, driver, launches, operands
 from .cascade import is_scanned
+from .cells import Attempt
 from .kernels import Kernels, kernels
 from .order import permuted_csr
 from .ranking import Ranking
@@ -62,9 +63,11 @@ def least_capacity(k: int) -> int:
 def _search(reduction: Reduction, cascade: Sequence[Pass], problem: Problem, stream: int) -> State:
     if not cascade:
         return Ranking("rank", reduction, problem, stream).scan()
-    keeps_one = cascade[0].plan.keeps_one
-    loaded = _loaded(cascade[0], problem)
-    state, undecided = _one_pass(loaded, problem, stream) if keeps_one else _by_levels(loaded, problem, stream)
+    by_cells = _by_cells(cascade[0], problem, stream)
+    keeps_one = cascade[0].plan.keeps_one and not by_cells
+    state, undecided = by_cells or (_one_pass if keeps_one else _by_levels)(
+        _loaded(cascade[0], problem), problem, stream
+    )
     if undecided is None:
         return state
 
@@ -122,10 +125,18 @@ def _put(state: State, index: RowIndex, rows: State) -> None:
         tensor.index_put_(index, part)
 
 
+def _by_cells(step: Pass, problem: Problem, stream: int) -> tuple[State, Tensor] | None:
+    """The state and the undecided rows, if a pilot finds that cells pay. This waits for its verdict."""
+    if not step.may_take_cells or is_capturing(problem.tensors[0].device):
+        return None
+    attempt = Attempt.of(step, problem, {}, stream)
+    return cell_search.run(attempt, least_capacity(problem.spec.k)) if attempt and int(attempt.verdict) < 0 else None
+
+
 def _one_pass(loaded: Kernels, problem: Problem, stream: int) -> tuple[State, Tensor]:
     """Searches for k = 1 with kernels/nearest.cuh and confirm.cuh. Returns the state, and the undecided rows."""
     like = problem.tensors[0]
-    inputs, _memory = operands.prepared(loaded, problem, stream)
+    inputs, _memory = operands.prepared(loaded.preparing, problem, stream)
     launch = launches.over(loaded, problem.spec, Interval(0, problem.columns), _TASK_OVERHEAD, like, stream)
     lines = problem.batches * problem.rows * loaded.plan.reduction.width
     candidates = like.new_empty((launch.splits, lines, 4, len(Candidate._fields)), dtype=torch.int32)
@@ -154,7 +165,7 @@ def _by_levels(
     if csr:
         levels.append((-1, Interval(0, first)))
         guess = states.initial(loaded.plan.reduction, problem)
-    inputs, _memory = operands.prepared(loaded, problem, stream)
+    inputs, _memory = operands.prepared(loaded.preparing, problem, stream)
     ranking = Ranking("rank", loaded.plan.reduction, problem, stream)
     spare = min(columns // PAIRS_PER_CANDIDATE, SPARE_CANDIDATES // ranking.lines)
     longest = max((end - start for _, (start, end) in levels), default=0)

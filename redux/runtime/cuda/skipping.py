@@ -92,7 +92,7 @@ class Attempt:
         memory = cached[loaded.keys] if is_ordered else like.new_empty(workspace.size, dtype=torch.uint8)
         tree = workspace.tree(memory.data_ptr())
         with driver.Current(like.device) as stream:
-            inputs, tables = operands.prepared(loaded.kernels, problem, stream)
+            inputs, tables = operands.prepared(loaded.kernels.preparing, problem, stream)
             self._memory = memory, tables, tasks, intervals
             ordered = Ordered(tree, inputs["exact"], self.over_budget, self._budget, spec.batches, tasks, intervals)
             self._packed = cast(Ordered, tuple(packed(ordered, [])))  # once, for all the launches

@@ -56,17 +56,17 @@ def _most_share(plan: Plan, passes: tuple[Pass, ...], spec: Spec, pairs: int) ->
     geometry = walks.walk(plan, spec.dtype.itemsize)
     is_search = plan.reduction.kind == "smallest"
     rows = spec.batches * spec.rows * geometry.chunks
-    dense = pairs * sum(_pair_seconds(step.plan) for step in passes[: 1 if is_search else None])
+    dense = pairs * sum(pair_seconds(step.plan) for step in passes[: 1 if is_search else None])
     if is_search and spec.k > 1:
         dense += _FILTER_SECONDS + _SECONDS_PER_KEPT * rows * spec.k
     ordering = _ORDERING_SECONDS + _SECONDS_PER_POINT * spec.batches * (spec.rows + spec.columns)
     if not pairs or dense < ordering * (_LEAST_SURE_RATIO if is_sure_to_gain(plan.reduction) else _LEAST_RATIO):
         return 0
     busy = min(rows / (_FULL_SEARCH_ROWS if is_search else _FULL_ROWS), 1)
-    return min(busy * dense / (_WALK_COST * pairs * _pair_seconds(plan)), 1)
+    return min(busy * dense / (_WALK_COST * pairs * pair_seconds(plan)), 1)
 
 
-def _pair_seconds(plan: Plan) -> float:
+def pair_seconds(plan: Plan) -> float:
     """About how long a pair takes without skipping."""
     products, specials, instructions = (each.seconds for each in by_unit(plan, pairs=1))
     return max(_ABOVE_FLOOR * max(products, instructions), _UNHIDDEN * (specials + instructions))

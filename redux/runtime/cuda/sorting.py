@@ -20,11 +20,11 @@ _THREADS = 256
 _RUNS = [_BLOCK_KEYS * _WAYS**power for power in range(11)]  # each pass's run length, for up to 2**32 keys
 
 
-def sort(keys: int, spare: int, batches: int, count: int, device: torch.device, stream: int) -> None:
+def sort(keys: int, spare: int, batches: int, count: int, device: torch.device, stream: int, verdict: int = 0) -> None:
     """Sorts each batch's `count` keys, in place and stably. They are int64, and not negative.
 
     `keys` and `spare` are addresses, each of BYTES for every key. Behind the keys, the sort leaves the places that they
-    had, as uint32. The device must be `Current`.
+    had, as uint32. The device must be `Current`. `verdict` may be the address of that of a `CellOrder`.
     """
     sort_runs, merge_runs = _sort_kernels(device)
     runs = [run for run in _RUNS if run < count]
@@ -32,10 +32,10 @@ def sort(keys: int, spare: int, batches: int, count: int, device: torch.device, 
     # The passes alternate between two pairs of arrays, and the last must write to the final one.
     source, target = (other, final) if len(runs) % 2 else (final, other)
     blocks = -(-count // _BLOCK_KEYS)
-    sort_runs(batches * blocks, 1, _BLOCK_KEYS, SortArguments(*final, *source, count, 1, blocks), stream)
+    sort_runs(batches * blocks, 1, _BLOCK_KEYS, SortArguments(*final, *source, count, 1, blocks, verdict), stream)
     blocks = -(-count // _THREADS)
     for run in runs:
-        merge_runs(batches * blocks, 1, _THREADS, SortArguments(*source, *target, count, run, blocks), stream)
+        merge_runs(batches * blocks, 1, _THREADS, SortArguments(*source, *target, count, run, blocks, verdict), stream)
         source, target = target, source
 
 

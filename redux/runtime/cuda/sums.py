@@ -8,7 +8,7 @@ from torch import Tensor
 from ...codegen.cuda.arguments import DirectArguments, Interval, Output, RetakeArguments, TiledArguments
 from ...codegen.cuda.tiling import Tiling
 from .. import states
-from ..problem import Problem
+from ..problem import Problem, Spec
 from ..sparsity import BlockCSR
 from ..states import State
 from . import driver, launches, operands
@@ -22,7 +22,7 @@ def run(kernels: Kernels, problem: Problem, csr: BlockCSR | None, over_budget: T
     spec = problem.spec
     like = problem.tensors[0]
     with driver.Current(like.device) as stream:
-        inputs, memory = operands.prepared(kernels, problem, stream)
+        inputs, memory = operands.prepared(kernels.preparing, problem, stream)
         overhead = task_overhead(kernels.geometry.chunk, spec.k)
         if csr is None:
             launch = launches.over(kernels, spec, Interval(0, spec.columns), overhead, like, stream, over_budget)
@@ -34,12 +34,22 @@ def run(kernels: Kernels, problem: Problem, csr: BlockCSR | None, over_budget: T
         kernels.reduce(*launch.grid, arguments, stream)
         if kernels.retake is None:
             del memory  # the merge may take it
-            return merged(kernels, output, spec.dtype)
-        (total,) = merged(kernels, output[:1], spec.dtype)
-        stride = total.stride(1) if spec.rows > 1 else total.stride(0)
-        arguments = RetakeArguments(base=arguments, result=total, stride=stride, splits=launch.splits)
-        kernels.retake(min(spec.batches * spec.rows, _RETAKE_BLOCKS), 1, _RETAKE_THREADS, arguments, stream)
-        return (total,)
+        return finished(kernels, arguments, output, spec, launch.splits, stream)
+
+
+def finished(kernels: Kernels, arguments: Any, output: State, spec: Spec, splits: int, stream: int) -> State:
+    """Merges the output of a launch with these arguments, and retakes the rows that have cancelled most."""
+    if kernels.retake is None:
+        return merged(kernels, output, spec.dtype)
+    (total,) = merged(kernels, output[:1], spec.dtype)
+    retaking = RetakeArguments(base=arguments, result=total, stride=row_stride(total, spec), splits=splits)
+    kernels.retake(min(spec.batches * spec.rows, _RETAKE_BLOCKS), 1, _RETAKE_THREADS, retaking, stream)
+    return (total,)
+
+
+def row_stride(tensor: Tensor, spec: Spec) -> int:
+    """The distance between the rows of a state's tensor, which run on evenly through its batches."""
+    return tensor.stride(1 if spec.rows > 1 else 0)
 
 
 def task_overhead(chunk: int, k: int) -> int:

@@ -1,0 +1,110 @@
+"""A plan's survey of cells: the source of its pilot, its boxes and its itineraries, and the tables that they read."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ...formulas.accuracy import floors
+from ...formulas.accuracy.errors import Accuracy
+from ...formulas.analysis.factors import factor
+from ...formulas.analysis.plan import Plan
+from ...formulas.graph import COLUMN, ONE, PAIR, PARAMETER, ROW, Node
+from ...formulas.operations import NAN
+from ...formulas.skipping import cells
+from ...formulas.skipping.bounds import box_ends
+from ..terms import operations
+from .printer import REALS
+from .structs import constants_of, formula
+from .tables import Table, Tables, in_place, table_of, unpadded
+
+# Beyond these, the terms have no bounds, and the cells only centre them.
+_MOST_OPERATIONS = 256
+_MOST_BOXED = 32  # features of a column
+
+_KERNELS = """
+extern "C" __global__ __launch_bounds__(PILOT_COLUMNS) void pilot(const __grid_constant__ PilotArguments arguments) {
+  Pilot<Config>{arguments}.run();
+}
+
+extern "C" __global__ __launch_bounds__(32 * SHELLS) void boxes(const __grid_constant__ BoxArguments arguments) {
+  fill_boxes<Config>(arguments);
+}
+
+extern "C" __global__ __launch_bounds__(Itinerary<Config>::THREADS, IS_DOUBLE ? 1 : 2) void itinerary(
+    const __grid_constant__ ItineraryArguments arguments) {
+  Itinerary<Config>{arguments}.run();
+}
+"""
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    lead: cells.Lead
+    tables: dict[str, Tables]  # by their names as arguments. A search's "lines" have all that it reads of a column
+    boxed: int  # the features of a column that a box encloses
+    source: str
+
+    @property
+    def features(self) -> int:
+        return self.lead.row.size
+
+
+@lru_cache(maxsize=1024)
+def survey(plan: Plan, accuracy: Accuracy, real_bytes: int) -> Survey:
+    """The survey of a plan that has a lead. `accuracy` is that of its kernel without cells."""
+    lead, kind = cells.lead(plan), plan.reduction.kind
+    assert not isinstance(lead, str), lead
+    terms = cells.bounded_terms(plan, real_bytes)
+    inputs = cells.column_inputs(plan, terms, lead)
+    if operations(terms, 1) > _MOST_OPERATIONS or sum(node.size for node in inputs) > _MOST_BOXED:
+        terms, inputs = (NAN, ONE), ()
+    columns = table_of(inputs, COLUMN, real_bytes)
+    boxed = sum(node.size for node in inputs)
+    ends = box_ends(columns.inputs)
+    bounds = cells.cell_bounds(plan, terms, lead, ends, real_bytes)
+    offsets = *columns.offsets, *(boxed + offset for offset in columns.offsets)
+    box = Table(
+        (*(end.low for end in ends.values()), *(end.high for end in ends.values())), offsets, 2 * boxed, "InPlace"
+    )
+    doubt = cells.is_in_doubt(plan, lead, accuracy), ONE
+
+    def alone(node: Node, axes: int) -> Table:
+        return unpadded(table_of([node], axes, real_bytes))
+
+    nothing = table_of((), PARAMETER, real_bytes)
+    tables = {
+        "coordinates": Tables(alone(lead.row, ROW), alone(lead.column, COLUMN), nothing),
+        "bounds": in_place(bounds, real_bytes)._replace(columns=columns),
+        "doubt": in_place(doubt, real_bytes),
+    }
+    if kind == "smallest":
+        tables["lines"] = Tables(nothing, unpadded(in_place(plan.terms, real_bytes).columns), nothing)
+    weight = plan.estimates[1]
+    found = factor(weight) if weight.size > 1 and weight.axes == PAIR else None
+    constants = constants_of(
+        FEATURES=lead.row.size,
+        BOXED=boxed,
+        BOXED_WIDTH=columns.width,
+        IS_SEARCH=kind == "smallest",
+        IS_EXP_SUM=kind == "exp_sum",
+        IS_ONE_VECTOR=bool(found and found.is_difference),  # as in a review, its entries share one floor
+        FLOOR_SHARE=floors.SHARE,
+    )
+    source = f"""using real = {REALS[real_bytes]};
+#include "itinerary.cuh"
+
+{formula("BoundsFormula", bounds, tables["bounds"]._replace(columns=box), 1)}
+
+{formula("DoubtFormula", doubt, tables["doubt"], 1)}
+
+struct Config {{
+  using Bounds = BoundsFormula;
+  using Doubt = DoubtFormula;
+{constants}
+}};
+{_KERNELS}"""
+    return Survey(lead, tables, boxed, source)
+
+
+def division_source(real_bytes: int) -> str:
+    """The source of the kernels that divide points into cells, whatever the formula."""
+    return f'using real = {REALS[real_bytes]};\n#include "division.cuh"\n'

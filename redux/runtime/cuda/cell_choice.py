@@ -1,0 +1,52 @@
+"""Whether a pass is worth a pilot for cells, and how much they must then save. It needs no GPU.
+
+Times are an H200's. Only their ratios count, which other GPUs roughly share.
+"""
+
+from functools import lru_cache
+
+from ...codegen.cuda.arguments import CELLS
+from ...codegen.cuda.roofline import INSTRUCTIONS
+from ...formulas.analysis.plan import Plan
+from ...formulas.skipping.cells import lead
+from ..backend import Pass
+from ..problem import Options, Spec
+from .skipping_choice import pair_seconds
+
+LEAST_PAIRS = 2**27  # no pass takes long enough for fewer, so small calls are spared the analysis
+
+_LEAST_COLUMNS = 128 * CELLS  # a cell should fill a tile
+_LEAST_ROWS = 1024
+_MOST_KEPT = 256
+_COLUMNS_PER_KEPT = 8 * CELLS  # a row's own cell should hold several times the values that a search keeps
+# Where the pilot declines, a sum loses its time and that of the launches that find no work. A search makes none of
+# those, but waits for the verdict.
+_LEAST_SUM_SECONDS, _LEAST_SEARCH_SECONDS = 2.5e-3, 1.5e-3
+_FIXED_SECONDS, _SECONDS_PER_POINT = 4e-4, 1e-9
+_TABLE_INSTRUCTIONS = 8 * CELLS  # for each feature of a point: two tables of distances, at half the peak rate
+_OVERHEAD = 0.2  # of a pass over cells, beside a dense one over the same pairs
+
+
+def obstacle(step: Pass, spec: Spec, options: Options) -> str | None:
+    """Why the pass or the options rule cells out at any size, if they do."""
+    if not options.skips:
+        return "skip=False"
+    if spec.is_sparse:
+        return "cells take no ranges"
+    if step.engine not in ("wgmma", "wmma") or step.plan.precision.is_integer:
+        return "cells need a product of floats on tensor cores"
+    if spec.k > _MOST_KEPT or (spec.k and step.plan.reduction.width > 1):
+        return f"cells serve searches of one feature, for up to {_MOST_KEPT} neighbours"
+    found = lead(step.plan)
+    return found if isinstance(found, str) else None
+
+
+@lru_cache(maxsize=1024)
+def cost(plan: Plan, spec: Spec) -> float | None:
+    """What cells add to a pass, as a share of its time on noise. None if the problem is too small to try them."""
+    dense = spec.pairs * pair_seconds(plan)
+    is_long = dense >= (_LEAST_SEARCH_SECONDS if spec.k else _LEAST_SUM_SECONDS)
+    if not is_long or spec.rows < _LEAST_ROWS or spec.columns < max(_LEAST_COLUMNS, _COLUMNS_PER_KEPT * spec.k):
+        return None
+    point = _SECONDS_PER_POINT + _TABLE_INSTRUCTIONS * max(product.features for product in plan.products) / INSTRUCTIONS
+    return _OVERHEAD + (_FIXED_SECONDS + point * spec.batches * (spec.rows + spec.columns)) / dense

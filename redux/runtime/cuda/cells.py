@@ -1,0 +1,193 @@
+"""Passes over cells (docs/cells.md): the pilot, and what a sum and a search both launch."""
+
+from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from ...codegen.cuda import preparation
+from ...codegen.cuda.arguments import (
+    CELLS,
+    PILOT_COLUMNS,
+    PILOT_UNIT,
+    SHELLS,
+    BoxArguments,
+    CellOrder,
+    Interval,
+    ItineraryArguments,
+    Output,
+    PilotArguments,
+    Progress,
+    Schedule,
+    Task,
+    Visits,
+)
+from ...codegen.cuda.survey import Survey, survey
+from ...codegen.cuda.tiling import Tiling
+from ...formulas.analysis.plan import Plan, over_cells
+from ..backend import Pass
+from ..problem import Problem
+from . import cell_choice, driver, launches, operands
+from .division import NODES, Division
+from .driver import Function, packed
+from .kernels import Kernels, Preparing, compile_ahead, geometry_of, kernels, load_both
+from .operands import Extent
+
+_PILOT_ROWS = 128
+# What a pair in doubt costs a dense pass, in other pairs: a repair, or in a search the later filters for its row.
+_SUM_REPAIR_COST, _SEARCH_REPAIR_COST = 64, 256
+_MOST_VERDICT = 2**30
+_ITINERARY_THREADS = 512
+_WAVES = 16  # of blocks, if every block of rows has enough columns for all its splits
+
+
+class _Loaded(NamedTuple):
+    survey: Survey
+    surveying: Preparing
+    pilot: Function
+    boxes: Function
+    itinerary: Function
+
+
+@lru_cache(maxsize=256)
+def _loaded(engine: str, plan: Plan, real_bytes: int, device: torch.device) -> _Loaded:
+    """Loads a plan's survey. A sum is sure to need its other kernels too, so those are compiled at the same time."""
+    gpu = driver.gpu(device)
+    own = survey(plan, cast(Tiling, geometry_of(engine, plan, real_bytes, gpu)).accuracy, real_bytes)
+    with ThreadPoolExecutor() as beside:
+        for each in () if plan.reduction.kind == "smallest" else (plan, over_cells(plan)):
+            compile_ahead(beside, each, geometry_of(engine, each, real_bytes, gpu), real_bytes, gpu)
+        module, surveying = load_both(own.source, preparation.of_tables(own.tables, real_bytes), real_bytes, device)
+    return _Loaded(own, surveying, *(Function(module, name) for name in ("pilot", "boxes", "itinerary")))
+
+
+class Attempt:
+    """A pass, with a pilot's verdict on whether cells pay. That lies on the device, and is negative if they do.
+
+    Passes that are given one `shared` dictionary, and have the same coordinates, share the verdict and the cells.
+    """
+
+    def __init__(self, step: Pass, cost: float, problem: Problem, shared: dict[Hashable, Any], stream: int) -> None:
+        like = problem.tensors[0]
+        self.problem, self.stream, self._step = problem, stream, step
+        self.loaded = _loaded(step.engine, step.plan, like.element_size(), like.device)
+        self._shared, self._key = shared, (Division, *self.loaded.survey.lead[1:])
+        if self._key not in shared:
+            shared[self._key] = self._pilot(cost)
+        held = shared[self._key]
+        self.verdict: Tensor = held.verdict if isinstance(held, Division) else held
+
+    @classmethod
+    def of(cls, step: Pass, problem: Problem, shared: dict[Hashable, Any], stream: int) -> "Attempt | None":
+        """None if the pass cannot take cells, or is too short to try them."""
+        cost = cell_choice.cost(step.plan, problem.spec) if step.may_take_cells else None
+        return None if cost is None else cls(step, cost, problem, shared, stream)
+
+    def kernels(self) -> Kernels:
+        like = self.problem.tensors[0]
+        return kernels(self._step.engine, over_cells(self._step.plan), like.element_size(), like.device)
+
+    def division(self) -> Division:
+        if not isinstance(self._shared[self._key], Division):
+            self._shared[self._key] = Division(self.verdict, self.loaded.survey, self.problem)
+        return cast(Division, self._shared[self._key])
+
+    def _pilot(self, cost: float) -> Tensor:
+        problem, spec = self.problem, self.problem.spec
+        rows, columns = min(_PILOT_ROWS, spec.rows), min(PILOT_COLUMNS, spec.columns)
+        strides = spec.rows // rows, spec.columns // columns
+        repair_cost = _SEARCH_REPAIR_COST if spec.k else _SUM_REPAIR_COST
+        batches = min(spec.batches, _MOST_VERDICT // (rows * PILOT_COLUMNS * repair_cost))
+        budget = round(cost * batches * rows * PILOT_COLUMNS / PILOT_UNIT)
+        verdict = problem.tensors[0].new_full((), min(budget, _MOST_VERDICT), dtype=torch.int32)
+        inputs, _memory = operands.prepared(
+            self.loaded.surveying, problem._replace(reuse=None), self.stream, extent=Extent(strides)
+        )
+        tables = inputs["coordinates"], inputs["bounds"], inputs["doubt"]
+        arguments = PilotArguments(*tables, verdict, *strides, columns, repair_cost)
+        self.loaded.pilot(rows, batches, PILOT_COLUMNS, arguments, self.stream)
+        return verdict
+
+
+class Tour:
+    """An attempt's points in the cells' order, prepared for its kernel over the pairs, with the memory of its tasks.
+
+    The tasks of `turns` passes are kept, and a block of rows has up to `most_splits` in each.
+    """
+
+    def __init__(self, attempt: Attempt, turns: int, most_splits: int) -> None:
+        problem, loaded, stream = attempt.problem, attempt.loaded, attempt.stream
+        like, spec = problem.tensors[0], problem.spec
+        self.kernels, self.division = attempt.kernels(), attempt.division()
+        self._itinerary, self._spec, self._stream = loaded.itinerary, spec, stream
+        only_verdict = tuple(packed(CellOrder(attempt.verdict), []))
+        tables, surveyed = operands.prepared(loaded.surveying, problem, stream, only_verdict)
+        if not self.division.is_ordered:
+            self.division.divide(loaded.survey, tables, stream)
+        boxes = like.new_empty(spec.batches * 2 * loaded.survey.boxed * NODES)
+        boxed = BoxArguments(self.division.cells(tables["coordinates"]), tables["bounds"], boxes)
+        loaded.boxes(CELLS, spec.batches, 32 * SHELLS, boxed, stream)
+
+        self._layout = layout = _lay_out(self.kernels, spec.batches, spec.rows, turns, most_splits)
+        self.splits = layout.splits
+        self.words = words = like.new_empty(layout.size, dtype=torch.int32)
+        floors = like.new_empty(spec.batches * spec.rows)
+        self._tasks, self._intervals, cells, needs, slots = (words.data_ptr() + 4 * at for at in layout.offsets)
+        visits = Visits(cells, needs, floors, slots, layout.slots, layout.slots_per_processor, layout.block_rows)
+        self._boxed: Any = tuple(packed(boxed, []))
+        self._visits: Any = tuple(packed(visits, []))
+        extent = Extent(visiting_lines=layout.slots * layout.block_rows)
+        self.inputs, memory = operands.prepared(self.kernels.preparing, problem, stream, self.division.order, extent)
+        self._preparation = self.inputs.pop("preparation")
+        self._memory = surveyed, boxes, floors, memory
+
+    def plan(self, turn: int, before: Progress, after: Progress, **found: Any) -> None:
+        """Writes the tasks of one pass. `found` has the arguments that describe the rows' states so far."""
+        layout = self._layout
+        arrays = self._boxed, self._visits, self._tasks, self._intervals
+        arguments = ItineraryArguments(*arrays, layout.splits, layout.turns, turn, before, after, **found)
+        self._itinerary(layout.row_blocks, self._spec.batches, _ITINERARY_THREADS, arguments, self._stream)
+
+    def schedule(self, output: Output, turn: int | None = None) -> Schedule:
+        """The tasks of one turn, or else those of all."""
+        layout, spec = self._layout, self._spec
+        count = layout.row_blocks * layout.splits
+        tasks = self._tasks + 4 * len(Task._fields) * count * (turn or 0)
+        own = count * (layout.turns if turn is None else 1)
+        return Schedule(tasks, self._intervals, own, spec.batches, spec.rows, output, count * layout.turns)
+
+    def reduce(self, arguments: tuple[Any, ...]) -> None:
+        """Launches the kernel over the pairs, with what a dense one would take."""
+        self.kernels.reduce(*self._layout.grid, (arguments, self._visits, self._preparation), self._stream)
+
+
+class _Layout(NamedTuple):
+    grid: tuple[int, int, int]
+    block_rows: int
+    row_blocks: int
+    splits: int
+    turns: int
+    slots: int
+    slots_per_processor: int
+    offsets: tuple[int, ...]  # in words of 32 bits: of the tasks, the intervals, and the arrays of `Visits`
+    size: int
+
+
+@lru_cache(maxsize=256)
+def _lay_out(own: Kernels, batches: int, rows: int, turns: int, most_splits: int) -> _Layout:
+    threads, block_rows = launches.block(own, rows)
+    row_blocks = -(-rows // block_rows)
+    concurrent = own.reduce.concurrent_blocks(threads)
+    blocks = batches * row_blocks * own.geometry.block_chunks
+    splits = min(-(-_WAVES * concurrent // blocks), most_splits)
+    slots = min(concurrent, blocks * splits)
+    lists = batches * turns * row_blocks
+    intervals = lists * 2 * (CELLS + splits)
+    sizes = lists * splits * len(Task._fields), intervals * len(Interval._fields), intervals, 2 * batches * rows, slots
+    offsets = tuple(sum(sizes[:n]) for n in range(len(sizes)))
+    grid = launches.grid(own, batches * row_blocks * splits, threads)
+    per_processor = concurrent // own.reduce.processors
+    return _Layout(grid, block_rows, row_blocks, splits, turns, slots, per_processor, offsets, sum(sizes))

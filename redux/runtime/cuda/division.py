@@ -1,0 +1,160 @@
+"""The launches that divide a problem's points into cells, and order them (kernels/division.cuh, docs/cells.md)."""
+
+from functools import cache, lru_cache
+from itertools import accumulate
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from ...codegen.cuda.arguments import (
+    CELLS,
+    SAMPLED_COLUMNS,
+    SHELLS,
+    CellOrder,
+    Cells,
+    DeliveryArguments,
+    DivisionArguments,
+)
+from ...codegen.cuda.survey import Survey, division_source
+from ..problem import Problem
+from . import compiler, driver, sorting
+from .driver import Function, Module, packed
+from .sums import row_stride
+
+NODES = CELLS * (SHELLS + 1)  # the shells and the cells
+
+_THREADS = 256
+_BLOCK_POINTS = 64  # whose distances a block takes at once
+_ROUNDS = 2  # of k-means
+_LABEL_BYTES = 16
+_ALIGNMENT = 256
+
+
+class _Kernels(NamedTuple):
+    move_centres: Function
+    label_sample: Function
+    chain_centres: Function
+    write_keys: Function
+    mark_copies: Function
+    find_starts: Function
+    measure_shells: Function
+    deliver: Function
+
+
+class _Arrays(NamedTuple):
+    """A division's arrays: the bytes that each takes for one batch, or their addresses."""
+
+    keys: int  # with their places
+    spare_keys: int
+    starts: int
+    centres: int
+    drafts: int
+    gaps: int
+    extents: int
+    labels: int
+
+    @classmethod
+    def sizes(cls, entries: int, features: int, real_bytes: int) -> "_Arrays":
+        keys, centres = sorting.BYTES * entries, features * CELLS * real_bytes
+        gaps, extents = CELLS * CELLS * real_bytes, (2 + CELLS) * NODES * real_bytes
+        return cls(keys, keys, 8 * (CELLS + 1), centres, centres, gaps, extents, _LABEL_BYTES * SAMPLED_COLUMNS)
+
+
+def batch_bytes(entries: int, features: int, real_bytes: int) -> int:
+    """The memory of one batch's division, for so many rows and columns together."""
+    return sum(_Arrays.sizes(entries, features, real_bytes))
+
+
+class Division:
+    """The cells of one set of coordinates. Every launch does nothing unless `verdict`, on the device, is negative."""
+
+    def __init__(self, verdict: Tensor, survey: Survey, problem: Problem) -> None:
+        self.verdict = verdict
+        self.is_ordered = False
+        self._spec = spec = problem.spec
+        self._features = survey.features
+        self._kernels = _division_kernels(spec.dtype.itemsize, verdict.device)
+        first_row = 0 if not spec.k and _rows_are_the_columns(survey, problem) else spec.columns
+        entries = first_row + spec.rows
+        *offsets, size = _offsets(spec.batches, entries, survey.features, spec.dtype.itemsize)
+        self._memory = verdict.new_empty(size, dtype=torch.uint8)
+        self._arrays = arrays = _Arrays(*(self._memory.data_ptr() + offset for offset in offsets))
+        places = arrays.keys + 8 * spec.batches * entries
+        self._order = CellOrder(verdict.data_ptr(), arrays.keys, places, arrays.starts, entries, first_row)
+        self.order: Any = tuple(self._order)  # packed
+
+    def cells(self, coordinates: Any, order: CellOrder | None = None) -> Cells:
+        """The packed record by which kernels read the cells, given the tables of the coordinates."""
+        arrays = self._arrays
+        record = Cells(order or self._order, coordinates, self._features, arrays.centres, arrays.gaps, arrays.extents)
+        return cast(Cells, tuple(packed(record, [])))
+
+    def divide(self, survey: Survey, inputs: dict[str, Any], stream: int) -> None:
+        """Finds the centres, sorts the points, and measures the shells. `inputs` are the survey's tables."""
+        kernels, arrays, spec = self._kernels, self._arrays, self._spec
+        arguments = DivisionArguments(self.cells(inputs["coordinates"]), arrays.drafts, arrays.labels, spec.k)
+
+        def launch(kernel: Function, blocks: int, own: DivisionArguments = arguments) -> None:
+            kernel(blocks, spec.batches, _THREADS, own, stream)
+
+        launch(kernels.move_centres, CELLS)
+        for number in range(_ROUNDS):
+            launch(kernels.label_sample, SAMPLED_COLUMNS // _BLOCK_POINTS)
+            launch(kernels.move_centres, CELLS, arguments._replace(round=1 + number))
+        launch(kernels.chain_centres, 1)
+
+        entries = self._order.entries
+        key_blocks = -(-entries // _BLOCK_POINTS)
+        if spec.k:  # a first sort, in the spare memory, brings copies together
+            first = self._order._replace(keys=arrays.spare_keys, places=arrays.spare_keys + 8 * spec.batches * entries)
+            lines = survey.tables["lines"].columns
+            marking = arguments._replace(
+                base=self.cells(inputs["coordinates"], first),
+                lines=inputs["lines"][2:4],
+                line_size=sum(node.size for node in lines.inputs),
+                line_width=lines.width,
+                new_keys=arrays.keys,
+            )
+            launch(kernels.write_keys, key_blocks, marking)
+            self._sort(arrays.spare_keys, arrays.keys, stream)
+            launch(kernels.mark_copies, -(-entries // _THREADS), marking)
+        else:
+            launch(kernels.write_keys, key_blocks)
+        self._sort(arrays.keys, arrays.spare_keys, stream)
+        launch(kernels.find_starts, 1)
+        launch(kernels.measure_shells, CELLS * SHELLS)
+        self.is_ordered = True
+
+    def deliver(self, ordered: Tensor, result: Tensor, stream: int) -> None:
+        """Writes a tensor of a state, whose rows are in the cells' order, to one whose rows are in the caller's."""
+        spec, size = self._spec, ordered.element_size() // 4
+        words = size * ordered[0, 0].numel()
+        strides = (size * row_stride(tensor, spec) for tensor in (ordered, result))
+        arguments = DeliveryArguments(self.order, ordered, result, words, *strides)
+        self._kernels.deliver(-(-spec.rows * words // _THREADS), spec.batches, _THREADS, arguments, stream)
+
+    def _sort(self, keys: int, spare: int, stream: int) -> None:
+        order = self._order
+        sorting.sort(keys, spare, self._spec.batches, order.entries, self.verdict.device, stream, order.verdict)
+
+
+@cache
+def _division_kernels(real_bytes: int, device: torch.device) -> _Kernels:
+    module = Module(compiler.cubin(division_source(real_bytes), driver.gpu(device).capability), device)
+    return _Kernels(*(Function(module, name) for name in _Kernels._fields))
+
+
+@lru_cache(maxsize=256)
+def _offsets(batches: int, entries: int, features: int, real_bytes: int) -> tuple[int, ...]:
+    sizes = _Arrays.sizes(entries, features, real_bytes)
+    return tuple(accumulate((-(-batches * size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0))
+
+
+def _rows_are_the_columns(survey: Survey, problem: Problem) -> bool:
+    """Whether both sides' coordinates are one tensor, so that one order serves both."""
+    _, *sides = survey.lead
+    if any(side.op != "variable" for side in sides):
+        return False
+    rows, columns = (problem.tensors[side.data[0]] for side in sides)
+    return (rows.data_ptr(), rows.shape, rows.stride()) == (columns.data_ptr(), columns.shape, columns.stride())
