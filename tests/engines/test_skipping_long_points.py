@@ -10,7 +10,7 @@ from redux.runtime.cpu import compiler, projection
 
 from ..support import decaying
 from ..support.contract import assert_holds
-from ..support.decaying import DISTANCES, HOSTILE, SCORES, SUMS, gauss
+from ..support.decaying import DISTANCES, HOSTILE, SCORES, SUMS, clusters, gauss, sheet
 from ..support.dense import Dense
 from ..support.processors import expanding, threads
 from ..support.walking import always_walking
@@ -23,19 +23,6 @@ PLAIN = UNSKIPPED["cpu"]
 def shares():
     with always_walking() as seen:
         yield seen
-
-
-def sheet(rows, columns, features, dtype=torch.float32, kind="ordinary"):
-    """The data of `decaying`, with its plane turned into many dimensions."""
-    tensors = decaying.data(rows, columns, 2, dtype, kind)
-    axes, _ = torch.linalg.qr(torch.randn(features, 2, dtype=dtype))
-    return tensors | {name: tensors[name] @ axes.T for name in "xy"} | {"s": 0.5 + torch.rand(features, dtype=dtype)}
-
-
-def clusters(count, features, classes=10):
-    """The classes alternate. Their centres are 30 times as far from 0 as their points are from them."""
-    centres = 30 * torch.randn(classes, features)
-    return (centres[torch.arange(count) % classes] + torch.randn(count, features)) / features**0.5
 
 
 @pytest.mark.parametrize("name", ["gauss", "laplace", "count", "feature-bandwidths", "forces", "wide", "causal"])

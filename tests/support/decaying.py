@@ -102,6 +102,19 @@ def data(rows, columns, features=2, dtype=torch.float32, kind="ordinary"):
     return {name: tensor.to(dtype) for name, tensor in (found | HOSTILE[kind](found)).items()}
 
 
+def sheet(rows, columns, features, dtype=torch.float32, kind="ordinary"):
+    """The same data, with its plane turned into many dimensions."""
+    tensors = data(rows, columns, 2, dtype, kind)
+    axes, _ = torch.linalg.qr(torch.randn(features, 2, dtype=dtype))
+    return tensors | {name: tensors[name] @ axes.T for name in "xy"} | {"s": 0.5 + torch.rand(features, dtype=dtype)}
+
+
+def clusters(count, features, classes=10):
+    """The classes alternate. Their centres are 30 times as far from 0 as their points are from them."""
+    centres = 30 * torch.randn(classes, features)
+    return (centres[torch.arange(count) % classes] + torch.randn(count, features)) / features**0.5
+
+
 def arguments(formula):
     return list(inspect.signature(formula).parameters)
 

@@ -20,6 +20,7 @@ struct Itinerary {
   INLINE void run() const {
     __shared__ u32 needed_shells[CELLS];
     __shared__ Interval visits[2 * CELLS];
+    if (is_called_off(arguments.order.verdict)) return;
     if (threadIdx.x < CELLS) needed_shells[threadIdx.x] = 0;
     for (int n = threadIdx.x; blockIdx.x == 0 && n < arguments.visits.slot_count; n += THREADS) arguments.visits.slots[n] = 0;
     if (arguments.after.quarters) {
