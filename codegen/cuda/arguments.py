@@ -279,6 +279,7 @@ class DivisionArguments(NamedTuple):
     drafts: Annotated[Any, "real*"]  # the centres, while they move
     labels: Annotated[Any, "Label*"]
     kept: int  # how many smallest values a search keeps; 0 in a sum
+    count: int  # of the cells that are used. The others' centres repeat theirs, and lose every tie
     round: int = 0  # of k-means
     lines: Operand = Operand()  # all that a search reads of each column
     line_size: int = 0
@@ -319,7 +320,7 @@ class Visits(NamedTuple):
 
     cells: Annotated[Any, "int*"]  # of each interval
     needs: Annotated[Any, "u32*"]  # for each ordered row: a bit for each even cell, and a word with one for each odd
-    floors: Annotated[Any, "real*"]
+    floors: Annotated[Any, "real*"]  # for each ordered row: its floor, and in a softmax its shift so far
     slots: Annotated[Any, "int*"]
     slot_count: int
     slots_per_processor: int

@@ -28,6 +28,7 @@ _LONGEST_REVIEW = 768  # a review of more nodes takes seconds to compile, and ru
 def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, ...]:
     """The value, the weight, and the tests of the screen, which must all hold for the two to be trusted.
 
+    With floors, the last test is a choice between the strict screen and the floor (see `without_floors`).
     Under a second product, the weight is that product's scale. In a search there are no tests, and the value is a lower
     bound, or the margin by which the row's threshold exceeds that bound.
     """
@@ -46,6 +47,7 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
     of_rows = [test for test in conditions if not test.axes & COLUMN]
     values = {}
     tested: list[tuple[Node, Node]] = []  # for each product: what must exceed a limit, and that limit's factor
+    limited: list[Node] = []  # the tests of the products against their limits
     tests = [test for test in conditions if test.axes == PAIR or (test.axes == COLUMN and not of_columns)]
     if plan.tiled:
         tests.append(apply("equal", product_value(0), product_value(0)))  # NaN marks a tile's padding
@@ -68,17 +70,27 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
             exponent = _distance(dot, product, poison, gain)
             values[exponential] = apply(op, exponent)
             tested.append((apply("abs", exponent), apply("abs", gain)))
-            tests += _exceeds(*tested[-1], own)
+            (limited if is_small else tests).extend(_exceeds(*tested[-1], own))
         else:
             value = values[stand_in] = (_distance if product.is_distance else _value)(dot, product, poison)
             tested.append((value if is_positive(product) else apply("abs", value), ONE))
-            tests += _exceeds(*tested[-1], own) or [apply("equal", value, value)]
+            (limited if is_small and own else tests).extend(
+                _exceeds(*tested[-1], own) or [apply("equal", value, value)]
+            )
     tests += of_rows
     if is_small:
-        tests.append(where(is_small, 1, _passes_strictly(screen(plan, accuracy), conditions, tested)))
+        strictly = _passes_strictly(screen(plan, accuracy), conditions, tested)
+        tests.append(where(strictly, 1, _all_of([*limited, is_small])))
     values = _values(plan) | values
     roots = substitute((*plan.estimates, *tests), values)
     return _as_terms(plan, roots, real_bytes, exact and substitute(exact, values))
+
+
+def without_floors(plan: Plan, estimates: tuple[Node, ...]) -> tuple[Node, ...]:
+    """The roots of `from_packed` with the strict screen alone, which is cheaper. Empty if they have no floors."""
+    if not floor_test(plan) or ZERO in estimates[2:]:
+        return ()
+    return *estimates[:-1], estimates[-1].args[0]
 
 
 @lru_cache(maxsize=1024)
@@ -180,7 +192,11 @@ def _passes_strictly(strict: Screen, known: tuple[Node, ...], tested: list[tuple
             joined = [test for test in conditions if test.axes == limit.axes == COLUMN]
             conditions = [test for test in conditions if test not in joined]
             tests += _exceeds(magnitude, factor, [reduce(lambda own, test: where(test, own, NAN), joined, limit)])
-    return reduce(lambda first, second: where(first, second, 0), [*conditions, *tests] or [ONE])
+    return _all_of([*conditions, *tests])
+
+
+def _all_of(tests: list[Node]) -> Node:
+    return reduce(lambda first, second: where(first, second, 0), tests or [ONE])
 
 
 def _with_quick_roots(bound: Node) -> Node:

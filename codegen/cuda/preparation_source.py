@@ -8,6 +8,8 @@ from .printer import REALS, Printer, instance
 
 _TABULATORS = {"InPlace": "tabulate", "Transposed": "tabulate_transposed", "Tiled": "tabulate_tiled"}
 _VISITING_LANES = 8  # kernels/visits.cuh
+# Few other warps hide the loads of one on a visit. So it unrolls this many, and asks for so many features ahead.
+_VISITING_ROUNDS, _PREFETCHED = 24, 256
 
 
 def preparation_source(preparation: Preparation, real_bytes: int) -> str:
@@ -31,34 +33,45 @@ def arrays(preparation: Preparation) -> int:
 
 def visiting_rows(preparation: Preparation) -> str:
     """The struct by which a kernel over cells prepares a row about a cell's centre (kernels/visits.cuh)."""
-    arguments = f"PrepareArguments<{arrays(preparation)}>"
+    inputs = _inputs([store.node for _, store in preparation.stores(VISITING)], VISITING, preparation)
+    prefetches = "".join(
+        f"    Constant{{{address}}}.prefetch({min(node.size, _PREFETCHED)});\n"
+        for node, (_, address) in inputs.items()
+        if node.axes == ROW
+    )
     return f"""struct VisitingRows {{
-  static INLINE void prepare(const {arguments}& arguments, int batch, int line, int row, int cell) {{
-    const Point<{arguments}, VISITING, {_VISITING_LANES}, BY_CELLS> point(arguments, batch, line, row, cell);
+  using Row = Point<PrepareArguments<{arrays(preparation)}>, VISITING, {_VISITING_LANES}, BY_CELLS>;
+  static INLINE void prefetch(const Row& point) {{
+{prefetches}  }}
+  static INLINE void prepare(const Row& point) {{
 {_point(VISITING, _VISITING_LANES, preparation)}
   }}
 }};"""
+
+
+def _inputs(roots: list[Node], axes: int, preparation: Preparation) -> dict[Node, tuple[str, str]]:
+    """The arrays that one side reads for these roots: for each, its name and the address of the point's line."""
+    resting = preparation.resting if axes == VISITING else {}
+    needed = set(walk(roots, stop=lambda node: is_statistic(node) or node in resting))
+    found = {}
+    for node, output in resting.items():
+        n = preparation.outputs.index(output)
+        found[node] = f"input{n}", f"point.tabulated({n}, {node.size})"
+    for n, node in enumerate(preparation.variables, start=len(preparation.outputs)):
+        if node in needed:
+            found[node] = f"input{n}", f"point.variable({n}, {node.size}, {node.axes})"
+    return found
 
 
 def _lowering(
     roots: list[Node], axes: int, preparation: Preparation, sharing: Sharing | None = None
 ) -> tuple[Lowering, str]:
     """A lowering that has computed the roots' scalars, and the lines that declare the arrays which it reads."""
-    resting = preparation.resting if axes == VISITING else {}
-    needed = set(walk(roots, stop=lambda node: is_statistic(node) or node in resting))
-    places = preparation.statistics.places("statistics")
-    inputs = ""
-    for node, output in resting.items():
-        n = preparation.outputs.index(output)
-        places[node] = Place(f"input{n}")
-        inputs += f"    const real* __restrict__ input{n} = point.tabulated({n}, {node.size});\n"
-    for n, node in enumerate(preparation.variables, start=len(preparation.outputs)):
-        if node in needed:
-            places[node] = Place(f"input{n}")
-            inputs += f"    const real* __restrict__ input{n} = point.variable({n}, {node.size}, {node.axes});\n"
+    inputs = _inputs(roots, axes, preparation)
+    places = preparation.statistics.places("statistics") | {node: Place(name) for node, (name, _) in inputs.items()}
     lowering = Lowering(places, sharing=sharing)
     lowering.compute_scalars(roots)
-    return lowering, inputs
+    return lowering, "".join(f"    const Constant {name}{{{address}}};\n" for name, address in inputs.values())
 
 
 def _sampling(number: int, level: tuple[Node, ...], preparation: Preparation) -> str:
@@ -101,13 +114,14 @@ def _side(axes: int, preparation: Preparation) -> str:
 def _point(axes: int, lanes: int, preparation: Preparation) -> str:
     """The statements that write all of one side's outputs for `point`."""
     stores = preparation.stores(axes)
-    lowering, inputs = _lowering([store.node for _, store in stores], axes, preparation, Sharing(lanes))
+    sharing = Sharing(lanes, unrolled_rounds=_VISITING_ROUNDS) if axes == VISITING else Sharing(lanes)
+    lowering, inputs = _lowering([store.node for _, store in stores], axes, preparation, sharing)
     writers: dict[str, str] = {}
     for output, store in stores:
         array = f"output{len(writers)}"
         writers[array] = _writer(output, store.layout)
         lowering.store(store.node, Place(array, store.start))
-    return f"""    const real* __restrict__ statistics = point.statistics({preparation.statistics.width});
+    return f"""    const Constant statistics{{point.statistics({preparation.statistics.width})}};
     const int lane = threadIdx.x % {lanes};
 {inputs}{Printer(writers).body(lowering.statements)}"""
 

@@ -219,6 +219,9 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
     types = {"Exact": "ExactFormula", "Folds": "FoldFormula"}
     # In kernels/small_entries.cuh, a thread evaluates this many features of a second product's right side at a time.
     right_features = tiling.chunk if tiling.chunk <= 10 else tiling.chunk // 2
+    if tiling.strict:
+        formulas.append(formula("StrictFormula", tiling.strict, tiling.estimate, tiling.chunk))
+        types["Strict"] = "StrictFormula"
     if tiling.repair.tests:
         formulas.append(formula("OrderFormula", (ONE, ONE, *tiling.repair.tests), tiling.exact, 1))
         types["Order"] = "OrderFormula"
@@ -246,6 +249,7 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         FLUSH_TILES=_FLUSHED_TILES if second else 4 * _FLUSHED_TERMS // tiling.columns,
         IS_EXP_SUM=kind == "exp_sum",
         HAS_ROW_TERM=plan.factor is not None and plan.factor.row is not ZERO,
+        HAS_FLOORS=bool(tiling.strict),
         SPECULATES=tiling.speculates,
         LISTED=tiling.repair.listed,
         CHECKS_ORDER=bool(tiling.repair.tests),

@@ -2,7 +2,7 @@
 
 from ...formulas.analysis.lowering import lowered_summands
 from ...formulas.analysis.plan import Plan
-from ...formulas.graph import COLUMN, ROW, Node, fold, substitute, supplied
+from ...formulas.graph import COLUMN, ONE, PAIR, ROW, ZERO, Node, fold, substitute, supplied
 from ..loop_lowering import Lowering, Place, Sharing
 from ..loops import SCALAR, Accumulator, Address, Index
 from .printer import Printer
@@ -24,7 +24,15 @@ def formula(name: str, roots: tuple[Node, ...], tables: Tables, chunk: int) -> s
     for term, array in ((value, "out.values"), (weight, "out.weights")):
         lowering.store_chunk(term, array, Index("leaf", "first"), chunk)
     printer = Printer()
-    result = " & ".join(f"({printer.value(lowering.value(test))} != 0)" for test in tests) or "true"
+
+    def condition(test: Node) -> str:
+        """A choice between tests is written as logic, which the compiler keeps in predicates."""
+        if test.op == "where" and test.axes == PAIR and (test.args[1] is ONE or test.args[2] is ZERO):
+            first, yes, no = test.args
+            return f"({condition(first)} {f'| {condition(no)}' if yes is ONE else f'& {condition(yes)}'})"
+        return f"({printer.value(lowering.value(test))} != 0)"
+
+    result = " & ".join(map(condition, tests)) or "true"
     return f"""struct {name} {{
   using Row = {rows.access}<{rows.width}>;
   using Parameters = {parameters.access}<{parameters.width}>;

@@ -10,7 +10,7 @@ from ...formulas.analysis.lowering import needs_guards
 from ...formulas.analysis.plan import Plan
 from ...formulas.graph import ONE, ZERO, Node, pad
 from ..terms import operations, power_of_two
-from .estimates import floor_test, from_packed, reviewed, unscreened
+from .estimates import from_packed, reviewed, unscreened, without_floors
 from .geometry import Geometry, cut
 from .hardware import INSTRUCTIONS, Gpu
 from .layouts import LAYER_ROWS, STEP_BYTES, WARPGROUP_THREADS
@@ -67,6 +67,7 @@ class Tiling(Geometry):
     shape: Shape
     accuracy: Accuracy
     estimates: tuple[Node, ...]  # the value, the weight and the screen's tests, in terms of the products
+    strict: tuple[Node, ...]  # the same without the rows' floors; empty if the plan has none
     operations: int  # the arithmetic of one pair's estimate
     speculates: bool  # whether a tile is first tried without masks (kernels/narrow.cuh)
     estimate: Tables  # the inputs of `estimates`
@@ -206,11 +207,8 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
         room = (gpu.shared_bytes - shared.ring) // shared.slot_bytes
         shared = shared._replace(slots=max(min(wanted, room, _MOST_SLOTS), 2))
 
-    cost = operations(estimates, 1 if second else chunk)
-    if (
-        floor_test(plan) and ZERO not in estimates[2:]
-    ):  # the last test is nearly all predicates, which the count takes for values
-        cost = operations(estimates[:-1], 1 if second else chunk)
+    strict = without_floors(plan, estimates)
+    cost = operations(strict or estimates, 1 if second else chunk)
     outer = (second.left, second.row, *filter(None, [right])) if second else ()
     is_plain_sum = not second and (kind == "sum" or (kind == "exp_sum" and weight is ONE))
     return Tiling(
@@ -226,6 +224,7 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
         shape=shape,
         accuracy=errors,
         estimates=estimates,
+        strict=strict,
         operations=cost,
         speculates=is_plain_sum and real_bytes == 4 and cost <= _SPECULATED_OPERATIONS and ZERO not in estimates[2:],
         is_guarded=plan.is_guarded or needs_guards(estimates),

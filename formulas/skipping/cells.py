@@ -28,6 +28,7 @@ NEAR, FAR = supplied("near", 0, PAIR), supplied("far", 1, PAIR)
 
 _COORDINATE_ROUNDINGS = 16  # by which coordinates may differ from what the formula as written subtracts
 _SEARCH_CANCELLATION = 1 / 256  # below this share of the row's squared norm, one fp16 product ranks no distances
+_CLOSE = 1 / 4  # and above this one, a pair would hardly lie nearer to a cell's centre than to the common one
 
 
 class Lead(NamedTuple):
@@ -94,15 +95,19 @@ def cell_bounds(
 
 
 def is_in_doubt(plan: Plan, found: Lead, accuracy: Accuracy) -> Node:
-    """Whether a pair at distance NEAR would leave the tensor cores, if all points were taken about one centre."""
+    """Whether a pair at distance NEAR leaves the tensor cores only because all points are taken about one centre."""
     product, square = plan.products[found.number], NEAR * NEAR
-    if plan.reduction.kind != "smallest" and (product.metric or product.trusts_zero):
-        limits, conditions, _ = screen(plan, accuracy)
-        tests = [less(limit, square) for limit in limits[found.number] if product.metric]
-        if ZERO not in conditions:
-            return ONE - reduce(mul, [*tests, *(test for test in conditions if test.axes != PAIR)], ONE)
-    share = _SEARCH_CANCELLATION if plan.reduction.kind == "smallest" else 2 * CANCELLATION
-    return at_most(square, squared_norm(found.row - centre_of(found.column)) * share)
+    size = squared_norm(found.row - centre_of(found.column))
+    if plan.reduction.kind == "smallest":
+        return at_most(square, size * _SEARCH_CANCELLATION)
+    if not product.squares:
+        return ZERO
+    limits, conditions, _ = screen(plan, accuracy)
+    if product.metric is None or ZERO in conditions:
+        return less(square, size * (2 * CANCELLATION))
+    tests = [less(limit, square) for limit in limits[found.number] if limit.axes != PAIR]
+    passes = reduce(mul, [*tests, *(test for test in conditions if test.axes != PAIR)], ONE)
+    return (ONE - passes) * less(square, size * _CLOSE)
 
 
 def _points(product: Product) -> tuple[Node, Node]:

@@ -42,27 +42,41 @@ def data(*arguments, **options):
     return {name: tensor.cuda() for name, tensor in sheet(*arguments, **options).items()}
 
 
-def assert_near(got, want, magnitudes):
+def assert_near(got, want, magnitudes, share=0):
     """Each entry keeps the contract beside its terms' magnitudes, and what is not finite is equal."""
     is_finite = want.isfinite()
     assert_same(got[~is_finite], want[~is_finite])
-    tolerance = 2e-5 if got.dtype == torch.float32 else 2e-12
+    tolerance = max(2e-5 if got.dtype == torch.float32 else 2e-12, share)
     assert ((got - want).abs() <= tolerance * magnitudes.nan_to_num(torch.inf) + 1e-30)[is_finite].all()
 
 
 def check_sum(engine, formula, tensors):
+    """An entry may also be off by ten times the worst of the formula as written, whose own terms may cancel."""
     term = decaying.build(formula, LazyTensor, tensors)
-    magnitudes = term.abs().sum(1, **AS_WRITTEN)
+    precise = decaying.build(formula, LazyTensor, {name: tensor.double() for name, tensor in tensors.items()})
+    want, magnitudes = term.sum(1, **AS_WRITTEN), term.abs().sum(1, **AS_WRITTEN)
     if formula is SUMS["forces"]:  # a difference of points counts as one vector
         magnitudes = magnitudes.norm(dim=-1, keepdim=True)
-    assert_near(term.sum(1, engine=engine), term.sum(1, **AS_WRITTEN), magnitudes)
+    own_errors = ((want - precise.sum(1, **AS_WRITTEN)) / (magnitudes + 1e-25)).nan_to_num(0, 0, 0).abs()
+    is_smooth = formula is not SUMS["count"]
+    assert_near(term.sum(1, engine=engine), want, magnitudes, 10 * own_errors.max().item() * is_smooth)
 
 
 @pytest.mark.parametrize(
     "name",
     [
         *(pytest.param(name, marks=pytest.mark.quick) for name in ("gauss", "wide")),
-        *("matern", "bump", "count", "sigmoid", "column-bandwidths", "feature-bandwidths", "normals", "forces", "causal"),
+        *(
+            "matern",
+            "bump",
+            "count",
+            "sigmoid",
+            "column-bandwidths",
+            "feature-bandwidths",
+            "normals",
+            "forces",
+            "causal",
+        ),
     ],
 )
 def test_sums_on_hostile_data(tensor_engine, shares, name):
@@ -125,7 +139,9 @@ def test_clusters_are_skipped_in_values_and_gradients(tensor_engine, shares, red
     assert len(shares) >= 4 and max(shares) < 0.5
 
 
-@pytest.mark.parametrize(("features", "dtype"), [(9, torch.float32), (17, torch.float64), (300, torch.float32)], ids=str)
+@pytest.mark.parametrize(
+    ("features", "dtype"), [(9, torch.float32), (17, torch.float64), (300, torch.float32)], ids=str
+)
 def test_any_features_and_sizes(tensor_engine, shares, features, dtype):
     engine = "wmma" if dtype == torch.float64 else tensor_engine
     for rows, columns in [(2, 2), (33, 63), (3, 9000), (1025, 1057)]:

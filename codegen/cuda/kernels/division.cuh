@@ -32,10 +32,13 @@ struct Draft : Geometry {
     return point(COLUMN, sampled(__brev(number) >> (32 - BITS), max(columns / SAMPLED_COLUMNS, 1u), 0) % columns);
   }
 
+  INLINE void put(int cell, int k, real value) const {
+    for (; cell < CELLS; cell += arguments.count) drafts()[k * CELLS + cell] = value;
+  }
   INLINE void put_at(int cell, u32 number) const {
     for (int k = threadIdx.x; k < cells.features; k += THREADS) {
       const real value = member(number)[k];
-      drafts()[k * CELLS + cell] = fabs(value) <= LARGEST ? value : 0;
+      put(cell, k, fabs(value) <= LARGEST ? value : 0);
     }
   }
 
@@ -74,7 +77,7 @@ struct Draft : Geometry {
       real moved = 0;
 #pragma unroll 8
       for (int n = 0; n < count; n++) moved += member(members[n])[k] - old;
-      drafts()[k * CELLS + cell] = old + moved / count;
+      put(cell, k, old + moved / count);
     }
   }
 };

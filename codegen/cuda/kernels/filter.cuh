@@ -17,7 +17,7 @@ struct Threshold {
     value = ((const real*)slot.output.first)[last], column = ((const i64*)slot.output.second)[last];
     if (C::NAN_FIRST && value != value && column != ~0u) value = -infinity();
   }
-  INLINE void resume(const Slot& slot) { open(slot); }
+  INLINE void resume(const Slot& slot, real) { open(slot); }
 };
 
 // Shifts in a bit that says whether the margin is negative. A float32 result that is NaN has no sign.

@@ -27,7 +27,7 @@ struct Itinerary {
       find_needs(needed_shells);
     } else if (const int row = first_row + threadIdx.x; row < end_row) {
       needs(row)[0] = needs(row)[1] = ~0u;
-      if constexpr (!C::IS_SEARCH) floor_of(row) = -infinity();
+      floors(row)[0] = floors(row)[1] = -infinity();
     }
     __syncthreads();
     if (const int cell = threadIdx.x; cell < CELLS) {
@@ -41,7 +41,7 @@ struct Itinerary {
   }
 
   INLINE u32* needs(int row) const { return arguments.visits.needs + 2 * (cells.batch * rows.count + row); }
-  INLINE real& floor_of(int row) const { return arguments.visits.floors[cells.batch * rows.count + row]; }
+  INLINE real* floors(int row) const { return arguments.visits.floors + 2 * (cells.batch * rows.count + row); }
   INLINE Interval own_rows(int cell) const {
     return {max(rows.of_cell(cell).first, first_row), min(rows.of_cell(cell).end, end_row)};
   }
@@ -64,12 +64,17 @@ struct Itinerary {
     }
   }
 
-  // A search takes ever longer prefixes: of its rows' own cells, and then of each cell that any row needs.
+  // A search takes ever longer prefixes: of its rows' own cells, and then of each cell that any row needs. Where its own
+  // cells are too small, the next ones on either side make up for them.
   INLINE void choose_for_a_search(int cell, u32 shells, Interval* chosen) const {
-    const Interval all = columns.of_cell(cell), own = own_rows(cell);
+    const Interval all = columns.of_cell(cell);
+    const int first = rows.cell(first_row), last = rows.cell(end_row - 1);
+    const int between = cell < first  ? columns.of_cell(first).end - all.end
+                        : cell > last ? all.first - columns.of_cell(last).first
+                                      : 0;
     const auto end = [&](const Progress& progress) {
       const i64 share = all.first + (all.end - all.first) * progress.quarters / 4;
-      const i64 prefix = all.first + (own.first < own.end ? progress.own : 0);
+      const i64 prefix = all.first + max(progress.own - between, (i64)0);
       return (int)min(max(progress.quarters ? share + UNIT - 1 & -UNIT : share, prefix), (i64)all.end);
     };
     chosen[0] = shells || !arguments.after.quarters ? Interval{end(arguments.before), end(arguments.after)} : Interval{};
@@ -94,7 +99,7 @@ struct Itinerary {
       own.limit = least / columns.count * NEGLIGIBLE;
       if constexpr (C::IS_EXP_SUM) own.shift = arguments.shifts[line * arguments.shifts_stride];
       const real floor = (C::IS_ONE_VECTOR ? largest : least) / columns.count * C::FLOOR_SHARE;
-      floor_of(row) = C::IS_EXP_SUM ? own.shift + op::log(floor) : floor;
+      floors(row)[0] = C::IS_EXP_SUM ? own.shift + op::log(floor) : floor, floors(row)[1] = own.shift;
     }
     return own;
   }

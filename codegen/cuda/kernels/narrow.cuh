@@ -13,8 +13,9 @@ template <class C>
 struct NarrowSums : Estimates<C> {
   using Dots = typename Products<C>::Dots;
   using Estimates<C>::thread;
-  static constexpr int PAUSE = 8;  // tiles without speculation after a failure, since it often recurs
-  int pause = C::IS_EXP_SUM;       // an "exp_sum" needs one tile to find its shifts
+  // Tiles without speculation after a failure, since it often recurs. Over cells, the pairs that fail lie together.
+  static constexpr int PAUSE = C::BY_CELLS ? 1 : 8;
+  int pause = C::IS_EXP_SUM && !C::BY_CELLS;  // an "exp_sum" needs one tile to find its shifts, unless it resumes
 
   // Only wide.cuh keeps repaired pairs apart, and has work before the first tile.
   struct Repaired {};
@@ -65,6 +66,12 @@ struct NarrowSums : Estimates<C> {
 
   // Adds every pair, with no mask and no new shift. If that was wrong for any lane, it undoes it and returns false.
   INLINE bool speculate(Dots& dots, const real* table) {
+    if constexpr (C::HAS_FLOORS)
+      if (this->seems_strict(dots, table)) return speculate_with<typename C::Strict>(dots, table);
+    return speculate_with<typename C::Estimate>(dots, table);
+  }
+  template <class Formula>
+  INLINE bool speculate_with(Dots& dots, const real* table) {
     typename C::template State<C> after[C::ROWS];
     bool holds = true, of_row[C::ROWS];
 #pragma unroll
@@ -72,7 +79,7 @@ struct NarrowSums : Estimates<C> {
 #pragma unroll
     for (int n = 0; n < Dots::COLUMNS * C::ROWS; n++) {
       typename C::Terms terms;
-      (C::BY_CELLS ? of_row[n % C::ROWS] : holds) &= this->estimate(dots, table, n % C::ROWS, n / C::ROWS, terms);
+      (C::BY_CELLS ? of_row[n % C::ROWS] : holds) &= this->template estimate<Formula>(dots, table, n % C::ROWS, n / C::ROWS, terms);
       after[n % C::ROWS].offer(terms, true);
     }
 #pragma unroll

@@ -12,6 +12,18 @@ constexpr int VISITING = 4;  // the side of the rows in a block's scratch memory
 // (cells.cuh), or each in its place but only one for every `stride`.
 enum Numbering { AS_GIVEN, PERMUTED, BY_CELLS, STRIDED };
 
+// An array that the kernel does not write. The compiler may then load each entry once, and ahead of any store.
+struct Constant {
+  const real* values;
+  INLINE real operator[](int k) const { return __ldg(values + k); }
+  // Starts to bring the first `size` entries into the L1 cache.
+  INLINE void prefetch(int size) const {
+    constexpr int LINE = 128 / sizeof(real);
+#pragma unroll 8
+    for (int k = 0; k < size + LINE - 1; k += LINE) asm volatile("prefetch.global.L1 [%0];" ::"l"(values + min(k, size - 1)));
+  }
+};
+
 // Statistics of a sample. A warp takes one feature of one batch, and its lanes take evenly spaced points. Over cells
 // there is a line of statistics for each. They differ only in their centres, which come from the cells' own columns.
 template <class Arguments, int LINES, int WIDTH>
@@ -86,10 +98,8 @@ struct Point {
     }
   }
   // A row on a visit.
-  INLINE Point(const Arguments& arguments, i64 batch, u32 line, u32 sorted, u32 cell)
-      : arguments(arguments), batch(batch), position(line), sorted(sorted), cell(cell) {
-    number = Sorted(arguments.order, batch, ROW).original(sorted);
-  }
+  INLINE Point(const Arguments& arguments, i64 batch, int line, int sorted, u32 number, int cell)
+      : arguments(arguments), batch(batch), position(line), number(number), sorted(sorted), cell(cell) {}
 
   INLINE const real* variable(int index, int size, int axes) const {
     return reals_of(arguments.arrays[index], batch) + (axes ? (i64)number * size : 0);

@@ -174,9 +174,22 @@ struct Estimates {
   const Arguments& arguments;
 
   // The terms of this thread's row r and column k, and whether they are trusted. `table` has the tile's columns.
-  template <class Terms>
+  template <class Formula = Estimate, class Terms>
   INLINE bool estimate(Dots& dots, const real* table, int r, int k, Terms& terms) const {
-    return evaluate<Estimate>(dots, thread.rows[r], table, thread.parameters, r, k, thread.floors[r], terms);
+    return evaluate<Formula>(dots, thread.rows[r], table, thread.parameters, r, k, thread.floors[r], terms);
+  }
+
+  // Whether the tile can likely do without the rows' floors, which cost each pair some instructions. Its last columns
+  // tell, since they lie furthest from their centre.
+  INLINE bool seems_strict(Dots& dots, const real* table) const {
+    bool passes = true;
+#pragma unroll
+    for (int n = 0; n < 2 * C::ROWS; n++) {
+      typename C::Terms unused;
+      const int r = n / 2, k = Dots::COLUMNS - 1 - n % 2;
+      passes &= estimate<typename C::Strict>(dots, table, r, k, unused) | thread.is_idle(r);
+    }
+    return __all_sync(~0u, passes);
   }
 
   // Evaluates a generated formula for one pair. It is given the pair's products, and then `last`.

@@ -1,7 +1,7 @@
 // One row's state under the sums of formulas/reductions.py, for one chunk of C::CHUNK features.
 //
 //   open          starts with no columns.
-//   resume        goes on from what the output holds.
+//   resume        goes on from what the output holds. A softmax is also given the shift that its row has in any split.
 //   update        takes some pairs as written, but without their guards. If they needed them, `is_finite` fails.
 //   take_guarded  takes one pair as written, with its guards (formulas/analysis/guards.py).
 //   expect        sees the estimates of some pairs, before each of them is offered.
@@ -47,7 +47,7 @@ struct Sum {
 #pragma unroll
     for (int c = 0; c < C::CHUNK; c++) total[c] = 0;
   }
-  INLINE void resume(const Slot&) {}
+  INLINE void resume(const Slot&, real) {}
   template <int COUNT>
   INLINE void update(const Terms (&terms)[COUNT], int, const Slot&) {
 #pragma unroll
@@ -128,9 +128,10 @@ struct ExpSum : Sum<C> {
 #pragma unroll 1
     for (int s = 0; slot.writes && s < SHIFTS; s++) flushed(slot)[s] = -LARGEST;
   }
-  INLINE void resume(const Slot& slot) {
+  INLINE void resume(const Slot& slot, real known) {
 #pragma unroll
     for (int s = 0; s < SHIFTS; s++) shift[s] = largest_of_lanes<C::LANES>(slot.writes ? flushed(slot)[s] : -LARGEST);
+    if constexpr (C::HAS_FLOORS) shift[0] = fmax(shift[0], known);  // only a scalar score has floors
   }
   template <int COUNT>
   INLINE void update(const Terms (&terms)[COUNT], int, const Slot&) {

@@ -27,7 +27,7 @@ struct Layout : C::Shared {
     return (task.end_row - 1) / WARPGROUP_ROWS + 1 - first_warpgroup(task);
   }
   static INLINE const char* packed_rows(const Arguments& arguments, const Assignment& task, int warpgroup) {
-    const int first = task.is_visit ? task.first_line / WARPGROUP_ROWS : first_warpgroup(task);
+    const int first = task.is_visit ? (u32)*task.first_line / WARPGROUP_ROWS : first_warpgroup(task);
     return bytes_of(arguments.left, task.batch) + (i64)(first + warpgroup) * C::STEPS * ROW_STEP;
   }
   // This thread's first row, where `warp` counts among the warps of all the warpgroups.

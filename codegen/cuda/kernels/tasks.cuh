@@ -10,7 +10,7 @@ struct Assignment : Task {
   // A visit (visits.cuh) has only its first interval, and its rows' tables are in scratch memory from `first_line` on.
   bool is_visit = false;
   const Visits* visits = nullptr;
-  int first_line = 0;
+  const int* first_line = nullptr;
 
   INLINE Assignment(const Schedule& schedule)
       : Task(schedule.tasks[blockIdx.x % (u32)schedule.task_count +
@@ -19,7 +19,7 @@ struct Assignment : Task {
         batch(blockIdx.x / (u32)schedule.task_count) {}
 
   // A row's line in the tables that depend on the centre, and how many lines they have.
-  INLINE int line(int row) const { return is_visit ? first_line + row - first_row : min(row, end_row - 1); }
+  INLINE int line(int row) const { return is_visit ? *first_line + row - first_row : min(row, end_row - 1); }
   INLINE i64 lines() const { return is_visit ? visits->slot_count * visits->block_rows : schedule.rows; }
   INLINE int cell() const { return visits->cells[first_interval]; }
 };
@@ -77,16 +77,15 @@ struct ThreadState {
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
       rows[r].open(reals_of(tables.rows, task.batch), task.line(row(r)), task.lines());
-      if (task.is_visit) {
+      if constexpr (C::BY_CELLS) {
         const i64 line = task.batch * task.schedule.rows + min(row(r), task.end_row - 1);
         const bool needs_cell = task.visits->needs[2 * line + task.cell() % 2] >> task.cell() / 2 & 1;
         idle_rows |= !(needs_cell && row(r) < task.end_row) << r;
-        floors[r] = task.visits->floors[line];
-      }
-      if constexpr (C::BY_CELLS)
-        states[r].resume(slot(r));
-      else
+        floors[r] = task.visits->floors[2 * line];
+        states[r].resume(slot(r), task.visits->floors[2 * line + 1]);
+      } else {
         states[r].open(slot(r));
+      }
     }
   }
 

@@ -21,7 +21,10 @@ struct VisitByVisit {
   const Assignment& task;
   u32 shared;
 
+  // These lie behind the pipeline's barriers, where they take no registers.
   INLINE int& slot() const { return *at_shared<int>(shared + L::LISTS - sizeof(int)); }
+  INLINE int& first_line() const { return *at_shared<int>(shared + L::LISTS - 2 * sizeof(int)); }
+  static INLINE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
   INLINE bool is_empty() const {
     return is_called_off(arguments.preparation.order.verdict) || !Tile<C::COLUMNS>::first_of(task).exists();
@@ -34,19 +37,16 @@ struct VisitByVisit {
     asm("mov.u32 %0, %%smid;" : "=r"(processor));
     u32 number = processor * (u32)visits.slots_per_processor % (u32)visits.slot_count;
     while (atomicCAS(visits.slots + number, 0, warps)) number = (number + 1) % (u32)visits.slot_count;
-    __threadfence();
-    slot() = number;
+    fence();
+    slot() = number, first_line() = number * visits.block_rows;
   }
 
   template <class Body>
   INLINE void each(Body body) const {
     Assignment visit = task;
-    visit.is_visit = true, visit.visits = &arguments.visits;
+    visit.is_visit = true, visit.visits = &arguments.visits, visit.first_line = &first_line();
 #pragma unroll 1
-    for (; Tile<C::COLUMNS>::first_of(visit).exists(); visit.first_interval++) {
-      visit.first_line = slot() * (int)arguments.visits.block_rows;
-      body(visit);
-    }
+    for (; Tile<C::COLUMNS>::first_of(visit).exists(); visit.first_interval++) body(visit);
   }
 
   template <class Body>
@@ -55,19 +55,23 @@ struct VisitByVisit {
       prepare_rows(visit, warp);
       body(visit);
     });
-    __threadfence();
     __syncwarp();
-    if (lane_number() == 0) atomicAdd(arguments.visits.slots + slot(), -1);
+    if (lane_number() == 0) fence(), atomicAdd(arguments.visits.slots + slot(), -1);
   }
 
   INLINE void prepare_rows(const Assignment& visit, int warp) const {
     const int first = opaque(visit.first_row + warp / 4 * L::WARPGROUP_ROWS + layout::first_row(warp, 0));
+    const auto row = [&](int n) { return first + n / 16 * LAYER_ROWS + n % 16; };
+    const auto sorted = [&](int n) { return min(row(n), visit.end_row - 1); };
+    // Each lane finds one row, and asks for its data at once. The rounds below would wait for each in turn.
+    const int cell = visit.cell(), own = lane_number() % (16 * L::LAYERS);
+    const u32 number = Sorted(arguments.preparation.order, visit.batch, ROW).original(sorted(own));
+    C::Rows::prefetch({arguments.preparation, visit.batch, 0, sorted(own), number, cell});
     __syncwarp();
 #pragma unroll 1
-    for (int n = lane_number() / LANES; n < 16 * L::LAYERS; n += 32 / LANES) {
-      const int row = first + n / 16 * LAYER_ROWS + n % 16;
-      C::Rows::prepare(arguments.preparation, visit.batch, visit.line(row), min(row, visit.end_row - 1), visit.cell());
-    }
+    for (int n = lane_number() / LANES; n < 16 * L::LAYERS; n += 32 / LANES)
+      C::Rows::prepare(
+          {arguments.preparation, visit.batch, visit.line(row(n)), sorted(n), __shfl_sync(~0u, number, n), cell});
     __syncwarp();
   }
 };

@@ -91,10 +91,9 @@ struct Ring {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
 
-  // The fences order a thread's own stores before the bulk copies that read them.
+  // The fence orders a thread's own stores before the bulk copies that read them.
   INLINE void publish_rows() const {
     if constexpr (AWAITS_ROWS) {
-      __threadfence();
       asm volatile("fence.proxy.async.global;" ::: "memory");
       arrive(rows_written());
     }

@@ -79,12 +79,18 @@ struct WideSums : Estimates<C> {
   }
 
   INLINE void screen(Dots& dots, const real* table, Scalars& scalars, u32 (&flagged)[C::ROWS]) const {
+    if constexpr (C::HAS_FLOORS)
+      if (this->seems_strict(dots, table)) return screen_with<typename C::Strict>(dots, table, scalars, flagged);
+    screen_with<typename C::Estimate>(dots, table, scalars, flagged);
+  }
+  template <class Formula>
+  INLINE void screen_with(Dots& dots, const real* table, Scalars& scalars, u32 (&flagged)[C::ROWS]) const {
 #pragma unroll
     for (int k = 0; k < Dots::COLUMNS; k++)
 #pragma unroll
       for (int r = 0; r < C::ROWS; r++) {
         Terms<1, 1> terms;
-        bool is_trusted = this->estimate(dots, table, r, k, terms);
+        bool is_trusted = this->template estimate<Formula>(dots, table, r, k, terms);
         is_trusted &= is_plain(terms.values[0]);
         scalars[r][k] = is_trusted ? terms.values[0] : nothing();
         set_unless(is_trusted, flagged[r], 1u << k);

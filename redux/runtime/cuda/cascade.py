@@ -11,6 +11,7 @@ SCAN = "scan"  # what `explain` calls the engine of a search with no filter, whi
 
 _SCANNED_ROWS = 2  # packing the columns for a filter takes as long as scanning them for this many rows
 _SCANNED_OPERATIONS = 2**28  # a filter's launches take as long as a scan of this many operations
+_UNDECIDED_COST = 8  # the GPU idles through the launches for undecided rows, and those often need several filters
 _ONE_PASS = 16  # columns for each row: with more, packing them again for the near ties costs more than levels do
 _NARROW_LEAST = 12  # features: up to here, one value is found by `direct`, which no data can slow down
 
@@ -38,9 +39,9 @@ def unfiltered(reduction: Reduction, spec: Spec, reason: str = "") -> Pass:
     return Pass("direct", keeping_one(plan) if spec.k == 1 else plan, reason)
 
 
-def is_scanned(reduction: Reduction, spec: Spec) -> bool:
-    """Whether evaluating every pair is faster than any filter."""
-    operations = spec.pairs * reduction.width * _operations(reduction)
+def is_scanned(reduction: Reduction, spec: Spec, is_undecided: bool = False) -> bool:
+    """Whether evaluating every pair is faster than any filter. `is_undecided` is for rows that a filter has left."""
+    operations = spec.pairs * reduction.width * _operations(reduction) // (_UNDECIDED_COST if is_undecided else 1)
     return spec.rows * reduction.width <= _SCANNED_ROWS or operations <= _SCANNED_OPERATIONS
 
 

@@ -16,6 +16,7 @@ from .skipping_choice import pair_seconds
 LEAST_PAIRS = 2**27  # no pass takes long enough for fewer, so small calls are spared the analysis
 
 _LEAST_COLUMNS = 128 * CELLS  # a cell should fill a tile
+_CELL_COLUMNS, _LEAST_CELLS = 3072, 16
 _LEAST_ROWS = 1024
 _MOST_KEPT = 256
 _COLUMNS_PER_KEPT = 8 * CELLS  # a row's own cell should hold several times the values that a search keeps
@@ -50,3 +51,8 @@ def cost(plan: Plan, spec: Spec) -> float | None:
         return None
     point = _SECONDS_PER_POINT + _TABLE_INSTRUCTIONS * max(product.features for product in plan.products) / INSTRUCTIONS
     return _OVERHEAD + (_FIXED_SECONDS + point * spec.batches * (spec.rows + spec.columns)) / dense
+
+
+def count(spec: Spec) -> int:
+    """The number of cells. More of them give tighter bounds and nearer centres, but each costs a visit."""
+    return min(max(spec.columns // _CELL_COLUMNS, _LEAST_CELLS), CELLS)

@@ -38,7 +38,7 @@ from .operands import Extent
 
 _PILOT_ROWS = 128
 # What a pair in doubt costs a dense pass, in other pairs: a repair, or in a search the later filters for its row.
-_SUM_REPAIR_COST, _SEARCH_REPAIR_COST = 64, 256
+_SUM_REPAIR_COST, _SEARCH_REPAIR_COST = 192, 256
 _MOST_VERDICT = 2**30
 _ITINERARY_THREADS = 512
 _WAVES = 16  # of blocks, if every block of rows has enough columns for all its splits
@@ -134,7 +134,7 @@ class Tour:
         self._layout = layout = _lay_out(self.kernels, spec.batches, spec.rows, turns, most_splits)
         self.splits = layout.splits
         self.words = words = like.new_empty(layout.size, dtype=torch.int32)
-        floors = like.new_empty(spec.batches * spec.rows)
+        floors = like.new_empty(2 * spec.batches * spec.rows)
         self._tasks, self._intervals, cells, needs, slots = (words.data_ptr() + 4 * at for at in layout.offsets)
         visits = Visits(cells, needs, floors, slots, layout.slots, layout.slots_per_processor, layout.block_rows)
         self._boxed: Any = tuple(packed(boxed, []))

@@ -18,7 +18,7 @@ from ...codegen.cuda.arguments import (
 )
 from ...codegen.cuda.survey import Survey, division_source
 from ..problem import Problem
-from . import compiler, driver, sorting
+from . import cell_choice, compiler, driver, sorting
 from .driver import Function, Module, packed
 from .sums import row_stride
 
@@ -93,15 +93,16 @@ class Division:
     def divide(self, survey: Survey, inputs: dict[str, Any], stream: int) -> None:
         """Finds the centres, sorts the points, and measures the shells. `inputs` are the survey's tables."""
         kernels, arrays, spec = self._kernels, self._arrays, self._spec
-        arguments = DivisionArguments(self.cells(inputs["coordinates"]), arrays.drafts, arrays.labels, spec.k)
+        count = cell_choice.count(spec)
+        arguments = DivisionArguments(self.cells(inputs["coordinates"]), arrays.drafts, arrays.labels, spec.k, count)
 
         def launch(kernel: Function, blocks: int, own: DivisionArguments = arguments) -> None:
             kernel(blocks, spec.batches, _THREADS, own, stream)
 
-        launch(kernels.move_centres, CELLS)
+        launch(kernels.move_centres, count)
         for number in range(_ROUNDS):
             launch(kernels.label_sample, SAMPLED_COLUMNS // _BLOCK_POINTS)
-            launch(kernels.move_centres, CELLS, arguments._replace(round=1 + number))
+            launch(kernels.move_centres, count, arguments._replace(round=1 + number))
         launch(kernels.chain_centres, 1)
 
         entries = self._order.entries

@@ -92,7 +92,8 @@ def _search(reduction: Reduction, cascade: Sequence[Pass], problem: Problem, str
         return _search(reduction, () if is_scanned(reduction, problem.spec) else cascade[1:], problem, stream)
     if count:
         index, rest = _listed_rows(reduction, problem, undecided, done, count)
-        _put(state, index, _search(reduction, () if is_scanned(reduction, rest.spec) else cascade[1:], rest, stream))
+        later = () if is_scanned(reduction, rest.spec, is_undecided=True) else cascade[1:]
+        _put(state, index, _search(reduction, later, rest, stream))
     return state
 
 
