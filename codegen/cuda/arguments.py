@@ -57,6 +57,7 @@ class Side(NamedTuple):
 class PrepareArguments(NamedTuple):
     sides: Annotated[Any, "Side {}[5]"]  # by the axes of formulas/graph.py, then the sampling and a visit's rows
     order: CellOrder
+    superseded: Annotated[Any, "const int*"]  # if this verdict is negative, cells take over, and nothing is prepared
     arrays: Annotated[Any, "Operand {}[ARRAYS]"]  # the statistics, the other outputs, and the variables
 
 
@@ -178,12 +179,11 @@ class RankArguments(NamedTuple):
     splits: int  # of a line's candidates, each with its own results
     length: int
     lists: Annotated[Any, "const void*"] = None
-    known: Annotated[Any, "const real*"] = None  # the candidates' values, if the lists are an earlier launch's results
+    known: Annotated[Any, "const real*"] = None  # the candidates' values, or without lists bounds on distinct columns'
     counts: Annotated[Any, "u32*"] = None
     resumes: int = False  # whether the results hold the best of earlier candidates
     is_permuted: int = False  # whether the candidates are permuted columns
-    order: CellOrder = CellOrder()
-    window: int = 0  # over cells, the columns that a row starts with. Lines and candidates are then in `order`
+    order: CellOrder = CellOrder()  # of the lines and the candidates, if it has keys
 
 
 class Candidate(NamedTuple):
@@ -344,6 +344,8 @@ class ItineraryArguments(NamedTuple):
     turn: int
     before: Progress
     after: Progress
+    least_units: int = 24  # of 128 columns in a task, unless its rows need fewer
+    is_shared: int = False  # whether the splits have one output
     found: Annotated[Any, "const real*"] = None  # each ordered row's totals so far, or its smallest values
     found_size: int = 0
     found_stride: int = 0

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache, reduce
 
 from ...formulas.accuracy import floors
-from ...formulas.accuracy.bounds import lower_bound, slacks
+from ...formulas.accuracy.bounds import slacks, value_bounds
 from ...formulas.accuracy.errors import Accuracy, has_features_below, is_in_range
 from ...formulas.accuracy.intervals import Interval
 from ...formulas.accuracy.review import review
@@ -30,11 +30,14 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
 
     With floors, the last test is a choice between the strict screen and the floor (see `without_floors`).
     Under a second product, the weight is that product's scale. In a search there are no tests, and the value is a lower
-    bound, or the margin by which the row's threshold exceeds that bound.
+    bound, an upper one, or the margin by which the row's threshold exceeds the lower.
     """
     if plan.reduction.kind == "smallest":
         ends = [_ends(_dot(n), product, plan.precision) for n, product in enumerate(plan.products)]
-        low = _with_quick_roots(lower_bound(plan, ends)) if ends else plan.estimates[0]
+        if plan.bounds_above:  # where the lower bound is unknown, the value may be NaN
+            low, high = value_bounds(plan, ends)
+            return _with_quick_roots(apply("fma", low, 0, high)), ONE
+        low = _with_quick_roots(value_bounds(plan, ends).low) if ends else plan.estimates[0]
         threshold = supplied("threshold", len(ends) + len(plan.tiled), PAIR)
         return low if plan.keeps_one else _margin(low, threshold), ONE
     second = second_product(plan)

@@ -8,8 +8,7 @@ from .printer import REALS, Printer, instance
 
 _TABULATORS = {"InPlace": "tabulate", "Transposed": "tabulate_transposed", "Tiled": "tabulate_tiled"}
 _VISITING_LANES = 8  # kernels/visits.cuh
-# Few other warps hide the loads of one on a visit. So it unrolls this many, and asks for so many features ahead.
-_VISITING_ROUNDS, _PREFETCHED = 24, 256
+_VISITING_ROUNDS = 24  # that are unrolled, since few other warps hide the loads of one on a visit
 
 
 def preparation_source(preparation: Preparation, real_bytes: int) -> str:
@@ -22,7 +21,7 @@ def preparation_source(preparation: Preparation, real_bytes: int) -> str:
 using Arguments = PrepareArguments<{arrays(preparation)}>;
 {sampling}
 extern "C" __global__ void prepare(const __grid_constant__ Arguments arguments) {{
-  if (is_called_off(arguments.order.verdict)) return;{sides}
+  if (is_needless(arguments)) return;{sides}
 }}
 """
 
@@ -33,16 +32,8 @@ def arrays(preparation: Preparation) -> int:
 
 def visiting_rows(preparation: Preparation) -> str:
     """The struct by which a kernel over cells prepares a row about a cell's centre (kernels/visits.cuh)."""
-    inputs = _inputs([store.node for _, store in preparation.stores(VISITING)], VISITING, preparation)
-    prefetches = "".join(
-        f"    Constant{{{address}}}.prefetch({min(node.size, _PREFETCHED)});\n"
-        for node, (_, address) in inputs.items()
-        if node.axes == ROW
-    )
     return f"""struct VisitingRows {{
   using Row = Point<PrepareArguments<{arrays(preparation)}>, VISITING, {_VISITING_LANES}, BY_CELLS>;
-  static INLINE void prefetch(const Row& point) {{
-{prefetches}  }}
   static INLINE void prepare(const Row& point) {{
 {_point(VISITING, _VISITING_LANES, preparation)}
   }}
@@ -92,7 +83,7 @@ def _sampling(number: int, level: tuple[Node, ...], preparation: Preparation) ->
     return f"""
 extern "C" __global__ void sample{number}(const __grid_constant__ Arguments arguments) {{
   const {kind} sample(arguments, {sum(node.size for node in level)});
-  if (sample.batch >= arguments.sides[{SAMPLED}].batches || is_called_off(arguments.order.verdict)) return;
+  if (sample.batch >= arguments.sides[{SAMPLED}].batches || is_needless(arguments)) return;
   int k = sample.feature;
 {"".join(cases)}}}
 """

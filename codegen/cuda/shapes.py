@@ -119,7 +119,7 @@ def registers(tiling: Tiling, plan: Plan, real_bytes: int) -> int:
         second_sums = tiling.second_columns // 2 * sum_words
         passing = max(passing + columns // 4, layers * (columns // 4 * planes * sum_words**2 + second_sums))
     elif plan.reduction.kind == "smallest":
-        state = 3 + max(columns // 8, 8) if plan.keeps_one else words + 2
+        state = 3 + max(columns // 8, 8) if plan.keeps_one else 19 if plan.bounds_above else words + 2
     else:
         state = cut(plan.reduction, real_bytes, CHUNK_REGISTERS).registers
         if any(term.axes == PAIR and term.size > 4 for term in plan.estimates):  # a vector, and its operands

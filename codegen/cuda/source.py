@@ -35,8 +35,11 @@ _WALK_KERNELS = {
     "pilot": "count_needed_leaves",
 }
 _STATES = {"sum": "Sum", "exp_sum": "ExpSum", "smallest": "Smallest"}
-_NEAREST = {"State": "LeastTwo", "Epilogue": "Nearest"}
-_FILTER = {"State": "Threshold", "Epilogue": "Filter"}
+_SEARCHES = {  # by their headers
+    "nearest": {"State": "LeastTwo", "Epilogue": "Nearest"},
+    "seats": {"State": "Seats", "Epilogue": "Seating"},
+    "filter": {"State": "Threshold", "Epilogue": "Filter"},
+}
 # A wide sum of differences errs by some 20 roundings of its expanded terms. A row that is smaller than this share of
 # those terms is evaluated again as written. The key is whether the sum is a derivative.
 _LEAST_KEPT = {False: 2.0**-4, True: 2.0**-7}
@@ -201,12 +204,13 @@ def _on_visits(parts: _Parts, plan: Plan, tiling: Tiling, real_bytes: int) -> _P
 
 
 def _filter_mainloop(plan: Plan) -> _Parts:
-    """The parts of a search, whose epilogue keeps each row's least value, or else filters by its threshold."""
+    """The parts of a search, whose epilogue keeps each row's least value, or upper bounds, or else filters."""
+    header = "nearest" if plan.keeps_one else "seats" if plan.bounds_above else "filter"
     return _Parts(
-        headers=["nearest" if plan.keeps_one else "filter"],
+        headers=[header],
         formulas=[],
-        types={} if plan.keeps_one else {"Arguments": "FilterArguments"},
-        templates=_NEAREST if plan.keeps_one else _FILTER,
+        types={"Arguments": "FilterArguments"} if header == "filter" else {},
+        templates=_SEARCHES[header],
         constants=constants_of(LANES=1),
     )
 

@@ -32,10 +32,10 @@ def slacks(product: Product, precision: Precision) -> tuple[Node, Node]:
     )  # copies of the centre have no slack
 
 
-def lower_bound(plan: Plan, products: Sequence[Interval]) -> Node:
-    """A formula that is at most what direct evaluation gives, while each product lies in its interval; or NaN."""
+def value_bounds(plan: Plan, products: Sequence[Interval]) -> Interval:
+    """Formulas that enclose what direct evaluation gives, while each product lies in its interval; or NaN."""
     (value,) = rewrite(plan.estimates[:1], _by_reciprocals)
-    return enclosure(value, {product_value(index): ends for index, ends in enumerate(products)}).low
+    return enclosure(value, {product_value(index): ends for index, ends in enumerate(products)})
 
 
 @lru_cache(maxsize=1024)
@@ -46,7 +46,7 @@ def bounded(plan: Plan) -> Plan:
     distance still counts as one only if that is the lower end.
     """
     ends = [Interval(supplied("low", n, PAIR), supplied("high", n, PAIR)) for n in range(len(plan.products))]
-    bound = lower_bound(plan, ends)
+    bound = value_bounds(plan, ends).low
     used = set(walk([bound]))
     products = []
     values: dict[Node, Node] = {}

@@ -52,6 +52,7 @@ class Plan:
     conditions: tuple[Node, ...] = ()  # hoisted tests that the scalars factored out of sums are in range
     is_part: bool = False  # whether it is one of a sum's parts, which may cancel and so must round products alike
     by_cells: bool = False  # whether its kernel centres each cell of columns by itself (docs/cells.md)
+    bounds_above: bool = False  # whether its kernel finds only upper bounds on some of the smallest values
 
     @property
     def terms(self) -> tuple[Node, ...]:
@@ -160,9 +161,9 @@ def keeping_one(plan: Plan) -> Plan:
 
 
 @lru_cache(maxsize=1024)
-def over_cells(plan: Plan) -> Plan:
+def over_cells(plan: Plan, bounds_above: bool = False) -> Plan:
     """The same plan, for points that are ordered by cells."""
-    return replace(plan, by_cells=True, keeps_one=False)
+    return replace(plan, by_cells=True, keeps_one=False, bounds_above=bounds_above)
 
 
 def on_half_data(plan: Plan) -> Plan:

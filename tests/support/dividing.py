@@ -17,11 +17,11 @@ def dividing(cost=-1.0):
     """
     shares, plan = [], cells.Tour.plan
 
-    def spy(tour, turn, before, *arguments, **found):
-        plan(tour, turn, before, *arguments, **found)
-        if not before.own:
+    def spy(tour, turn, before, after, **others):
+        plan(tour, turn, before, after, **others)
+        if not after.quarters:
             shares.append(0)
-        if tour.division.verdict < 0:
+        if tour.division.verdict < 0 and not tour.kernels.plan.bounds_above:
             shares[-1] += _pairs(tour, turn) / tour._spec.pairs
 
     with (

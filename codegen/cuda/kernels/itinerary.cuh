@@ -7,7 +7,6 @@ template <class C>
 struct Itinerary {
   static constexpr int THREADS = 512, WARPS = THREADS / 32;
   static constexpr int VISIT_UNITS = 1;  // centring the rows anew takes as long as so many units of columns
-  static constexpr int LEAST_UNITS = 24;  // in a task, unless its rows need fewer
   // All that a row skips stays below this share of what it has, which leaves a factor of four for roundings.
   static constexpr real NEGLIGIBLE = IS_DOUBLE ? 0x1p-55 : 0x1p-26;
 
@@ -174,12 +173,12 @@ struct Itinerary {
   INLINE void write_tasks(const Interval* visits) const {
     int total = 0;
     for (int n = 0; n < 2 * CELLS; n++) total += units(visits[n]) ? units(visits[n]) + VISIT_UNITS : 0;
-    const int splits = arguments.splits, used = min(max(total / LEAST_UNITS, 1), splits);
+    const int splits = arguments.splits, used = min(max(total / (int)arguments.least_units, 1), splits);
     const i64 list = (cells.batch * arguments.turns + arguments.turn) * gridDim.x + blockIdx.x;
     int next = list * (2 * CELLS + 2 * splits), n = 0;
     Interval rest = visits[0];
     for (int split = 0; split < splits; split++) {
-      arguments.tasks[list * splits + split] = {first_row, end_row, next, C::IS_SEARCH ? 0 : split};
+      arguments.tasks[list * splits + split] = {first_row, end_row, next, arguments.is_shared ? 0 : split};
       const bool is_last = split >= used - 1;
       for (int room = is_last ? 0 : total / (used - split); n < 2 * CELLS && (is_last || room > VISIT_UNITS);) {
         if (const int length = units(rest)) {

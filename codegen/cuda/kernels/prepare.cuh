@@ -12,16 +12,15 @@ constexpr int VISITING = 4;  // the side of the rows in a block's scratch memory
 // (cells.cuh), or each in its place but only one for every `stride`.
 enum Numbering { AS_GIVEN, PERMUTED, BY_CELLS, STRIDED };
 
+template <class Arguments>
+INLINE bool is_needless(const Arguments& arguments) {
+  return is_called_off(arguments.order.verdict) || (arguments.superseded && *arguments.superseded < 0);
+}
+
 // An array that the kernel does not write. The compiler may then load each entry once, and ahead of any store.
 struct Constant {
   const real* values;
   INLINE real operator[](int k) const { return __ldg(values + k); }
-  // Starts to bring the first `size` entries into the L1 cache.
-  INLINE void prefetch(int size) const {
-    constexpr int LINE = 128 / sizeof(real);
-#pragma unroll 8
-    for (int k = 0; k < size + LINE - 1; k += LINE) asm volatile("prefetch.global.L1 [%0];" ::"l"(values + min(k, size - 1)));
-  }
 };
 
 // Statistics of a sample. A warp takes one feature of one batch, and its lanes take evenly spaced points. Over cells

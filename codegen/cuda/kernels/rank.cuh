@@ -52,14 +52,8 @@ INLINE void rank_split(const Arguments& arguments, i64 line, i64 split, BlockSel
   using Entry = Entry<C::NAN_FIRST>;
   const Search& search = arguments.search;
   Pairs<C> pairs(search, arguments.exact, line);
-  // Over cells, a row starts with a window of its own cell's columns. The filters list those again.
-  const Sorted sorted_columns(arguments.order, pairs.batch, COLUMN);
-  u32 window = 0;
-  if (arguments.window) {
-    const Sorted rows(arguments.order, pairs.batch, ROW);
-    window = min((i64)sorted_columns.of_cell(rows.cell(pairs.row)).first, search.points - arguments.window);
-    pairs.row = rows.original(pairs.row);
-  }
+  const bool by_cells = arguments.order.keys, has_bounds = arguments.known && !arguments.lists;
+  if (by_cells && !has_bounds) pairs.row = Sorted(arguments.order, pairs.batch, ROW).original(pairs.row);
   real* values = search.values + (line * arguments.splits + split) * search.kept;
   i64* columns = search.columns + (line * arguments.splits + split) * search.kept;
 
@@ -80,20 +74,24 @@ INLINE void rank_split(const Arguments& arguments, i64 line, i64 split, BlockSel
     if (const u32 n = first + threadIdx.x; n < end) {
       const i64 listed = line * arguments.length + n;
       if (arguments.known) {
-        entry = Entry::of(arguments.known[listed], ((const i64*)arguments.lists)[listed]);
+        entry = Entry::of(arguments.known[listed], has_bounds ? Entry::NONE - 1 : ((const i64*)arguments.lists)[listed]);
       } else {
-        const u32 candidate = arguments.lists ? ((const u32*)arguments.lists)[listed] : window + n;
-        const u32 column = arguments.window        ? sorted_columns.original(candidate)
+        const u32 candidate = arguments.lists ? ((const u32*)arguments.lists)[listed] : n;
+        const u32 column = by_cells ? Sorted(arguments.order, pairs.batch, COLUMN).original(candidate)
                            : arguments.is_permuted ? column_at(candidate, search.points)
                                                    : candidate;
-        if (!arguments.lists || candidate - window >= arguments.window) entry = pairs.template at<false>(column);
+        entry = pairs.template at<false>(column);
       }
     }
     best.offer(entry);
     if (best.filled + blockDim.x > arguments.room || first + blockDim.x >= end) best.flush();
   }
-  for (u32 n = threadIdx.x; n < best.kept; n += blockDim.x)
-    values[n] = best.entries[n].value(), columns[n] = (int)best.entries[n].column;
+  // Bounds leave only a threshold: every entry is the last of them, which any column that ties with it displaces.
+  const Entry threshold = best.last.value() < infinity() ? best.last : Entry::missing();
+  for (u32 n = threadIdx.x; n < best.kept; n += blockDim.x) {
+    const Entry entry = has_bounds ? threshold : best.entries[n];
+    values[n] = entry.value(), columns[n] = (int)entry.column;
+  }
 }
 
 template <class C>

@@ -63,10 +63,9 @@ struct VisitByVisit {
     const int first = opaque(visit.first_row + warp / 4 * L::WARPGROUP_ROWS + layout::first_row(warp, 0));
     const auto row = [&](int n) { return first + n / 16 * LAYER_ROWS + n % 16; };
     const auto sorted = [&](int n) { return min(row(n), visit.end_row - 1); };
-    // Each lane finds one row, and asks for its data at once. The rounds below would wait for each in turn.
+    // Each lane looks up one row, so that the rounds below do not wait for that in turn.
     const int cell = visit.cell(), own = lane_number() % (16 * L::LAYERS);
     const u32 number = Sorted(arguments.preparation.order, visit.batch, ROW).original(sorted(own));
-    C::Rows::prefetch({arguments.preparation, visit.batch, 0, sorted(own), number, cell});
     __syncwarp();
 #pragma unroll 1
     for (int n = lane_number() / LANES; n < 16 * L::LAYERS; n += 32 / LANES)

@@ -16,7 +16,7 @@ from .skipping_choice import pair_seconds
 LEAST_PAIRS = 2**27  # no pass takes long enough for fewer, so small calls are spared the analysis
 
 _LEAST_COLUMNS = 128 * CELLS  # a cell should fill a tile
-_CELL_COLUMNS, _LEAST_CELLS = 3072, 16
+_CELL_COLUMNS, _LEAST_CELLS = 1536, 16
 _LEAST_ROWS = 1024
 _MOST_KEPT = 256
 _COLUMNS_PER_KEPT = 8 * CELLS  # a row's own cell should hold several times the values that a search keeps

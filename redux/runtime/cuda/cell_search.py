@@ -1,4 +1,4 @@
-"""A search over cells: ever more of each row's own cell, and then of the cells within its reach (docs/cells.md)."""
+"""A search over cells: a threshold from each row's own cell, and a filter over those in its reach (docs/cells.md)."""
 
 from itertools import pairwise
 
@@ -10,41 +10,50 @@ from ..states import State
 from .cells import Attempt, Tour
 from .ranking import Ranking
 
-_LEAST_WINDOW = 32  # columns that are evaluated to find a row's first threshold
+_MOST_SEATS = 64  # of a row in one split (kernels/seats.cuh)
+_SEATS_PER_KEPT = 2  # with fewer, many of the K smallest values would share a seat
+_OWN_SHARE = 4 / (3 * CELLS)  # of all the columns, that a row takes of its own cell first
 _MOST_SPLITS = 64
 
 
 def run(attempt: Attempt, least_capacity: int) -> tuple[State, Tensor]:
     """Returns the state, and the rows whose lists of candidates overflowed."""
     problem, spec, stream = attempt.problem, attempt.problem.spec, attempt.stream
-    like = problem.tensors[0]
-    tour = Tour(attempt, turns=1, most_splits=_MOST_SPLITS)
-    window = min(max(_LEAST_WINDOW, 2 * spec.k), spec.columns)
-    ranking = Ranking("rank", tour.kernels.plan.reduction, problem, stream, tour.division.order, window)
+    like, kernels = problem.tensors[0], attempt.kernels()
+    own = max(int(spec.columns * _OWN_SHARE), 8 * _MOST_SEATS)
+    seats = _seats(attempt, own)
+    ranking = Ranking("rank", kernels.plan.reduction, problem, stream, attempt.division().order)
+    counts = like.new_empty(ranking.lines, dtype=torch.int32)
+    ordered, undecided = ranking.start_below(seats, counts), ranking.no_rows()
+    del seats
+
     # The lists may take one and a half times the memory of the coordinates.
     spare = 3 * (spec.rows + spec.columns) * attempt.loaded.survey.features * spec.dtype.itemsize // (8 * spec.rows)
     capacity = max(least_capacity, min(spare, spec.columns // CELLS))
     lists = like.new_empty(ranking.lines * capacity, dtype=torch.int32)
-    counts = like.new_empty(ranking.lines, dtype=torch.int32)
-    ordered, undecided = ranking.start(window, counts), ranking.no_rows()
-
+    tour = Tour(attempt, kernels, turns=1, splits=(1, _MOST_SPLITS))
     base = TiledArguments(schedule=tour.schedule(Output(*ordered, k=spec.k), 0), **tour.inputs)
     arguments = FilterArguments(base, lists, counts, capacity, spec.columns, level=-1)
-    steps = _steps(window, spec.columns)
+    # Where the own cell has given a loose threshold, a quarter of the other cells tightens it for the rest.
+    steps = Progress(0, 0), Progress(own, 1), Progress(own, 4)
     for before, after in pairwise(steps):
-        tour.plan(0, before, after, found=ordered[0], found_size=spec.k, found_stride=spec.k)
+        tour.plan(0, before, after, found=ordered[0], found_size=spec.k, found_stride=spec.k, is_shared=True)
         tour.reduce(arguments)
         ranking.resume(ordered, lists, counts, undecided if after is steps[-1] else None)
-    del lists, arguments
+    del lists, arguments, tour
     state = tuple(map(torch.empty_like, ordered))
     for source, target in zip(ordered, state, strict=True):
-        tour.division.deliver(source, target, stream)
+        attempt.division().deliver(source, target, stream)
     return state, undecided
 
 
-def _steps(window: int, columns: int) -> list[Progress]:
-    """Each step sees about four times the columns that the one before has, so it lists about 3 K of them."""
-    steps = [Progress(0, 0), Progress(4 * window, 0)]
-    while steps[-1].own < columns // CELLS:
-        steps.append(Progress(4 * steps[-1].own, 0))
-    return [*steps, Progress(4 * steps[-1].own, 1), Progress(columns, 4)]
+def _seats(attempt: Attempt, own: int) -> Tensor:
+    """For each ordered row, upper bounds on its values at different columns: among `own` of its cell's."""
+    spec, kernels = attempt.problem.spec, attempt.kernels(bounds_above=True)
+    each = min(kernels.geometry.columns, _MOST_SEATS)
+    splits = -(-_SEATS_PER_KEPT * spec.k // each)
+    tour = Tour(attempt, kernels, turns=1, splits=(splits, splits))
+    seats = attempt.problem.tensors[0].new_full((spec.batches * spec.rows, splits * each), torch.inf)
+    tour.plan(0, Progress(0, 0), Progress(own, 0), least_units=1)
+    tour.reduce(TiledArguments(schedule=tour.schedule(Output(seats, None, k=splits), 0), **tour.inputs))
+    return seats

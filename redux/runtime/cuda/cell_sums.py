@@ -16,7 +16,7 @@ _MOST_SPLITS = 512
 def overwrite(state: State, attempt: Attempt) -> None:
     """Replaces the state by that of the attempt's pass over cells, if its verdict is for them."""
     problem, spec = attempt.problem, attempt.problem.spec
-    tour = Tour(attempt, turns=2, most_splits=_most_splits(attempt))
+    tour = Tour(attempt, attempt.kernels(), turns=2, splits=(1, _most_splits(attempt)))
     output = sums.empty_output(tour.kernels, problem, tour.splits)
     is_softmax = tour.kernels.plan.reduction.kind == "exp_sum"
     for tensor, start in zip(output, (0, torch.finfo(spec.dtype).min if is_softmax else 0), strict=False):
@@ -37,7 +37,7 @@ def overwrite(state: State, attempt: Attempt) -> None:
     arguments = TiledArguments(schedule=tour.schedule(both), **tour.inputs)
     ordered = sums.finished(tour.kernels, arguments, output, spec, tour.splits, attempt.stream)
     for source, target in zip(ordered, state, strict=True):
-        tour.division.deliver(source, target, attempt.stream)
+        attempt.division().deliver(source, target, attempt.stream)
 
 
 def _most_splits(attempt: Attempt) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -86,14 +86,28 @@ class Attempt:
         cost = cell_choice.cost(step.plan, problem.spec) if step.may_take_cells else None
         return None if cost is None else cls(step, cost, problem, shared, stream)
 
-    def kernels(self) -> Kernels:
-        like = self.problem.tensors[0]
-        return kernels(self._step.engine, over_cells(self._step.plan), like.element_size(), like.device)
+    def kernels(self, bounds_above: bool = False) -> Kernels:
+        like, plan = self.problem.tensors[0], over_cells(self._step.plan, bounds_above)
+        return kernels(self._step.engine, plan, like.element_size(), like.device)
 
     def division(self) -> Division:
         if not isinstance(self._shared[self._key], Division):
             self._shared[self._key] = Division(self.verdict, self.loaded.survey, self.problem)
         return cast(Division, self._shared[self._key])
+
+    @cached_property
+    def boxed(self) -> Any:
+        """Orders the points unless they are, and fills the boxes. Gives the packed `BoxArguments`."""
+        loaded, division, batches = self.loaded, self.division(), self.problem.batches
+        only_verdict = tuple(packed(CellOrder(self.verdict), []))
+        tables, surveyed = operands.prepared(loaded.surveying, self.problem, self.stream, only_verdict)
+        if not division.is_ordered:
+            division.divide(loaded.survey, tables, self.stream)
+        boxes = self.problem.tensors[0].new_empty(batches * 2 * loaded.survey.boxed * NODES)
+        self._memory = surveyed, boxes
+        arguments = tuple(packed(BoxArguments(division.cells(tables["coordinates"]), tables["bounds"], boxes), []))
+        loaded.boxes(CELLS, batches, 32 * SHELLS, arguments, self.stream)
+        return arguments
 
     def _pilot(self, cost: float) -> Tensor:
         problem, spec = self.problem, self.problem.spec
@@ -113,42 +127,33 @@ class Attempt:
 
 
 class Tour:
-    """An attempt's points in the cells' order, prepared for its kernel over the pairs, with the memory of its tasks.
+    """An attempt's points in the cells' order, prepared for a kernel over the pairs, with the memory of its tasks.
 
-    The tasks of `turns` passes are kept, and a block of rows has up to `most_splits` in each.
+    The tasks of `turns` passes are kept. `splits` has the least and the most that a block of rows may have in each.
     """
 
-    def __init__(self, attempt: Attempt, turns: int, most_splits: int) -> None:
-        problem, loaded, stream = attempt.problem, attempt.loaded, attempt.stream
+    def __init__(self, attempt: Attempt, kernels: Kernels, turns: int, splits: tuple[int, int]) -> None:
+        problem, stream = attempt.problem, attempt.stream
         like, spec = problem.tensors[0], problem.spec
-        self.kernels, self.division = attempt.kernels(), attempt.division()
-        self._itinerary, self._spec, self._stream = loaded.itinerary, spec, stream
-        only_verdict = tuple(packed(CellOrder(attempt.verdict), []))
-        tables, surveyed = operands.prepared(loaded.surveying, problem, stream, only_verdict)
-        if not self.division.is_ordered:
-            self.division.divide(loaded.survey, tables, stream)
-        boxes = like.new_empty(spec.batches * 2 * loaded.survey.boxed * NODES)
-        boxed = BoxArguments(self.division.cells(tables["coordinates"]), tables["bounds"], boxes)
-        loaded.boxes(CELLS, spec.batches, 32 * SHELLS, boxed, stream)
-
-        self._layout = layout = _lay_out(self.kernels, spec.batches, spec.rows, turns, most_splits)
+        self.kernels, self.division = kernels, attempt.division()
+        self._boxed, self._itinerary, self._spec, self._stream = attempt.boxed, attempt.loaded.itinerary, spec, stream
+        self._layout = layout = _lay_out(kernels, spec.batches, spec.rows, turns, *splits)
         self.splits = layout.splits
         self.words = words = like.new_empty(layout.size, dtype=torch.int32)
         floors = like.new_empty(2 * spec.batches * spec.rows)
         self._tasks, self._intervals, cells, needs, slots = (words.data_ptr() + 4 * at for at in layout.offsets)
         visits = Visits(cells, needs, floors, slots, layout.slots, layout.slots_per_processor, layout.block_rows)
-        self._boxed: Any = tuple(packed(boxed, []))
         self._visits: Any = tuple(packed(visits, []))
         extent = Extent(visiting_lines=layout.slots * layout.block_rows)
         self.inputs, memory = operands.prepared(self.kernels.preparing, problem, stream, self.division.order, extent)
         self._preparation = self.inputs.pop("preparation")
-        self._memory = surveyed, boxes, floors, memory
+        self._memory = floors, memory
 
-    def plan(self, turn: int, before: Progress, after: Progress, **found: Any) -> None:
-        """Writes the tasks of one pass. `found` has the arguments that describe the rows' states so far."""
+    def plan(self, turn: int, before: Progress, after: Progress, **others: Any) -> None:
+        """Writes the tasks of one pass. `others` are further fields of `ItineraryArguments`."""
         layout = self._layout
         arrays = self._boxed, self._visits, self._tasks, self._intervals
-        arguments = ItineraryArguments(*arrays, layout.splits, layout.turns, turn, before, after, **found)
+        arguments = ItineraryArguments(*arrays, layout.splits, layout.turns, turn, before, after, **others)
         self._itinerary(layout.row_blocks, self._spec.batches, _ITINERARY_THREADS, arguments, self._stream)
 
     def schedule(self, output: Output, turn: int | None = None) -> Schedule:
@@ -177,12 +182,12 @@ class _Layout(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _lay_out(own: Kernels, batches: int, rows: int, turns: int, most_splits: int) -> _Layout:
+def _lay_out(own: Kernels, batches: int, rows: int, turns: int, least_splits: int, most_splits: int) -> _Layout:
     threads, block_rows = launches.block(own, rows)
     row_blocks = -(-rows // block_rows)
     concurrent = own.reduce.concurrent_blocks(threads)
     blocks = batches * row_blocks * own.geometry.block_chunks
-    splits = min(-(-_WAVES * concurrent // blocks), most_splits)
+    splits = min(max(-(-_WAVES * concurrent // blocks), least_splits), most_splits)
     slots = min(concurrent, blocks * splits)
     lists = batches * turns * row_blocks
     intervals = lists * 2 * (CELLS + splits)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from operator import itemgetter
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,11 +45,17 @@ class _Workspace(NamedTuple):
 
 
 def prepared(
-    kernels: Preparing, problem: Problem, stream: int, order: tuple[int, ...] = _NO_ORDER, extent: Extent = _WHOLE
+    kernels: Preparing,
+    problem: Problem,
+    stream: int,
+    order: Any = _NO_ORDER,
+    extent: Extent = _WHOLE,
+    superseded: Tensor | None = None,
 ) -> tuple[dict[str, Any], list[Tensor]]:
     """Launches the preparation. Returns the operands by their names as arguments, and the memory behind them.
 
-    `order` is a packed `CellOrder`. A kernel over cells also gets the operand "preparation", to prepare its rows by.
+    `order`, which is packed, and `superseded` are those of `PrepareArguments`. A kernel over cells also gets the
+    operand "preparation", to prepare its rows by.
     """
     tensors, spec = problem.tensors, problem.spec
     batched = () if spec.batches == 1 else tuple(n for n, tensor in enumerate(tensors) if tensor.shape[0] > 1)
@@ -62,7 +68,7 @@ def prepared(
         scratch = like.new_empty(workspace.size // spec.dtype.itemsize)
         if reuse:
             reuse.cached[kernels] = scratch
-    return _fill(workspace, scratch, tensors, order, stream)
+    return _fill(workspace, scratch, tensors, stream, order, superseded)
 
 
 @lru_cache(maxsize=256)
@@ -117,7 +123,12 @@ def _lay_out(
 
 
 def _fill(
-    workspace: _Workspace, scratch: Tensor, tensors: Sequence[Tensor], order: tuple[int, ...], stream: int
+    workspace: _Workspace,
+    scratch: Tensor,
+    tensors: Sequence[Tensor],
+    stream: int,
+    order: Any,
+    superseded: Tensor | None,
 ) -> tuple[dict[str, Any], list[Tensor]]:
     memory = [_readable(tensors[index]) for index in workspace.variables]
     base = scratch.data_ptr()
@@ -127,7 +138,7 @@ def _fill(
     for tensor in memory:
         is_shared = not workspace.has_batches or tensor.shape[0] == 1
         words += tensor.data_ptr(), 0 if is_shared else tensor.nbytes // tensor.shape[0]
-    arguments = PrepareArguments(sides=workspace.sides, order=cast(CellOrder, order), arrays=tuple(words))
+    arguments = PrepareArguments(workspace.sides, order, superseded, tuple(words))
     for function, blocks in workspace.launches:
         function(blocks, 1, THREADS, arguments, stream)
     words += 0, 0  # an empty array

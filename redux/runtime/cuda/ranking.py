@@ -21,12 +21,10 @@ _WAVES = 8  # of blocks, which take turns at the lines
 class Ranking:
     """The kernel "rank" or "confirm", with its operands prepared. A line is one feature of one row.
 
-    Over cells, lines and candidates are in their `order`, and each row starts with a `window` of its cell's columns.
+    Over cells, lines and candidates are in their `order`.
     """
 
-    def __init__(
-        self, kernel: str, reduction: Reduction, problem: Problem, stream: int, order: Any = None, window: int = 0
-    ) -> None:
+    def __init__(self, kernel: str, reduction: Reduction, problem: Problem, stream: int, order: Any = None) -> None:
         self._like = like = problem.tensors[0]
         self._spec = spec = problem.spec
         self._stream = stream
@@ -35,7 +33,7 @@ class Ranking:
         self._kernels = kernels(kernel, exactly(reduction), like.element_size(), like.device)
         self._inputs, self._memory = operands.prepared(self._kernels.preparing, problem, stream)
         if order:
-            self._inputs |= {"order": order, "window": window}
+            self._inputs["order"] = order
 
         self._threads = _MOST_THREADS if spec.k > 256 else 32 if spec.k <= 32 and self.lines >= _MANY_LINES else 128
         self._room = 1 << (spec.k + max(spec.k, 2 * self._threads) - 1).bit_length()
@@ -48,9 +46,15 @@ class Ranking:
         return self._like.new_zeros((self._spec.batches, 1 + self.lines // self._spec.batches), dtype=torch.int32)
 
     def start(self, length: int, counts: Tensor) -> State:
-        """Ranks the first `length` permuted columns (kernels/order.cuh), or the window. Clears the filter's counts."""
+        """Ranks the first `length` permuted columns (kernels/order.cuh), and clears the filter's counts."""
         state = self._state(1)
         self._rank(self._search(state), length=length, counts=counts, is_permuted=True)
+        return state
+
+    def start_below(self, bounds: Tensor, counts: Tensor) -> State:
+        """A state with only a threshold, from each line's upper bounds at different columns. Clears the counts."""
+        state = self._state(1)
+        self._rank(self._search(state), length=bounds.shape[1], known=bounds, counts=counts)
         return state
 
     def resume(self, state: State, lists: Tensor, counts: Tensor, undecided: Tensor | None) -> None:

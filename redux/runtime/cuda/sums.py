@@ -21,8 +21,10 @@ def run(kernels: Kernels, problem: Problem, csr: BlockCSR | None, over_budget: T
     """Reduce over the pairs that `csr` lists, or over all of them; but over none if `over_budget` is negative."""
     spec = problem.spec
     like = problem.tensors[0]
+    # A solve's later steps reuse the first one's operands, and a walk's pilot may then judge otherwise.
+    superseded = None if problem.reuse else over_budget
     with driver.Current(like.device) as stream:
-        inputs, memory = operands.prepared(kernels.preparing, problem, stream)
+        inputs, memory = operands.prepared(kernels.preparing, problem, stream, superseded=superseded)
         overhead = task_overhead(kernels.geometry.chunk, spec.k)
         if csr is None:
             launch = launches.over(kernels, spec, Interval(0, spec.columns), overhead, like, stream, over_budget)
