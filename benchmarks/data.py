@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+from platformdirs import user_cache_path
 from torch import Tensor
 
 from redux.cli import samples
@@ -11,6 +12,7 @@ Data = tuple[Tensor, ...]  # a formula's arguments; the first holds the row poin
 Maker = Callable[[torch.device], Data]
 
 POINTS = 100_000
+_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def noise(points: int, features: int, device: torch.device) -> Tensor:
@@ -81,6 +83,32 @@ def flower(points: int) -> Maker:
 def clusters(device: torch.device, points: int | None = None) -> Data:
     centres, own = 100 * noise(10, 64, device), noise(points or POINTS, 64, device)
     return against_itself(centres[torch.randint(10, (len(own),))] + own, 100)
+
+
+def far_clusters(points: int) -> Maker:
+    return lambda device: against_itself(HARD["far-clusters"](torch.randn(points, 48)).to(device), 100)
+
+
+def embeddings(device: torch.device) -> Data:
+    """A small language model's last hidden states. They are computed once, and kept in the user's cache as float16."""
+    path = user_cache_path("redux-benchmarks", ensure_exists=True) / "embeddings.pt"
+    if not path.exists():
+        torch.save(_hidden_states(device).half().cpu(), path)
+    return against_itself(torch.load(path).to(device).float(), 100)
+
+
+def _hidden_states(device: torch.device, count: int = 50_000, length: int = 125) -> Tensor:
+    """Those of the first tokens of Python's language reference, read in passages of `length`."""
+    from pydoc_data.topics import topics
+
+    from transformers import AutoModel, AutoTokenizer
+
+    tokens = AutoTokenizer.from_pretrained(_MODEL)(" ".join(topics.values()), return_tensors="pt").input_ids[0, :count]
+    model = AutoModel.from_pretrained(_MODEL).to(device)
+    with torch.no_grad():
+        return torch.cat(
+            [model(part).last_hidden_state.flatten(0, 1) for part in tokens.view(-1, length).to(device).split(20)]
+        )
 
 
 def with_lengthscales(make: Maker) -> Maker:

@@ -272,6 +272,7 @@ TABLES: dict[str, tuple[str, Callable[[Rows], Iterable[Line]]]] = {
     "other-searches": ("gpu", partial(_workloads, workloads.OTHER_SEARCHES, _TIME + _COSTS + _PEER)),
     "searches-without-peer": ("gpu", partial(_workloads, workloads.SEARCHES_WITHOUT_PEER, _TIME + _COSTS)),
     "wmma-searches": ("gpu", partial(_wmma, _SEARCH_WORKLOADS, [*_TIME, "Of floor", "Ratio"])),
+    "cells": ("gpu", partial(_workloads, workloads.CELLS, WORKLOAD_TITLES)),
     "skipping": ("gpu", partial(_workloads, workloads.SKIPPING, WORKLOAD_TITLES)),
     "cpu": ("cpu", partial(_workloads, workloads.CPU, _TIME + _ROW_ERRORS + _PEER)),
     "threads": ("threads", partial(_each_row, thread_cells)),

@@ -107,8 +107,6 @@ SUMS = [
     replace(gaussian(3, 4, rows=100, columns=100), name="tiny-d3-n100", roofline=None),
     *(gaussian(features, target) for features, target in {3: 2, 16: 6, 64: 18, 128: 18, 784: 20}.items()),
     *(gaussian(features, target, "fast") for features, target in {64: 30, 128: 45, 784: 55}.items()),
-    replace(gaussian(147, 5), name="gauss-patches", data=data.patches),
-    replace(_D64, name="gauss-clusters", data=data.clusters, target=5),
     Workload("gauss-d64-f64", clouds(64, POINTS, POINTS, 1, torch.float64), GAUSS, 128e10 / FP64, 3),
     Workload("gauss-d64-e64", clouds(64, POINTS, POINTS, 64), GAUSS, 2 * _ROOFLINE_64, 12),
     Workload("gauss-d64-grad", _D64.data, with_gradient(GAUSS), 3 * _ROOFLINE_64, 15),
@@ -139,7 +137,6 @@ SEARCHES = [
     _neighbours("knn-d128-k10", _QUERIES(128), 10, _ROOFLINE_128, 3, "flashlib-fp16"),
     _neighbours("knn-d128-k100", _QUERIES(128), 100, _ROOFLINE_128, 5, "flashlib-fp16"),
     _neighbours("knn-cosine-d100", data.unit_vectors, 10, _tensor_roofline(100, 1), 8, "flashlib-fp16", "cosine"),
-    _neighbours("knn-patches", lambda d: data.patches(d)[:2], 10, _tensor_roofline(147, 1), 8, "keops"),
     _neighbours("knn-l1-d128", clouds(128, 50_000, POINTS), 10, 2 * _FOLD_ROOFLINE, 2.2, "keops", "l1"),
     _neighbours("knn-hyperbolic-d64", data.half_space, 10, _tensor_roofline(64, 1), 10, "keops", "hyperbolic"),
     _neighbours("kmeans-d128", _CENTRES, 1, _tensor_roofline(128, 1, 4096e6), 1.1, "flash-kmeans-fp16"),
@@ -149,7 +146,6 @@ OTHER_SEARCHES = [
         _neighbours(f"knn-{metric}-d128", clouds(128, 50_000, POINTS), 10, count * _FOLD_ROOFLINE, metric=metric)
         for metric, count in {"chebyshev": 2, "minkowski3": 3, "min-plus": 2}.items()
     ),
-    _neighbours("knn-patches-fp16", lambda d: data.patches(d)[:2], 10, _tensor_roofline(147, 1), peer="flashlib-fp16"),
     Workload("laplace-l1-d128", clouds(128, 50_000, POINTS, 1), formulas.laplace("l1"), 2 * _FOLD_ROOFLINE),
 ]
 SEARCHES_WITHOUT_PEER = [
@@ -181,7 +177,22 @@ SKIPPING = [
     Workload("wide-gauss-d3", clouds(3, POINTS, POINTS, 1), GAUSS, None, 0.95, "unskipped"),
     _neighbours("noise-knn-d8", clouds(8, POINTS, POINTS), 10, None, 0.95, "unskipped"),
 ]
-GPU = SUMS + SENSITIVE_SUMS + OTHER_SUMS + SEARCHES + OTHER_SEARCHES + SEARCHES_WITHOUT_PEER + SKIPPING
+CELLS = [
+    Workload("gauss-patches", data.patches, GAUSS, None, 25),
+    Workload("flower-gauss", data.flower(POINTS), GAUSS, None, 20),
+    Workload("gauss-clusters", data.clusters, GAUSS, None, 35),
+    Workload("far-clusters-gauss", data.far_clusters(POINTS), GAUSS, None, 25),
+    Workload("far-clusters-gauss-1m", data.far_clusters(10**6), GAUSS, None, peer="none"),
+    Workload("embeddings-gauss", data.embeddings, GAUSS, None),
+    _neighbours("knn-patches", lambda d: data.patches(d)[:2], 10, None, 30),
+    _neighbours("knn-patches-fp16", lambda d: data.patches(d)[:2], 10, None, peer="flashlib-fp16"),
+    _neighbours("far-clusters-knn", lambda d: data.far_clusters(POINTS)(d)[:2], 10, None, 18),
+    _neighbours("far-clusters-knn-1m", lambda d: data.far_clusters(10**6)(d)[:2], 10, None, peer="none"),
+    _neighbours("embeddings-knn", lambda d: data.embeddings(d)[:2], 10, None),
+    Workload("unstructured-gauss-d48", clouds(48, POINTS, POINTS, 1), GAUSS, None, 0.95, "unskipped"),
+    _neighbours("unstructured-knn-d48", clouds(48, POINTS, POINTS), 10, None, 0.95, "unskipped"),
+]
+GPU = SUMS + SENSITIVE_SUMS + OTHER_SUMS + SEARCHES + OTHER_SEARCHES + SEARCHES_WITHOUT_PEER + SKIPPING + CELLS
 
 _SMALL = partial(clouds, rows=10_000, columns=10_000)
 CPU = [

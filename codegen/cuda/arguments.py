@@ -279,7 +279,7 @@ class DivisionArguments(NamedTuple):
     drafts: Annotated[Any, "real*"]  # the centres, while they move
     labels: Annotated[Any, "Label*"]
     kept: int  # how many smallest values a search keeps; 0 in a sum
-    count: int  # of the cells that are used. The others' centres repeat theirs, and lose every tie
+    used: int  # the number of cells in use. The others' centres repeat theirs, and lose every tie
     round: int = 0  # of k-means
     lines: Operand = Operand()  # all that a search reads of each column
     line_size: int = 0
@@ -306,7 +306,7 @@ class PilotArguments(NamedTuple):
     row_stride: int
     column_stride: int
     columns: int  # in the sample
-    repair_cost: int  # of a pair in doubt, in pairs
+    repair_cost: int  # of a pair in doubt, in pairs. With 0, only skipping counts
 
 
 class BoxArguments(NamedTuple):
@@ -325,6 +325,7 @@ class Visits(NamedTuple):
     slot_count: int
     slots_per_processor: int
     block_rows: int
+    columns: int
 
 
 class Progress(NamedTuple):

@@ -94,7 +94,7 @@ class Preparation:
     statistics: Table
     levels: tuple[tuple[Node, ...], ...]  # the statistics of each launch, which may use those of earlier ones
     numbering: Numbering  # of the columns, and unless it is "PERMUTED" of the rows too
-    resting: dict[Node, Output]  # what the VISITING side reads from tables of the ordered rows
+    resting: dict[Node, Output]  # what the VISITING side reads from tables: of the ordered rows, or of parameters
     changed: int | None = None  # if set, only what depends on the variable of this number is written
 
     @property
@@ -198,11 +198,11 @@ def _on_a_visit(array: Array) -> Array:
 
 
 def _resting_inputs(outputs: list[Output]) -> list[Node]:
-    """The largest formulas of a row that visits read and no centre enters. They are computed once, ahead."""
+    """The largest formulas that visits read and no centre enters. They are computed once, ahead."""
     roots = [store.node for output in outputs if output.axes == VISITING for store in output.stores]
     moving = moving_with_centres(roots)
     reached = walk(roots, stop=lambda node: node not in moving or is_statistic(node))
-    return [node for node in reached if node not in moving and node.axes == ROW and node.op != "variable"]
+    return [node for node in reached if node not in moving and node.args and not is_statistic(node)]
 
 
 def _plain_table(node: Node, real_bytes: int) -> Output:

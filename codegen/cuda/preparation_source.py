@@ -40,29 +40,23 @@ def visiting_rows(preparation: Preparation) -> str:
 }};"""
 
 
-def _inputs(roots: list[Node], axes: int, preparation: Preparation) -> dict[Node, tuple[str, str]]:
-    """The arrays that one side reads for these roots: for each, its name and the address of the point's line."""
-    resting = preparation.resting if axes == VISITING else {}
-    needed = set(walk(roots, stop=lambda node: is_statistic(node) or node in resting))
-    found = {}
-    for node, output in resting.items():
-        n = preparation.outputs.index(output)
-        found[node] = f"input{n}", f"point.tabulated({n}, {node.size})"
-    for n, node in enumerate(preparation.variables, start=len(preparation.outputs)):
-        if node in needed:
-            found[node] = f"input{n}", f"point.variable({n}, {node.size}, {node.axes})"
-    return found
-
-
 def _lowering(
     roots: list[Node], axes: int, preparation: Preparation, sharing: Sharing | None = None
 ) -> tuple[Lowering, str]:
     """A lowering that has computed the roots' scalars, and the lines that declare the arrays which it reads."""
-    inputs = _inputs(roots, axes, preparation)
-    places = preparation.statistics.places("statistics") | {node: Place(name) for node, (name, _) in inputs.items()}
+    resting = preparation.resting if axes == VISITING else {}
+    needed = set(walk(roots, stop=lambda node: is_statistic(node) or node in resting))
+    numbers = {node: preparation.outputs.index(output) for node, output in resting.items()}
+    numbers |= {node: n for n, node in enumerate(preparation.variables, len(preparation.outputs)) if node in needed}
+    places = preparation.statistics.places("statistics")
+    inputs = ""
+    for node, n in numbers.items():
+        places[node] = Place(f"input{n}")
+        method = "tabulated" if node in resting else "variable"
+        inputs += f"    const Constant input{n}{{point.{method}({n}, {node.size}, {node.axes})}};\n"
     lowering = Lowering(places, sharing=sharing)
     lowering.compute_scalars(roots)
-    return lowering, "".join(f"    const Constant {name}{{{address}}};\n" for name, address in inputs.values())
+    return lowering, inputs
 
 
 def _sampling(number: int, level: tuple[Node, ...], preparation: Preparation) -> str:

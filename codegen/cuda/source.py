@@ -3,6 +3,7 @@
 import textwrap
 from typing import NamedTuple
 
+from ...formulas.accuracy import floors
 from ...formulas.accuracy.screening import is_derivative
 from ...formulas.analysis.lowering import needs_guards
 from ...formulas.analysis.plan import Plan
@@ -254,6 +255,7 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         IS_EXP_SUM=kind == "exp_sum",
         HAS_ROW_TERM=plan.factor is not None and plan.factor.row is not ZERO,
         HAS_FLOORS=bool(tiling.strict),
+        FLOOR_SHARE=floors.SHARE,
         SPECULATES=tiling.speculates,
         LISTED=tiling.repair.listed,
         CHECKS_ORDER=bool(tiling.repair.tests),

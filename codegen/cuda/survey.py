@@ -65,7 +65,7 @@ def survey(plan: Plan, accuracy: Accuracy, real_bytes: int) -> Survey:
     box = Table(
         (*(end.low for end in ends.values()), *(end.high for end in ends.values())), offsets, 2 * boxed, "InPlace"
     )
-    doubt = cells.is_in_doubt(plan, lead, accuracy), ONE
+    doubt = cells.doubts(plan, lead, accuracy)
 
     def alone(node: Node, axes: int) -> Table:
         return unpadded(table_of([node], axes, real_bytes))

@@ -119,8 +119,9 @@ def _with_judged_side_first(plan: Plan, product: Product) -> Product:
     """
     if not (plan.by_cells and product.is_distance):
         return product
-    sizes = {"row_size": product.column_size, "column_size": product.row_size}
-    return replace(product, row=product.column, column=product.row, **sizes)
+    return replace(
+        product, row=product.column, column=product.row, row_size=product.column_size, column_size=product.row_size
+    )
 
 
 def _cancelled(product: Product) -> Node:

@@ -94,20 +94,24 @@ def cell_bounds(
     return bounds(terms, plan.reduction.kind, known, real_bytes)
 
 
-def is_in_doubt(plan: Plan, found: Lead, accuracy: Accuracy) -> Node:
-    """Whether a pair at distance NEAR leaves the tensor cores only because all points are taken about one centre."""
+def doubts(plan: Plan, found: Lead, accuracy: Accuracy) -> tuple[Node, Node]:
+    """Two tests of whether a pair at distance NEAR leaves the tensor cores without cells, and would not with them.
+
+    The first is for what a nearer centre mends. The second is for what a floor may, in a softmax, where floors rise.
+    """
     product, square = plan.products[found.number], NEAR * NEAR
     size = squared_norm(found.row - centre_of(found.column))
     if plan.reduction.kind == "smallest":
-        return at_most(square, size * _SEARCH_CANCELLATION)
+        return at_most(square, size * _SEARCH_CANCELLATION), ZERO
     if not product.squares:
-        return ZERO
+        return ZERO, ZERO
     limits, conditions, _ = screen(plan, accuracy)
     if product.metric is None or ZERO in conditions:
-        return less(square, size * (2 * CANCELLATION))
+        return less(square, size * (2 * CANCELLATION)), ZERO
     tests = [less(limit, square) for limit in limits[found.number] if limit.axes != PAIR]
-    passes = reduce(mul, [*tests, *(test for test in conditions if test.axes != PAIR)], ONE)
-    return (ONE - passes) * less(square, size * _CLOSE)
+    fails = ONE - reduce(mul, [*tests, *(test for test in conditions if test.axes != PAIR)], ONE)
+    floors_rise = plan.reduction.kind == "exp_sum" and plan.reduction.weight is ONE
+    return fails * less(square, size * _CLOSE), fails if floors_rise else ZERO
 
 
 def _points(product: Product) -> tuple[Node, Node]:

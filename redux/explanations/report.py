@@ -78,12 +78,16 @@ def _verdict(node: Node, product: Product | str, tiled: int | str) -> tuple[str,
 
 
 def _skipping(skipping: Skipping) -> str:
-    obstacle, most_share, share = skipping
+    obstacle, most_share, share, by_cells = skipping
     if obstacle:
         return f"no: {obstacle}"
     if not most_share:
         return "the formula allows it, but at this size ordering the points would cost too much of the time"
     rule = f"replaces the above if the data needs under {most_share:.0%} of the pairs"
+    if by_cells:
+        rule = (
+            f"by cells, if the data needs under {most_share:.0%} of the pairs, or if their centres spare many repairs"
+        )
     return rule if share is None else f"{rule}; this data needs about {100 * share:.2g}%"
 
 
@@ -130,7 +134,7 @@ class Explanation:
 
         It is None if that depends on data which is not at hand on the device, as a gradient's cotangent never is.
         """
-        _, most_share, share = self._skipping
+        _, most_share, share, _ = self._skipping
         if share is None:
             return None if most_share else 1.0
         return share if share < most_share else 1.0

@@ -27,6 +27,7 @@ class Skipping(NamedTuple):
     obstacle: str | None  # why the formula or the options rule it out, in a user's terms
     most_share: float = 0  # of the pairs: beyond it, the ordinary passes are faster. 0 if the problem is too small
     share: float | None = None  # an estimate of the share that this data needs, if there is data
+    by_cells: bool = False  # whether it would divide the points into cells, and not walk a tree of boxes
 
 
 class Pass(NamedTuple):

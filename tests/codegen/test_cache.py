@@ -165,7 +165,8 @@ def test_the_cache_can_be_cleared(folder, monkeypatch, capsys):
 
 def test_only_facts_of_the_machine_are_cached_without_a_bound():
     unbounded = {function.__name__ for function in CACHED if function.cache_info().maxsize is None}
-    assert unbounded == {"headers", "has_gpu", "obstacle", "_warn_once", "gpu", "_cupy", "scheduling", "_sort_kernels"}
+    of_devices = {"gpu", "obstacle", "scheduling", "_sort_kernels", "_division_kernels"}
+    assert unbounded == {"headers", "has_gpu", "_warn_once", "_cupy", *of_devices}
 
 
 def test_new_sizes_and_numbers_do_no_symbolic_work(engine):

@@ -9,7 +9,7 @@ import torch
 
 import redux
 from redux import LazyTensor, Vi, Vj
-from redux.runtime.cuda import cells, division, search
+from redux.runtime.cuda import cell_sums, cells, division, search
 
 from ..conftest import TENSOR_ENGINES, Engine, needs_gpu
 from ..support import decaying
@@ -189,8 +189,10 @@ def test_the_largest_dot_products(tensor_engine, shares):
 
 @pytest.mark.parametrize("shared", ["", "x", "y", "xy"])
 def test_batches(tensor_engine, shares, shared):
-    parts = [data(300, 1100, 20) for _ in range(3)]
-    tensors = {name: torch.stack([part[name] for part in parts[: 1 if name in shared else 3]]) for name in "xyb"}
+    whole = data(3 * 300, 3 * 1100, 20)
+    tensors = {
+        name: torch.stack(whole[name].chunk(3, int(name != "x"))[: 1 if name in shared else 3]) for name in "xyb"
+    }
     x, y, b = (LazyTensor(tensors[name]) for name in "xyb")
     for term in (gauss(x, y) * b.abs(), gauss(x, y) * b * (x - y)):
         magnitudes = term.abs().sum(2, **AS_WRITTEN).norm(dim=-1, keepdim=True)
@@ -235,8 +237,9 @@ def test_the_pilot_tells_structure_from_noise(tensor_engine, find):
 
 
 def assert_rows_are_right(got, x, b):
-    want = gauss(Dense(x[::2000, None]), Dense(x[None])).array[..., 0] @ b.double()
-    torch.testing.assert_close(got[::2000].double(), want, rtol=2e-5, atol=0)
+    step = len(x) // 11
+    want = gauss(Dense(x[::step, None]), Dense(x[None])).array[..., 0] @ b.double()
+    torch.testing.assert_close(got[::step].double(), want, rtol=2e-5, atol=0)
 
 
 @pytest.mark.parametrize("width", [1, 16])
@@ -253,6 +256,24 @@ def test_a_captured_sum_decides_at_each_replay(width):
         graph.replay()
         assert_rows_are_right(got, x, b)
     assert_same(got, first)
+
+
+def test_a_budget_holds_over_cells():
+    x, b, budget = clusters(300_000, 48), torch.rand(300_000, 1), 400 * 2**20
+    tours, overwrite = [], cell_sums.overwrite
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with mock.patch.object(cell_sums, "overwrite", lambda *given: tours.append(overwrite(*given))):
+        got = (gauss(Vi(x), Vj(x)) * Vj(b)).sum(1, memory=budget, backend="GPU")
+    assert len(tours) > 1 and torch.cuda.max_memory_allocated() - before <= budget
+    assert_rows_are_right(got, x, b)
+
+
+def test_explain_tells_the_share_that_cells_would_visit():
+    for x, is_structured in ((clusters(100_000, 48).cuda(), True), (torch.randn(100_000, 48).cuda() / 7, False)):
+        found = gauss(Vi(x), Vj(x)).explain()
+        assert found.can_skip and "by cells" in str(found)
+        assert 0.05 < found.visited_share < 0.2 if is_structured else found.visited_share == 1
 
 
 def test_a_sum_never_waits_and_repeats_to_the_bit():

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ..conftest import needs_gpu
+from ..conftest import TENSOR_ENGINES, needs_gpu
 from ..support import ragged
 
 sized = pytest.mark.parametrize(("features", "columns"), [(5, 901), (147, 333)])  # rows stay in registers, or stream
@@ -35,13 +35,23 @@ def test_compute_sanitizer_while_skipping(tool):
     sanitize(tool, "auto", 5, 901)
 
 
-def sanitize(tool, engine, features, columns):
+@needs_sanitizer
+@needs_gpu
+@tools
+@pytest.mark.parametrize("engine_name", TENSOR_ENGINES)
+@pytest.mark.parametrize("features", [20, 147])
+def test_compute_sanitizer_over_cells(tool, engine_name, features):
+    sanitize(tool, engine_name, features, 333, "cells")
+
+
+def sanitize(tool, engine, features, columns, *options):
     """Without PyTorch's cache, each tensor is an allocation of its own, whose bounds the tool knows."""
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "8"]
     if tool == "racecheck":  # PyTorch's own kernels would take minutes
         ours = r"reduce|retake|prepare|schedule|keys|\w+_runs|leaves|enclose|pilot|sample\d+"
+        ours += r"|boxes|itinerary|\w+_centres|label_sample|write_keys|measure_shells"
         command += ["--kernel-name", f"regex=^({ours})$"]
-    command += [sys.executable, "-m", "tests.support.ragged", engine, str(features), str(columns)]
+    command += [sys.executable, "-m", "tests.support.ragged", engine, str(features), str(columns), *options]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

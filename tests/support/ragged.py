@@ -5,7 +5,7 @@ import sys
 import torch
 
 from redux import LazyTensor, cluster
-from redux.runtime.cuda import schedule, skipping_choice
+from redux.runtime.cuda import cell_choice, schedule, skipping_choice
 
 
 def results(engine, features, columns, device="cuda"):
@@ -44,5 +44,7 @@ if __name__ == "__main__":
     if sys.argv[1] == "auto":  # every formula that can skip does
         skipping_choice._LEAST_PAIRS = 0
         skipping_choice.most_share = lambda passes, *_: 2 if passes[0].skipping else 0
-    print(sum(1 for _ in results(sys.argv[1], *map(int, sys.argv[2:]))), "results")
+    if sys.argv[4:] == ["cells"]:
+        cell_choice.LEAST_PAIRS, cell_choice.cost = 0, lambda *_: -1
+    print(sum(1 for _ in results(sys.argv[1], *map(int, sys.argv[2:4]))), "results")
     torch.cuda.synchronize()

@@ -33,7 +33,7 @@ struct Draft : Geometry {
   }
 
   INLINE void put(int cell, int k, real value) const {
-    for (; cell < CELLS; cell += arguments.count) drafts()[k * CELLS + cell] = value;
+    for (; cell < CELLS; cell += arguments.used) drafts()[k * CELLS + cell] = value;
   }
   INLINE void put_at(int cell, u32 number) const {
     for (int k = threadIdx.x; k < cells.features; k += THREADS) {

@@ -24,6 +24,7 @@ INLINE void mainloop(const typename C::Arguments& arguments, const Assignment& t
   typename C::template Epilogue<C> epilogue{{thread, arguments}};
   typename C::template Epilogue<C>::Repaired repaired;
   if constexpr (!C::BY_CELLS) epilogue.open();
+  epilogue.raise_floors();
   Reviews<C> reviews;
   History<C> history;
   const u32 own_list = shared + L::LISTS + warp * L::LIST_BYTES;
@@ -47,6 +48,7 @@ INLINE void mainloop(const typename C::Arguments& arguments, const Assignment& t
         list.list(flagged);
         epilogue.repair(list, repaired);
       }
+      epilogue.raise_floors();
     } else {
       reviews.note_none_flagged(is_reviewed);
     }

@@ -21,6 +21,16 @@ struct NarrowSums : Estimates<C> {
   struct Repaired {};
   INLINE void open() const {}
 
+  // Without weights, a softmax's total is at least the exponential of its shift. So its floor rises with that.
+  INLINE void raise_floors() {
+    if constexpr (C::HAS_FLOORS && C::IS_EXP_SUM && !C::HAS_WEIGHT) {
+      const real depth = op::log(C::FLOOR_SHARE / thread.task.visits->columns);
+#pragma unroll
+      for (int r = 0; r < C::ROWS; r++)
+        thread.floors[r] = fmax(thread.floors[r], largest_of_lanes<4>(thread.states[r].shift[0]) + depth);
+    }
+  }
+
   INLINE void take(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, u32, u32 list, History<C>& history,
                    bool is_reviewed, u32 (&flagged)[C::ROWS]) {
     if (!is_reviewed) {
@@ -42,8 +52,17 @@ struct NarrowSums : Estimates<C> {
       if (is_tried && speculate(dots, table)) return;
       pause = is_tried ? PAUSE : max(pause - 1, 0);
     }
+    // The tiles at a visit's ends are half empty on average, so there each part is taken only if it has any column.
+    constexpr int PART = C::BY_CELLS && C::BATCH <= 8 && Dots::COLUMNS > 8 ? 8 : Dots::COLUMNS;
 #pragma unroll
-    for (int first = 0; first < Dots::COLUMNS; first += C::BATCH) {
+    for (int first = 0; first < Dots::COLUMNS; first += PART)
+      if (PART == Dots::COLUMNS || (tile.corner() + 4 * first < tile.end() && tile.corner() + 4 * (first + PART) > tile.first))
+        screen_columns(first, first + PART, dots, table, flagged);
+  }
+
+  INLINE void screen_columns(int start, int end, Dots& dots, const real* table, u32 (&flagged)[C::ROWS]) {
+#pragma unroll
+    for (int first = start; first < end; first += C::BATCH) {
       typename C::Terms terms[C::ROWS][C::BATCH];
       bool is_trusted[C::ROWS][C::BATCH];
       if (C::SPECULATES && first == 16) hold_back_loads();

@@ -105,7 +105,9 @@ struct Point {
   }
   INLINE char* output(int index) const { return (char*)bytes_of(arguments.arrays[index], batch); }
   INLINE const real* statistics(int width) const { return (const real*)output(0) + cell * width; }
-  INLINE const real* tabulated(int index, int size) const { return (const real*)output(index) + (i64)sorted * size; }
+  INLINE const real* tabulated(int index, int size, int axes) const {
+    return (const real*)output(index) + (axes ? (i64)sorted * size : 0);
+  }
 
   template <int OUTPUT, int WIDTH>
   INLINE void tabulate(int k, real value) const {

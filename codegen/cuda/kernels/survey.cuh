@@ -63,7 +63,8 @@ INLINE void fill_boxes(const BoxArguments& arguments) {
 }
 
 // A block for each sampled row, and a thread for each sampled column. They take from the verdict what cells would save
-// on their pairs: all the work of a pair that they could skip, and the repair of a pair in doubt.
+// on their pairs: the repair of one that needs a nearer centre, and a pair's time for one that they could skip or spare
+// a review.
 template <class C>
 struct Pilot {
   static constexpr int WARPS = PILOT_COLUMNS / 32;
@@ -117,7 +118,8 @@ struct Pilot {
     Doubt::evaluate(line_of(tables.rows, blockIdx.y, row, Doubt::ROW_WIDTH),
                     line_of(tables.columns, blockIdx.y, column, Doubt::COLUMN_WIDTH),
                     line_of(tables.parameters, blockIdx.y), &apart, 0, doubt);
-    const int skipped = __syncthreads_count(is_skipped), doubted = __syncthreads_count(doubt.values[0] != 0);
+    const int skipped = __syncthreads_count(is_skipped | (doubt.weights[0] != 0 && arguments.repair_cost));
+    const int doubted = __syncthreads_count(doubt.values[0] != 0);
     if (threadIdx.x == 0) atomicAdd(arguments.verdict, -(skipped + doubted * (int)arguments.repair_cost) / PILOT_UNIT);
   }
 };

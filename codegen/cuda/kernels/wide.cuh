@@ -38,6 +38,8 @@ struct WideSums : Estimates<C> {
       if (const Slot slot = thread.slot(r); C::RETAKES && slot.writes) ((real*)slot.output.second)[slot.index] = 0;
   }
 
+  INLINE void raise_floors() const {}
+
   INLINE void take(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, u32 factor, u32 list,
                    History<C>& history, bool is_reviewed, u32 (&flagged)[C::ROWS]) {
     // A tile that may take long gives up its turn at once, since the other warpgroup would run out of products.

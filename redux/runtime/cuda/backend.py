@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...codegen.cuda.geometry import MOST_ROWS, Geometry
 from ...codegen.cuda.hardware import Gpu
-from ...formulas.analysis.plan import exactly
+from ...formulas.analysis.plan import FEW_FEATURES, exactly
 from ...formulas.reductions import Reduction
 from ..aten.evaluate import hoist
 from ..aten.primitives import strong_mul
@@ -58,9 +58,10 @@ class CudaBackend(Backend):
         return passes[0]._replace(skipping=exactly(reduction)), *passes[1:]
 
     def skipping(self, reduction: Reduction, problem: Problem, options: Options) -> Skipping:
-        if obstacle := skipping_choice.obstacle(reduction, problem.spec, options):
-            return Skipping(obstacle)
         passes = self.passes(reduction, problem.spec, options)
+        if obstacle := skipping_choice.obstacle(reduction, problem.spec, options):
+            is_long = any(product.features > FEW_FEATURES for product in passes[0].plan.products)
+            return _skipping_by_cells(passes[0], problem, options) if is_long else Skipping(obstacle)
         most_share = skipping_choice.most_share(passes, problem.spec, problem.host_csr())
         attempt = None if problem.tensors[0].is_meta else _attempt(passes, problem, problem.csr())
         return Skipping(None, most_share, attempt.share() if attempt else None)
@@ -89,7 +90,11 @@ class CudaBackend(Backend):
         offered = self._offered(reduction.ranked, spec, options)
         if skipping_choice.may_skip(reduction.ranked, spec, options):
             lists.append(footprint.of_walk(reduction.ranked, real_bytes))
-        return [[*lists, footprint.of_pass(step, real_bytes, self.gpu)] for step in offered]
+        held = [footprint.of_pass(step, real_bytes, self.gpu) for step in offered]
+        for step in _with_cells(offered, spec, options):
+            if step.may_take_cells and cell_choice.cost(step.plan, spec) is not None:
+                held.append(footprint.of_cells(step, spec.k, real_bytes, self.gpu))
+        return [[*lists, own] for own in held]
 
     def geometry(self, step: Pass, spec: Spec, csr: BlockCSR | None) -> Geometry:
         kernel = "rank" if step.engine == cascade.SCAN else step.engine
@@ -100,6 +105,16 @@ def _with_cells(passes: tuple[Pass, ...], spec: Spec, options: Options) -> tuple
     if spec.pairs < cell_choice.LEAST_PAIRS:
         return passes
     return tuple(step._replace(may_take_cells=not cell_choice.obstacle(step, spec, options)) for step in passes)
+
+
+def _skipping_by_cells(step: Pass, problem: Problem, options: Options) -> Skipping:
+    if obstacle := cell_choice.obstacle(step, problem.spec, options):
+        return Skipping(obstacle)
+    cost = cell_choice.cost(step.plan, problem.spec) if step.may_take_cells else None
+    if cost is None:
+        return Skipping(None, by_cells=True)
+    share = None if problem.tensors[0].is_meta else cells.needed_share(step, problem)
+    return Skipping(None, max(1 - cost, 0), share, by_cells=True)
 
 
 def _attempt(passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None) -> Attempt | None:

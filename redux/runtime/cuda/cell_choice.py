@@ -45,12 +45,16 @@ def obstacle(step: Pass, spec: Spec, options: Options) -> str | None:
 @lru_cache(maxsize=1024)
 def cost(plan: Plan, spec: Spec) -> float | None:
     """What cells add to a pass, as a share of its time on noise. None if the problem is too small to try them."""
-    dense = spec.pairs * pair_seconds(plan)
-    is_long = dense >= (_LEAST_SEARCH_SECONDS if spec.k else _LEAST_SUM_SECONDS)
-    if not is_long or spec.rows < _LEAST_ROWS or spec.columns < max(_LEAST_COLUMNS, _COLUMNS_PER_KEPT * spec.k):
+    least_columns = max(_LEAST_COLUMNS, _COLUMNS_PER_KEPT * spec.k)
+    if spec.pairs < least_pairs(plan) or spec.rows < _LEAST_ROWS or spec.columns < least_columns:
         return None
+    dense = spec.pairs * pair_seconds(plan)
     point = _SECONDS_PER_POINT + _TABLE_INSTRUCTIONS * max(product.features for product in plan.products) / INSTRUCTIONS
     return _OVERHEAD + (_FIXED_SECONDS + point * spec.batches * (spec.rows + spec.columns)) / dense
+
+
+def least_pairs(plan: Plan) -> float:
+    return (_LEAST_SEARCH_SECONDS if plan.reduction.kind == "smallest" else _LEAST_SUM_SECONDS) / pair_seconds(plan)
 
 
 def count(spec: Spec) -> int:

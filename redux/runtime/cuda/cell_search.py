@@ -32,7 +32,7 @@ def run(attempt: Attempt, least_capacity: int) -> tuple[State, Tensor]:
     capacity = max(least_capacity, min(spare, spec.columns // CELLS))
     lists = like.new_empty(ranking.lines * capacity, dtype=torch.int32)
     tour = Tour(attempt, kernels, turns=1, splits=(1, _MOST_SPLITS))
-    base = TiledArguments(schedule=tour.schedule(Output(*ordered, k=spec.k), 0), **tour.inputs)
+    base = TiledArguments(schedule=tour.schedule(Output(ordered[0], ordered[1], k=spec.k), 0), **tour.inputs)
     arguments = FilterArguments(base, lists, counts, capacity, spec.columns, level=-1)
     # Where the own cell has given a loose threshold, a quarter of the other cells tightens it for the rest.
     steps = Progress(0, 0), Progress(own, 1), Progress(own, 4)

@@ -36,10 +36,9 @@ from .driver import Function, packed
 from .kernels import Kernels, Preparing, compile_ahead, geometry_of, kernels, load_both
 from .operands import Extent
 
-_PILOT_ROWS = 128
+_PILOT_ROWS, _PILOT_BATCHES = 128, 64
 # What a pair in doubt costs a dense pass, in other pairs: a repair, or in a search the later filters for its row.
 _SUM_REPAIR_COST, _SEARCH_REPAIR_COST = 192, 256
-_MOST_VERDICT = 2**30
 _ITINERARY_THREADS = 512
 _WAVES = 16  # of blocks, if every block of rows has enough columns for all its splits
 
@@ -76,7 +75,8 @@ class Attempt:
         self.loaded = _loaded(step.engine, step.plan, like.element_size(), like.device)
         self._shared, self._key = shared, (Division, *self.loaded.survey.lead[1:])
         if self._key not in shared:
-            shared[self._key] = self._pilot(cost)
+            repair_cost = _SEARCH_REPAIR_COST if problem.spec.k else _SUM_REPAIR_COST
+            shared[self._key], _ = _pilot(self.loaded, problem, stream, cost, repair_cost)
         held = shared[self._key]
         self.verdict: Tensor = held.verdict if isinstance(held, Division) else held
 
@@ -109,21 +109,28 @@ class Attempt:
         loaded.boxes(CELLS, batches, 32 * SHELLS, arguments, self.stream)
         return arguments
 
-    def _pilot(self, cost: float) -> Tensor:
-        problem, spec = self.problem, self.problem.spec
-        rows, columns = min(_PILOT_ROWS, spec.rows), min(PILOT_COLUMNS, spec.columns)
-        strides = spec.rows // rows, spec.columns // columns
-        repair_cost = _SEARCH_REPAIR_COST if spec.k else _SUM_REPAIR_COST
-        batches = min(spec.batches, _MOST_VERDICT // (rows * PILOT_COLUMNS * repair_cost))
-        budget = round(cost * batches * rows * PILOT_COLUMNS / PILOT_UNIT)
-        verdict = problem.tensors[0].new_full((), min(budget, _MOST_VERDICT), dtype=torch.int32)
-        inputs, _memory = operands.prepared(
-            self.loaded.surveying, problem._replace(reuse=None), self.stream, extent=Extent(strides)
-        )
-        tables = inputs["coordinates"], inputs["bounds"], inputs["doubt"]
-        arguments = PilotArguments(*tables, verdict, *strides, columns, repair_cost)
-        self.loaded.pilot(rows, batches, PILOT_COLUMNS, arguments, self.stream)
-        return verdict
+
+def needed_share(step: Pass, problem: Problem) -> float:
+    """The pilot's estimate of the share of the pairs that a pass over cells would visit. This waits for the GPU."""
+    like = problem.tensors[0]
+    with driver.Current(like.device) as stream:
+        loaded = _loaded(step.engine, step.plan, like.element_size(), like.device)
+        verdict, whole = _pilot(loaded, problem, stream, cost=1, repair_cost=0)
+    return int(verdict) / whole
+
+
+def _pilot(loaded: _Loaded, problem: Problem, stream: int, cost: float, repair_cost: int) -> tuple[Tensor, int]:
+    """The verdict on cells that add `cost` to a pass, and what a whole pass counts for in it."""
+    spec = problem.spec
+    rows, columns = min(_PILOT_ROWS, spec.rows), min(PILOT_COLUMNS, spec.columns)
+    strides = spec.rows // rows, spec.columns // columns
+    batches = min(spec.batches, _PILOT_BATCHES)
+    whole = batches * rows * PILOT_COLUMNS // PILOT_UNIT
+    verdict = problem.tensors[0].new_full((), round(cost * whole), dtype=torch.int32)
+    inputs, _memory = operands.prepared(loaded.surveying, problem._replace(reuse=None), stream, extent=Extent(strides))
+    tables = inputs["coordinates"], inputs["bounds"], inputs["doubt"]
+    loaded.pilot(rows, batches, PILOT_COLUMNS, PilotArguments(*tables, verdict, *strides, columns, repair_cost), stream)
+    return verdict, whole
 
 
 class Tour:
@@ -142,7 +149,8 @@ class Tour:
         self.words = words = like.new_empty(layout.size, dtype=torch.int32)
         floors = like.new_empty(2 * spec.batches * spec.rows)
         self._tasks, self._intervals, cells, needs, slots = (words.data_ptr() + 4 * at for at in layout.offsets)
-        visits = Visits(cells, needs, floors, slots, layout.slots, layout.slots_per_processor, layout.block_rows)
+        sizes = layout.slots, layout.slots_per_processor, layout.block_rows, spec.columns
+        visits = Visits(cells, needs, floors, slots, *sizes)
         self._visits: Any = tuple(packed(visits, []))
         extent = Extent(visiting_lines=layout.slots * layout.block_rows)
         self.inputs, memory = operands.prepared(self.kernels.preparing, problem, stream, self.division.order, extent)

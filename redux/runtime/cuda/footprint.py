@@ -1,34 +1,67 @@
 """Bounds on the memory that the compiled engines hold."""
 
 from functools import lru_cache
+from typing import cast
 
+from ...codegen.cuda.arguments import CELLS
+from ...codegen.cuda.geometry import Geometry
 from ...codegen.cuda.hardware import Gpu
-from ...codegen.cuda.preparation import preparation
+from ...codegen.cuda.preparation import SAMPLED, VISITING, Preparation, of_tables, preparation
+from ...codegen.cuda.survey import survey
+from ...codegen.cuda.tiling import Tiling
 from ...codegen.cuda.walk import walk as walk_geometry
 from ...formulas.analysis.guards import guarded_terms
-from ...formulas.analysis.plan import exactly, hoisted
-from ...formulas.graph import COLUMN, ROW, walk
+from ...formulas.analysis.plan import exactly, hoisted, over_cells
+from ...formulas.graph import COLUMN, PARAMETER, ROW, walk
 from ...formulas.reductions import Reduction
 from ...formulas.variables import variables
 from ..backend import Memory, Pass, total_size
-from . import search, sums
+from . import cell_choice, division, search, sums
 from .kernels import geometry_of
 
 _SCANNING_BLOCKS = 2**13  # more than any GPU runs at once
+_VISITING_ROWS = 160 * 512  # more than any GPU's blocks hold at once
+_TASK_BYTES = 2**21  # of a pass over cells with few rows
+_VISIT_BYTES = 96  # for a point of such a pass: its key and place twice, its needs and floors, and its block's lists
 _SORT_BYTES = 56  # for a point: 24 in the sort, and the rest while a pattern's blocks are written into the keys
 
 
 @lru_cache(maxsize=1024)
 def of_pass(step: Pass, real_bytes: int, gpu: Gpu) -> Memory:
     """The workspace, and a state for each split of the columns."""
-    geometry, reduction = geometry_of(step.engine, step.plan, real_bytes, gpu), step.plan.reduction
-    outputs = preparation(step.plan, geometry, real_bytes).outputs
-    row, column = (sum(each.line_bytes for each in outputs if each.axes == axes) for axes in (ROW, COLUMN))
+    geometry = geometry_of(step.engine, step.plan, real_bytes, gpu)
+    prepared = preparation(step.plan, geometry, real_bytes)
+    row, column = (_line_bytes(prepared, axes) for axes in (ROW, COLUMN))
     if step.row_factor:
         row += real_bytes * total_size(walk([step.row_factor]))
-    part = geometry.chunks * geometry.chunk * {"sum": 8, "exp_sum": 32, "smallest": 64}[reduction.kind]
-    batch = sum(each.line_bytes for each in outputs if each.axes not in (ROW, COLUMN))
+    part = _state_bytes(step, geometry)
+    batch = _line_bytes(prepared, SAMPLED) + _line_bytes(prepared, PARAMETER)
     return Memory(batch, row + 2 * part, column, part / sums.task_overhead(geometry.chunk, 0))
+
+
+@lru_cache(maxsize=1024)
+def of_cells(step: Pass, k: int, real_bytes: int, gpu: Gpu) -> Memory:
+    """The survey, the division and a pass over cells. Its splits or lists take up to 1.5 times the coordinates."""
+    dense = cast(Tiling, geometry_of(step.engine, step.plan, real_bytes, gpu))
+    own, plan = survey(step.plan, dense.accuracy, real_bytes), over_cells(step.plan)
+    prepared = preparation(plan, geometry_of(step.engine, plan, real_bytes, gpu), real_bytes)
+    surveyed = of_tables(own.tables, real_bytes)
+    point = _VISIT_BYTES + 1.5 * own.features * real_bytes
+    states = 256 + 32 * k if k else 4 * _state_bytes(step, dense)
+    row, column = (point + _line_bytes(prepared, axes) + _line_bytes(surveyed, axes) for axes in (ROW, COLUMN))
+    batch = division.batch_bytes(0, own.features, real_bytes) + 2 * own.boxed * division.NODES * real_bytes
+    batch += CELLS * (_line_bytes(prepared, SAMPLED) + _line_bytes(prepared, PARAMETER))
+    scratch = _TASK_BYTES + _VISITING_ROWS * _line_bytes(prepared, VISITING)
+    return Memory(batch, row + states, column, scratch / cell_choice.least_pairs(step.plan), scratch)
+
+
+def _line_bytes(prepared: Preparation, axes: int) -> int:
+    return sum(each.line_bytes for each in prepared.outputs if each.axes == axes)
+
+
+def _state_bytes(step: Pass, geometry: Geometry) -> int:
+    """Of one row in one split, with what its merge takes."""
+    return geometry.chunks * geometry.chunk * {"sum": 8, "exp_sum": 32, "smallest": 64}[step.plan.reduction.kind]
 
 
 def of_walk(reduction: Reduction, real_bytes: int) -> Memory:
