@@ -86,7 +86,7 @@ class DenseSchedule(NamedTuple):
     first_column: int
     end_column: int
     corner: int  # split n has the columns from corner + n · step on
-    step: int
+    step: int  # if it is 0, each split but the last has a third of the columns that those before it have left
     splits: int
     unit: int  # every interval but the first starts at a multiple of this
     most_segments: int  # above 0, a split is probed at the ends of up to so many segments before those are visited

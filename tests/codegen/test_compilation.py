@@ -12,10 +12,11 @@ from redux.codegen.cuda import preparation
 from redux.codegen.cuda.hardware import GPUS, INSTRUCTIONS
 from redux.codegen.cuda.preparation_source import preparation_source
 from redux.codegen.cuda.source import SORT, source
+from redux.codegen.cuda.survey import division_source, survey
 from redux.codegen.cuda.walk import walk
 from redux.formulas.analysis.folds import on_tiles
 from redux.formulas.analysis.integers import on_integers
-from redux.formulas.analysis.plan import analyse, exactly, keeping_one, with_second_products
+from redux.formulas.analysis.plan import analyse, exactly, keeping_one, over_cells, with_second_products
 from redux.formulas.analysis.precisions import PRECISIONS, resolve
 from redux.formulas.reductions import Reduction, adjoint, summation
 from redux.formulas.variables import variables
@@ -88,6 +89,32 @@ def disassembly(tmp_path):
 def test_common_kernels_fit_in_registers(sm, engine, name, features, kind):
     log = compiler_report(generate(engine, reduction_of(name, features, kind), sm), sm)
     assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
+
+
+@pytest.mark.parametrize("sm", TENSOR_GPUS)
+@pytest.mark.parametrize(
+    ("name", "features", "kind"),
+    [("gauss", 147, "sum"), ("lengthscales", 32, "gradient"), ("cosine", 64, "exp_sum"), ("sqdist", 48, "smallest")],
+)
+def test_the_kernels_of_cells_compile_and_spill_little(sm, name, features, kind):
+    engine, gpu = engines_on(sm)[-1], GPUS[sm]
+    plan = with_second_products(analyse(reduction_of(name, features, kind), PRECISIONS["accurate"]))[0]
+    surveyed = survey(plan, kernels.geometry_of(engine, plan, 4, gpu).accuracy, 4)
+    texts = [surveyed.source, preparation_source(preparation.of_tables(surveyed.tables, 4), 4)]
+    for each in {over_cells(plan), over_cells(plan, bounds_above=kind == "smallest")}:
+        shape = kernels.geometry_of(engine, each, 4, gpu)
+        texts += source(each, shape, 4), preparation_source(preparation.preparation(each, shape, 4), 4)
+    for text in texts:
+        assert max(map(int, re.findall(r"(\d+) bytes spill stores", compiler_report(text, sm)))) <= 256
+
+
+@pytest.mark.parametrize("sm", TENSOR_GPUS)
+@pytest.mark.parametrize("real_bytes", [4, 8])
+def test_the_division_and_the_survey_compile_in_either_type(sm, real_bytes):
+    plan = analyse(reduction_of("gauss", 20), resolve("accurate", real_bytes == 8))
+    accuracy = kernels.geometry_of("wmma", plan, real_bytes, GPUS[90]).accuracy
+    assert "itinerary" in compiler_report(survey(plan, accuracy, real_bytes).source, sm)
+    assert "measure_shells" in compiler_report(division_source(real_bytes), sm)
 
 
 @pytest.mark.parametrize("sm", TENSOR_GPUS)

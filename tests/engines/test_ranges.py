@@ -14,6 +14,7 @@ from redux.runtime.cuda import launches, order, schedule
 from redux.runtime.sparsity import Ranges
 from redux.runtime.tasks import sparse_schedule
 
+from ..conftest import needs_gpu
 from ..support.dense import Dense, assert_matches
 from ..support.table import FORMULAS, data, dense, lazy
 
@@ -249,3 +250,13 @@ def test_a_dense_sum_that_probes_its_columns_visits_each_once(engine, columns, s
     x, y = torch.randint(1, 3, (5, 16)).float(), torch.randint(1, 3, (columns, 16)).float()
     got = (Vi(x.to(engine.device)) | Vj(y.to(engine.device))).sum(1, engine=engine.name)
     assert torch.equal(got.cpu(), (x.double() @ y.double().T).sum(1, keepdim=True).float())
+
+
+@needs_gpu
+@pytest.mark.parametrize("columns", [65_536, 70_001])
+def test_splits_that_shrink_visit_each_column_once(columns):
+    x, y = torch.randint(1, 3, (150_000, 16)).float().cuda(), torch.randint(1, 3, (columns, 16)).float().cuda()
+    with mock.patch.object(schedule, "tapered", wraps=schedule.tapered) as tapered:
+        got = (Vi(x) | Vj(y)).sum(1)
+    assert schedule.tapered(*tapered.call_args.args).step == 0
+    assert torch.equal(got, (x.double() @ y.double().sum(0))[:, None].float())

@@ -42,6 +42,7 @@ struct Config : Engine {
   static constexpr bool NAN_FIRST = false;
   static constexpr bool IS_GUARDED = false;
   static constexpr bool HAS_STRONG_ZERO = false;
+  static constexpr bool BY_CELLS = false;
   using Arguments = ::Arguments;
   using Exact = ExactFormula;
   template <class C> using State = Sum<C>;

@@ -189,6 +189,7 @@ struct Config : Engine {
   static constexpr bool NAN_FIRST = false;
   static constexpr bool IS_GUARDED = false;
   static constexpr bool HAS_STRONG_ZERO = false;
+  static constexpr bool BY_CELLS = false;
   using Arguments = ::Arguments;
   using Exact = ExactFormula;
   using Folds = FoldFormula;
@@ -198,6 +199,7 @@ struct Config : Engine {
   using Mma = FirstMma;
   using Estimate = EstimateFormula;
   using Shared = SharedMemory;
+  template <class C> using Route = WholeTask<C>;
   template <class C> using State = Sum<C>;
   template <class C> using Epilogue = NarrowSums<C>;
   template <class C> using Multiplier = Products<C>;
@@ -205,8 +207,9 @@ struct Config : Engine {
   static constexpr int FLUSH_TILES = 32;
   static constexpr bool IS_EXP_SUM = false;
   static constexpr bool HAS_ROW_TERM = false;
+  static constexpr bool HAS_FLOORS = false;
+  static constexpr float FLOOR_SHARE = 0.000244140625;
   static constexpr bool SPECULATES = true;
-  static constexpr bool TAKES_TURNS = false;
   static constexpr int LISTED = 16;
   static constexpr bool CHECKS_ORDER = false;
   static constexpr bool HAS_RECIPROCAL = false;
@@ -229,6 +232,7 @@ struct Config : Engine {
   static constexpr int STAGE_STEPS = 2;
   static constexpr bool IS_RESIDENT = true;
   static constexpr int GROUP = 0;
+  static constexpr bool TAKES_TURNS = false;
   static constexpr int RUN_STEPS = 64;
   static INLINE constexpr int first_step(int product) { return product == 0 ? 0 : STEPS; }
 };

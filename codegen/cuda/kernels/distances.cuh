@@ -68,7 +68,8 @@ struct Distances {
       for (int k = 0; k < count; k++) add(staged[k], own[(first + k) * 32]);
     }
 #pragma unroll
-    for (int n = 0; n < 2 * GROUP; n++) to[n / 2][n % 2] = to[n / 2][n % 2] < LARGEST / 8 ? to[n / 2][n % 2] : not_a_number();
+    for (int n = 0; n < 2 * GROUP; n++)
+      to[n / 2][n % 2] = to[n / 2][n % 2] < LARGEST / 8 ? to[n / 2][n % 2] : not_a_number();
   }
 
   INLINE void add(Staged feature, Pair centre) {

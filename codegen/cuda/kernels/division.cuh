@@ -10,13 +10,14 @@ constexpr int THREADS = 256, WARPS = THREADS / 32;
 // The leading bits of a value that is not negative. They sort as it does, and NaN last.
 INLINE u32 grade(real value) { return (IS_DOUBLE ? __double2hiint(value) : __float_as_int(value)) & 0x7fffffff; }
 
-// The least grade of the warp's distances, with its centre in the last bits.
-INLINE u32 nearest(const real (&to)[2]) {
-  u32 least = min((grade(to[0]) & -CELLS) + 2 * lane_number(), (grade(to[1]) & -CELLS) + 2 * lane_number() + 1);
+// The least of the grades that the lanes have for their two cells, with its cell in the last bits.
+INLINE u32 least_with_cell(u32 even, u32 odd) {
+  u32 least = min(even / CELLS * CELLS + 2 * lane_number(), odd / CELLS * CELLS + 2 * lane_number() + 1);
 #pragma unroll
   for (int distance = 16; distance; distance /= 2) least = min(least, __shfl_xor_sync(~0u, least, distance));
   return least;
 }
+INLINE u32 nearest(const real (&to)[2]) { return least_with_cell(grade(to[0]), grade(to[1])); }
 
 // k-means on a sample of the columns, of which every prefix is spread evenly.
 struct Draft : Geometry {
@@ -50,7 +51,7 @@ struct Draft : Geometry {
     u32 own = 0;
     for (u32 n = threadIdx.x; n < SAMPLED_COLUMNS; n += THREADS) {
       const real wait = -op::log((mixed(n * CELLS + cell) / 512 + real(0.5)) * real(0x1p-23));
-      if (labels()[n].cell >= 0) own = max(own, (grade(labels()[n].square / wait) & -SAMPLED_COLUMNS) + n);
+      if (labels()[n].cell >= 0) own = max(own, (grade(labels()[n].square / wait) >> BITS << BITS) + n);
     }
     atomicMax(&best, own);
     __syncthreads();
@@ -108,39 +109,39 @@ KERNEL(label_sample) {
   }
 }
 
-// Numbers the centres along a path to ever the nearest one, so that a block of rows which spans two cells stays compact.
+// Numbers the centres along a path to ever the nearest one, so that a block of rows which spans two cells stays
+// compact.
 KERNEL(chain_centres) {
   static_assert(WARPS * GROUP == CELLS);
   if (is_called_off(arguments.order.verdict)) return;
-  __shared__ real squares[CELLS][CELLS];
-  __shared__ int path[CELLS];
+  __shared__ u32 grades[CELLS][CELLS];
+  __shared__ int places[CELLS];
   const Draft draft(arguments);
-  const int first = threadIdx.x / 32 * GROUP, lane = lane_number();
+  const int first = threadIdx.x / 32 * GROUP, own = 2 * lane_number();
   const auto found = draft.distances<WARPS>([&](int p) { return draft.drafts() + first + p; }, draft.drafts(), CELLS);
 #pragma unroll
-  for (int n = 0; n < 2 * GROUP; n++) squares[first + n / 2][2 * lane + n % 2] = found.to[n / 2][n % 2];
+  for (int n = 0; n < 2 * GROUP; n++) grades[first + n / 2][own + n % 2] = grade(found.to[n / 2][n % 2]);
   __syncthreads();
   if (threadIdx.x < 32) {
-    const real inverses[] = {1 / squares[0][2 * lane], 1 / squares[0][2 * lane + 1]};
-    bool is_taken[2] = {};
-    for (int step = 0, cell = nearest(inverses) % CELLS; step < CELLS; step++) {  // it starts at the furthest from 0
-      if (lane == 0) path[step] = cell;
-      real ahead[2];
+    int cell = least_with_cell(~grades[0][own], ~grades[0][own + 1]) % CELLS;  // the furthest from the first
+    u32 taken[2] = {};                                                         // all bits, once on the path
+    for (int place = 0; place < CELLS; place++) {
+      if (own == 0) places[cell] = place;
 #pragma unroll
-      for (int c = 0; c < 2; c++) {
-        is_taken[c] |= cell == 2 * lane + c;
-        ahead[c] = is_taken[c] ? infinity() : fmin(squares[cell][2 * lane + c], LARGEST);
-      }
-      cell = nearest(ahead) % CELLS;
+      for (int c = 0; c < 2; c++) taken[c] |= cell == own + c ? ~0u : 0;
+      cell = least_with_cell(grades[cell][own] | taken[0], grades[cell][own + 1] | taken[1]) % CELLS;
     }
   }
   __syncthreads();
   const Rounding rounding(arguments.features);
-  for (int n = threadIdx.x; n < CELLS * CELLS; n += THREADS)
-    draft.gaps()[n] = 1 / (2 * op::sqrt(rounding.above(squares[path[n / CELLS]][path[n % CELLS]])));
+#pragma unroll
+  for (int n = 0; n < 2 * GROUP; n++) {
+    const real distance = op::sqrt(rounding.above(found.to[n / 2][n % 2]));
+    draft.gaps()[places[first + n / 2] * CELLS + places[own + n % 2]] = 1 / (2 * distance);
+  }
 #pragma unroll 4
   for (int n = threadIdx.x; n < arguments.features * CELLS; n += THREADS)
-    draft.centres()[n] = draft.drafts()[(n & -CELLS) + path[n % CELLS]];
+    draft.centres()[n / CELLS * CELLS + places[n % CELLS]] = draft.drafts()[n];
 }
 
 // Within a cell, points go by their distance from its centre. A search's columns go by a hash of it instead, so that
@@ -161,7 +162,8 @@ KERNEL(write_keys) {
     const u32 least = nearest(found.to[p]), hash = mixed(mixed(least) + grade(found.to[p][0]));
     const u32 within = arguments.kept && !is_row(first + p) ? hash : least;
     if (lane_number() == 0 && first + p < order.entries)
-      order.keys[cells.batch * order.entries + first + p] = is_row(first + p) * ROW_KEY + ((i64)(least % CELLS) << 32) + within;
+      order.keys[cells.batch * order.entries + first + p] =
+          is_row(first + p) * ROW_KEY + ((i64)(least % CELLS) << 32) + within;
   }
 }
 
@@ -173,7 +175,8 @@ KERNEL(mark_copies) {
   const Sorted columns(order, blockIdx.y, COLUMN);  // the rows' entries follow theirs
   const bool is_live = entry < order.entries;
   const i64 key = is_live ? columns.keys[entry] : 0;
-  const bool may_be_spare = entry >= arguments.kept && entry < columns.count && columns.keys[entry - arguments.kept] == key;
+  const bool may_be_spare =
+      entry >= arguments.kept && entry < columns.count && columns.keys[entry - arguments.kept] == key;
   const auto words = [&](u32 position) {
     return (const u32*)(reals_of(arguments.lines, blockIdx.y) + columns.original(position) * arguments.line_width);
   };
@@ -187,7 +190,8 @@ KERNEL(mark_copies) {
       for (int k = lane_number(); k < length; k += 32) differences |= words(position)[k] ^ words(position - back)[k];
     is_spare |= __all_sync(~0u, differences == 0) && lane_number() == owner;
   }
-  if (is_live) arguments.new_keys[blockIdx.y * order.entries + columns.places[entry]] = is_spare ? (i64)SPARE_CELL << 32 : key;
+  if (is_live)
+    arguments.new_keys[blockIdx.y * order.entries + columns.places[entry]] = is_spare ? (i64)SPARE_CELL << 32 : key;
 }
 
 KERNEL(find_starts) {

@@ -21,7 +21,8 @@ struct Itinerary {
     __shared__ Interval visits[2 * CELLS];
     if (is_called_off(arguments.order.verdict)) return;
     if (threadIdx.x < CELLS) needed_shells[threadIdx.x] = 0;
-    for (int n = threadIdx.x; blockIdx.x == 0 && n < arguments.visits.slot_count; n += THREADS) arguments.visits.slots[n] = 0;
+    for (int n = threadIdx.x; blockIdx.x == 0 && n < arguments.visits.slot_count; n += THREADS)
+      arguments.visits.slots[n] = 0;
     if (arguments.after.quarters) {
       find_needs(needed_shells);
     } else if (const int row = first_row + threadIdx.x; row < end_row) {
@@ -63,8 +64,8 @@ struct Itinerary {
     }
   }
 
-  // A search takes ever longer prefixes: of its rows' own cells, and then of each cell that any row needs. Where its own
-  // cells are too small, the next ones on either side make up for them.
+  // A search takes ever longer prefixes: of its rows' own cells, and then of each cell that any row needs. Where its
+  // own cells are too small, the next ones on either side make up for them.
   INLINE void choose_for_a_search(int cell, u32 shells, Interval* chosen) const {
     const Interval all = columns.of_cell(cell);
     const int first = rows.cell(first_row), last = rows.cell(end_row - 1);
@@ -76,7 +77,8 @@ struct Itinerary {
       const i64 prefix = all.first + max(progress.own - between, (i64)0);
       return (int)min(max(progress.quarters ? share + UNIT - 1 & -UNIT : share, prefix), (i64)all.end);
     };
-    chosen[0] = shells || !arguments.after.quarters ? Interval{end(arguments.before), end(arguments.after)} : Interval{};
+    chosen[0] =
+        shells || !arguments.after.quarters ? Interval{end(arguments.before), end(arguments.after)} : Interval{};
     chosen[1] = {};
   }
 
@@ -109,7 +111,8 @@ struct Itinerary {
     const real inner = -cells.extents(INNER_RADIUS)[node], outer = cells.extents(OUTER_RADIUS)[node];
     const real low = op::sqrt(rounding.below(square)), high = op::sqrt(rounding.above(square));
     const real across = rounding.below(square) - rounding.above(own_square) - cells.extents(PLANES + own.cell)[node];
-    const real near = fmax(fmax(low - outer, inner - high), fmax(across * cells.gaps()[own.cell * CELLS + cell], real(0)));
+    const real near =
+        fmax(fmax(low - outer, inner - high), fmax(across * cells.gaps()[own.cell * CELLS + cell], real(0)));
     const NodeBox<C> box{arguments.boxes + cells.batch * 2 * C::BOXED * NODES + node};
     const Terms<1, 1> bounds = BoundingRow<C>(arguments.bounds, own.number).bounds(box, near, high + outer);
     const real value = C::IS_EXP_SUM ? op::exp(op::sub_shift(bounds.values[0], own.shift)) : bounds.values[0];

@@ -56,7 +56,8 @@ struct NarrowSums : Estimates<C> {
     constexpr int PART = C::BY_CELLS && C::BATCH <= 8 && Dots::COLUMNS > 8 ? 8 : Dots::COLUMNS;
 #pragma unroll
     for (int first = 0; first < Dots::COLUMNS; first += PART)
-      if (PART == Dots::COLUMNS || (tile.corner() + 4 * first < tile.end() && tile.corner() + 4 * (first + PART) > tile.first))
+      if (PART == Dots::COLUMNS ||
+          (tile.corner() + 4 * first < tile.end() && tile.corner() + 4 * (first + PART) > tile.first))
         screen_columns(first, first + PART, dots, table, flagged);
   }
 
@@ -98,7 +99,8 @@ struct NarrowSums : Estimates<C> {
 #pragma unroll
     for (int n = 0; n < Dots::COLUMNS * C::ROWS; n++) {
       typename C::Terms terms;
-      (C::BY_CELLS ? of_row[n % C::ROWS] : holds) &= this->template estimate<Formula>(dots, table, n % C::ROWS, n / C::ROWS, terms);
+      (C::BY_CELLS ? of_row[n % C::ROWS] : holds) &=
+          this->template estimate<Formula>(dots, table, n % C::ROWS, n / C::ROWS, terms);
       after[n % C::ROWS].offer(terms, true);
     }
 #pragma unroll

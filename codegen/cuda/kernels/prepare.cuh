@@ -79,7 +79,7 @@ template <class Arguments, int AXES, int LANES, Numbering NUMBERING>
 struct Point {
   const Arguments& arguments;
   i64 batch;
-  u32 position, number;  // in the tables, and among the variables' points
+  u32 position, number;      // in the tables, and among the variables' points
   u32 sorted = 0, cell = 0;  // over cells: the position in their order, and the cell about whose centre it is taken
 
   INLINE Point(const Arguments& arguments) : arguments(arguments) {

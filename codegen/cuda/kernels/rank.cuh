@@ -74,10 +74,11 @@ INLINE void rank_split(const Arguments& arguments, i64 line, i64 split, BlockSel
     if (const u32 n = first + threadIdx.x; n < end) {
       const i64 listed = line * arguments.length + n;
       if (arguments.known) {
-        entry = Entry::of(arguments.known[listed], has_bounds ? Entry::NONE - 1 : ((const i64*)arguments.lists)[listed]);
+        entry =
+            Entry::of(arguments.known[listed], has_bounds ? Entry::NONE - 1 : ((const i64*)arguments.lists)[listed]);
       } else {
         const u32 candidate = arguments.lists ? ((const u32*)arguments.lists)[listed] : n;
-        const u32 column = by_cells ? Sorted(arguments.order, pairs.batch, COLUMN).original(candidate)
+        const u32 column = by_cells                ? Sorted(arguments.order, pairs.batch, COLUMN).original(candidate)
                            : arguments.is_permuted ? column_at(candidate, search.points)
                                                    : candidate;
         entry = pairs.template at<false>(column);

@@ -57,7 +57,8 @@ struct Reviews {
                      History<C>& history) const {
     if (!C::REVIEWS || C::BREAK_EVEN == 0) return C::REVIEWS;
     if (__all_sync(~0u, wait != 0)) return false;
-    if constexpr (C::HAS_FLOORS && C::SPECULATES)  // each visit starts with a tile that is due, and most need no more than this test
+    if constexpr (C::HAS_FLOORS &&
+                  C::SPECULATES)  // each visit starts with a tile that is due, and most need no more than this test
       if (tile.number == 0 && estimates.seems_strict(dots, table)) return false;
     const u32 inside = C::BY_CELLS ? columns_inside<C>(tile) : ~0u;
     int failed = 0;

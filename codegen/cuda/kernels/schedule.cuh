@@ -9,7 +9,11 @@
 // coarse to fine, and the rest of the segments follow in order.
 INLINE void list_intervals(const DenseSchedule& dense, int split, Interval* next) {
   constexpr int LEAST_UNITS = 4;  // in a segment
-  const i64 corner = dense.corner + split * dense.step, end = min(corner + dense.step, dense.end_column);
+  i64 corner = dense.corner + split * dense.step, end = min(corner + dense.step, dense.end_column);
+  for (int n = 0; dense.step == 0 && n <= split; n++) {
+    corner = end;
+    end = n + 1 < dense.splits ? end + (dense.end_column - end) / (3 * dense.unit) * dense.unit : dense.end_column;
+  }
   const int last_unit = (end - 1 - corner) / dense.unit;
   const auto list = [&](int first_unit, int end_unit) {
     *next++ = {(int)max(corner + first_unit * dense.unit, dense.first_column),

@@ -52,7 +52,8 @@ INLINE void fill_boxes(const BoxArguments& arguments) {
       low = greater(low, -value), high = greater(high, value);
     }
     low = greatest_of_lanes(low), high = greatest_of_lanes(high);
-    if (lane_number() < 2) boxes[(lane_number() * C::BOXED + k) * NODES + cell * SHELLS + shell] = lane_number() ? high : low;
+    if (lane_number() < 2)
+      boxes[(lane_number() * C::BOXED + k) * NODES + cell * SHELLS + shell] = lane_number() ? high : low;
   }
   __syncthreads();
   for (int field = shell; field < EXTENTS + 2 * C::BOXED; field += SHELLS) {
@@ -104,7 +105,8 @@ struct Pilot {
 
   INLINE void run() const {
     const u32 number = __brev(threadIdx.x) / (0x100000000 / PILOT_COLUMNS) % arguments.columns;
-    const u32 row = sampled(blockIdx.x, arguments.row_stride, ROW), column = sampled(number, arguments.column_stride, COLUMN);
+    const u32 row = sampled(blockIdx.x, arguments.row_stride, ROW),
+              column = sampled(number, arguments.column_stride, COLUMN);
     const real apart = distance(row, column), lost = -LOOSENESS * largest_of_warps(-apart, CELLS / 32);
     const BoundingRow<C> own(arguments.bounds, row);
     const ColumnBox<C> box{line_of(arguments.bounds.columns, blockIdx.y, column, C::BOXED_WIDTH)};

@@ -19,7 +19,8 @@ struct Turns {
     if (both_have_rows) asm volatile("bar.sync %0, %1;" ::"r"(own_barrier()), "n"(2 * WARPGROUP_THREADS) : "memory");
   }
   INLINE void pass() const {
-    if (both_have_rows) asm volatile("bar.arrive %0, %1;" ::"r"(3 - own_barrier()), "n"(2 * WARPGROUP_THREADS) : "memory");
+    if (both_have_rows)
+      asm volatile("bar.arrive %0, %1;" ::"r"(3 - own_barrier()), "n"(2 * WARPGROUP_THREADS) : "memory");
   }
   // The first consumer has the first turn, and takes the last one back, so that no barrier is left half full.
   INLINE void open() const {

@@ -111,7 +111,7 @@ def _skipping_by_cells(step: Pass, problem: Problem, options: Options) -> Skippi
     if obstacle := cell_choice.obstacle(step, problem.spec, options):
         return Skipping(obstacle)
     cost = cell_choice.cost(step.plan, problem.spec) if step.may_take_cells else None
-    if cost is None:
+    if cost is None or not cell_choice.fits(step.plan, problem):
         return Skipping(None, by_cells=True)
     share = None if problem.tensors[0].is_meta else cells.needed_share(step, problem)
     return Skipping(None, max(1 - cost, 0), share, by_cells=True)

@@ -8,9 +8,11 @@ from functools import lru_cache
 from ...codegen.cuda.arguments import CELLS
 from ...codegen.cuda.roofline import INSTRUCTIONS
 from ...formulas.analysis.plan import Plan
+from ...formulas.graph import COLUMN, ROW
 from ...formulas.skipping.cells import lead
+from ...formulas.variables import variables
 from ..backend import Pass
-from ..problem import Options, Spec
+from ..problem import Options, Problem, Spec
 from .skipping_choice import pair_seconds
 
 LEAST_PAIRS = 2**27  # no pass takes long enough for fewer, so small calls are spared the analysis
@@ -19,6 +21,7 @@ _LEAST_COLUMNS = 128 * CELLS  # a cell should fill a tile
 _CELL_COLUMNS, _LEAST_CELLS = 1536, 16
 _LEAST_ROWS = 1024
 _MOST_KEPT = 256
+_MOST_BATCHES = 2**16 - 1  # the limit of a grid's y axis
 _COLUMNS_PER_KEPT = 8 * CELLS  # a row's own cell should hold several times the values that a search keeps
 # Where the pilot declines, a sum loses its time and that of the launches that find no work. A search makes none of
 # those, but waits for the verdict.
@@ -32,6 +35,8 @@ def obstacle(step: Pass, spec: Spec, options: Options) -> str | None:
     """Why the pass or the options rule cells out at any size, if they do."""
     if not options.skips:
         return "skip=False"
+    if spec.batches > _MOST_BATCHES:
+        return f"cells take up to {_MOST_BATCHES:,} batches"
     if spec.is_sparse:
         return "cells take no ranges"
     if step.engine not in ("wgmma", "wmma") or step.plan.precision.is_integer:
@@ -51,6 +56,18 @@ def cost(plan: Plan, spec: Spec) -> float | None:
     dense = spec.pairs * pair_seconds(plan)
     point = _SECONDS_PER_POINT + _TABLE_INSTRUCTIONS * max(product.features for product in plan.products) / INSTRUCTIONS
     return _OVERHEAD + (_FIXED_SECONDS + point * spec.batches * (spec.rows + spec.columns)) / dense
+
+
+def fits(plan: Plan, problem: Problem) -> bool:
+    """Whether ordering each batch by itself takes at most twice the points of a dense pass, which may share a side."""
+    spec = problem.spec
+    if spec.batches == 1:
+        return True
+    batched = {node.axes for node in variables(*plan.terms) if len(problem.tensors[node.data[0]]) > 1}
+    dense = sum(
+        count * (spec.batches if axes in batched else 1) for axes, count in ((ROW, spec.rows), (COLUMN, spec.columns))
+    )
+    return spec.batches * (spec.rows + spec.columns) <= 2 * dense
 
 
 def least_pairs(plan: Plan) -> float:

@@ -80,6 +80,9 @@ def _dense(kernels: Kernels, batches: int, rows: int, columns: Interval, overhea
         is_by_rows=not is_search or geometry.streamed_row_bytes > 0,
         is_probed=isinstance(geometry, Tiling) and bool(geometry.reviewed),
     )
+    is_light = geometry.chunks * geometry.chunk == 1 and not geometry.streamed_row_bytes  # so splits cost little
+    if dense.most_segments and is_light and batches == 1:
+        dense = schedule.tapered(dense, concurrent)
     count = dense.row_blocks * dense.splits
     task_words = len(Task._fields) * count
     interval_words = len(Interval._fields) * 2 * (dense.most_segments + 1) * dense.splits

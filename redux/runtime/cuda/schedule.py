@@ -7,6 +7,7 @@ _COLUMN_UNIT = 128  # every tile's width divides this, and splits end at its mul
 _MOST_SEGMENTS = 32  # between the probes of a split, a power of two
 _MOST_WAVES = 16  # beyond this many waves of blocks, a ragged last one costs little
 _TAIL = 0.25  # blocks drift apart, so the last of several waves takes this much longer (gauss-d64 on an H200)
+_TAPERED_SPLITS, _LEAST_TAPERED = 10, 2**16  # the last has a fortieth of the columns, which must be so many in all
 _LONGEST_TASKS = 4  # a block-sparse launch should last at least this many times its longest task
 _OVERHEADS = 2  # the mean block-sparse task should last at least this many times a task's overhead
 
@@ -31,6 +32,17 @@ def dense(
         is_shared=is_shared,
         is_by_rows=is_by_rows,
     )
+
+
+def tapered(even: DenseSchedule, concurrent_blocks: int) -> DenseSchedule:
+    """The same launch in splits that shrink, one after another, if it is large enough for that.
+
+    One outlier can have all its block's tiles reviewed, at six times the time. Such a task then ends before the
+    launch would anyway, wherever its rows lie.
+    """
+    if even.row_blocks < 2 * concurrent_blocks or even.end_column - even.corner < _LEAST_TAPERED:
+        return even
+    return even._replace(step=0, splits=_TAPERED_SPLITS, is_by_rows=False)
 
 
 def sparse_splits(csr: BlockCSR, batches: int, block_rows: int, concurrent_blocks: int, overhead: int) -> int:

@@ -9,12 +9,12 @@ from torch import Tensor
 from ...codegen.cuda.arguments import Ordered, Output, Tree, WalkArguments
 from ...codegen.cuda.walk import Walk, walk
 from ...formulas.analysis.plan import Plan
-from ..ordering import within_blocks
 from ..problem import Problem
 from ..sparsity import BlockCSR
 from ..states import State
 from ..tasks import sparse_schedule
 from . import driver, operands, sorting, sums
+from .block_keys import within_blocks
 from .driver import Function, packed
 from .kernels import Kernels, load
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .sparsity import BlockCSR
+from ..sparsity import BlockCSR
 
 KEY_BITS = 62  # of a place on the curve
 
