@@ -47,7 +47,8 @@ def assert_near(got, want, magnitudes, share=0):
     is_finite = want.isfinite()
     assert_same(got[~is_finite], want[~is_finite])
     tolerance = max(2e-5 if got.dtype == torch.float32 else 2e-12, share)
-    assert ((got - want).abs() <= tolerance * magnitudes.nan_to_num(torch.inf) + 1e-30)[is_finite].all()
+    excess = ((got - want).abs() / (tolerance * magnitudes.nan_to_num(torch.inf) + 1e-30))[is_finite]
+    assert (excess <= 1).all(), f"an entry is off by {excess.max():.1f} times its tolerance"
 
 
 def check_sum(engine, formula, tensors):
@@ -56,7 +57,7 @@ def check_sum(engine, formula, tensors):
     precise = decaying.build(formula, LazyTensor, {name: tensor.double() for name, tensor in tensors.items()})
     want, magnitudes = term.sum(1, **AS_WRITTEN), term.abs().sum(1, **AS_WRITTEN)
     if formula is SUMS["forces"]:  # a difference of points counts as one vector
-        magnitudes = magnitudes.norm(dim=-1, keepdim=True)
+        magnitudes = magnitudes.double().norm(dim=-1, keepdim=True)
     own_errors = ((want - precise.sum(1, **AS_WRITTEN)) / (magnitudes + 1e-25)).nan_to_num(0, 0, 0).abs()
     is_smooth = formula is not SUMS["count"]
     assert_near(term.sum(1, engine=engine), want, magnitudes, 10 * own_errors.max().item() * is_smooth)
@@ -195,7 +196,7 @@ def test_batches(tensor_engine, shares, shared):
     }
     x, y, b = (LazyTensor(tensors[name]) for name in "xyb")
     for term in (gauss(x, y) * b.abs(), gauss(x, y) * b * (x - y)):
-        magnitudes = term.abs().sum(2, **AS_WRITTEN).norm(dim=-1, keepdim=True)
+        magnitudes = term.abs().sum(2, **AS_WRITTEN).double().norm(dim=-1, keepdim=True)
         assert_near(term.sum(2, engine=tensor_engine), term.sum(2, **AS_WRITTEN), magnitudes)
     find = (x.sqdist(y) - b).Kmin_argKmin
     assert_same(find(9, 2, engine=tensor_engine), find(9, 2, **AS_WRITTEN))

@@ -8,7 +8,7 @@ from redux import LazyTensor, cluster
 from redux.runtime.cuda import cell_choice, schedule, skipping_choice
 
 
-def results(engine, features, columns, device="cuda"):
+def points(features, columns, device):
     torch.manual_seed(0)
     x, y, b = (
         torch.randn(shape) / features**0.5
@@ -16,7 +16,18 @@ def results(engine, features, columns, device="cuda"):
     )
     x[:, :60], y[:, :90] = x[:, :60] + 30, y[:, :90] + 30  # these pairs need repair, and overflow a search's lists
     y[:, 100:140] = y[:, 100]
-    x, y, b = (tensor.to(device).requires_grad_() for tensor in (x, y, b))
+    return [tensor.to(device).requires_grad_() for tensor in (x, y, b)]
+
+
+def results_over_cells(engine, features, columns):
+    x, y, _ = points(features, columns, "cuda")
+    square = LazyTensor(x).sqdist(y)
+    yield from torch.autograd.grad((-square).logsumexp(2, engine=engine).sum(), x)
+    yield square.argKmin(7, 2, engine=engine)
+
+
+def results(engine, features, columns, device="cuda"):
+    x, y, b = points(features, columns, device)
     square, options = LazyTensor(x).sqdist(y), {"engine": engine}
     blocks = torch.tensor([[0, 70], [70, 130]]), torch.tensor([[3, 131], [200, columns]])
     ranges = cluster.from_matrix(*blocks, torch.tensor([[1, 1], [0, 1]]))
@@ -46,5 +57,6 @@ if __name__ == "__main__":
         skipping_choice.most_share = lambda passes, *_: 2 if passes[0].skipping else 0
     if sys.argv[4:] == ["cells"]:
         cell_choice.LEAST_PAIRS, cell_choice.cost = 0, lambda *_: -1
-    print(sum(1 for _ in results(sys.argv[1], *map(int, sys.argv[2:4]))), "results")
+    made = results_over_cells if sys.argv[4:] else results
+    print(sum(1 for _ in made(sys.argv[1], *map(int, sys.argv[2:4]))), "results")
     torch.cuda.synchronize()
