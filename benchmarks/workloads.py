@@ -177,22 +177,34 @@ SKIPPING = [
     Workload("wide-gauss-d3", clouds(3, POINTS, POINTS, 1), GAUSS, None, 0.95, "unskipped"),
     _neighbours("noise-knn-d8", clouds(8, POINTS, POINTS), 10, None, 0.95, "unskipped"),
 ]
-CELLS = [
+CELL_SUMS = [
     Workload("gauss-patches", data.patches, GAUSS, None, 25),
     Workload("flower-gauss", data.flower(POINTS), GAUSS, None, 20),
     Workload("gauss-clusters", data.clusters, GAUSS, None, 35),
     Workload("far-clusters-gauss", data.far_clusters(POINTS), GAUSS, None, 25),
     Workload("far-clusters-gauss-1m", data.far_clusters(10**6), GAUSS, None, peer="none"),
     Workload("embeddings-gauss", data.embeddings, GAUSS, None),
+    Workload("unstructured-gauss-d48", clouds(48, POINTS, POINTS, 1), GAUSS, None, 0.95, "unskipped"),
+]
+CELL_SEARCHES = [
     _neighbours("knn-patches", lambda d: data.patches(d)[:2], 10, None, 30),
     _neighbours("knn-patches-fp16", lambda d: data.patches(d)[:2], 10, None, peer="flashlib-fp16"),
     _neighbours("far-clusters-knn", lambda d: data.far_clusters(POINTS)(d)[:2], 10, None, 18),
     _neighbours("far-clusters-knn-1m", lambda d: data.far_clusters(10**6)(d)[:2], 10, None, peer="none"),
     _neighbours("embeddings-knn", lambda d: data.embeddings(d)[:2], 10, None),
-    Workload("unstructured-gauss-d48", clouds(48, POINTS, POINTS, 1), GAUSS, None, 0.95, "unskipped"),
     _neighbours("unstructured-knn-d48", clouds(48, POINTS, POINTS), 10, None, 0.95, "unskipped"),
 ]
-GPU = SUMS + SENSITIVE_SUMS + OTHER_SUMS + SEARCHES + OTHER_SEARCHES + SEARCHES_WITHOUT_PEER + SKIPPING + CELLS
+GPU = (
+    SUMS
+    + SENSITIVE_SUMS
+    + OTHER_SUMS
+    + SEARCHES
+    + OTHER_SEARCHES
+    + SEARCHES_WITHOUT_PEER
+    + SKIPPING
+    + CELL_SUMS
+    + CELL_SEARCHES
+)
 
 _SMALL = partial(clouds, rows=10_000, columns=10_000)
 CPU = [

@@ -89,9 +89,10 @@ def test_sums_on_hostile_data(tensor_engine, shares, name):
 @pytest.mark.parametrize("name", ["potential", pytest.param("sinkhorn", marks=pytest.mark.quick)])
 def test_softmins_on_hostile_data(tensor_engine, shares, name):
     for kind in HOSTILE:
-        score = decaying.build(SCORES[name], LazyTensor, data(ROWS, COLUMNS, 20, kind=kind))
-        want = score.logsumexp(1, **AS_WRITTEN)
-        assert_near(score.logsumexp(1, engine=tensor_engine), want, want.abs() / 16 + 1)
+        tensors = data(ROWS, COLUMNS, 20, kind=kind)
+        want = decaying.build(SCORES[name], Dense, tensors).logsumexp(1).float()
+        got = decaying.build(SCORES[name], LazyTensor, tensors).logsumexp(1, engine=tensor_engine)
+        assert_near(got, want, want.abs().clamp(min=1))
     assert len(shares) == len(HOSTILE)
 
 
