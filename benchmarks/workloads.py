@@ -183,8 +183,12 @@ CELL_SUMS = [
     Workload("gauss-clusters", data.clusters, GAUSS, None, 35),
     Workload("far-clusters-gauss", data.far_clusters(POINTS), GAUSS, None, 25),
     Workload("far-clusters-gauss-1m", data.far_clusters(10**6), GAUSS, None, peer="none"),
+    Workload("far-clusters-gauss-1m-grad", data.far_clusters(10**6), with_gradient(GAUSS), None, peer="none"),
     Workload("embeddings-gauss", data.embeddings, GAUSS, None),
-    Workload("unstructured-gauss-d48", clouds(48, POINTS, POINTS, 1), GAUSS, None, 0.95, "unskipped"),
+    *(
+        Workload(f"unstructured-gauss-d{d}", clouds(d, POINTS, POINTS, 1), GAUSS, None, 0.95, "unskipped")
+        for d in (16, 48)
+    ),
 ]
 CELL_SEARCHES = [
     _neighbours("knn-patches", lambda d: data.patches(d)[:2], 10, None, 30),

@@ -179,7 +179,7 @@ class RankArguments(NamedTuple):
     splits: int  # of a line's candidates, each with its own results
     length: int
     lists: Annotated[Any, "const void*"] = None
-    known: Annotated[Any, "const real*"] = None  # the candidates' values, or without lists bounds on distinct columns'
+    known: Annotated[Any, "const real*"] = None  # the candidates' values; without lists, upper bounds on values
     counts: Annotated[Any, "u32*"] = None
     resumes: int = False  # whether the results hold the best of earlier candidates
     is_permuted: int = False  # whether the candidates are permuted columns

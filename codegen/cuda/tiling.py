@@ -1,6 +1,6 @@
 """The tiled engines (`wgmma`, `wmma` and `fma`): from a tile's shape to a kernel's formulas, tables and memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -178,6 +178,12 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
     plain = unscreened(plan, real_bytes) if review_roots else ()
     review = in_place(review_roots + plain, real_bytes)
     repairs = repair(() if kind == "smallest" else (value, weight), kind, errors._replace(biases=()), real_bytes)
+    exact = in_place(repairs.terms + repairs.tests, real_bytes)
+    if plan.by_cells:  # the folds' tables are then copies too, so they give way to any that hold all their inputs
+        sides = zip(repairs.tables, exact, strict=True)
+        repairs = replace(
+            repairs, tables=Tables(*(b if a.inputs and {*a.inputs} <= {*b.inputs} else a for a, b in sides))
+        )
     right = pad(second.right, 0, chunk * chunks) if second and plan.precision.is_split else None
 
     # A warp's list holds its flagged pairs or a search's candidates. A review and the test for small entries also stash
@@ -236,7 +242,7 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
         right=right,
         outer=in_place(outer, real_bytes),
         terms=repairs.terms,
-        exact=in_place(repairs.terms + repairs.tests, real_bytes),
+        exact=exact,
         repair=repairs,
         retakes=kind == "sum" and plan.precision.keeps_the_contract and bool(plan.factor and plan.factor.differences),
         shared=shared,

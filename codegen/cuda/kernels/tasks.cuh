@@ -1,4 +1,5 @@
-// Which pairs a block reduces. Its rows and its intervals of columns are data, from redux/runtime/cuda/schedule.py.
+// Which pairs a block reduces. Its rows and its intervals of columns are data: from redux/runtime/cuda/schedule.py,
+// or over cells from itinerary.cuh.
 #pragma once
 #include "memory.cuh"
 #include "reductions.cuh"
