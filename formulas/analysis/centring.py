@@ -26,7 +26,7 @@ def centred(vector: Node) -> Node:
     """
 
     def is_operand(node: Node) -> bool:
-        return node.axes != PAIR or node.size < vector.size
+        return node.axes != PAIR or node.size < vector.size or not node.args
 
     new: dict[Node, Node] = {}
     sides: dict[Node, _Sides | None] = {}

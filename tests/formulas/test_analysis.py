@@ -5,6 +5,7 @@ import torch
 
 from redux import LazyTensor, Vi, Vj
 from redux.formulas import graph
+from redux.formulas.analysis.centring import moving_with_centres
 from redux.formulas.analysis.plan import (
     analyse,
     hoisted,
@@ -170,3 +171,28 @@ def test_the_splits_keep_every_column_once(splits, columns):
     assert work.corner <= columns[0] < work.corner + work.step
     assert work.corner + (work.splits - 1) * work.step < columns[1] <= work.corner + work.splits * work.step
     assert work.splits <= splits
+
+
+def test_a_sum_over_one_feature_of_a_product_keeps_that_product():
+    x, y = points()
+    assert len(plan_of((x | y).sum(-1)).products) == 1
+
+
+@pytest.mark.parametrize(
+    "difference",
+    [
+        lambda x, y, s: y - x,
+        lambda x, y, s: -x + y,
+        lambda x, y, s: x + y,
+        lambda x, y, s: (x - y) + s,
+        lambda x, y, s: s - (y - x) / s,
+        lambda x, y, s: (x - y) * s - (y - 2 * x),
+    ],
+)
+def test_a_difference_is_centred_however_it_is_written(difference):
+    x, y, s = torch.randn(5, 16).double(), torch.randn(7, 16).double(), 1 + torch.rand(16).double()
+    square = difference(Vi(x), Vj(y), LazyTensor(s)).sqnorm2()
+    (product,) = plan_of(square).products
+    assert product.is_distance and product.left in moving_with_centres([product.left])
+    want = difference(x[:, None], y, s).square().sum((1, 2))
+    torch.testing.assert_close(square.sum(1, engine="torch")[:, 0], want, rtol=1e-12, atol=0)
