@@ -1,0 +1,66 @@
+"""The GPU's kernels on the CPU (support/emulation), so that a machine without a GPU checks their logic too."""
+
+import shutil
+import sys
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+
+from redux import LazyTensor, Vi, Vj
+
+from ..support.contract import assert_holds
+from ..support.decaying import clusters, gauss
+from ..support.dense import Dense
+from ..support.dividing import dividing
+from ..support.emulation import emulated_gpu
+
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux"),
+    pytest.mark.parametrize("takes_cells", [False, True], ids=["dense", "cells"]),
+    # The rows stay in registers, or stream.
+    pytest.mark.parametrize(("engine", "features"), [("wgmma", 20), ("wgmma", 147), ("wmma", 20)]),
+]
+
+
+@pytest.fixture(scope="module")
+def libraries(tmp_path_factory):
+    return tmp_path_factory.mktemp("emulated")
+
+
+@pytest.fixture
+def shares(libraries, takes_cells):
+    with emulated_gpu(libraries), dividing() if takes_cells else nullcontext([]) as seen:
+        yield seen
+
+
+def test_a_softmin_and_its_gradient(shares, takes_cells, engine, features):
+    x, y = clusters(1100, features, classes=5).split([600, 500])
+    leaves = [x[:, None].requires_grad_(), y[None], torch.randn(1, 500, 1)]
+
+    def results(wrap, options, *given):
+        x, y, g = map(wrap, given)
+        softmin = (g - 4 * x.sqdist(y)).logsumexp(1, **options)
+        return [softmin, *torch.autograd.grad(softmin.sum(), given[0])]
+
+    assert_holds(results(LazyTensor, {"engine": engine}, *leaves), partial(results, Dense, {}), leaves, gradients=1)
+    assert len(shares) == 2 * takes_cells and all(share < 0.7 for share in shares)
+
+
+def test_a_cloud_against_itself(shares, takes_cells, engine, features):
+    x, b = clusters(700, features, classes=5), torch.rand(700, 1)
+    want = gauss(Dense(x[:, None]), Dense(x[None])).array[..., 0] @ b.double()
+    got = (gauss(Vi(x), Vj(x)) * Vj(b)).sum(1, engine=engine)
+    torch.testing.assert_close(got.double(), want, rtol=2e-5, atol=0)
+    assert len(shares) == takes_cells and all(share < 0.7 for share in shares)
+
+
+def test_neighbours_with_their_ties(shares, takes_cells, engine, features):
+    """The points are small integers, so every distance is exact, and some have more copies than are kept."""
+    points = (clusters(150, features, classes=5) * features**0.5).round()
+    x, y = points[torch.randint(150, (300,))], points[torch.randint(150, (900,))]
+    want = Dense(x[:, None]).sqdist(Dense(y[None])).array[..., 0].sort(stable=True)
+    values, indices = Vi(x).sqdist(Vj(y)).Kmin_argKmin(5, 1, engine=engine)
+    assert torch.equal(indices, want.indices[:, :5]) and torch.equal(values.double(), want.values[:, :5])
+    assert len(shares) >= takes_cells

@@ -1,0 +1,63 @@
+// The tensor cores' instructions for fp16 and fp64. `out` points to each result, and `in` has each operand's bits.
+// They round to nearest, where a GPU's accumulator truncates.
+#pragma once
+#include "builtins.h"
+
+namespace emulated {
+
+inline float widened(uint64_t word, int half = 0) { return as<_Float16>(word >> 16 * half); }
+inline unsigned narrowed(uint64_t word) { return bits((_Float16)as<float>(word)); }
+inline float flushed(float a) { return fabs(a) < 0x1p-126f ? 0 : a; }
+
+// A lane has accumulator e in row lane / 4 + 8 (e / 2 % 2), and in this column.
+inline int column_of(int e) { return e / 4 * 8 + lane() % 4 * 2 + e % 2; }
+
+inline void ldmatrix(void** out, const uint64_t* in) {
+  const auto& lanes = exchange(in, 1);
+  for (int m = 0; m < 4; m++) memcpy(out[m], shared + lanes[8 * m + lane() / 4][0] + 4 * (lane() % 4), 4);
+}
+
+template <class Lanes>
+float of_fragment(const Lanes& lanes, int upper, int k) {
+  return widened(lanes[lane() / 4 * 4 + k % 8 / 2][upper + k / 8 * 2], k % 2);
+}
+
+inline void mma_f16(void** out, const uint64_t* in) {
+  const auto& lanes = exchange(in, 6);
+  for (int e = 0; e < 4; e++) {
+    double sum = *(float*)out[e];
+    for (int k = 0; k < 16; k++)
+      sum += of_fragment(lanes, e / 2, k) * widened(lanes[column_of(e) * 4 + k % 8 / 2][4 + k / 8], k % 2);
+    *(float*)out[e] = sum;
+  }
+}
+
+inline void mma_f64(void** out, const uint64_t* in) {
+  const auto& lanes = exchange(in, 3);
+  for (int e = 0; e < 4; e++)
+    for (int k = 0; k < 4; k++)
+      *(double*)out[e] = fma(as<double>(lanes[lane() / 4 * 4 + k][e / 2]), as<double>(lanes[column_of(e) * 4 + k][2]),
+                             *(double*)out[e]);
+}
+
+inline float of_descriptor(uint64_t descriptor, int point, int k) {
+  const uint64_t piece = (descriptor & 0x3fff) + k / 8 * (descriptor >> 16 & 0x3fff) + point;
+  return ((const _Float16*)shared)[8 * piece + k % 8];
+}
+
+// The columns' descriptor comes first, and then the rows: four registers, or a descriptor.
+inline void wgmma_f16(void** out, const uint64_t* in, int sums, bool is_held, bool adds) {
+  const auto& lanes = exchange(in + 1, is_held ? 4 : 1);
+  const int first_row = threadIdx.x % 128 / 32 * 16 + lane() / 4;
+  float rows[2][16];
+  for (int n = 0; n < 32; n++)
+    rows[n / 16][n % 16] =
+        is_held ? of_fragment(lanes, n / 16, n % 16) : of_descriptor(in[1], first_row + n / 16 * 8, n % 16);
+  for (int e = 0; e < sums; e++) {
+    double sum = adds ? *(float*)out[e] : 0;
+    for (int k = 0; k < 16; k++) sum += rows[e / 2 % 2][k] * of_descriptor(in[0], column_of(e), k);
+    *(float*)out[e] = sum;
+  }
+}
+
+}  // namespace emulated
