@@ -18,6 +18,7 @@ from .tables import Table, Tables, in_place, table_of, unpadded
 
 # Beyond these, the terms have no bounds, and the cells only centre them.
 _MOST_OPERATIONS = 256
+_MOST_BOUNDING_OPERATIONS = 1024  # bounds of 7,000 take over 20 s to compile
 _MOST_BOXED = 32  # features of a column
 
 _KERNELS = """
@@ -53,14 +54,9 @@ def survey(plan: Plan, accuracy: Accuracy, real_bytes: int) -> Survey:
     """The survey of a plan that has a lead. `accuracy` is that of its kernel without cells."""
     lead, kind = cells.lead(plan), plan.reduction.kind
     assert not isinstance(lead, str), lead
-    terms = cells.bounded_terms(plan, real_bytes)
-    inputs = cells.column_inputs(plan, terms, lead)
-    if operations(terms, 1) > _MOST_OPERATIONS or sum(node.size for node in inputs) > _MOST_BOXED:
-        terms, inputs = (NAN, ONE), ()
-    columns = table_of(inputs, COLUMN, real_bytes)
-    boxed = sum(node.size for node in inputs)
+    columns, bounds = _bounds(plan, cells.bounded_terms(plan, real_bytes), lead, real_bytes)
+    boxed = sum(node.size for node in columns.inputs)
     ends = box_ends(columns.inputs)
-    bounds = cells.cell_bounds(plan, terms, lead, ends, real_bytes)
     offsets = *columns.offsets, *(boxed + offset for offset in columns.offsets)
     box = Table(
         (*(end.low for end in ends.values()), *(end.high for end in ends.values())), offsets, 2 * boxed, "InPlace"
@@ -103,6 +99,17 @@ struct Config {{
 }};
 {_KERNELS}"""
     return Survey(lead, tables, boxed, source)
+
+
+def _bounds(plan: Plan, terms: tuple[Node, Node], lead: cells.Lead, real_bytes: int) -> tuple[Table, tuple[Node, Node]]:
+    """What a box encloses of the columns, and the terms' bounds over it. Those that would be too long are unknown."""
+    inputs = cells.column_inputs(plan, terms, lead)
+    if operations(terms, 1) <= _MOST_OPERATIONS and sum(node.size for node in inputs) <= _MOST_BOXED:
+        columns = table_of(inputs, COLUMN, real_bytes)
+        bounds = cells.cell_bounds(plan, terms, lead, box_ends(columns.inputs), real_bytes)
+        if operations(bounds, 1) <= _MOST_BOUNDING_OPERATIONS:
+            return columns, bounds
+    return table_of((), COLUMN, real_bytes), (NAN, ONE)
 
 
 def division_source(real_bytes: int) -> str:

@@ -262,3 +262,16 @@ time.sleep(0.9)
 print(cubin("// two", 90)[1:4].decode(), beside.result()[1:4].decode())
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["ELF", "ELF"]
+
+
+def test_bounds_that_would_compile_slowly_are_left_out():
+    x, y = (LazyTensor(torch.randn(shape)) for shape in ((2, 1, 16), (1, 3, 16)))
+
+    def lines(depth):
+        term = x.sqdist(y)
+        for n in range(depth):
+            term = term * (term - y[n % 16]).sin()
+        plan = analyse(summation((-term).exp()._expression.formula), PRECISIONS["accurate"])
+        return survey(plan, kernels.geometry_of("wmma", plan, 4, GPUS[80]).accuracy, 4).source.count("\n")
+
+    assert lines(1) < lines(4) and lines(48) < lines(4)
