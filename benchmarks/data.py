@@ -86,7 +86,11 @@ def clusters(device: torch.device, points: int | None = None) -> Data:
 
 
 def far_clusters(points: int) -> Maker:
-    return lambda device: against_itself(HARD["far-clusters"](torch.randn(points, 48)).to(device), 100)
+    def make(device: torch.device) -> Data:
+        normal = noise(points, 48, torch.device("cpu")) * 48**0.5
+        return against_itself(HARD["far-clusters"](normal).to(device), 100)
+
+    return make
 
 
 def embeddings(device: torch.device) -> Data:

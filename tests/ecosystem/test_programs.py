@@ -113,7 +113,9 @@ def test_the_links_of_the_manual_lead_somewhere():
 
 
 @pytest.fixture
-def few_points(monkeypatch):
+def few_points(monkeypatch, tmp_path):
+    monkeypatch.setattr(data, "user_cache_path", lambda *_, **__: tmp_path)
+    monkeypatch.setattr(data, "_hidden_states", lambda device: torch.randn(500, 384))  # the model needs a download
     monkeypatch.setattr(
         data, "noise", lambda points, features, device: torch.randn(500, features).to(device) / features**0.5
     )
