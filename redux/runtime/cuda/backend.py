@@ -102,6 +102,7 @@ class CudaBackend(Backend):
 
 
 def _with_cells(passes: tuple[Pass, ...], spec: Spec, options: Options) -> tuple[Pass, ...]:
+    """The passes, with `may_take_cells` set on those that nothing bars from cells."""
     if spec.pairs < cell_choice.LEAST_PAIRS:
         return passes
     return tuple(step._replace(may_take_cells=not cell_choice.obstacle(step, spec, options)) for step in passes)
@@ -110,8 +111,8 @@ def _with_cells(passes: tuple[Pass, ...], spec: Spec, options: Options) -> tuple
 def _skipping_by_cells(step: Pass, problem: Problem, options: Options) -> Skipping:
     if obstacle := cell_choice.obstacle(step, problem.spec, options):
         return Skipping(obstacle)
-    cost = cell_choice.cost(step.plan, problem.spec) if step.may_take_cells else None
-    if cost is None or not cell_choice.fits(step.plan, problem):
+    cost = cell_choice.trial_cost(step, problem)
+    if cost is None:
         return Skipping(None, by_cells=True)
     share = None if problem.tensors[0].is_meta else cells.needed_share(step, problem)
     return Skipping(None, max(1 - cost, 0), share, by_cells=True)

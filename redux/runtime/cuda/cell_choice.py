@@ -18,7 +18,8 @@ from .skipping_choice import pair_seconds
 LEAST_PAIRS = 2**27  # no pass takes long enough for fewer, so small calls are spared the analysis
 
 _LEAST_COLUMNS = 128 * CELLS  # a cell should fill a tile
-_CELL_COLUMNS, _LEAST_CELLS = 1536, 16
+_CELL_COLUMNS = 1536  # the mean number of columns in a cell that `count` aims for
+_LEAST_CELLS = 16
 _LEAST_ROWS = 1024
 _MOST_KEPT = 256
 _MOST_BATCHES = 2**16 - 1  # the limit of a grid's y axis
@@ -58,6 +59,12 @@ def cost(plan: Plan, spec: Spec) -> float | None:
     return _OVERHEAD + (_FIXED_SECONDS + point * spec.batches * (spec.rows + spec.columns)) / dense
 
 
+def trial_cost(step: Pass, problem: Problem) -> float | None:
+    """The `cost` of cells for a pass that should try them. None for any other."""
+    added = cost(step.plan, problem.spec) if step.may_take_cells else None
+    return added if added is not None and fits(step.plan, problem) else None
+
+
 def fits(plan: Plan, problem: Problem) -> bool:
     """Whether ordering each batch by itself takes at most twice the points of a dense pass, which may share a side."""
     spec = problem.spec
@@ -71,6 +78,7 @@ def fits(plan: Plan, problem: Problem) -> bool:
 
 
 def least_pairs(plan: Plan) -> float:
+    """The fewest pairs for which a dense pass takes long enough to be worth a pilot."""
     return (_LEAST_SEARCH_SECONDS if plan.reduction.kind == "smallest" else _LEAST_SUM_SECONDS) / pair_seconds(plan)
 
 

@@ -83,12 +83,8 @@ class Attempt:
     @classmethod
     def of(cls, step: Pass, problem: Problem, shared: dict[Hashable, Any], stream: int) -> "Attempt | None":
         """None if the pass cannot take cells, or is too short to try them."""
-        cost = cell_choice.cost(step.plan, problem.spec) if step.may_take_cells else None
-        return (
-            None
-            if cost is None or not cell_choice.fits(step.plan, problem)
-            else cls(step, cost, problem, shared, stream)
-        )
+        cost = cell_choice.trial_cost(step, problem)
+        return None if cost is None else cls(step, cost, problem, shared, stream)
 
     def kernels(self, bounds_above: bool = False) -> Kernels:
         like, plan = self.problem.tensors[0], over_cells(self._step.plan, bounds_above)
