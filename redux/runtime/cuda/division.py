@@ -61,9 +61,9 @@ class _Arrays(NamedTuple):
         return cls(keys, keys, 8 * (CELLS + 1), centres, centres, gaps, extents, _LABEL_BYTES * SAMPLED_COLUMNS)
 
 
-def batch_bytes(entries: int, features: int, real_bytes: int) -> int:
-    """The memory of one batch's division, for so many rows and columns together."""
-    return sum(_Arrays.sizes(entries, features, real_bytes))
+def batch_bytes(features: int, real_bytes: int) -> int:
+    """The memory of one batch's division, apart from its points' keys."""
+    return sum(_Arrays.sizes(0, features, real_bytes))
 
 
 class Division:

@@ -49,7 +49,7 @@ def of_cells(step: Pass, k: int, real_bytes: int, gpu: Gpu) -> Memory:
     point = _VISIT_BYTES + 1.5 * own.features * real_bytes
     states = 256 + 32 * k if k else 4 * _state_bytes(step, dense)
     row, column = (point + _line_bytes(prepared, axes) + _line_bytes(surveyed, axes) for axes in (ROW, COLUMN))
-    batch = division.batch_bytes(0, own.features, real_bytes) + 2 * own.boxed * division.NODES * real_bytes
+    batch = division.batch_bytes(own.features, real_bytes) + 2 * own.boxed * division.NODES * real_bytes
     batch += CELLS * (_line_bytes(prepared, SAMPLED) + _line_bytes(prepared, PARAMETER))
     scratch = _TASK_BYTES + _VISITING_ROWS * _line_bytes(prepared, VISITING)
     return Memory(batch, row + states, column, scratch / cell_choice.least_pairs(step.plan), scratch)
