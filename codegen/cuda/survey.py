@@ -14,7 +14,7 @@ from ...formulas.skipping.bounds import box_ends
 from ..terms import operations
 from .printer import REALS
 from .structs import constants_of, formula
-from .tables import Table, Tables, in_place, table_of, unpadded
+from .tables import Table, Tables, in_place, of_boxes, table_of, unpadded
 
 # Beyond these, the terms have no bounds, and the cells only centre them.
 _MOST_OPERATIONS = 256
@@ -41,6 +41,7 @@ extern "C" __global__ __launch_bounds__(Itinerary<Config>::THREADS, IS_DOUBLE ? 
 class Survey:
     lead: cells.Lead
     tables: dict[str, Tables]  # by their names as arguments. A search's "lines" have all that it reads of a column
+    sampled: dict[str, Tables]  # those that the pilot reads
     boxed: int  # the features of a column that a box encloses
     source: str
 
@@ -56,11 +57,6 @@ def survey(plan: Plan, accuracy: Accuracy, real_bytes: int) -> Survey:
     assert not isinstance(lead, str), lead
     columns, bounds = _bounds(plan, cells.bounded_terms(plan, real_bytes), lead, real_bytes)
     boxed = sum(node.size for node in columns.inputs)
-    ends = box_ends(columns.inputs)
-    offsets = *columns.offsets, *(boxed + offset for offset in columns.offsets)
-    box = Table(
-        (*(end.low for end in ends.values()), *(end.high for end in ends.values())), offsets, 2 * boxed, "InPlace"
-    )
     doubt = cells.doubts(plan, lead, accuracy)
 
     def alone(node: Node, axes: int) -> Table:
@@ -70,8 +66,8 @@ def survey(plan: Plan, accuracy: Accuracy, real_bytes: int) -> Survey:
     tables = {
         "coordinates": Tables(alone(lead.row, ROW), alone(lead.column, COLUMN), nothing),
         "bounds": in_place(bounds, real_bytes)._replace(columns=columns),
-        "doubt": in_place(doubt, real_bytes),
     }
+    sampled = tables | {"doubt": in_place(doubt, real_bytes)}
     if kind == "smallest":
         tables["lines"] = Tables(nothing, unpadded(in_place(plan.terms, real_bytes).columns), nothing)
     weight = plan.estimates[1]
@@ -88,9 +84,9 @@ def survey(plan: Plan, accuracy: Accuracy, real_bytes: int) -> Survey:
     source = f"""using real = {REALS[real_bytes]};
 #include "itinerary.cuh"
 
-{formula("BoundsFormula", bounds, tables["bounds"]._replace(columns=box), 1)}
+{formula("BoundsFormula", bounds, tables["bounds"]._replace(columns=of_boxes(columns, boxed)), 1)}
 
-{formula("DoubtFormula", doubt, tables["doubt"], 1)}
+{formula("DoubtFormula", doubt, sampled["doubt"], 1)}
 
 struct Config {{
   using Bounds = BoundsFormula;
@@ -98,7 +94,7 @@ struct Config {{
 {constants}
 }};
 {_KERNELS}"""
-    return Survey(lead, tables, boxed, source)
+    return Survey(lead, tables, sampled, boxed, source)
 
 
 def _bounds(plan: Plan, terms: tuple[Node, Node], lead: cells.Lead, real_bytes: int) -> tuple[Table, tuple[Node, Node]]:

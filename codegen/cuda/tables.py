@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from ...formulas.analysis.plan import hoisted
 from ...formulas.graph import COLUMN, PARAMETER, ROW, Node
+from ...formulas.skipping.bounds import box_ends
 from ..loop_lowering import Place
 
 _LINE_ALIGNMENT = 16  # bytes: the widest load, and the unit of a copy to shared memory
@@ -84,6 +85,13 @@ def in_whole_lines(table: Table, real_bytes: int) -> Table:
     """Pads long lines to whole cache lines, unless the table could do without a copy."""
     unit = _CACHE_LINE // real_bytes
     return table if table.is_one_input or table.width < unit else replace(table, width=-(-table.width // unit) * unit)
+
+
+def of_boxes(columns: Table, features: int) -> Table:
+    """The table of boxes of these columns: the least of a line's first `features`, and then the greatest."""
+    ends = box_ends(columns.inputs).values()
+    offsets = *columns.offsets, *(features + offset for offset in columns.offsets)
+    return Table((*(end.low for end in ends), *(end.high for end in ends)), offsets, 2 * features, "InPlace")
 
 
 def table_of(nodes: Iterable[Node], axes: int, real_bytes: int) -> Table:

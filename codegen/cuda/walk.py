@@ -11,7 +11,7 @@ from ...formulas.skipping.bounds import bounds, box_ends
 from ...formulas.skipping.coordinates import coordinates, ordering_vectors
 from ..terms import evaluated, operations, power_of_two
 from .geometry import Geometry, cut
-from .tables import Table, Tables, arrange
+from .tables import Tables, arrange, of_boxes
 
 MOST_KEPT = 160  # smallest values: the heaps of a warp's rows must fit in 64 KB of shared memory, in float64 too
 
@@ -53,9 +53,6 @@ def walk(plan: Plan, real_bytes: int, is_sparse: bool = False) -> Walk:
     # The bounds use NAN, which is a slow division unless a table holds it.
     exact = arrange((*terms, *guarded, *chain(*found), NAN), real_bytes, _ROW_REGISTERS, is_chunked=chunks > 1)
     columns = exact.columns
-    ends = box_ends(columns.inputs)
-    lows, highs = zip(*ends.values(), strict=True)
-    offsets = *columns.offsets, *(columns.width + offset for offset in columns.offsets)
     line = columns.width * real_bytes
     leaf_bytes = _LEAF * line if line <= _STAGED_LINE_BYTES else 0
     entry_bytes = 32 * (real_bytes + 4) if reduction.kind == "smallest" else 0
@@ -73,8 +70,8 @@ def walk(plan: Plan, real_bytes: int, is_sparse: bool = False) -> Walk:
         exact=exact,
         is_guarded=is_guarded,
         guarded=guarded,
-        bounds=bounds(terms, reduction.kind, ends, real_bytes),
-        box=exact._replace(columns=Table((*lows, *highs), offsets, 2 * columns.width, "InPlace")),
+        bounds=bounds(terms, reduction.kind, box_ends(columns.inputs), real_bytes),
+        box=exact._replace(columns=of_boxes(columns, columns.width)),
         coordinates=ordering_vectors(found),
         leaf_bytes=leaf_bytes,
         entry_bytes=entry_bytes,

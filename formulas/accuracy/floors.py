@@ -49,7 +49,7 @@ def largest_entry(vector: Node) -> Node | None:
 
 
 def _of_operand(node: Node) -> Node:
-    return node if node is ONE else abs(node) if node.size == 1 else largest_magnitude(node)
+    return node if node is ONE else largest_magnitude(node)
 
 
 def _combined(node: Node, sizes: list[Node]) -> Node | None:

@@ -41,7 +41,7 @@ def sensitivity(formula: Node, product: Node, is_positive: bool, splits_sums: bo
     def of(node: Node) -> Sensitivity:
         if node in found:
             return found[node]
-        magnitude = None if node.axes == PAIR and node.size > 1 else {0.0: _largest(node)}
+        magnitude = None if node.axes == PAIR and node.size > 1 else {0.0: largest_magnitude(node)}
         return Sensitivity(magnitude, {}, {}, sign(node) if node.size == 1 else None)
 
     for node in order:
@@ -143,7 +143,7 @@ def independent_addends(score: Node, products: Collection[Node]) -> Node:
 
     def addends(node: Node) -> Node:
         magnitude = abs(node)
-        return found.get(node) or _largest(where(less(magnitude, INFINITY), magnitude, 0))
+        return found.get(node) or largest_magnitude(where(less(magnitude, INFINITY), magnitude, 0))
 
     for node in walk([score], stop=is_hoisted):
         if node in found or found.keys().isdisjoint(node.args):
@@ -156,10 +156,6 @@ def independent_addends(score: Node, products: Collection[Node]) -> Node:
         else:
             found[node] = ZERO
     return found.get(score, ZERO)
-
-
-def _largest(node: Node) -> Node:
-    return abs(node) if node.size == 1 else largest_magnitude(node)
 
 
 def bound_sum(a: Bound, b: Bound) -> Bound:

@@ -7,7 +7,7 @@ from ..operations import INFINITY, binade, less, normalize, squared_norm, where
 
 
 def largest_magnitude(vector: Node) -> Node:
-    return fold("max", abs(vector))
+    return abs(vector) if vector.size == 1 else fold("max", abs(vector))
 
 
 def direction(vector: Node) -> Node:

@@ -1,4 +1,4 @@
-"""What differs between devices: float64, free memory and graph capture.
+"""What differs between devices: float64, free memory, graph capture and asynchronous copies.
 
 Apple's GPUs have no float64, so what needs it is done on the host.
 """
@@ -29,6 +29,20 @@ def free_bytes(device: torch.device) -> int:
     allocated = torch.cuda.memory_allocated(device)
     allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
     return max(min(free + torch.cuda.memory_reserved(device), allowed) - allocated, 0)
+
+
+class Readback:
+    """An integer on its way from a device to the host, which never waits for it. In a capture it never arrives."""
+
+    def __init__(self, scalar: Tensor) -> None:
+        self._arrival = None
+        if not is_capturing(scalar.device):
+            module = torch.get_device_module(scalar.device)
+            self._copy, self._arrival = scalar.to("cpu", non_blocking=True), module.Event()
+            self._arrival.record(module.current_stream(scalar.device))
+
+    def peek(self) -> int | None:
+        return int(self._copy) if self._arrival and self._arrival.query() else None
 
 
 def is_capturing(device: torch.device) -> bool:

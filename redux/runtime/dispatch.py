@@ -30,6 +30,14 @@ def backend_for(device: torch.device, engine: str) -> Backend:
 
 
 def run(reduction: Reduction, problem: Problem, options: Options) -> State:
+    joined = problem.with_batches_as_rows(reduction)
+    if joined is problem:
+        return _run_ranked(reduction, problem, options)
+    state = _run_ranked(reduction, joined, options)
+    return tuple(tensor[0].unflatten(0, (problem.batches, problem.rows)) for tensor in state)
+
+
+def _run_ranked(reduction: Reduction, problem: Problem, options: Options) -> State:
     if reduction.value.op == "ranked_by" and reduction.kind == "smallest":
         is_general = any(options.engine == kind.general_engine for kind in _BACKENDS)
         any_engine = options._replace(engine=options.engine if is_general else "auto", precision="accurate")

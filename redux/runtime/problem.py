@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..formulas.graph import ROW
 from ..formulas.reductions import Reduction
+from ..formulas.variables import variables
 from .gathering import take
 from .sparsity import BlockCSR, Blocks
 
@@ -118,6 +120,17 @@ class Problem(NamedTuple):
             pattern=self.pattern and self.pattern[::-1],
             executor=self.executor and self.executor.transposed(),
         )
+
+    def with_batches_as_rows(self, reduction: Reduction) -> Problem:
+        """One batch with the rows of all, if they differ in their rows alone. They then share the columns' order."""
+        if self.batches == 1 or self.pattern or not self.spec.pairs:
+            return self
+        used = {node.data[0]: node.axes for node in variables(*reduction.terms)}
+        rows = {number for number, axes in used.items() if axes == ROW}
+        if not rows or rows != {number for number in used if len(self.tensors[number]) > 1}:
+            return self
+        joined = {number: self.tensors[number].flatten(0, 1)[None] for number in rows}
+        return self.with_tensors(joined).with_spec(batches=1, rows=self.batches * self.rows)
 
     def csr(self) -> BlockCSR | None:
         """The pattern on the tensors' device. None if the problem is dense, or has no data to visit."""

@@ -100,7 +100,8 @@ def test_the_kernels_of_cells_compile_and_spill_little(sm, name, features, kind)
     engine, gpu = engines_on(sm)[-1], GPUS[sm]
     plan = with_second_products(analyse(reduction_of(name, features, kind), PRECISIONS["accurate"]))[0]
     surveyed = survey(plan, kernels.geometry_of(engine, plan, 4, gpu).accuracy, 4)
-    texts = [surveyed.source, preparation_source(preparation.of_tables(surveyed.tables, 4), 4)]
+    texts = [surveyed.source]
+    texts += (preparation_source(preparation.of_tables(tables, 4), 4) for tables in (surveyed.tables, surveyed.sampled))
     for each in {over_cells(plan), over_cells(plan, bounds_above=kind == "smallest")}:
         shape = kernels.geometry_of(engine, each, 4, gpu)
         texts += source(each, shape, 4), preparation_source(preparation.preparation(each, shape, 4), 4)

@@ -222,6 +222,16 @@ def test_a_lower_precision_gains_from_the_centres(tensor_engine, shares):
     assert shares[0] < 0.5
 
 
+def test_a_sum_is_the_same_whether_or_not_its_verdict_has_arrived(tensor_engine):
+    x = torch.randn(2000, 48).cuda() / 7
+    results = []
+    for arrived in (None, 1):
+        with dividing(cost=0.4) as shares, mock.patch.object(division.Readback, "peek", return_value=arrived):
+            results.append(gauss(Vi(x), Vj(x)).sum(1, engine=tensor_engine))
+        assert shares == ([] if arrived else [0])
+    assert_same(*results)
+
+
 @pytest.mark.parametrize("find", ["sum", "argKmin"])
 def test_the_pilot_tells_structure_from_noise(tensor_engine, find):
     def pays(x, **options):
@@ -238,6 +248,10 @@ def test_the_pilot_tells_structure_from_noise(tensor_engine, find):
 # From here on, the calls decide by themselves.
 
 
+def spying_on_tours():
+    return mock.patch.object(cells.Tour, "reduce", autospec=True, side_effect=cells.Tour.reduce)
+
+
 def assert_rows_are_right(got, x, b):
     step = len(x) // 11
     want = gauss(Dense(x[::step, None]), Dense(x[None])).array[..., 0] @ b.double()
@@ -248,7 +262,7 @@ def assert_rows_are_right(got, x, b):
 def test_a_captured_sum_decides_at_each_replay(width):
     x, b = clusters(100_000, 48).cuda(), torch.rand(100_000, width).cuda()
     clouds = x.clone(), torch.randn_like(x) / 7, x.flip(0)
-    with mock.patch.object(cells.Tour, "reduce", autospec=True, side_effect=cells.Tour.reduce) as reduce:
+    with spying_on_tours() as reduce:
         first = gauss(Vi(x), Vj(x)) @ b
     assert reduce.call_count == 2 and reduce.call_args.args[0].division.verdict < 0
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -258,6 +272,25 @@ def test_a_captured_sum_decides_at_each_replay(width):
         graph.replay()
         assert_rows_are_right(got, x, b)
     assert_same(got, first)
+
+
+def test_a_capture_keeps_the_cells_that_its_warm_up_declined():
+    x, b = torch.randn(100_000, 40).cuda() / 7, torch.rand(100_000, 1).cuda()
+    gauss(Vi(x), Vj(x)) @ b
+    with spying_on_tours() as reduce, torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = gauss(Vi(x), Vj(x)) @ b
+    x.copy_(clusters(100_000, 40))
+    graph.replay()
+    assert reduce.call_args.args[0].division.verdict < 0
+    assert_rows_are_right(got, x, b)
+
+
+def test_batches_that_share_their_columns_share_their_cells():
+    x, b = clusters(100_000, 48).cuda(), torch.rand(100_000, 1).cuda()
+    with spying_on_tours() as reduce:
+        got = (gauss(LazyTensor(x.view(500, 200, 1, 48)), Vj(x)) * Vj(b)).sum(2)
+    assert reduce.call_args.args[0].division.verdict < 0
+    assert_rows_are_right(got.view(-1, 1), x, b)
 
 
 def test_a_budget_holds_over_cells():

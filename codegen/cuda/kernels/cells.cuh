@@ -7,7 +7,7 @@ constexpr int ROW = 1, COLUMN = 2;  // the axes of formulas/graph.py
 constexpr i64 ROW_KEY = i64(1) << 40;
 constexpr int SPARE_CELL = CELLS;  // of the columns that a search can do without
 
-// A sum's host never learns the pilot's verdict. It launches all the kernels, which return if the cells do not pay.
+// A sum's host does not wait for the pilot's verdict. The kernels that it launches return if the cells do not pay.
 INLINE bool is_called_off(const int* verdict) { return verdict && *verdict >= 0; }
 
 INLINE u32 mixed(u32 bits) {

@@ -15,6 +15,9 @@ struct ScalarEstimates : Estimates<C> {
     this->template evaluate<typename C::Estimate>(dots, own.rows[r], table, own.parameters, r, k, threshold, terms);
     return terms.value(0);
   }
+  // For the epilogues that need neither.
+  INLINE void expect(const Tile<C::COLUMNS>&) {}
+  INLINE void record(const Tile<C::COLUMNS>&) {}
 };
 
 template <class C, class Pipeline>

@@ -8,7 +8,6 @@ struct Itinerary {
   static constexpr int THREADS = 512, WARPS = THREADS / 32;
   static constexpr int VISIT_UNITS = 1;  // centring the rows anew takes as long as so many units of columns
   // All that a row skips stays below this share of what it has, which leaves a factor of four for roundings.
-  static constexpr real NEGLIGIBLE = IS_DOUBLE ? 0x1p-55 : 0x1p-26;
 
   const ItineraryArguments& arguments;
   const Geometry cells{arguments};
@@ -97,7 +96,7 @@ struct Itinerary {
       real least = LARGEST, largest = 0;
       for (int c = 0; c < arguments.found_size; c++)
         least = op::least(least, fabs(found[c])), largest = greater(largest, fabs(found[c]));
-      own.limit = least / columns.count * NEGLIGIBLE;
+      own.limit = least / columns.count * SKIPPED_SHARE;
       if constexpr (C::IS_EXP_SUM) own.shift = arguments.shifts[line * arguments.shifts_stride];
       const real floor = (C::IS_ONE_VECTOR ? largest : least) / columns.count * C::FLOOR_SHARE;
       floors(row)[0] = C::IS_EXP_SUM ? own.shift + op::log(floor) : floor, floors(row)[1] = own.shift;

@@ -53,7 +53,6 @@ struct Nearest : ScalarEstimates<C> {
   INLINE Nearest(ThreadState<C, typename C::Estimate>& thread, const Arguments& arguments, u32)
       : ScalarEstimates<C>{{thread, arguments}} {}
 
-  INLINE void expect(const Tile<C::COLUMNS>&) {}
   INLINE void take(Dots& dots, const real* table, const Tile<C::COLUMNS>& tile) {
     if (tile.count() == C::COLUMNS)
       take(dots, table, tile.corner(), ~0u);
@@ -80,7 +79,6 @@ struct Nearest : ScalarEstimates<C> {
     for (int r = 0; r < C::ROWS; r++)
       if (thread.states[r].least < before[r]) thread.states[r].corner = corner;
   }
-  INLINE void record(const Tile<C::COLUMNS>&) {}
 
   INLINE void finish() {
 #pragma unroll

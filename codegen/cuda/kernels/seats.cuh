@@ -26,7 +26,6 @@ struct Seating : ScalarEstimates<C> {
   INLINE Seating(ThreadState<C, typename C::Estimate>& thread, const Arguments& arguments, u32)
       : ScalarEstimates<C>{{thread, arguments}} {}
 
-  INLINE void expect(const Tile<C::COLUMNS>&) {}
   INLINE void take(Dots& dots, const real* table, const Tile<C::COLUMNS>& tile) {
     const u32 inside = columns_inside<C>(tile);
 #pragma unroll
@@ -38,7 +37,6 @@ struct Seating : ScalarEstimates<C> {
         seat = inside >> k & 1 ? fminf(seat, IS_DOUBLE ? __double2float_ru(high) : high) : seat;
       }
   }
-  INLINE void record(const Tile<C::COLUMNS>&) {}
 
   INLINE void finish() {
     const Assignment& task = thread.task;

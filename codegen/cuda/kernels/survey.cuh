@@ -63,6 +63,9 @@ INLINE void fill_boxes(const BoxArguments& arguments) {
   }
 }
 
+// The most that a row skips, as a share of its magnitude: a quarter of a rounding.
+constexpr real SKIPPED_SHARE = IS_DOUBLE ? 0x1p-55 : 0x1p-26;
+
 // A block for each sampled row, and a thread for each sampled column. They take from the verdict what cells would save
 // on their pairs: the repair of one that needs a nearer centre, and a pair's time for one that they could skip or spare
 // a review.
@@ -71,7 +74,7 @@ struct Pilot {
   static constexpr int WARPS = PILOT_COLUMNS / 32;
   // The nearest of CELLS columns is about a cell's radius away, and the bound on a distance loses a little more.
   static constexpr real LOOSENESS = 1.4;
-  static constexpr real NEGLIGIBLE = (IS_DOUBLE ? 0x1p-55 : 0x1p-26) / PILOT_COLUMNS;  // of the sample's largest term
+  static constexpr real NEGLIGIBLE = SKIPPED_SHARE / PILOT_COLUMNS;  // of the sample's largest term
   const PilotArguments& arguments;
 
   // The greatest of the first `warps` warps' values. It ignores NaN.

@@ -152,13 +152,14 @@ def _sum(passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None, over_
 
 
 def _over_cells(step: Pass, problem: Problem, divisions: dict[Hashable, Any]) -> State | None:
-    """A sum never waits for its pilot. It is launched both without cells and with them, and one finds no work."""
+    """A sum never waits for its pilot. Unless that has declined by then, it is launched both ways, and one is idle."""
     with driver.Current(problem.tensors[0].device) as stream:
         attempt = cells.Attempt.of(step, problem, divisions, stream)
         if attempt is None:
             return None
-        state = _run_pass(step, problem, None, attempt.verdict)
-        cell_sums.overwrite(state, attempt)
+        state = _run_pass(step, problem, None, attempt.division.verdict)
+        if not attempt.division.is_known_futile:
+            cell_sums.overwrite(state, attempt)
         return state
 
 

@@ -22,7 +22,7 @@ def run(attempt: Attempt, least_capacity: int) -> tuple[State, Tensor]:
     like, kernels = problem.tensors[0], attempt.kernels()
     own = max(int(spec.columns * _OWN_SHARE), 8 * _MOST_SEATS)
     seats = _seats(attempt, own)
-    ranking = Ranking("rank", kernels.plan.reduction, problem, stream, attempt.division().order)
+    ranking = Ranking("rank", kernels.plan.reduction, problem, stream, attempt.division.order)
     counts = like.new_empty(ranking.lines, dtype=torch.int32)
     ordered, undecided = ranking.start_below(seats, counts), ranking.no_rows()
     del seats
@@ -42,8 +42,7 @@ def run(attempt: Attempt, least_capacity: int) -> tuple[State, Tensor]:
         ranking.resume(ordered, lists, counts, undecided if after is steps[-1] else None)
     del lists, arguments, tour
     state = tuple(map(torch.empty_like, ordered))
-    for source, target in zip(ordered, state, strict=True):
-        attempt.division().deliver(source, target, stream)
+    attempt.division.deliver(ordered, state, stream)
     return state, undecided
 
 

@@ -36,13 +36,12 @@ def overwrite(state: State, attempt: Attempt) -> None:
 
     arguments = TiledArguments(schedule=tour.schedule(both), **tour.inputs)
     ordered = sums.finished(tour.kernels, arguments, output, spec, tour.splits, attempt.stream)
-    for source, target in zip(ordered, state, strict=True):
-        attempt.division().deliver(source, target, attempt.stream)
+    attempt.division.deliver(ordered, state, attempt.stream)
 
 
 def _most_splits(attempt: Attempt) -> int:
-    """So many that their states take half as much memory as the coordinates do, or else two."""
+    """So many that their states take a quarter as much memory as the coordinates do, or else two."""
     spec, geometry = attempt.problem.spec, attempt.kernels().geometry
     coordinates = (spec.rows + spec.columns) * attempt.loaded.survey.features * spec.dtype.itemsize
     state = spec.rows * geometry.chunks * geometry.chunk * (geometry.total_bytes or spec.dtype.itemsize)
-    return min(max(coordinates // (2 * state), 2), _MOST_SPLITS)
+    return min(max(coordinates // (4 * state), 2), _MOST_SPLITS)

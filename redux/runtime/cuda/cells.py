@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,15 +25,24 @@ from ...codegen.cuda.arguments import (
     Task,
     Visits,
 )
-from ...codegen.cuda.survey import Survey, survey
-from ...codegen.cuda.tiling import Tiling
+from ...codegen.cuda.survey import Survey
 from ...formulas.analysis.plan import Plan, over_cells
 from ..backend import Pass
 from ..problem import Problem
 from . import cell_choice, driver, launches, operands
 from .division import NODES, Division
 from .driver import Function, packed
-from .kernels import Kernels, Preparing, compile_ahead, geometry_of, kernels, load_both
+from .kernels import (
+    Kernels,
+    Preparing,
+    compile_ahead,
+    geometry_of,
+    kernels,
+    load_both,
+    load_preparing,
+    prepare_ahead,
+    survey_of,
+)
 from .operands import Extent
 
 _PILOT_ROWS, _PILOT_BATCHES = 128, 64
@@ -45,6 +54,7 @@ _WAVES = 16  # of blocks, if every block of rows has enough columns for all its 
 
 class _Loaded(NamedTuple):
     survey: Survey
+    sampling: Preparing
     surveying: Preparing
     pilot: Function
     boxes: Function
@@ -53,32 +63,35 @@ class _Loaded(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _loaded(engine: str, plan: Plan, real_bytes: int, device: torch.device) -> _Loaded:
-    """Loads a plan's survey. A sum is sure to need its other kernels too, so those are compiled at the same time."""
+    """Loads a plan's survey. A sum may need both its other kernels, so those are compiled at the same time."""
     gpu = driver.gpu(device)
-    own = survey(plan, cast(Tiling, geometry_of(engine, plan, real_bytes, gpu)).accuracy, real_bytes)
+    own = survey_of(engine, plan, real_bytes, gpu)
+    sampled, whole = (preparation.of_tables(tables, real_bytes) for tables in (own.sampled, own.tables))
     with ThreadPoolExecutor() as beside:
         for each in () if plan.reduction.kind == "smallest" else (plan, over_cells(plan)):
             compile_ahead(beside, each, geometry_of(engine, each, real_bytes, gpu), real_bytes, gpu)
-        module, surveying = load_both(own.source, preparation.of_tables(own.tables, real_bytes), real_bytes, device)
-    return _Loaded(own, surveying, *(Function(module, name) for name in ("pilot", "boxes", "itinerary")))
+        prepare_ahead(beside, whole, real_bytes, gpu)
+        module, sampling = load_both(own.source, sampled, real_bytes, device)
+    functions = (Function(module, name) for name in ("pilot", "boxes", "itinerary"))
+    return _Loaded(own, sampling, load_preparing(whole, real_bytes, device), *functions)
 
 
 class Attempt:
-    """A pass, with a pilot's verdict on whether cells pay. That lies on the device, and is negative if they do.
+    """A pass, with a pilot's verdict on whether cells pay, which its `division` holds.
 
-    Passes that are given one `shared` dictionary, and have the same coordinates, share the verdict and the cells.
+    Passes that are given one `shared` dictionary, and have the same coordinates, share the division.
     """
 
     def __init__(self, step: Pass, cost: float, problem: Problem, shared: dict[Hashable, Any], stream: int) -> None:
         like = problem.tensors[0]
         self.problem, self.stream, self._step = problem, stream, step
         self.loaded = _loaded(step.engine, step.plan, like.element_size(), like.device)
-        self._shared, self._key = shared, (Division, *self.loaded.survey.lead[1:])
-        if self._key not in shared:
+        key = Division, *self.loaded.survey.lead[1:]
+        if key not in shared:
             repair_cost = _SEARCH_REPAIR_COST if problem.spec.k else _SUM_REPAIR_COST
-            shared[self._key], _ = _pilot(self.loaded, problem, stream, cost, repair_cost)
-        held = shared[self._key]
-        self.verdict: Tensor = held.verdict if isinstance(held, Division) else held
+            verdict, _ = _pilot(self.loaded, problem, stream, cost, repair_cost)
+            shared[key] = Division(verdict, self.loaded.survey, problem)
+        self.division: Division = shared[key]
 
     @classmethod
     def of(cls, step: Pass, problem: Problem, shared: dict[Hashable, Any], stream: int) -> "Attempt | None":
@@ -90,16 +103,11 @@ class Attempt:
         like, plan = self.problem.tensors[0], over_cells(self._step.plan, bounds_above)
         return kernels(self._step.engine, plan, like.element_size(), like.device)
 
-    def division(self) -> Division:
-        if not isinstance(self._shared[self._key], Division):
-            self._shared[self._key] = Division(self.verdict, self.loaded.survey, self.problem)
-        return cast(Division, self._shared[self._key])
-
     @cached_property
     def boxed(self) -> Any:
         """Orders the points unless they are, and fills the boxes. Gives the packed `BoxArguments`."""
-        loaded, division, batches = self.loaded, self.division(), self.problem.batches
-        only_verdict = tuple(packed(CellOrder(self.verdict), []))
+        loaded, division, batches = self.loaded, self.division, self.problem.batches
+        only_verdict = tuple(packed(CellOrder(division.verdict), []))
         tables, surveyed = operands.prepared(loaded.surveying, self.problem, self.stream, only_verdict)
         if not division.is_ordered:
             division.divide(loaded.survey, tables, self.stream)
@@ -127,7 +135,7 @@ def _pilot(loaded: _Loaded, problem: Problem, stream: int, cost: float, repair_c
     batches = min(spec.batches, _PILOT_BATCHES)
     whole = batches * rows * PILOT_COLUMNS // PILOT_UNIT
     verdict = problem.tensors[0].new_full((), round(cost * whole), dtype=torch.int32)
-    inputs, _memory = operands.prepared(loaded.surveying, problem._replace(reuse=None), stream, extent=Extent(strides))
+    inputs, _memory = operands.prepared(loaded.sampling, problem._replace(reuse=None), stream, extent=Extent(strides))
     tables = inputs["coordinates"], inputs["bounds"], inputs["doubt"]
     loaded.pilot(rows, batches, PILOT_COLUMNS, PilotArguments(*tables, verdict, *strides, columns, repair_cost), stream)
     return verdict, whole
@@ -142,7 +150,7 @@ class Tour:
     def __init__(self, attempt: Attempt, kernels: Kernels, turns: int, splits: tuple[int, int]) -> None:
         problem, stream = attempt.problem, attempt.stream
         like, spec = problem.tensors[0], problem.spec
-        self.kernels, self.division = kernels, attempt.division()
+        self.kernels, self.division = kernels, attempt.division
         self._boxed, self._itinerary, self._spec, self._stream = attempt.boxed, attempt.loaded.itinerary, spec, stream
         self._layout = layout = _lay_out(kernels, spec.batches, spec.rows, turns, *splits)
         self.splits = layout.splits

@@ -17,7 +17,9 @@ from ...codegen.cuda.arguments import (
     DivisionArguments,
 )
 from ...codegen.cuda.survey import Survey, division_source
+from ..devices import Readback
 from ..problem import Problem
+from ..states import State
 from . import cell_choice, compiler, driver, sorting
 from .driver import Function, Module, packed
 from .sums import row_stride
@@ -46,7 +48,6 @@ class _Arrays(NamedTuple):
     """A division's arrays: the bytes that each takes for one batch, or their addresses."""
 
     keys: int  # with their places
-    spare_keys: int
     starts: int
     centres: int
     drafts: int
@@ -58,7 +59,7 @@ class _Arrays(NamedTuple):
     def sizes(cls, entries: int, features: int, real_bytes: int) -> "_Arrays":
         keys, centres = sorting.BYTES * entries, features * CELLS * real_bytes
         gaps, extents = CELLS * CELLS * real_bytes, (2 + CELLS) * NODES * real_bytes
-        return cls(keys, keys, 8 * (CELLS + 1), centres, centres, gaps, extents, _LABEL_BYTES * SAMPLED_COLUMNS)
+        return cls(keys, 8 * (CELLS + 1), centres, centres, gaps, extents, _LABEL_BYTES * SAMPLED_COLUMNS)
 
 
 def batch_bytes(features: int, real_bytes: int) -> int:
@@ -67,17 +68,30 @@ def batch_bytes(features: int, real_bytes: int) -> int:
 
 
 class Division:
-    """The cells of one set of coordinates. Every launch does nothing unless `verdict`, on the device, is negative."""
+    """The cells of one set of coordinates. Every launch does nothing unless `verdict`, on the device, is negative.
+
+    It holds no memory until `divide`.
+    """
 
     def __init__(self, verdict: Tensor, survey: Survey, problem: Problem) -> None:
         self.verdict = verdict
         self.is_ordered = False
         self._spec = spec = problem.spec
+        self._readback = None if spec.k else Readback(verdict)  # a search waits for the verdict
         self._features = survey.features
+        self._first_row = 0 if not spec.k and _rows_are_the_columns(survey, problem) else spec.columns
+
+    @property
+    def is_known_futile(self) -> bool:
+        """Whether the verdict has already reached the host, and is against cells."""
+        verdict = self._readback.peek() if self._readback else None
+        return verdict is not None and verdict >= 0
+
+    def _allocate(self) -> None:
+        spec, verdict, first_row = self._spec, self.verdict, self._first_row
         self._kernels = _division_kernels(spec.dtype.itemsize, verdict.device)
-        first_row = 0 if not spec.k and _rows_are_the_columns(survey, problem) else spec.columns
         entries = first_row + spec.rows
-        *offsets, size = _offsets(spec.batches, entries, survey.features, spec.dtype.itemsize)
+        *offsets, size = _offsets(spec.batches, entries, self._features, spec.dtype.itemsize)
         self._memory = verdict.new_empty(size, dtype=torch.uint8)
         self._arrays = arrays = _Arrays(*(self._memory.data_ptr() + offset for offset in offsets))
         places = arrays.keys + 8 * spec.batches * entries
@@ -92,6 +106,7 @@ class Division:
 
     def divide(self, survey: Survey, inputs: dict[str, Any], stream: int) -> None:
         """Finds the centres, sorts the points, and measures the shells. `inputs` are the survey's tables."""
+        self._allocate()
         kernels, arrays, spec = self._kernels, self._arrays, self._spec
         count = cell_choice.count(spec)
         arguments = DivisionArguments(self.cells(inputs["coordinates"]), arrays.drafts, arrays.labels, spec.k, count)
@@ -106,9 +121,11 @@ class Division:
         launch(kernels.chain_centres, 1)
 
         entries = self._order.entries
+        spare_memory = self.verdict.new_empty(sorting.BYTES * spec.batches * entries, dtype=torch.uint8)
+        spare = spare_memory.data_ptr()
         key_blocks = -(-entries // _BLOCK_POINTS)
         if spec.k:  # a first sort, in the spare memory, brings copies together
-            first = self._order._replace(keys=arrays.spare_keys, places=arrays.spare_keys + 8 * spec.batches * entries)
+            first = self._order._replace(keys=spare, places=spare + 8 * spec.batches * entries)
             lines = survey.tables["lines"].columns
             marking = arguments._replace(
                 base=self.cells(inputs["coordinates"], first),
@@ -118,22 +135,24 @@ class Division:
                 new_keys=arrays.keys,
             )
             launch(kernels.write_keys, key_blocks, marking)
-            self._sort(arrays.spare_keys, arrays.keys, stream)
+            self._sort(spare, arrays.keys, stream)
             launch(kernels.mark_copies, -(-entries // _THREADS), marking)
         else:
             launch(kernels.write_keys, key_blocks)
-        self._sort(arrays.keys, arrays.spare_keys, stream)
+        self._sort(arrays.keys, spare, stream)
         launch(kernels.find_starts, 1)
         launch(kernels.measure_shells, CELLS * SHELLS)
         self.is_ordered = True
 
-    def deliver(self, ordered: Tensor, result: Tensor, stream: int) -> None:
-        """Writes a tensor of a state, whose rows are in the cells' order, to one whose rows are in the caller's."""
-        spec, size = self._spec, ordered.element_size() // 4
-        words = size * ordered[0, 0].numel()
-        strides = (size * row_stride(tensor, spec) for tensor in (ordered, result))
-        arguments = DeliveryArguments(self.order, ordered, result, words, *strides)
-        self._kernels.deliver(-(-spec.rows * words // _THREADS), spec.batches, _THREADS, arguments, stream)
+    def deliver(self, ordered: State, result: State, stream: int) -> None:
+        """Writes a state whose rows are in the cells' order to one whose rows are in the caller's."""
+        spec = self._spec
+        for source, target in zip(ordered, result, strict=True):
+            size = source.element_size() // 4
+            words = size * source[0, 0].numel()
+            strides = (size * row_stride(tensor, spec) for tensor in (source, target))
+            arguments = DeliveryArguments(self.order, source, target, words, *strides)
+            self._kernels.deliver(-(-spec.rows * words // _THREADS), spec.batches, _THREADS, arguments, stream)
 
     def _sort(self, keys: int, spare: int, stream: int) -> None:
         order = self._order

@@ -1,14 +1,11 @@
 """Bounds on the memory that the compiled engines hold."""
 
 from functools import lru_cache
-from typing import cast
 
 from ...codegen.cuda.arguments import CELLS
 from ...codegen.cuda.geometry import Geometry
 from ...codegen.cuda.hardware import Gpu
 from ...codegen.cuda.preparation import SAMPLED, VISITING, Preparation, of_tables, preparation
-from ...codegen.cuda.survey import survey
-from ...codegen.cuda.tiling import Tiling
 from ...codegen.cuda.walk import walk as walk_geometry
 from ...formulas.analysis.guards import guarded_terms
 from ...formulas.analysis.plan import exactly, hoisted, over_cells
@@ -17,7 +14,7 @@ from ...formulas.reductions import Reduction
 from ...formulas.variables import variables
 from ..backend import Memory, Pass, total_size
 from . import cell_choice, division, search, sums
-from .kernels import geometry_of
+from .kernels import geometry_of, survey_of
 
 _SCANNING_BLOCKS = 2**13  # more than any GPU runs at once
 _VISITING_ROWS = 160 * 512  # more than any GPU's blocks hold at once
@@ -42,10 +39,10 @@ def of_pass(step: Pass, real_bytes: int, gpu: Gpu) -> Memory:
 @lru_cache(maxsize=1024)
 def of_cells(step: Pass, k: int, real_bytes: int, gpu: Gpu) -> Memory:
     """The survey, the division and a pass over cells. Its splits or lists take up to 1.5 times the coordinates."""
-    dense = cast(Tiling, geometry_of(step.engine, step.plan, real_bytes, gpu))
-    own, plan = survey(step.plan, dense.accuracy, real_bytes), over_cells(step.plan)
+    dense = geometry_of(step.engine, step.plan, real_bytes, gpu)
+    own, plan = survey_of(step.engine, step.plan, real_bytes, gpu), over_cells(step.plan)
     prepared = preparation(plan, geometry_of(step.engine, plan, real_bytes, gpu), real_bytes)
-    surveyed = of_tables(own.tables, real_bytes)
+    surveyed = of_tables(own.tables | own.sampled, real_bytes)
     point = _VISIT_BYTES + 1.5 * own.features * real_bytes
     states = 256 + 32 * k if k else 4 * _state_bytes(step, dense)
     row, column = (point + _line_bytes(prepared, axes) + _line_bytes(surveyed, axes) for axes in (ROW, COLUMN))

@@ -14,6 +14,7 @@ from ...codegen.cuda.hardware import Gpu
 from ...codegen.cuda.preparation import Preparation
 from ...codegen.cuda.preparation_source import preparation_source
 from ...codegen.cuda.source import SCHEDULE, source
+from ...codegen.cuda.survey import Survey, survey
 from ...codegen.cuda.tiling import Tiling
 from ...formulas.analysis.plan import Plan
 from . import compiler, driver
@@ -44,6 +45,10 @@ def kernels(engine: str, plan: Plan, real_bytes: int, device: torch.device, most
     return load(plan, geometry_of(engine, plan, real_bytes, driver.gpu(device), most_rows), real_bytes, device)
 
 
+def survey_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Survey:
+    return survey(plan, shapes.choose(engine, plan, real_bytes, gpu).accuracy, real_bytes)
+
+
 def geometry_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, most_rows: int = MOST_ROWS) -> Geometry:
     if engine == "direct":
         return geometries.direct(plan, real_bytes, most_rows)
@@ -72,13 +77,21 @@ def load_both(text: str, preparation: Preparation, real_bytes: int, device: torc
 def compile_ahead(pool: Executor, plan: Plan, geometry: Geometry, real_bytes: int, gpu: Gpu) -> None:
     """Starts to put what `load` will need in the cache on disk. Loading is left to the thread that launches."""
     pool.submit(compiler.cubin, source(plan, geometry, real_bytes), gpu.capability, *compiler.PER_PAIR)
-    pool.submit(_compiled, preparations.preparation(plan, geometry, real_bytes), real_bytes, gpu.capability)
+    prepare_ahead(pool, preparations.preparation(plan, geometry, real_bytes), real_bytes, gpu)
+
+
+def prepare_ahead(pool: Executor, preparation: Preparation, real_bytes: int, gpu: Gpu) -> None:
+    """As `compile_ahead`, for `load_preparing`."""
+    pool.submit(_compiled, preparation, real_bytes, gpu.capability)
 
 
 @lru_cache(maxsize=256)
 def refreshing(whole: Preparing, changed: int, real_bytes: int, device: torch.device) -> Preparing:
     """Kernels for a workspace that `whole` has already filled: they prepare only what variable `changed` enters."""
-    preparation = preparations.refreshing(whole.preparation, changed)
+    return load_preparing(preparations.refreshing(whole.preparation, changed), real_bytes, device)
+
+
+def load_preparing(preparation: Preparation, real_bytes: int, device: torch.device) -> Preparing:
     return _preparing(preparation, _compiled(preparation, real_bytes, driver.gpu(device).capability), device)
 
 

@@ -131,7 +131,9 @@ def _by_cells(step: Pass, problem: Problem, stream: int) -> tuple[State, Tensor]
     if not step.may_take_cells or is_capturing(problem.tensors[0].device):
         return None
     attempt = Attempt.of(step, problem, {}, stream)
-    return cell_search.run(attempt, least_capacity(problem.spec.k)) if attempt and int(attempt.verdict) < 0 else None
+    if attempt is None or int(attempt.division.verdict) >= 0:
+        return None
+    return cell_search.run(attempt, least_capacity(problem.spec.k))
 
 
 def _one_pass(loaded: Kernels, problem: Problem, stream: int) -> tuple[State, Tensor]:
