@@ -70,7 +70,7 @@ def measure(call: Callable[..., Tensor], formula: Formula, data: Data) -> Measur
 
 def errors(result: Tensor, formula: Formula, data: Data) -> Errors:
     """The result's errors against the dense formula in float64, on evenly spaced rows."""
-    result = _checked_rows(result)
+    result = _checked_rows(result, data[0])
     exact = _dense(formula, data, torch.float64)
     if result.is_floating_point():
         return Errors(float((result - exact).norm() / exact.norm()), worst_row(result, exact))
@@ -89,13 +89,14 @@ def dense_worst_row(formula: Formula, data: Data) -> float | None:
 
 
 def _dense(formula: Formula, data: Data, dtype: torch.dtype) -> Tensor:
-    return formula.exact(*(tensor.to(dtype) for tensor in (_checked_rows(data[0]), *data[1:])))
+    return formula.exact(*(tensor.to(dtype) for tensor in (_checked_rows(data[0], data[0]), *data[1:])))
 
 
-def _checked_rows(tensor: Tensor) -> Tensor:
-    most = min(_CHECKED_ROWS, _CHECKED_PAIRS // tensor.shape[-2])
-    rows = max(most // tensor.shape[:-2].numel(), 16)
-    return tensor[..., :: max(tensor.shape[-2] // rows, 1), :]
+def _checked_rows(tensor: Tensor, points: Tensor) -> Tensor:
+    """Of a tensor with a line for each of these row points."""
+    most = min(_CHECKED_ROWS, _CHECKED_PAIRS // points.shape[-2])
+    rows = max(most // points.shape[:-2].numel(), 16)
+    return tensor[..., :: max(points.shape[-2] // rows, 1), :]
 
 
 def worst_row(result: Tensor, exact: Tensor) -> float:

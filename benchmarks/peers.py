@@ -24,6 +24,13 @@ def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor) -> Any:
     return module.scaled_dot_product_attention(q[None], k[None], v[None])[0]
 
 
+def _dense_gauss(module: Any, *data: Tensor, with_gradients: bool = False) -> Any:
+    """The Gaussian product by the expanded square, with the matrix stored."""
+    x, y, b = leaves = [each.detach().requires_grad_() for each in data] if with_gradients else data
+    result = (2 * x @ y.T - x.square().sum(1, keepdim=True) - y.square().sum(1)).exp() @ b
+    return module.autograd.grad(result.sum(), leaves)[0] if with_gradients else result
+
+
 def _flashlib(module: Any, x: Tensor, y: Tensor, k: int) -> Any:
     return module.flash_knn(x.half(), y.half(), k, return_distances=False)
 
@@ -51,6 +58,7 @@ def _jz_tree(module: Any, x: Tensor, y: Tensor, *signal: Tensor, k: int) -> Any:
 _PEERS: dict[str, tuple[str, Callable[..., Any]]] = {
     "flash-sinkhorn-tf32": ("flash_sinkhorn.kernels", _sinkhorn),
     "torch-sdpa": ("torch.nn.functional", _attention),
+    "torch-fp32": ("torch", _dense_gauss),
     "flashlib-fp16": ("flashlib", _flashlib),
     "flash-kmeans-fp16": ("flash_kmeans.assign_euclid_triton", _kmeans),
     "faiss": ("faiss", _faiss),

@@ -12,7 +12,7 @@ from redux import LazyTensor
 from redux.codegen.cuda.roofline import EXPONENTIALS, INSTRUCTIONS, TENSOR_OPERATIONS
 from redux.ops.options import PrecisionName
 
-from . import data, formulas
+from . import cliffs, data, formulas
 from .data import POINTS, Maker, clouds
 from .formulas import ATTENTION, GAUSS, MATERN, SOFTMIN, Formula, with_all_gradients, with_gradient
 
@@ -198,6 +198,25 @@ CELL_SEARCHES = [
     _neighbours("embeddings-knn", lambda d: data.embeddings(d)[:2], 10, None),
     _neighbours("unstructured-knn-d48", clouds(48, POINTS, POINTS), 10, None, 0.95, "unskipped"),
 ]
+CLIFFS = [
+    Workload("surface-mlp-conv", cliffs.surfaces, cliffs.SURFACE_CONVOLUTION, None, 1.5),
+    Workload("tsne-d2", clouds(2, POINTS, POINTS), cliffs.TSNE, POINTS**2 / EXPONENTIALS, 1.3),
+    Workload("s4-cauchy", cliffs.state_space, cliffs.CAUCHY, None, 1.5),
+    *(
+        Workload(f"l1-d{d}-all-grads", clouds(d, n, n, 1), with_all_gradients(formulas.laplace("l1")), None, target)
+        for d, n, target in ((64, 50_000, 4), (512, 10_000, None))
+    ),
+    Workload("gauss-d96-n2000", clouds(96, 2000, 2000, 1), GAUSS, None, 1, "torch-fp32"),
+    Workload(
+        "gauss-d96-n2000-all-grads",
+        clouds(96, 2000, 2000, 1),
+        with_all_gradients(GAUSS),
+        None,
+        None,
+        "torch-fp32",
+        peer_arguments={"with_gradients": True},
+    ),
+]
 GPU = (
     SUMS
     + SENSITIVE_SUMS
@@ -208,6 +227,7 @@ GPU = (
     + SKIPPING
     + CELL_SUMS
     + CELL_SEARCHES
+    + CLIFFS
 )
 
 _SMALL = partial(clouds, rows=10_000, columns=10_000)

@@ -1,69 +1,20 @@
 """The loop IR: one thread's work on a formula, as immutable records that belong to no target.
 
 loop_lowering.py makes it from formula graphs, and a renderer such as cuda/printer.py spells it. Every name is assigned
-once, and is visible until the end of the loop or condition that holds it. Only accumulators and arrays change. Arrays
-and the indices that no loop counts, such as `LANE`, are supplied by the code around a routine.
+once, and is visible until the end of the loop or condition that holds it. Only accumulators and arrays change. The
+code around a routine supplies the arrays that it does not declare, and the indices that no loop counts, such as `LANE`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
+
+from .indices import Index
 
 K = TypeVar("K")
 V = TypeVar("V")
-
-
-@dataclass(frozen=True, init=False, repr=False)
-class Index:
-    """An expression over integers that are never negative, or a condition on them.
-
-    | `op`                                | Meaning                                                             |
-    |-------------------------------------|---------------------------------------------------------------------|
-    | `leaf(a)`                           | a number, or the name of a counter                                  |
-    | `+`, `<`, `or`, `min`               | as in Python                                                        |
-    | `*`, `//`, `%`                      | as in Python, with a number on the right                            |
-    | `udiv`, `umod`                      | `//` and `%`, where a compiler cannot see that the left is unsigned |
-    | `within(k, start, end)`             | start <= k < end                                                    |
-    | `clamp(k, start, last)`             | k - start if that lies in 0..last, and otherwise `last`             |
-    | `piece(first, size, m)`             | (first + lane) * size + m: feature m of the piece that a lane owns  |
-
-    An index nests as deep as a formula's rearrangements do. Its text is its identity, so comparing never recurses.
-    """
-
-    op: str = field(compare=False)
-    args: tuple[Index | int | str, ...] = field(compare=False)
-    text: str
-
-    def __init__(self, op: str, *args: Index | int | str) -> None:
-        text = f"{op}({', '.join(map(str, args))})" if op.isalpha() else f"({args[0]} {op} {args[1]})"
-        vars(self).update(op=op, args=args, text=str(args[0]) if op == "leaf" else text)
-
-    def __hash__(self) -> int:
-        return hash(self.text)
-
-    def __repr__(self) -> str:
-        return self.text
-
-    def __add__(self, other: Index | int) -> Index:
-        return Index("+", self, other)
-
-    def __radd__(self, other: int) -> Index:
-        return Index("+", other, self)
-
-    def __mul__(self, other: int) -> Index:
-        return Index("*", self, other)
-
-    def __floordiv__(self, other: int) -> Index:
-        return Index("//", self, other)
-
-    def __mod__(self, other: int) -> Index:
-        return Index("%", self, other)
-
-
-SCALAR = Index("leaf", 0)  # the only feature of a scalar
-LANE = Index("leaf", "lane")  # the running thread's number among those that share a fold
 
 
 @dataclass(frozen=True)
@@ -93,6 +44,14 @@ class Mask:
     name: str
     test: Index
     value: Value
+
+
+@dataclass(frozen=True)
+class Declare:
+    """An array of the thread's own, whose entries are unset."""
+
+    array: str
+    size: int
 
 
 @dataclass(frozen=True)
@@ -188,7 +147,7 @@ class Scatter:
     lanes: int
 
 
-Statement = Compute | Mask | Load | Store | Loop | If | Init | Update | Flush | Join | Result | Scatter
+Statement = Compute | Mask | Declare | Load | Store | Loop | If | Init | Update | Flush | Join | Result | Scatter
 
 
 def evaluate(root: K, known: dict[K, V], operands: Callable[[K], Sequence[K]], compute: Callable[[K, list[V]], V]) -> V:

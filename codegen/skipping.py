@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from ..formulas.analysis.plan import Plan, hoisted, per_pair
-from ..formulas.graph import COLUMN, FOLDS
+from ..formulas.graph import COLUMN, FOLDS, SCANS
 from ..formulas.skipping.coordinates import coordinates
 from .terms import operations
 
@@ -26,13 +26,15 @@ def obstacle(plan: Plan, may_project: bool = False) -> str | None:
         return found
     if reduction.kind == "smallest" and reduction.width > 1:
         return "it ranks each of several features"
+    if any(node.op in SCANS for node in nodes):
+        return "each pair has a table of soft-DTW"
     unrolled = ("collect",) if may_project else (*FOLDS, "collect")
     if any(node.op in unrolled and node.args[0].size > _LONGEST_FOLD for node in nodes):
         return f"each pair has a loop over more than {_LONGEST_FOLD} features"
     is_short = may_project and len(nodes) <= _MOST_LOOPED
     if not is_short and operations(plan.estimates, min(reduction.width, _CHUNK)) > _MOST_OPERATIONS:
         return f"a pair takes more than {_MOST_OPERATIONS} operations"
-    # A vector is evaluated again wherever it is read, and its two ends would double the code at each such product.
+    # Intervals grow with each such product, until they rule nothing out.
     if any(inner.op == "collect" for node in nodes if node.op == "collect" for inner in per_pair(node.args)):
         return "each pair has a chain of matrix products"
     if max(reduction.width, sum(node.size for node in hoisted(plan.estimates) if node.axes == COLUMN)) > _MOST_FEATURES:

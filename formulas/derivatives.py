@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 
-from .graph import ZERO, Node, collect, fold, pad, permute, positions, spread, walk, window
+from . import scans
+from .graph import SCANS, ZERO, Node, collect, fold, pad, permute, positions, spread, walk, window
 from .operations import equal, strong_div, where
 from .primitives import PRIMITIVES, Partials, facts, takes_logarithm
 
@@ -29,7 +30,7 @@ def gradient(formula: Node, variable: Node, cotangent: Node) -> Node | None:
         elif node in of_logarithms:
             _add(cotangents, node, strong_div(of_logarithms[node], node))
         if node in cotangents and node.args:
-            rule = facts(node).partials if node.op in PRIMITIVES else lambda g, out, _: (_structural_share(out, g),)
+            rule = facts(node).partials if node.op in PRIMITIVES else _structural_shares
             for index, share in _shares(rule, node, cotangents[node]):
                 _add(of_logarithms if takes_logarithm(node, index) else cotangents, node.args[index], share)
     return spread(cotangents[variable], variable.size) if variable in varying & cotangents.keys() else None
@@ -52,6 +53,10 @@ def _shares(rule: Partials, node: Node, g: Node) -> Iterator[tuple[int, Node]]:
         if node.op in PRIMITIVES and node.args[index].size != node.size:
             share = share * node.size if share.size == 1 else fold("sum", share)
         yield index, share
+
+
+def _structural_shares(g: Node, node: Node, *_: Node) -> tuple[Node | None, ...]:
+    return tuple(scans.shares(node, g)) if node.op in SCANS else (_structural_share(node, g),)
 
 
 def _structural_share(node: Node, g: Node) -> Node | None:
@@ -109,6 +114,8 @@ def tangent(formula: Node, directions: Mapping[Node, Node]) -> Node | None:
             given = [of_logarithm(a) if takes_logarithm(node, n) else tangents.get(a) for n, a in enumerate(node.args)]
             if total := _pushed(facts(node).partials, node, given):
                 tangents[node] = total
+        elif node.op in SCANS:
+            tangents[node] = scans.tangent(node, [*map(tangents.get, node.args)])
         elif node.op in ("min", "max"):
             tangents[node] = fold("sum", _at_extreme(node, tangents[node.args[0]]))
         else:

@@ -18,6 +18,7 @@ CATEGORIES = {0: ROW, 1: COLUMN, 2: PARAMETER}  # by the numbers that KeOps give
 
 FOLDS = frozenset({"sum", "min", "max", "argmin", "argmax"})
 REARRANGEMENTS = frozenset({"window", "pad", "spread", "collect", "permute"})  # linear maps of the features
+SCANS = frozenset({"soft_dtw", "sweep"})  # recurrences over a table of features (scans.py)
 # Parameters that the engines estimate from a sample of the points.
 STATISTICS = frozenset({"median", "balance", "has_both_signs"})
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import reduce
 from typing import TypeVar
 
-from .graph import ONE, ZERO, Node, apply, fold, spread
+from .graph import ONE, ZERO, Node, apply, collect, fold, spread
 
 NAN = ZERO / ZERO
 INFINITY = ONE / ZERO
@@ -135,7 +135,7 @@ def quadratic_form(a: Node, weights: Node) -> Node:
     if weights.size == a.size:
         return fold("sum", weights * power(a, 2))
     if weights.size == a.size**2:
-        return fold("sum", weights * spread(a, weights.size, stride=a.size) * spread(a, weights.size))
+        return dot(a, collect(weights * spread(a, weights.size), a.size, a.size))
     raise ValueError(
         f"the weights of a vector of size {a.size} have size 1, {a.size} or {a.size**2}, not {weights.size}"
     )

@@ -251,8 +251,9 @@ class Builder:
         self._lines.append(f"{value.name} = {instruction}")
         return value
 
-    def allocate(self, type_: Type) -> Value:
-        pointer = self.define(POINTER, f"alloca {type_}")
+    def allocate(self, type_: Type, entries: int = 0) -> Value:
+        """Room on the stack for one value, or for an array of them."""
+        pointer = self.define(POINTER, f"alloca [{entries} x {type_}]" if entries else f"alloca {type_}")
         self._allocations.append(self._lines.pop())
         return pointer
 

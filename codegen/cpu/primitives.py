@@ -24,6 +24,14 @@ def sub_shift(score: Value, shift: Value) -> Value:
     return where(score.equals(shift), 0, score - shift)
 
 
+def _soft_minimum(a: Value, b: Value, c: Value, gamma: Value) -> Value:
+    """The step of soft-DTW. The least of the three adds exactly 1 under the logarithm."""
+    low = least(a, b)
+    lowest, gain = least(low, c), 1 / gamma
+    first, second = (functions.exp((lowest - other) * gain) for other in (greatest(a, b), greatest(low, c)))
+    return lowest - gamma * functions.log(1 + first + second)
+
+
 def _rsqrt(a: Value) -> Value:
     return where(a.equals(0), 0, 1 / intrinsic("sqrt", a))
 
@@ -100,6 +108,7 @@ LONG: dict[str, Callable[..., Value]] = {
     "atan2": functions.atan2,
     "erf": functions.erf,
     "mod": _mod,
+    "soft_minimum": _soft_minimum,
 }
 SHORT: dict[str, Callable[..., Value]] = {
     "add": operator.add,
@@ -108,6 +117,7 @@ SHORT: dict[str, Callable[..., Value]] = {
     "neg": operator.neg,
     "abs": abs,
     "fma": multiply_add,
+    "sign": lambda a: where(a > 0, 1, where(a < 0, a.builder.value(-1, a.type), 0.0)),
     "minimum": least,
     "floor": partial(intrinsic, "floor"),
     **dict.fromkeys(("div", "quick_div"), operator.truediv),

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
 from itertools import groupby, product, takewhile
@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from ...formulas.analysis.precisions import SUM_BLOCK
 from .. import loops
-from ..loops import Accumulator, Address, Index, Statement
+from ..indices import Index
+from ..loops import Accumulator, Address, Statement
 from .builder import INDEX, Array, Builder, Type, Value, Variable, capped, multiply_add, where
 from .functions import lifted_exp
 from .lifts import EXPONENTIALS
@@ -39,6 +40,7 @@ _INDICES: dict[str, Callable[..., Any]] = {
     "<": operator.lt,
     "within": lambda k, start, end: (k >= start) & (k < end),
     "clamp": _clamp,
+    "backwards": lambda k, last: last - k,
 }
 
 
@@ -47,7 +49,7 @@ class Renderer(NamedTuple):
 
     builder: Builder
     type: Type
-    arrays: Mapping[str, Array]
+    arrays: dict[str, Array]
     names: dict[str, Any]
     inlines: bool  # whether a long function is written out at each use
     lift: Value | None = None  # a factor on every exponential (lifts.py)
@@ -79,6 +81,8 @@ class Renderer(NamedTuple):
                 names[name] = self._long(f"shared_{op}", LONG[op], *map(self.value, args))
             case loops.Compute(name, op, args, data):
                 names[name] = SHORT[op](*data, *map(self.value, args))
+            case loops.Declare(name, size):
+                self.arrays[name] = self.builder.array(self.builder.allocate(self.type, size), self.type)
             case loops.Load(name, address):
                 names[name] = self.value(address)
             case loops.Mask(name, test, value):

@@ -138,6 +138,24 @@ class TiledArguments(NamedTuple):
     factor: Operand  # the packed right side of a second product
 
 
+class MergeArguments(NamedTuple):
+    """A sum's output has a line for each split, batch and row. A second product leaves `blocks` of `width` to add."""
+
+    totals: Annotated[Any, "const void*"]
+    shifts: Annotated[Any, "const real*"]
+    merged: Annotated[Any, "real*"]
+    merged_shifts: Annotated[Any, "real*"]
+    are_doubles: int
+    splits: int
+    lines: int  # of one split
+    stride: int
+    blocks: int
+    width: int
+    shift_stride: int
+    shift_count: int  # 0 in a plain sum
+    lanes: int
+
+
 class RetakeArguments(NamedTuple):
     base: TiledArguments  # its second output has the size of each split's expanded terms
     result: Annotated[Any, "real*"]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...formulas.analysis.expansions import with_spreads_per_pair
 from ...formulas.analysis.plan import Plan
 from ...formulas.graph import ONE, Node
 from ...formulas.reductions import Reduction
@@ -110,7 +111,8 @@ def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
 
 def ranking(kernel: str, plan: Plan, real_bytes: int) -> Geometry:
     """The geometry of kernels/rank.cuh and confirm.cuh, whose threads evaluate one candidate of a search at a time."""
-    rows, columns, parameters = in_place(plan.terms, real_bytes)
+    terms = with_spreads_per_pair(plan.terms)
+    rows, columns, parameters = in_place(terms, real_bytes)
     return Geometry(
         engine=kernel,
         thread_groups=8,
@@ -121,7 +123,7 @@ def ranking(kernel: str, plan: Plan, real_bytes: int) -> Geometry:
         chunks=plan.reduction.width,
         stages_columns=False,
         shared_bytes=_RANKING_BYTES,
-        terms=plan.terms,
+        terms=terms,
         exact=Tables(unpadded(rows), unpadded(columns), parameters),
     )
 

@@ -1,8 +1,8 @@
 """The CUDA source of the kernels that run before the pairs."""
 
 from ...formulas.graph import COLUMN, PARAMETER, ROW, Node, walk
+from ..indices import Index
 from ..loop_lowering import Lowering, Place, Sharing
-from ..loops import Index
 from .preparation import SAMPLED, VISITING, FactorLayout, Layout, PackedLayout, Preparation, TableLayout, is_statistic
 from .printer import REALS, Printer, instance
 
@@ -55,7 +55,7 @@ def _lowering(
         method = "tabulated" if node in resting else "variable"
         inputs += f"    const Constant input{n}{{point.{method}({n}, {node.size}, {node.axes})}};\n"
     lowering = Lowering(places, sharing=sharing)
-    lowering.compute_scalars(roots)
+    lowering.compute_shared(roots)
     return lowering, inputs
 
 

@@ -1,10 +1,12 @@
 """Renders the loop IR (codegen/loops.py) as CUDA. Its primitives and folds are defined in kernels/operations.cuh."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, assert_never
 
 from .. import loops
-from ..loops import Accumulator, Address, Index, Statement, Value
+from ..indices import Index
+from ..loops import Accumulator, Address, Statement, Value
 
 REALS = {4: "float", 8: "double"}  # by their bytes
 
@@ -23,9 +25,11 @@ _INDICES = {
     "within": "{0} >= {1} && {0} < {2}",
     # It is unsigned, since before CUDA 13.4 the assembler can miscompile one max(0, min(...)) of another for Hopper.
     "clamp": "((int)min(u32({} - {}), {}u))",
+    "backwards": "({1} - {0})",
     "piece": "(({} + lane) * {} + {})",
 }
 _INFIX = {"add": " + ", "sub": " - ", "mul": " * "}  # any other primitive is the function op::NAME
+_LONGEST_CHAIN = 96  # of dependent operations: the assembler's time grows with its square, unless a call ends it
 _BLOCKED_SUMS = {1: "blocked_sum<false>", 2: "blocked_sum<true>"}  # by the number of levels
 
 
@@ -35,6 +39,7 @@ class Printer:
     def __init__(self, writers: Mapping[str, str] | None = None) -> None:
         self._writers = writers or {}
         self._indices: dict[Any, str] = {}
+        self._depths: dict[Value, int] = {}  # of each value: the longest chain of operations that leads to it
 
     def body(self, statements: Iterable[Statement], depth: int = 2) -> str:
         return "\n".join("  " * depth + line for statement in statements for line in self._lines(statement))
@@ -42,6 +47,8 @@ class Printer:
     def value(self, value: Value) -> str:
         if isinstance(value, str):
             return value
+        if value == math.inf:
+            return "infinity()"
         if isinstance(value, Address):
             return self._entry(value)
         return f"real({self._index(value) if isinstance(value, Index) else value})"
@@ -51,10 +58,10 @@ class Printer:
 
     def _lines(self, statement: Statement) -> Iterator[str]:
         match statement:
-            case loops.Compute(name, op, args) if op in _INFIX:
-                yield f"const real {name} = {_INFIX[op].join(map(self.value, args))};"
-            case loops.Compute(name, op, args, data):
-                yield f"const real {name} = {instance(f'op::{op}', *data)}({self.values(args)});"
+            case loops.Compute():
+                yield f"const real {statement.name} = {self._computed(statement)};"
+            case loops.Declare(array, size):
+                yield f"real {array}[{size}];"
             case loops.Load(name, address):
                 yield f"const real {name} = {self._entry(address)};"
             case loops.Mask(name, test, value):
@@ -86,6 +93,13 @@ class Printer:
                 yield f"{self._entry(address)} = fold::scatter<{lanes}, {len(accumulators)}>({accumulators[0].name});"
             case _:
                 assert_never(statement)
+
+    def _computed(self, statement: loops.Compute) -> str:
+        op, args = statement.op, statement.args
+        call = f"{instance(f'op::{op}', *statement.data)}({self.values(args)})"
+        text = _INFIX[op].join(map(self.value, args)) if op in _INFIX else call
+        depth = self._depths[statement.name] = (1 + max(self._depths.get(arg, 0) for arg in args)) % _LONGEST_CHAIN
+        return text if depth else f"op::identity({text})"
 
     def _block(self, opening: str, body: Iterable[Statement]) -> Iterator[str]:
         yield f"{opening} {{"

@@ -17,8 +17,9 @@ from .packing import second_format, second_product
 from .preparation import preparation
 from .preparation_source import arrays, visiting_rows
 from .printer import REALS
-from .structs import constants_of, formula, repaired_folds, tiled_folds
+from .structs import constants_of, first_phase, formula, repaired_folds, tiled_folds
 from .tiling import PRODUCT_RUN, WARPGROUP_REGISTERS, Tiling
+from .two_phase import TwoPhase
 from .walk import Walk
 
 SCHEDULE = 'using real = float;\n#include "schedule.cuh"\n'  # defines the kernel `schedule`
@@ -66,6 +67,8 @@ def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
     values, weights = (1 if term.size == 1 else geometry.chunk for term in reduction.terms)
     if isinstance(geometry, Tiling):
         parts = _tiled(plan, geometry, real_bytes)
+    elif isinstance(geometry, TwoPhase):
+        parts = _in_two_phases(plan, geometry)
     else:
         parts = _walking(plan, geometry) if isinstance(geometry, Walk) else _direct(plan, geometry)
     includes = "\n".join(f'#include "{name}.cuh"' for name in (geometry.engine, *parts.headers))
@@ -91,7 +94,10 @@ def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
         HAS_STRONG_ZERO=reduction.has_strong_zero,
         BY_CELLS=plan.by_cells,
     )
-    bounds = f"{geometry.threads(geometry.thread_groups)}, {1 if isinstance(geometry, Tiling) else 2}"
+    threads = geometry.threads(geometry.thread_groups)
+    bounds = (
+        f"{threads}, {1 if isinstance(geometry, Tiling) or (isinstance(geometry, TwoPhase) and threads > 128) else 2}"
+    )
     return f"""{textwrap.fill(title, 120, initial_indent="// ", subsequent_indent="// ")}
 using real = {REALS[real_bytes]};
 {includes}
@@ -111,6 +117,11 @@ extern "C" __global__ __launch_bounds__({bounds}) void reduce(const __grid_const
 {parts.kernels}"""
 
 
+def merge_source(real_bytes: int) -> str:
+    """Source that defines the kernel `merge`."""
+    return f'using real = {REALS[real_bytes]};\n#include "merge.cuh"\n'
+
+
 def _direct(plan: Plan, geometry: Geometry) -> _Parts:
     """The parts of the direct and the ranking kernels, which evaluate the formula as written."""
     formulas = [formula("ExactFormula", geometry.terms, geometry.exact, geometry.chunk)]
@@ -123,6 +134,19 @@ def _direct(plan: Plan, geometry: Geometry) -> _Parts:
     flush_tiles = _FLUSHED_TERMS // geometry.columns
     constants = constants_of(LANES=1, FLUSH_TILES=flush_tiles, HAS_GUARDED_FORM=bool(geometry.guarded))
     return _Parts(headers=[], formulas=formulas, types=types, templates=templates, constants=constants)
+
+
+def _in_two_phases(plan: Plan, shape: TwoPhase) -> _Parts:
+    """The parts of `direct`, and the formula once more as its two phases."""
+    direct = _direct(plan, shape)
+    second = formula("SecondPhase", shape.terms, shape.exact, shape.chunk, given=shape.shared)
+    constants = constants_of(WARPS=shape.warps, TURNS=shape.turns, FIRST_BATCH=shape.first_batch, LINE=shape.line)
+    return direct._replace(
+        formulas=[*direct.formulas[1:], first_phase(shape), second],
+        types=direct.types | {"Exact": "SecondPhase", "First": "FirstPhase"},
+        templates={"State": _STATES[plan.reduction.kind]},
+        constants=f"{direct.constants}\n{constants}",
+    )
 
 
 def _walking(plan: Plan, walk: Walk) -> _Parts:

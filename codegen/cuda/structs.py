@@ -1,29 +1,38 @@
 """Formulas as the CUDA structs that the kernels call. Each function's body is lowered to the loop IR and rendered."""
 
+from itertools import product
+
 from ...formulas.analysis.lowering import lowered_summands
-from ...formulas.analysis.plan import Plan
-from ...formulas.graph import COLUMN, ONE, PAIR, ROW, ZERO, Node, fold, substitute, supplied
+from ...formulas.analysis.plan import Plan, per_pair
+from ...formulas.graph import COLUMN, FOLDS, ONE, PAIR, ROW, ZERO, Node, fold, substitute, supplied
+from ..indices import SCALAR, Index
 from ..loop_lowering import Lowering, Place, Sharing
-from ..loops import SCALAR, Accumulator, Address, Index
+from ..loops import Accumulator, Address
 from .printer import Printer
+from .segments import SegmentPrinter
 from .tables import Tables
 from .tiling import Tiling
+from .two_phase import TwoPhase
 
 _REPAIR_REGISTERS = 104  # a thread's budget for a repair's loads in flight, and for the packed rows that it holds
 
 
-def formula(name: str, roots: tuple[Node, ...], tables: Tables, chunk: int) -> str:
+def formula(
+    name: str, roots: tuple[Node, ...], tables: Tables, chunk: int, given: dict[Node, Place] | None = None
+) -> str:
     """A struct whose `evaluate` gives one pair's value and weight, for the chunk of features that starts at `first`.
 
-    `roots` are the value, the weight, and any number of tests. The function returns false if a test is 0.
+    `roots` are the value, the weight, and any number of tests. The function returns false if a test is 0. With
+    the places of nodes that are `given`, `first` is the number of the chunk.
     """
     rows, columns, parameters = tables
     value, weight, *tests = roots
-    lowering = Lowering(tables.places, unrolls_fully=tables.holds_vectors)
-    lowering.compute_scalars(roots)
+    lowering = Lowering(tables.places | (given or {}), unrolls_fully=tables.holds_vectors)
+    lowering.compute_shared(roots, share=min(chunk / max(value.size, weight.size), 1))
+    first = Index("leaf", "first") * (chunk if given else 1)
     for term, array in ((value, "out.values"), (weight, "out.weights")):
-        lowering.store_chunk(term, array, Index("leaf", "first"), chunk)
-    printer = Printer()
+        lowering.store_chunk(term, array, first, chunk)
+    printer = SegmentPrinter()
 
     def condition(test: Node) -> str:
         """A choice between tests is written as logic, which the compiler keeps in predicates."""
@@ -41,8 +50,34 @@ def formula(name: str, roots: tuple[Node, ...], tables: Tables, chunk: int) -> s
   template <class R, class C, class P, class Out>
   static INLINE bool evaluate(const R& row, const C& column, const P& parameter, const real* given, int first,
                               Out& out) {{
-{printer.body(lowering.statements)}
+{printer.body(lowering.statements) if tests else printer.routine(lowering.statements)}
     return {result};
+  }}
+}};"""
+
+
+def first_phase(shape: TwoPhase) -> str:
+    """The struct that writes what some pairs share (kernels/two_phase.cuh). They take each fold in one loop."""
+    tables, pairs = shape.exact, [*product(range(shape.rows), range(shape.first_batch))]
+    nodes = per_pair(tuple(shape.shared))
+    places, copies = tables.parameters.places("parameter"), []
+    for r, k in pairs:
+        own = tables.rows.places(f"rows[{r}]") | tables.columns.places(f"columns[{k}]")
+        leaves = {node: supplied(place.array, place.offset, node.axes, node.size) for node, place in own.items()}
+        places |= {leaves[node]: place for node, place in own.items()}
+        copies.append(dict(zip(nodes, substitute(nodes, leaves), strict=True)))
+    lowering = Lowering(places)
+    for node in nodes:
+        if node.op in FOLDS and len(pairs) > 1:
+            lowering.compute_together([copy[node] for copy in copies])
+    for (r, k), copy in zip(pairs, copies, strict=True):
+        lowering.compute_with(map(copy.__getitem__, shape.shared), {copy[node] for node in shape.stored})
+        for node, (_, offset) in shape.shared.items():
+            lowering.store(copy[node], Place("out", (k * shape.rows + r) * 32 * shape.line + offset))
+    return f"""struct FirstPhase {{
+  template <class R, class P>
+  static INLINE void evaluate(const R* rows, const Pieces* columns, const P& parameter, real* out) {{
+{Printer().body(lowering.statements)}
   }}
 }};"""
 
@@ -67,7 +102,7 @@ def repaired_folds(tiling: Tiling, real_bytes: int) -> str:
         shared.scatter(folds, Address("out", index))
     ordered = Lowering(repair.tables.places)
     for index, node in enumerate(repair.folds if repair.tests or tiling.retakes else ()):
-        ordered.compute_scalars([node])
+        ordered.compute_shared([node])
         ordered.store_scalar(node, Address("out", index))
     return f"""struct FoldFormula {{
   static constexpr int COUNT = {len(repair.folds)}, LANES = {repair.lanes}, UNIT = {repair.unit};

@@ -42,8 +42,18 @@ def enclosures(
 def _ends(node: Node, *args: Interval) -> Ends:
     if node.op in ("argmin", "argmax"):
         return ZERO, constant(node.args[0].size - 1)
+    if node.op == "soft_dtw" and args[1].is_point:
+        return _of_soft_dtw(node, *args)
     rule = increasing if node.op in FOLDS | REARRANGEMENTS else facts(node).interval
     return rule(node, *args)
+
+
+def _of_soft_dtw(node: Node, costs: Interval, gamma: Interval) -> Ends:
+    """It rises with every cost. Each step of a path rounds an entry, which is within 2 gamma a step of the last."""
+    steps = node.data[0] + node.args[0].size // node.data[0]
+    low, high = increasing(node, costs, gamma)
+    margins = ((abs(end) + abs(gamma.low) * (2 * steps)) * (steps * _OUTWARDS * 2.0**-24) for end in (low, high))
+    return low - next(margins), high + next(margins)
 
 
 def outwards(ends: Ends, unit: float) -> Ends:

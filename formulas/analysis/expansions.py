@@ -10,6 +10,7 @@ from .plan import hoisted
 
 _NARROW, _GROWTH = 256, 3  # an expansion has more features than the first, and so many times those of its variables
 _CHEAP = ("add", "sub", "mul", "strong_mul", "neg", "abs", "less", "equal", "where", *(REARRANGEMENTS - {"collect"}))
+_MOST_REPEATED = 16  # features of a table that repeats a shorter vector
 _MOST_OPERATIONS = 8  # of an expansion that each pair may repeat
 
 
@@ -51,6 +52,12 @@ def cheap_expansions(terms: tuple[Node, ...]) -> tuple[Node, ...]:
 
 def with_cheap_expansions_per_pair(terms: tuple[Node, ...]) -> tuple[Node, ...]:
     return substitute(terms, {root: _per_pair_form(root) for root in cheap_expansions(terms)})
+
+
+def with_spreads_per_pair(terms: tuple[Node, ...]) -> tuple[Node, ...]:
+    """The terms, where a pair indexes a point's vector in place of a table that repeats it, as in an outer product."""
+    spreads = (node for node in hoisted(terms) if node.op == "spread" and node.axes and node.size > _MOST_REPEATED)
+    return substitute(terms, {node: Node(node.op, node.args, node.data, node.size, PAIR) for node in spreads})
 
 
 def operands(root: Node) -> list[Node]:

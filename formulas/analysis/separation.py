@@ -8,8 +8,10 @@ from operator import add
 
 import sympy
 
-from ..graph import COLUMN, ONE, PAIR, PARAMETER, ZERO, Node, concat, constant, fold
-from ..operations import binade, norm, squared_norm
+from ..graph import COLUMN, ONE, PAIR, PARAMETER, ZERO, Node, apply, collect, concat, constant, fold, permute, spread
+from ..library.tensors import matrix_product, matrix_times_vector
+from ..operations import binade, dot, norm, power, quadratic_form, squared_norm
+from .centring import centred, is_centred_difference
 from .polynomials import Atoms, Difference, NotPolynomialError
 
 MOST_RANK = 4  # pairs of vectors that one product may join
@@ -52,6 +54,8 @@ class Product:
 @lru_cache(maxsize=1024)
 def separate(summand: Node) -> tuple[Product, list[Node]] | str:
     """The sum of `summand` over its features, as a product and the scalars that multiply it; or why it is none."""
+    if form := _quadratic_form(summand):
+        return form, []
     atoms = Atoms(summand.size)
     try:
         polynomial = atoms.polynomial(summand)
@@ -85,6 +89,42 @@ def distance(a: Node, b: Node) -> Product:
     return Product(a.size, a, b * -2, row, column, limit, ONE, *sizes, is_distance=True, squares=squares, metric=ONE)
 
 
+def _quadratic_form(summand: Node) -> Product | None:
+    """(a - b)ᵀ W (a - b) = ⟨a, -(W + Wᵀ) b⟩ + aᵀ W a + bᵀ W b, for a matrix W of parameters."""
+    for vector, other in (summand.args, summand.args[::-1]) if summand.op == "mul" else ():
+        if (found := matrix_product(other)) and found.vector is vector and vector.size == other.size:
+            difference = centred(vector)
+            difference = difference.args[0] if difference.op == "neg" else difference
+            if is_centred_difference(difference):
+                return _under_a_matrix(found.matrix, *(spread(side, vector.size) for side in difference.args))
+    return None
+
+
+def _under_a_matrix(matrix: Node, a: Node, b: Node) -> Product:
+    size = a.size
+
+    def symmetrised(entries: Node) -> Node:
+        return entries + permute(entries, (size, size), (1, 0))
+
+    # By |a_k b_l| ≤ (a_k² + b_l²) / 2, the rows of |W| + |Wᵀ| bound the magnitudes of all the terms, also of those
+    # within W b. Their independent roundings add up as the rows' 2-norms do.
+    scale = binade(fold("max", abs(matrix)))
+    sums = collect(symmetrised(abs(matrix)), size, size)
+    norms = apply("sqrt", collect(symmetrised(power(matrix * (ONE / scale), 2)), size, size)) * scale
+    left, right = _balanced(a, -matrix_times_vector(symmetrised(matrix), b))
+    row, column = (nan_unless_finite(quadratic_form(side, matrix)) for side in (a, b))
+    limits = (norm(left) + math.sqrt(UNDERFLOW)) * CANCELLATION, norm(right) + math.sqrt(UNDERFLOW)
+    sizes = squared_norm(left) * 0.5 + dot(sums, a * a) * 2, squared_norm(right) * 0.5 + dot(sums, b * b) * 2
+    terms = abs(row) + _scaled_norm(norms * (a * a)) * 2, abs(column) + _scaled_norm(norms * (b * b)) * 2
+    return Product(size, left, right, row, column, *limits, *sizes, *terms)
+
+
+def _scaled_norm(magnitudes: Node) -> Node:
+    """The norm of a vector that is not negative, with no overflow or underflow on the way."""
+    scale = binade(fold("max", magnitudes))
+    return norm(magnitudes * (ONE / scale)) * scale
+
+
 def _expansion(atoms: Atoms, factors: list[sympy.Expr]) -> Product | str:
     """The product for the sum of these polynomial factors multiplied out, or why there is none."""
     polynomial = sympy.expand(sympy.Mul(*factors))
@@ -108,8 +148,7 @@ def _expansion(atoms: Atoms, factors: list[sympy.Expr]) -> Product | str:
             return ZERO, ZERO, ZERO
         total = nan_unless_finite(fold("sum", atoms.vector(sympy.Add(*side))))
         magnitudes = reduce(add, (abs(atoms.vector(term)) for term in side))
-        scale = binade(fold("max", magnitudes))
-        return total, fold("sum", magnitudes), abs(total) + norm(magnitudes * (ONE / scale)) * scale
+        return total, fold("sum", magnitudes), abs(total) + _scaled_norm(magnitudes)
 
     left, right = _balanced(*(concat(*map(atoms.vector, side)) for side in zip(*pairs, strict=True)))
     column, column_size, column_terms = total_and_sizes(terms.pop(COLUMN, []))

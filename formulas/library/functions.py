@@ -3,9 +3,11 @@
 import math
 from functools import reduce
 
-from ..graph import ONE, Node, apply, concat, constant, positions, window
+from .. import scans
+from ..graph import ONE, Node, apply, concat, constant, fold, positions, window
 from ..limits import check_nodes
 from ..operations import at_most, equal, less, power, sign, where
+from .tensors import outer
 
 # Below this argument, so many terms of the series of sin(x) / x give it and its derivative to float64's rounding.
 _SERIES_BELOW = 0.5
@@ -95,23 +97,9 @@ def bspline(knots: Node, x: Node, degree: int) -> Node:
 
 
 def soft_dtw(x: Node, y: Node, gamma: Node) -> Node:
-    """Soft dynamic time warping of two scalar series. The table is written out, a dozen nodes for each entry."""
+    """Soft dynamic time warping of two scalar series. It is symmetric, and a kernel keeps a row of the shorter."""
     if gamma.size != 1:
         raise ValueError(f"soft-DTW takes a scalar gamma, not a vector of size {gamma.size}")
-    check_nodes(12 * x.size * y.size, "soft-DTW of such long series")
-
-    def soft_minimum(costs: list[Node]) -> Node:
-        if len(costs) == 1:
-            return costs[0]
-        least = reduce(minimum, costs)
-        return least - gamma * apply("log", reduce(Node.__add__, (apply("exp", (least - c) / gamma) for c in costs)))
-
-    above: list[Node] = []
-    for i in range(x.size):
-        row: list[Node] = []
-        for j in range(y.size):
-            cost = power(window(x, i, 1) - window(y, j, 1), 2)
-            before = above[max(j - 1, 0) : j + 1] + row[-1:]
-            row.append(cost + soft_minimum(before) if before else cost)
-        above = row
-    return above[-1]
+    x, y = (x, y) if x.size >= y.size else (y, x)
+    costs = power(outer("sub", x, y), 2)
+    return fold("sum", costs) if y.size == 1 else scans.soft_dtw(costs, gamma, y.size)

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from ..graph import Node, apply, collect, permute, spread
+from ..graph import PARAMETER, Node, apply, collect, permute, spread
 
 
 def outer(op: str, a: Node, b: Node) -> Node:
@@ -18,6 +19,27 @@ def matrix_times_vector(matrix: Node, vector: Node) -> Node:
 
 def vector_times_matrix(vector: Node, matrix: Node) -> Node:
     return _matrix_product(vector, matrix, _inner_size(matrix, vector))
+
+
+class MatrixProduct(NamedTuple):
+    """matrix · vector, or with `is_on_the_right` vector · matrix. The matrix is flattened by rows."""
+
+    matrix: Node
+    vector: Node
+    is_on_the_right: bool
+
+
+def matrix_product(node: Node) -> MatrixProduct | None:
+    """The node as a product with a matrix of parameters, as this module and the derivatives write one."""
+    if node.op != "collect" or (terms := node.args[0]).op not in ("mul", "strong_mul"):
+        return None
+    for matrix, repeated in (terms.args, terms.args[::-1]):
+        if matrix.axes != PARAMETER or repeated.op != "spread" or not matrix.size == repeated.size == terms.size:
+            continue
+        (vector,), strides = repeated.args, (*repeated.data, *node.data)
+        if vector.size * node.size == matrix.size and strides in ((1, vector.size), (node.size, 1)):
+            return MatrixProduct(matrix, vector, is_on_the_right=node.data == (1,))
+    return None
 
 
 def _inner_size(matrix: Node, vector: Node) -> int:

@@ -13,6 +13,7 @@ from ..codegen.cuda.geometry import Geometry
 from ..codegen.cuda.hardware import INSTRUCTIONS
 from ..codegen.cuda.layouts import HALF_BYTES, LANES, WARPGROUP_WARPS
 from ..codegen.cuda.tiling import Tiling
+from ..codegen.cuda.two_phase import TwoPhase
 from ..formulas.analysis.plan import Plan
 from . import pictures
 
@@ -103,6 +104,17 @@ def _tiled_pairs(tiling: Tiling) -> list[Record]:
 
 
 def _direct_pairs(geometry: Geometry) -> list[Record]:
+    if isinstance(geometry, TwoPhase):  # the owners in the first phase
+        return [
+            (
+                layouts.direct_row(geometry.rows, 0, lane, r),
+                column,
+                column // geometry.first_batch % geometry.warps,
+                lane,
+                r,
+            )
+            for lane, r, column in product(*map(range, (LANES, geometry.rows, geometry.columns)))
+        ]
     return [
         (layouts.direct_row(geometry.rows, warp, lane, r), column, warp, lane, r)
         for warp, lane, r, column in product(
@@ -116,7 +128,8 @@ def operand(side: str, plan: Plan, geometry: Geometry, real_bytes: int) -> Diagr
 
     `byte` counts from the start of the block's shared memory.
     """
-    if not (geometry.streamed_row_bytes if side == "rows" else isinstance(geometry, Tiling) or geometry.shared_bytes):
+    has_staged_columns = isinstance(geometry, Tiling) or (geometry.stages_columns and geometry.shared_bytes)
+    if not (geometry.streamed_row_bytes if side == "rows" else has_staged_columns):
         place = "in registers, or in global memory" if side == "rows" else "in global memory"
         raise ValueError(f"this kernel's {side} do not pass through shared memory: they lie {place}")
     if isinstance(geometry, Tiling):

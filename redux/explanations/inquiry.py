@@ -66,7 +66,7 @@ def explain(
 
     reduction = reduction.ranked
     mathematics = Mathematics(call, expression, request, reduction, of, is_flipped, len(exact.expression.bindings))
-    described = describe_passes(found, reduction, problem.with_batches_as_rows(reduction), options)
+    described = describe_passes(found, reduction, problem, options)
     has_data = of is None and sizes is None and gpu is None
     skipping = _skipping(found, reduction, problem, options, exact if has_data else None)
     return Explanation(subformulas(reduction, mathematics), described, mathematics, machine, skipping)
@@ -76,7 +76,7 @@ def _skipping(
     backend: Backend, reduction: Reduction, problem: Problem, options: Options, request: Request | None
 ) -> Skipping:
     """What the back end says of skipping: with the request's data if that lies on its device, or from the sizes."""
-    found = backend.skipping(reduction, problem.with_batches_as_rows(reduction), options)
+    found = backend.skipping(reduction, problem, options)
     if request is None or not found.most_share or request.home != request.expression.device:
         return found
     is_at_hand = has_kernels(request.home) or isinstance(backend, CpuBackend)
@@ -84,7 +84,7 @@ def _skipping(
         return found
     with torch.no_grad():
         tensors = problem_of(request.expression, problem.spec.dtype).tensors
-        return backend.skipping(reduction, problem._replace(tensors=tensors).with_batches_as_rows(reduction), options)
+        return backend.skipping(reduction, problem._replace(tensors=tensors), options)
 
 
 def _with_sizes(expression: Expression, sizes: Any) -> Expression:

@@ -10,6 +10,7 @@ from ..codegen.cuda.preparation_source import preparation_source
 from ..codegen.cuda.roofline import Roofline, roofline
 from ..codegen.cuda.source import source
 from ..codegen.cuda.tiling import Tiling
+from ..codegen.cuda.two_phase import TwoPhase
 from ..formulas.analysis.plan import Plan
 from ..formulas.reductions import Reduction
 from ..ops.options import check_choice
@@ -147,6 +148,8 @@ def _tile(geometry: Geometry) -> str:
 
 
 def _shared(geometry: Geometry) -> str:
+    if isinstance(geometry, TwoPhase):
+        return f"{geometry.shared_bytes:,} bytes, for what each pair of a tile shares among the result's features"
     if not isinstance(geometry, Tiling):
         return f"{geometry.shared_bytes:,} bytes" + (", for a tile's columns" if geometry.shared_bytes else "")
     shared = geometry.shared

@@ -1,7 +1,9 @@
 """Reductions under autograd and `torch.func`. A derivative is another reduction, so every order is differentiable."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -11,10 +13,12 @@ from torch.autograd import forward_ad
 from ..formulas.graph import COLUMN
 from ..formulas.reductions import Reduction, adjoint, directional
 from ..formulas.variables import variables
-from ..runtime.problem import Options, Problem
+from ..runtime.devices import as_float64, like
+from ..runtime.problem import Chunk, Options, Problem, slices
 from ..runtime.pytorch_internals import is_transformed, is_view, with_forward_gradients
+from ..runtime.slabs import slab_length
 from ..runtime.states import State
-from . import operators
+from . import matrices, operators
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,8 @@ class ReductionFunction:
             if step is None:
                 gradients.append(torch.zeros_like(tensor) if is_needed else None)
             else:
-                (total,) = reduce(step, problem.transposed() if nodes[index].axes == COLUMN else problem, options)
-                gradients.append(total.sum_to_size(tensor.shape))
+                own = problem.transposed() if nodes[index].axes == COLUMN else problem
+                gradients.append(_summed_to(tensor.shape, step, own, options))
         return gradients
 
     def tangent(self, tensors: Sequence[Tensor], directions: Sequence[Tensor | None], *shift: Tensor) -> Tensor:
@@ -76,6 +80,8 @@ class ReductionFunction:
 
 def reduce(reduction: Reduction, problem: Problem, options: Options) -> State:
     """The state of a reduction over the columns. The total of a "sum" or an "exp_sum" is differentiable."""
+    if _takes_products(reduction, problem):
+        return matrices.with_products_apart(reduction, problem, options, reduce)
     if not is_tracked(problem.tensors):
         return operators.run(reduction, problem, options)
     sizes = problem._replace(tensors=(), executor=problem.executor and problem.executor.branch())
@@ -85,9 +91,33 @@ def reduce(reduction: Reduction, problem: Problem, options: Options) -> State:
 
 def smallest(reduction: Reduction, problem: Problem, options: Options) -> State:
     """The state of a search. It has no gradient, and goes through `_Reduce` only for the rule of `torch.vmap`."""
-    if not is_transformed():
+    if not is_transformed() and not _takes_products(reduction, problem):
         return operators.run(reduction, problem, options)
     return reduce(reduction, problem._replace(tensors=[tensor.detach() for tensor in problem.tensors]), options)
+
+
+def _takes_products(reduction: Reduction, problem: Problem) -> bool:
+    """An executor and a solve keep account of the variables, and so get no new ones."""
+    return matrices.has_products(reduction) and problem.executor is None and problem.reuse is None
+
+
+def _summed_to(shape: torch.Size, step: Reduction, problem: Problem, options: Options) -> Tensor:
+    """A sum, added over the batches and the rows that share a variable of this shape. Many are taken in slabs."""
+    spec = problem.spec
+    if shape[:2] == spec[:2]:
+        return reduce(step, problem, options)[0]
+    row_bytes, is_whole = 4 * step.width * spec.dtype.itemsize, problem.executor is not None
+    batches = None if is_whole or shape[0] != 1 else slab_length(spec.batches, spec.rows * row_bytes)
+    if not is_whole and not problem.pattern and shape[1] == 1:
+        rows = slab_length(spec.rows, (batches or spec.batches) * row_bytes)
+    else:
+        rows = None
+    if not batches and not rows:
+        return reduce(step, problem, options)[0].sum_to_size(shape)
+    cuts = product(slices(spec.batches, batches or spec.batches), slices(spec.rows, rows or spec.rows))
+    parts = (problem.part(variables(*step.terms), Chunk(*cut, slice(0, spec.columns))) for cut in cuts)
+    totals = (as_float64(reduce(step, part, options)[0].sum_to_size(shape)) for part in parts)
+    return like(functools.reduce(torch.add, totals), problem.tensors[0])
 
 
 def is_tracked(tensors: Sequence[Tensor]) -> bool:

@@ -12,6 +12,7 @@ from ..formulas.graph import ONE, Node, concat
 from ..formulas.limits import check_reduced
 from ..runtime.devices import as_float64
 from . import reductions
+from .batches import over_batches
 from .executors import with_executor
 from .expression import Expression
 from .inputs import from_numpy
@@ -114,22 +115,24 @@ class Call(NamedTuple):
         if self.name in SELECTIONS:
             return self._select(request, out)
         if self.name in _PLAIN:
-            result = _PLAIN[self.name](request)
+            result = _reduced(_PLAIN[self.name], request)
             result = torch.view_as_complex(torch.unflatten(result, -1, (-1, 2))) if self.is_complex else result
             return result if out is None else _written(out, result)
-        result = _WEIGHTED[self.name](request)
+        result = _reduced(_WEIGHTED[self.name], request)
         if out is None:
             return result
         if self.name == "maximum_and_sums":
             return _written(out, result)
         weight = request.weight if self.name == "logsumexp" else concat(ONE, request.weight)
         with torch.no_grad():
-            _written(out, reductions.maximum_and_sums(request._replace(weight=weight)))
+            _written(out, _reduced(reductions.maximum_and_sums, request._replace(weight=weight)))
         return result
 
     def _select(self, request: Request, out: Any) -> Any:
         selection = SELECTIONS[self.name]
-        values, indices = reductions.extremes(request, self.k, selection.largest, self.nan, selection.values)
+        values, indices = over_batches(
+            lambda own: reductions.extremes(own, self.k, selection.largest, self.nan, selection.values), request
+        )
         wanted: tuple[Tensor, ...] = (values,) if selection.values else ()
         if selection.indices:
             wanted += (indices,)
@@ -157,11 +160,16 @@ class TopK(NamedTuple):
         if self.k > size:
             where = f"axis {len(shape) + axis} of {shape[:-1] if expression.formula.size == 1 else shape}"
             raise ValueError(f"topk takes k from 0 to {size} on {where}, not {self.k}")
-        both = reductions.extremes(
-            request.with_exact_integers(True), self.k, self.largest, "propagate" if self.largest else "last"
+        nan = "propagate" if self.largest else "last"
+        both = over_batches(
+            lambda own: reductions.extremes(own, self.k, self.largest, nan), request.with_exact_integers(True)
         )
         values, indices = (tensor.movedim(-2, axis).squeeze(-1).contiguous() for tensor in both)
         return torch.return_types.topk((values, indices))
+
+
+def _reduced(run: Callable[[Request], Tensor], request: Request) -> Tensor:
+    return over_batches(lambda own: (run(own),), request)[0] if request.expression.batch else run(request)
 
 
 def _written(out: Any, result: Tensor) -> Any:

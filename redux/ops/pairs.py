@@ -1,25 +1,58 @@
 """A formula at listed pairs only, differentiably: for selected values, and for entries."""
 
+import functools
 from collections.abc import Sequence
+from operator import mul
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..formulas.graph import COLUMN, ROW, Node
+from ..formulas.graph import COLUMN, ROW, Node, variable
+from ..formulas.operations import equal, where
 from ..formulas.reductions import summation
 from ..formulas.variables import move, variables
 from ..runtime.dispatch import WITHOUT_KERNELS
 from ..runtime.gathering import take
-from ..runtime.problem import Problem, Spec
+from ..runtime.problem import Options, Problem, Spec
+from ..runtime.slabs import slab_length
 from .autograd import is_tracked, reduce
 
+_DIGIT = 2**24  # float32 holds the whole numbers below this
 
-def differentiable_selection(values: Tensor, columns: Tensor, formula: Node, problem: Problem) -> Tensor:
+
+def differentiable_selection(
+    values: Tensor, columns: Tensor, formula: Node, problem: Problem, options: Options
+) -> Tensor:
     """Give selected values (B, M, E, K) the gradient of `formula` at their columns, at a cost linear in K."""
     if not is_tracked(problem.tensors) or problem.all_columns == 0:
         return values
     batches, rows, width, count = values.shape
+    gathered = width * count * (width + sum(node.size for node in variables(formula)))  # features, for each row
+    if width > 1 and problem.executor is None and slab_length(batches * rows, gathered * values.element_size()):
+        again = torch.stack([_by_a_mask(formula, own, problem, options) for own in columns.unbind(-1)], -1)
+    else:
+        again = _by_gathering(formula, columns, problem)
+    selected: Tensor = _WithGradientOf.apply(values, again.where(columns >= 0, 0))
+    return selected
+
+
+def _by_a_mask(formula: Node, columns: Tensor, problem: Problem, options: Options) -> Tensor:
+    """Each feature at its own column, as a sum over all the columns. That is linear in the features."""
+    first, tensors, tests = len(problem.tensors), list[Tensor](), []
+    numbers = torch.arange(problem.columns, device=columns.device).view(1, -1, 1)
+    for unit in (1, _DIGIT)[: 1 + (problem.columns > _DIGIT)]:
+        place = first + len(tensors)
+        tests.append(equal(variable(place, formula.size, ROW), variable(place + 1, 1, COLUMN)))
+        tensors += [(each // unit % _DIGIT).to(problem.spec.dtype) for each in (columns, numbers)]
+    masked = problem.with_spec(k=0, types=(), is_half=False)._replace(tensors=[*problem.tensors, *tensors])
+    engine = options.engine if options.engine == WITHOUT_KERNELS.engine else "auto"
+    return reduce(summation(where(functools.reduce(mul, tests), formula, 0)), masked, Options(engine, "accurate"))[0]
+
+
+def _by_gathering(formula: Node, columns: Tensor, problem: Problem) -> Tensor:
+    """The whole formula at every selected pair, of which a wide one keeps a single feature."""
+    batches, rows, width, count = columns.shape
     tensors = list(problem.tensors)
     taken = problem.executor.take if problem.executor else take
     for node in variables(formula):
@@ -28,11 +61,10 @@ def differentiable_selection(values: Tensor, columns: Tensor, formula: Node, pro
             tensors[index] = tensors[index].repeat_interleave(width * count, 1)
         elif node.axes == COLUMN:
             tensors[index] = taken(tensors[index], columns.flatten(2).clamp(min=0)).flatten(1, 2)
-    again = at_pairs(formula, [tensor.to(values.dtype) for tensor in tensors], batches, rows * width * count)
+    again = at_pairs(formula, [tensor.to(problem.spec.dtype) for tensor in tensors], batches, rows * width * count)
     if width > 1:
         again = again.view(batches, rows, width, count, width).diagonal(dim1=2, dim2=4).mT
-    selected: Tensor = _WithGradientOf.apply(values, again.reshape(values.shape).where(columns >= 0, 0))
-    return selected
+    return again.reshape(columns.shape)
 
 
 def at_pairs(formula: Node, tensors: Sequence[Tensor], batches: int, pairs: int) -> Tensor:

@@ -138,6 +138,6 @@ def extremes(
     if nan == "omit" or count > problem.all_columns or problem.pattern:
         values = values.masked_fill(columns < 0, torch.inf)
     if is_differentiable:
-        values = differentiable_selection(values, columns, formula, problem)
+        values = differentiable_selection(values, columns, formula, problem, request.options)
     values = 0 - values if largest else values  # never -0
     return request.delivered(values.mT, expression.ranked_dtype), request.delivered(columns.mT)

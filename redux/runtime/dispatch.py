@@ -2,8 +2,9 @@
 
 import torch
 
+from ..formulas.analysis.expansions import expansions
 from ..formulas.reductions import Reduction
-from . import norms, states
+from . import norms, slabs, states
 from .aten.backend import AtenBackend
 from .backend import Backend
 from .cpu.backend import CpuBackend
@@ -30,14 +31,6 @@ def backend_for(device: torch.device, engine: str) -> Backend:
 
 
 def run(reduction: Reduction, problem: Problem, options: Options) -> State:
-    joined = problem.with_batches_as_rows(reduction)
-    if joined is problem:
-        return _run_ranked(reduction, problem, options)
-    state = _run_ranked(reduction, joined, options)
-    return tuple(tensor[0].unflatten(0, (problem.batches, problem.rows)) for tensor in state)
-
-
-def _run_ranked(reduction: Reduction, problem: Problem, options: Options) -> State:
     if reduction.value.op == "ranked_by" and reduction.kind == "smallest":
         is_general = any(options.engine == kind.general_engine for kind in _BACKENDS)
         any_engine = options._replace(engine=options.engine if is_general else "auto", precision="accurate")
@@ -51,4 +44,13 @@ def _run(reduction: Reduction, problem: Problem, options: Options) -> State:
     passes = backend.passes(reduction, spec, options)
     csr = problem.csr()
     is_empty = not spec.pairs or (csr and not csr.lengths.any()) or (reduction.kind == "smallest" and spec.k == 0)
-    return states.initial(reduction, problem) if is_empty or like.is_meta else backend.run(passes, problem, csr)
+    if is_empty or like.is_meta:
+        return states.initial(reduction, problem)
+    if csr or not expansions(reduction.terms):
+        return backend.run(passes, problem, csr)
+
+    def run_slab(slab: Problem) -> State:
+        return backend.run(backend.passes(reduction, slab.spec, options), slab, None)
+
+    with torch.no_grad():
+        return slabs.run(reduction, problem, backend.footprint(reduction, spec, options), run_slab)

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..formulas.graph import ROW
+from ..formulas.graph import COLUMN, PARAMETER, ROW, Node
 from ..formulas.reductions import Reduction
-from ..formulas.variables import variables
 from .gathering import take
 from .sparsity import BlockCSR, Blocks
 
@@ -50,6 +49,23 @@ class Reuse(NamedTuple):
 
     changing: int  # the number of that variable
     cached: dict[Hashable, Any]  # what a back end has derived from the other variables
+
+
+class Chunk(NamedTuple):
+    """A part of a problem."""
+
+    batches: slice
+    rows: slice
+    columns: slice
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {axis: each.stop - each.start for axis, each in self._asdict().items()}
+
+    def part_of(self, node: Node, tensor: Tensor) -> tuple[slice, slice]:
+        """The batches and points of a variable's tensor that this chunk reads."""
+        points = {PARAMETER: slice(None), ROW: self.rows, COLUMN: self.columns}[node.axes]
+        return self.batches if len(tensor) > 1 else slice(None), points
 
 
 class Executor(ABC):
@@ -114,23 +130,17 @@ class Problem(NamedTuple):
     def with_tensors(self, changed: Mapping[int, Tensor]) -> Problem:
         return self._replace(tensors=[changed.get(number, tensor) for number, tensor in enumerate(self.tensors)])
 
+    def part(self, nodes: Sequence[Node], chunk: Chunk) -> Problem:
+        """The problem of a chunk, for a formula that reads these variables. A pattern allows whole batches only."""
+        tensors = {node.data[0]: (own := self.tensors[node.data[0]])[chunk.part_of(node, own)] for node in nodes}
+        return self.with_tensors(tensors).with_spec(**chunk.sizes)._replace(reuse=None)
+
     def transposed(self) -> Problem:
         return self._replace(
             spec=self.spec._replace(rows=self.columns, columns=self.rows),
             pattern=self.pattern and self.pattern[::-1],
             executor=self.executor and self.executor.transposed(),
         )
-
-    def with_batches_as_rows(self, reduction: Reduction) -> Problem:
-        """One batch with the rows of all, if they differ in their rows alone. They then share the columns' order."""
-        if self.batches == 1 or self.pattern or not self.spec.pairs:
-            return self
-        used = {node.data[0]: node.axes for node in variables(*reduction.terms)}
-        rows = {number for number, axes in used.items() if axes == ROW}
-        if not rows or rows != {number for number in used if len(self.tensors[number]) > 1}:
-            return self
-        joined = {number: self.tensors[number].flatten(0, 1)[None] for number in rows}
-        return self.with_tensors(joined).with_spec(batches=1, rows=self.batches * self.rows)
 
     def csr(self) -> BlockCSR | None:
         """The pattern on the tensors' device. None if the problem is dense, or has no data to visit."""

@@ -6,39 +6,22 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise, product
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..formulas.graph import COLUMN, PARAMETER, ROW, Node
 from ..formulas.reductions import Reduction
 from ..formulas.variables import variables
 from ..runtime import dispatch, states
 from ..runtime.devices import free_bytes, has_float64
-from ..runtime.problem import Executor, Options, Problem, slices
+from ..runtime.problem import Chunk, Executor, Options, Problem, slices
 from ..runtime.states import State
 from .footprint import chunk_sizes
 from .transfer import copier
 
 _FREE_SHARE = 0.75  # of a GPU's free memory: the default budget
 _OTHER_BUDGET = 2**30  # bytes: the default budget on any other device
-
-
-class _Chunk(NamedTuple):
-    batches: slice
-    rows: slice
-    columns: slice
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        return {axis: each.stop - each.start for axis, each in self._asdict().items()}
-
-    def part_of(self, node: Node, tensor: Tensor) -> tuple[slice, slice]:
-        """The batches and points of a variable's tensor that this chunk reads."""
-        points = {PARAMETER: slice(None), ROW: self.rows, COLUMN: self.columns}[node.axes]
-        return self.batches if len(tensor) > 1 else slice(None), points
 
 
 @dataclass(frozen=True)
@@ -59,7 +42,7 @@ class Stream(Executor):
             return result
         budget = self.budget or (int(_FREE_SHARE * free_bytes(self.device)) if self.device.type == "cuda" else 0)
         sizes = chunk_sizes(reduction, problem, options, backend, self.device, budget or _OTHER_BUDGET)
-        cuts = product(*(slices(getattr(problem.spec, axis), getattr(sizes, axis)) for axis in _Chunk._fields))
+        cuts = product(*(slices(getattr(problem.spec, axis), getattr(sizes, axis)) for axis in Chunk._fields))
         name = "gradient" if options.is_gradient else "reduction"
         total = State()
         bar = tqdm(total=problem.spec.pairs, desc=name, unit=" pairs", unit_scale=True, disable=not self.progress)
@@ -75,19 +58,19 @@ class Stream(Executor):
 
     def _states(
         self, reduction: Reduction, problem: Problem, options: Options, cuts: Iterator[tuple[slice, ...]]
-    ) -> Iterator[tuple[_Chunk, State]]:
+    ) -> Iterator[tuple[Chunk, State]]:
         """Yields each chunk with its state. While one is reduced, the next one's new data is being copied."""
         stored = {node: problem.tensors[node.data[0]].detach() for node in variables(*reduction.terms)}
         unread = torch.zeros((1, 1, 1), dtype=problem.spec.dtype, device=self.device)
         blank = problem._replace(tensors=[unread] * len(problem.tensors), executor=None)
         held: dict[int, Tensor] = {}
 
-        def reduced(chunk: _Chunk) -> State:
+        def reduced(chunk: Chunk) -> State:
             part = blank.with_tensors({number: tensor.to(problem.spec.dtype) for number, tensor in held.items()})
             return dispatch.run(reduction, part.with_spec(**chunk.sizes), options)
 
         with copier(problem.tensors[0].device, self.device) as start:
-            for chunk, coming in pairwise(chain([None], map(_Chunk._make, cuts), [None])):
+            for chunk, coming in pairwise(chain([None], map(Chunk._make, cuts), [None])):
                 new = {
                     node.data[0]: tensor[coming.part_of(node, tensor)]
                     for node, tensor in stored.items()

@@ -128,7 +128,7 @@ def test_the_table(name):
         (lambda x, y: ((x - y) ** 6).sum(-1), "fold", "5 pairs of vectors, and a product takes up to 4"),
         (lambda x, y: ((x - y) ** 14).sum(-1), "fold", "more than 24 terms, or to a degree above 12"),
         (lambda x, y: (x * y + (x[0] * y[0]).sin()).sum(-1), "fold", "a scalar that depends on both i and j"),
-        (lambda x, y: (x - y).weightedsqnorm(Pm(torch.ones(144))), "loop", "rearranges features"),
+        (lambda x, y: (x * y).weightedsqnorm(Pm(torch.ones(144))), "loop", "rearranges features"),
         (lambda x, y: sum((x**n | y) for n in range(1, 6)), "loop", "up to 4 products.*up to 4 folds"),
     ],
 )

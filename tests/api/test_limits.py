@@ -51,7 +51,7 @@ def wide(size):
         (lambda: text("Sin(" * 6000 + "x" + ")" * 6000), "5,000 deep.*at position"),
         (lambda: bushy(2**15).sum(1), "may have 50,000 nodes"),
         (lambda: text("Grad(" * 40 + "Exp(Sin(x) * x)" + ", x, y)" * 40), "may have 50,000 nodes"),
-        (lambda: wide(10**5).softdtw_sqdist(wide(10**5), 1.0), "50,000 nodes, and soft-DTW"),
+        (lambda: wide(10**5).softdtw_sqdist(wide(10**5), 1.0), "16,777,216 features, not 10,000,000,000"),
         (lambda: wide(10**6).bspline(0.5, 10**5), "50,000 nodes, and a B-spline"),
         (lambda: (x := wide(10**6)).exp().grad_matrix(x), "50,000 nodes, and a derivative for each"),
         (lambda: text("x" + " " * 10**6), "1,000,000 characters, not 1,000,001"),
@@ -80,6 +80,10 @@ def test_the_widest_result(engine):
     assert_matches(lazy.min(1, engine=engine.name), want.min(1), 1e-5)
 
 
+def difference(features):
+    return Vi(torch.rand(3, features)) - Vj(torch.rand(3, features))
+
+
 def rotated(f):
     return f[2:].concat(f[:2]) + f[1:].concat(f[0])
 
@@ -88,8 +92,8 @@ def rotated(f):
     ("build", "words"),
     [
         (lambda: sum(Vi(X) for _ in range(2100)) * Vj(Y), r"up to 2,000 tensors.*not 2,10\d"),
-        (lambda: repeated(rotated, 30, Vi(X) - Vj(Y)), "may have 200,000 values.*engine='torch'"),
-        (lambda: repeated(LazyTensor(torch.eye(4).flatten()).matvecmult, 300, Vi(X) - Vj(Y)), "12 loops over features"),
+        (lambda: repeated(rotated, 30, difference(5000)), "may have 200,000 values.*engine='torch'"),
+        (lambda: repeated(rotated, 60, difference(4000)), "32,768 features in the vectors that it stores"),
     ],
 )
 def test_what_only_a_kernel_cannot_hold(build, words):

@@ -12,8 +12,9 @@ import torch
 from redux import LazyTensor
 from redux.codegen import loops
 from redux.codegen.cuda.printer import Printer
+from redux.codegen.indices import Index
 from redux.codegen.loop_lowering import Lowering, Place, Sharing
-from redux.codegen.loops import Address, Index
+from redux.codegen.loops import Address
 from redux.formulas import graph
 from redux.formulas.analysis.precisions import SUM_BLOCK, SUM_RUN
 from redux.formulas.graph import COLUMN, PAIR, PARAMETER, ROW, apply, fold, supplied, variable
@@ -33,6 +34,7 @@ INDICES = {
     "min": min,
     "<": operator.lt,
     "or": operator.or_,
+    "backwards": lambda k, last: last - k,
     "within": lambda k, start, end: start <= k < end,
     "clamp": lambda k, start, last: k - start if 0 <= k - start <= last else last,
 }
@@ -47,6 +49,7 @@ PRIMITIVES = {  # any other has its name in PyTorch
     "sub_shift": lambda a, b: torch.where(a == b, 0, a - b),
     "binade": lambda a: torch.where(a == 0, 1, a.abs().log2().floor().exp2()),
     "mod": lambda a, n, offset: (a - offset) % n + offset,
+    "soft_minimum": lambda *args: -args[3] * (-torch.stack(torch.broadcast_tensors(*args[:3])) / args[3]).logsumexp(0),
     "xlogx": lambda a: torch.xlogy(a, a),
 }
 
@@ -86,7 +89,7 @@ class Lane:
     """One thread. A value is a tensor over all the pairs, and `memory` maps each array's indices to values."""
 
     def __init__(self, memory, **indices):
-        self.memory = memory
+        self.memory = ChainMap({}, memory)  # the first map has the arrays that it declares
         self.names = ChainMap(indices)
 
     def index(self, index):
@@ -112,7 +115,7 @@ class Lane:
 
     def store(self, address, value):
         array, index = self.memory[address.array], self.index(address.index)
-        assert index not in array
+        assert index not in array or address.array in self.memory.maps[0]
         array[index] = value
 
     def run(self, statements, **counters):
@@ -124,6 +127,8 @@ class Lane:
                     self.define(name, (PRIMITIVES.get(op) or getattr(torch, op))(*map(self.value, args), *data))
                 case loops.Mask(name, test, value):
                     self.define(name, self.value(value if self.index(test) else 0.0))
+                case loops.Declare(array, _):
+                    self.memory[array] = {}
                 case loops.Load(name, address):
                     self.define(name, self.value(address))
                 case loops.Store(address, value):
@@ -190,7 +195,7 @@ def stacked(array):
 def interpret(formula, data, sharing=None):
     places, memory = laid_out(data)
     lowering = Lowering(places, sharing=sharing)
-    lowering.compute_scalars([formula])
+    lowering.compute_shared([formula])
     lowering.store(formula, Place("out"))
     run_together(lowering.statements, [Lane(memory, lane=n) for n in range(sharing.lanes if sharing else 1)])
     return stacked(memory["out"])
@@ -313,14 +318,14 @@ def test_a_stored_vector_is_computed_once():
     vector, data, want = differences(6)
     places, memory = laid_out(data)
     lowering = Lowering(places)
-    for layer in range(30):
+    for _ in range(30):
         vector = apply("sin", vector + graph.permute(vector, (2, 3), (1, 0)))
         want = (want + want.unflatten(-1, (2, 3)).mT.flatten(-2)).sin()
-        lowering.store(vector, Place(f"layer{layer}"))
-        lowering.places[vector] = Place(f"layer{layer}")
+    lowering.compute_shared([vector])
+    lowering.store(vector, Place("out"))
     run_together(lowering.statements, [Lane(memory)])
-    assert sum(len(loop.body) for loop in lowering.statements) < 6 * 30
-    assert_close(stacked(memory["layer29"]), want)
+    assert sum(len(getattr(each, "body", ())) for each in lowering.statements) < 6 * 30
+    assert_close(stacked(memory["out"]), want)
 
 
 def test_a_deep_formula_is_lowered_compared_and_printed():

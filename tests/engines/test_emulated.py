@@ -15,13 +15,18 @@ from ..support.decaying import clusters, gauss
 from ..support.dense import Dense
 from ..support.dividing import dividing
 from ..support.emulation import emulated_gpu
+from . import test_matrices, test_two_phases
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux"),
-    pytest.mark.parametrize("takes_cells", [False, True], ids=["dense", "cells"]),
-    # The rows stay in registers, or stream.
-    pytest.mark.parametrize(("engine", "features"), [("wgmma", 20), ("wgmma", 147), ("wmma", 20)]),
 ]
+# The rows stay in registers, or stream.
+on_tensor_cores = pytest.mark.parametrize(("engine", "features"), [("wgmma", 20), ("wgmma", 147), ("wmma", 20)])
+
+
+@pytest.fixture(params=[False, True], ids=["dense", "cells"])
+def takes_cells(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +40,7 @@ def shares(libraries, takes_cells):
         yield seen
 
 
+@on_tensor_cores
 def test_a_softmin_and_its_gradient(shares, takes_cells, engine, features):
     x, y = clusters(1100, features, classes=5).split([600, 500])
     leaves = [x[:, None].requires_grad_(), y[None], torch.randn(1, 500, 1)]
@@ -48,6 +54,7 @@ def test_a_softmin_and_its_gradient(shares, takes_cells, engine, features):
     assert len(shares) == 2 * takes_cells and all(share < 0.7 for share in shares)
 
 
+@on_tensor_cores
 def test_a_cloud_against_itself(shares, takes_cells, engine, features):
     x, b = clusters(700, features, classes=5), torch.rand(700, 1)
     want = gauss(Dense(x[:, None]), Dense(x[None])).array[..., 0] @ b.double()
@@ -56,6 +63,7 @@ def test_a_cloud_against_itself(shares, takes_cells, engine, features):
     assert len(shares) == takes_cells and all(share < 0.7 for share in shares)
 
 
+@on_tensor_cores
 def test_neighbours_with_their_ties(shares, takes_cells, engine, features):
     """The points are small integers, so every distance is exact, and some have more copies than are kept."""
     points = (clusters(150, features, classes=5) * features**0.5).round()
@@ -64,3 +72,14 @@ def test_neighbours_with_their_ties(shares, takes_cells, engine, features):
     values, indices = Vi(x).sqdist(Vj(y)).Kmin_argKmin(5, 1, engine=engine)
     assert torch.equal(indices, want.indices[:, :5]) and torch.equal(values.double(), want.values[:, :5])
     assert len(shares) >= takes_cells
+
+
+@pytest.mark.parametrize(("name", "features"), [("minkowski", 147), ("softmax", 40)])
+def test_a_wide_result_in_two_phases(libraries, name, features):
+    with emulated_gpu(libraries):
+        test_two_phases.check(name, features, rows=40, columns=300, device="cpu")
+
+
+def test_a_network_on_each_pair(libraries):
+    with emulated_gpu(libraries):
+        test_matrices.test_a_network_on_each_pair("cpu", (5, 33, 20, 40))

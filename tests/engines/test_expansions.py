@@ -39,7 +39,7 @@ def data(rows, columns, batch=()):
 
 @pytest.mark.parametrize("name", FORMULAS)
 @pytest.mark.parametrize(("rows", "columns", "batch"), [(70, 90, ()), (1, 33, (3,))])
-def test_values_and_gradients(monkeypatch, name, rows, columns, batch):
+def test_values_and_gradients(device, monkeypatch, name, rows, columns, batch):
     monkeypatch.setattr(choice, "_MOST_EXPANDED_BYTES", -math.inf)
     formula, tensors = FORMULAS[name], data(rows, columns, batch)
     leaves = [tensors[each].requires_grad_() for each in decaying.arguments(formula)]
@@ -48,7 +48,8 @@ def test_values_and_gradients(monkeypatch, name, rows, columns, batch):
         total = formula(*map(wrap, given)).sum(len(batch) + 1)
         return [total, *torch.autograd.grad(total.square().sum(), given[:2])]
 
-    assert_holds(results(LazyTensor, *leaves), lambda *given: results(Dense, *given), leaves, 2)
+    got = [each.cpu() for each in results(LazyTensor, *(leaf.to(device) for leaf in leaves))]
+    assert_holds(got, lambda *given: results(Dense, *given), leaves, 2)
 
 
 def test_the_gradients_of_a_product_of_matrices():

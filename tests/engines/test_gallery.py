@@ -1,4 +1,4 @@
-"""The formulas of benchmarks/gallery.py, on the CPU."""
+"""The formulas of benchmarks/gallery.py."""
 
 import pytest
 import torch
@@ -16,16 +16,15 @@ class Reference(Dense):
         return Dense(operations.bspline(self.array, x.array, k))
 
 
-@pytest.mark.parametrize("name", [name for name in GALLERY if not name.startswith("soft-dtw")])
-def test_values_and_gradients(name):
-    """Soft-DTW takes long to compile, and test_operations.py has it for short series."""
+@pytest.mark.parametrize("name", GALLERY)
+def test_values_and_gradients(device, name):
     entry = GALLERY[name]
-    data = entry.data(150, torch.device("cpu"))
+    data = entry.data(12 if name.startswith("soft-dtw") else 150, torch.device("cpu"))
 
     def results(wrap, *given):
         return [entry.run(wrap, *given), *(entry.gradients(wrap, *given) if entry.has_gradients else ())]
 
-    got = results(LazyTensor, *data)
+    got = [each.cpu() for each in results(LazyTensor, *(each.to(device) for each in data))]
     if got[0].is_floating_point():
         assert_holds(got, lambda *given: results(Reference, *given), data, len(got) - 1)
     else:

@@ -36,6 +36,18 @@ def _concat(a, b):
     return torch.cat([a.expand(*shape, -1), b.expand(*shape, -1)], -1)
 
 
+def _soft_dtw(x, y, gamma):
+    above = []
+    for a in x.split(1, -1):
+        row = []
+        for j, b in enumerate(y.split(1, -1)):
+            before = above[max(j - 1, 0) : j + 1] + row[-1:]
+            least = -gamma * (-torch.stack(before) / gamma).logsumexp(0) if len(before) > 1 else sum(before)
+            row.append((a - b) ** 2 + least)
+        above = row
+    return above[-1]
+
+
 class Dense:
     dtype = torch.float64
 
@@ -68,7 +80,8 @@ class Dense:
     mod = _lift(lambda a, n, offset: a - n * ((a - offset) / n).floor())
     matvecmult = _lift(lambda a, v: (a.unflatten(-1, (-1, v.shape[-1])) @ v[..., None])[..., 0])
     tensorprod = _lift(lambda a, b: (a[..., None] * b[..., None, :]).flatten(-2))
-    one_hot = _lift(lambda a, size: a.round() == torch.arange(int(size)))
+    softdtw_sqdist = _lift(_soft_dtw)
+    one_hot = _lift(lambda a, size: a.round() == torch.arange(int(size), device=a.device))
     where = _lift(lambda a, test, other: torch.where(test != 0, a, other))
 
     def __pow__(self, exponent):

@@ -71,7 +71,7 @@ FORMULAS = {
     "wide-difference": Formula(lambda x, y: (-x.sqdist(y)).exp() * (x - y).concat(x | y), 2),
     "product-and-fold": Formula(lambda x, y: (x | y) + (x - y).abs().sum(-1), 1, 1),
     "diagonal-metric": Formula(lambda x, y, scales: x.weightedsqdist(y, scales), 1),
-    "full-metric": Formula(lambda x, y, matrix: x[:3].weightedsqdist(y[:3], matrix), 0, 1),
+    "full-metric": Formula(lambda x, y, matrix: x[:3].weightedsqdist(y[:3], matrix), 1),
     "manhattan": Formula(lambda x, y: (x - y).abs().sum(-1), 0, 1),
     "chebyshev": Formula(lambda x, y: (x - y).abs().max(-1), 0, 1),
     "weighted-minkowski": Formula(lambda x, y, q, scales, s: (q * ((x - y) / scales).abs() ** (1 + s)).sum(-1), 0, 1),

@@ -1,14 +1,6 @@
 // The direct engine: each thread evaluates the formula as written, for its rows against every column.
 #pragma once
-#include "layouts.cuh"
-#include "smallest.cuh"
-#include "tasks.cuh"
-
-using Arguments = DirectArguments;
-
-struct Engine {
-  static INLINE constexpr int row_offset(int r) { return layout::direct_row(1, 0, 0, r); }
-};
+#include "as_written.cuh"
 
 // Evaluates this thread's rows against COUNT consecutive columns, and updates their states.
 template <class C, int COUNT>
@@ -22,35 +14,7 @@ INLINE void take_columns(ThreadState<C, typename C::Exact>& thread, const real* 
       C::Exact::evaluate(thread.rows[r], column, thread.parameters, nullptr, thread.first_feature(), terms[r][k]);
   }
 #pragma unroll
-  for (int r = 0; r < C::ROWS; r++) {
-    if constexpr (C::IS_GUARDED && !C::HAS_GUARDED_FORM) {  // the terms have their guards already
-#pragma unroll
-      for (int k = 0; k < COUNT; k++) thread.states[r].take_guarded(terms[r][k]);
-    } else {
-      thread.states[r].update(terms[r], first_column, thread.slot(r));
-    }
-  }
-}
-
-// Takes the tiles from `first` up to `end` again with the formula's guards, for each row that they left not finite.
-template <class C>
-INLINE void retake_guarded(ThreadState<C, typename C::Exact>& thread, const real* lines, Tile<C::COLUMNS> first,
-                           Tile<C::COLUMNS> end) {
-#pragma unroll
-  for (int r = 0; r < C::ROWS; r++) {
-    auto& state = thread.states[r];
-    if (state.is_finite()) continue;
-    state.clear();
-#pragma unroll 1
-    for (auto tile = first; tile.number != end.number; tile = tile.next(thread.task))
-#pragma unroll 1
-      for (int j = tile.first; j < tile.end(); j++) {
-        typename C::Terms terms;
-        const Pieces column{lines + (i64)j * C::Exact::COLUMN_WIDTH};
-        C::Guarded::evaluate(thread.rows[r], column, thread.parameters, nullptr, thread.first_feature(), terms);
-        state.take_guarded(terms);
-      }
-  }
+  for (int r = 0; r < C::ROWS; r++) add_terms<C>(thread, r, terms[r], first_column);
 }
 
 template <class C>

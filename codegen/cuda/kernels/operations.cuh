@@ -24,6 +24,12 @@ INLINE void repeat(Body body) {
   if constexpr (COUNT > 0) repeat<COUNT - 1>(body), body(Number<COUNT - 1>{});
 }
 
+// A part of a long formula, as a function of its own (segments.py).
+template <class Body>
+OUTLINE void call_apart(Body body) {
+  body();
+}
+
 namespace op {
 
 // The error of an exponential is about that of rounding its argument. These keep subnormal results, in four
@@ -73,6 +79,8 @@ INLINE float boost(float b) { return fabs(b) < 0x1p-126f ? 0x1p24f : fabs(b) > 0
 INLINE float reciprocal(float b) { return normal_reciprocal(boost(b) == 1 ? b : not_a_number()); }
 INLINE float boosted_reciprocal(float b) { return normal_reciprocal(b * boost(b)); }
 
+// A call that no compiler sees through (printer.py).
+OUTLINE inline real identity(real a) { return *(volatile real*)&a; }
 OUTLINE inline real sin(real a) { return ::sin(a); }
 OUTLINE inline real cos(real a) { return ::cos(a); }
 OUTLINE inline real pow(real a, real b) { return ::pow(a, b); }
@@ -92,6 +100,7 @@ INLINE real abs(real a) { return ::fabs(a); }
 INLINE real neg(real a) { return -a; }
 INLINE real less(real a, real b) { return a < b ? 1 : 0; }
 INLINE real equal(real a, real b) { return a == b ? 1 : 0; }
+INLINE real sign(real a) { return copysign((a < 0) | (a > 0) ? real(1) : real(0), a); }
 INLINE real where(real test, real a, real b) { return test != 0 ? a : b; }
 INLINE real fma(real a, real b, real c) { return ::fma(a, b, c); }
 
@@ -164,6 +173,17 @@ INLINE T least(T a, T b) {
   return (SIGN > 0 ? a < b : a > b) | (a != a) ? a : b;
 }
 INLINE real minimum(real a, real b) { return least(a, b); }
+
+// -gamma log(exp(-a / gamma) + exp(-b / gamma) + exp(-c / gamma)), the step of soft-DTW. The least adds exactly 1.
+INLINE real soft_minimum(real a, real b, real c, real gamma) {
+  const real low = least(a, b), high = least<-1>(a, b), lowest = least(low, c), other = least<-1>(low, c);
+  if constexpr (IS_DOUBLE) return lowest - gamma * log(1 + exp((lowest - high) / gamma) + exp((lowest - other) / gamma));
+  const float gain = 1.4426950408889634f / gamma;
+  const float total = 1 + quick_exp2((lowest - high) * gain) + quick_exp2((lowest - other) * gain);
+  float logarithm;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(logarithm) : "f"(total));
+  return fma(gamma * -0.6931471805599453f, logarithm, lowest);
+}
 
 template <int EXPONENT>
 INLINE real power(real a) {

@@ -12,6 +12,7 @@ from ...formulas.analysis.plan import hoisted
 from ...formulas.graph import Node, walk
 from ...formulas.text.describe import INFIX
 from ...formulas.variables import variables
+from . import scans
 from .primitives import ELEMENTWISE, feature_sum
 
 _SAMPLE = 255  # the most points that a centre or a balance is estimated from
@@ -151,6 +152,10 @@ def _compute(node: Node, args: list[Tensor], like: Tensor) -> Tensor:
                 [axis - len(shape) for axis in order], [*range(-len(shape), 0)]
             )
             return moved.flatten(-len(shape))
+        case "soft_dtw", [costs, gamma]:
+            return scans.soft_dtw(costs, gamma, node.data[0], is_whole=node.size > 1)
+        case "sweep", [sources, *weights]:
+            return scans.sweep(sources, weights, *node.data)
         case "median", [a]:
             ordered = _sample(a).nan_to_num(0, 0, 0).sort(1).values
             return ordered.narrow(1, ordered.shape[1] // 2, 1)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from ...codegen.cuda.hardware import INSTRUCTIONS, WGMMA_CAPABILITY, Gpu
+from ...codegen.cuda.two_phase import two_phase
 from ...formulas.analysis import precisions
 from ...formulas.analysis.folds import on_tiles
 from ...formulas.analysis.integers import on_integers
@@ -53,7 +54,8 @@ def passes(
     # The user chose the precision for the forward pass, so a product that only its gradient holds is no error.
     _check(engine, written if engine in ("direct", "fma") and options.is_gradient else plan, folded, gpu)
     if engine not in _TENSOR_ENGINES:
-        return (Pass(engine, folded if engine == "fma" else written, reason),)
+        is_narrow = engine == "fma" and not two_phase(written, real_bytes, gpu, 1)
+        return (Pass(engine, folded if is_narrow else written, reason),)
     plan = on_half_data(plan) if is_half and not options.is_gradient else plan
     return tuple(_tensor_pass(engine, part, reason) for part in with_second_products(plan))
 
@@ -111,7 +113,10 @@ def _automatic(plan: Plan, folded: Plan, gpu: Gpu) -> tuple[str, str]:
     if has_instruction and width > _NARROW_RESULT and any(part.factor for part in with_second_products(plan)):
         return tensor_engine, f"a result of more than {_NARROW_RESULT} features is a second product"
     longest = max((fold.features for fold in folded.tiled), default=0)
-    folds_pay = (longest > _NARROW_FOLD and width <= _NARROW_RESULT) or (is_search and longest > 0 and width == 1)
+    suits_tiles = width <= _NARROW_RESULT or (
+        width > _DIRECT_VECTOR and plan.reduction.value.size == 1 and not is_search
+    )
+    folds_pay = (longest > _NARROW_FOLD and suits_tiles) or (is_search and longest > 0 and width == 1)
     leaves_folds = folds_pay and not folded.folds and any(fold.args[0].size > _NARROW_FOLD for fold in plan.folds)
     if not plan.products:
         reason = "the formula holds no product"
@@ -119,7 +124,7 @@ def _automatic(plan: Plan, folded: Plan, gpu: Gpu) -> tuple[str, str]:
         reason = f"sm_{gpu.capability} has no fast {form} tensor cores"
     elif not products_pay(plan, FEW_FEATURES):
         reason = f"up to {FEW_FEATURES} features, a product and its repair cost more than the formula as written"
-    elif _NARROW_RESULT < width <= _DIRECT_VECTOR and all(map(holds_the_vectors, with_second_products(plan))):
+    elif width > _NARROW_RESULT and all(map(holds_the_vectors, with_second_products(plan))):
         reason = "each pair has a vector as long as the product, which no second product takes"
     elif leaves_folds:
         reason = "beside its products, the formula has a long fold, which tensor cores would leave to each pair"
@@ -128,7 +133,8 @@ def _automatic(plan: Plan, folded: Plan, gpu: Gpu) -> tuple[str, str]:
     if folds_pay:
         return "fma", f"{reason}; its folds pay on tiles"
     if longest > 0 and not plan.products:
-        reason += f"; on tiles, a fold pays beyond {_NARROW_FOLD} features, for a result of up to {_NARROW_RESULT}"
+        widths = f"up to {_NARROW_RESULT} or over {_DIRECT_VECTOR}"
+        reason += f"; on tiles, a fold pays beyond {_NARROW_FOLD} features, for a result of {widths}"
     return "direct", reason
 
 

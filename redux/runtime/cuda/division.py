@@ -77,14 +77,16 @@ class Division:
         self.verdict = verdict
         self.is_ordered = False
         self._spec = spec = problem.spec
-        self._readback = None if spec.k else Readback(verdict)  # a search waits for the verdict
+        with driver.beside_captures():
+            self._readback = None if spec.k else Readback(verdict)  # a search waits for the verdict
         self._features = survey.features
         self._first_row = 0 if not spec.k and _rows_are_the_columns(survey, problem) else spec.columns
 
     @property
     def is_known_futile(self) -> bool:
         """Whether the verdict has already reached the host, and is against cells."""
-        verdict = self._readback.peek() if self._readback else None
+        with driver.beside_captures():
+            verdict = self._readback.peek() if self._readback else None
         return verdict is not None and verdict >= 0
 
     def _allocate(self) -> None:

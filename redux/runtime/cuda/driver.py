@@ -92,15 +92,14 @@ def _unload_the_unused() -> None:
     with suppress(IndexError):
         while True:
             handle, device = _unused.popleft()
-            with Current(device, is_primary=True), _beside_captures():
+            with Current(device, is_primary=True), beside_captures():
                 _cupy().driver.moduleUnload(handle)
 
 
 @contextmanager
-def _beside_captures() -> Iterator[None]:
+def beside_captures() -> Iterator[None]:
     """In CUDA's relaxed mode, this thread's calls leave other threads' graph captures alone. CuPy lacks the switch."""
-    library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    exchange = library.cuThreadExchangeStreamCaptureMode
+    exchange = _library().cuThreadExchangeStreamCaptureMode
     mode = ctypes.c_int(_cupy().runtime.streamCaptureModeRelaxed)
     exchange(ctypes.byref(mode))
     try:
@@ -152,6 +151,11 @@ class Function:
         if torch.cuda.is_current_stream_capturing():
             _captured.add(self._module)
         _with_memory(self._launch, self._handle, x, y, 1, threads, 1, 1, shared, stream, address, 0)
+
+
+@cache
+def _library() -> Any:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 @cache

@@ -13,9 +13,10 @@ from ...codegen.cuda.geometry import MOST_ROWS, Geometry
 from ...codegen.cuda.hardware import Gpu
 from ...codegen.cuda.preparation import Preparation
 from ...codegen.cuda.preparation_source import preparation_source
-from ...codegen.cuda.source import SCHEDULE, source
+from ...codegen.cuda.source import SCHEDULE, merge_source, source
 from ...codegen.cuda.survey import Survey, survey
 from ...codegen.cuda.tiling import Tiling
+from ...codegen.cuda.two_phase import two_phase
 from ...formulas.analysis.plan import Plan
 from . import compiler, driver
 from .driver import Function, Module
@@ -50,8 +51,10 @@ def survey_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Survey:
 
 
 def geometry_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, most_rows: int = MOST_ROWS) -> Geometry:
-    if engine == "direct":
-        return geometries.direct(plan, real_bytes, most_rows)
+    if engine == "direct" or (engine == "fma" and not plan.tiled):
+        alone = geometries.direct(plan, real_bytes, most_rows)
+        shared = two_phase(plan, real_bytes, gpu, alone.chunks, most_rows)
+        return shared if shared and (shared.is_worthwhile or engine == "fma") else alone
     if engine in ("rank", "confirm"):
         return geometries.ranking(engine, plan, real_bytes)
     return shapes.choose(engine, plan, real_bytes, gpu)
@@ -99,6 +102,12 @@ def load_preparing(preparation: Preparation, real_bytes: int, device: torch.devi
 def scheduling(device: torch.device) -> Function:
     """The kernel that writes the tasks of a dense launch."""
     return Function(Module(compiler.cubin(SCHEDULE, driver.gpu(device).capability), device), "schedule")
+
+
+@cache
+def merging(real_bytes: int, device: torch.device) -> Function:
+    """The kernel that merges the splits of a sum."""
+    return Function(Module(compiler.cubin(merge_source(real_bytes), driver.gpu(device).capability), device), "merge")
 
 
 def _compiled(preparation: Preparation, real_bytes: int, capability: int) -> bytes:

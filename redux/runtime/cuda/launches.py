@@ -18,6 +18,7 @@ from .driver import packed
 from .kernels import Kernels, scheduling
 
 _CACHED_ROW_BYTES = 2**24  # the rows that concurrent blocks stream should fit in this much of the L2 cache
+_SPLIT_BYTES = 2**27  # for the states of all the splits
 _MOST_CHUNKS = 2**16 - 1  # the limit of a grid's y axis
 _SCHEDULE_THREADS = 256
 
@@ -54,7 +55,7 @@ def over(
     A task costs as much as `overhead` further columns. The tasks are listed on the device of `like`. They are empty
     if `over_budget` is negative there, since a walk then takes their place (skipping.py).
     """
-    launch, dense, task_words, words = _dense(kernels, spec.batches, spec.rows, columns, overhead)
+    launch, dense, task_words, words = _dense(kernels, spec.batches, spec.rows, columns, overhead, spec.k)
     tasks = like.new_empty(words)  # a real has at least the 32 bits of a word
     address = tasks.data_ptr()
     blocks = -(-launch.task_count // _SCHEDULE_THREADS)
@@ -63,7 +64,9 @@ def over(
 
 
 @lru_cache(maxsize=1024)
-def _dense(kernels: Kernels, batches: int, rows: int, columns: Interval, overhead: int) -> tuple[Launch, Any, int, int]:
+def _dense(
+    kernels: Kernels, batches: int, rows: int, columns: Interval, overhead: int, kept: int
+) -> tuple[Launch, Any, int, int]:
     """A launch that lacks its memory, its packed `DenseSchedule`, and the 32-bit words of its tasks and in all."""
     geometry, plan = kernels.geometry, kernels.plan
     threads, block_rows = block(kernels, rows)
@@ -71,11 +74,15 @@ def _dense(kernels: Kernels, batches: int, rows: int, columns: Interval, overhea
     concurrent = kernels.reduce.concurrent_blocks(threads)
     least = min(concurrent * block_rows, rows * batches) * geometry.streamed_row_bytes // _CACHED_ROW_BYTES
     is_search = plan.reduction.kind == "smallest"
+    state_bytes = batches * rows * geometry.chunks * geometry.chunk * (12 * kept or 8)
+    splits = schedule.best_splits(blocks, columns.end - columns.first, concurrent, overhead, least)
     dense = schedule.dense(
         rows,
         block_rows,
         columns,
-        most_splits=schedule.best_splits(blocks, columns.end - columns.first, concurrent, overhead, least),
+        most_splits=splits
+        if is_search and isinstance(geometry, Tiling)
+        else min(splits, max(_SPLIT_BYTES // state_bytes, least, 1)),
         is_shared=isinstance(geometry, Tiling) and is_search and not plan.keeps_one,  # a filter's tasks share lists
         is_by_rows=not is_search or geometry.streamed_row_bytes > 0,
         is_probed=isinstance(geometry, Tiling) and bool(geometry.reviewed),

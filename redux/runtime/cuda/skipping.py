@@ -115,7 +115,7 @@ class Attempt:
         grid = problem.batches * self._packets, kernels.geometry.chunks, 32
         with driver.Current(self.over_budget.device) as stream:
             kernels.reduce(*grid, arguments, stream, self._shared_bytes)
-        return sums.merged(kernels, output, problem.spec.dtype)
+            return sums.merged(kernels, output, problem.spec, stream)
 
     def _order(self, memory: Tensor, spare: int, csr: BlockCSR | None, stream: int) -> None:
         """Writes the keys of each batch's rows and columns, and sorts them."""

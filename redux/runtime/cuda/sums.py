@@ -5,16 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...codegen.cuda.arguments import DirectArguments, Interval, Output, RetakeArguments, TiledArguments
+from ...codegen.cuda.arguments import DirectArguments, Interval, MergeArguments, Output, RetakeArguments, TiledArguments
 from ...codegen.cuda.tiling import Tiling
+from ...codegen.terms import power_of_two
 from .. import states
 from ..problem import Problem, Spec
 from ..sparsity import BlockCSR
 from ..states import State
 from . import driver, launches, operands
-from .kernels import Kernels
+from .kernels import Kernels, merging
 
 _RETAKE_BLOCKS = _RETAKE_THREADS = 256  # kernels/retake.cuh
+_MERGE_THREADS = 256
+_SPLITS_PER_LANE, _BUSY_THREADS = 4, 2**17  # lanes share the splits of an entry until so many threads have work
 
 
 def run(kernels: Kernels, problem: Problem, csr: BlockCSR | None, over_budget: Tensor | None = None) -> State:
@@ -42,8 +45,8 @@ def run(kernels: Kernels, problem: Problem, csr: BlockCSR | None, over_budget: T
 def finished(kernels: Kernels, arguments: Any, output: State, spec: Spec, splits: int, stream: int) -> State:
     """Merges the output of a launch with these arguments, and retakes the rows that have cancelled most."""
     if kernels.retake is None:
-        return merged(kernels, output, spec.dtype)
-    (total,) = merged(kernels, output[:1], spec.dtype)
+        return merged(kernels, output, spec, stream)
+    (total,) = merged(kernels, output[:1], spec, stream)
     retaking = RetakeArguments(base=arguments, result=total, stride=row_stride(total, spec), splits=splits)
     kernels.retake(min(spec.batches * spec.rows, _RETAKE_BLOCKS), 1, _RETAKE_THREADS, retaking, stream)
     return (total,)
@@ -74,14 +77,24 @@ def empty_output(kernels: Kernels, problem: Problem, splits: int) -> State:
     return (totals, like.new_empty((*lines, geometry.chunks))) if kernels.retake else (totals,)
 
 
-def merged(kernels: Kernels, output: State, dtype: torch.dtype) -> State:
+def merged(kernels: Kernels, output: State, spec: Spec, stream: int) -> State:
     """Cuts off the padding, merges the splits, and adds up the blocks of a second product's factor."""
     reduction, factor = kernels.plan.reduction, kernels.plan.factor
-    axis = -2 if reduction.kind == "smallest" else -1
-    blocks = factor.blocks if factor else 1
-    widths = blocks * reduction.width, reduction.value.size
-    state = tuple([t if t.shape[axis] == w else t.narrow(axis, 0, w) for t, w in zip(output, widths, strict=False)])
-    first, *rest = states.merge(reduction, state) if output[0].dim() + axis > 2 else state
-    if blocks > 1:
-        first = torch.unflatten(first, -1, (blocks, -1)).sum(-2)
-    return first if first.dtype == dtype else first.float(), *rest
+    totals, width = output[0], reduction.width
+    if reduction.kind == "smallest":
+        state = tuple([tensor if tensor.shape[-2] == width else tensor.narrow(-2, 0, width) for tensor in output])
+        return states.merge(reduction, state) if totals.dim() > 4 else state
+    shape = totals.shape
+    if len(output) == 1 and shape == (spec.batches, spec.rows, width) and totals.dtype == spec.dtype:
+        return output
+    lines, splits = spec.batches * spec.rows, shape[0] if len(shape) > 3 else 1
+    shifts = reduction.value.size if len(output) > 1 else 0
+    state = tuple(
+        [totals.new_empty((spec.batches, spec.rows, size), dtype=spec.dtype) for size in (width, shifts) if size]
+    )
+    lanes = power_of_two(min(splits // _SPLITS_PER_LANE, _BUSY_THREADS // (lines * width)), 32)
+    sizes = splits, lines, shape[-1], factor.blocks if factor else 1, width, output[-1].shape[-1], shifts, lanes
+    arguments = MergeArguments(totals, output[-1], state[0], state[-1], totals.element_size() == 8, *sizes)
+    blocks = -(-lines * width * lanes // _MERGE_THREADS)
+    merging(spec.dtype.itemsize, totals.device)(blocks, 1, _MERGE_THREADS, arguments, stream)
+    return state

@@ -81,7 +81,9 @@ def emulated_gpu(folder):
         for patch in (
             mock.patch.object(availability, "target", lambda *_: _GPU),
             mock.patch.object(compiler, "cubin", lambda source, *_: _library(source, folder)),
-            mock.patch.multiple(driver, Current=lambda _: nullcontext(0), gpu=lambda _: _GPU),
+            mock.patch.multiple(
+                driver, Current=lambda _: nullcontext(0), gpu=lambda _: _GPU, beside_captures=nullcontext
+            ),
             mock.patch.object(torch.Tensor, "new_empty", littered),
         ):
             patches.enter_context(patch)
