@@ -12,7 +12,7 @@ import torch
 import redux
 from redux.codegen.cuda.shapes import candidates
 from redux.codegen.cuda.tiling import Shape, Tiling
-from redux.runtime.cuda import driver, kernels, search, sums
+from redux.runtime.cuda import driver, kernels, scripts, search, sums
 from redux.runtime.cuda.kernels import Kernels
 from redux.runtime.problem import Problem
 
@@ -58,6 +58,7 @@ def last_pass(workload: Workload, engine: str) -> tuple[Kernels | None, Problem,
     """The kernels that the workload runs last (its gradient, or a search's first filter), and a way to run others."""
     with (
         redux.precision(workload.precision),
+        mock.patch.object(scripts, "MOST_PAIRS", 0),
         mock.patch.object(sums, "run", wraps=sums.run) as summed,
         mock.patch.object(search, "run", wraps=search.run) as searched,
     ):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ..formulas.analysis.precisions import SUM_BLOCK, SUM_RUN
 from ..formulas.graph import FOLDS, ONE, PAIR, SCANS, Node, walk
-from ..formulas.operations import power, sign
+from ..formulas.operations import power, relu, sign
 from . import loops
 from .indices import LANE, SCALAR, Index
 from .loops import Accumulator, Address, Level, Statement, Value
@@ -161,13 +161,19 @@ class Lowering(Builder):
         node, k = element
         if node in self.places or node.op in FOLDS or node.op in SCANS or node.op == "collect":
             return []
-        args = [signed] if (signed := self._argument_of_sign(node)) else node.args
+        args = idiom[1:] if (idiom := self._idiom(node)) else node.args
         return [_element(arg, _argument_index(node, k)) for arg in args]
 
-    def _argument_of_sign(self, node: Node) -> Node | None:
-        """The a of a node that is sign(a), which a target takes in fewer instructions than its two comparisons."""
-        is_close = node.op == "sub" and all(arg.op == "less" and arg not in self.places for arg in node.args)
-        return a if is_close and node is sign(a := node.args[0].args[1]) else None
+    def _idiom(self, node: Node) -> tuple[str, Node] | None:
+        """The function and its argument, if the node is a sign or a relu. A target has fewer instructions for those."""
+        if (
+            node.op not in ("sub", "where")
+            or node.args[0].op != "less"
+            or not self.places.keys().isdisjoint(node.args[:2])
+        ):
+            return None
+        left, right = node.args[0].args
+        return ("sign", right) if node is sign(right) else ("relu", left) if node is relu(left) else None
 
     def _compute(self, element: Element, args: list[Value]) -> Value:
         node, k = element
@@ -192,8 +198,8 @@ class Lowering(Builder):
                 start = node.data[0]
                 is_inside = Index("within", k, start, start + node.args[0].size)
                 return self.define(loops.Mask(self.name("v"), is_inside, args[0]))
-            case "sub" if self._argument_of_sign(node):
-                return self.compute("sign", *args)
+            case "sub" | "where" if idiom := self._idiom(node):
+                return self.compute(idiom[0], *args)
             case "div" if node.args[0] is ONE and node.args[1].op in _POWERS_OF_TWO:
                 return self.compute("inverse", args[1])
         return self.define(loops.Compute(self.name("v"), node.op, tuple(args), node.data))

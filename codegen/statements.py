@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import count
 
@@ -10,7 +11,7 @@ from .indices import Index
 from .loops import Statement, Value
 
 PARTIAL_UNROLL = 16
-_MOST_NESTED = 1024  # statements, that a loop around other loops may come to when it is written out
+_MOST_NESTED = 768  # operations, that a loop around other loops may come to when it is written out
 
 
 class Builder:
@@ -65,10 +66,18 @@ def _loop(counter: str, length: int, unroll: int | None, body: tuple[Statement, 
 
 
 def written_out(body: tuple[Statement, ...]) -> int:
-    """The number of statements, with the loops unrolled as they ask."""
-    return sum(
-        (getattr(each, "unroll", 1) or getattr(each, "count", 1)) * written_out(each.body)
-        if isinstance(each, loops.Loop | loops.If)
-        else 1
-        for each in body
+    """The number of operations, with the loops unrolled as they ask."""
+    total = 0
+    for each in body:
+        copies = each.unroll or each.count if isinstance(each, loops.Loop) else 1
+        if isinstance(each, loops.Loop | loops.If):
+            total += copies * written_out(each.body)
+        total += isinstance(each, loops.Compute | loops.Update)
+    return total
+
+
+def rolled(body: tuple[Statement, ...]) -> tuple[Statement, ...]:
+    """The same routine with none of its loops unrolled."""
+    return tuple(
+        replace(each, unroll=1, body=rolled(each.body)) if isinstance(each, loops.Loop) else each for each in body
     )

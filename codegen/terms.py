@@ -1,39 +1,69 @@
 """A formula as a kernel evaluates it for each pair, on any target: its lowered forms, and what they cost."""
 
+from functools import lru_cache
+
 from ..formulas.analysis.edges import beneath
 from ..formulas.analysis.expansions import with_spreads_per_pair
 from ..formulas.analysis.guards import plain_terms
 from ..formulas.analysis.lowering import lowered, needs_guards, with_last_product_apart
+from ..formulas.analysis.plain_forms import PLAIN_FORMS, with_plain_forms
 from ..formulas.analysis.plan import Plan, per_pair
-from ..formulas.graph import FOLDS, SCANS, Node
+from ..formulas.graph import FOLDS, ONE, PAIR, SCANS, Node
 
 _LONGEST_TWICE = 256  # a formula of more nodes has only its guarded form, since both take 4 times as long to compile
 _GUARDED_UPDATE = 8  # the further operations that it takes to add a guarded term to one feature of a state
+_FUNCTION_INSTRUCTIONS = 12
+_GUARD_OPERATIONS = {"strong_mul": 3, "strong_div": 3, **dict.fromkeys(PLAIN_FORMS, 8)}  # beyond the plain form's
 
 
-def evaluated(plan: Plan, real_bytes: int) -> tuple[tuple[Node, ...], tuple[Node, ...], bool]:
-    """The value and the weight; their guarded form, if they lack guards; and whether the formula has any."""
+def evaluated(
+    plan: Plan, real_bytes: int, has_plain_forms: bool = False
+) -> tuple[tuple[Node, ...], tuple[Node, ...], bool]:
+    """The value and the weight; their guarded form, if they lack guards; and whether the formula has any.
+
+    `has_plain_forms` says that the target has those of formulas/analysis/plain_forms.py.
+    """
     kind = plan.reduction.kind
-    terms = with_last_product_apart(lowered(plain_terms(plan.reduction), kind, real_bytes), kind)
-    terms = with_spreads_per_pair(terms)
+    terms = lowered(plain_terms(plan.reduction), kind, real_bytes)
+    if has_plain_forms and kind != "smallest" and len(per_pair(terms)) <= _LONGEST_TWICE:
+        terms = with_plain_forms(terms)
+    terms = with_spreads_per_pair(with_last_product_apart(terms, kind))
     if not plan.is_guarded and not needs_guards(terms):
         return terms, (), False
     guarded = with_spreads_per_pair(lowered(plan.terms, kind, real_bytes, is_guarded=True))
     return (terms, guarded, True) if _pays_twice(terms, guarded, plan.reduction.width) else (guarded, (), True)
 
 
+def with_vector_product_apart(
+    terms: tuple[Node, ...], guarded: tuple[Node, ...], is_guarded: bool, kind: str
+) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+    """As `with_last_product_apart`, for two vectors. The guarded form's weight is then as wide as the plain one's."""
+    value, weight = terms
+    if kind != "sum" or weight is not ONE or (value.op, value.axes) != ("mul", PAIR) or (is_guarded and not guarded):
+        return terms, guarded
+    return value.args, guarded and (guarded[0], Node("spread", guarded[1:], (1,), value.size, PAIR))
+
+
 def _pays_twice(terms: tuple[Node, ...], guarded: tuple[Node, ...], width: int) -> bool:
     """Whether a kernel gains from both forms of a formula. Beside long sums over features, the guards cost nothing."""
-    is_cheap = operations(guarded, width) + _GUARDED_UPDATE * width < 1.05 * operations(terms, width)
+    guards = sum(_GUARD_OPERATIONS.get(node.op, 0) * node.size for node in per_pair(guarded))
+    is_cheap = operations(guarded, width) + guards + _GUARDED_UPDATE * width < 1.05 * operations(terms, width)
     return len(per_pair(guarded)) <= _LONGEST_TWICE and not is_cheap
 
 
+@lru_cache(maxsize=4096)
 def operations(roots: tuple[Node, ...], chunk: int) -> int:
     """An estimate of the arithmetic operations that one pair takes, for one chunk of the result."""
     nodes = [node for node in per_pair(roots) if node.op != "reciprocal"]
     folded = beneath(node for node in nodes if node.op in (*FOLDS, *SCANS, "collect"))
     sizes = (node.size if node in folded else min(node.size, max(chunk, 1)) for node in nodes)
     return 2 * chunk + sum(2 * size if node.op == "fma" else size for node, size in zip(nodes, sizes, strict=True))
+
+
+def instructions(roots: tuple[Node, ...], chunk: int) -> int:
+    """The length of one pair's code on a GPU, where the plain forms of functions are written out."""
+    written_out = (node for node in per_pair(roots) if node.op in (*PLAIN_FORMS.values(), "quick_log"))
+    return operations(roots, chunk) + sum(_FUNCTION_INSTRUCTIONS * node.size for node in written_out)
 
 
 def has_fold(roots: tuple[Node, ...], features: int) -> bool:

@@ -108,9 +108,8 @@ def _one_minus_square(a: Node) -> Node:
 
 def _pow_partials(g: Node, out: Node, a: Node, b: Node) -> tuple[Node, Node]:
     """The partials of aᵇ. For b < 0 the base's is b · aᵇ / a, since aᵇ may fit where aᵇ⁻¹ overflows."""
-    is_quotient = less(b, 0) * less(0, abs(a))
     scaled = strong_mul(g, b)
-    of_base = where(is_quotient, strong_div(strong_mul(scaled, out), a), strong_mul(scaled, apply("pow", a, b - 1)))
+    of_base = where(less(b, 0), strong_div(strong_mul(scaled, out), a), strong_mul(scaled, apply("pow", a, b - 1)))
     return of_base, strong_mul(g, out, where(equal(a, 0), 0, apply("log", a)))
 
 

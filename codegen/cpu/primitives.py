@@ -110,6 +110,7 @@ LONG: dict[str, Callable[..., Value]] = {
     "mod": _mod,
     "soft_minimum": _soft_minimum,
 }
+LONG |= {f"quick_{op}": LONG[op] for op in ("log", "pow", "sin", "cos")}
 SHORT: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -118,6 +119,7 @@ SHORT: dict[str, Callable[..., Value]] = {
     "abs": abs,
     "fma": multiply_add,
     "sign": lambda a: where(a > 0, 1, where(a < 0, a.builder.value(-1, a.type), 0.0)),
+    "relu": lambda a: floored(a, 0),
     "minimum": least,
     "floor": partial(intrinsic, "floor"),
     **dict.fromkeys(("div", "quick_div"), operator.truediv),

@@ -374,7 +374,7 @@ class ItineraryArguments(NamedTuple):
 
 def header() -> str:
     records = [each for each in globals().values() if isinstance(each, type) and hasattr(each, "_fields")]
-    opening = '// Generated from codegen/cuda/arguments.py.\n#pragma once\n#include "operations.cuh"\n'
+    opening = '// Generated from codegen/cuda/arguments.py.\n#pragma once\n#include "functions.cuh"\n'
     sizes = (f"constexpr int {name} = {size};" for name, size in globals().items() if name.isupper())
     return "\n".join([opening, *sizes, "", *map(_struct, records)])
 

@@ -13,6 +13,7 @@ from ...formulas.accuracy.review import review
 from ...formulas.accuracy.screening import Screen, is_positive, screen
 from ...formulas.analysis.edges import beneath, edges
 from ...formulas.analysis.lowering import lowered, with_hoisted_reciprocals, with_last_product_apart
+from ...formulas.analysis.plain_forms import with_plain_forms
 from ...formulas.analysis.plan import Plan, per_pair, product_value
 from ...formulas.analysis.precisions import Precision
 from ...formulas.analysis.rewrites import only_exponential
@@ -121,6 +122,7 @@ def _as_terms(
         value, _, *tests = roots
         roots = value, second.scale, *tests
     roots = _lowered(plan, roots, kind, real_bytes, exact)
+    roots = with_plain_forms(roots, divides=False) if real_bytes == 4 else roots
     return roots if second else with_last_product_apart(roots, kind)
 
 

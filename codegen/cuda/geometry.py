@@ -7,7 +7,7 @@ from ...formulas.analysis.expansions import with_spreads_per_pair
 from ...formulas.analysis.plan import Plan
 from ...formulas.graph import ONE, Node
 from ...formulas.reductions import Reduction
-from ..terms import evaluated, operations, power_of_two
+from ..terms import evaluated, instructions, power_of_two, with_vector_product_apart
 from .tables import Tables, arrange, in_place, unpadded
 
 MOST_ROWS = 4  # the most rows that a thread of `direct` takes
@@ -81,7 +81,8 @@ class Geometry:
 
 def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
     """The geometry of kernels/direct.cuh, in which each thread evaluates the formula as written for a few rows."""
-    terms, guarded, is_guarded = evaluated(plan, real_bytes)
+    terms, guarded, is_guarded = evaluated(plan, real_bytes, has_plain_forms=True)
+    terms, guarded = with_vector_product_apart(terms, guarded, is_guarded, plan.reduction.kind)
     line = in_place(terms + guarded, real_bytes).columns.width * real_bytes
     staged = line <= _STAGED_LINE_BYTES
     # Loads from global memory stay in flight for longer, so they take half of the state's registers.
@@ -89,7 +90,7 @@ def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
     tables = arrange(terms + guarded, real_bytes, _REGISTERS - state - 4, is_chunked=chunks > 1)
     # A thread's rows share each load of a column, so it takes as many as its registers and the code's size allow.
     per_row = state + 4 + tables.rows.width * real_bytes // 4
-    cost = operations(terms, chunk)
+    cost = instructions(terms, chunk)
     rows = power_of_two(min(64 // per_row, _UNROLLED_OPERATIONS // cost), most_rows)
     columns = power_of_two(_STAGE_BYTES // max(line, 1), 256) if staged else 256
     return Geometry(

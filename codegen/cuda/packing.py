@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ...formulas.analysis.plan import Plan
 from ...formulas.analysis.precisions import Precision
-from ...formulas.graph import ONE, PARAMETER, Node, apply, fold, spread
+from ...formulas.graph import ONE, PARAMETER, ZERO, Node, apply, fold, spread
 from ...formulas.library.norms import largest_magnitude
 from ...formulas.operations import NAN, less, where
 
@@ -33,7 +33,7 @@ class SecondProduct(NamedTuple):
     """The sides of a wide weight left_i · right_j + row_i, rescaled so that the tensor cores can take `right`.
 
     The scale also tells where fp16's range may not do (kernels/small_entries.cuh). It is negative for a column with
-    an entry of 0, and has its last bit set for one with an entry too small to pack.
+    an entry of 0. Its last bit is set for one with an entry too small to pack, or the bit before if a spike made it so.
     """
 
     packed: Node  # the right side as it is stored
@@ -42,6 +42,7 @@ class SecondProduct(NamedTuple):
     left: Node
     row: Node
     right: Node  # the right side before it is packed
+    is_signed: Node = ZERO  # for each feature, whether it has both signs
 
 
 def second_product(plan: Plan) -> SecondProduct | None:
@@ -77,7 +78,8 @@ def second_product(plan: Plan) -> SecondProduct | None:
         has_tiny = fold("max", where(is_signed, is_spike, 1) * is_tiny)
         sign = where(has_zero, -1, 1)
         entries *= sign
-        scale = scale * sign * where(has_tiny, 1 + 2.0**-23, 1)
+        scale = scale * sign * where(has_tiny, where(is_spike, 1 + 2.0**-22, 1 + 2.0**-23), 1)
+        unscaled = unscaled._replace(is_signed=is_signed)
     return unscaled._replace(packed=where(fits, entries, 0), scale=where(fits, scale, 0))
 
 

@@ -64,8 +64,8 @@ class Printer:
                 yield f"real {array}[{size}];"
             case loops.Load(name, address):
                 yield f"const real {name} = {self._entry(address)};"
-            case loops.Mask(name, test, value):
-                yield f"const real {name} = {self._index(test)} ? {self.value(value)} : real(0);"
+            case loops.Mask(name, test, value):  # a compiler may drop an addition of -0, but not one of 0
+                yield f"const real {name} = {self._index(test)} ? {self.value(value)} : real(-0.0);"
             case loops.Store(Address(array, index), value) if array in self._writers:
                 yield f"{self._writers[array]}({self._subscript(index)}, {self.value(value)});"
             case loops.Store(address, value):

@@ -64,7 +64,8 @@ def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
     """Source that defines the kernel `reduce`, and any others that the geometry needs."""
     reduction = plan.reduction
     title = f"{reduction.kind} over j of {describe(reduction.value)}, with weight {describe(reduction.weight)}"
-    values, weights = (1 if term.size == 1 else geometry.chunk for term in reduction.terms)
+    terms = reduction.terms if isinstance(geometry, Tiling) else geometry.terms
+    values, weights = (1 if term.size == 1 else geometry.chunk for term in terms)
     if isinstance(geometry, Tiling):
         parts = _tiled(plan, geometry, real_bytes)
     elif isinstance(geometry, TwoPhase):
@@ -127,7 +128,7 @@ def _direct(plan: Plan, geometry: Geometry) -> _Parts:
     formulas = [formula("ExactFormula", geometry.terms, geometry.exact, geometry.chunk)]
     types = {"Exact": "ExactFormula"}
     if geometry.guarded:
-        formulas.append(formula("GuardedFormula", geometry.guarded, geometry.exact, geometry.chunk))
+        formulas.append(formula("GuardedFormula", geometry.guarded, geometry.exact, geometry.chunk, is_rare=True))
         types["Guarded"] = "GuardedFormula"
     state = "Least" if plan.keeps_one else _STATES[plan.reduction.kind]
     templates = {"State": state} if geometry.engine == "direct" else {}
@@ -263,9 +264,10 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
             "Unscreened": "UnscreenedFormula",
             "Verdict": f"::Terms<{', '.join(sizes)}>",
         }
-    if tiling.right:
+    if tiling.right and tiling.signs:
+        formulas.append(formula("SignsFormula", (tiling.signs, ONE), tiling.outer, 1))
         formulas.append(formula("RightFormula", (tiling.right, ONE), tiling.outer, right_features))
-        types["Right"] = "RightFormula"
+        types |= {"Right": "RightFormula", "Signs": "SignsFormula"}
     if tiling.retakes:
         formulas.append(formula("FeatureFormula", tiling.terms, tiling.exact, 1))
         types["Feature"] = "FeatureFormula"

@@ -8,22 +8,30 @@ from ...formulas.graph import COLUMN, FOLDS, ONE, PAIR, ROW, ZERO, Node, fold, s
 from ..indices import SCALAR, Index
 from ..loop_lowering import Lowering, Place, Sharing
 from ..loops import Accumulator, Address
+from ..statements import rolled, written_out
 from .printer import Printer
 from .segments import SegmentPrinter
 from .tables import Tables
 from .tiling import Tiling
 from .two_phase import TwoPhase
 
+_LONGEST_RARE = 768  # operations
 _REPAIR_REGISTERS = 104  # a thread's budget for a repair's loads in flight, and for the packed rows that it holds
 
 
 def formula(
-    name: str, roots: tuple[Node, ...], tables: Tables, chunk: int, given: dict[Node, Place] | None = None
+    name: str,
+    roots: tuple[Node, ...],
+    tables: Tables,
+    chunk: int,
+    given: dict[Node, Place] | None = None,
+    is_rare: bool = False,
 ) -> str:
     """A struct whose `evaluate` gives one pair's value and weight, for the chunk of features that starts at `first`.
 
     `roots` are the value, the weight, and any number of tests. The function returns false if a test is 0. With
-    the places of nodes that are `given`, `first` is the number of the chunk.
+    the places of nodes that are `given`, `first` is the number of the chunk. A long formula that `is_rare` is compiled
+    quickly, and runs slowly.
     """
     rows, columns, parameters = tables
     value, weight, *tests = roots
@@ -42,6 +50,8 @@ def formula(
         return f"({printer.value(lowering.value(test))} != 0)"
 
     result = " & ".join(map(condition, tests)) or "true"
+    statements = lowering.statements
+    statements = rolled(statements) if is_rare and written_out(statements) > _LONGEST_RARE else statements
     return f"""struct {name} {{
   using Row = {rows.access}<{rows.width}>;
   using Parameters = {parameters.access}<{parameters.width}>;
@@ -50,7 +60,7 @@ def formula(
   template <class R, class C, class P, class Out>
   static INLINE bool evaluate(const R& row, const C& column, const P& parameter, const real* given, int first,
                               Out& out) {{
-{printer.body(lowering.statements) if tests else printer.routine(lowering.statements)}
+{printer.body(statements) if tests else printer.routine(statements)}
     return {result};
   }}
 }};"""

@@ -8,7 +8,7 @@ from ...formulas.accuracy.errors import Accuracy, Bias, accuracy
 from ...formulas.accuracy.screening import is_loose
 from ...formulas.analysis.lowering import needs_guards
 from ...formulas.analysis.plan import Plan
-from ...formulas.graph import ONE, ZERO, Node, pad
+from ...formulas.graph import ONE, ZERO, Node, pad, spread
 from ..terms import operations, power_of_two
 from .estimates import from_packed, reviewed, unscreened, without_floors
 from .geometry import Geometry, cut
@@ -76,6 +76,7 @@ class Tiling(Geometry):
     review: Tables  # the inputs of `reviewed` and `unscreened`
     stashed_groups: int  # a thread stashes the products of this many times four columns at once (kernels/review.cuh)
     right: Node | None  # a split second product's right side before packing, for kernels/small_entries.cuh
+    signs: Node | None  # for each feature of `right`, whether it has both
     outer: Tables  # the inputs of a second product's unpacked sides
     repair: Repair
     retakes: bool  # whether a second kernel recomputes the rows that have cancelled most (kernels/retake.cuh)
@@ -215,7 +216,8 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
 
     strict = without_floors(plan, estimates)
     cost = operations(strict or estimates, 1 if second else chunk)
-    outer = (second.left, second.row, *filter(None, [right])) if second else ()
+    signs = pad(spread(second.is_signed, second.right.size), 0, right.size) if second and right else None
+    outer = (second.left, second.row, *filter(None, [right, signs])) if second else ()
     is_plain_sum = not second and (kind == "sum" or (kind == "exp_sum" and weight is ONE))
     return Tiling(
         engine=engine,
@@ -240,6 +242,7 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
         unscreened=plain,
         review=review._replace(columns=tiled(review.columns)),
         right=right,
+        signs=signs,
         outer=in_place(outer, real_bytes),
         terms=repairs.terms,
         exact=exact,

@@ -8,17 +8,19 @@ from ...formulas.analysis.plan import Plan, hoisted, per_pair
 from ...formulas.graph import FOLDS, REARRANGEMENTS, ROW, Node, walk
 from ..loop_lowering import Place
 from ..storage import crossing, stored_vectors
-from ..terms import evaluated, power_of_two
+from ..terms import evaluated, power_of_two, with_vector_product_apart
 from .geometry import MOST_ROWS, Geometry
 from .hardware import Gpu
 from .tables import arrange
 
 _REGISTERS = 128  # for the sums of a thread's rows, and for what they read of those rows
+_NARROW = 8  # a result of so few features stays with the thread that takes the pair
 _CHUNK = 16  # features, at the least
 _WARPS, _MOST_WARPS = 4, 8
 _COLUMNS = 128  # of a tile. A warp may take several chunks in turn only with so many, since it then flushes each
 _FOLD_COLUMNS = 8  # that share each load of a row in the first phase
 _CODE = 1024  # operations of the first phase, times the pairs that a thread takes at once
+_BATCH_CODE = 512  # operations in one iteration of the second phase
 _RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
 _SECOND_PHASE = 4  # a block takes so many features that its second phase is up to this many times its first
 _LEAST_SAVED = 0.25  # of the operations that `direct` would take
@@ -48,9 +50,10 @@ class TwoPhase(Geometry):
 def two_phase(plan: Plan, real_bytes: int, gpu: Gpu, direct_chunks: int, most_rows: int = MOST_ROWS) -> TwoPhase | None:
     """None unless the reduction is a wide sum whose pairs have something to share, and a block has room for that."""
     reduction, width = plan.reduction, plan.reduction.width
-    if reduction.kind == "smallest" or (reduction.kind == "exp_sum" and reduction.value.size > 1) or width <= _CHUNK:
+    if reduction.kind == "smallest" or (reduction.kind == "exp_sum" and reduction.value.size > 1) or width <= _NARROW:
         return None
-    terms, guarded, is_guarded = evaluated(plan, real_bytes)
+    terms, guarded, is_guarded = evaluated(plan, real_bytes, has_plain_forms=True)
+    terms, guarded = with_vector_product_apart(terms, guarded, is_guarded, plan.reduction.kind)
     inputs = set(hoisted(terms))
     stored = stored_vectors(terms, inputs)
     shared = tuple(crossing(terms, stored, inputs))
@@ -70,7 +73,7 @@ def two_phase(plan: Plan, real_bytes: int, gpu: Gpu, direct_chunks: int, most_ro
     at_once = 1 if stored else max(_CODE // len(first), 1)
     rows = power_of_two(min(_REGISTERS // (held * _CHUNK), pairs // (32 * _COLUMNS), at_once), most_rows)
     columns = power_of_two(pairs // (32 * rows), _COLUMNS)
-    warps = min(-(-width // _CHUNK), _WARPS) if has_room else power_of_two(columns, _MOST_WARPS)
+    warps = _WARPS if has_room else power_of_two(columns, _MOST_WARPS)
     chunk = max(power_of_two(min(_REGISTERS // (2 * rows * real_bytes // 4), width // warps), _REGISTERS // held), 4)
     chunks = -(-width // chunk)
     wanted = -(-_SECOND_PHASE * first_cost // (second_cost * chunk * warps)) if columns == _COLUMNS else 1
@@ -81,7 +84,7 @@ def two_phase(plan: Plan, real_bytes: int, gpu: Gpu, direct_chunks: int, most_ro
         thread_groups=1,
         rows=rows,
         columns=columns,
-        batch=power_of_two(_CODE // (rows * chunk * second_cost), 4),
+        batch=power_of_two(_BATCH_CODE // (rows * chunk * second_cost), 4),
         chunk=chunk,
         chunks=chunks,
         stages_columns=False,

@@ -27,7 +27,8 @@ _INLINED_OPERATIONS = 256  # longer bounds are compiled once, as a function
 class Walk(Geometry):
     """A block is one warp, and its tiles of columns are the leaves of the tree."""
 
-    bounds: tuple[Node, ...]  # of `terms`, for a row and a box (formulas/skipping/bounds.py)
+    bounded: tuple[Node, ...]  # the terms without their plain forms, which change no bit
+    bounds: tuple[Node, ...]  # of those, for a row and a box (formulas/skipping/bounds.py)
     box: Tables  # their inputs. A box's line has the least of each feature of a column's line, and then the greatest
     coordinates: tuple[Node, Node]  # of a row and of a column, from the inputs in `exact`
     leaf_bytes: int  # of shared memory, for a leaf's columns
@@ -48,10 +49,13 @@ def walk(plan: Plan, real_bytes: int, is_sparse: bool = False) -> Walk:
     reduction = plan.reduction
     found = coordinates(reduction)
     assert not isinstance(found, str), found
-    terms, guarded, is_guarded = evaluated(plan, real_bytes)
+    terms, guarded, is_guarded = evaluated(plan, real_bytes, has_plain_forms=True)
+    bounded, *_ = evaluated(plan, real_bytes)
     chunk, chunks, _ = cut(reduction, real_bytes, _CHUNK_REGISTERS)
     # The bounds use NAN, which is a slow division unless a table holds it.
-    exact = arrange((*terms, *guarded, *chain(*found), NAN), real_bytes, _ROW_REGISTERS, is_chunked=chunks > 1)
+    exact = arrange(
+        (*terms, *bounded, *guarded, *chain(*found), NAN), real_bytes, _ROW_REGISTERS, is_chunked=chunks > 1
+    )
     columns = exact.columns
     line = columns.width * real_bytes
     leaf_bytes = _LEAF * line if line <= _STAGED_LINE_BYTES else 0
@@ -70,7 +74,8 @@ def walk(plan: Plan, real_bytes: int, is_sparse: bool = False) -> Walk:
         exact=exact,
         is_guarded=is_guarded,
         guarded=guarded,
-        bounds=bounds(terms, reduction.kind, box_ends(columns.inputs), real_bytes),
+        bounded=bounded,
+        bounds=bounds(bounded, reduction.kind, box_ends(columns.inputs), real_bytes),
         box=exact._replace(columns=of_boxes(columns, columns.width)),
         coordinates=ordering_vectors(found),
         leaf_bytes=leaf_bytes,

@@ -1,4 +1,4 @@
-"""A formula in a GPU's cheaper instructions: fused multiply-adds, reciprocals, and approximate division and roots.
+"""A formula in a GPU's cheaper instructions: fused multiply-adds, reciprocals, and approximate functions.
 
 The compiler fuses nothing by itself, so the graph alone decides a value's bits. Each rule looks only at a node and what
 is under it, so a score comes out alike in the forward and the backward pass. What feeds an edge stays as written.
@@ -10,10 +10,11 @@ from collections.abc import Iterable
 from ..graph import FOLDS, ONE, PAIR, Node, apply, constant, rewrite, walk
 from ..operations import is_square
 from .edges import beneath, edges, pinned, scores, shifted
+from .plain_forms import PLAIN_FORMS, with_plain_forms
 from .plan import Plan, product_value
 
 _MODEST = 256  # a constant factor below 1 / _MODEST could make a small scalar underflow
-_QUICK = ("div", "sqrt", "rsqrt")  # these have approximate forms
+_QUICK = ("div", "sqrt", "rsqrt", "log", "pow", "sin", "cos")  # these have approximate forms
 _TERM_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "fma": (0, 0, 1)}  # each argument's sign; 0 for a factor
 
 _Products = dict[int, set[frozenset[Node]]]  # the factors of each product that a sum adds (1) or subtracts (-1)
@@ -56,7 +57,7 @@ def lowered_summands(plan: Plan, real_bytes: int) -> list[Node]:
     return [
         fold.summand
         if kind == "smallest" or product_value(n) in kept
-        else lowered((fold.summand,), "sum", real_bytes)[0]
+        else with_plain_forms(lowered((fold.summand,), "sum", real_bytes), divides=False)[0]
         for n, fold in enumerate(plan.tiled)
     ]
 
@@ -67,19 +68,24 @@ def with_hoisted_reciprocals(roots: tuple[Node, ...]) -> tuple[Node, ...]:
 
 
 def with_last_product_apart(roots: tuple[Node, ...], kind: str) -> tuple[Node, ...]:
-    """Splits a sum's value a · b into the value a and the weight b, which one instruction multiplies and adds."""
+    """Splits a sum's value a · b into the value a and the weight b, which one instruction multiplies and adds.
+
+    The weight stays a scalar.
+    """
     value, weight, *rest = roots
-    is_product = kind == "sum" and weight is ONE and (value.op, value.size, value.axes) == ("mul", 1, PAIR)
-    return (*value.args, *rest) if is_product else roots
+    if kind != "sum" or weight is not ONE or (value.op, value.axes) != ("mul", PAIR):
+        return roots
+    first, second = sorted(value.args, key=lambda factor: -factor.size)
+    return (first, second, *rest) if second.size == 1 else roots
 
 
 def needs_guards(roots: tuple[Node, ...]) -> bool:
     """Whether lowered terms may be NaN where their guarded form is not."""
-    return any(node.op == "reciprocal" for node in walk(roots))
+    return any(node.op == "reciprocal" or node.op in PLAIN_FORMS.values() for node in walk(roots))
 
 
 def _quick(node: Node, is_guarded: bool) -> Node:
-    """The approximate form of a division or a root. A hoisted divisor becomes a multiplication by its reciprocal."""
+    """The approximate form of a function. A hoisted divisor becomes a multiplication by its reciprocal."""
     if node.op != "div" or node.args[1].axes == PAIR:
         return apply(f"quick_{node.op}", *node.args) if node.op in _QUICK else node
     dividend, divisor = node.args

@@ -87,11 +87,10 @@ def bspline(knots: Node, x: Node, degree: int) -> Node:
         )
     check_nodes(16 * degree, "a B-spline of this degree")
     size = knots.size - 1
-    basis = at_most(window(knots, 0, size), x) * less(x, window(knots, 1, size))
+    basis = where(less(x, window(knots, 0, size)), 0, less(x, window(knots, 1, size)))
     for step in range(1, degree + 1):
         first, last = window(knots, 0, basis.size), window(knots, step, basis.size)
-        is_empty = equal(first, last)
-        scaled = where(is_empty, 0, basis / (last - first))
+        scaled = basis * where(equal(first, last), 0, ONE / (last - first))
         basis = window((x - first) * scaled, 0, size - step) + window((last - x) * scaled, 1, size - step)
     return basis
 

@@ -65,4 +65,6 @@ def _may_make_nan(node: Node) -> bool:
     """Whether infinite arguments can give NaN. The rules of functions with a domain see to their own NaN."""
     if node.op in ("sum", "collect"):
         return not is_never_negative(node.args[0])
-    return node.op in ("sin", "cos") or (len(node.args) > 1 and node.op not in _SAFE_ON_INFINITIES)
+    return node.op in ("sin", "cos", "quick_sin", "quick_cos") or (
+        len(node.args) > 1 and node.op not in _SAFE_ON_INFINITIES
+    )

@@ -11,12 +11,21 @@ from ..accuracy.intervals import Ends, Interval, Rule, excludes_zero, hull, unkn
 from ..graph import ONE, PAIR, ZERO, Node, apply, derived, fold
 from ..operations import at_most, less, where
 
+_ROUGHNESS = 16  # the short forms of functions may err by so many times the units of the others
+
 
 def rules(unit: float) -> dict[str, Rule]:
     """The rules by operation, for arithmetic with this unit of rounding."""
 
     def approximate(rule: Rule) -> Rule:
         return lambda f, *args: outwards(rule(f, *args), unit)
+
+    def rough(rule: Rule) -> Rule:
+        return lambda f, *args: outwards(rule(f, *args), _ROUGHNESS * unit)
+
+    def by_slope(f: Node, a: Interval) -> Ends:
+        low, high = intervals.unit_slope(f, a)
+        return low - _ROUGHNESS * unit, high + _ROUGHNESS * unit
 
     return {
         "abs": _even,
@@ -30,6 +39,10 @@ def rules(unit: float) -> dict[str, Rule]:
         "quick_sqrt": approximate(intervals.increasing_from(0)),
         "quick_rsqrt": approximate(intervals.if_positive(intervals.decreasing)),
         "quick_div": approximate(intervals.quotient),
+        "quick_log": rough(intervals.increasing_from(0)),
+        "quick_pow": rough(_pow),
+        "quick_sin": by_slope,
+        "quick_cos": by_slope,
         "strong_div": approximate(intervals.quotient),
         "reciprocal": approximate(_reciprocal),
         # A boost is 1 wherever the plain reciprocal is a number, and they come in one product.

@@ -85,7 +85,9 @@ def reduce(reduction: Reduction, problem: Problem, options: Options) -> State:
     if not is_tracked(problem.tensors):
         return operators.run(reduction, problem, options)
     sizes = problem._replace(tensors=(), executor=problem.executor and problem.executor.branch())
-    state: State = _Reduce.apply(ReductionFunction(reduction, sizes, options), *problem.tensors)
+    state: State = (_Reduce if is_transformed() else _PlainReduce).apply(
+        ReductionFunction(reduction, sizes, options), *problem.tensors
+    )
     return state
 
 
@@ -167,6 +169,18 @@ class _Reduce(torch.autograd.Function):
     ) -> tuple[State, int]:
         larger, merged = function.mapped(info.batch_size, axes[1:], tensors)
         return tuple(torch.unflatten(t, 0, (info.batch_size, function.sizes.batches)) for t in larger.run(merged)), 0
+
+
+class _PlainReduce(torch.autograd.Function):
+    """`_Reduce` outside any transform. PyTorch binds the signature of a function with `setup_context` at each call."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> State:
+        state = _Reduce.forward(*inputs)
+        _Reduce.setup_context(ctx, inputs, state)
+        return state
+
+    backward = staticmethod(_Reduce.backward)
 
 
 def _setup_operator_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:

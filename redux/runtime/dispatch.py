@@ -2,7 +2,6 @@
 
 import torch
 
-from ..formulas.analysis.expansions import expansions
 from ..formulas.reductions import Reduction
 from . import norms, slabs, states
 from .aten.backend import AtenBackend
@@ -46,7 +45,7 @@ def _run(reduction: Reduction, problem: Problem, options: Options) -> State:
     is_empty = not spec.pairs or (csr and not csr.lengths.any()) or (reduction.kind == "smallest" and spec.k == 0)
     if is_empty or like.is_meta:
         return states.initial(reduction, problem)
-    if csr or not expansions(reduction.terms):
+    if csr or not slabs.may_grow(reduction, problem):
         return backend.run(passes, problem, csr)
 
     def run_slab(slab: Problem) -> State:

@@ -1,4 +1,4 @@
-"""Runs a problem in slabs of its batches, rows and columns, where its points expand far beyond their data.
+"""Runs a problem in slabs of its batches, rows and columns, where its tables would far exceed its data.
 
 An outer product or a one-hot vector is hoisted like any other formula of one point, and so takes the tensor cores.
 Slabs keep its tables in proportion to the inputs and the result.
@@ -7,6 +7,7 @@ Slabs keep its tables in proportion to the inputs and the result.
 from collections.abc import Callable
 from itertools import product
 
+from ..formulas.analysis.expansions import expansions
 from ..formulas.reductions import Reduction
 from ..formulas.variables import variables
 from . import states
@@ -26,6 +27,16 @@ def slab_length(count: int, bytes_each: int, spare: int = 0) -> int | None:
     return -(-count // -(-count // most)) if count > most else None
 
 
+def may_grow(reduction: Reduction, problem: Problem) -> bool:
+    """Whether a point expands, or many batches share points that are packed anew about the centre of each."""
+    if expansions(reduction.terms):
+        return True
+    if problem.batches == 1 or problem.reuse:
+        return False
+    tensors = (problem.tensors[node.data[0]] for node in variables(*reduction.terms))
+    return problem.batches * sum(tensor.nbytes for tensor in tensors if len(tensor) == 1) > SLAB_BYTES // 4
+
+
 def run(reduction: Reduction, problem: Problem, passes: list[list[Memory]], whole: Callable[[Problem], State]) -> State:
     """`passes` has the memory that `whole` would hold in each."""
     spec, nodes = problem.spec, variables(*reduction.terms)
@@ -34,7 +45,9 @@ def run(reduction: Reduction, problem: Problem, passes: list[list[Memory]], whol
     spare = (result + sum(problem.tensors[node.data[0]].nbytes for node in nodes)) // 2
     batches = slab_length(spec.batches, spec.rows * row + spec.columns * column, spare)
     lengths = slab_length(spec.rows, row, spare), slab_length(spec.columns, column, spare)
-    rows, columns = (length and max(length, _LEAST_POINTS) for length in lengths)
+    rows, columns = (
+        length and max(length, _LEAST_POINTS) for length in (lengths if expansions(reduction.terms) else (None, None))
+    )
     if not (batches or rows or columns):
         return whole(problem)
 

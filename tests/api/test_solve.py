@@ -199,7 +199,7 @@ def test_the_torch_engine_forms_its_operands_once():
 @pytest.mark.parametrize("width", [1, 20])
 def test_points_are_packed_once(width):
     x, b = torch.randn(500, 19, device="cuda") / 4, torch.randn(500, width, device="cuda")
-    with mock.patch.object(operands, "_lay_out", wraps=operands._lay_out) as lay_out:
+    with mock.patch.object(operands, "lay_out", wraps=operands.lay_out) as lay_out:
         gauss(x).solve(b, alpha=1.0)
     packs = [
         sum(isinstance(s.layout, PackedLayout) for axes in range(3) for _, s in c.args[0].preparation.stores(axes))

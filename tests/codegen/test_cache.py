@@ -22,7 +22,7 @@ from redux.__main__ import main
 from redux.formulas.graph import nodes_in_use
 from redux.runtime import cache
 from redux.runtime.cpu import schedule
-from redux.runtime.cuda import compiler, driver, kernels, launches, operands
+from redux.runtime.cuda import compiler, driver, kernels, launches, operands, scripts
 
 from ..conftest import needs_gpu
 from ..support.dense import Dense, assert_matches
@@ -45,8 +45,11 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "a cache"
 
 
+BY_SIZE = launches.dense, operands.lay_out, scripts.script, schedule._dense
+
+
 def forget_kernels():
-    for function in (kernels.kernels, kernels.refreshing, launches._dense, operands._lay_out):
+    for function in (kernels.kernels, kernels.refreshing, *BY_SIZE):
         function.cache_clear()
     gc.collect()
 
@@ -165,8 +168,8 @@ def test_the_cache_can_be_cleared(folder, monkeypatch, capsys):
 
 def test_only_facts_of_the_machine_are_cached_without_a_bound():
     unbounded = {function.__name__ for function in CACHED if function.cache_info().maxsize is None}
-    of_devices = {"gpu", "obstacle", "scheduling", "_sort_kernels", "_division_kernels"}
-    assert unbounded == {"headers", "has_gpu", "_warn_once", "_cupy", *of_devices}
+    of_devices = {"gpu", "obstacle", "scheduling", "merging", "_sort_kernels", "_division_kernels"}
+    assert unbounded == {"headers", "has_gpu", "_warn_once", "_cupy", "_library", *of_devices}
 
 
 def test_new_sizes_and_numbers_do_no_symbolic_work(engine):
@@ -174,7 +177,7 @@ def test_new_sizes_and_numbers_do_no_symbolic_work(engine):
         x, y = (torch.randn(count, 16, device=engine.device, requires_grad=True) for count in (30 + n, 90 - n))
         kernel = (-Vi(x).sqdist(Vj(y)) / (20.0 + n)).exp() / len(y)
         (kernel.sum(1, engine=engine.name) + kernel.Kmin(2 + n, 1, engine=engine.name)).sum().backward()
-        return [f.cache_info().misses for f in CACHED if f not in (launches._dense, operands._lay_out, schedule._dense)]
+        return [f.cache_info().misses for f in CACHED if f not in BY_SIZE]
 
     step(0)
     assert step(1) == step(2) == step(9)

@@ -124,4 +124,5 @@ def test_a_power_that_float32_can_hold_is_exact(processor):
 
 
 def test_every_long_function_is_tested():
-    assert set(ULPS) == set(LONG) - {"mod"}  # which is exact, and in test_edges.py
+    elsewhere = "mod", "soft_minimum"  # in test_edges.py and test_scans.py
+    assert {LONG[name] for name in (*ULPS, *elsewhere)} == set(LONG.values())

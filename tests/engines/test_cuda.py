@@ -5,6 +5,7 @@ import torch
 
 from redux import Vi, Vj, cluster
 from redux.codegen.cuda import shapes
+from redux.formulas.analysis.folds import on_tiles
 from redux.formulas.reductions import summation
 from redux.runtime.cuda import backend, choice, compiler, driver, kernels
 
@@ -32,6 +33,7 @@ def test_every_tile_shape(monkeypatch, tensor_engine, formula, features, share):
     bound = expression._expression
     options = choice.Options(tensor_engine, "accurate")
     ((_, plan, *_),) = choice.passes(summation(bound.formula), 4, driver.gpu(bound.device), options)
+    plan = on_tiles(plan.reduction, 4) if tensor_engine == "fma" else plan
     for shape in shapes.candidates(tensor_engine, plan, 4, driver.gpu(bound.device))[share::4]:
         monkeypatch.setattr(backend, "kernels", lambda *_, shape=shape: kernels.load(plan, shape, 4, bound.device))
         assert_matches(expression.sum(1, engine=tensor_engine), want, 1e-5)

@@ -15,7 +15,7 @@ from ..support.decaying import clusters, gauss
 from ..support.dense import Dense
 from ..support.dividing import dividing
 from ..support.emulation import emulated_gpu
-from . import test_matrices, test_two_phases
+from . import test_matrices, test_short_functions, test_two_phases
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux"),
@@ -83,3 +83,9 @@ def test_a_wide_result_in_two_phases(libraries, name, features):
 def test_a_network_on_each_pair(libraries):
     with emulated_gpu(libraries):
         test_matrices.test_a_network_on_each_pair("cpu", (5, 33, 20, 40))
+
+
+@pytest.mark.parametrize("name", test_short_functions.FUNCTIONS)
+def test_a_short_function(libraries, name):
+    with emulated_gpu(libraries):
+        test_short_functions.check(name, "cpu")

@@ -10,7 +10,7 @@ import torch
 
 from redux import Genred, LazyTensor, Vi, Vj, cluster
 from redux.runtime.aten import reductions
-from redux.runtime.cuda import launches, order, schedule
+from redux.runtime.cuda import launches, order, schedule, scripts
 from redux.runtime.sparsity import Ranges
 from redux.runtime.tasks import sparse_schedule
 
@@ -246,7 +246,8 @@ def test_bad_clusters(call, words):
 def test_a_dense_sum_that_probes_its_columns_visits_each_once(engine, columns, splits, monkeypatch):
     """The terms are small integers, so one column too many or too few shows exactly."""
     monkeypatch.setattr(schedule, "best_splits", lambda *_: splits)
-    monkeypatch.setattr(launches, "_dense", launches._dense.__wrapped__)
+    monkeypatch.setattr(launches, "dense", launches.dense.__wrapped__)
+    monkeypatch.setattr(scripts, "script", scripts.script.__wrapped__)
     x, y = torch.randint(1, 3, (5, 16)).float(), torch.randint(1, 3, (columns, 16)).float()
     got = (Vi(x.to(engine.device)) | Vj(y.to(engine.device))).sum(1, engine=engine.name)
     assert torch.equal(got.cpu(), (x.double() @ y.double().T).sum(1, keepdim=True).float())

@@ -48,7 +48,7 @@ def sanitize(tool, engine, features, columns, *options):
     """Without PyTorch's cache, each tensor is an allocation of its own, whose bounds the tool knows."""
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "8"]
     if tool == "racecheck":  # PyTorch's own kernels would take minutes
-        ours = r"reduce|retake|prepare|schedule|keys|\w+_runs|leaves|enclose|pilot|sample\d+"
+        ours = r"reduce|merge|retake|prepare|schedule|keys|\w+_runs|leaves|enclose|pilot|sample\d+"
         ours += r"|boxes|itinerary|\w+_centres|label_sample|write_keys|measure_shells"
         command += ["--kernel-name", f"regex=^({ours})$"]
     command += [sys.executable, "-m", "tests.support.ragged", engine, str(features), str(columns), *options]

@@ -72,7 +72,7 @@ def test_ranges():
     torch.testing.assert_close(got.double(), want, rtol=0, atol=2e-5)
 
 
-@pytest.mark.parametrize("features", [64, 784])
+@pytest.mark.parametrize("features", [96, 784])
 def test_a_manhattan_gradient_takes_each_fold_on_a_tile(features):
     x = Vi(torch.randn(5, features))
     (found,) = (-manhattan(x, Vj(torch.randn(7, features)))).exp().explain(gradient=x, gpu="sm_90").passes

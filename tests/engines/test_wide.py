@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from redux import LazyTensor
-from redux.runtime.cuda import sums
+from redux.runtime.cuda import backend
 
 from ..conftest import needs_gpu
 from ..support.contract import assert_holds
@@ -139,8 +139,8 @@ def sinkhorn_loss(wrap, x, y, probes, lengths, height):
 def test_training_steps_stay_on_tensor_cores(monkeypatch, loss):
     tensors = torch.randn(90, 24) / 5, torch.randn(140, 24) / 5, torch.randn(140, 16), 1 + torch.rand(24), torch.ones(1)
     leaves = [tensor.requires_grad_() for tensor in tensors]
-    launched, run = [], sums.run
-    monkeypatch.setattr(sums, "run", lambda kernels, *rest: launched.append(kernels) or run(kernels, *rest))
+    launched, load = [], backend.kernels
+    monkeypatch.setattr(backend, "kernels", lambda *key: launched.append(load(*key)) or launched[-1])
     got = loss(LazyTensor, *(leaf.cuda() for leaf in leaves))
     gradients = torch.autograd.grad(got, leaves, materialize_grads=True)
 
@@ -150,7 +150,7 @@ def test_training_steps_stay_on_tensor_cores(monkeypatch, loss):
     assert all(error(one, want.double()) <= 1e-4 for one, want in zip(gradients, reference(*leaves), strict=True))
     assert_holds(gradients, reference, leaves, gradients=len(leaves))
     assert launched
-    on_tensor_cores = [kernels for kernels in launched if kernels.geometry.engine != "direct"]
+    on_tensor_cores = [kernels for kernels in launched if kernels.plan.products]
     assert all(kernels.plan.factor or kernels.plan.reduction.width == 1 for kernels in on_tensor_cores)
     # The gradient for the lengths is a sum of squares, whose expansion would cancel.
     assert len(launched) - len(on_tensor_cores) == (loss is gaussian_process_loss)

@@ -36,7 +36,7 @@ LOWERED = {
     "fma": lambda a, b, c: (a.double() * b.double() + c.double()).to(c.dtype),
     "exp2": torch.exp2,
     "quick_div": torch.div,
-    "quick_sqrt": torch.sqrt,
+    **{f"quick_{op}": getattr(torch, op) for op in ("sqrt", "log", "pow", "sin", "cos")},
     "quick_rsqrt": lambda a: a.rsqrt().where(a != 0, 0),
     "reciprocal": normal_reciprocal,
     "boost": boost,
@@ -66,7 +66,7 @@ def terms_and_bounds(reduction, tensors):
     lines = [known[node] for node in walk.exact.columns.inputs]
     ends = [extreme(line, 2, keepdim=True) for extreme in (torch.amin, torch.amax) for line in lines]
     boxes = {n: t for n, t in known.items() if n.axes != COLUMN} | dict(zip(walk.box.columns.inputs, ends, strict=True))
-    return evaluate(walk.terms, known), evaluate(walk.bounds, boxes)
+    return evaluate(walk.bounded, known), evaluate(walk.bounds, boxes)
 
 
 def assert_encloses(reduction, tensors):

@@ -40,6 +40,8 @@ def results(engine, features, columns, device="cuda"):
     yield (-square).sumsoftmaxweight(b, 2, **options)
     if engine == "wgmma":  # with few features, a result this wide has two warpgroups, which take turns
         yield (-square).sumsoftmaxweight(torch.cat([b, b], -1), 2, **options)
+    if engine == "fma":  # with many features, this gradient takes two phases
+        yield from torch.autograd.grad((-(LazyTensor(x) - y).abs().sum(-1) / 99).exp().sum(2, **options).sum(), y)
     with torch.no_grad():
         yield from square.min_argmin(2, **options)
         yield from square.Kmin_argKmin(7, 2, **options)

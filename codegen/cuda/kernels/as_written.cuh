@@ -31,13 +31,16 @@ INLINE void retake_guarded(ThreadState<C, typename C::Exact>& thread, const real
     auto& state = thread.states[r];
     if (state.is_finite()) continue;
     state.clear();
+    // Where the formula's loops are not unrolled, only these copies leave the registers.
+    const auto row = thread.rows[r];
+    const auto parameters = thread.parameters;
 #pragma unroll 1
     for (auto tile = first; tile.number != end.number; tile = tile.next(thread.task))
 #pragma unroll 1
       for (int j = tile.first; j < tile.end(); j++) {
         typename C::Terms terms;
         const Pieces column{lines + (i64)j * C::Exact::COLUMN_WIDTH};
-        C::Guarded::evaluate(thread.rows[r], column, thread.parameters, nullptr, thread.first_feature(), terms);
+        C::Guarded::evaluate(row, column, parameters, nullptr, thread.first_feature(), terms);
         state.take_guarded(terms);
       }
   }

@@ -64,13 +64,13 @@ INLINE void write_keys(const WalkArguments& arguments) {
   const Tree& tree = arguments.tree;
   const i64 batch = blockIdx.x / arguments.blocks, points = tree.rows + tree.columns;
   typename C::Exact::Parameters parameters;
-  parameters.open(reals_of(arguments.exact.parameters, batch), 0, 1);
+  parameters.open(reals_of(arguments.exact.parameters, batch), 0);
 
   const auto coordinates_of = [&](i64 point) {
     Terms<C::FEATURES, 1> found;
     if (point < tree.rows) {
       typename C::Exact::Row row;
-      row.open(reals_of(arguments.exact.rows, batch), point, tree.rows);
+      row.open(reals_of(arguments.exact.rows, batch), point);
       C::RowCoordinates::evaluate(row, row, parameters, nullptr, 0, found);
     } else {
       const Pieces column = line_of(arguments.exact.columns, batch, point - tree.rows, C::Exact::COLUMN_WIDTH);

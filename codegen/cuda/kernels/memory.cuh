@@ -76,7 +76,7 @@ struct SharedLines {
 template <int WIDTH>
 struct Held {
   real values[WIDTH ? WIDTH : 1];
-  INLINE void open(const real* table, i64 line, i64) {
+  INLINE void open(const real* table, i64 line) {
 #pragma unroll
     for (int k = 0; k < WIDTH; k++) values[k] = Line{table + line * WIDTH}[k];
   }
@@ -86,16 +86,19 @@ struct Held {
 // A line that is read from its table at each use.
 template <int WIDTH>
 struct InPlace : Line {
-  INLINE void open(const real* table, i64 line, i64) { values = table + line * WIDTH; }
+  INLINE void open(const real* table, i64 line) { values = table + line * WIDTH; }
 };
 
-// A line of a table stored feature by feature, so that a warp's rows are read together.
+// A line of a table whose lines lie in groups of 32, piece by piece, so that a warp's rows are read together.
 template <int WIDTH>
 struct Transposed {
   const real* values;
-  i64 stride;
-  INLINE void open(const real* table, i64 line, i64 lines) { values = table + line, stride = lines; }
-  INLINE real operator[](int k) const { return values[k * stride]; }
+  static INLINE i64 index(i64 line, int k) {
+    return (line & -32) * WIDTH + (k & -Line::PER_PIECE) * 32 + (line & 31) * Line::PER_PIECE +
+           (k & (Line::PER_PIECE - 1));
+  }
+  INLINE void open(const real* table, i64 line) { values = table + index(line, 0); }
+  INLINE real operator[](int k) const { return Line{values + (k & -Line::PER_PIECE) * 32}[k & (Line::PER_PIECE - 1)]; }
 };
 
 // A line of the table that comes with a tile of columns. Short lines lie in groups of 16, feature by feature, and the

@@ -8,7 +8,9 @@ extern "C" __global__ void merge(const __grid_constant__ MergeArguments argument
   const i64 lines = arguments.lines, width = arguments.width;
   const i64 entry = min(((i64)blockIdx.x * blockDim.x + threadIdx.x) / lanes, lines * width - 1);
   const i64 line = entry / width, c = entry - line * width, s = arguments.shift_count > 1 ? c : 0;
-  const auto shift_of = [&](i64 split) { return arguments.shifts[(split * lines + line) * arguments.shift_stride + s]; };
+  const auto shift_of = [&](i64 split) {
+    return arguments.shifts[(split * lines + line) * arguments.shift_stride + s];
+  };
 
   real shift = -LARGEST;
   if (arguments.shift_count) {
@@ -21,7 +23,8 @@ extern "C" __global__ void merge(const __grid_constant__ MergeArguments argument
 #pragma unroll 4
   for (i64 split = lane; split < arguments.splits; split += lanes) {
     double own = 0;
-    for (i64 block = 0, at = (split * lines + line) * arguments.stride + c; block < arguments.blocks; block++, at += width)
+    for (i64 block = 0, at = (split * lines + line) * arguments.stride + c; block < arguments.blocks;
+         block++, at += width)
       own += arguments.are_doubles ? ((const double*)arguments.totals)[at] : ((const float*)arguments.totals)[at];
     total += arguments.shift_count ? own * ::exp(op::sub_shift(shift_of(split), shift)) : own;
   }

@@ -47,6 +47,11 @@ INLINE float quick_exp2(float a) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(a));
   return result;
 }
+INLINE float quick_log2(float a) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(a));
+  return result;
+}
 INLINE real quick_exp(real a) { return IS_DOUBLE ? exp(a) : quick_exp2(a * 1.4426950408889634f); }
 // These take two: as the square of a normal number, a result may be subnormal. Their error is twice as large.
 INLINE float exp4(float a) {
@@ -76,7 +81,9 @@ INLINE float normal_reciprocal(float b) {
   return result;
 }
 INLINE float boost(float b) { return fabs(b) < 0x1p-126f ? 0x1p24f : fabs(b) > 0x1p126f ? 0.25f : 1; }
-INLINE float reciprocal(float b) { return normal_reciprocal(boost(b) == 1 ? b : not_a_number()); }
+INLINE float reciprocal(float b) {
+  return normal_reciprocal((fabs(b) >= 0x1p-126f) & (fabs(b) <= 0x1p126f) ? b : not_a_number());
+}
 INLINE float boosted_reciprocal(float b) { return normal_reciprocal(b * boost(b)); }
 
 // A call that no compiler sees through (printer.py).
@@ -134,9 +141,13 @@ OUTLINE inline real mod_with_care(real a, real n, real offset) {
   return quotient == 0 ? a : fma(-quotient, n, a);
 }
 // A rough quotient is the right one if it leaves a remainder in that interval.
-INLINE real mod(real a, real n, real offset) {
+INLINE real plain_mod(real a, real n, real offset) {
   const real rest = fma(-floor((a - offset) * (1 / n)), n, a), past = past_offset(rest, n, offset);
-  return __builtin_expect((past >= 0) & (past < abs(n)), 1) ? rest : mod_with_care(a, n, offset);
+  return (past >= 0) & (past < abs(n)) ? rest : not_a_number();
+}
+INLINE real mod(real a, real n, real offset) {
+  const real rest = plain_mod(a, n, offset);
+  return __builtin_expect(rest == rest, 1) ? rest : mod_with_care(a, n, offset);
 }
 
 // Arithmetic on 64-bit integers that are given by four digits in base 2^16, the lowest first
@@ -172,17 +183,17 @@ INLINE T least(T a, T b) {
 #endif
   return (SIGN > 0 ? a < b : a > b) | (a != a) ? a : b;
 }
+INLINE real relu(real a) { return least<-1>(a, real(0)); }
 INLINE real minimum(real a, real b) { return least(a, b); }
 
 // -gamma log(exp(-a / gamma) + exp(-b / gamma) + exp(-c / gamma)), the step of soft-DTW. The least adds exactly 1.
 INLINE real soft_minimum(real a, real b, real c, real gamma) {
   const real low = least(a, b), high = least<-1>(a, b), lowest = least(low, c), other = least<-1>(low, c);
-  if constexpr (IS_DOUBLE) return lowest - gamma * log(1 + exp((lowest - high) / gamma) + exp((lowest - other) / gamma));
+  if constexpr (IS_DOUBLE)
+    return lowest - gamma * log(1 + exp((lowest - high) / gamma) + exp((lowest - other) / gamma));
   const float gain = 1.4426950408889634f / gamma;
   const float total = 1 + quick_exp2((lowest - high) * gain) + quick_exp2((lowest - other) * gain);
-  float logarithm;
-  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(logarithm) : "f"(total));
-  return fma(gamma * -0.6931471805599453f, logarithm, lowest);
+  return fma(gamma * -0.6931471805599453f, quick_log2(total), lowest);
 }
 
 template <int EXPONENT>

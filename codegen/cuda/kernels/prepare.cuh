@@ -115,7 +115,7 @@ struct Point {
   }
   template <int OUTPUT, int WIDTH>
   INLINE void tabulate_transposed(int k, real value) const {
-    ((real*)output(OUTPUT))[k * arguments.sides[AXES].points + (AXES == VISITING ? position : number)] = value;
+    ((real*)output(OUTPUT))[Transposed<WIDTH>::index(AXES == VISITING ? position : number, k)] = value;
   }
   template <int OUTPUT, int WIDTH>
   INLINE void tabulate_tiled(int k, real value) const {

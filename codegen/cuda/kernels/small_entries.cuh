@@ -17,7 +17,7 @@ struct SmallEntries {
   Dots& dots;
   const real* table;
 
-  static constexpr u32 HAS_TINY = 1, HAS_ZERO = 0x80000000;
+  static constexpr u32 HAS_TINY = 3, HAS_SPIKE = 2, HAS_ZERO = 0x80000000;
 
   // The marks of one group of the tile's columns. The quads of a warp cover all the groups.
   INLINE u32 marks() const {
@@ -29,12 +29,31 @@ struct SmallEntries {
     return bits & (HAS_TINY | HAS_ZERO);
   }
 
+  INLINE bool is_feature(int c) const { return opaque(sums.thread.chunk) * C::CHUNK + c < C::RIGHT_SIZE; }
+
+  // A feature of both signs needs only the digits of its typical size, which nothing but a spike can cost it.
+  INLINE bool has_unsigned_below(const real (&limits)[C::ROWS]) const {
+    const Pieces parameters = line_of(sums.arguments.outer.parameters, opaque(sums.thread.task.batch));
+    bool is_below = false;
+#pragma unroll
+    for (int c = 0; c < C::CHUNK; c++) {
+      Terms<1, 1> is_signed;
+      C::Signs::evaluate(parameters, parameters, parameters, nullptr, opaque(sums.thread.chunk) * C::CHUNK + c,
+                         is_signed);
+#pragma unroll
+      for (int r = 0; r < C::ROWS; r++)
+        is_below |= is_feature(c) & !is_signed.value(0) & (fabs(sums.thread.states[r].recent[c]) < limits[r]);
+    }
+    return is_below;
+  }
+
   // If fp16 would lose what an entry could feel, the warp multiplies on the ordinary units, and leaves nothing for the
   // warpgroup's tensor cores.
   INLINE void take(const Tile<C::COLUMNS>& tile, u32 list, Scalars& scalars, u32 (&flagged)[C::ROWS]) const {
     const u32 own_marks = marks();
     if (__builtin_expect(!__any_sync(~0u, own_marks), 1)) return;
     const bool has_tiny = __any_sync(~0u, own_marks & HAS_TINY);
+    real limits[C::ROWS];  // an entry below its row's would feel the loss
     bool is_felt = false, fits[C::ROWS];
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
@@ -49,12 +68,13 @@ struct SmallEntries {
       const bool loses = __any_sync(~0u, has_tiny | (least < largest * 0x1p-21f));
 #pragma unroll
       for (int c = 0; c < C::CHUNK; c++)
-        if (opaque(sums.thread.chunk) * C::CHUNK + c < C::RIGHT_SIZE)
-          least_entry = fmin(least_entry, fabs(sums.thread.states[r].recent[c]));
-      is_felt |= loses & (least_entry < largest * 0x1p-9f);  // a run's tiles lose 2^-27 of their largest at most
+        if (is_feature(c)) least_entry = fmin(least_entry, fabs(sums.thread.states[r].recent[c]));
+      limits[r] = loses ? largest * 0x1p-9f : 0;  // a run's tiles lose 2^-27 of their largest at most
+      is_felt |= least_entry < limits[r];
       hold_back_loads();
     }
     if (!__any_sync(~0u, is_felt)) return;
+    if (!__any_sync(~0u, own_marks & HAS_SPIKE || has_unsigned_below(limits))) return;
 
     using Stashed = Stash<C, 1>;
     const Stashed stash{list};

@@ -19,9 +19,8 @@ struct Assignment : Task {
         schedule(schedule),
         batch(blockIdx.x / (u32)schedule.task_count) {}
 
-  // A row's line in the tables that depend on the centre, and how many lines they have.
+  // A row's line in the tables that depend on the centre.
   INLINE int line(int row) const { return is_visit ? *first_line + row - first_row : min(row, end_row - 1); }
-  INLINE i64 lines() const { return is_visit ? visits->slot_count * visits->block_rows : schedule.rows; }
   INLINE int cell() const { return visits->cells[first_interval]; }
 };
 
@@ -74,10 +73,10 @@ struct ThreadState {
 
   INLINE ThreadState(const Assignment& task, const Tables& tables, int first_row, int chunk)
       : task(task), first_row(first_row), chunk(C::CHUNKS == 1 ? 0 : chunk) {
-    parameters.open(reals_of(tables.parameters, task.batch), 0, 1);
+    parameters.open(reals_of(tables.parameters, task.batch), 0);
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
-      rows[r].open(reals_of(tables.rows, task.batch), task.line(row(r)), task.lines());
+      rows[r].open(reals_of(tables.rows, task.batch), task.line(row(r)));
       if constexpr (C::BY_CELLS) {
         const i64 line = task.batch * task.schedule.rows + min(row(r), task.end_row - 1);
         const bool needs_cell = task.visits->needs[2 * line + task.cell() % 2] >> task.cell() / 2 & 1;

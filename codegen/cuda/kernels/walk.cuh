@@ -33,7 +33,7 @@ struct RowInputs {
     typename C::Terms terms;
     if constexpr (C::CHUNKS == 1 && Formula::COLUMN_WIDTH <= 16) {
       Held<Formula::COLUMN_WIDTH> held;
-      held.open(line, 0, 1);
+      held.open(line, 0);
       Formula::evaluate(row, held, parameters, nullptr, 0, terms);
     } else {
       Formula::evaluate(row, Line{line}, parameters, nullptr, C::CHUNKS == 1 ? 0 : first_feature, terms);
@@ -74,8 +74,8 @@ struct Lane {
         slot{arguments.output, (boxes.batch * arguments.tree.rows + number) * C::CHUNKS + chunk,
              writes && place == packet.first_row + lane_number()},
         walker(slot, packet.columns, shared + LEAF_REALS) {
-    inputs.row.open(reals_of(arguments.exact.rows, boxes.batch), number, arguments.tree.rows);
-    inputs.parameters.open(reals_of(arguments.exact.parameters, boxes.batch), 0, 1);
+    inputs.row.open(reals_of(arguments.exact.rows, boxes.batch), number);
+    inputs.parameters.open(reals_of(arguments.exact.parameters, boxes.batch), 0);
     inputs.first_feature = chunk * C::CHUNK;
   }
 

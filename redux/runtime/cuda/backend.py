@@ -27,14 +27,17 @@ from . import (
     choice,
     driver,
     footprint,
+    scripts,
     search,
     skipping_choice,
     sums,
 )
 from .kernels import geometry_of, kernels
+from .operands import batched
 from .skipping import Attempt
 
 _LOW_BAND = 1024  # rows of a block-sparse band
+_FEW_ROWS, _LONG_PAIRS = 96, 2**24
 
 
 @dataclass(frozen=True)
@@ -93,12 +96,12 @@ class CudaBackend(Backend):
         held = [footprint.of_pass(step, real_bytes, self.gpu) for step in offered]
         for step in _with_cells(offered, spec, options):
             if step.may_take_cells and cell_choice.cost(step.plan, spec) is not None:
-                held.append(footprint.of_cells(step, spec.k, real_bytes, self.gpu))
-        return [[*lists, own] for own in held]
+                held.append([footprint.of_cells(step, spec.k, real_bytes, self.gpu)])
+        return [[*lists, *own] for own in held]
 
     def geometry(self, step: Pass, spec: Spec, csr: BlockCSR | None) -> Geometry:
         kernel = "rank" if step.engine == cascade.SCAN else step.engine
-        return geometry_of(kernel, step.plan, spec.dtype.itemsize, self.gpu, _most_rows(step, csr))
+        return geometry_of(kernel, step.plan, spec.dtype.itemsize, self.gpu, _most_rows(step, spec, csr))
 
 
 def _with_cells(passes: tuple[Pass, ...], spec: Spec, options: Options) -> tuple[Pass, ...]:
@@ -164,8 +167,15 @@ def _over_cells(step: Pass, problem: Problem, divisions: dict[Hashable, Any]) ->
 
 
 def _run_pass(step: Pass, problem: Problem, csr: BlockCSR | None, over_budget: Tensor | None = None) -> State:
-    like = problem.tensors[0]
-    loaded = kernels(step.engine, step.plan, like.element_size(), like.device, _most_rows(step, csr))
+    spec, device = problem.spec, problem.tensors[0].device
+    loaded = kernels(step.engine, step.plan, spec.dtype.itemsize, device, _most_rows(step, spec, csr))
+    is_plain = csr is None and over_budget is None and problem.reuse is None and not spec.k
+    if (
+        is_plain
+        and spec.pairs <= scripts.MOST_PAIRS
+        and (script := scripts.script(loaded, spec, batched(problem), device))
+    ):
+        return script.run(problem)
     return sums.run(loaded, problem, csr, over_budget)
 
 
@@ -177,6 +187,7 @@ def _with_row_factor(step: Pass, problem: Problem, state: State) -> State:
         return (multiply(state[0], hoist((step.row_factor,), problem.tensors)[step.row_factor]),)
 
 
-def _most_rows(step: Pass, csr: BlockCSR | None) -> int:
-    """Most rows per thread: 1 for short sparse blocks, so that few threads idle."""
-    return 1 if step.engine == "direct" and csr and csr.typical_height < _LOW_BAND else MOST_ROWS
+def _most_rows(step: Pass, spec: Spec, csr: BlockCSR | None) -> int:
+    """Most rows per thread: 1 for short sparse blocks or for long work on few rows, so that few threads idle."""
+    is_low = csr.typical_height < _LOW_BAND if csr else spec.rows <= _FEW_ROWS and spec.pairs >= _LONG_PAIRS
+    return 1 if is_low and step.engine == "direct" else MOST_ROWS

@@ -26,7 +26,7 @@ def overwrite(state: State, attempt: Attempt) -> None:
 
     tour.plan(0, Progress(0, 0), Progress(nearest, 0))
     tour.reduce(TiledArguments(schedule=tour.schedule(both, 0), **tour.inputs))
-    totals, *shifts = sums.merged(tour.kernels, output[: len(state)], spec, attempt.stream)
+    totals, *shifts = sums.merged(tour.kernels, output, spec, attempt.stream)
     found = {"found": totals, "found_size": totals.shape[-1], "found_stride": row_stride(totals, spec)}
     if shifts:
         found |= {"shifts": shifts[0], "shifts_stride": row_stride(shifts[0], spec)}

@@ -28,7 +28,9 @@ _TENSOR_ENGINES = ("wgmma", "wmma")
 
 _NARROW_FOLD = 24  # up to this many features, `direct` beats a sum's folds on the tiles of `fma`
 _NARROW_RESULT = 8  # up to this many features in the result, `direct` beats a second product
+_DIRECT_FOLD = 68  # up to this many features, `direct` keeps a fold's differences in registers for a wide result
 _DIRECT_VECTOR = 32  # up to this many features, `direct` holds a pair's vectors and a result in registers
+_SHORT_PRODUCT, _MANY_PRODUCTS = 16, 3
 _SPLIT_FILTER = 16  # features: up to here, three products cost a filter little more than one
 
 
@@ -47,15 +49,17 @@ def passes(
     folded = on_tiles(reduction, real_bytes)
     if reduction.kind == "smallest":
         return _cascade(options.engine, _product_filters(plan, integers, gpu.capability), folded, gpu)
-    engine, reason = _automatic(plan, folded, gpu) if options.engine == "auto" else (options.engine, ASKED)
+    written = as_written(reduction, plan.precision)
+    has_two_phases = bool(folded.tiled and two_phase(written, real_bytes, gpu, 1))
+    engine, reason = (
+        _automatic(plan, folded, gpu, has_two_phases) if options.engine == "auto" else (options.engine, ASKED)
+    )
     if options.is_gradient and options.engine != "auto" and not (folded.tiled if engine == "fma" else plan.products):
         engine, reason = "direct", f"this gradient holds nothing for {engine}"
-    written = as_written(reduction, plan.precision)
     # The user chose the precision for the forward pass, so a product that only its gradient holds is no error.
     _check(engine, written if engine in ("direct", "fma") and options.is_gradient else plan, folded, gpu)
     if engine not in _TENSOR_ENGINES:
-        is_narrow = engine == "fma" and not two_phase(written, real_bytes, gpu, 1)
-        return (Pass(engine, folded if is_narrow else written, reason),)
+        return (Pass(engine, folded if engine == "fma" and not has_two_phases else written, reason),)
     plan = on_half_data(plan) if is_half and not options.is_gradient else plan
     return tuple(_tensor_pass(engine, part, reason) for part in with_second_products(plan))
 
@@ -101,7 +105,7 @@ def _tensor_pass(engine: str, plan: Plan, reason: str) -> Pass:
     return Pass(engine, plan, reason, row_factor, reduction.has_strong_zero)
 
 
-def _automatic(plan: Plan, folded: Plan, gpu: Gpu) -> tuple[str, str]:
+def _automatic(plan: Plan, folded: Plan, gpu: Gpu, has_two_phases: bool = False) -> tuple[str, str]:
     """The engine that "auto" takes, and the reason."""
     form = plan.precision.format
     width = plan.reduction.width
@@ -110,12 +114,12 @@ def _automatic(plan: Plan, folded: Plan, gpu: Gpu) -> tuple[str, str]:
         return tensor_engine, f"precision {plan.precision.name!r} describes a tensor-core product"
     is_search = plan.reduction.kind == "smallest"
     has_instruction = INSTRUCTIONS[form].is_fast_on(gpu.capability)
-    if has_instruction and width > _NARROW_RESULT and any(part.factor for part in with_second_products(plan)):
+    is_crowded = _has_many_short_products(plan)
+    has_factor = width > _NARROW_RESULT and any(part.factor for part in with_second_products(plan))
+    if has_instruction and has_factor and not is_crowded:
         return tensor_engine, f"a result of more than {_NARROW_RESULT} features is a second product"
     longest = max((fold.features for fold in folded.tiled), default=0)
-    suits_tiles = width <= _NARROW_RESULT or (
-        width > _DIRECT_VECTOR and plan.reduction.value.size == 1 and not is_search
-    )
+    suits_tiles = width <= _NARROW_RESULT or (has_two_phases and max(width, longest) > _DIRECT_FOLD)
     folds_pay = (longest > _NARROW_FOLD and suits_tiles) or (is_search and longest > 0 and width == 1)
     leaves_folds = folds_pay and not folded.folds and any(fold.args[0].size > _NARROW_FOLD for fold in plan.folds)
     if not plan.products:
@@ -124,6 +128,8 @@ def _automatic(plan: Plan, folded: Plan, gpu: Gpu) -> tuple[str, str]:
         reason = f"sm_{gpu.capability} has no fast {form} tensor cores"
     elif not products_pay(plan, FEW_FEATURES):
         reason = f"up to {FEW_FEATURES} features, a product and its repair cost more than the formula as written"
+    elif is_crowded:
+        reason = f"several products of up to {_SHORT_PRODUCT} features cost more than the formula as written"
     elif width > _NARROW_RESULT and all(map(holds_the_vectors, with_second_products(plan))):
         reason = "each pair has a vector as long as the product, which no second product takes"
     elif leaves_folds:
@@ -133,9 +139,16 @@ def _automatic(plan: Plan, folded: Plan, gpu: Gpu) -> tuple[str, str]:
     if folds_pay:
         return "fma", f"{reason}; its folds pay on tiles"
     if longest > 0 and not plan.products:
-        widths = f"up to {_NARROW_RESULT} or over {_DIRECT_VECTOR}"
-        reason += f"; on tiles, a fold pays beyond {_NARROW_FOLD} features, for a result of {widths}"
+        reason += f"; on tiles, a fold pays beyond {_NARROW_FOLD} features, or {_DIRECT_FOLD} under a wide result"
     return "direct", reason
+
+
+def _has_many_short_products(plan: Plan) -> bool:
+    """Each product has its own tests for every pair, and each part of a wide sum takes them all again."""
+    is_short = all(product.features <= _SHORT_PRODUCT for product in plan.products)
+    if not is_short or plan.reduction.width > _DIRECT_VECTOR or plan.reduction.kind == "smallest":
+        return False
+    return len(plan.products) >= _MANY_PRODUCTS or len(with_second_products(plan)) > 1
 
 
 def _check(engine: str, plan: Plan, folded: Plan, gpu: Gpu) -> None:

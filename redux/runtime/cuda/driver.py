@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -144,13 +144,30 @@ class Function:
         self, x: int, y: int, threads: int, arguments: tuple[Any, ...], stream: int, shared_bytes: int | None = None
     ) -> None:
         """Launches a grid of x × y blocks, with one record of codegen/cuda/arguments.py."""
-        shared = self._shared_bytes if shared_bytes is None else shared_bytes
         words = array("q", packed(arguments, [0]))  # the driver takes a list of pointers: here one, to what follows it
         address, _ = words.buffer_info()
         words[0] = address + 8
+        self.launch(x, y, threads, address, stream, shared_bytes)
+
+    def launch(self, x: int, y: int, threads: int, pointers: int, stream: int, shared_bytes: int | None = None) -> None:
+        """As a call, given the address of a pointer to the packed arguments."""
+        shared = self._shared_bytes if shared_bytes is None else shared_bytes
         if torch.cuda.is_current_stream_capturing():
             _captured.add(self._module)
-        _with_memory(self._launch, self._handle, x, y, 1, threads, 1, 1, shared, stream, address, 0)
+        _with_memory(self._launch, self._handle, x, y, 1, threads, 1, 1, shared, stream, pointers, 0)
+
+
+class Step(NamedTuple):
+    """A launch that is yet to be made."""
+
+    function: Function
+    x: int
+    y: int
+    threads: int
+    arguments: tuple[Any, ...]
+
+    def run(self, stream: int) -> None:
+        self.function(self.x, self.y, self.threads, self.arguments, stream)
 
 
 @cache

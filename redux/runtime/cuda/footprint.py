@@ -13,19 +13,20 @@ from ...formulas.graph import COLUMN, PARAMETER, ROW, walk
 from ...formulas.reductions import Reduction
 from ...formulas.variables import variables
 from ..backend import Memory, Pass, total_size
-from . import cell_choice, division, search, sums
+from . import cell_choice, division, schedule, search
 from .kernels import geometry_of, survey_of
 
 _SCANNING_BLOCKS = 2**13  # more than any GPU runs at once
 _VISITING_ROWS = 160 * 512  # more than any GPU's blocks hold at once
+_FILLING_BYTES = 2**25  # more than the states of all the blocks that any GPU runs at once
 _TASK_BYTES = 2**21  # of a pass over cells with few rows
 _VISIT_BYTES = 96  # for a point of such a pass: its key and place twice, its needs and floors, and its block's lists
 _SORT_BYTES = 56  # for a point: 24 in the sort, and the rest while a pattern's blocks are written into the keys
 
 
 @lru_cache(maxsize=1024)
-def of_pass(step: Pass, real_bytes: int, gpu: Gpu) -> Memory:
-    """The workspace, and a state for each split of the columns."""
+def of_pass(step: Pass, real_bytes: int, gpu: Gpu) -> list[Memory]:
+    """The workspace, and a state for each split of the columns: for the usual ones, and those that fill an idle GPU."""
     geometry = geometry_of(step.engine, step.plan, real_bytes, gpu)
     prepared = preparation(step.plan, geometry, real_bytes)
     row, column = (_line_bytes(prepared, axes) for axes in (ROW, COLUMN))
@@ -33,7 +34,9 @@ def of_pass(step: Pass, real_bytes: int, gpu: Gpu) -> Memory:
         row += real_bytes * total_size(walk([step.row_factor]))
     part = _state_bytes(step, geometry)
     batch = _line_bytes(prepared, SAMPLED) + _line_bytes(prepared, PARAMETER)
-    return Memory(batch, row + 2 * part, column, part / sums.task_overhead(geometry.chunk, 0))
+    overhead = schedule.task_overhead(geometry, 0)
+    filling = Memory(pair=part / schedule.split_unit(geometry, overhead), most=_FILLING_BYTES)
+    return [Memory(batch, row + 2 * part, column, part / overhead), filling]
 
 
 @lru_cache(maxsize=1024)

@@ -6,6 +6,7 @@ A dense launch keeps no memory on the GPU between calls: a CUDA graph could outl
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ...codegen.cuda.arguments import Interval, Output, Schedule, ScheduleArguments, Task
@@ -14,7 +15,7 @@ from ..problem import Spec
 from ..sparsity import BlockCSR
 from ..tasks import SparseSchedule, sparse_schedule
 from . import schedule
-from .driver import packed
+from .driver import Step, packed
 from .kernels import Kernels, scheduling
 
 _CACHED_ROW_BYTES = 2**24  # the rows that concurrent blocks stream should fit in this much of the L2 cache
@@ -41,6 +42,23 @@ class Launch(NamedTuple):
         )
 
 
+class Dense(NamedTuple):
+    """A dense launch that lacks its memory."""
+
+    launch: Launch
+    schedule: Any  # a packed `DenseSchedule`
+    task_words: int  # of 32 bits
+    words: int  # with the intervals
+
+    def at(self, address: int, device: torch.device, over_budget: Tensor | None = None) -> tuple[Step, Launch]:
+        """The step that lists the tasks at this address, and the launch that reads them."""
+        arguments = ScheduleArguments(self.schedule, address, over_budget)
+        step = Step(
+            scheduling(device), -(-self.launch.task_count // _SCHEDULE_THREADS), 1, _SCHEDULE_THREADS, arguments
+        )
+        return step, Launch(*self.launch[:3], address, address + 4 * self.task_words)
+
+
 def over(
     kernels: Kernels,
     spec: Spec,
@@ -55,46 +73,47 @@ def over(
     A task costs as much as `overhead` further columns. The tasks are listed on the device of `like`. They are empty
     if `over_budget` is negative there, since a walk then takes their place (skipping.py).
     """
-    launch, dense, task_words, words = _dense(kernels, spec.batches, spec.rows, columns, overhead, spec.k)
-    tasks = like.new_empty(words)  # a real has at least the 32 bits of a word
-    address = tasks.data_ptr()
-    blocks = -(-launch.task_count // _SCHEDULE_THREADS)
-    scheduling(like.device)(blocks, 1, _SCHEDULE_THREADS, ScheduleArguments(dense, address, over_budget), stream)
-    return Launch(launch.grid, launch.splits, launch.task_count, tasks, address + 4 * task_words)
+    whole = dense(kernels, spec, columns, overhead)
+    tasks = like.new_empty(whole.words)  # a real has at least the 32 bits of a word
+    step, launch = whole.at(tasks.data_ptr(), like.device, over_budget)
+    step.run(stream)
+    return launch._replace(tasks=tasks)
 
 
 @lru_cache(maxsize=1024)
-def _dense(
-    kernels: Kernels, batches: int, rows: int, columns: Interval, overhead: int, kept: int
-) -> tuple[Launch, Any, int, int]:
-    """A launch that lacks its memory, its packed `DenseSchedule`, and the 32-bit words of its tasks and in all."""
+def dense(kernels: Kernels, spec: Spec, columns: Interval, overhead: int) -> Dense:
+    batches, rows = spec[:2]
     geometry, plan = kernels.geometry, kernels.plan
     threads, block_rows = block(kernels, rows)
     blocks = -(-rows // block_rows) * batches * geometry.block_chunks
     concurrent = kernels.reduce.concurrent_blocks(threads)
     least = min(concurrent * block_rows, rows * batches) * geometry.streamed_row_bytes // _CACHED_ROW_BYTES
-    is_search = plan.reduction.kind == "smallest"
-    state_bytes = batches * rows * geometry.chunks * geometry.chunk * (12 * kept or 8)
-    splits = schedule.best_splits(blocks, columns.end - columns.first, concurrent, overhead, least)
-    dense = schedule.dense(
+    is_search, is_tiled = plan.reduction.kind == "smallest", isinstance(geometry, Tiling)
+    unit = schedule.split_unit(geometry, overhead)
+    length = columns.end - columns.first
+    drift = not is_search and not is_tiled
+    splits = schedule.best_splits(blocks, length, concurrent, overhead, least, None if is_search else unit, drift)
+    if not (is_search and is_tiled):  # each split has a state
+        state_bytes = batches * rows * geometry.chunks * geometry.chunk * (12 * spec.k or 8)
+        splits = min(splits, max(_SPLIT_BYTES // state_bytes, least, 1))
+    own = schedule.dense(
         rows,
         block_rows,
         columns,
-        most_splits=splits
-        if is_search and isinstance(geometry, Tiling)
-        else min(splits, max(_SPLIT_BYTES // state_bytes, least, 1)),
-        is_shared=isinstance(geometry, Tiling) and is_search and not plan.keeps_one,  # a filter's tasks share lists
+        most_splits=splits,
+        is_shared=is_tiled and is_search and not plan.keeps_one,  # a filter's tasks share lists
         is_by_rows=not is_search or geometry.streamed_row_bytes > 0,
         is_probed=isinstance(geometry, Tiling) and bool(geometry.reviewed),
+        unit=unit,
     )
     is_light = geometry.chunks * geometry.chunk == 1 and not geometry.streamed_row_bytes  # so splits cost little
-    if dense.most_segments and is_light and batches == 1:
-        dense = schedule.tapered(dense, concurrent)
-    count = dense.row_blocks * dense.splits
+    if own.most_segments and is_light and batches == 1:
+        own = schedule.tapered(own, concurrent)
+    count = own.row_blocks * own.splits
     task_words = len(Task._fields) * count
-    interval_words = len(Interval._fields) * 2 * (dense.most_segments + 1) * dense.splits
-    launch = Launch(grid(kernels, count * batches, threads), 1 if dense.is_shared else dense.splits, count, 0, 0)
-    return launch, tuple(packed(dense, [])), task_words, task_words + interval_words
+    interval_words = len(Interval._fields) * 2 * (own.most_segments + 1) * own.splits
+    launch = Launch(grid(kernels, count * batches, threads), 1 if own.is_shared else own.splits, count, 0, 0)
+    return Dense(launch, tuple(packed(own, [])), task_words, task_words + interval_words)
 
 
 def of_csr(kernels: Kernels, batches: int, csr: BlockCSR, overhead: int | None = None) -> Launch:

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from ...codegen.cuda.arguments import CellOrder, Operand, PrepareArguments, Side, Tables
 from ...codegen.cuda.preparation import SAMPLED, THREADS, VISITING, Array
-from ...formulas.graph import Node
-from ..problem import Problem
-from .driver import Function, packed
+from ...formulas.graph import ROW, Node
+from ..problem import Problem, Spec
+from .driver import Function, Step, packed
 from .kernels import Preparing, refreshing
 
 _ALIGNMENT = 256
+_ROW_GROUP = 32  # `Transposed` in kernels/memory.cuh
 _MOST_POINTS = 2**31 - 2**12  # a kernel numbers rows and columns with 32 bits, and runs a block past the end
 
 
@@ -30,16 +31,16 @@ _WHOLE = Extent()
 _NO_ORDER = tuple(packed(CellOrder(), []))
 
 
-class _Workspace(NamedTuple):
+class Workspace(NamedTuple):
     """The layout of a call's scratch memory, and the launches that fill it. They depend on the sizes alone."""
 
     size: int
-    has_batches: bool
     has_visits: bool
     outputs: list[tuple[int, int]]  # the offset of each, and the bytes between its batches
     sides: tuple[int, ...]  # the packed `Side` records
     launches: list[tuple[Function, int]]  # with their blocks
     variables: list[int]  # the numbers of those that the preparation reads, and then of those read in place
+    batch_bytes: list[int]  # between the batches of each of those
     # For each argument of the kernel over the pairs, by name: what picks its words from those of all the arrays.
     operands: dict[str, Callable[[list[int]], tuple[int, ...]]]
 
@@ -58,23 +59,25 @@ def prepared(
     operand "preparation", to prepare its rows by.
     """
     tensors, spec = problem.tensors, problem.spec
-    batched = () if spec.batches == 1 else tuple(n for n, tensor in enumerate(tensors) if tensor.shape[0] > 1)
     like, reuse = tensors[0], problem.reuse
     scratch = reuse.cached.get(kernels) if reuse else None
     if reuse and scratch is not None:
         kernels = refreshing(kernels, reuse.changing, like.element_size(), like.device)
-    workspace = _lay_out(kernels, spec.batches, spec.rows, spec.columns, batched, extent)
+    workspace = lay_out(kernels, spec, batched(problem), extent)
     if scratch is None:
         scratch = like.new_empty(workspace.size // spec.dtype.itemsize)
         if reuse:
             reuse.cached[kernels] = scratch
-    return _fill(workspace, scratch, tensors, stream, order, superseded)
+    memory = [readable(tensors[index]) for index in workspace.variables]
+    launches, operands = steps(workspace, scratch.data_ptr(), [each.data_ptr() for each in memory], order, superseded)
+    for step in launches:
+        step.run(stream)
+    return operands, [*memory, scratch]
 
 
 @lru_cache(maxsize=256)
-def _lay_out(
-    kernels: Preparing, batches: int, rows: int, columns: int, batched: tuple[int, ...], extent: Extent
-) -> _Workspace:
+def lay_out(kernels: Preparing, spec: Spec, batched: tuple[int, ...], extent: Extent = _WHOLE) -> Workspace:
+    batches, rows, columns = spec[:3]
     if max(rows, columns) > _MOST_POINTS:
         raise ValueError(f"a GPU reduction takes up to {_MOST_POINTS:,} points a side, not {(rows, columns)}")
     preparation = kernels.preparation
@@ -92,6 +95,7 @@ def _lay_out(
     outputs, size = [], 0
     for output in preparation.outputs:
         own_batches, padded = sides[output.axes].batches, max(sides[output.axes].padded, counts[output.axes])
+        padded += -padded % _ROW_GROUP if output.axes in (ROW, VISITING) else 0
         outputs.append((size, padded * output.line_bytes * (own_batches > 1)))
         size += -(-own_batches * padded * output.line_bytes // _ALIGNMENT) * _ALIGNMENT
 
@@ -110,45 +114,47 @@ def _lay_out(
 
     operands: dict[str, Any] = {name: Tables(*map(indices, own)) for name, own in preparation.tables.items()}
     operands |= {name: indices(array) for name, array in preparation.packed.items()}
-    return _Workspace(
+    return Workspace(
         size=size,
-        has_batches=bool(batched),
         has_visits=extent.visiting_lines > 0,
         outputs=outputs,
         sides=tuple(packed(sides, [])),
         launches=launches,
         variables=[node.data[0] for node in variables],
+        batch_bytes=[
+            counts[node.axes] * node.size * spec.dtype.itemsize * (node.data[0] in batched) for node in variables
+        ],
         operands={name: itemgetter(*packed(record, [])) for name, record in operands.items()},
     )
 
 
-def _fill(
-    workspace: _Workspace,
-    scratch: Tensor,
-    tensors: Sequence[Tensor],
-    stream: int,
-    order: Any,
-    superseded: Tensor | None,
-) -> tuple[dict[str, Any], list[Tensor]]:
-    memory = [_readable(tensors[index]) for index in workspace.variables]
-    base = scratch.data_ptr()
+def steps(
+    workspace: Workspace,
+    scratch: int,
+    variables: Sequence[int],
+    order: Any = _NO_ORDER,
+    superseded: Tensor | None = None,
+) -> tuple[list[Step], dict[str, Any]]:
+    """The launches that fill a workspace at this address, from the variables at theirs; and the operands."""
     words: list[int] = []  # each array's address, and then the bytes between its batches
     for offset, batch_bytes in workspace.outputs:
-        words += base + offset, batch_bytes
-    for tensor in memory:
-        is_shared = not workspace.has_batches or tensor.shape[0] == 1
-        words += tensor.data_ptr(), 0 if is_shared else tensor.nbytes // tensor.shape[0]
+        words += scratch + offset, batch_bytes
+    for each in zip(variables, workspace.batch_bytes, strict=True):
+        words += each
     arguments = PrepareArguments(workspace.sides, order, superseded, tuple(words))
-    for function, blocks in workspace.launches:
-        function(blocks, 1, THREADS, arguments, stream)
     words += 0, 0  # an empty array
     operands: dict[str, Any] = {name: pick(words) for name, pick in workspace.operands.items()}
     if workspace.has_visits:
         operands["preparation"] = arguments
-    return operands, [*memory, scratch]
+    return [Step(function, blocks, 1, THREADS, arguments) for function, blocks in workspace.launches], operands
 
 
-def _readable(tensor: Tensor) -> Tensor:
+def batched(problem: Problem) -> tuple[int, ...]:
+    """The numbers of the variables that have a batch axis."""
+    return () if problem.batches == 1 else tuple(n for n, tensor in enumerate(problem.tensors) if len(tensor) > 1)
+
+
+def readable(tensor: Tensor) -> Tensor:
     """The tensor itself if a kernel can read it, and else a contiguous, aligned copy."""
     if tensor.is_contiguous() and not tensor.data_ptr() % 16 and not tensor.is_neg():
         return tensor

@@ -1,9 +1,13 @@
 """The tasks of a launch: which rows each block reduces, over which intervals of columns (kernels/tasks.cuh)."""
 
 from ...codegen.cuda.arguments import DenseSchedule, Interval
+from ...codegen.cuda.geometry import Geometry
+from ...codegen.cuda.tiling import Tiling
+from ...codegen.terms import operations, power_of_two
 from ..sparsity import BlockCSR
 
-_COLUMN_UNIT = 128  # every tile's width divides this, and splits end at its multiples
+TILE_UNIT = 128  # columns: the width of every tile of the tiled engines divides this
+_USUAL_OPERATIONS = 256  # of a pair: a column of a costlier formula counts for more beside an overhead
 _MOST_SEGMENTS = 32  # between the probes of a split, a power of two
 _MOST_WAVES = 16  # beyond this many waves of blocks, a ragged last one costs little
 _TAIL = 0.25  # blocks drift apart, so the last of several waves takes this much longer (gauss-d64 on an H200)
@@ -12,12 +16,30 @@ _LONGEST_TASKS = 4  # a block-sparse launch should last at least this many times
 _OVERHEADS = 2  # the mean block-sparse task should last at least this many times a task's overhead
 
 
+def task_overhead(geometry: Geometry, k: int) -> int:
+    """A task's fixed cost, in columns: it writes its own state, and finds its own smallest values from nothing."""
+    cost = 1 if isinstance(geometry, Tiling) else operations(geometry.terms, geometry.chunk) // _USUAL_OPERATIONS
+    return max((256 + 32 * geometry.chunk + 512 * k) // max(cost, 1), 4 * k, 1)
+
+
+def split_unit(geometry: Geometry, overhead: int) -> int:
+    """Splits end at multiples of so many columns."""
+    return TILE_UNIT if isinstance(geometry, Tiling) else power_of_two(overhead // 8, TILE_UNIT)
+
+
 def dense(
-    rows: int, block_rows: int, columns: Interval, most_splits: int, is_shared: bool, is_by_rows: bool, is_probed: bool
+    rows: int,
+    block_rows: int,
+    columns: Interval,
+    most_splits: int,
+    is_shared: bool,
+    is_by_rows: bool,
+    is_probed: bool,
+    unit: int = TILE_UNIT,
 ) -> DenseSchedule:
-    """With `is_probed`, a task first visits an even sample of its columns (kernels/schedule.cuh)."""
-    corner = columns.first - columns.first % _COLUMN_UNIT
-    step = -(-(columns.end - corner) // (most_splits * _COLUMN_UNIT)) * _COLUMN_UNIT
+    """Splits end at multiples of `unit`. With `is_probed`, a task first visits an even sample of its columns."""
+    corner = columns.first - columns.first % unit
+    step = -(-(columns.end - corner) // (most_splits * unit)) * unit
     return DenseSchedule(
         rows=rows,
         block_rows=block_rows,
@@ -27,7 +49,7 @@ def dense(
         corner=corner,
         step=step,
         splits=-(-(columns.end - corner) // step),
-        unit=_COLUMN_UNIT,
+        unit=unit,
         most_segments=_MOST_SEGMENTS if is_probed else 0,
         is_shared=is_shared,
         is_by_rows=is_by_rows,
@@ -54,16 +76,20 @@ def sparse_splits(csr: BlockCSR, batches: int, block_rows: int, concurrent_block
     return max(min(wanted, useful, _MOST_WAVES * concurrent_blocks // int(blocks.sum())), 1)
 
 
-def best_splits(blocks: int, columns: int, concurrent_blocks: int, overhead: int, least: int) -> int:
+def best_splits(
+    blocks: int, columns: int, concurrent_blocks: int, overhead: int, least: int, unit: int | None, drift: bool
+) -> int:
     """The number of splits of the columns (as in split-K), so that the blocks fill the GPU in whole waves.
 
-    Each block costs its columns, and `overhead` columns more for starting and for its share of the merge.
+    Each block costs its columns, and `overhead` columns more for starting and for its share of the merge. With a
+    `unit`, splits as short as that may fill a GPU that would else be idle. Blocks that `drift` apart, as many small
+    ones on one multiprocessor do, give even a single wave a tail.
     """
 
     def cost(splits: int) -> float:
         waves = -(-blocks * splits // concurrent_blocks)
-        return (waves + _TAIL * (waves > 1)) * (columns / splits + overhead)
+        return (waves + _TAIL * (drift or waves > 1)) * (columns / splits + overhead)
 
-    useful = max(columns // overhead, 1)
+    useful = max(columns // overhead, min(concurrent_blocks // blocks, columns // unit) if unit else 0, 1)
     least = min(max(least, 1), useful)
     return min(range(least, min(least + _MOST_WAVES * concurrent_blocks // blocks, useful) + 1), key=cost)

@@ -43,6 +43,9 @@ class _Function:
         shared = self._shared_bytes if shared_bytes is None else shared_bytes
         self._launch(self._entry, x, y, threads, shared, ctypes.c_void_p(words.buffer_info()[0]))
 
+    def launch(self, x, y, threads, pointers, stream):
+        self._launch(self._entry, x, y, threads, self._shared_bytes, ctypes.c_void_p.from_address(pointers))
+
 
 def _library(source, folder):
     """The path of the compiled source, which is built unless the folder has it."""

@@ -98,6 +98,10 @@ inline float __double2float_ru(double a) { return -__double2float_rd(-a); }
 
 // Bits. A GPU's arithmetic gives no NaN with a sign.
 
+inline float __fmaf_ru(float a, float b, float c) {
+  const long double exact = (long double)a * b + c;
+  return float(exact) < exact ? nextafterf(exact, INFINITY) : float(exact);
+}
 inline unsigned __float_as_uint(float a) { return a == a ? emulated::bits(a) : 0x7fffffff; }
 inline int __float_as_int(float a) { return __float_as_uint(a); }
 inline float __uint_as_float(unsigned a) { return emulated::as<float>(a); }

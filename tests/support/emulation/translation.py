@@ -12,6 +12,7 @@ _INSTRUCTIONS = {
     "ex2.approx": f"{_FLOAT} = exp2f({_ARGUMENT});",
     "lg2.approx": f"{_FLOAT} = log2f({_ARGUMENT});",
     "rcp.approx.ftz": f"{_FLOAT} = flushed(1 / flushed({_ARGUMENT}));",
+    "xorsign.abs": f"{_FLOAT} = (fabsf({_FLOAT}) > 1 ? copysignf(1, {_FLOAT}) : {_FLOAT}) * {_ARGUMENT};",  # of a unit
     "min.NaN": _EXTREME.format("fminf"),
     "max.NaN": _EXTREME.format("fmaxf"),
     "cvt.rn.f16x2": "*(uint32_t*)out[0] = narrowed(in[0]) | narrowed(in[1]) << 16;",

@@ -1,0 +1,51 @@
+"""A GPU's short forms of some lowered functions, which give NaN outside their usual range, and else the same bits.
+
+They have no branch and no call. As with the other guards (guards.py), a sum that is not finite is taken again.
+"""
+
+from ..graph import PAIR, Node, apply, walk
+from ..operations import times
+from ..primitives import facts
+from .edges import beneath
+from .plan import per_pair
+
+PLAIN_FORMS = {"quick_sin": "plain_sin", "quick_cos": "plain_cos", "quick_pow": "plain_pow", "mod": "plain_mod"}
+_MAY_DROP_NAN = ("where", "window", "pad", "strong_mul", "strong_div", "quick_pow")
+
+
+def with_plain_forms(roots: tuple[Node, ...], divides: bool = True) -> tuple[Node, ...]:
+    """The lowered roots of a sum, with a plain form wherever its NaN cannot change a result and leave it finite.
+
+    With `divides`, a pair's own divisor becomes a `reciprocal` too, as a hoisted one does in lowering.py.
+    """
+    nodes = per_pair(roots)
+    tests = [node.args[0] for node in nodes if node.op == "where"]
+    hidden = beneath([*tests, *(arg for node in nodes if _hides_nan(node) for arg in node.args)]) - _shown(roots)
+    new: dict[Node, Node] = {}
+    for node in nodes:
+        own = new[node] = node.with_args(*(new.get(arg, arg) for arg in node.args))
+        if node in hidden:
+            continue
+        if node.op in PLAIN_FORMS:
+            new[node] = apply(PLAIN_FORMS[node.op], *own.args)
+        elif node.op == "quick_div" and divides:
+            new[node] = times(own.args[0], apply("reciprocal", own.args[1]))
+    return tuple(new.get(root, root) for root in roots)
+
+
+def _hides_nan(node: Node) -> bool:
+    """Whether a NaN among its arguments may turn into a wrong number.
+
+    One in a branch of a choice never does. Nor does one in a power or beside a strong zero, where any number would
+    give the same.
+    """
+    return not facts(node).keeps_nan or node.op in ("argmin", "argmax")
+
+
+def _shown(roots: tuple[Node, ...]) -> set[Node]:
+    """The nodes whose NaN is sure to reach every feature of the term."""
+
+    def is_last(node: Node) -> bool:
+        return node.axes != PAIR or node.op in _MAY_DROP_NAN or _hides_nan(node)
+
+    return set(walk([node for node in walk(roots[:2], is_last) if node.size == 1], is_last))

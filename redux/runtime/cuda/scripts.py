@@ -1,0 +1,88 @@
+"""A small sum's launches, worked out once for its sizes. A call then allocates twice, and fills in a few addresses.
+
+For small problems the host is slower than the GPU, and deriving the launches anew would take most of its time.
+"""
+
+from array import array
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+
+from ...codegen.cuda.arguments import Interval, Output
+from ..problem import Problem, Spec
+from ..states import State
+from . import driver, launches, operands, schedule, sums
+from .driver import Step, packed
+from .kernels import Kernels
+
+MOST_PAIRS = 2**30  # a larger sum hides the host's time
+_MOST_BYTES = 2**25  # of the workspace, which is held whole until the result is written
+_ALIGNMENT = 256
+# In a script, an address is an offset into buffer number n, plus (n + 1) << _SHIFT. No size comes near that.
+_SHIFT = 48
+_WORDS, _WORKSPACE, _TOTALS, _SHIFTS, _FIRST_VARIABLE = range(5)
+
+
+class Script(NamedTuple):
+    words: array  # type: ignore[type-arg]  # for each launch: the address of its arguments, and then those
+    addresses: list[tuple[int, int]]  # the words that hold offsets, each with its buffer
+    launches: list[tuple[Any, int, int, int, int]]  # what starts a kernel, its grid, and the offset of its words
+    workspace: int  # in reals
+    results: list[tuple[int, ...]]  # their shapes
+    variables: list[int]
+
+    def run(self, problem: Problem) -> State:
+        like = problem.tensors[0]
+        memory = [operands.readable(problem.tensors[index]) for index in self.variables]
+        workspace, state = like.new_empty(self.workspace), tuple(map(like.new_empty, self.results))
+        words = self.words[:]
+        first = words.buffer_info()[0]
+        bases = [first, *map(torch.Tensor.data_ptr, (workspace, state[0], state[-1], *memory))]
+        for index, buffer in self.addresses:
+            words[index] += bases[buffer]
+        with driver.Current(like.device) as stream:
+            for launch, x, y, threads, offset in self.launches:
+                launch(x, y, threads, first + offset, stream)
+        return state
+
+
+@lru_cache(maxsize=1024)
+def script(kernels: Kernels, spec: Spec, batched: tuple[int, ...], device: torch.device) -> Script | None:
+    """Of a dense sum, whose variables of these numbers have a batch axis. None if it takes much memory."""
+    prepared = operands.lay_out(kernels.preparing, spec, batched)
+    dense = launches.dense(kernels, spec, Interval(0, spec.columns), schedule.task_overhead(kernels.geometry, 0))
+    splits = dense.launch.splits
+    outputs = [shape.numel() * dtype.itemsize for shape, dtype in sums.output_shapes(kernels, spec, splits)]
+    sizes = (-(-size // _ALIGNMENT) * _ALIGNMENT for size in (prepared.size, 4 * dense.words, *outputs))
+    scratch, tasks, *output, end = accumulate(sizes, initial=_address(_WORKSPACE))
+    if end - scratch > _MOST_BYTES:
+        return None
+
+    variables = [_address(_FIRST_VARIABLE + n) for n in range(len(prepared.variables))]
+    steps, inputs = operands.steps(prepared, scratch, variables)
+    scheduling, launch = dense.at(tasks, device)
+    arguments = sums.arguments_of(kernels, launch.schedule(spec, Output(output[0], output[-1], k=0)), inputs)
+    results = sums.state_shapes(kernels, spec)
+    merging = sums.merging_step(
+        kernels, spec, splits, output[: len(results)], [*map(_address, (_TOTALS, _SHIFTS))], device
+    )
+    steps += scheduling, Step(kernels.reduce, *launch.grid, arguments), merging
+    if kernels.retake:
+        steps.append(sums.retaking_step(kernels.retake, spec, splits, arguments, _address(_TOTALS), results[0][-1]))
+
+    words, listed = list[int](), []
+    for function, x, y, threads, record in steps:
+        listed.append((function.launch, x, y, threads, 8 * len(words)))
+        words.append(_address(_WORDS) + 8 * (len(words) + 1))
+        packed(record, words)
+    addresses = [(index, (word >> _SHIFT) - 1) for index, word in enumerate(words) if word >> _SHIFT > 0]
+    for index, buffer in addresses:
+        words[index] -= _address(buffer)
+    reals = (end - scratch) // spec.dtype.itemsize
+    return Script(array("q", words), addresses, listed, reals, results, prepared.variables)
+
+
+def _address(buffer: int) -> int:
+    return buffer + 1 << _SHIFT
