@@ -39,6 +39,7 @@ class Printer:
     def __init__(self, writers: Mapping[str, str] | None = None) -> None:
         self._writers = writers or {}
         self._indices: dict[Any, str] = {}
+        self._declared: set[str] = set()  # the thread's own arrays
         self._depths: dict[Value, int] = {}  # of each value: the longest chain of operations that leads to it
 
     def body(self, statements: Iterable[Statement], depth: int = 2) -> str:
@@ -61,6 +62,7 @@ class Printer:
             case loops.Compute():
                 yield f"const real {statement.name} = {self._computed(statement)};"
             case loops.Declare(array, size):
+                self._declared.add(array)
                 yield f"real {array}[{size}];"
             case loops.Load(name, address):
                 yield f"const real {name} = {self._entry(address)};"
@@ -107,9 +109,10 @@ class Printer:
         yield "}"
 
     def _entry(self, address: Address) -> str:
-        """An array that lanes read in pieces is a `SharedLine` (kernels/memory.cuh), addressed from the lane's own."""
+        """An input that lanes read in pieces is a `SharedLine` (kernels/memory.cuh), addressed from the lane's own."""
+        is_input = address.array not in self._declared
         match address.index:
-            case Index(op="+", args=(int(offset), Index(op="piece", args=(first, _, m)))):
+            case Index(op="+", args=(int(offset), Index(op="piece", args=(first, _, m)))) if is_input:
                 return f"{address.array}.after({self._index(first)})[{offset} + {self._index(m)}]"
         return f"{address.array}[{self._subscript(address.index)}]"
 

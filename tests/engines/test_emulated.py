@@ -89,3 +89,16 @@ def test_a_network_on_each_pair(libraries):
 def test_a_short_function(libraries, name):
     with emulated_gpu(libraries):
         test_short_functions.check(name, "cpu")
+
+
+def test_a_stored_vector_that_a_shared_fold_reads(libraries):
+    leaves = [torch.rand(size, dtype=torch.float64) + 0.5 for size in ((40, 1, 2), (1, 60, 2), (1,))]
+
+    def gradients(wrap, options, x, y, scale):
+        distance = (((wrap(y) - wrap(x)) / wrap(scale)) ** 2).sum(-1).sqrt()
+        return torch.autograd.grad(distance.sum(1, **options).sum(), (x, y, scale))
+
+    leaves = [leaf.requires_grad_() for leaf in leaves]
+    with emulated_gpu(libraries):
+        got = gradients(LazyTensor, {"engine": "fma"}, *leaves)
+    torch.testing.assert_close(got, gradients(Dense, {}, *leaves), rtol=1e-11, atol=0)

@@ -52,7 +52,8 @@ class Script(NamedTuple):
 def script(kernels: Kernels, spec: Spec, batched: tuple[int, ...], device: torch.device) -> Script | None:
     """Of a dense sum, whose variables of these numbers have a batch axis. None if it takes much memory."""
     prepared = operands.lay_out(kernels.preparing, spec, batched)
-    dense = launches.dense(kernels, spec, Interval(0, spec.columns), schedule.task_overhead(kernels.geometry, 0))
+    with driver.Current(device):
+        dense = launches.dense(kernels, spec, Interval(0, spec.columns), schedule.task_overhead(kernels.geometry, 0))
     splits = dense.launch.splits
     outputs = [shape.numel() * dtype.itemsize for shape, dtype in sums.output_shapes(kernels, spec, splits)]
     sizes = (-(-size // _ALIGNMENT) * _ALIGNMENT for size in (prepared.size, 4 * dense.words, *outputs))
