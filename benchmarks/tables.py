@@ -169,10 +169,17 @@ def gallery_cells(ours: Row, peer: Row | None) -> Cells:
 
 
 def _gallery(rows: Rows) -> Iterator[Line]:
-    for (work, program), ours in rows.items():
-        if program == "redux":
-            peer = rows.get((work, "keops"))
-            yield gallery_cells(ours, peer), [ours, peer]
+    """A line for each formula, at its largest size. Of a smaller one it has the ratios, and the first call."""
+    for name in GALLERY:
+        own = [row for row in rows.values() if row.program == "redux" and row.work.split()[0] == name]
+        pairs = [(row, rows.get((row.work, "keops"))) for row in sorted(own, key=lambda row: row.figures["points"])]
+        if not pairs:
+            continue
+        small, cells = gallery_cells(*pairs[0]), gallery_cells(*pairs[-1])
+        if pairs[1:]:
+            cells["First s"] = small["First s"]
+            cells["Small calls' ratios"] = ", ".join(filter(None, (small["Ratio"], small["Their ratio"])))
+        yield cells, [row for pair in pairs for row in pair]
 
 
 def _each_row(cells: Callable[[Row], Cells], rows: Rows) -> Iterator[Line]:
