@@ -34,15 +34,22 @@ def may_grow(reduction: Reduction, problem: Problem) -> bool:
     if problem.batches == 1 or problem.reuse:
         return False
     tensors = (problem.tensors[node.data[0]] for node in variables(*reduction.terms))
-    return problem.batches * sum(tensor.nbytes for tensor in tensors if len(tensor) == 1) > SLAB_BYTES // 4
+    copies = problem.batches * sum(tensor.nbytes for tensor in tensors if len(tensor) == 1)
+    return copies > SLAB_BYTES // 4 + _data_bytes(reduction, problem)
+
+
+def _data_bytes(reduction: Reduction, problem: Problem) -> int:
+    """Of the inputs and the result."""
+    spec = problem.spec
+    result = spec.batches * spec.rows * reduction.width * max(spec.k, 1) * spec.dtype.itemsize
+    return result + sum(problem.tensors[node.data[0]].nbytes for node in variables(*reduction.terms))
 
 
 def run(reduction: Reduction, problem: Problem, passes: list[list[Memory]], whole: Callable[[Problem], State]) -> State:
     """`passes` has the memory that `whole` would hold in each."""
     spec, nodes = problem.spec, variables(*reduction.terms)
     row, column = (int(max(sum(part[axis] for part in own) for own in passes)) for axis in (1, 2))
-    result = spec.batches * spec.rows * reduction.width * max(spec.k, 1) * spec.dtype.itemsize
-    spare = (result + sum(problem.tensors[node.data[0]].nbytes for node in nodes)) // 2
+    spare = _data_bytes(reduction, problem) // 2
     batches = slab_length(spec.batches, spec.rows * row + spec.columns * column, spare)
     lengths = slab_length(spec.rows, row, spare), slab_length(spec.columns, column, spare)
     rows, columns = (

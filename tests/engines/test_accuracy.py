@@ -9,6 +9,7 @@ from redux import LazyTensor, Vi, Vj
 from ..support.contract import assert_holds, worst_row
 from ..support.dense import Dense, assert_matches, error
 from ..support.table import FORMULAS, data, dense, lazy
+from .test_engines import refusal_of
 
 N, D = 600, 40
 
@@ -86,7 +87,12 @@ def test_every_product_survives_close_pairs_far_from_0(engine, name):
         torch.arange(64.0, device=engine.device)[:, None]
     )
     formula = FORMULAS[name]
-    got = (lazy(formula, tensors, engine.device) * diagonal).sum(1, engine=engine.name).cpu()
+    masked = lazy(formula, tensors, engine.device) * diagonal
+    if refusal := refusal_of(engine, name, "sum", torch.float32):
+        with pytest.raises(ValueError, match=refusal):
+            masked.sum(1, engine=engine.name)
+        return
+    got = masked.sum(1, engine=engine.name).cpu()
     torch.testing.assert_close(got.double(), dense(formula, tensors).array.diagonal().T, rtol=1e-4, atol=1e-6)
 
 

@@ -18,18 +18,22 @@ DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 WEIGHT = Formula(lambda w: w, 0)
 
 
+def refusal_of(engine, name, reduction, dtype):
+    """The words of the error, if this engine has nothing to do in that formula."""
+    if engine.name in ("wmma", "wgmma") and not FORMULAS[name].products:
+        return "separates into a matrix product"
+    if engine.name == "fma" and name in ("full-metric", "rows-only"):
+        return "sum, min or max over the features"
+    if engine.name == "wgmma" and dtype == torch.float64 and "sum" in reduction:
+        return "no float64 instruction"
+    return None
+
+
 def check(engine, name, reduction, tensors, axis, orders=0):
     """The result, and `orders` orders of gradients for every argument."""
     formula, reduce, dtype = FORMULAS[name], REDUCTIONS[reduction], tensors["x"].dtype
     expression, weight = lazy(formula, tensors, engine.device), LazyTensor(tensors["w"].to(engine.device))
-    refusal = None
-    if engine.name in ("wmma", "wgmma") and not formula.products:
-        refusal = "separates into a matrix product"
-    elif engine.name == "fma" and name in ("full-metric", "rows-only"):
-        refusal = "sum, min or max over the features"
-    elif engine.name == "wgmma" and dtype == torch.float64 and "sum" in reduction:
-        refusal = "no float64 instruction"
-    if refusal:
+    if refusal := refusal_of(engine, name, reduction, dtype):
         with pytest.raises(ValueError, match=refusal):
             reduce(expression, weight, axis, engine=engine.name)
         return
