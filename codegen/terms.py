@@ -6,7 +6,7 @@ from ..formulas.analysis.edges import beneath
 from ..formulas.analysis.expansions import with_spreads_per_pair
 from ..formulas.analysis.guards import plain_terms
 from ..formulas.analysis.lowering import lowered, needs_guards, with_last_product_apart
-from ..formulas.analysis.plain_forms import PLAIN_FORMS, with_plain_forms
+from ..formulas.analysis.plain_forms import PLAIN_FORMS, with_flushing_forms, with_plain_forms
 from ..formulas.analysis.plan import Plan, per_pair
 from ..formulas.graph import FOLDS, ONE, PAIR, SCANS, Node
 
@@ -27,6 +27,7 @@ def evaluated(
     terms = lowered(plain_terms(plan.reduction), kind, real_bytes)
     if has_plain_forms and kind != "smallest" and len(per_pair(terms)) <= _LONGEST_TWICE:
         terms = with_plain_forms(terms)
+        terms = with_flushing_forms(terms) if kind == "sum" else terms
     terms = with_spreads_per_pair(with_last_product_apart(terms, kind))
     if not plan.is_guarded and not needs_guards(terms):
         return terms, (), False
@@ -54,7 +55,7 @@ def _pays_twice(terms: tuple[Node, ...], guarded: tuple[Node, ...], width: int) 
 @lru_cache(maxsize=4096)
 def operations(roots: tuple[Node, ...], chunk: int) -> int:
     """An estimate of the arithmetic operations that one pair takes, for one chunk of the result."""
-    nodes = [node for node in per_pair(roots) if node.op != "reciprocal"]
+    nodes = [node for node in per_pair(roots) if node.op not in ("reciprocal", "flushing_reciprocal")]
     folded = beneath(node for node in nodes if node.op in (*FOLDS, *SCANS, "collect"))
     sizes = (node.size if node in folded else min(node.size, max(chunk, 1)) for node in nodes)
     return 2 * chunk + sum(2 * size if node.op == "fma" else size for node, size in zip(nodes, sizes, strict=True))
@@ -62,7 +63,7 @@ def operations(roots: tuple[Node, ...], chunk: int) -> int:
 
 def instructions(roots: tuple[Node, ...], chunk: int) -> int:
     """The length of one pair's code on a GPU, where the plain forms of functions are written out."""
-    written_out = (node for node in per_pair(roots) if node.op in (*PLAIN_FORMS.values(), "quick_log"))
+    written_out = (node for node in per_pair(roots) if node.op in (*PLAIN_FORMS.values(), "quick_log", "flushing_log"))
     return operations(roots, chunk) + sum(_FUNCTION_INSTRUCTIONS * node.size for node in written_out)
 
 

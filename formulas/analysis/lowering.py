@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from ..graph import FOLDS, ONE, PAIR, Node, apply, constant, rewrite, walk
 from ..operations import is_square
 from .edges import beneath, edges, pinned, scores, shifted
-from .plain_forms import PLAIN_FORMS, with_plain_forms
+from .plain_forms import FLUSHING_FORMS, PLAIN_FORMS, with_plain_forms
 from .plan import Plan, product_value
 
 _MODEST = 256  # a constant factor below 1 / _MODEST could make a small scalar underflow
@@ -80,8 +80,9 @@ def with_last_product_apart(roots: tuple[Node, ...], kind: str) -> tuple[Node, .
 
 
 def needs_guards(roots: tuple[Node, ...]) -> bool:
-    """Whether lowered terms may be NaN where their guarded form is not."""
-    return any(node.op == "reciprocal" or node.op in PLAIN_FORMS.values() for node in walk(roots))
+    """Whether lowered terms may be NaN or infinite where their guarded form is not."""
+    short = "reciprocal", *PLAIN_FORMS.values(), *FLUSHING_FORMS.values()
+    return any(node.op in short for node in walk(roots))
 
 
 def _quick(node: Node, is_guarded: bool) -> Node:

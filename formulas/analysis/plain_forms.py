@@ -1,6 +1,7 @@
 """A GPU's short forms of some lowered functions, which give NaN outside their usual range, and else the same bits.
 
 They have no branch and no call. As with the other guards (guards.py), a sum that is not finite is taken again.
+Flushing forms are shorter still: they take a subnormal argument for 0, and so give an infinity.
 """
 
 from ..graph import PAIR, Node, apply, walk
@@ -10,6 +11,8 @@ from .edges import beneath
 from .plan import per_pair
 
 PLAIN_FORMS = {"quick_sin": "plain_sin", "quick_cos": "plain_cos", "quick_pow": "plain_pow", "mod": "plain_mod"}
+FLUSHING_FORMS = {"quick_log": "flushing_log", "reciprocal": "flushing_reciprocal"}
+_KEEP_INFINITY = ("add", "sub", "mul", "fma", "neg", "abs", "power", "sum", "collect", "spread", "window", "pad")
 _MAY_DROP_NAN = ("where", "window", "pad", "strong_mul", "strong_div", "quick_pow")
 
 
@@ -30,6 +33,21 @@ def with_plain_forms(roots: tuple[Node, ...], divides: bool = True) -> tuple[Nod
             new[node] = apply(PLAIN_FORMS[node.op], *own.args)
         elif node.op == "quick_div" and divides:
             new[node] = times(own.args[0], apply("reciprocal", own.args[1]))
+    return tuple(new.get(root, root) for root in roots)
+
+
+def with_flushing_forms(roots: tuple[Node, ...]) -> tuple[Node, ...]:
+    """The roots of a plain sum, with a flushing form wherever no result that reads its infinity can be finite.
+
+    What many pairs share keeps its form, since the compiler takes that out of the loop.
+    """
+    nodes = per_pair(roots)
+    hidden = beneath(arg for node in nodes if node.op not in _KEEP_INFINITY for arg in node.args)
+    new: dict[Node, Node] = {}
+    for node in nodes:
+        own = new[node] = node.with_args(*(new.get(arg, arg) for arg in node.args))
+        if node.op in FLUSHING_FORMS and node.args[0].axes == PAIR and node not in hidden:
+            new[node] = apply(FLUSHING_FORMS[node.op], *own.args)
     return tuple(new.get(root, root) for root in roots)
 
 

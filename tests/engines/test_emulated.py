@@ -91,6 +91,12 @@ def test_a_short_function(libraries, name):
         test_short_functions.check(name, "cpu")
 
 
+@pytest.mark.parametrize("name", test_short_functions.BENEATH_OTHERS)
+def test_subnormal_arguments_beneath_other_functions(libraries, name):
+    with emulated_gpu(libraries):
+        test_short_functions.check_subnormal_arguments(name, "cpu")
+
+
 def test_a_stored_vector_that_a_shared_fold_reads(libraries):
     leaves = [torch.rand(size, dtype=torch.float64) + 0.5 for size in ((40, 1, 2), (1, 60, 2), (1,))]
 

@@ -41,6 +41,29 @@ def test_errors_and_edges(name):
     check(name, "cuda")
 
 
+BENEATH_OTHERS = {
+    "inverse-log": lambda s: 1 / s.log(),
+    "exp-log": lambda s: (s.log() / 50).exp(),
+    "floored-log": lambda s: (s.log() + 100).relu(),
+    "exp-quotient": lambda s: (-1e-37 / s / 1e3).exp(),
+    "read-twice": lambda s: s.log() * (s.log() / 50).exp(),
+    "signed-quotient": lambda s: 1e-30 / s - 1e-30 / (s + s),
+}
+
+
+def check_subnormal_arguments(name, device):
+    x, y = 1e-20 * (1 + torch.rand(40, 1)), torch.tensor([[1e-20], [2e-20], [1e-17]])
+    formula = BENEATH_OTHERS[name]
+    got = formula(Vi(x.to(device)) * Vj(y.to(device))).sum(1, engine="direct").cpu()
+    torch.testing.assert_close(got.double(), formula((x * y.T).double()).sum(1, keepdim=True), rtol=2e-5, atol=0)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", BENEATH_OTHERS)
+def test_subnormal_arguments_beneath_other_functions(name):
+    check_subnormal_arguments(name, "cuda")
+
+
 @pytest.mark.parametrize(
     "formula",
     [

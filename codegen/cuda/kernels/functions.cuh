@@ -1,7 +1,7 @@
 // Short forms of float32's sine, cosine, logarithm and power, for what feeds no edge (formulas/analysis/lowering.py).
 //
 // A `plain_` form is NaN outside its usual range (formulas/analysis/plain_forms.py). A `quick_` form has the same bits
-// within that range, and is right everywhere.
+// within that range, and is right everywhere. A `flushing_` form may be infinite instead of NaN.
 #pragma once
 #include "operations.cuh"
 
@@ -34,13 +34,18 @@ INLINE float plain_cos(float a) {
 }
 
 // The special function unit's logarithm errs by 2e-7 near 1, where a polynomial takes over. The result is within 3e-6.
-INLINE float quick_log(float a) {
-  float binary;
-  asm("lg2.approx.f32 %0, %1;" : "=f"(binary) : "f"(a));
+INLINE float natural_log(float a, float binary) {
   const float t = a - 1;
   const float near_one = t * fmaf(fmaf(fmaf(-0x1.00b5ecp-2f, t, 0x1.55ff7p-2f), t, -0x1.ffffe4p-2f), t, 1);
   return fabs(t) < 0x1p-4f ? near_one : binary * 0.6931471805599453f;
 }
+INLINE float quick_log(float a) {
+  float binary;
+  asm("lg2.approx.f32 %0, %1;" : "=f"(binary) : "f"(a));
+  return natural_log(a, binary);
+}
+INLINE float flushing_log(float a) { return natural_log(a, quick_log2(a)); }
+INLINE float flushing_reciprocal(float b) { return normal_reciprocal(fabs(b) <= 0x1p126f ? b : not_a_number()); }
 
 // With a = m 2^e, this is 2^(b e + b log2 m). The whole part of b e is taken out exactly, so the error grows with b
 // alone, as that of a's own rounding does.

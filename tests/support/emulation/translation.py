@@ -10,6 +10,7 @@ _COPY = "memcpy(shared + in[0], aligned((void*)in[1], 16), {});"
 _INSTRUCTIONS = {
     "ex2.approx.ftz": f"{_FLOAT} = flushed(exp2f({_ARGUMENT}));",
     "ex2.approx": f"{_FLOAT} = exp2f({_ARGUMENT});",
+    "lg2.approx.ftz": f"{_FLOAT} = log2f(flushed({_ARGUMENT}));",
     "lg2.approx": f"{_FLOAT} = log2f({_ARGUMENT});",
     "rcp.approx.ftz": f"{_FLOAT} = flushed(1 / flushed({_ARGUMENT}));",
     "xorsign.abs": f"{_FLOAT} = (fabsf({_FLOAT}) > 1 ? copysignf(1, {_FLOAT}) : {_FLOAT}) * {_ARGUMENT};",  # of a unit
