@@ -13,6 +13,8 @@ from ...formulas.graph import COLUMN, ONE, ROW, Node, rewrite, substitute
 from ...formulas.operations import NAN, dot, equal, less, where
 from ...formulas.reductions import Reduction
 from ...formulas.skipping.bounds import bounds, box_ends
+from ...formulas.skipping.coordinates import MOST_FEATURES, coordinates
+from ...formulas.skipping.shells import Shells, shells
 from ..loop_lowering import Place
 from ..terms import evaluated, has_fold, power_of_two
 from .builder import REALS, Type
@@ -63,6 +65,7 @@ class Layout:
     is_sorted: bool  # for a search
     filter: Routine | None  # for a search: a lower bound that takes half the arithmetic, if there is one
     bounds: Routine | None  # if the kernel walks a tree of boxes
+    shells: Shells | None  # if those are also shells about some centres. Its tables are among the inputs
     leaf: int  # the columns in the tree's smallest boxes
 
     @property
@@ -102,7 +105,8 @@ def layout(
     if spares_memory:
         plain, guarded = map(with_cheap_expansions_per_pair, (plain, guarded))
     lower = _lower_bound(plan.reduction, real_bytes) if may_filter and not spares_memory else ()
-    inputs = hoisted(plain + guarded + lower)
+    shelled = _shells(reduction, plain) if walks else None
+    inputs = hoisted(plain + guarded + lower + (shelled.inputs(real_bytes) if shelled else ()))
     rows = [node for node in inputs if node.axes == ROW]
     places = {node: Place(f"input{n}") for n, node in enumerate(inputs)} | _side_by_side(rows, ROWS)
     forms = [Form(routine(plain, places), is_guarded and not guarded, plain[1] is not ONE)]
@@ -113,7 +117,8 @@ def layout(
     if walks:
         ends = box_ends([node for node in inputs if node.axes == COLUMN])
         boxed = _side_by_side([interval[end] for end in (0, 1) for interval in ends.values()], BOX)
-        box = routine(bounds(plain, reduction.kind, ends, real_bytes), places | boxed)
+        limit = shelled.limit(ends, real_bytes) if shelled else None
+        box = routine(bounds(plain, reduction.kind, ends, real_bytes, limit), places | boxed)
 
     native = Type(REALS[real_bytes], processor.vector_bytes // real_bytes)
     stored = max(form.routine.stored for form in forms)
@@ -147,8 +152,15 @@ def layout(
         is_sorted=is_sorted,
         filter=routine(lower, places) if lower else None,
         bounds=box,
+        shells=shelled,
         leaf=leaf,
     )
+
+
+def _shells(reduction: Reduction, terms: tuple[Node, ...]) -> Shells | None:
+    found = coordinates(reduction, may_project=True)
+    assert not isinstance(found, str), found
+    return shells(reduction, terms, found[0].column) if found[0].size > MOST_FEATURES else None
 
 
 def leaf_of(plan: Plan) -> int:

@@ -12,10 +12,12 @@ from ..accuracy.enclosures import enclosures
 from ..accuracy.intervals import Interval, is_never_negative
 from ..analysis.plan import per_pair
 from ..graph import COLUMN, PAIR, Node, derived, fold, rewrite, supplied
-from ..operations import NAN, base_of_square, equal, power, where
+from ..operations import NAN, base_of_square, equal, less, power, where
 from .rules import greatest_magnitude, rules
 
 _SAFE_ON_INFINITIES = ("less", "equal", "where", "minimum")  # of the operations with several arguments
+
+Limit = tuple[Node, Interval]  # what else is known of one node. An end that is NaN says nothing
 
 
 def box_ends(inputs: Sequence[Node]) -> dict[Node, Interval]:
@@ -26,7 +28,9 @@ def box_ends(inputs: Sequence[Node]) -> dict[Node, Interval]:
     }
 
 
-def bounds(terms: tuple[Node, ...], kind: str, box: Mapping[Node, Interval], real_bytes: int) -> tuple[Node, Node]:
+def bounds(
+    terms: tuple[Node, ...], kind: str, box: Mapping[Node, Interval], real_bytes: int, limit: Limit | None = None
+) -> tuple[Node, Node]:
     """Bounds on the value and the weight of a reduction of this kind, for any column in the box.
 
     The first is the largest magnitude of the value in a "sum", its greatest value in an "exp_sum", and its least in a
@@ -34,6 +38,10 @@ def bounds(terms: tuple[Node, ...], kind: str, box: Mapping[Node, Interval], rea
     """
     terms = rewrite(terms, _with_even_functions_marked)
     unit = 2.0**-24 if real_bytes == 4 else 2.0**-53
+    if limit:
+        (node,) = rewrite(limit[:1], _with_even_functions_marked)
+        box = enclosures([node], box, unit, rules=rules(unit))
+        box[node] = _within(box[node], limit[1])
     found = enclosures(terms, box, unit, rules=rules(unit))
     value, weight = (found.get(term, Interval(term, term)) for term in terms)
     if kind == "sum":
@@ -47,6 +55,13 @@ def bounds(terms: tuple[Node, ...], kind: str, box: Mapping[Node, Interval], rea
         total = reduce(add, (fold("sum", abs(each)) if each.size > 1 else abs(each) for each in sums))
         bound = where(equal(total, total), bound, NAN)
     return bound, greatest_magnitude(weight)
+
+
+def _within(ends: Interval, limits: Interval) -> Interval:
+    """An end that is NaN stays so."""
+    low = ends.low if limits.low is NAN else where(less(ends.low, limits.low), limits.low, ends.low)
+    high = ends.high if limits.high is NAN else where(less(limits.high, ends.high), limits.high, ends.high)
+    return Interval(low, high)
 
 
 def _with_even_functions_marked(node: Node) -> Node:

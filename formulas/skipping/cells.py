@@ -87,7 +87,7 @@ def cell_bounds(
             ends = _squared_distances(found.row, error, unit)
             known[product_value(number)] = ends if is_metric is ONE else Interval(*unknown_unless(is_metric, ends))
         elif is_lead and product.trusts_zero:
-            known[product_value(number)] = _dots(found.row, sizes[0], error, unit)
+            known[product_value(number)] = dots(found.row, sizes[0], error, unit)
         else:
             largest = (_length(product.left) * sizes[0].high + abs(product.row) + sizes[1].high) * (1 + error)
             known[product_value(number)] = Interval(-largest, largest)
@@ -146,7 +146,7 @@ def _squared_distances(row: Node, error: float, unit: float) -> Interval:
     return Interval(relu(near * near * (1 - error) - UNDERFLOW), far * far * (1 + error) + UNDERFLOW)
 
 
-def _dots(row: Node, column_squares: Interval, error: float, unit: float) -> Interval:
+def dots(row: Node, column_squares: Interval, error: float, unit: float) -> Interval:
     """⟨p, q⟩ = (|p|² + |q|² - |p - q|²) / 2."""
     squares, own = _squared_distances(row, error, unit), squared_norm(row)
     slack = (own + column_squares.high) * error + UNDERFLOW

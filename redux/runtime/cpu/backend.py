@@ -134,9 +134,14 @@ class CpuBackend(Backend):
         spec = problem.spec
         found = self._layout(plan, spec, "walking rows")
         cached = problem.reuse.cached if problem.reuse else {}  # the steps of a solve share their order
+        tables = found.shells.tables if found.shells else ()
+        nodes = tuple(node for node in found.inputs if node not in tables)
+        known = dict(zip(nodes, hoist(nodes, problem, self.processor), strict=True))
         if found not in cached:
-            cached[found] = ordering.order(plan.reduction, self.processor, problem, csr)
-        inputs, boxes = tree(found, self.processor, hoist(found.inputs, problem, self.processor), cached[found])
+            cached[found] = ordering.order(found, known, self.processor, problem, csr)
+        known.update(zip(tables, cached[found].tables, strict=True))
+        inputs, boxes = tree(found, self.processor, [known[node] for node in found.inputs], cached[found])
+        del known
         whole = schedule(spec, csr, found.type.lanes, may_split=False)
         step = -(-len(whole.tasks) // _PILOTS)
         sample = whole._replace(tasks=whole.tasks[step // 2 :: step].contiguous())

@@ -7,6 +7,7 @@ from ...codegen.cpu.layout import Layout
 from ...formulas.analysis.plan import per_pair
 from ...formulas.graph import COLUMN, ROW, walk
 from ...formulas.skipping.coordinates import MOST_FEATURES
+from ...formulas.skipping.shells import CENTRES, LEAST_FEATURES
 from ..backend import Memory
 from ..problem import Spec
 from .choice import samples_terms
@@ -31,7 +32,8 @@ def of_layout(layout: Layout, spec: Spec, walks: bool) -> list[Memory]:
         splits = splits._replace(column=2 * spec.rows * layout.type.lanes * state / (LEAST_SPLIT * max(spec.k, 1)))
     if not walks:
         return [inputs, splits]
-    point = _SORT_BYTES + 2 * MOST_FEATURES * real_bytes
+    tables = 3 * CENTRES if layout.features(COLUMN) >= LEAST_FEATURES else 0  # with their ordered copy and its boxes
+    point = _SORT_BYTES + (2 * MOST_FEATURES + tables) * real_bytes
     row, column = (point + share * layout.features(axes) * real_bytes for axes, share in [(ROW, 1), (COLUMN, 1.5)])
     is_sampled = samples_terms(layout.reduction, spec)
     sampled = sum(node.size for node in per_pair(layout.reduction.terms)) if is_sampled else 0

@@ -57,9 +57,14 @@ def _kernel_form(contraction: Node) -> tuple[tuple[Node, ...], Plan]:
 
 
 def _at_each_point(plan: Plan, tensors: list[Tensor], processor: Processor) -> Tensor:
-    batches, points = (max(tensor.shape[axis] for tensor in tensors) for axis in (0, 1))
-    spec = Spec(batches, points, 1, tensors[0].dtype)
+    points = max(tensor.shape[1] for tensor in tensors)
+    return summed(plan, [*tensors, tensors[0].new_ones(1, 1, 1)], points, 1, processor)
+
+
+def summed(plan: Plan, tensors: list[Tensor], rows: int, columns: int, processor: Processor) -> Tensor:
+    """A plain sum over so few columns that they take one split."""
+    spec = Spec(max(map(len, tensors)), rows, columns, tensors[0].dtype)
     found = layout(plan, spec.dtype.itemsize, processor, "rows")
-    inputs = hoist(found.inputs, Problem(spec, [*tensors, tensors[0].new_ones(1, 1, 1)]), processor)
+    inputs = hoist(found.inputs, Problem(spec, tensors), processor)
     (values,), _ = launch(found, processor, spec, inputs, schedule(spec, None, found.type.lanes), spec.pairs)
     return values[0]

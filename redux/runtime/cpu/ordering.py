@@ -1,5 +1,6 @@
 """The order in which a CPU's walk takes the rows and the columns: along a Hilbert curve (docs/skipping.md)."""
 
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -9,22 +10,26 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...codegen.cpu.builder import REALS
+from ...codegen.cpu.layout import Layout
 from ...codegen.cpu.ordering import CURVE_POINTS, CurveArguments, curve_source
 from ...codegen.cpu.processor import Processor
 from ...codegen.cpu.walk import HOME_STEP
+from ...formulas.graph import Node
 from ...formulas.reductions import Reduction
 from ...formulas.skipping.coordinates import MOST_FEATURES
+from ...formulas.skipping.shells import CENTRES
 from ..problem import Problem
 from ..sparsity import BlockCSR, Integers
-from . import threads
+from . import cells, threads
 from .choice import coordinate_vectors
 from .compiler import Kernel
 from .hoisting import hoist
-from .projection import projected, sample
+from .projection import projected, sample, sampled_places
 
 _SAMPLE, _SPARSITY = 255, 16  # the grid is placed by one column in so many, up to that number
 _KEY_BITS, _MOST_BITS = 62, 24  # of a key, and of one coordinate
 _RUN = 8  # points in one cell, which are worth telling apart
+_CENTRE_STEP = 16  # sampled columns for each centre
 _SECONDS_PER_KEY = 1e-8
 
 
@@ -34,19 +39,27 @@ class Order(NamedTuple):
     rows: Tensor
     columns: Tensor
     homes: Tensor  # for one ordered row in HOME_STEP: the place that it would have among the columns, in such steps
+    tables: list[Tensor]  # under `Shells`, the rows' and the columns' distances from the centres, in the user's order
 
 
-def order(reduction: Reduction, processor: Processor, problem: Problem, csr: BlockCSR | None) -> Order:
-    """With a pattern, no row leaves its band, and no column passes an end of any interval."""
-    rows, columns = _coordinates(reduction, processor, problem)
+def order(
+    layout: Layout, inputs: Mapping[Node, Tensor], processor: Processor, problem: Problem, csr: BlockCSR | None
+) -> Order:
+    """Under `Shells`, points go by their nearest centre first.
+
+    With a pattern, no row leaves its band, and no column passes an end of any interval.
+    """
+    rows, columns = _coordinates(layout.reduction, processor, problem)
     grid = _grid(columns)
+    tables = cells.tables(layout.shells, inputs, _centres(columns, grid, processor), processor) if layout.shells else []
+    row_cells, column_cells = [table.argmin(2) for table in tables] or (None, None)
     row_cuts, column_cuts = (csr.edges, np.unique(csr.intervals.numpy())) if csr else (None, None)
-    column_order, column_keys = _along_curve(columns, grid, column_cuts, processor)
+    column_order, column_keys = _along_curve(columns, grid, processor, column_cuts, column_cells)
     if not csr and rows.is_set_to(columns):
         row_order, row_keys = column_order, column_keys
     else:
-        row_order, row_keys = _along_curve(rows, grid, row_cuts, processor)
-    return Order(row_order, column_order, torch.searchsorted(column_keys, row_keys, out_int32=True))
+        row_order, row_keys = _along_curve(rows, grid, processor, row_cuts, row_cells)
+    return Order(row_order, column_order, torch.searchsorted(column_keys, row_keys, out_int32=True), tables)
 
 
 def _coordinates(reduction: Reduction, processor: Processor, problem: Problem) -> list[Tensor]:
@@ -68,19 +81,32 @@ def _grid(columns: Tensor) -> Tensor:
     return torch.cat([centre, scale], 1)
 
 
-def _along_curve(points: Tensor, grid: Tensor, cuts: Integers | None, processor: Processor) -> tuple[Tensor, Tensor]:
+def _centres(columns: Tensor, grid: Tensor, processor: Processor) -> Tensor:
+    """For each batch, the numbers of CENTRES columns, evenly spaced along the curve through a sample."""
+    places = sampled_places(columns.shape[1], CENTRES * _CENTRE_STEP)
+    along, _ = _along_curve(columns.index_select(1, places), grid, processor)
+    return places[along[:, _CENTRE_STEP // 2 :: _CENTRE_STEP]]
+
+
+def _along_curve(
+    points: Tensor, grid: Tensor, processor: Processor, cuts: Integers | None = None, labels: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The points' order, and the key at every HOME_STEP places of it. No point passes one of the `cuts`."""
     batches, count, features = points.shape
     blocks = np.diff(cuts, prepend=0, append=count) if cuts is not None else [count]
     block_bits = (len(blocks) - 1).bit_length()
-    bits = min((_KEY_BITS - block_bits) // features, _MOST_BITS)
+    cell_bits = 0 if labels is None else (CENTRES - 1).bit_length()
+    bits = min((_KEY_BITS - block_bits - cell_bits) // features, _MOST_BITS)
+    own_bits = cell_bits + features * bits
     keys = points.new_empty((batches, count), dtype=torch.int64)
     kernel = _curve(points.element_size(), features, bits, processor)
     work = threads.Work(batches * -(-count // CURVE_POINTS), batches * count * _SECONDS_PER_KEY)
     threads.run(kernel, CurveArguments(count, points, points.stride(0), grid, keys), work)
+    if labels is not None:
+        keys |= labels << features * bits
     if block_bits:
-        keys |= torch.from_numpy((np.arange(len(blocks), dtype=np.int64) << features * bits).repeat(blocks))
-    found = torch.from_numpy(sorting_order(keys.numpy(), block_bits + features * bits))
+        keys |= torch.from_numpy((np.arange(len(blocks), dtype=np.int64) << own_bits).repeat(blocks))
+    found = torch.from_numpy(sorting_order(keys.numpy(), block_bits + own_bits))
     return found, keys.gather(1, found[:, ::HOME_STEP].long())
 
 

@@ -32,9 +32,13 @@ def projected(rows: Tensor, columns: Tensor, processor: Processor) -> list[Tenso
 
 
 def sample(points: Tensor, count: int) -> Tensor:
-    """Finite points from all over the tensor. Even steps could meet one class only, where classes alternate."""
-    places = np.arange(count) * _GOLDEN % 1 * points.shape[-2]
-    return points.index_select(-2, torch.from_numpy(places.astype(np.int64))).nan_to_num_(0)
+    """Finite points from all over the tensor."""
+    return points.index_select(-2, sampled_places(points.shape[-2], count)).nan_to_num_(0)
+
+
+def sampled_places(length: int, count: int) -> Tensor:
+    """Even steps could meet one class only, where classes alternate."""
+    return torch.from_numpy((np.arange(count) * _GOLDEN % 1 * length).astype(np.int64))
 
 
 def _principal_axes(points: Tensor, processor: Processor) -> Tensor:
