@@ -17,9 +17,7 @@ from redux.runtime.aten.evaluate import evaluate
 from redux.runtime.cpu import cells, compiler
 
 from ..support import decaying
-from ..support.contract import assert_holds
-from ..support.decaying import HOSTILE, SUMS, clusters, gauss, sheet
-from ..support.dense import Dense
+from ..support.decaying import HOSTILE, SUMS, clusters, sheet
 from ..support.walking import always_walking
 from .test_skipping import UNSKIPPED, assert_same, check_sum
 
@@ -85,22 +83,6 @@ def test_neighbours_are_the_same_with_their_ties(shares, name):
 def test_sums_on_hostile_data(shares, name):
     for kind in HOSTILE:
         check_sum("cpu", SUMS[name], sheet(100, 3000, FEATURES, kind=kind))
-
-
-@pytest.mark.parametrize("reduction", ["sum", "logsumexp", "attention"])
-def test_values_and_gradients_against_float64(shares, reduction):
-    x, y = clusters(1600, FEATURES, classes=5).chunk(2)
-    leaves = [each.clone().requires_grad_() for each in (x[:, None], y[None], torch.randn(1, 800, 1))]
-
-    def results(wrap, *given):
-        x, y, b = map(wrap, given)
-        if reduction == "attention":
-            found = ((x | y) / 16).sumsoftmaxweight(b, 1)
-        else:
-            found = (gauss(x, y) * b).sum(1) if reduction == "sum" else (b - x.sqdist(y)).logsumexp(1)
-        return [found, *torch.autograd.grad(found.sin().sum(), given)]
-
-    assert_holds(results(LazyTensor, *leaves), partial(results, Dense), leaves, len(leaves))
 
 
 def test_batches_ranges_and_few_points(shares):

@@ -64,8 +64,9 @@ def test_any_features_and_sizes(shares, features, dtype):
 
 
 @pytest.mark.parametrize("reduction", ["sum", "logsumexp", "attention"])
-def test_values_and_gradients_against_float64(shares, reduction):
-    x, y = clusters(2400, 20, classes=5).chunk(2)
+@pytest.mark.parametrize("features", [20, 40], ids=["boxes", "shells"])
+def test_values_and_gradients_against_float64(shares, reduction, features):
+    x, y = clusters(2400, features, classes=5).chunk(2)
     leaves = [each.clone().requires_grad_() for each in (x[:, None], y[None], torch.randn(1, 1200, 1))]
     cotangent = torch.randn(1200, 1)
 
