@@ -58,6 +58,7 @@ class ComplexLazyTensor(Recordable, Generic[Array]):
     dim: Callable[[], int]
     batchdims: tuple[int, ...] | None
     nbatchdims: int
+    device: torch.device | None
     ni: int | None
     nj: int | None
     axis: int | None
@@ -146,6 +147,10 @@ class ComplexLazyTensor(Recordable, Generic[Array]):
     def t(self) -> Self:
         """The transpose, with i and j swapped and no conjugate: (*B, N, M, D)."""
         return self._of(self._reals.T)
+
+    def detach(self) -> Self:
+        """The same formula on the same data, through which no gradient flows."""
+        return self._of(self._reals.detach())
 
     @property
     def T(self) -> Self:

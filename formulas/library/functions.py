@@ -41,6 +41,23 @@ def softplus(a: Node) -> Node:
     return where(negative, 0, a) + apply("log1p", apply("exp", where(negative, a, -a)))
 
 
+def silu(a: Node) -> Node:
+    return a * apply("sigmoid", a)
+
+
+def gelu(a: Node) -> Node:
+    return a * 0.5 * (apply("erf", a * math.sqrt(0.5)) + 1)
+
+
+def tanh_gelu(a: Node) -> Node:
+    """The usual approximation, with (1 + tanh z) / 2 written as sigmoid 2z, which does not cancel."""
+    return a * apply("sigmoid", (a + power(a, 3) * 0.044715) * (2 * math.sqrt(2 / math.pi)))
+
+
+def leaky_relu(a: Node, slope: Node) -> Node:
+    return where(less(0, a), a, a * slope)
+
+
 def sinxdivx(a: Node) -> Node:
     """sin(a) / a. Near 0 it is a series, since the quotient's derivatives would cancel."""
     is_small = less(abs(a), _SERIES_BELOW)

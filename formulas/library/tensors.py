@@ -4,13 +4,36 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..graph import PARAMETER, Node, apply, collect, permute, spread
+from ..graph import PARAMETER, Node, apply, collect, concat, permute, positions, spread, window
+from ..operations import NAN, equal, less, where
 
 
 def outer(op: str, a: Node, b: Node) -> Node:
     """The matrix op(a[m], b[n])."""
     size = a.size * b.size
     return apply(op, spread(a, size, b.size), spread(b, size))
+
+
+def cross(a: Node, b: Node) -> Node:
+    if (a.size, b.size) != (3, 3):
+        raise ValueError(f"a cross product takes two vectors of 3 features, not of {a.size} and {b.size}")
+    (a0, a1, a2), (b0, b1, b2) = ([window(vector, k, 1) for k in range(3)] for vector in (a, b))
+    return concat(a1 * b2 - a2 * b1, a2 * b0 - a0 * b2, a0 * b1 - a1 * b0)
+
+
+def looked_up(table: Node, *indices: Node, shape: Sequence[int]) -> Node:
+    """table[indices], for the leading axes of a table of this shape. Negative indices count from the end.
+
+    An index that is out of range or no whole number gives NaN. Each takes a pass over what is left of the table, so
+    one of the rows or the columns alone is hoisted if it comes first.
+    """
+    for index, length in zip(indices, shape, strict=False):
+        if index.size != 1:
+            raise ValueError(f"a table's index has one number for each pair, and this one has {index.size} features")
+        is_chosen, rest = equal(positions(length), where(less(index, 0), index + length, index)), table.size // length
+        entries = collect(where(spread(is_chosen, table.size, rest), table, 0), rest)
+        table = where(collect(is_chosen, 1), entries, NAN)
+    return table
 
 
 def matrix_times_vector(matrix: Node, vector: Node) -> Node:

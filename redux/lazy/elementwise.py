@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from functools import partial
 from numbers import Real
-from typing import Any, Self, cast
+from typing import Any, Literal, Self, cast
 
 from ..formulas import graph, operations
 from ..formulas.graph import Node
@@ -87,13 +87,19 @@ class Elementwise(Symbolic):
             return self._map(partial(language.plain_power, exponent=float(other)))
         return self._apply("pow", other)
 
-    __pow__ = power
+    __pow__ = pow = power
 
     @arithmetic
     def __rpow__(self, other: Operand | complex) -> Any:
         if self._is_complex(other):
             return self.real2complex().__rpow__(other)
         return self._reflected("pow", other)
+
+    def __mod__(self, other: Operand) -> Self:
+        return self.mod(other)
+
+    def __rmod__(self, other: Operand) -> Self:
+        return self._map(_reflected_mod, other)
 
     # Comparisons give a mask, whose values are 0 or 1. It has no gradient.
 
@@ -213,9 +219,38 @@ class Elementwise(Symbolic):
         """max(x, 0) for each feature x."""
         return self._map(operations.relu)
 
-    def clamp(self, other1: Operand, other2: Operand) -> Self:
-        """Each feature, held between the lower bound `other1` and the upper bound `other2`."""
-        return self._map(operations.clamp, other1, other2)
+    def leaky_relu(self, negative_slope: Operand = 0.01) -> Self:
+        """Each feature where it is positive, and else that times `negative_slope`."""
+        return self._map(functions.leaky_relu, negative_slope)
+
+    def silu(self) -> Self:
+        """x · sigmoid(x) for each feature x."""
+        return self._map(functions.silu)
+
+    def gelu(self, approximate: Literal["none", "tanh"] = "none") -> Self:
+        """x times the normal distribution function of x, for each feature; or its approximation by "tanh"."""
+        if approximate not in ("none", "tanh"):
+            raise ValueError(f"gelu's approximate is 'none' or 'tanh', not {approximate!r}")
+        return self._map(functions.gelu if approximate == "none" else functions.tanh_gelu)
+
+    def clamp(
+        self,
+        other1: Operand | None = None,
+        other2: Operand | None = None,
+        *,
+        min: Operand | None = None,
+        max: Operand | None = None,
+    ) -> Self:
+        """Each feature, held between the lower bound `min` and the upper bound `max`, of which one may be left out.
+
+        `other1` and `other2` are PyKeOps's names for them.
+        """
+        if (other1 is not None and min is not None) or (other2 is not None and max is not None):
+            raise TypeError("clamp was given one of its bounds twice")
+        low, high = min if other1 is None else other1, max if other2 is None else other2
+        if low is None and high is None:
+            raise TypeError("clamp takes min, max or both")
+        return self._map(operations.clamp, -math.inf if low is None else low, math.inf if high is None else high)
 
     def asin(self) -> Self:
         """The arcsine of each feature, in [-π/2, π/2]."""
@@ -332,6 +367,10 @@ class Elementwise(Symbolic):
 
 def _greater(a: Node, b: Node) -> Node:
     return operations.less(b, a)
+
+
+def _reflected_mod(a: Node, b: Node) -> Node:
+    return functions.mod(b, a)
 
 
 def _at_least(a: Node, b: Node) -> Node:

@@ -172,6 +172,17 @@ class Features(Elementwise):
         """This vector of P features, times the P × Q matrix `other`, held in P · Q features: Q features."""
         return self._map(tensors.vector_times_matrix, other)
 
+    def cross(self, other: Operand, dim: int = -1) -> Self:
+        """The cross product of two vectors of 3 features: 3 features. `dim` must be the last axis."""
+        if dim != -1:
+            self._check_last_axis("a cross product is taken over", dim)
+        return self._map(tensors.cross, other)
+
+    @builds
+    def _looked_up(self, shape: tuple[int, ...], *indices: Any) -> Self:
+        """This formula's features are a table of that shape."""
+        return self._map(partial(tensors.looked_up, shape=shape), *indices)
+
     @builds
     def tensorprod(self, other: Operand) -> Self:
         """The outer product with the E features of `other`: D · E features, x[m] · other[n] at m · E + n."""

@@ -1,7 +1,7 @@
 """PyTorch's functions on LazyTensors, as in `torch.exp(K)`."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,18 +9,52 @@ from torch import Tensor
 _METHODS = [
     *("exp", "log", "sqrt", "rsqrt", "square", "sin", "cos", "abs", "sign", "asin", "acos", "atan", "acosh", "tanh"),
     *("sigmoid", "erf", "log1p", "expm1", "floor", "sinc", "atan2", "minimum", "maximum"),
-    *("logical_and", "logical_or", "logical_xor", "logical_not", "conj", "angle"),
+    *("logical_and", "logical_or", "logical_xor", "logical_not", "detach", "conj", "angle"),
 ]
 _ALIASES = {"arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2", "arccosh": "acosh"}
 _ALIASES |= {"absolute": "abs", "negative": "neg", "expit": "sigmoid", "clip": "clamp", "subtract": "sub"}
 _ALIASES |= {"multiply": "mul", "divide": "div", "true_divide": "div", "truediv": "div", "concat": "cat"}
-_REFLECTED = ("rsub", "rdiv", "rpow", "rmatmul")
+_REFLECTED = ("rsub", "rdiv", "rpow", "rmod", "rmatmul")
 _OF_COMPLEX = ("conj", "angle", "real", "imag", "view_as_real")
+_MOST_ENTRIES = 4096  # of a table, whose last index costs each pair a pass over a line of it
 _OPERATORS = ("add", "sub", "mul", "neg", "pow", "lt", "le", "gt", "ge", "eq", "ne")
 
 
 def _clamp(input: Any, min: Any = None, max: Any = None) -> Any:
-    return input.clamp(-float("inf") if min is None else min, float("inf") if max is None else max)
+    return input.clamp(min, max)
+
+
+def _sum(input: Any, dim: int | Sequence[int] | None = None, keepdim: bool = False, **options: Any) -> Any:
+    """As on an array of the formula's `shape`. Over the features alone it is a formula, which keeps that axis."""
+    shape, i = input.shape, input.nbatchdims
+    given = range(len(shape)) if dim is None else dim if isinstance(dim, Sequence) else [dim]
+    axes = sorted({axis % len(shape) for axis in given if -len(shape) <= axis < len(shape)})
+    if len(axes) != len(given) or not any(axis >= i for axis in axes):
+        raise ValueError(f"a sum of shape {shape} takes distinct axes, with one from {i} on among them, not {dim}")
+    terms = input.sum(-1) if i + 2 in axes else input
+    if axes == [i + 2]:
+        return terms
+    if i not in axes and i + 1 not in axes:
+        raise ValueError(f"a sum of shape {shape} over a batch axis must take axis {i} (i) or {i + 1} (j) too")
+    first = i + 1 if i + 1 in axes else i
+    partial = terms.sum(first, **options)
+    if not isinstance(partial, Tensor):
+        raise TypeError("torch's sum takes a formula with all its data, in tensors: use the method sum")
+    partial = partial.unsqueeze(first)
+    return (partial if len(shape) > i + 2 else partial[..., 0]).sum(axes, keepdim=keepdim)
+
+
+def _looked_up(kind: Any, table: Tensor, key: Any) -> Any:
+    """`table[types_i, types_j]`. The axes that the key leaves are the features."""
+    indices = key if isinstance(key, tuple) else (key,)
+    if len(indices) > table.dim() or not all(isinstance(index, (kind, int)) for index in indices):
+        raise IndexError(f"a table of shape {tuple(table.shape)} takes up to {table.dim()} LazyTensors or integers")
+    if not 0 < table.numel() <= _MOST_ENTRIES or table.is_complex():
+        raise ValueError(
+            f"a LazyTensor indexes real tables of 1 to {_MOST_ENTRIES:,} entries, not a {table.dtype} one of shape "
+            f"{tuple(table.shape)}: index a larger one by the tensor of each side, as in Vi(table[types])"
+        )
+    return kind(table.flatten())._looked_up(tuple(table.shape), *indices)
 
 
 def _softplus(input: Any, beta: float = 1, threshold: float = 20) -> Any:
@@ -38,7 +72,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "bitwise_not": operator.invert,
     "reciprocal": lambda input: 1 / input,
     "relu": lambda input, inplace=False: input.relu(),
-    "remainder": lambda input, other: input.mod(other),
+    "silu": lambda input, inplace=False: input.silu(),
+    "gelu": lambda input, approximate="none": input.gelu(approximate),
+    "leaky_relu": lambda input, negative_slope=0.01, inplace=False: input.leaky_relu(negative_slope),
+    **dict.fromkeys(("remainder", "mod"), lambda input, other: input.mod(other)),
+    **dict.fromkeys(("cross", "linalg_cross"), lambda input, other, dim=-1: input.cross(other, dim)),
+    "sum": _sum,
     "where": lambda condition, input, other: condition._choose(input, other),
     "real": lambda input: input.real,
     "imag": lambda input: input.imag,
@@ -58,6 +97,8 @@ def dispatch(kind: Any, function: str, args: tuple[Any, ...], kwargs: dict[str, 
     name = _ALIASES.get(name, name)
     if name == "cat":
         return kind.cat(*args, **kwargs)
+    if name == "getitem":
+        return _looked_up(kind, *args)
     if name == "matmul":
         left, right = args
         return right.__rmatmul__(left) if isinstance(left, Tensor) else left.__matmul__(right)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar, Self, cast
 
 import torch
@@ -150,6 +151,12 @@ class Symbolic(Recordable):
         dtype = self._expression.dtype
         return None if dtype is None else str(dtype).removeprefix("torch.")
 
+    @property
+    @breaks_graph
+    def device(self) -> torch.device | None:
+        """Where the formula's data lies, or None while it holds no tensor."""
+        return self._expression.device
+
     @Setting
     def batchdims(self) -> tuple[int, ...] | None:
         """The batch axes B, or None. Assign them to tell how many a reduction's `axis` counts, with placeholders."""
@@ -238,6 +245,15 @@ class Symbolic(Recordable):
         raise TypeError(
             "a LazyTensor is a formula and has no truth value: reduce it, as in K.sum(1), or call to_dense()"
         )
+
+    @builds
+    def detach(self) -> Self:
+        """The same formula on the same data, through which no gradient flows."""
+        bindings = self._expression.bindings
+        if any(isinstance(binding.data, Placeholder) for binding in bindings):
+            raise ValueError("detach takes a formula with all its data: detach the arguments of its placeholders")
+        detached = (replace(b, data=b.data.detach()) if isinstance(b.data, torch.Tensor) else b for b in bindings)
+        return self._of(self._expression._replace(bindings=tuple(detached)))
 
     @builds
     def t(self) -> Self:

@@ -13,6 +13,7 @@ from ..formulas.graph import CATEGORIES, COLUMN, PARAMETER, ROW, constant, varia
 from .expression import Binding, Expression, Indices, Placeholder, unite
 from .options import as_integer, check_integer
 
+_NO_PAIRS = "Stored values for each pair, as in K * matrix, are not supported"
 _MOST_CONSTANT = 16  # larger integers, such as numbers of points, are parameters: a new one compiles nothing
 
 
@@ -122,14 +123,16 @@ def _bind_tensor(x: Tensor, axis: int | None) -> Expression:
                 "LazyTensor(x[:, :, None]) for i and LazyTensor(y[:, None]) for j"
             )
         if rows != 1 and columns != 1:
-            raise ValueError(f"the shape {shape} varies with both i and j: expected (..., M, 1, D) or (..., 1, N, D)")
+            raise ValueError(
+                f"the shape {shape} varies with both i and j: expected (..., M, 1, D) or (..., 1, N, D). {_NO_PAIRS}"
+            )
         axes = ROW if rows != 1 else COLUMN if columns != 1 else PARAMETER
         points = rows * columns
     elif len(shape) == 2:
         if axis not in (0, 1):
             raise ValueError(
                 f"a tensor of shape {shape} could be indexed by i or by j: use Vi(x) or Vj(x), axis=0 or axis=1, "
-                "or x[:, None] or x[None]"
+                f"or x[:, None] or x[None]. {_NO_PAIRS}"
             )
         axes = CATEGORIES[axis]
         points = shape[0]

@@ -121,6 +121,8 @@ FUNCTIONS = {
         (b[None] * (x[:, None] - Vj(y)).norm2() / LazyTensor([1.0, 2.0, 3.0])).prod(0).log()
     ),
     "features": lambda x, y, b: LazyTensor.cat((gauss(x, y), (Vi(x) * Vj(y))[2:5]), -1)[3:20, ::2, :].sum(1),
+    "activations": lambda x, y, b: row_index() % 3 * gauss(x, y).clamp(min=0.1).gelu() @ b,
+    "total": lambda x, y, b: torch.sum(gauss(x, y) * gauss(x, y).detach(), (0, 1)),
     "topk": lambda x, y, b: gauss(x, y).topk(3).values,
     "knn": lambda x, y, b: redux.knn(x, y, 4, "cosine"),
     "dense": lambda x, y, b: gauss(x, y).to_dense(),

@@ -110,6 +110,13 @@ OPERATIONS = {
     "step": Operation(lambda v: v.step(), "Step(v)", lambda v: (v >= 0).double()),
     "xlogx": Operation(lambda u: u.xlogx(), "XLogX(u)", lambda u: u * u.log()),
     "softplus": Operation(lambda v: functional.softplus(v * 3), "Softplus(3 * v)"),
+    "silu": Operation(lambda v: functional.silu(v * 3), None),
+    "gelu": Operation(lambda u, v: functional.gelu(v) + functional.gelu(v - u, approximate="tanh"), None),
+    "leaky-relu": Operation(lambda v: functional.leaky_relu(v, 0.2), None),
+    "remainder": Operation(
+        lambda u, v: (5 * v) % u + 7 % (u + 2), None, lambda u, v: (5 * v) % u + u.new_tensor(7) % (u + 2)
+    ),
+    "cross": Operation(lambda u, v: torch.linalg.cross(u[..., :3], v[..., 1:]), None),
     "sinxdivx": Operation(lambda v: v.sinxdivx(), "SinXDivX(v)", lambda v: (v / math.pi).sinc()),
     "sinc": Operation(lambda v: v.sinc(), None),
     "atan2": Operation(lambda u, v: v.atan2(u - 1), "Atan2(v, u - 1)"),

@@ -1,0 +1,99 @@
+"""What users of tensors reach for: `torch.sum`, look-ups in tables, `detach` and one-sided clamps."""
+
+import itertools
+
+import pytest
+import torch
+
+from redux import LazyTensor, Vi, Vj
+
+from ..support.dense import assert_matches
+
+
+@pytest.mark.parametrize("features", [1, 3])
+@pytest.mark.parametrize("batch", [(), (2,)])
+@pytest.mark.parametrize("keepdim", [False, True])
+def test_torch_sum_takes_the_axes_of_the_shape(device, batch, features, keepdim):
+    x, y = torch.rand(*batch, 4, 1, features, device=device), torch.rand(*batch, 1, 5, features, device=device)
+    lazy, dense = LazyTensor(x) * LazyTensor(y), (x.double() * y).squeeze(-1)
+    points = {len(batch), len(batch) + 1}
+    subsets = [each for n in (1, 2, 3) for each in itertools.combinations(range(dense.dim()), n) if points & {*each}]
+    for dim in [*subsets, tuple(range(-dense.dim(), 0)), *points, -2]:
+        got, want = torch.sum(lazy, dim, keepdim), dense.sum(dim, keepdim)
+        assert got.shape == want.shape
+        assert_matches(got, want, 1e-6)
+    assert_matches(torch.sum(lazy), dense.sum(), 1e-6)
+
+
+def test_torch_sum_over_the_features_is_a_formula():
+    x = torch.rand(4, 3)
+    assert_matches(torch.sum(Vi(x) * Vj(x), dim=-1).to_dense(), x.double() @ x.double().T, 1e-6)
+
+
+def test_tables_and_their_gradients(device):
+    tables = [torch.rand(shape, device=device, requires_grad=True) for shape in [(3, 4), (3, 4, 2), (4,)]]
+    rows, columns = torch.randint(-3, 3, (30, 1), device=device), torch.randint(4, (50, 1), device=device)
+    weights = torch.rand(50, 1, device=device)
+
+    def total(i, j, weight, vector):
+        pair, wide, line = tables
+        return ((vector(pair[i, j] * line[j] + pair[1, (i + j) % 4]) + wide[i, j] ** 2) * weight).sum(1)
+
+    got = total(Vi(rows), Vj(columns), Vj(weights), lambda each: each)
+    want = total(rows, columns.T, weights.double(), lambda each: each[..., None])
+    assert_matches(got, want, 1e-6)
+    found, wanted = (torch.autograd.grad(each.square().sum(), tables) for each in (got, want))
+    assert_matches(found, tuple(each.double() for each in wanted), 1e-5)
+
+
+def test_a_table_between_compiled_graphs():
+    table, types = torch.rand(3, 3), torch.randint(3, (9, 1))
+    compiled = torch.compile(lambda table: (2 * table)[Vi(types), Vj(types)].sum(1), backend="aot_eager")
+    torch.testing.assert_close(compiled(table), 2 * table[types, types.T].sum(1, keepdim=True))
+
+
+def test_a_table_gives_only_the_entry_asked_for_and_nan_for_no_entry():
+    table, indices = torch.tensor([torch.inf, 2, torch.nan]), torch.tensor([0, 1, 3, -4, 0.5, torch.nan])
+    got = (table[Vi(indices[:, None])] * Vj(torch.ones(2, 1))).sum(1)[:, 0]
+    torch.testing.assert_close(got, torch.tensor([torch.inf, 4, *[torch.nan] * 4]), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+def test_no_gradient_flows_through_a_detached_formula(device, dtype):
+    x = torch.rand(6, 1, device=device, dtype=dtype, requires_grad=True)
+    lazy, dense = Vi(x) * Vj(x), x * x.T
+    got, want = (torch.autograd.grad((k * k.detach()).sum(1).real.sum(), x)[0] for k in (lazy, dense))
+    torch.testing.assert_close(got, want)
+    assert lazy.device == x.device and Vi(0, 3).device is None
+
+
+def test_clamps_and_powers_by_pytorchs_names():
+    x = torch.randn(6, 1)
+
+    def formula(k):
+        return k.clamp(min=0).pow(2) + k.clamp(max=0.1) + k.clamp(-0.2, max=0.3) + k.clamp(None, 0) + x[0] % (k + 99)
+
+    torch.testing.assert_close(formula(Vi(x) * Vj(x)).to_dense(), formula(x * x.T))
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "words"),
+    [
+        (lambda k: k * torch.ones(4, 5), ValueError, "values for each pair"),
+        (lambda k: k * torch.ones(4, 5, 1), ValueError, "values for each pair"),
+        (lambda k: torch.sum(k, (0, -2)), ValueError, "distinct axes"),
+        (lambda k: torch.sum(k, 2), ValueError, "distinct axes"),
+        (lambda k: torch.sum(k * Vi(0, 1)), TypeError, "all its data"),
+        (lambda k: k.clamp(), TypeError, "min, max or both"),
+        (lambda k: k.clamp(0, min=1), TypeError, "twice"),
+        (lambda k: k.gelu("fast"), ValueError, "'none' or 'tanh'"),
+        (lambda k: k.cross(k), ValueError, "3 features"),
+        (lambda k: torch.ones(3)[k.concat(k)], ValueError, "one number for each pair"),
+        (lambda k: torch.ones(3, 3)[:, k], IndexError, "LazyTensors or integers"),
+        (lambda k: torch.ones(99, 99)[k, k], ValueError, "4,096 entries"),
+        (lambda k: (k * Vi(0, 1)).detach(), ValueError, "placeholders"),
+    ],
+)
+def test_errors_name_their_cause(call, kind, words):
+    with pytest.raises(kind, match=words):
+        call(Vi(torch.ones(4, 1)) * Vj(torch.ones(5, 1)))
