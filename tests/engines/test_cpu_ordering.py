@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from redux import LazyTensor, Vi, Vj
+from redux.formulas.graph import COLUMN
 from redux.runtime.cpu import backend, ordering
 
 from ..support.walking import always_walking
@@ -40,7 +41,11 @@ def test_each_box_is_that_of_its_columns(columns, features, dtype):
     order = tree["column_order"].long()
     assert torch.equal(order.sort().values, torch.arange(columns).expand(2, -1))
     ordered = torch.cat([y[:, 0], b[0].expand(2, -1, -1)], 2).take_along_dim(order[..., None], 1)
-    torch.testing.assert_close(torch.cat(inputs[1:], 2), ordered, rtol=0, atol=0, equal_nan=True)
+    assert bool(layout.shells) == (features == 37)
+    if layout.shells:  # the distances from the centres come last, and are boxed too
+        ordered = torch.cat([ordered, inputs[-1]], 2)
+    of_columns = [tensor for node, tensor in zip(layout.inputs, inputs, strict=True) if node.axes == COLUMN]
+    torch.testing.assert_close(torch.cat(of_columns, 2), ordered, rtol=0, atol=0, equal_nan=True)
     for node in range(1, 2 << tree["depth"]):
         length = layout.leaf << tree["depth"] + 1 - node.bit_length()
         first = min(node * length - (layout.leaf << tree["depth"]), columns - 1)
