@@ -54,7 +54,7 @@ def accuracy(precision: Precision, real_bytes: int, biases: tuple[Bias, ...], is
     The contract allows a row 335 units in float32 and 18,000 in float64, and a float32 gradient ten times as many. Most
     pairs get far less, since a sum of both signs amplifies their errors.
     """
-    unit = 2.0**-24 if real_bytes == 4 else 2.0**-53
+    unit = unit_roundoff(real_bytes)
     tight, loose = (64, 1024 if is_loose else 256) if real_bytes == 4 else (1024, 4096)
     share = unit * (8 if precision is ACCURATE_HALF else 1)  # half data's own tolerance is a hundred times larger
     return Accuracy(precision, unit, biases, tight * share, loose * share)
@@ -63,6 +63,11 @@ def accuracy(precision: Precision, real_bytes: int, biases: tuple[Bias, ...], is
 def term_error(product: Product) -> float:
     """The likely relative error of a product's row and column terms, in units of rounding. Eight lanes sum each."""
     return Bias.of(min(product.features / 8, SUM_BLOCK)).likely
+
+
+def unit_roundoff(real_bytes: int) -> float:
+    """The greatest relative error of one rounding."""
+    return 2.0**-24 if real_bytes == 4 else 2.0**-53
 
 
 def sum_error(features: int) -> float:

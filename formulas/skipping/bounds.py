@@ -9,6 +9,7 @@ from functools import reduce
 from operator import add
 
 from ..accuracy.enclosures import enclosures
+from ..accuracy.errors import unit_roundoff
 from ..accuracy.intervals import Interval, is_never_negative
 from ..analysis.plan import per_pair
 from ..graph import COLUMN, PAIR, Node, derived, fold, rewrite, supplied
@@ -37,7 +38,7 @@ def bounds(
     search. The second is the largest magnitude of the weight. If a term may be NaN, the first is NaN.
     """
     terms = rewrite(terms, _with_even_functions_marked)
-    unit = 2.0**-24 if real_bytes == 4 else 2.0**-53
+    unit = unit_roundoff(real_bytes)
     if limit:
         (node,) = rewrite(limit[:1], _with_even_functions_marked)
         box = enclosures([node], box, unit, rules=rules(unit))

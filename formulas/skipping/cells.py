@@ -8,7 +8,7 @@ from functools import lru_cache, reduce
 from operator import mul
 from typing import NamedTuple
 
-from ..accuracy.errors import Accuracy, sum_error
+from ..accuracy.errors import Accuracy, sum_error, unit_roundoff
 from ..accuracy.floors import largest_entry
 from ..accuracy.intervals import Interval, unknown_unless
 from ..accuracy.screening import screen
@@ -76,7 +76,7 @@ def cell_bounds(
     plan: Plan, terms: tuple[Node, ...], found: Lead, box: Mapping[Node, Interval], real_bytes: int
 ) -> tuple[Node, Node]:
     """Bounds on the terms, as those of bounds.py, for a box's columns at distances from NEAR to FAR."""
-    unit = 2.0**-24 if real_bytes == 4 else 2.0**-53
+    unit = unit_roundoff(real_bytes)
     known = dict(box)
     for number, product in _used(plan, terms):
         is_lead = number == found.number

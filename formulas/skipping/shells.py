@@ -7,7 +7,7 @@ triangle inequality then bounds a pair's distance from below.
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..accuracy.errors import sum_error
+from ..accuracy.errors import sum_error, unit_roundoff
 from ..accuracy.intervals import Interval
 from ..analysis.plan import hoisted, per_pair
 from ..analysis.separation import UNDERFLOW
@@ -19,7 +19,6 @@ from .bounds import Limit
 from .cells import NEAR, dots
 
 CENTRES = 16  # on photo patches, twice as many rule out no more
-_UNITS = {4: 2.0**-24, 8: 2.0**-53}  # of rounding, by the bytes of a real
 LEAST_FEATURES = 32  # the tables of shorter points would outweigh them
 
 
@@ -66,11 +65,11 @@ class Shells(NamedTuple):
         return self.bounded, Interval(NAN, substitute([greatest], {NEAR: near})[0])
 
     def _greatest_dot(self, column_squares: Interval, real_bytes: int) -> Node:
-        return dots(self.row, column_squares, self._error(real_bytes), _UNITS[real_bytes]).high
+        return dots(self.row, column_squares, self._error(real_bytes), unit_roundoff(real_bytes)).high
 
     def _error(self, real_bytes: int) -> float:
         """Relative, of two distances together."""
-        return 2 * sum_error(self.row.size) * _UNITS[real_bytes]
+        return 2 * sum_error(self.row.size) * unit_roundoff(real_bytes)
 
 
 def shells(reduction: Reduction, terms: tuple[Node, ...], ordered_by: Node) -> Shells | None:

@@ -141,7 +141,6 @@ class CpuBackend(Backend):
             cached[found] = ordering.order(found, known, self.processor, problem, csr)
         known.update(zip(tables, cached[found].tables, strict=True))
         inputs, boxes = tree(found, self.processor, [known[node] for node in found.inputs], cached[found])
-        del known
         whole = schedule(spec, csr, found.type.lanes, may_split=False)
         step = -(-len(whole.tasks) // _PILOTS)
         sample = whole._replace(tasks=whole.tasks[step // 2 :: step].contiguous())
