@@ -12,7 +12,7 @@ from ..formulas.graph import FOLDS, ONE, PAIR, SCANS, Node
 
 _LONGEST_TWICE = 256  # a formula of more nodes has only its guarded form, since both take 4 times as long to compile
 _GUARDED_UPDATE = 8  # the further operations that it takes to add a guarded term to one feature of a state
-_FUNCTION_INSTRUCTIONS = 12
+_FUNCTION_INSTRUCTIONS = 12  # that an inlined sine, logarithm or power takes on a GPU
 _GUARD_OPERATIONS = {"strong_mul": 3, "strong_div": 3, **dict.fromkeys(PLAIN_FORMS, 8)}  # beyond the plain form's
 
 

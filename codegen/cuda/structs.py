@@ -15,7 +15,7 @@ from .tables import Tables
 from .tiling import Tiling
 from .two_phase import TwoPhase
 
-_LONGEST_RARE = 768  # operations
+_LONGEST_RARE = 768  # operations: a longer formula that seldom runs keeps its loops rolled, to compile quickly
 _REPAIR_REGISTERS = 104  # a thread's budget for a repair's loads in flight, and for the packed rows that it holds
 
 

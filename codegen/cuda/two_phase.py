@@ -16,7 +16,7 @@ from .tables import arrange
 _REGISTERS = 128  # for the sums of a thread's rows, and for what they read of those rows
 _NARROW = 8  # a result of so few features stays with the thread that takes the pair
 _CHUNK = 16  # features, at the least
-_WARPS, _MOST_WARPS = 4, 8
+_WARPS, _MOST_WARPS = 4, 8  # of a block: usually, and where shared memory has room for only one block
 _COLUMNS = 128  # of a tile. A warp may take several chunks in turn only with so many, since it then flushes each
 _FOLD_COLUMNS = 8  # that share each load of a row in the first phase
 _CODE = 1024  # operations of the first phase, times the pairs that a thread takes at once

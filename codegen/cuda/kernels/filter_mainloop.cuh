@@ -15,7 +15,7 @@ struct ScalarEstimates : Estimates<C> {
     this->template evaluate<typename C::Estimate>(dots, own.rows[r], table, own.parameters, r, k, threshold, terms);
     return terms.value(0);
   }
-  // For the epilogues that need neither.
+  // The mainloop calls these before and after each tile's `take`. An epilogue that needs them defines its own.
   INLINE void expect(const Tile<C::COLUMNS>&) {}
   INLINE void record(const Tile<C::COLUMNS>&) {}
 };

@@ -7,7 +7,8 @@
 
 namespace op {
 
-// A multiple k of pi is rounded as the float TURNS + k, times 2^104. That overflows from k = 2^18 on.
+// To find k = round(a / pi), one fma computes (TURNS + a / pi) * 2^104. Floats of that size have steps of 2^104, so
+// this rounds to a whole k, whose parity is the last bit. From k = 2^18 on it overflows, which makes the sine NaN.
 constexpr float TURNS = 0x1p24f - 0x1p18f, TURNS_PER_UNIT = 0x1.45f306p-2f * 0x1p104f;
 
 // sin(a - k pi), to 2e-7 and with the sign of `unit`, which is 1 or -1. Its magnitude is at most 1.
@@ -33,7 +34,7 @@ INLINE float plain_cos(float a) {
   return reduced_sin(fabs(a), fmaf(turns, 0x1p-104f, -TURNS) - 0.5f, unit);
 }
 
-// The special function unit's logarithm errs by 2e-7 near 1, where a polynomial takes over. The result is within 3e-6.
+// log(a) to 3e-6, from `binary`, the hardware's log2(a). That errs by 2e-7 near 1, where a polynomial takes over.
 INLINE float natural_log(float a, float binary) {
   const float t = a - 1;
   const float near_one = t * fmaf(fmaf(fmaf(-0x1.00b5ecp-2f, t, 0x1.55ff7p-2f), t, -0x1.ffffe4p-2f), t, 1);
@@ -44,6 +45,7 @@ INLINE float quick_log(float a) {
   asm("lg2.approx.f32 %0, %1;" : "=f"(binary) : "f"(a));
   return natural_log(a, binary);
 }
+// These two take a subnormal argument for 0, and so give an infinity for it.
 INLINE float flushing_log(float a) { return natural_log(a, quick_log2(a)); }
 INLINE float flushing_reciprocal(float b) { return normal_reciprocal(fabs(b) <= 0x1p126f ? b : not_a_number()); }
 

@@ -7,7 +7,6 @@ template <class C>
 struct Itinerary {
   static constexpr int THREADS = 512, WARPS = THREADS / 32;
   static constexpr int VISIT_UNITS = 1;  // centring the rows anew takes as long as so many units of columns
-  // All that a row skips stays below this share of what it has, which leaves a factor of four for roundings.
 
   const ItineraryArguments& arguments;
   const Geometry cells{arguments};

@@ -86,7 +86,7 @@ INLINE float reciprocal(float b) {
 }
 INLINE float boosted_reciprocal(float b) { return normal_reciprocal(b * boost(b)); }
 
-// A call that no compiler sees through (printer.py).
+// Returns `a`, through a call that cannot be optimised away. It cuts a long chain of operations (printer.py).
 OUTLINE inline real identity(real a) { return *(volatile real*)&a; }
 OUTLINE inline real sin(real a) { return ::sin(a); }
 OUTLINE inline real cos(real a) { return ::cos(a); }

@@ -17,6 +17,8 @@ struct SmallEntries {
   Dots& dots;
   const real* table;
 
+  // Bits of a column's scale, set by `SecondProduct` in packing.py: it has an entry too small for fp16; that is because
+  // another entry is a spike, far above its feature's usual size; it has an entry of 0.
   static constexpr u32 HAS_TINY = 3, HAS_SPIKE = 2, HAS_ZERO = 0x80000000;
 
   // The marks of one group of the tile's columns. The quads of a warp cover all the groups.

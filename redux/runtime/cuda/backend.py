@@ -37,7 +37,7 @@ from .operands import batched
 from .skipping import Attempt
 
 _LOW_BAND = 1024  # rows of a block-sparse band
-_FEW_ROWS, _LONG_PAIRS = 96, 2**24
+_FEW_ROWS, _LONG_PAIRS = 96, 2**24  # with so few rows and so many pairs, each thread of `direct` takes one row
 
 
 @dataclass(frozen=True)

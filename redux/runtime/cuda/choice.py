@@ -30,7 +30,7 @@ _NARROW_FOLD = 24  # up to this many features, `direct` beats a sum's folds on t
 _NARROW_RESULT = 8  # up to this many features in the result, `direct` beats a second product
 _DIRECT_FOLD = 68  # up to this many features, `direct` keeps a fold's differences in registers for a wide result
 _DIRECT_VECTOR = 32  # up to this many features, `direct` holds a pair's vectors and a result in registers
-_SHORT_PRODUCT, _MANY_PRODUCTS = 16, 3
+_SHORT_PRODUCT, _MANY_PRODUCTS = 16, 3  # `direct` beats tensor cores on 3 or more products of up to 16 features each
 _SPLIT_FILTER = 16  # features: up to here, three products cost a filter little more than one
 
 

@@ -16,7 +16,7 @@ from .driver import Function, Step, packed
 from .kernels import Preparing, refreshing
 
 _ALIGNMENT = 256
-_ROW_GROUP = 32  # `Transposed` in kernels/memory.cuh
+_ROW_GROUP = 32  # a table of rows is padded to whole groups, which `Transposed` in kernels/memory.cuh interleaves
 _MOST_POINTS = 2**31 - 2**12  # a kernel numbers rows and columns with 32 bits, and runs a block past the end
 
 
