@@ -125,8 +125,12 @@ def merge_source(real_bytes: int) -> str:
 
 def _direct(plan: Plan, geometry: Geometry) -> _Parts:
     """The parts of the direct and the ranking kernels, which evaluate the formula as written."""
-    formulas = [formula("ExactFormula", geometry.terms, geometry.exact, geometry.chunk)]
-    types = {"Exact": "ExactFormula"}
+    exact = formula("ExactFormula", geometry.terms, geometry.exact, geometry.chunk)
+    return _as_written(plan, geometry, [exact], {"Exact": "ExactFormula"})
+
+
+def _as_written(plan: Plan, geometry: Geometry, formulas: list[str], types: dict[str, str]) -> _Parts:
+    """The parts of a kernel whose plain form is in `formulas`, with the guarded form added."""
     if geometry.guarded:
         formulas.append(formula("GuardedFormula", geometry.guarded, geometry.exact, geometry.chunk, is_rare=True))
         types["Guarded"] = "GuardedFormula"
@@ -138,15 +142,12 @@ def _direct(plan: Plan, geometry: Geometry) -> _Parts:
 
 
 def _in_two_phases(plan: Plan, shape: TwoPhase) -> _Parts:
-    """The parts of `direct`, and the formula once more as its two phases."""
-    direct = _direct(plan, shape)
+    """The parts of `direct`, with the formula in its two phases."""
     second = formula("SecondPhase", shape.terms, shape.exact, shape.chunk, given=shape.shared)
+    direct = _as_written(plan, shape, [first_phase(shape), second], {"Exact": "SecondPhase", "First": "FirstPhase"})
     constants = constants_of(WARPS=shape.warps, TURNS=shape.turns, FIRST_BATCH=shape.first_batch, LINE=shape.line)
     return direct._replace(
-        formulas=[*direct.formulas[1:], first_phase(shape), second],
-        types=direct.types | {"Exact": "SecondPhase", "First": "FirstPhase"},
-        templates={"State": _STATES[plan.reduction.kind]},
-        constants=f"{direct.constants}\n{constants}",
+        templates={"State": _STATES[plan.reduction.kind]}, constants=f"{direct.constants}\n{constants}"
     )
 
 

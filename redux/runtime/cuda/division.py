@@ -30,7 +30,6 @@ _THREADS = 256
 _BLOCK_POINTS = 64  # whose distances a block takes at once
 _ROUNDS = 2  # of k-means
 _LABEL_BYTES = 16
-_ALIGNMENT = 256
 
 
 class _Kernels(NamedTuple):
@@ -170,7 +169,7 @@ def _division_kernels(real_bytes: int, device: torch.device) -> _Kernels:
 @lru_cache(maxsize=256)
 def _offsets(batches: int, entries: int, features: int, real_bytes: int) -> tuple[int, ...]:
     sizes = _Arrays.sizes(entries, features, real_bytes)
-    return tuple(accumulate((-(-batches * size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0))
+    return tuple(accumulate((driver.aligned(batches * size) for size in sizes), initial=0))
 
 
 def _rows_are_the_columns(survey: Survey, problem: Problem) -> bool:

@@ -58,6 +58,11 @@ class Current:
             _cupy().driver.ctxSetCurrent(self._context)
 
 
+def aligned(size: int) -> int:
+    """The bytes that an array takes in a workspace, where each starts at a multiple of 256."""
+    return -(-size // 256) * 256
+
+
 def packed(record: Sequence[Any], words: list[int]) -> list[int]:
     """Appends the fields of a record of codegen/cuda/arguments.py, as the 8-byte words of its C++ struct.
 

@@ -92,7 +92,9 @@ def dense(kernels: Kernels, spec: Spec, columns: Interval, overhead: int) -> Den
     unit = schedule.split_unit(geometry, overhead)
     length = columns.end - columns.first
     drift = not is_search and not is_tiled
-    splits = schedule.best_splits(blocks, length, concurrent, overhead, least, None if is_search else unit, drift)
+    splits = schedule.best_splits(
+        blocks, length, concurrent, overhead, least, None if is_search else unit, drift, plan.factor is not None
+    )
     if not (is_search and is_tiled):  # each split has a state
         state_bytes = batches * rows * geometry.chunks * geometry.chunk * (12 * spec.k or 8)
         splits = min(splits, max(_SPLIT_BYTES // state_bytes, least, 1))

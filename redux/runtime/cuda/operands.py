@@ -12,10 +12,9 @@ from ...codegen.cuda.arguments import CellOrder, Operand, PrepareArguments, Side
 from ...codegen.cuda.preparation import SAMPLED, THREADS, VISITING, Array
 from ...formulas.graph import ROW, Node
 from ..problem import Problem, Spec
-from .driver import Function, Step, packed
+from .driver import Function, Step, aligned, packed
 from .kernels import Preparing, refreshing
 
-_ALIGNMENT = 256
 _ROW_GROUP = 32  # a table of rows is padded to whole groups, which `Transposed` in kernels/memory.cuh interleaves
 _MOST_POINTS = 2**31 - 2**12  # a kernel numbers rows and columns with 32 bits, and runs a block past the end
 
@@ -97,7 +96,7 @@ def lay_out(kernels: Preparing, spec: Spec, batched: tuple[int, ...], extent: Ex
         own_batches, padded = sides[output.axes].batches, max(sides[output.axes].padded, counts[output.axes])
         padded += -padded % _ROW_GROUP if output.axes in (ROW, VISITING) else 0
         outputs.append((size, padded * output.line_bytes * (own_batches > 1)))
-        size += -(-own_batches * padded * output.line_bytes // _ALIGNMENT) * _ALIGNMENT
+        size += aligned(own_batches * padded * output.line_bytes)
 
     warps = [
         sides[SAMPLED].batches * counts[SAMPLED] * sum(node.size for node in level) for level in preparation.levels

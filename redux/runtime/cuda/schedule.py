@@ -77,13 +77,21 @@ def sparse_splits(csr: BlockCSR, batches: int, block_rows: int, concurrent_block
 
 
 def best_splits(
-    blocks: int, columns: int, concurrent_blocks: int, overhead: int, least: int, unit: int | None, drift: bool
+    blocks: int,
+    columns: int,
+    concurrent_blocks: int,
+    overhead: int,
+    least: int,
+    unit: int | None,
+    drift: bool,
+    is_wide: bool,
 ) -> int:
     """The number of splits of the columns (as in split-K), so that the blocks fill the GPU in whole waves.
 
     Each block costs its columns, and `overhead` columns more for starting and for its share of the merge. With a
     `unit`, splits as short as that may fill a GPU that would else be idle. Blocks that `drift` apart, as many small
-    ones on one multiprocessor do, give even a single wave a tail.
+    ones on one multiprocessor do, give even a single wave a tail. Each split of a result that `is_wide`
+    is about as large as an input, so those must save a tenth of the time.
     """
 
     def cost(splits: int) -> float:
@@ -92,4 +100,5 @@ def best_splits(
 
     useful = max(columns // overhead, min(concurrent_blocks // blocks, columns // unit) if unit else 0, 1)
     least = min(max(least, 1), useful)
-    return min(range(least, min(least + _MOST_WAVES * concurrent_blocks // blocks, useful) + 1), key=cost)
+    best = min(range(least, min(least + _MOST_WAVES * concurrent_blocks // blocks, useful) + 1), key=cost)
+    return least if is_wide and cost(best) > 0.9 * cost(least) else best

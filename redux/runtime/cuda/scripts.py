@@ -19,7 +19,6 @@ from .kernels import Kernels
 
 MOST_PAIRS = 2**30  # a larger sum hides the host's time
 _MOST_BYTES = 2**25  # of the workspace, which is held whole until the result is written
-_ALIGNMENT = 256
 # In a script, an address is an offset into buffer number n, plus (n + 1) << _SHIFT. No size comes near that.
 _SHIFT = 48
 _WORDS, _WORKSPACE, _TOTALS, _SHIFTS, _FIRST_VARIABLE = range(5)
@@ -56,7 +55,7 @@ def script(kernels: Kernels, spec: Spec, batched: tuple[int, ...], device: torch
         dense = launches.dense(kernels, spec, Interval(0, spec.columns), schedule.task_overhead(kernels.geometry, 0))
     splits = dense.launch.splits
     outputs = [shape.numel() * dtype.itemsize for shape, dtype in sums.output_shapes(kernels, spec, splits)]
-    sizes = (-(-size // _ALIGNMENT) * _ALIGNMENT for size in (prepared.size, 4 * dense.words, *outputs))
+    sizes = (driver.aligned(size) for size in (prepared.size, 4 * dense.words, *outputs))
     scratch, tasks, *output, end = accumulate(sizes, initial=_address(_WORKSPACE))
     if end - scratch > _MOST_BYTES:
         return None

@@ -34,6 +34,7 @@ _EXPECTED = 64  # one row in so many is expected to have a near tie: twice the r
 _TASK_OVERHEAD = 768  # in columns
 # A list has room beyond what an exact filter needs: as much as is cheaper to evaluate than to take the next filter.
 PAIRS_PER_CANDIDATE, SPARE_CANDIDATES = 48, 2**25
+_FREE_CANDIDATES = 2**22  # beyond these, that room is at most one and a half times the inputs
 
 
 def run(reduction: Reduction, cascade: Sequence[Pass], problem: Problem) -> State:
@@ -170,7 +171,8 @@ def _by_levels(
         guess = states.initial(loaded.plan.reduction, problem)
     inputs, _memory = operands.prepared(loaded.preparing, problem, stream)
     ranking = Ranking("rank", loaded.plan.reduction, problem, stream)
-    spare = min(columns // PAIRS_PER_CANDIDATE, SPARE_CANDIDATES // ranking.lines)
+    affordable = max(3 * sum(tensor.numel() for tensor in problem.tensors) // 2, _FREE_CANDIDATES)
+    spare = min(columns // PAIRS_PER_CANDIDATE, min(affordable, SPARE_CANDIDATES) // ranking.lines)
     longest = max((end - start for _, (start, end) in levels), default=0)
     capacity = min(max(least_capacity(k), spare), longest)
     lists = like.new_empty(ranking.lines * capacity, dtype=torch.int32)

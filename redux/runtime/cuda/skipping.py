@@ -23,7 +23,6 @@ _THREADS = 256
 _KEYS_PER_THREAD = 4
 _LEVELS = 9  # of the tree, that one launch encloses
 _SAMPLED = _PILOTS * 32  # leaves
-_ALIGNMENT = 256
 _NO_OUTPUT = Output(0, 0, 0)
 
 
@@ -61,7 +60,7 @@ def _lay_out(batches: int, rows: int, columns: int, leaf: int, line_bytes: int) 
     leaves, points = -(-columns // leaf), batches * (rows + columns)
     depth = (leaves - 1).bit_length()
     nodes = batches * (2 << depth)
-    lines = -(-sorting.BYTES * points // _ALIGNMENT) * _ALIGNMENT
+    lines = driver.aligned(sorting.BYTES * points)
     boxes = lines + batches * leaves * leaf * line_bytes
     lowest_columns = boxes + nodes * 2 * line_bytes
     size = max(lowest_columns + 4 * nodes, lines + sorting.BYTES * points)
