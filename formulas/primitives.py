@@ -57,10 +57,14 @@ class Primitive:
     # or -1, where the divisor is 0, at the steps of a piecewise constant function, or possibly anywhere.
     edge: Literal["none", "at 0", "at -1", "divisor", "steps", "anywhere"] = "anywhere"
     # Bounds the derivative of a function of one argument (accuracy/sensitivity.py), up to a factor near 1:
-    #   "exponential"  f > 0 and |f'| ≤ f           "unit slope"  |f'| ≤ 1
-    #   "logarithmic"  |a f'| ≤ 1                   "concave"     f has the sign of a, |f'| ≤ 1 and |a f'| ≤ |f|
+    #   "exponential"  f > 0 and |f'| ≤ (1 + steepening |a|) f. A sum of such terms may skip pairs (skipping/)
+    #   "logarithmic"  |a f'| ≤ 1
+    #   "unit slope"   |f'| ≤ 1
+    #   "concave"      f has the sign of a, |f'| ≤ 1 and |a f'| ≤ |f|
     #   "saturating"   for a ≥ 0 only, f has the sign of a and |a f'| ≤ min(1, f)
     growth: Literal["exponential", "logarithmic", "unit slope", "concave", "saturating"] | None = None
+    # For "exponential" growth: 0 for a tail like that of exp(-a), and 2 for one like that of exp(-a²).
+    steepening: float = 0
     # Whether rounding keeps f's order, as correct rounding does. If not, the back ends must be within 8 units of f.
     rounds_monotonically: bool = False
     # Whether its result may be negative.
@@ -255,6 +259,15 @@ PRIMITIVES = {
         increasing,
         "Erf",
         growth="concave",
+    ),
+    "erfc": _function(
+        lambda g, out, a: (strong_mul(g * (-2 / math.sqrt(math.pi)), apply("exp", -(a * a))),),
+        decreasing,
+        "Erfc",
+        growth="exponential",
+        steepening=2,
+        is_signed=False,
+        cost="special",
     ),
     # Trigonometry
     "sin": _function(

@@ -285,3 +285,34 @@ def erf(x: Value) -> Value:
     size = capped(floored(abs(x), 1), 6)
     tail = polynomial(1 / size - _MIDDLE, _scaled_erfc, 1 / 6 - _MIDDLE, 1 - _MIDDLE, (9, 24))
     return where(abs(x) < 1, near, with_sign(1 - tail * exp_of_negative(-size * size), x))
+
+
+# Its complement. For a ≥ 0, erfc(a) = exp(-a²) (1 + u P(u - ½)) / (1 + 2a), where u = a / (a + c).
+# u P stays below 0.3, so its roundings count for little.
+
+_PIVOT = 2.5  # c
+
+
+def _erfc_rest(shifted: Any) -> Any:
+    u = shifted + 0.5
+    a = _PIVOT * u / (1 - u)
+    return (exact.erfc(a) * exact.exp(a * a) * (1 + 2 * a) - 1) / u
+
+
+def _square_and_loss(a: Value) -> tuple[Value, Value]:
+    """a² as rounded, and what that lacks. Halves of a's digits have exact products, so it needs no fused operation."""
+    high = (a.bits() & -(1 << (format_of(a).fraction // 2 + 1))).as_real()
+    square, low = a * a, a - high
+    return square, multiply_add(low, a + high, multiply_add(high, high, -square))
+
+
+def erfc(x: Value) -> Value:
+    """The exponential would magnify the rounding of a² by a² itself, so a factor restores what that has lost."""
+    vanishes = 11 if x.type.element == "float" else 28
+    a = capped(abs(x), vanishes)
+    u = a / (a + _PIVOT)
+    rest = u * polynomial(u - 0.5, _erfc_rest, -0.5, vanishes / (vanishes + _PIVOT) - 0.5, (11, 24))
+    square, lost = _square_and_loss(a)
+    ratio = (1 + multiply_add(1 + rest, -lost, rest)) / (1 + 2 * a)
+    tail = _exponential(-square, False, format_of(x).fraction + 2, ratio)
+    return where(x < 0, 2 - tail, tail)

@@ -107,6 +107,7 @@ LONG: dict[str, Callable[..., Value]] = {
     "atan": functions.atan,
     "atan2": functions.atan2,
     "erf": functions.erf,
+    "erfc": functions.erfc,
     "mod": _mod,
     "soft_minimum": _soft_minimum,
 }

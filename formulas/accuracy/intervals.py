@@ -145,7 +145,7 @@ def is_never_negative(node: Node) -> bool:
         return inner.op != "mul" or inner.args[0] is inner.args[1]
 
     return all(
-        factor.op in ("abs", "exp", "mul")
+        factor.op in ("abs", "exp", "erfc", "mul")
         or (factor.op == "power" and factor.data[0] % 2 == 0)
         or (factor.op == "constant" and factor.data[0] > 0)
         for factor in filter(is_factor, walk([node], stop=is_factor))

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ..analysis.edges import DISCRETE
-from ..graph import ONE, PAIR, ZERO, Node, apply, is_hoisted, walk
+from ..graph import ONE, PAIR, ZERO, Node, apply, constant, is_hoisted, walk
 from ..library.norms import largest_magnitude
 from ..operations import INFINITY, NAN, at_most, less, plus, sign, sums_by_key, times, where
 from ..primitives import facts
@@ -90,6 +90,9 @@ def _combined(node: Node, args: list[Sensitivity], is_split: bool) -> Sensitivit
             return total._replace(relative=_only_if(is_alike, total.relative), sign=where(is_alike, joint, NAN))
         case "where" if a.slope == {}:
             return _either(_only_where(node.args[0], args[1], True), _only_where(node.args[0], b, False))
+        case "exponential" if steepening := facts(node).steepening:
+            rate = bound_sum({0: ONE}, _bound_product(a.magnitude, {0: constant(steepening)}))
+            return Sensitivity(None, None, _bound_product(a.slope, rate), ONE)
         case "exponential":
             return Sensitivity(None, None, a.slope, ONE)
         case "logarithmic":

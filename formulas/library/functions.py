@@ -46,7 +46,8 @@ def silu(a: Node) -> Node:
 
 
 def gelu(a: Node) -> Node:
-    return a * 0.5 * (apply("erf", a * math.sqrt(0.5)) + 1)
+    """1 + erf(z) is written as erfc(-z), which does not cancel."""
+    return a * 0.5 * apply("erfc", a * -math.sqrt(0.5))
 
 
 def tanh_gelu(a: Node) -> Node:

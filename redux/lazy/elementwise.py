@@ -280,6 +280,10 @@ class Elementwise(Symbolic):
         """The error function of each feature."""
         return self._apply("erf")
 
+    def erfc(self) -> Self:
+        """1 - erf(x) for each feature x, accurate however small it is."""
+        return self._apply("erfc")
+
     def log1p(self) -> Self:
         """log(1 + x) for each feature x, accurate near 0."""
         return self._apply("log1p")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 _METHODS = [
     *("exp", "log", "sqrt", "rsqrt", "square", "sin", "cos", "abs", "sign", "asin", "acos", "atan", "acosh", "tanh"),
-    *("sigmoid", "erf", "log1p", "expm1", "floor", "sinc", "atan2", "minimum", "maximum"),
+    *("sigmoid", "erf", "erfc", "log1p", "expm1", "floor", "sinc", "atan2", "minimum", "maximum"),
     *("logical_and", "logical_or", "logical_xor", "logical_not", "detach", "conj", "angle"),
 ]
 _ALIASES = {"arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2", "arccosh": "acosh"}

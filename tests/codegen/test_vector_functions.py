@@ -19,9 +19,11 @@ ULPS = {
     **dict.fromkeys(("exp", "exp2", "log", "log1p", "erf"), 1.5),
     **dict.fromkeys(("expm1", "sin", "cos", "xlogx"), 2.5),
     **dict.fromkeys(("pow", "tanh", "sigmoid", "acosh", "asin", "acos", "atan", "atan2"), 3.5),
+    "erfc": 4,
 }
 BINARY = ("pow", "atan2")
 EXACT = {"exp2": lambda x: mpmath.mpf(2) ** x, "xlogx": lambda x: x * mpmath.log(x), "pow": mpmath.power}
+EXACT["erfc"] = lambda x: mpmath.erfc(min(max(x, -100), 100))  # mpmath overflows on a huge argument
 TORCH = {"xlogx": lambda x: torch.xlogy(x, x)}
 
 

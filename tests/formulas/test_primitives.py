@@ -83,7 +83,7 @@ def test_the_facts_of_a_function_are_true(op):
     assert not row.keeps_nan or f(a * torch.nan).isnan().all()
     if row.growth:
         slope = (f(a + 1e-6) - f(a - 1e-6)).abs() / 2e-6
-        assert GROWTHS[row.growth](a, f(a), slope)[is_defined].all()
+        assert GROWTHS[row.growth](a, f(a), slope / (1 + row.steepening * a.abs()))[is_defined].all()
 
 
 # One function with no edge, one with a domain, and one of two arguments whose row leaves out all that it may.

@@ -95,7 +95,7 @@ def method(name, argument, text=None):
 KNOTS = [-0.6, -0.3, 0.0, 0.1, 0.6]
 OPERATIONS = {
     **{name: method(name, "v") for name in ("exp", "sin", "cos", "abs", "sign", "atan", "square", "floor")},
-    **{name: method(name, "v") for name in ("tanh", "sigmoid", "erf", "expm1")},
+    **{name: method(name, "v") for name in ("tanh", "sigmoid", "erf", "erfc", "expm1")},
     **{name: method(name, "u") for name in ("log", "sqrt", "rsqrt", "log1p")},
     **{name: method(name, "a") for name in ("asin", "acos")},
     "relu": method("relu", "v", "ReLU"),

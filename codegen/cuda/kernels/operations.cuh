@@ -97,6 +97,7 @@ OUTLINE inline real atan(real a) { return ::atan(a); }
 OUTLINE inline real atan2(real a, real b) { return ::atan2(a, b); }
 OUTLINE inline real acosh(real a) { return ::acosh(a); }
 OUTLINE inline real erf(real a) { return ::erf(a); }
+OUTLINE inline real erfc(real a) { return ::erfc(a); }
 OUTLINE inline real log1p(real a) { return ::log1p(a); }
 OUTLINE inline real expm1(real a) { return ::expm1(a); }
 INLINE real tanh(real a) { return ::tanh(a); }

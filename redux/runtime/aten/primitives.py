@@ -122,6 +122,7 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     # torch.sigmoid rounds differently in its vector and scalar loops (see `_alike_everywhere`).
     "sigmoid": lambda a, out: torch.neg(a, out=out).exp_().add_(1).reciprocal_(),
     "erf": torch.erf,
+    "erfc": torch.erfc,
     "log1p": torch.log1p,
     "expm1": torch.expm1,
     "xlogx": lambda a, out: torch.xlogy(a, a, out=out),
