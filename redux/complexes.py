@@ -16,9 +16,10 @@ from .formulas.graph import Node, apply
 from .formulas.library import complexes, tensors
 from .formulas.text import language
 from .lazy import overrides, recording
+from .lazy.axes import over_axes, several
 from .lazy.matrices import Vector
 from .lazy.recording import builds
-from .lazy.signatures import Array, Axis, Operand, over_any_axis
+from .lazy.signatures import Array, Axes, Axis, Operand, over_several_axes
 from .lazy.steps import Recordable, Step, register
 from .lazytensor import LazyTensor
 from .ops.inputs import holds_complex
@@ -420,16 +421,22 @@ class ComplexLazyTensor(Recordable, Generic[Array]):
 
     # Reductions
 
-    @over_any_axis
-    def sum(self, axis: Axis = None, dim: Axis = None, **options: Unpack[Keywords]) -> Any:
-        """The complex sum over j, (*B, M, D), or over i. Over the features, the default, it is a scalar formula."""
+    @over_several_axes
+    def sum(self, axis: Axes = None, dim: Axes = None, **options: Unpack[Keywords]) -> Any:
+        """The complex sum over j, (*B, M, D), i or several axes. Over the features, the default, a scalar formula."""
+        if (axes := several(axis, dim)) is not None:
+            return over_axes(self, "sum", axes, **options)
+        axis, dim = cast(Axis, axis), cast(Axis, dim)
         if self._reals._is_over_features(axis, dim, *options):
             return self._map(complexes.total)
         return self.sum_reduction(axis, dim, **options)
 
-    @over_any_axis
-    def mean(self, axis: Axis = None, dim: Axis = None, **options: Unpack[Keywords]) -> Any:
-        """The complex mean over j, (*B, M, D), or over i. Over the features, the default, it is a scalar formula."""
+    @over_several_axes
+    def mean(self, axis: Axes = None, dim: Axes = None, **options: Unpack[Keywords]) -> Any:
+        """The complex mean over j, (*B, M, D), i or several axes. Over the features, the default, a scalar formula."""
+        if (axes := several(axis, dim)) is not None:
+            return over_axes(self, "mean", axes, **options)
+        axis, dim = cast(Axis, axis), cast(Axis, dim)
         if self._reals._is_over_features(axis, dim, *options):
             return self.sum() / (self.ndim // 2)
         return self.reduction("Mean", axis=axis, dim=dim, **options)
@@ -437,7 +444,10 @@ class ComplexLazyTensor(Recordable, Generic[Array]):
     def prod(self, axis: Axis = None, dim: Axis = None, **options: Unpack[Keywords]) -> Self:
         """The product of the features: a scalar formula. Over i or j it raises a TypeError."""
         if not self._reals._is_over_features(axis, dim, *options):
-            raise TypeError("prod takes a complex formula over its features only: over j, write z.log().sum(1).exp()")
+            j = self.nbatchdims + 1
+            raise TypeError(
+                f"prod takes a complex formula over its features only: over j, write z.log().sum({j}).exp()"
+            )
         return self._map(complexes.product)
 
     def sum_reduction(self, axis: Axis = None, dim: Axis = None, **options: Unpack[Keywords]) -> Array:
@@ -460,8 +470,8 @@ class ComplexLazyTensor(Recordable, Generic[Array]):
         return self._reals.explain(reduction, *arguments, **given)
 
     def __matmul__(self, v: Array, **options: Unpack[Keywords]) -> Array:
-        """The product of this scalar formula with `v`: (N,) gives (M,), and (*B, N, E) gives (*B, M, E)."""
-        return self.real._product(self, v, **options)
+        """As for a LazyTensor: (*B, N, E) gives (*B, M, E), and for D > 1 features, (D, E) gives a formula of E."""
+        return self.real._matmul(self, v, options)
 
     def __rmatmul__(self, v: Array) -> Array:
         return self.real._left_product(self, v)

@@ -17,7 +17,7 @@ from ..ops.inputs import bind, fill, from_numpy, to_numpy
 from ..ops.options import Keywords, SolveKeywords
 from ..ops.solve.system import System
 from ..scale.agreement import collective
-from .recording import reduces
+from .recording import measures, reduces
 from .reductions import Reductions
 from .signatures import Array
 from .symbolic import Symbolic
@@ -26,6 +26,7 @@ Vector = TypeVar("Vector", Tensor, NDArray[Any])
 
 _SUM = Call("sum", over_rows=False)
 _COMPLEX_SUM = Call("sum", over_rows=False, is_complex=True)
+_NEEDS_A_SCALAR = "A product over i or j needs one number per pair: take sum(-1) first, or use * and then sum"
 
 
 class Matrix(Reductions[Array]):
@@ -34,20 +35,60 @@ class Matrix(Reductions[Array]):
     __slots__ = ()
 
     def __matmul__(self, v: Array, **options: Unpack[Keywords]) -> Array:
-        """The product of this scalar formula with `v`: (N,) gives (M,), and (*B, N, E) gives (*B, M, E)."""
-        return self._product(self, v, **options)
+        """The product of this scalar formula with `v`: (N,) gives (M,), and (*B, N, E) gives (*B, M, E).
+
+        A formula of D > 1 features multiplies those instead: (D, E) gives a formula of E features, and (D,) one of 1.
+
+        >>> differences = Vi(torch.ones(2, 3)) - Vj(torch.zeros(4, 3))
+        >>> (differences @ torch.ones(3, 5)).shape
+        (2, 4, 5)
+        """
+        return self._matmul(self, v, options)
+
+    def _matmul(self, kernel: Any, v: Any, options: Any) -> Array:
+        if options or self._is_scalar():
+            return self._product(kernel, v, **options)
+        return cast(Array, self._times_matrix(kernel, self._array(v)))
+
+    @measures
+    def _is_scalar(self) -> bool:
+        return self._expression.formula.size == 1
+
+    def _times_matrix(self, kernel: Any, matrix: Any) -> Any:
+        """The features of `kernel` times a matrix (D, E) or a vector (D,). The result is a formula."""
+        if not isinstance(matrix, Tensor):
+            raise TypeError(
+                f"f @ W takes a torch.Tensor, or in redux.numpy an array, not this {type(matrix).__name__}: for a "
+                "matrix that is a formula, flattened by rows, use f.vecmatmult(W)"
+            )
+        features = self.ndim
+        if matrix.dim() not in (1, 2) or matrix.shape[0] != features:
+            raise ValueError(
+                f"f @ W: f of shape {self.shape} has {features} features, so it takes W of shape ({features},) or "
+                f"({features}, E), not {tuple(matrix.shape)}. {_NEEDS_A_SCALAR}"
+            )
+        kernel = kernel.real2complex() if matrix.is_complex() and not kernel.is_complex else kernel
+        if matrix.t().is_contiguous():  # as for `weight.T`: its transpose flattens without a copy
+            wrap = self._complex if kernel.is_complex else self._as_formula
+            return wrap(matrix.t().reshape(-1)).matvecmult(kernel)
+        return kernel.vecmatmult(matrix.reshape(-1))
 
     @reduces
     @collective
     def _product(self, kernel: Any, v: Any, /, **options: Any) -> Array:
         v = self._array(v)
         if not isinstance(v, Tensor):
-            raise TypeError(f"K @ v takes a torch.Tensor, not this {type(v).__name__}")
+            raise TypeError(f"K @ v takes a torch.Tensor, or in redux.numpy an array, not this {type(v).__name__}")
         expression = self._expression
         if expression.formula.size != 1:
-            raise ValueError(f"K @ v needs one number per pair, and K has shape {self.shape}: sum its features first")
+            raise ValueError(f"K has the shape {self.shape}. {_NEEDS_A_SCALAR}")
         if v.dim() == 0 or expression.columns not in (None, v.shape[max(v.dim() - 2, 0)]):
-            raise ValueError(f"K @ v: K of shape {self.shape} does not go with v of shape {tuple(v.shape)}")
+            columns = "N" if expression.columns is None else expression.columns
+            raise ValueError(
+                f"K @ v: K of shape {self.shape} does not go with v of shape {tuple(v.shape)}. With one feature, K is "
+                f"a matrix, and takes ({columns},) or (*batch, {columns}, E). For a layer on that feature, use "
+                "torch.nn.functional.linear(K, weight)"
+            )
         factor = self._of(bind(v.unsqueeze(-3)) if v.dim() > 2 else bind(v if v.dim() == 2 else v[:, None], 1))
         terms = kernel._arithmetic("mul", self._complex._of(factor) if v.is_complex() else factor)
         reals = terms._reals if terms.is_complex else terms
@@ -62,7 +103,8 @@ class Matrix(Reductions[Array]):
     def _left_product(self, kernel: Any, v: Any) -> Array:
         v = self._array(v)
         is_vector = getattr(v, "ndim", 0) < 2
-        return cast(Array, kernel.T @ v if is_vector else (kernel.T @ v.swapaxes(-1, -2)).swapaxes(-1, -2))
+        product = self.T._product(kernel.T, v if is_vector else v.swapaxes(-1, -2))
+        return cast(Array, product if is_vector else cast(Any, product).swapaxes(-1, -2))
 
     def matvec(self, v: Vector, **options: Unpack[Keywords]) -> Vector:
         """`self @ v`, with options: (N,) gives (M,), and (*B, N, E) gives (*B, M, E).

@@ -1,10 +1,12 @@
 """PyTorch's functions on LazyTensors, as in `torch.exp(K)`."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+
+from .axes import over_axes
 
 _METHODS = [
     *("exp", "log", "sqrt", "rsqrt", "square", "sin", "cos", "abs", "sign", "asin", "acos", "atan", "acosh", "tanh"),
@@ -24,24 +26,20 @@ def _clamp(input: Any, min: Any = None, max: Any = None) -> Any:
     return input.clamp(min, max)
 
 
-def _sum(input: Any, dim: int | Sequence[int] | None = None, keepdim: bool = False, **options: Any) -> Any:
-    """As on an array of the formula's `shape`. Over the features alone it is a formula, which keeps that axis."""
-    shape, i = input.shape, input.nbatchdims
-    given = range(len(shape)) if dim is None else dim if isinstance(dim, Sequence) else [dim]
-    axes = sorted({axis % len(shape) for axis in given if -len(shape) <= axis < len(shape)})
-    if len(axes) != len(given) or not any(axis >= i for axis in axes):
-        raise ValueError(f"a sum of shape {shape} takes distinct axes, with one from {i} on among them, not {dim}")
-    terms = input.sum(-1) if i + 2 in axes else input
-    if axes == [i + 2]:
-        return terms
-    if i not in axes and i + 1 not in axes:
-        raise ValueError(f"a sum of shape {shape} over a batch axis must take axis {i} (i) or {i + 1} (j) too")
-    first = i + 1 if i + 1 in axes else i
-    partial = terms.sum(first, **options)
-    if not isinstance(partial, Tensor):
-        raise TypeError("torch's sum takes a formula with all its data, in tensors: use the method sum")
-    partial = partial.unsqueeze(first)
-    return (partial if len(shape) > i + 2 else partial[..., 0]).sum(axes, keepdim=keepdim)
+def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
+    """A dense layer on the features. Unlike `@`, it means the same for a formula of one feature."""
+    if isinstance(input, Tensor) or not isinstance(weight, Tensor):
+        raise TypeError(
+            "linear takes a formula and a tensor of weights: for weights that are a formula, use matvecmult"
+        )
+    real = input.real if input.is_complex else input
+    features = real.ndim
+    if weight.dim() not in (1, 2) or weight.shape[-1] != features:
+        raise ValueError(
+            f"linear: a formula of shape {input.shape} takes weights (E, {features}), not {tuple(weight.shape)}"
+        )
+    product = real._times_matrix(input, weight.t())
+    return product if bias is None else product + bias
 
 
 def _looked_up(kind: Any, table: Tensor, key: Any) -> Any:
@@ -77,7 +75,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "leaky_relu": lambda input, negative_slope=0.01, inplace=False: input.leaky_relu(negative_slope),
     **dict.fromkeys(("remainder", "mod"), lambda input, other: input.mod(other)),
     **dict.fromkeys(("cross", "linalg_cross"), lambda input, other, dim=-1: input.cross(other, dim)),
-    "sum": _sum,
+    "sum": lambda input, dim=None, keepdim=False, **options: over_axes(input, "sum", dim, keepdim, **options),
+    "mean": lambda input, dim=None, keepdim=False, **options: over_axes(input, "mean", dim, keepdim, **options),
     "where": lambda condition, input, other: condition._choose(input, other),
     "real": lambda input: input.real,
     "imag": lambda input: input.imag,
@@ -99,6 +98,8 @@ def dispatch(kind: Any, function: str, args: tuple[Any, ...], kwargs: dict[str, 
         return kind.cat(*args, **kwargs)
     if name == "getitem":
         return _looked_up(kind, *args)
+    if name == "linear":
+        return _linear(*args, **kwargs)
     if name == "matmul":
         left, right = args
         return right.__rmatmul__(left) if isinstance(left, Tensor) else left.__matmul__(right)
@@ -106,7 +107,11 @@ def dispatch(kind: Any, function: str, args: tuple[Any, ...], kwargs: dict[str, 
     if name == "bitwise_or" and not any(isinstance(arg, Tensor) for arg in args):
         return args[0] ^ args[1] ^ (args[0] & args[1])
     if name not in _FUNCTIONS or function.rstrip("_") + "_" == function:
-        raise TypeError(f"torch's {function} takes no LazyTensor: use a method, or reduce it to a tensor first")
+        has_method = bool(args) and isinstance(args[0], kind) and callable(getattr(kind, name, None))
+        advice = (
+            f"see the method LazyTensor.{name}" if has_method else "reduce it to a tensor first, or call to_dense()"
+        )
+        raise TypeError(f"torch's {function} takes no LazyTensor: {advice}")
     first = args[0] if isinstance(args[0], (kind, kind._complex)) else kind(args[0])
     if name in _OF_COMPLEX and not first.is_complex:
         raise TypeError(f"torch's {function} takes a complex formula, and this one is real")

@@ -15,9 +15,10 @@ from ..ops.calls import Call, TopK
 from ..ops.expression import Expression
 from ..ops.options import Keywords, NanKeywords, as_integer, check_choice, check_count
 from ..scale.agreement import collective
+from .axes import over_axes, several
 from .features import Features
 from .recording import breaks_graph, measures, reduces
-from .signatures import Array, Axis, Operand, over_any_axis
+from .signatures import Array, Axes, Axis, Operand, over_any_axis, over_several_axes
 
 Action = Callable[[Expression, Any], Any]  # runs a reduction, given a formula with all its data, and the options
 ReductionName = Literal[
@@ -117,9 +118,11 @@ class Reductions(Features, Generic[Array]):
 
     # Sums
 
-    @over_any_axis
-    def sum(self, axis: Axis = None, dim: Axis = None, **options: Unpack[Keywords]) -> Any:
+    @over_several_axes
+    def sum(self, axis: Axes = None, dim: Axes = None, **options: Unpack[Keywords]) -> Any:
         """The sum over j, (*B, M, D), or over i, (*B, N, D). Over the features, the default, it is a scalar formula.
+
+        A tuple or a list of axes sums as on an array of this `shape`, and takes `keepdim`.
 
         >>> differences = Vi(torch.ones(2, 3)) - Vj(torch.zeros(4, 3))
         >>> differences.sum(-1).shape
@@ -127,13 +130,19 @@ class Reductions(Features, Generic[Array]):
         >>> differences.sum(dim=1)
         tensor([[4., 4., 4.],
                 [4., 4., 4.]])
+        >>> differences.sum((0, 1))
+        tensor([8., 8., 8.])
         """
-        return self._fold_or_reduce("sum", axis, dim, **options)
+        if (axes := several(axis, dim)) is not None:
+            return over_axes(self, "sum", axes, **options)
+        return self._fold_or_reduce("sum", cast(Axis, axis), cast(Axis, dim), **options)
 
-    @over_any_axis
-    def mean(self, axis: Axis = None, dim: Axis = None, **options: Unpack[Keywords]) -> Any:
-        """The mean over j, (*B, M, D), or over i. Over the features, the default, it is a scalar formula."""
-        return self._fold_or_reduce("mean", axis, dim, **options)
+    @over_several_axes
+    def mean(self, axis: Axes = None, dim: Axes = None, **options: Unpack[Keywords]) -> Any:
+        """The mean over the axes that `sum` takes: over j it is (*B, M, D), and over the features a scalar formula."""
+        if (axes := several(axis, dim)) is not None:
+            return over_axes(self, "mean", axes, **options)
+        return self._fold_or_reduce("mean", cast(Axis, axis), cast(Axis, dim), **options)
 
     @over_any_axis
     def prod(self, axis: Axis = None, dim: Axis = None, **options: Unpack[Keywords]) -> Any:

@@ -203,6 +203,10 @@ class Symbolic(Recordable):
         """
         return self._expression.ranges
 
+    @measures
+    def _has_ranges(self) -> bool:
+        return self._expression.ranges is not None
+
     @builds
     def _with_ranges(self, ranges: Any) -> Self:
         return self._of(self._expression._replace(ranges=None if ranges is None else Ranges(ranges)))
@@ -243,7 +247,8 @@ class Symbolic(Recordable):
 
     def __bool__(self) -> bool:
         raise TypeError(
-            "a LazyTensor is a formula and has no truth value: reduce it, as in K.sum(1), or call to_dense()"
+            f"a LazyTensor is a formula and has no truth value: reduce it, as in K.sum({self.nbatchdims + 1}), or "
+            "call to_dense()"
         )
 
     @builds
