@@ -63,10 +63,14 @@ def _measure_redux(workload: Workload, data: Data, engine: str) -> Row:
 
 
 def _measure_peer(workload: Workload, data: Data) -> Row | None:
-    call = peer_of(workload)
+    work = workload.peers_work or workload
+    call = peer_of(work)
     if call is None:
         return None
-    figures = measure(call, workload.formula, data).figures()
+    if work.data is not workload.data:
+        torch.manual_seed(0)
+        data = work.data(data[0].device)
+    figures = measure(call, work.formula, data).figures()
     return store.measured(workload.label, workload.peer, data[0].device, figures, packages_of(workload.peer))
 
 

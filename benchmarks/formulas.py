@@ -12,6 +12,14 @@ class Formula(NamedTuple):
     run: Callable[..., Any]  # takes a LazyTensor class, then the data
     exact: Callable[..., Tensor]  # takes the data in one dtype; for a search, it gives the scores of all pairs
     is_search: bool = False
+    # For a result that is no tensor with a line for each row: from it, what `exact` gave for the checked rows, and all
+    # the row points, the error of the whole and of the worst row.
+    judge: Callable[[Any, Tensor, Tensor], tuple[float, float]] | None = None
+
+
+def options_of(lazy: Any) -> dict[str, Any]:
+    """The options that a LazyTensor class adds to its reductions, for the calls that it cannot add them to."""
+    return getattr(lazy, "options", {})
 
 
 def _square(lazy: Any, x: Tensor, y: Tensor, area: Tensor | None = None) -> Any:
@@ -20,7 +28,7 @@ def _square(lazy: Any, x: Tensor, y: Tensor, area: Tensor | None = None) -> Any:
     return square if area is None else square / lazy(area)
 
 
-def _exact_square(x: Tensor, y: Tensor, area: Tensor | float = 1) -> Tensor:
+def exact_square(x: Tensor, y: Tensor, area: Tensor | float = 1) -> Tensor:
     return torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist") ** 2 / area
 
 
@@ -28,7 +36,7 @@ def _product(kernel: Callable[[Any], Any]) -> Formula:
     """The formula `kernel(squared distances) @ b`. `kernel` must work on lazy and on dense tensors."""
     return Formula(
         lambda lazy, x, y, b, *area: kernel(_square(lazy, x, y, *area)) @ b,
-        lambda x, y, b, *area: kernel(_exact_square(x, y, *area)) @ b,
+        lambda x, y, b, *area: kernel(exact_square(x, y, *area)) @ b,
     )
 
 
@@ -44,7 +52,7 @@ def _attention(lazy: Any, q: Tensor, k: Tensor, v: Tensor) -> Any:
 def softmin(eps: float) -> Formula:
     return Formula(
         lambda lazy, x, y, g, *area: (lazy(g[None]) - _square(lazy, x, y, *area) / eps).logsumexp(1),
-        lambda x, y, g, *area: (g.T - _exact_square(x, y, *area) / eps).logsumexp(1, keepdim=True),
+        lambda x, y, g, *area: (g.T - exact_square(x, y, *area) / eps).logsumexp(1, keepdim=True),
     )
 
 
@@ -100,7 +108,7 @@ def _gravity(lazy: Any, x: Tensor, y: Tensor) -> Any:
 
 
 def _exact_gravity(x: Tensor, y: Tensor) -> Tensor:
-    return ((x[:, None] - y) * (_exact_square(x, y)[..., None] + 1e-4) ** -1.5).sum(1)
+    return ((x[:, None] - y) * (exact_square(x, y)[..., None] + 1e-4) ** -1.5).sum(1)
 
 
 def _within_groups(lazy: Any, x: Tensor, y: Tensor, b: Tensor, ends: Tensor) -> Any:
@@ -112,22 +120,22 @@ def _within_groups(lazy: Any, x: Tensor, y: Tensor, b: Tensor, ends: Tensor) -> 
 
 MATERN_WITH_LENGTHSCALES = Formula(
     lambda lazy, x, y, b, lengths: _matern_5_2(_square(lazy, x / lengths, y / lengths).sqrt()) @ b,
-    lambda x, y, b, lengths: _matern_5_2(_exact_square(x / lengths, y / lengths).sqrt()) @ b,
+    lambda x, y, b, lengths: _matern_5_2(exact_square(x / lengths, y / lengths).sqrt()) @ b,
 )
 GRAVITY = Formula(_gravity, _exact_gravity)
 GAUSS_WITHIN_GROUPS = Formula(
-    _within_groups, lambda x, y, b, _: ((x[:, 3:] == y[:, 3]) * (-_exact_square(x[:, :3], y[:, :3])).exp()) @ b
+    _within_groups, lambda x, y, b, _: ((x[:, 3:] == y[:, 3]) * (-exact_square(x[:, :3], y[:, :3])).exp()) @ b
 )
 
 _METRICS = {
-    "euclidean": Formula(lambda x, y: x.sqdist(y), _exact_square),
+    "euclidean": Formula(lambda x, y: x.sqdist(y), exact_square),
     "cosine": Formula(lambda x, y: -(x | y), lambda x, y: -x @ y.T),
     "l1": Formula(lambda x, y: (x - y).abs().sum(-1), partial(torch.cdist, p=1)),
     "chebyshev": Formula(lambda x, y: (x - y).abs().max(-1), partial(torch.cdist, p=torch.inf)),
     "minkowski3": Formula(lambda x, y: ((x - y).abs() ** 3).sum(-1), lambda x, y: torch.cdist(x, y, p=3) ** 3),
     "min-plus": Formula(lambda x, y: (x + y).min(-1), lambda x, y: torch.stack([(row + y).amin(1) for row in x])),
     "hyperbolic": Formula(
-        lambda x, y: x.sqdist(y) / (x[0] * y[0]), lambda x, y: _exact_square(x, y) / (x[:, :1] * y[:, 0])
+        lambda x, y: x.sqdist(y) / (x[0] * y[0]), lambda x, y: exact_square(x, y) / (x[:, :1] * y[:, 0])
     ),
 }
 
@@ -141,12 +149,12 @@ def neighbours(k: int, metric: str) -> Formula:
 
 
 CHAMFER = with_gradient(
-    Formula(lambda lazy, x, y: _square(lazy, x, y).min(1), lambda x, y: _exact_square(x, y).amin(1, keepdim=True))
+    Formula(lambda lazy, x, y: _square(lazy, x, y).min(1), lambda x, y: exact_square(x, y).amin(1, keepdim=True))
 )
 
 
 def laplace(metric: str) -> Formula:
-    run, exact, _ = _METRICS[metric]
+    run, exact, *_ = _METRICS[metric]
     return Formula(
         lambda lazy, x, y, b: (-run(lazy(x[:, None]), lazy(y[None]))).exp() @ b,
         lambda x, y, b: (-exact(x, y)).exp() @ b,

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -53,7 +53,7 @@ def warm_seconds(call: Callable[[], object], device: torch.device) -> float:
     return statistics.median(times)
 
 
-def measure(call: Callable[..., Tensor], formula: Formula, data: Data) -> Measurement:
+def measure(call: Callable[..., Any], formula: Formula, data: Data) -> Measurement:
     device = data[0].device
     first = timed(lambda: call(*data), device)
     seconds = warm_seconds(lambda: call(*data), device)
@@ -68,12 +68,19 @@ def measure(call: Callable[..., Tensor], formula: Formula, data: Data) -> Measur
     return Measurement(first, seconds, errors(result, formula, data), extra)
 
 
-def errors(result: Tensor, formula: Formula, data: Data) -> Errors:
+def errors(result: Any, formula: Formula, data: Data) -> Errors:
     """The result's errors against the dense formula in float64, on evenly spaced rows."""
-    result = _checked_rows(result, data[0])
     exact = _dense(formula, data, torch.float64)
+    if formula.judge:
+        return Errors(*formula.judge(result, exact, data[0]))
+    result = checked_rows(result, data[0])
     if result.is_floating_point():
         return Errors(float((result - exact).norm() / exact.norm()), worst_row(result, exact))
+    return false_neighbours(result, exact)
+
+
+def false_neighbours(result: Tensor, exact: Tensor) -> Errors:
+    """The share of each row's indices that are not among its least `exact` scores."""
     exact = exact.flatten(0, -2)
     result = result.flatten(0, -2)[:, : exact.shape[1]]
     last = exact.topk(result.shape[1], largest=False).values[:, -1:]
@@ -89,10 +96,10 @@ def dense_worst_row(formula: Formula, data: Data) -> float | None:
 
 
 def _dense(formula: Formula, data: Data, dtype: torch.dtype) -> Tensor:
-    return formula.exact(*(tensor.to(dtype) for tensor in (_checked_rows(data[0], data[0]), *data[1:])))
+    return formula.exact(*(tensor.to(dtype) for tensor in (checked_rows(data[0], data[0]), *data[1:])))
 
 
-def _checked_rows(tensor: Tensor, points: Tensor) -> Tensor:
+def checked_rows(tensor: Tensor, points: Tensor) -> Tensor:
     """Of a tensor with a line for each of these row points."""
     most = min(_CHECKED_ROWS, _CHECKED_PAIRS // points.shape[-2])
     rows = max(most // points.shape[:-2].numel(), 16)

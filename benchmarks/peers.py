@@ -6,6 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
@@ -47,6 +48,16 @@ def _kd_tree(module: Any, x: Tensor, y: Tensor, *signal: Tensor, k: int) -> Any:
     return torch.from_numpy(module.cKDTree(y.numpy()).query(x.numpy(), k, workers=-1)[1])
 
 
+def _kd_tree_pairs(module: Any, x: Tensor, y: Tensor) -> Any:
+    """The edges within 1 of a cloud against itself, with no distances and in no order.
+
+    This is the peer's fastest way: a tree that is quick to build, and each pair found once and then mirrored.
+    """
+    tree = module.cKDTree(x.numpy(), balanced_tree=False, compact_nodes=False)
+    pairs, loops = tree.query_pairs(1.0, output_type="ndarray").T, np.arange(len(x))
+    return torch.from_numpy(np.concatenate([pairs, pairs[::-1], [loops, loops]], 1))
+
+
 def _jz_tree(module: Any, x: Tensor, y: Tensor, *signal: Tensor, k: int) -> Any:
     """The time includes building the tree. The peer is faster if it is told that a cloud is its own query."""
     to_jax = import_module("jax.dlpack").from_dlpack
@@ -63,9 +74,14 @@ _PEERS: dict[str, tuple[str, Callable[..., Any]]] = {
     "flash-kmeans-fp16": ("flash_kmeans.assign_euclid_triton", _kmeans),
     "faiss": ("faiss", _faiss),
     "scipy-kdtree": ("scipy.spatial", _kd_tree),
+    "scipy-kdtree-pairs": ("scipy.spatial", _kd_tree_pairs),
     "jz-tree": ("jztree.knn", _jz_tree),
 }
-_OWN_OPTIONS: dict[str, dict[str, Any]] = {"unskipped": {"skip": False}, "torch-engine": {"engine": "torch"}}
+_OWN_OPTIONS: dict[str, dict[str, Any]] = {
+    "unskipped": {"skip": False},
+    "torch-engine": {"engine": "torch"},
+    "own-knn": {},
+}
 _PACKAGES = {
     "keops": "pykeops",
     "flash-sinkhorn-tf32": "flash-sinkhorn",
@@ -73,6 +89,7 @@ _PACKAGES = {
     "flash-kmeans-fp16": "flash-kmeans",
     "faiss": "faiss-cpu",
     "scipy-kdtree": "scipy",
+    "scipy-kdtree-pairs": "scipy",
     "jz-tree": "jztree",
 }
 
@@ -88,10 +105,14 @@ def keops_class() -> Any:
 
 
 def keops(formula: Formula) -> Callable[..., Tensor] | None:
-    """The formula on PyKeOps, if that is installed. PyKeOps takes only floats, so other data is converted."""
+    """The formula on PyKeOps, if that is installed. It takes only floats and int32 ranges, so the rest is converted."""
     if not (lazy := keops_class()):
         return None
-    return lambda *data: formula.run(lazy, *(t if t.is_floating_point() else t.float() for t in data))
+
+    def converted(tensor: Tensor) -> Tensor:
+        return tensor if tensor.is_floating_point() or tensor.dtype == torch.int32 else tensor.float()
+
+    return lambda *data: formula.run(lazy, *map(converted, data))
 
 
 def peer_of(workload: Workload) -> Callable[..., Tensor] | None:

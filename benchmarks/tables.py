@@ -290,6 +290,7 @@ TABLES: dict[str, tuple[str, Callable[[Rows], Iterable[Line]]]] = {
     "cpu": ("cpu", partial(_workloads, workloads.CPU, _TIME + _ROW_ERRORS + _PEER)),
     "threads": ("threads", partial(_each_row, thread_cells)),
     "cliffs": ("gpu", partial(_workloads, workloads.CLIFFS, WORKLOAD_TITLES)),
+    "graphs": ("gpu", partial(_workloads, workloads.GRAPHS, WORKLOAD_TITLES)),
     "gallery-gpu": ("gallery-gpu", _gallery),
     "gallery-cpu": ("gallery-cpu", _gallery),
     "features": ("features", _features),

@@ -12,7 +12,7 @@ from redux import LazyTensor
 from redux.codegen.cuda.roofline import EXPONENTIALS, INSTRUCTIONS, TENSOR_OPERATIONS
 from redux.ops.options import PrecisionName
 
-from . import cliffs, data, formulas
+from . import cliffs, data, formulas, graphs
 from .data import POINTS, Maker, clouds
 from .formulas import ATTENTION, GAUSS, MATERN, SOFTMIN, Formula, with_all_gradients, with_gradient
 
@@ -30,6 +30,7 @@ class Workload:
     peer: str = "keops"
     precision: PrecisionName = "accurate"
     peer_arguments: dict[str, Any] = field(default_factory=dict)
+    peers_work: "Workload | None" = None  # what the peer does instead, if it does other work than this
 
     @property
     def label(self) -> str:
@@ -50,7 +51,8 @@ def on_engine(engine: str) -> type:
 def with_options(**options: Any) -> type:
     """A LazyTensor class whose reductions take these options."""
     names = "__matmul__", "logsumexp", "sumsoftmaxweight", "min", "argmin", "argKmin"
-    return type("LazyTensor", (LazyTensor,), {n: partialmethod(getattr(LazyTensor, n), **options) for n in names})
+    methods = {name: partialmethod(getattr(LazyTensor, name), **options) for name in names}
+    return type("LazyTensor", (LazyTensor,), {**methods, "options": options})
 
 
 def _tensor_roofline(features: int, products: int, pairs: float = POINTS**2) -> float:
@@ -92,6 +94,20 @@ def _neighbours(
 ) -> Workload:
     arguments = {"k": k} if peer != "keops" else {}
     return Workload(name, points, formulas.neighbours(k, metric), roofline, target, peer, peer_arguments=arguments)
+
+
+def _within_groups(
+    name: str, points: Callable[..., Maker], formula: Callable[[graphs.Grouping], Formula], target: float
+) -> list[Workload]:
+    """By `ranges`; and by `labels`, sorted and shuffled. The peer has no labels, so it always does the first."""
+    first = Workload(name, points(), formula("ranges"), None, target)
+    by_labels = replace(first, name=f"{name}-labels", formula=formula("labels"), peers_work=first)
+    return [first, by_labels, replace(by_labels, name=f"{name}-shuffled", data=points(is_shuffled=True), target=None)]
+
+
+def _radius_beside_knn(name: str, points: Maker, target: float | None = None) -> Workload:
+    nearest = Workload(name, points, graphs.TEN_NEAREST, None, peer="own-knn")
+    return replace(nearest, formula=graphs.RADIUS, target=target, peers_work=nearest)
 
 
 _D64 = gaussian(64, 18)
@@ -217,6 +233,14 @@ CLIFFS = [
         peer_arguments={"with_gradients": True},
     ),
 ]
+GRAPHS = [
+    *_within_groups("small-molecules", partial(graphs.molecules, 20_000), graphs.coulomb, 2),
+    *_within_groups("ragged-knn-d3-d64", partial(graphs.ragged_clouds, 256), graphs.ragged_neighbours, 2.5),
+    _neighbours("batched-knn-d3", data.batches(32, 2048, 3), 20, None, 3),
+    _neighbours("batched-knn-d64", data.batches(32, 1024, 64), 20, None, 2.5),
+    _radius_beside_knn("scan-radius-1m", graphs.scan(10**6), 0.5),
+    _radius_beside_knn("patches-radius", graphs.patches(POINTS)),
+]
 GPU = (
     SUMS
     + SENSITIVE_SUMS
@@ -228,6 +252,7 @@ GPU = (
     + CELL_SUMS
     + CELL_SEARCHES
     + CLIFFS
+    + GRAPHS
 )
 
 _SMALL = partial(clouds, rows=10_000, columns=10_000)
@@ -250,6 +275,7 @@ CPU = [
     Workload("groups-gauss", data.groups(2000), formulas.GAUSS_WITHIN_GROUPS, None, 1),
     Workload("scan-softmin-30k", data.two_scans(30_000), formulas.softmin(2 * 0.01**2), None, 200),
     _neighbours("scan-knn-30k", data.one_scan(30_000), 10, None, 1.2, "scipy-kdtree"),
+    Workload("scan-radius-100k", graphs.scan(POINTS), graphs.RADIUS, None, 1, "scipy-kdtree-pairs"),
     _neighbours("batched-knn-d3", data.batches(32, 1024, 3), 20, None, 4),
     _neighbours("knn-d64-k10", _SMALL(64), 10, None, 1, "faiss"),
     _neighbours("knn-d784-k10", _SMALL(784), 10, None, 1, "torch-engine"),

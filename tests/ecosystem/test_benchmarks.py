@@ -3,12 +3,13 @@
 import re
 import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import data, gallery, libraries, measure, store, tables, threads, workloads
+from benchmarks import data, gallery, graphs, libraries, measure, peers, store, tables, threads, workloads
 from redux import LazyTensor
 
 from ..support import processors
@@ -117,3 +118,52 @@ def test_a_file_of_no_benchmark_is_refused(run, tmp_path, capsys):
         run(tables, shutil.copy(store.FOLDER / "gpu.jsonl", tmp_path / "mine.jsonl"))
     assert "gpu.jsonl" in capsys.readouterr().err
     assert not (store.FOLDER / "mine.jsonl").exists()
+
+
+def errors_of(formula, given, spoil=lambda result: result):
+    return measure.errors(spoil(formula.run(LazyTensor, *given)), formula, given)
+
+
+GROUPINGS = [("ranges", False), ("labels", False), ("labels", True)]
+
+
+@pytest.mark.parametrize(("grouping", "is_shuffled"), GROUPINGS)
+def test_the_molecules_forces_are_judged(device, grouping, is_shuffled):
+    formula, given = graphs.coulomb(grouping), graphs.molecules(60, is_shuffled)(torch.device(device))
+    assert errors_of(formula, given).whole < 1e-6
+    assert errors_of(formula, given, lambda forces: forces / 2).whole == pytest.approx(0.5, rel=1e-4)
+
+
+@pytest.mark.parametrize(("grouping", "is_shuffled"), GROUPINGS)
+def test_both_ragged_searches_are_judged_within_their_groups(device, grouping, is_shuffled):
+    formula, given = graphs.ragged_neighbours(grouping), graphs.ragged_clouds(3, is_shuffled)(torch.device(device))
+    assert errors_of(formula, given) == (0, 0)
+    assert 0.4 < errors_of(formula, given, lambda found: [found[0], found[0]]).whole <= 0.5
+
+
+def test_a_radius_graph_has_its_degree_and_is_judged(device):
+    given = graphs.scan(3000)(torch.device(device))
+    edges = graphs.RADIUS.run(LazyTensor, *given).edge_index
+    assert edges.shape[1] / 3000 == pytest.approx(32, rel=1e-3)
+    assert errors_of(graphs.RADIUS, given) == errors_of(graphs.TEN_NEAREST, given) == (0, 0)
+    for spoiled in (edges[:, ::2], edges.repeat(1, 2), torch.stack([edges[0].flip(0), edges[1]])):
+        assert measure.errors(spoiled, graphs.RADIUS, given).whole > 0.4
+
+
+def test_scipy_lists_the_same_edges():
+    (workload,) = workloads.matching(workloads.CPU, ["scan-radius-100k"], pytest.fail)
+    given = graphs.scan(3000)(torch.device("cpu"))
+    assert measure.errors(peers.peer_of(workload)(*given), workload.formula, given) == (0, 0)
+
+
+def test_a_peer_that_does_other_work_takes_that_works_data(run, monkeypatch, tmp_path):
+    """redux stands in for the peer. Its ranges would be wrong for the shuffled points."""
+    (shuffled,) = workloads.matching(workloads.GRAPHS, ["small-molecules-shuffled"], pytest.fail)
+    in_order = replace(shuffled.peers_work, data=graphs.molecules(30))
+    monkeypatch.setattr(data, "noise", lambda points, features, device: torch.randn(points, features))
+    monkeypatch.setattr(workloads, "CPU", [replace(shuffled, data=graphs.molecules(30, True), peers_work=in_order)])
+    monkeypatch.setattr(peers, "keops_class", lambda: LazyTensor)
+    run(command, "--device", "cpu", "--save", tmp_path)
+    rows = store.read(tmp_path / "cpu.jsonl")
+    assert list(rows) == [(shuffled.label, "redux"), (shuffled.label, "keops")]
+    assert all(row.figures["error"] < 1e-6 for row in rows.values())
