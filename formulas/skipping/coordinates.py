@@ -4,14 +4,15 @@ They are a guess from the formula's shape. A poor one costs time, but no accurac
 """
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from ..analysis.edges import beneath
 from ..analysis.guards import unmarked
 from ..analysis.plan import per_pair
-from ..graph import COLUMN, FOLDS, ONE, PARAMETER, ROW, Node, apply, concat, rewrite, spread
-from ..operations import base_of_square, times
+from ..graph import COLUMN, FOLDS, ONE, PAIR, PARAMETER, ROW, ZERO, Node, apply, concat, rewrite, spread, substitute
+from ..operations import INFINITY, at_most, base_of_square, times
 from ..primitives import facts
 from ..reductions import Reduction
 from ..variables import variables
@@ -40,6 +41,10 @@ def coordinates(reduction: Reduction, may_project: bool = False) -> tuple[Coordi
     must not order a cloud by its indices. With `may_project`, a formula that has no short coordinate takes one of more
     than MOST_FEATURES: a difference, or else the sides of a dot product.
     """
+    if exclusions := _exclusions(reduction.value):
+        (value,) = substitute([reduction.value], dict.fromkeys(exclusions, ONE))
+        if not isinstance(others := coordinates(replace(reduction, value=value), may_project), str):
+            return others
     nodes = per_pair(reduction.terms)
     cutoffs = [node for node in nodes if facts(node).growth == "exponential" or node.op in ("less", "equal", "minimum")]
     deciding = beneath(cutoffs if reduction.kind == "sum" else [reduction.value, *cutoffs])
@@ -87,6 +92,35 @@ def is_sure_to_gain(reduction: Reduction) -> bool:
         return False
     features = sum(node.size for node in variables(reduction.value) if node.axes == COLUMN)
     return features <= sum(each.size for each in found) <= _FEW_FEATURES
+
+
+def _exclusions(value: Node) -> list[Node]:
+    """The masks that the value must pass, and that leave out only close pairs, as |i - j| > 5 does in a time series.
+
+    The pairs that they keep lie everywhere, so their differences are coordinates only if the formula has no other.
+    """
+    factors = [value]
+    for node in factors:
+        if node.op == "mul":
+            factors += [arg for arg in node.args if arg not in factors]
+        elif node.op == "where" and node.args[2] in (ZERO, INFINITY):
+            factors += [arg for arg in node.args[:2] if arg not in factors]
+    return [node for node in factors if node.size == 1 and _keeps_far_pairs(node)]
+
+
+def _keeps_far_pairs(mask: Node) -> bool:
+    """Whether the mask says that a distance is above some bound, or that it is not below one."""
+    is_negated = mask.op == "equal" and mask.args[1] is ZERO
+    test = mask.args[0] if is_negated else mask
+    if test.op == "add" and test.args[0].op == "less" and test is at_most(*test.args[0].args):
+        test = test.args[0]
+    if test.op != "less":
+        return False
+    bound, distance = test.args[::-1] if is_negated else test.args
+    while distance.op in ("sqrt", "sum", "max"):
+        distance = distance.args[0]
+    base = distance.args[0] if distance.op == "abs" else base_of_square(distance)
+    return bound.axes != PAIR and base is not None and base.op == "sub" and _joins_row_and_column(base)
 
 
 def _joins_row_and_column(node: Node) -> bool:
