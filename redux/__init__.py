@@ -18,7 +18,7 @@ from .compat import install_as_pykeops
 from .complexes import ComplexLazyTensor
 from .genred import Genred, KernelSolve, generic_argkmin, generic_argmin, generic_logsumexp, generic_sum
 from .lazytensor import LazyTensor, Pm, Vi, Vj, column_index, row_index
-from .neighbours import knn
+from .neighbours import knn, radius
 from .ops.options import precision
 
 __version__ = "0.2.0"
@@ -40,5 +40,6 @@ __all__ = [
     "install_as_pykeops",
     "knn",
     "precision",
+    "radius",
     "row_index",
 ]

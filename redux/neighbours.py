@@ -1,56 +1,81 @@
-"""`knn`: exact nearest neighbours under a named metric, as a thin layer over LazyTensor."""
+"""`knn` and `radius`: exact neighbours under a named metric, as thin layers over LazyTensor."""
 
 import math
-from collections.abc import Callable
-from numbers import Real
-from typing import Any, Generic, Literal, NamedTuple, Unpack, get_args
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Unpack, cast
 
 import torch
 from torch import Tensor
 
 from .lazy.signatures import Array
-from .lazytensor import LazyTensor
-from .ops.options import Keywords, check_choice, check_count
-from .scale.agreement import agree, collective
+from .lazytensor import LazyTensor, column_index, row_index
+from .metrics import Metric
+from .ops.inputs import from_numpy, to_numpy
+from .ops.options import Keywords, check_count
+from .radii import Balls, checked_radii, rows_of
+from .scale.agreement import collective
+from .scores import Numbers, Scores, first_query, scores_of
 
-MetricName = Literal[
-    "euclidean", "sqeuclidean", "cosine", "inner_product", "manhattan", "chebyshev", "hamming", "minkowski"
-]
-Metric = MetricName | Callable[[LazyTensor, LazyTensor], LazyTensor]
-NAMES = get_args(MetricName)
+_SMALL_CAP = 64  # up to this many neighbours a query, a search takes too little memory to count them first
 
 
-class Neighbours(NamedTuple, Generic[Array]):
-    """The result of `knn`: the distances and the int64 indices of the points, each (*B, M, k), nearest first."""
-
+class _Pair(NamedTuple, Generic[Array]):
     distances: Array
     indices: Array
 
 
-class _Metric(NamedTuple):
-    """Pairs are ranked by `score`, and `distance` makes the selected scores into distances."""
+class Neighbours(_Pair[Array]):
+    """The result of `knn`: the distances and the int64 indices of the points, each (*B, M, k), nearest first."""
 
-    score: Callable[[LazyTensor, LazyTensor], LazyTensor]
-    distance: Callable[[Tensor], Tensor] = lambda score: score
+    _points: int | None = None  # N, by which `edge_index` numbers the points of several batches
+
+    @property
+    def edge_index(self) -> Array:
+        """The edges (2, E) as in PyTorch Geometric: neighbours in row 0, and their queries in row 1.
+
+        Missing neighbours are left out. With batch axes, points and queries are numbered through the batches.
+        """
+        indices = from_numpy(self.indices)
+        *batch, queries, count = indices.shape
+        if math.prod(batch) > 1 and self._points is None:
+            raise ValueError(
+                "edge_index with batch axes needs the result as knn returned it, from a call with no group"
+            )
+        (places,) = (indices.flatten() >= 0).nonzero(as_tuple=True)
+        shape = (*batch, queries, self._points or 0)
+        return cast(Array, _edge_index(indices.flatten()[places], places // max(count, 1), shape, self.indices))
 
 
-def _cosine(x: LazyTensor, y: LazyTensor) -> LazyTensor:
-    """Twice 1 - cos, without its cancellation. A zero vector is at right angles to everything, itself included."""
-    x, y = x._direction(), y._direction()
-    return x.sqdist(y) + ((x.sqnorm2() == 0) + (y.sqnorm2() == 0))
+@dataclass(frozen=True, eq=False)
+class Graph(Generic[Array]):
+    """The result of `radius`: E edges in CSR form, over the queries of each batch in turn.
+
+    Query n has the points `indices[offsets[n] : offsets[n + 1]]`, in ascending order, at those `distances`.
+    """
+
+    distances: Array  # (E,)
+    indices: Array  # (E,), of int64
+    offsets: Array  # (prod(B) · M + 1,), of int64
+    shape: tuple[int, ...]  # (*B, M, N)
+
+    @property
+    def edge_index(self) -> Array:
+        """The edges (2, E) as in PyTorch Geometric: neighbours in row 0, and their queries in row 1.
+
+        With batch axes, points and queries are numbered through the batches.
+        """
+        indices = from_numpy(self.indices)
+        rows = rows_of(from_numpy(self.offsets), len(indices))
+        return cast(Array, _edge_index(indices, rows, self.shape, self.indices))
 
 
-METRICS = {
-    "euclidean": _Metric(lambda x, y: (x - y)._norm(2)),
-    "sqeuclidean": _Metric(lambda x, y: x.sqdist(y)),
-    "cosine": _Metric(_cosine, lambda score: score / 2),
-    "inner_product": _Metric(lambda x, y: -(x * y).sum(-1)),
-    "manhattan": _Metric(lambda x, y: (x - y).abs().sum(-1)),
-    "chebyshev": _Metric(lambda x, y: (x - y).abs().max(-1)),
-    "hamming": _Metric(lambda x, y: (x != y).sum(-1)),
-}
-# 8-bit data is ranked by squared distances, which are exact. Their rounded roots could tie.
-_EUCLIDEAN_OF_BYTES = _Metric(METRICS["sqeuclidean"].score, torch.sqrt)
+def _edge_index(indices: Tensor, rows: Tensor, shape: tuple[int, ...], like: Any) -> Any:
+    """The edges from `indices` to `rows` among pairs of the shape (*B, M, N), as the kind of array that `like` is."""
+    *batch, queries, points = shape
+    if math.prod(batch) > 1:
+        indices = indices + rows // max(queries, 1) * points
+    edges = torch.stack([indices, rows])
+    return edges if isinstance(like, Tensor) else to_numpy(edges)
 
 
 @collective
@@ -62,6 +87,8 @@ def knn(
     exclude_self: bool = False,
     *,
     p: float = 2,
+    box: Numbers | None = None,
+    mask: LazyTensor[Any] | None = None,
     **options: Unpack[Keywords],
 ) -> Neighbours:
     """The exact `k` nearest of the points (*B, N, D) to each query (*B, M, D): distances and indices, each (*B, M, k).
@@ -69,65 +96,92 @@ def knn(
     `metric` is a name, or a function from two LazyTensors to their distance. `p` is the order of "minkowski".
     With `exclude_self`, query i is point i, and is not its own neighbour. The distances have gradients.
 
+    `box` makes space periodic: it is one length, or one for each feature, and inf for a feature that is not periodic.
+    `mask` is a LazyTensor (*B, M, N), and pairs where it is 0 are left out. The option `labels`, an integer vector or a
+    pair of them for the queries and the points, pairs only equal labels. A missing neighbour has index -1, at inf.
+
     >>> points = torch.tensor([[0.0, 0.0], [3.0, 4.0], [3.0, 5.0]])
     >>> distances, indices = knn(points, points, 1, exclude_self=True)
     >>> distances.flatten(), indices.flatten()
     (tensor([5., 1., 1.]), tensor([1, 2, 1]))
+    >>> knn(points, points, 1, exclude_self=True, box=[3, 6]).edge_index
+    tensor([[2, 2, 0],
+            [0, 1, 2]])
     """
     count = check_count("k", k)
-    chosen = _metric(metric, p)
-    _check_shapes(queries, points)
-    is_float = queries.is_floating_point() or points.is_floating_point()
-    dtype = torch.promote_types(queries.dtype, points.dtype) if is_float else None
-    if dtype in (torch.float16, torch.bfloat16):  # compute in float32, since a square may overflow
-        distances, indices = knn(queries.float(), points, k, metric, exclude_self, p=p, **options)
-        return Neighbours(distances.to(dtype), indices)
-    if chosen is METRICS["euclidean"] and queries.element_size() == points.element_size() == 1:
-        chosen = _EUCLIDEAN_OF_BYTES
-    axes = max(queries.dim(), points.dim()) - 2
-    score = chosen.score(LazyTensor(queries.unsqueeze(-2)), LazyTensor(points.unsqueeze(-3)))
-    if not isinstance(score, LazyTensor) or score.shape[axes:] != (queries.shape[-2], points.shape[-2]):
-        raise ValueError(f"a metric must give a LazyTensor with one number for each query and point, not {score!r}")
-    first = _first_query(queries, points, options.get("group")) if exclude_self else 0
-    values, indices = score.Kmin_argKmin(count + exclude_self, axes + 1, **options)
-    if exclude_self:  # drop the query's own index; or the last one, if k + 1 other points are as near
-        is_own = indices[..., :-1] == torch.arange(first, first + queries.shape[-2], device=indices.device)[:, None]
+    scores = scores_of(queries, points, metric, p, box, mask)
+    first = first_query(queries, points, options.get("group")) if exclude_self else None
+    found = Neighbours(*_nearest(scores, count, first, options))
+    if found.indices.dim() > 2 and options.get("group") is None:
+        found._points = points.shape[-2]
+    return found
+
+
+def _nearest(scores: Scores, count: int, first: int | None, options: Keywords) -> tuple[Tensor, Tensor]:
+    """The distances and indices of each query's neighbours. Unless `first` is None, query i is point `first` + i."""
+    formula = scores.masked
+    values, indices = formula.Kmin_argKmin(count + (first is not None), formula.nbatchdims + 1, **options)
+    if first is not None:  # drop the query's own index; or the last one, if k + 1 other points are as near
+        is_own = indices[..., :-1] == torch.arange(first, first + indices.shape[-2], device=indices.device)[:, None]
         is_past = is_own.cumsum(-1) > 0
         values, indices = (torch.where(is_past, t[..., 1:], t[..., :-1]) for t in (values, indices))
-    return Neighbours(chosen.distance(values), indices)
+    if scores.mask is not None:
+        is_found = values < math.inf
+        values, indices = values.where(is_found, math.inf), indices.where(is_found, -1)
+    return scores.measure.distance(values).to(scores.dtype), indices
 
 
-def _metric(metric: Metric, p: float) -> _Metric:
-    if callable(metric):
-        return _Metric(metric)
-    if check_choice("metric", metric, NAMES) != "minkowski":
-        return METRICS[metric]
-    if not isinstance(p, Real) or not p > 0:
-        raise ValueError(f"p is the order of the Minkowski distance, a number above 0 or inf, not {p!r}")
-    named = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}.get(p)
-    return METRICS[named] if named else _Metric(lambda x, y: (x - y)._norm(p))
+@collective
+def radius(
+    queries: Tensor,
+    points: Tensor,
+    r: Numbers,
+    metric: Metric = "euclidean",
+    exclude_self: bool = False,
+    *,
+    p: float = 2,
+    max_neighbours: int | None = None,
+    box: Numbers | None = None,
+    mask: LazyTensor[Any] | None = None,
+    **options: Unpack[Keywords],
+) -> Graph:
+    """The points (*B, N, D) within `r` of each query (*B, M, D): flat `distances` and `indices`, and CSR `offsets`.
+
+    `r` is one radius, or one for each query, (*B, M). A pair is returned exactly if the distance that `knn` would
+    report is at most `r`. With `max_neighbours`, a query keeps only that many of its nearest.
+    The other arguments are those of `knn`, and so is the option `labels`. The distances have gradients.
+
+    >>> points = torch.tensor([[0.0, 0.0], [3.0, 4.0], [3.0, 5.0]])
+    >>> graph = radius(points, points, 5, exclude_self=True)
+    >>> graph.distances, graph.offsets
+    (tensor([5., 5., 1., 1.]), tensor([0, 1, 3, 4]))
+    >>> graph.edge_index
+    tensor([[1, 0, 2, 1],
+            [0, 1, 1, 2]])
+    """
+    cap = None if max_neighbours is None else check_count("max_neighbours", max_neighbours)
+    scores = scores_of(queries, points, metric, p, box, mask)
+    first = first_query(queries, points, options.get("group")) if exclude_self else None
+    shape = scores.masked.shape
+    radii = checked_radii(r, scores, shape[:-1])
+    if cap is None or cap > _SMALL_CAP:
+        balls = Balls(scores if first is None else _without_diagonal(scores), radii, shape[:-1], options)
+        if cap is None or balls.count() <= cap * math.prod(shape[:-1]):  # a list then takes less memory than a search
+            edges = balls.edges() if cap is None else balls.edges().nearest(cap)
+            return Graph(edges.distances, edges.indices, edges.offsets, shape)
+    return Graph(*_cut(*_nearest(scores, cap, first, options), radii), shape)
 
 
-def _check_shapes(queries: Tensor, points: Tensor) -> None:
-    for name, tensor in (("queries", queries), ("points", points)):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, not this {type(tensor).__name__}")
-        if tensor.dim() < 2:
-            raise ValueError(f"{name} must have the shape (*batch, count, features), not {tuple(tensor.shape)}")
-    if queries.shape[-1] != points.shape[-1]:
-        raise ValueError(f"{_shapes(queries, points)} differ in their number of features")
+def _without_diagonal(scores: Scores) -> Scores:
+    is_other = row_index(scores.queries.shape[-2]) != column_index(scores.points.shape[-2])
+    return scores._replace(mask=is_other if scores.mask is None else is_other.logical_and(scores.mask))
 
 
-def _first_query(queries: Tensor, points: Tensor, group: Any) -> int:
-    """The index of this rank's first query among the queries of all ranks; 0 without a group."""
-    own = queries.shape[-2], points.shape[-2]
-    counts = [own] if group is None else agree(group, {"the step": "numbering the queries, for exclude_self"}, own)
-    all_queries, all_points = zip(*counts, strict=True)
-    if sum(all_queries) != sum(all_points):
-        both = _shapes(queries, points) if group is None else f"the ranks' {all_queries} and {all_points}"
-        raise ValueError(f"exclude_self takes query i to be point i, but {both} differ in their count")
-    return 0 if group is None else sum(all_queries[: group.rank()])
-
-
-def _shapes(queries: Tensor, points: Tensor) -> str:
-    return f"queries of shape {tuple(queries.shape)} and points of shape {tuple(points.shape)}"
+def _cut(distances: Tensor, indices: Tensor, radii: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The neighbours of a search that lie within the radii: their distances and indices, and the CSR offsets."""
+    is_inside = (distances <= (radii[..., None] if radii.dim() else radii)) & (indices >= 0)
+    last = torch.iinfo(indices.dtype).max
+    indices, order = indices.where(is_inside, last).sort()
+    (places,) = (indices.flatten() != last).nonzero(as_tuple=True)
+    offsets = torch.nn.functional.pad(is_inside.sum(-1).flatten().cumsum(0), (1, 0))
+    return distances.gather(-1, order).flatten()[places], indices.flatten()[places], offsets

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from .. import complexes, genred, lazytensor, neighbours
 from ..lazy.recording import breaks_graph
 from ..lazytensor import column_index, row_index
+from ..metrics import Metric
 from ..ops.inputs import from_lists, from_numpy, to_numpy
 from ..ops.options import Keywords
 from . import cluster
@@ -27,6 +28,7 @@ __all__ = [
     "generic_logsumexp",
     "generic_sum",
     "knn",
+    "radius",
     "row_index",
 ]
 
@@ -77,15 +79,41 @@ def knn(
     queries: ArrayLike,
     points: ArrayLike,
     k: int,
-    metric: neighbours.Metric = "euclidean",
+    metric: Metric = "euclidean",
     exclude_self: bool = False,
     *,
     p: float = 2,
+    box: ArrayLike | None = None,
+    mask: lazytensor.LazyTensor[Any] | None = None,
     **options: Unpack[Keywords],
 ) -> neighbours.Neighbours[NDArray[Any]]:
     """`redux.knn` on arrays: for queries (*B, M, D) and points (*B, N, D), distances and indices (*B, M, k)."""
-    found = neighbours.knn(from_lists(queries), from_lists(points), k, metric, exclude_self, p=p, **options)
-    return neighbours.Neighbours(*map(to_numpy, found))
+    tensors = from_lists(queries), from_lists(points)
+    found = neighbours.knn(*tensors, k, metric, exclude_self, p=p, box=box, mask=mask, **options)
+    arrays = neighbours.Neighbours(*map(to_numpy, found))
+    vars(arrays).update(vars(found))
+    return arrays
+
+
+def radius(
+    queries: ArrayLike,
+    points: ArrayLike,
+    r: ArrayLike,
+    metric: Metric = "euclidean",
+    exclude_self: bool = False,
+    *,
+    p: float = 2,
+    max_neighbours: int | None = None,
+    box: ArrayLike | None = None,
+    mask: lazytensor.LazyTensor[Any] | None = None,
+    **options: Unpack[Keywords],
+) -> neighbours.Graph[NDArray[Any]]:
+    """`redux.radius` on arrays: for queries (*B, M, D) and points (*B, N, D), the pairs within `r`, in CSR form."""
+    tensors = from_lists(queries), from_lists(points)
+    found = neighbours.radius(
+        *tensors, r, metric, exclude_self, p=p, max_neighbours=max_neighbours, box=box, mask=mask, **options
+    )
+    return neighbours.Graph(to_numpy(found.distances), to_numpy(found.indices), to_numpy(found.offsets), found.shape)
 
 
 def Vi(x_or_ind: ArrayLike, dim: int | None = None) -> LazyTensor:

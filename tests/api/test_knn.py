@@ -1,25 +1,16 @@
-"""`redux.knn`, `topk` and the scikit-learn transformer."""
+"""`redux.knn` and `topk`. Boxes, masks and labels are in test_graphs.py."""
 
 import inspect
 import math
-import subprocess
-import sys
 from unittest import mock
 
 import numpy as np
 import pytest
-import sklearn.neighbors
 import torch
-from sklearn.cluster import DBSCAN
-from sklearn.datasets import load_digits, make_blobs
-from sklearn.manifold import TSNE, trustworthiness
-from sklearn.pipeline import make_pipeline
-from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import redux
 from redux import LazyTensor, Vi, Vj
 from redux.runtime import dispatch
-from redux.sklearn import KNeighborsTransformer
 
 from ..support.dense import assert_matches, assert_rows_match
 from ..support.operations import OPERATIONS
@@ -33,6 +24,7 @@ REFERENCES = {
     ("euclidean", 2): minkowski(2),
     ("sqeuclidean", 2): lambda x, y: minkowski(2)(x, y) ** 2,
     ("cosine", 2): lambda x, y: 1 - torch.cosine_similarity(x[..., None, :], y[..., None, :, :], -1),
+    ("correlation", 2): lambda x, y: REFERENCES["cosine", 2](x - x.mean(-1, True), y - y.mean(-1, True)),
     ("inner_product", 2): lambda x, y: -x @ y.mT,
     ("manhattan", 2): minkowski(1),
     ("chebyshev", 2): minkowski(math.inf),
@@ -135,55 +127,6 @@ def test_topk_is_pytorchs(device, width, dim, largest):
 def test_topk_refuses(k, dim, message):
     with pytest.raises(ValueError, match=message):
         (Vi(torch.ones(5, 3)) | Vj(torch.ones(6, 3))).topk(k, dim)
-
-
-@parametrize_with_checks([KNeighborsTransformer(device="cpu")])
-def test_the_transformer_is_an_estimator(estimator, check):
-    check(estimator)
-
-
-@pytest.mark.parametrize("mode", ["distance", "connectivity"])
-@pytest.mark.parametrize("metric", [{}, {"p": 3}, {"metric": "l1"}, {"metric": "cosine"}, {"metric": "chebyshev"}])
-def test_the_transformer_gives_scikit_learns_graph(device, mode, metric):
-    points, queries = np.split(np.random.default_rng(0).normal(size=(130, 6)), [100])
-    ours = KNeighborsTransformer(mode=mode, device=device, **metric).fit(points)
-    theirs = sklearn.neighbors.KNeighborsTransformer(mode=mode, **metric).fit(points)
-    for call in (lambda t: t.transform(queries), lambda t: t.transform(points), lambda t: t.kneighbors_graph()):
-        got, want = call(ours), call(theirs)
-        assert got.shape == want.shape
-        np.testing.assert_array_equal(got.indices, want.indices)
-        np.testing.assert_allclose(got.data, want.data, rtol=1e-10, atol=1e-7)
-
-
-def test_the_transformers_hamming_distance_is_a_share():
-    bits = np.random.default_rng(0).random((50, 24)) < 0.5
-    got = KNeighborsTransformer(metric="hamming").fit(bits).kneighbors()[0]
-    np.testing.assert_allclose(got, sklearn.neighbors.NearestNeighbors(metric="hamming").fit(bits).kneighbors()[0])
-
-
-def test_the_transformer_refuses():
-    with pytest.raises(ValueError, match=r"unknown metric 'jaccard'.*'l2'"):
-        KNeighborsTransformer(metric="jaccard").fit(np.eye(4))
-    with pytest.raises(ValueError, match="from 1 to 4 neighbours, not 6"):
-        KNeighborsTransformer().fit_transform(np.eye(4))
-
-
-def test_pipelines():
-    blobs, _ = make_blobs(300, 5, centers=4, random_state=0)
-    clustering = make_pipeline(KNeighborsTransformer(n_neighbors=80), DBSCAN(2, metric="precomputed"))
-    np.testing.assert_array_equal(clustering.fit_predict(blobs), DBSCAN(2).fit_predict(blobs))
-    digits = load_digits().data[:200].astype(np.uint8)
-    tsne = TSNE(perplexity=10, metric="precomputed", init="random", max_iter=300, random_state=0)
-    assert (
-        trustworthiness(digits, make_pipeline(KNeighborsTransformer(n_neighbors=32), tsne).fit_transform(digits)) > 0.9
-    )
-
-
-def test_scikit_learn_is_optional():
-    program = "import sys; sys.modules['sklearn'] = None; import redux; print(redux.knn.__name__); import redux.sklearn"
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert result.stdout == "knn\n"
-    assert "redux-kernels[sklearn]" in result.stderr
 
 
 def scaled_norm(gaps, p):

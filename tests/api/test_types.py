@@ -9,7 +9,7 @@ from typing import get_args
 import pytest
 import torch
 
-from redux import Vi, Vj, neighbours
+from redux import Vi, Vj, metrics
 from redux.formulas.analysis.precisions import PRECISIONS
 from redux.lazy.reductions import ReductionName
 from redux.ops import options
@@ -36,6 +36,8 @@ TYPES = {
     **dict.fromkeys(["K @ t", "K.solve(t, alpha=0.1)", "K.min_argmin(1)[1]", "z.sum(1)", "K.to_dense()"], TENSOR),
     **dict.fromkeys(["redux.knn(t, t, 2, 'cosine').indices", "Genred('x', ['x = Vi(3)'])(t)"], TENSOR),
     **dict.fromkeys(["N.sum(1)", "N @ a", "K.matvec(a)", "on_arrays.knn(a, a, 2).distances"], ARRAY),
+    **dict.fromkeys(["redux.knn(t, t, 2).edge_index", "redux.radius(t, t, [1.0], box=3).offsets"], TENSOR),
+    **dict.fromkeys(["on_arrays.knn(a, a, 2).edge_index", "on_arrays.radius(a, a, 1, mask=N > 0).edge_index"], ARRAY),
     "on_arrays.generic_sum('x', 'a = Vi(3)', 'x = Vi(3)')(a)": ARRAY,
     "N - 1": "LazyTensor",
     "K.shape": "tuple[int, ...]",
@@ -111,5 +113,5 @@ def test_the_literals_are_the_values_that_run():
     for error, literal in ((engines, options.EngineName), (reductions, ReductionName)):
         assert set(re.findall(r"'(\w+)'", str(error.value))) == set(get_args(literal))
     assert set(get_args(options.PrecisionName)) == set(PRECISIONS)
-    assert set(neighbours.NAMES) == {*neighbours.METRICS, "minkowski"}
+    assert set(metrics.NAMES) == {*metrics.METRICS, "minkowski"}
     assert set(Settings._fields) <= options.SolveKeywords.__optional_keys__
