@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .runtime.devices import as_float64
-from .runtime.sparsity import Ranges
+from .runtime.ranges import Ranges
 
 __all__ = [
     "cluster_centroids",

@@ -16,7 +16,7 @@ from .ops.calls import Call, TopK
 from .ops.expression import Binding, Expression, Indices, Placeholder
 from .ops.inputs import to_numpy
 from .ops.solve.system import System
-from .runtime.sparsity import Ranges
+from .runtime.ranges import Ranges
 
 VERSION = 2  # version 1 has no number: it holds the objects' attributes as they were in release 0.1.0
 

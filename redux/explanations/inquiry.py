@@ -20,6 +20,7 @@ from ..runtime.cpu.backend import CpuBackend
 from ..runtime.cuda.availability import has_kernels
 from ..runtime.cuda.backend import CudaBackend
 from ..runtime.dispatch import backend_for, may_take_kernels
+from ..runtime.grouping import sorted_problem
 from ..runtime.problem import Executor, Options, Problem
 from ..runtime.states import State
 from .mathematics import Mathematics
@@ -76,6 +77,7 @@ def _skipping(
     backend: Backend, reduction: Reduction, problem: Problem, options: Options, request: Request | None
 ) -> Skipping:
     """What the back end says of skipping: with the request's data if that lies on its device, or from the sizes."""
+    problem = problem._replace(spec=problem.spec.within(problem.host_csr()))
     found = backend.skipping(reduction, problem, options)
     if request is None or not found.most_share or request.home != request.expression.device:
         return found
@@ -83,8 +85,10 @@ def _skipping(
     if not is_at_hand or any(isinstance(b.data, Placeholder) for b in request.expression.bindings):
         return found
     with torch.no_grad():
-        tensors = problem_of(request.expression, problem.spec.dtype).tensors
-        return backend.skipping(reduction, problem._replace(tensors=tensors), options)
+        problem = problem._replace(tensors=problem_of(request.expression, problem.spec.dtype).tensors)
+        if blocks := problem.blocks():
+            problem = sorted_problem(problem, blocks, reduction.terms)
+        return backend.skipping(reduction, problem, options)
 
 
 def _with_sizes(expression: Expression, sizes: Any) -> Expression:

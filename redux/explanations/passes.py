@@ -124,8 +124,8 @@ class ExplainedPass:
 def describe_passes(
     backend: Backend, reduction: Reduction, problem: Problem, options: Options
 ) -> tuple[ExplainedPass, ...]:
-    spec = problem.spec
     csr = problem.host_csr()
+    spec = problem.spec.within(csr)
     pairs = spec.pairs_within(csr)
     return tuple(
         ExplainedPass(

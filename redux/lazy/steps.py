@@ -11,7 +11,7 @@ from typing import Any
 from torch import SymFloat, SymInt
 
 from ..ops.expression import Binding, Expression, Indices, Placeholder
-from ..runtime.sparsity import Ranges
+from ..runtime.ranges import Ranges
 
 # A graph's arguments are tensors and plain values, so a record holds functions, classes and formula nodes by key.
 CONSTANTS: dict[str, Any] = {}

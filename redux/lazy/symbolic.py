@@ -15,7 +15,7 @@ from ..formulas.text.describe import describe
 from ..ops.expression import Expression, Indices, Placeholder, unite
 from ..ops.inputs import bind, holds_complex
 from ..ops.options import BACKENDS, BackendName, check_choice
-from ..runtime.sparsity import Ranges
+from ..runtime.ranges import Ranges
 from . import recording
 from .recording import Setting, breaks_graph, builds, measures
 from .steps import Recordable, Step

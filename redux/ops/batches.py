@@ -25,7 +25,7 @@ def over_batches(run: Callable[[Request], Results], request: Request) -> Results
     expression = request.expression
     if not expression.batch or (request.executor and request.home.type != "meta"):
         return run(request)
-    if joined := _axes_of_rows(expression):
+    if not request.pattern and (joined := _axes_of_rows(expression)):
         found = over_batches(run, request._replace(expression=_with_longer_rows(expression, joined)))
         return tuple(_with_batch_axes(each, expression, joined) for each in found)
     if request.executor or not _copies_are_large(expression):
@@ -42,7 +42,7 @@ def _sizes(binding: Binding, rank: int) -> tuple[int, ...]:
 
 def _axes_of_rows(expression: Expression) -> list[int]:
     """The batch axes that every variable of the rows has, and no other."""
-    if expression.ranges or expression.rows is None or all(b.batch == expression.batch for b in expression.bindings):
+    if expression.rows is None or all(b.batch == expression.batch for b in expression.bindings):
         return []
     rank = len(expression.batch)
     sizes = [(binding.axes == ROW, _sizes(binding, rank)) for binding in expression.bindings]

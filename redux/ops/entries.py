@@ -73,8 +73,8 @@ def _request(expression: Expression) -> Request:
 
 
 def _masked(values: Tensor, problem: Problem, rows: Tensor, columns: Tensor) -> Tensor:
-    csr = problem.csr()
-    return torch.where(csr.holds(rows, columns)[..., None], values, 0) if csr else values
+    blocks = problem.blocks()
+    return torch.where(blocks.holds(rows, columns)[..., None], values, 0) if blocks else values
 
 
 def _free_bytes(device: torch.device) -> float:

@@ -101,12 +101,12 @@ def with_executor(request: Request, keywords: Keywords, asked: object) -> Reques
     if device.type == "meta":
         return request
     if group is None and memory is None and not progress:
-        if not is_traced and not request.expression.ranges and _is_too_large(request.expression, request.home, device):
+        if not is_traced and not request.pattern and _is_too_large(request.expression, request.home, device):
             return _streamed(request, Stream(device))
         return request
     option = "group" if group is not None else "memory" if memory else "progress"
-    if request.expression.ranges:
-        raise ValueError(f"{option} does not go with ranges: mask the formula with `where`")
+    if request.pattern:
+        raise ValueError(f"{option} does not go with {request.pattern.option}: mask the formula with `where`")
     if is_traced or is_capturing(device):
         raise RuntimeError(f"a reduction with {option} cannot be traced or captured, since the host runs it in parts")
     if memory or progress:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..formulas.analysis.integers import FLOAT32_FEATURES
 from ..formulas.graph import COLUMN, PARAMETER, ROW, Node, substitute, variable
 from ..formulas.variables import renumber, transpose
-from ..runtime.sparsity import Ranges, common
+from ..runtime.ranges import Ranges, common
 
 BYTES = (torch.uint8, torch.int8)
 _TRANSPOSED = {PARAMETER: PARAMETER, ROW: COLUMN, COLUMN: ROW}

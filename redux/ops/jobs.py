@@ -11,7 +11,7 @@ from ..formulas.graph import flatten, unflatten
 from ..formulas.reductions import Reduction
 from ..runtime.problem import Options
 
-VERSION = 2  # version 1 has no number, and lacks "has_strong_zero" and "skips"
+VERSION = 2  # version 1 has no number, and lacks "has_strong_zero", "skips" and "checks_halves"
 
 
 class Stored(NamedTuple):
@@ -21,7 +21,8 @@ class Stored(NamedTuple):
     options: Options
     is_half: bool
     types: tuple[str, ...]
-    pattern_names: tuple[Any, ...]  # the names of the arrays in each half of `ranges`, for errors
+    pattern_names: tuple[Any, ...]  # the names of the arrays in each half of `ranges`, for errors; none for `labels`
+    checks_halves: bool  # whether the halves of `ranges` must agree
 
 
 @lru_cache(maxsize=1024)
@@ -46,6 +47,7 @@ def write(job: Stored) -> str:
         "is_half": job.is_half,
         "types": job.types,
         "names": job.pattern_names,
+        "checks_halves": job.checks_halves,
     }
     return json.dumps(fields, separators=(",", ":"))
 
@@ -68,4 +70,7 @@ def read(text: str) -> Stored:
         has_strong_zero=version > 1 and stored["has_strong_zero"],
     )
     chosen = Options(options["engine"], options["precision"], options["is_gradient"], options.get("skips", True))
-    return Stored(reduction, chosen, fields["is_half"], tuple(fields["types"]), tuple(map(tuple, fields["names"])))
+    names = tuple(map(tuple, fields["names"]))
+    return Stored(
+        reduction, chosen, fields["is_half"], tuple(fields["types"]), names, fields.get("checks_halves", False)
+    )

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from ..formulas.reductions import Reduction
 from ..runtime import dispatch, states
+from ..runtime.labels import Labels
 from ..runtime.problem import Options, Problem, Spec
 from ..runtime.pytorch_internals import has_dispatch_mode, is_view
-from ..runtime.sparsity import Blocks, as_tensor
+from ..runtime.ranges import Halves
+from ..runtime.sparsity import Pattern, Stored, as_tensor
 from ..runtime.states import State
 from . import jobs
 
@@ -39,11 +41,9 @@ def is_traced(tensors: Sequence[Tensor]) -> bool:
 
 def to_arguments(reduction: Reduction, problem: Problem, options: Options) -> Arguments:
     """A reduction as the operators' arguments (`SCHEMA`). `from_arguments` is the inverse."""
-    sides = problem.pattern or ()
-    job = jobs.write(
-        jobs.Stored(reduction, options, problem.spec.is_half, problem.spec.types, tuple(s.names for s in sides))
-    )
-    pattern = [as_tensor(array) for side in sides for array in side.arrays]
+    arrays, names, checks_halves = problem.pattern.stored() if isinstance(problem.pattern, Pattern) else Stored((), ())
+    job = jobs.write(jobs.Stored(reduction, options, problem.spec.is_half, problem.spec.types, names, checks_halves))
+    pattern = list(map(as_tensor, arrays))
     return list(problem.tensors), pattern, [problem.batches, problem.rows, problem.columns, problem.spec.k], job
 
 
@@ -51,11 +51,11 @@ def from_arguments(
     tensors: Sequence[Tensor], pattern: Sequence[Tensor], sizes: Sequence[int], job: str
 ) -> tuple[Reduction, Problem, Options]:
     stored = jobs.read(job)
-    names = stored.pattern_names
-    sides = (Blocks(pattern[:3], names[0]), Blocks(pattern[3:], names[1])) if pattern else None
+    kind = Halves if stored.pattern_names else Labels
+    kept = kind.restored(Stored(pattern, stored.pattern_names, stored.checks_halves)) if pattern else None
     batches, rows, columns, k = sizes
-    spec = Spec(batches, rows, columns, tensors[0].dtype, k, stored.is_half, stored.types, is_sparse=sides is not None)
-    return stored.reduction, Problem(spec, tensors, sides), stored.options
+    spec = Spec(batches, rows, columns, tensors[0].dtype, k, stored.is_half, stored.types, is_sparse=kept is not None)
+    return stored.reduction, Problem(spec, tensors, kept), stored.options
 
 
 def _compute(*arguments: Any) -> list[Tensor]:

@@ -42,6 +42,7 @@ class RunKeywords(TypedDict, total=False):
     backend: BackendName | None
     device_id: int | None
     ranges: Any
+    labels: Any
     group: Any
     memory: float | None
     progress: bool

@@ -30,8 +30,8 @@ def mean(request: Request) -> Tensor:
     (result,) = autograd.reduce(summation(request.expression.formula), problem, request.options)
     if problem.pattern and is_traced(problem.tensors):  # the pattern cannot be read yet
         return request.delivered(result / autograd.reduce(summation(ONE), problem, Options("auto", "accurate"))[0])
-    csr = problem.csr()
-    return request.delivered(result / (csr.columns_per_row()[:, None] if csr else problem.all_columns))
+    blocks = problem.blocks()
+    return request.delivered(result / (blocks.columns_per_row()[:, None] if blocks else problem.all_columns))
 
 
 def product(request: Request) -> Tensor:

@@ -15,9 +15,11 @@ from ..formulas.variables import transpose
 from ..runtime.cuda.availability import has_kernels
 from ..runtime.devices import has_float64, is_capturing
 from ..runtime.dispatch import may_take_kernels
+from ..runtime.labels import Labels
 from ..runtime.problem import Executor, Options, Problem, Spec
 from ..runtime.pytorch_internals import is_bad_fork
-from ..runtime.sparsity import Ranges
+from ..runtime.ranges import Ranges
+from ..runtime.sparsity import Pattern
 from ..scale.ring import Ring
 from .autograd import is_tracked
 from .expression import BYTES, NOTHING, Binding, Expression, Indices
@@ -48,6 +50,11 @@ class Request(NamedTuple):
     weight: Node = ONE  # over the same variables as the formula
     executor: Executor | None = None
     keeps_dtypes: bool = False  # whether the executor converts the data, a chunk at a time
+    labels: Labels | None = None
+
+    @property
+    def pattern(self) -> Pattern | None:
+        return self.expression.ranges.pattern if self.expression.ranges else self.labels
 
     def problem(self, k: int | None = None) -> Problem:
         """The problem for a back end: of a sum, or of a search for the `k` smallest values."""
@@ -59,6 +66,8 @@ class Request(NamedTuple):
             problem = problem_of(expression, given, self.keeps_dtypes)
         else:
             problem = ranked_problem(expression, k, given, self.keeps_dtypes)
+        if pattern := self.pattern:
+            problem = problem.with_spec(is_sparse=True)._replace(pattern=pattern)
         return problem._replace(executor=self.executor) if self.executor else problem
 
     def with_exact_integers(self, is_search: bool = False, unknown: int | None = None) -> Request:
@@ -94,9 +103,12 @@ def place(
     device = _device(home, keywords.get("backend") or expression.backend or "auto", keywords.get("device_id"), options)
     if device is not expression.device or ranges is not None:
         expression = expression._replace(device=device, ranges=expression.ranges if ranges is None else Ranges(ranges))
+    labels = Labels.of(keywords["labels"], *expression.shape[-3:-1]) if "labels" in keywords else None
+    if labels and expression.ranges:
+        raise ValueError("labels do not go with ranges: give one of them, and mask the formula with `where`")
     if over_rows:
-        expression, weight = expression.transposed(), transpose(weight)
-    return Request(expression, options, home, bool(keywords) and wants_float64(keywords, is_sum), weight)
+        expression, weight, labels = expression.transposed(), transpose(weight), labels and labels.transposed()
+    return Request(expression, options, home, bool(keywords) and wants_float64(keywords, is_sum), weight, labels=labels)
 
 
 @cache
@@ -144,11 +156,7 @@ def problem_of(expression: Expression, given: torch.dtype | None = None, keeps_d
     tensors = [
         _tensor(expression, binding, dtype, keeps_dtypes) for binding in expression.bindings or (Binding(NOTHING, 1),)
     ]
-    pattern = expression.ranges.sides if expression.ranges else None
-    spec = Spec(
-        math.prod(expression.batch), rows, columns, dtype, is_half=given != dtype, is_sparse=pattern is not None
-    )
-    return Problem(spec, tensors, pattern)
+    return Problem(Spec(math.prod(expression.batch), rows, columns, dtype, is_half=given != dtype), tensors)
 
 
 def ranked_problem(

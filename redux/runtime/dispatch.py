@@ -3,7 +3,7 @@
 import torch
 
 from ..formulas.reductions import Reduction
-from . import norms, slabs, states
+from . import grouping, norms, slabs, states
 from .aten.backend import AtenBackend
 from .backend import Backend
 from .cpu.backend import CpuBackend
@@ -30,6 +30,12 @@ def backend_for(device: torch.device, engine: str) -> Backend:
 
 
 def run(reduction: Reduction, problem: Problem, options: Options) -> State:
+    if blocks := problem.blocks():
+        return grouping.run(reduction, problem, blocks, lambda own: _in_order(reduction, own, options))
+    return _in_order(reduction, problem, options)
+
+
+def _in_order(reduction: Reduction, problem: Problem, options: Options) -> State:
     if reduction.value.op == "ranked_by" and reduction.kind == "smallest":
         is_general = any(options.engine == kind.general_engine for kind in _BACKENDS)
         any_engine = options._replace(engine=options.engine if is_general else "auto", precision="accurate")
@@ -38,11 +44,12 @@ def run(reduction: Reduction, problem: Problem, options: Options) -> State:
 
 
 def _run(reduction: Reduction, problem: Problem, options: Options) -> State:
+    if csr := problem.csr():
+        problem = problem._replace(spec=problem.spec.within(csr))
     like, spec = problem.tensors[0], problem.spec
     backend = backend_for(like.device, options.engine)
     passes = backend.passes(reduction, spec, options)
-    csr = problem.csr()
-    is_empty = not spec.pairs or (csr and not csr.lengths.any()) or (reduction.kind == "smallest" and spec.k == 0)
+    is_empty = not spec.pairs_within(csr) or (reduction.kind == "smallest" and spec.k == 0)
     if is_empty or like.is_meta:
         return states.initial(reduction, problem)
     if csr or not slabs.may_grow(reduction, problem):

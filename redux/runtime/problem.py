@@ -11,8 +11,10 @@ from torch import Tensor
 
 from ..formulas.graph import COLUMN, PARAMETER, ROW, Node
 from ..formulas.reductions import Reduction
+from .devices import is_capturing
 from .gathering import take
-from .sparsity import BlockCSR, Blocks
+from .pytorch_internals import outside_transforms
+from .sparsity import BlockCSR, Blocks, Pattern
 
 
 class Options(NamedTuple):
@@ -35,13 +37,17 @@ class Spec(NamedTuple):
     is_half: bool = False  # whether the user's data was of a half type
     types: tuple[str, ...] = ()  # in a search with any 8-bit data: the name of each variable's dtype
     is_sparse: bool = False  # whether a block-sparse pattern restricts the pairs
+    band: tuple[int, int] = (0, 0)  # once that is read: the mean rows of a band, and the mean columns of a row
 
     @property
     def pairs(self) -> int:
         return self.batches * self.rows * self.columns
 
     def pairs_within(self, csr: BlockCSR | None) -> int:
-        return self.batches * csr.pairs if csr else self.pairs
+        return self.batches * csr.sizes.pairs if csr else self.pairs
+
+    def within(self, csr: BlockCSR | None) -> Spec:
+        return self._replace(band=(self.rows // csr.bands, csr.sizes.pairs // self.rows)) if csr else self
 
 
 class Reuse(NamedTuple):
@@ -103,7 +109,7 @@ class Problem(NamedTuple):
 
     spec: Spec
     tensors: Sequence[Tensor]
-    pattern: tuple[Blocks, Blocks] | None = None  # the pairs that count in every batch, and their transpose
+    pattern: Pattern | BlockCSR | None = None  # the pairs that count in every batch. A back end gets a `BlockCSR`
     reuse: Reuse | None = None
     executor: Executor | None = None
 
@@ -135,22 +141,47 @@ class Problem(NamedTuple):
         tensors = {node.data[0]: (own := self.tensors[node.data[0]])[chunk.part_of(node, own)] for node in nodes}
         return self.with_tensors(tensors).with_spec(**chunk.sizes)._replace(reuse=None)
 
+    def of_rows(self, nodes: Sequence[Node], rows: Tensor) -> Problem:
+        """The problem of some ascending rows, below autograd, for a formula that reads these variables."""
+        assert not isinstance(self.pattern, Pattern)
+        tensors = {node.data[0]: self.tensors[node.data[0]][:, rows] for node in nodes if node.axes == ROW}
+        pattern = self.pattern and self.pattern.of_rows(rows)
+        return self.with_tensors(tensors).with_spec(rows=len(rows))._replace(pattern=pattern, reuse=None)
+
     def transposed(self) -> Problem:
+        assert not isinstance(self.pattern, BlockCSR)
         return self._replace(
             spec=self.spec._replace(rows=self.columns, columns=self.rows),
-            pattern=self.pattern and self.pattern[::-1],
+            pattern=self.pattern and self.pattern.transposed(),
             executor=self.executor and self.executor.transposed(),
         )
 
-    def csr(self) -> BlockCSR | None:
-        """The pattern on the tensors' device. None if the problem is dense, or has no data to visit."""
-        if self.pattern is None or self.tensors[0].is_meta or not self.rows:
+    def blocks(self, device: torch.device | None = None) -> Blocks | None:
+        """The pattern on a device, by default the tensors'. None if the problem is dense, or has no data to visit."""
+        if self.pattern is None or not self.rows:
             return None
-        return self.pattern[0].csr(self.rows, self.columns, self.tensors[0].device)
+        if isinstance(self.pattern, BlockCSR):
+            return Blocks(self.pattern)
+        device = device or self.tensors[0].device
+        if device.type == "meta":
+            return None
+        if is_capturing(device):
+            option = self.pattern.option
+            raise RuntimeError(
+                f"a CUDA graph cannot capture a reduction with {option}, since the host reads the pattern"
+            )
+        with outside_transforms():
+            return self.pattern.blocks(self.rows, self.columns, device)
+
+    def csr(self) -> BlockCSR | None:
+        """The pattern of a problem whose points are in its order (grouping.py)."""
+        blocks = self.blocks()
+        return blocks.csr if blocks else None
 
     def host_csr(self) -> BlockCSR | None:
         """The pattern on the host, from which sizes can be read even if the problem has no data."""
-        return self.pattern[0].csr(self.rows, self.columns, torch.device("cpu")) if self.pattern and self.rows else None
+        blocks = self.blocks(torch.device("cpu"))
+        return blocks.csr if blocks else None
 
 
 def slices(length: int, step: int) -> Iterator[slice]:

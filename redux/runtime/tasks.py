@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..codegen.cuda.arguments import Task
 from .sparsity import BlockCSR
+
+_SHORT = 256  # columns. Tasks with no more take too little time for their order to matter
 
 
 class SparseSchedule(NamedTuple):
@@ -18,23 +19,26 @@ class SparseSchedule(NamedTuple):
 
 def sparse_schedule(csr: BlockCSR, block_rows: int, alignment: int, splits: int = 1) -> SparseSchedule:
     """A block's rows start at a multiple of `alignment`, and its task has those of one band. Long tasks go first."""
-    corners = csr.edges[:-1] - csr.edges[:-1] % alignment
-    counts = -((corners - csr.edges[1:]) // block_rows)
-    band = np.arange(len(counts)).repeat(counts)
-    corner = corners[band] + block_rows * (np.arange(len(band)) - (counts.cumsum() - counts)[band])
-    order = np.argsort(-csr.lengths[band], kind="stable").repeat(splits)
-    band, corner = band[order], corner[order]
-    split = np.arange(len(order)) % splits
-    fields = Task(
-        first_row=np.maximum(corner, csr.edges[band]),
-        end_row=np.minimum(corner + block_rows, csr.edges[band + 1]),
-        first_interval=csr.starts[band] if splits == 1 else band * splits + split,
-        split=split,
-    )
-    tasks = torch.from_numpy(np.stack(fields, 1).astype(np.int32)).to(csr.intervals.device, non_blocking=True)
-    if splits == 1:
-        return SparseSchedule(tasks, csr.intervals, 1)
-    starts, intervals = csr.split(splits)
-    first_interval = Task._make(tasks.unbind(1)).first_interval
-    first_interval.copy_(starts.flatten()[first_interval])
-    return SparseSchedule(tasks, intervals, splits)
+    first, end, starts = csr.edges[:-1], csr.edges[1:], csr.starts
+    band = None if csr.sizes.longest <= _SHORT else csr.lengths.argsort(descending=True, stable=True)
+    if band is not None:
+        first, end = first[band], end[band]
+    if csr.sizes.tallest + alignment - 1 > block_rows:
+        first, end, whole = _cut(first, end, block_rows, alignment)
+        band = whole if band is None else band[whole]
+    starts, intervals = (starts[:, None], csr.intervals) if splits == 1 else csr.split(splits)
+    split = torch.arange(splits, device=starts.device)
+    fields = Task(first[:, None], end[:, None], first_interval=starts if band is None else starts[band], split=split)
+    return SparseSchedule(torch.stack(torch.broadcast_tensors(*fields), 2).int().flatten(0, 1), intervals, splits)
+
+
+def _cut(first: Tensor, end: Tensor, block_rows: int, alignment: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Cuts intervals of rows into blocks. Returns each block's first row, its end, and the interval that it is from."""
+    corners = first if alignment == 1 else first - first % alignment
+    counts = (end - corners + (block_rows - 1)) // block_rows
+    whole = torch.repeat_interleave(counts)
+    # Numbered through all the intervals, block n ends at origin + block_rows · (n + 1), with its interval's origin.
+    origins = corners.add(counts - counts.cumsum(0), alpha=block_rows)
+    first, end, origins = torch.stack([first, end, origins])[:, whole]
+    corners = origins + torch.arange(0, block_rows * len(whole), block_rows, device=whole.device)
+    return corners.maximum(first), (corners + block_rows).minimum(end), whole

@@ -11,7 +11,7 @@ import torch
 from redux import Genred, LazyTensor, Vi, Vj, cluster
 from redux.runtime.aten import reductions
 from redux.runtime.cuda import launches, order, schedule, scripts
-from redux.runtime.sparsity import Ranges
+from redux.runtime.ranges import Ranges
 from redux.runtime.tasks import sparse_schedule
 
 from ..conftest import needs_gpu
@@ -158,7 +158,7 @@ def test_schedules_visit_each_kept_pair_once(seed):
     torch.manual_seed(seed)
     rows, columns, alignment = *torch.randint(1, 400, (2,)).tolist(), [1, 64][seed % 2]
     ranges, mask = pattern(rows, columns)
-    csr = ranges.sides[0].csr(rows, columns, torch.device("cpu"))
+    csr = ranges.pattern.blocks(rows, columns, torch.device("cpu")).csr
     work = sparse_schedule(csr, 128, alignment)
     assert torch.equal(visits(work, rows, columns), mask[..., 0].float())
     assert all(end - (first - first % alignment) <= 128 for first, end, *_ in work.tasks.tolist())
@@ -198,6 +198,42 @@ def test_bad_ranges(device, arrays, words):
     kernel = Vi(torch.ones(4, 1, device=device)) * Vj(torch.ones(5, 1, device=device))
     with pytest.raises(ValueError, match=words):
         kernel.sum(1, ranges=Ranges([*map(np.array, arrays)] * 2))
+
+
+@pytest.mark.parametrize(
+    ("second", "words"),
+    [
+        (([[0, 2], [2, 4]], [1, 2], [[0, 2], [2, 4]]), "different pairs"),  # the halves of another pattern
+        (([[0, 4]], [1], [[0, 4]]), "8 and 16 pairs"),
+        (([], [], []), "8 and 0 pairs"),
+    ],
+)
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_halves_that_disagree_are_an_error_once_both_are_used(device, second, words, is_compiled):
+    ranges = tuple(torch.tensor(array).long() for array in ([[0, 2], [2, 4]], [1, 2], [[2, 4], [0, 2]], *second))
+    x, y = (torch.ones(4, 1, device=device, requires_grad=True) for _ in range(2))
+
+    def total(x, y):
+        return (Vi(x) * Vj(y)).sum(1, ranges=ranges).sum()
+
+    torch.compiler.reset()
+    total = torch.compile(total, fullgraph=True, backend="aot_eager") if is_compiled else total
+    assert torch.autograd.grad(total(x, y.detach()), x)[0].tolist() == [[2]] * 4
+    with pytest.raises(ValueError, match=f"halves.*disagree.*{words}"):
+        total(x, y).backward()
+    kernel = Vi(x) * Vj(y)
+    kernel.ranges = ranges
+    kernel.sum(1)
+    with pytest.raises(ValueError, match="disagree"):
+        kernel.sum(0)
+    assert kernel.sum(1).sum() == 8
+
+
+def test_a_half_that_is_given_twice_must_be_symmetric():
+    half = [torch.tensor(array) for array in ([[0, 1], [1, 3]], [1, 2], [[0, 2], [2, 3]])]
+    y = torch.ones(3, 1, requires_grad=True)
+    with pytest.raises(ValueError, match="disagree"):
+        (Vi(y) * Vj(y)).sum(1, ranges=(*half, *half)).sum().backward()
 
 
 @pytest.mark.parametrize("features", [1, 3, 40])

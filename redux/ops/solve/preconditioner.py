@@ -32,12 +32,15 @@ def _pivoted_cholesky(kernel: Node, problem: Problem, rank: int) -> tuple[Tensor
     floor = diagonal.amax(1, keepdim=True) * (64 * torch.finfo(tensors[0].dtype).eps)
     factor = diagonal.new_zeros(batches, rank, points)
     batch = torch.arange(batches, device=diagonal.device)[:, None]
+    blocks, rows = problem.blocks(), torch.arange(points, device=tensors[0].device)
     for done in range(rank):
         largest, pivot = diagonal.max(1, keepdim=True)
         chosen = list(tensors)
         for index in (node.data[0] for node in variables(kernel) if node.axes == COLUMN):
             chosen[index] = tensors[index].expand(batches, -1, -1)[batch, pivot]
         column = as_float64(at_pairs(move(kernel, ROW, PARAMETER), chosen, batches, points)[..., 0])
+        if blocks:
+            column = column.where(blocks.holds(rows, pivot.to(rows.device)).to(column.device), 0)
         column = column - (factor.mT[batch, pivot][..., :done] @ factor[:, :done])[:, 0]
         factor[:, done] = torch.where(largest > floor, column * largest.rsqrt(), 0)
         diagonal -= factor[:, done].square()

@@ -145,7 +145,7 @@ class CpuBackend(Backend):
         step = -(-len(whole.tasks) // _PILOTS)
         sample = whole._replace(tasks=whole.tasks[step // 2 :: step].contiguous())
         first_rows = sample.tasks[:, 0]
-        columns = int(csr.columns_per_row()[first_rows].sum()) if csr else len(first_rows) * spec.columns
+        columns = int(csr.lengths[csr.band_of(first_rows.long())].sum()) if csr else len(first_rows) * spec.columns
         pairs = columns * found.type.lanes
         _, visited = launch(found, self.processor, spec._replace(batches=1), inputs, sample, pairs, **boxes)
         return _Attempt(found, inputs, boxes, min(visited * found.leaf / max(columns, 1), 1))

@@ -19,7 +19,7 @@ from ...formulas.reductions import Reduction
 from ...formulas.skipping.coordinates import MOST_FEATURES
 from ...formulas.skipping.shells import CENTRES
 from ..problem import Problem
-from ..sparsity import BlockCSR, Integers
+from ..sparsity import BlockCSR
 from . import cells, threads
 from .choice import coordinate_vectors
 from .compiler import Kernel
@@ -53,7 +53,7 @@ def order(
     grid = _grid(columns)
     tables = cells.tables(layout.shells, inputs, _centres(columns, grid, processor), processor) if layout.shells else []
     row_cells, column_cells = [table.argmin(2) for table in tables] or (None, None)
-    row_cuts, column_cuts = (csr.edges, np.unique(csr.intervals.numpy())) if csr else (None, None)
+    row_cuts, column_cuts = (csr.edges.numpy(), np.unique(csr.intervals.numpy())) if csr else (None, None)
     column_order, column_keys = _along_curve(columns, grid, processor, column_cuts, column_cells)
     if not csr and rows.is_set_to(columns):
         row_order, row_keys = column_order, column_keys
@@ -89,7 +89,11 @@ def _centres(columns: Tensor, grid: Tensor, processor: Processor) -> Tensor:
 
 
 def _along_curve(
-    points: Tensor, grid: Tensor, processor: Processor, cuts: Integers | None = None, labels: Tensor | None = None
+    points: Tensor,
+    grid: Tensor,
+    processor: Processor,
+    cuts: NDArray[np.int64] | None = None,
+    labels: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The points' order, and the key at every HOME_STEP places of it. No point passes one of the `cuts`."""
     batches, count, features = points.shape
@@ -110,7 +114,7 @@ def _along_curve(
     return found, keys.gather(1, found[:, ::HOME_STEP].long())
 
 
-def sorting_order(keys: Integers, bits: int) -> NDArray[np.int32]:
+def sorting_order(keys: NDArray[np.int64], bits: int) -> NDArray[np.int32]:
     """The stable order of each line of keys with so many bits, but for runs of under 2 · _RUN keys that nearly agree.
 
     NumPy sorts plain integers some fifteen times as fast as PyTorch orders them. So a key gives its lowest bits to its
@@ -127,7 +131,7 @@ def sorting_order(keys: Integers, bits: int) -> NDArray[np.int32]:
     return np.take_along_axis(found, _sorted_in_place(upper, number_bits), 1)
 
 
-def _sorted_in_place(keys: Integers, number_bits: int) -> NDArray[np.int32]:
+def _sorted_in_place(keys: NDArray[np.int64], number_bits: int) -> NDArray[np.int32]:
     """The stable order of keys that leave room for their numbers. The keys are lost."""
     keys <<= number_bits
     keys |= np.arange(keys.shape[1], dtype=np.int32)

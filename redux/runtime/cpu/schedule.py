@@ -3,7 +3,6 @@
 from functools import lru_cache, partial
 from itertools import pairwise
 
-import numpy as np
 import torch
 
 from ...codegen.cpu.layout import Layout
@@ -24,7 +23,7 @@ _MOST_TRANSPOSED = 256  # features. Longer points come from memory no faster tha
 
 
 def schedule(spec: Spec, csr: BlockCSR | None, packet_rows: int, may_split: bool = True) -> SparseSchedule:
-    packets, columns = -(-spec.rows // _PACKET), int(csr.lengths.max()) if csr else spec.columns
+    packets, columns = -(-spec.rows // _PACKET), csr.sizes.longest if csr else spec.columns
     useful = columns // (LEAST_SPLIT + _PER_NEIGHBOUR * spec.k)
     splits = max(min(_TASKS // (spec.batches * packets), useful), 1) if may_split else 1
     if csr is None:
@@ -74,6 +73,5 @@ def _of_columns(rows: int, columns: int, lanes: int, splits: int) -> SparseSched
 @lru_cache(maxsize=16)
 def _dense(rows: int, columns: int, packet_rows: int, splits: int) -> SparseSchedule:
     with outside_transforms():
-        intervals = torch.tensor([[0, columns], [0, 0]], dtype=torch.int32, device="cpu")
-        whole = BlockCSR(np.array([0, rows]), np.array([0]), np.array([columns]), intervals)
-        return sparse_schedule(whole, packet_rows, 1, splits)
+        edges, interval = torch.tensor([[0, rows], [0, columns]], device="cpu")
+        return sparse_schedule(BlockCSR.ragged(edges, interval[None]), packet_rows, 1, splits)

@@ -18,5 +18,4 @@ def within_blocks(keys: Tensor, csr: BlockCSR) -> Tensor:
 
 def _cuts(csr: BlockCSR) -> Tensor:
     """Where a block starts, among the rows and then the columns."""
-    edges = torch.from_numpy(csr.edges).to(csr.intervals.device)
-    return torch.cat([edges, edges[-1] + csr.intervals.unique()])
+    return torch.cat([csr.edges, csr.sizes.rows + csr.intervals.unique().long()])

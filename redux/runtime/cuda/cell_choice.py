@@ -39,7 +39,7 @@ def obstacle(step: Pass, spec: Spec, options: Options) -> str | None:
     if spec.batches > _MOST_BATCHES:
         return f"cells take up to {_MOST_BATCHES:,} batches"
     if spec.is_sparse:
-        return "cells take no ranges"
+        return "cells take no ranges or labels"
     if step.engine not in ("wgmma", "wmma") or step.plan.precision.is_integer:
         return "cells need a product of floats on tensor cores"
     if spec.k > _MOST_KEPT or (spec.k and step.plan.reduction.width > 1):

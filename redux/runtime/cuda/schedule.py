@@ -69,11 +69,12 @@ def tapered(even: DenseSchedule, concurrent_blocks: int) -> DenseSchedule:
 
 def sparse_splits(csr: BlockCSR, batches: int, block_rows: int, concurrent_blocks: int, overhead: int) -> int:
     """The number of splits of each band, so that the longest task is a small share of the launch."""
-    blocks = batches * -(-csr.heights // block_rows)
-    work = int(blocks @ csr.lengths)
-    wanted = -(-_LONGEST_TASKS * concurrent_blocks * int(csr.lengths.max()) // work)
-    useful = work // (_OVERHEADS * overhead * int(blocks.sum()))
-    return max(min(wanted, useful, _MOST_WAVES * concurrent_blocks // int(blocks.sum())), 1)
+    sizes = csr.sizes  # a band's last block counts as half full
+    blocks = batches * max(sizes.rows // block_rows + csr.bands // 2, csr.bands)
+    work = batches * max(sizes.pairs // block_rows + sizes.columns // 2, sizes.columns)
+    wanted = -(-_LONGEST_TASKS * concurrent_blocks * sizes.longest // work)
+    useful = work // (_OVERHEADS * overhead * blocks)
+    return max(min(wanted, useful, _MOST_WAVES * concurrent_blocks // blocks), 1)
 
 
 def best_splits(

@@ -162,7 +162,7 @@ def _by_levels(
     columns, k = problem.columns, problem.spec.k
     first = columns  # the permuted columns below this are ranked with no filter
     levels: list[tuple[int, Interval]] = [(-1, Interval(0, columns))] if guess else []
-    most = int(csr.lengths.max()) if csr else columns
+    most = csr.sizes.longest if csr else columns
     while not guess and most // 4 >= max(k, _FIRST_COLUMNS):
         levels.append((len(levels), Interval(first // 4, first)))
         first, most = first // 4, most // 4
