@@ -10,7 +10,7 @@ from torch import Tensor
 from . import pickles
 from .formulas.graph import COLUMN, ROW
 from .lazy import overrides, recording
-from .lazy.matrices import Matrix
+from .lazy.pairs import Pairs
 from .lazy.recording import breaks_graph, builds, reduces
 from .lazy.reductions import Action
 from .lazy.signatures import Array
@@ -19,7 +19,7 @@ from .ops.inputs import as_arguments, bind, bind_indices, fill, holds_complex
 from .scale.agreement import together
 
 
-class LazyTensor(Matrix[Array]):
+class LazyTensor(Pairs[Array]):
     """An array (*B, M, N, D) that is given by a formula, and never stored: batch axes, rows i, columns j and features.
 
     `x` is a tensor (*B, M, 1, D) indexed by i, or (*B, 1, N, D) indexed by j, or (n, D) with `axis` 0 for i or 1 for j.

@@ -104,7 +104,7 @@ def layout(
     plain, guarded = (rewrite(terms, _with_reciprocals_hoisted) for terms in (plain, guarded))
     if spares_memory:
         plain, guarded = map(with_cheap_expansions_per_pair, (plain, guarded))
-    lower = _lower_bound(plan.reduction, real_bytes) if may_filter and not spares_memory else ()
+    lower = _lower_bound(plan.reduction, real_bytes) if may_filter and not (spares_memory or plan.lists_pairs) else ()
     shelled = _shells(reduction, plain) if walks else None
     inputs = hoisted(plain + guarded + lower + (shelled.inputs(real_bytes) if shelled else ()))
     rows = [node for node in inputs if node.axes == ROW]
@@ -118,7 +118,10 @@ def layout(
         ends = box_ends([node for node in inputs if node.axes == COLUMN])
         boxed = _side_by_side([interval[end] for end in (0, 1) for interval in ends.values()], BOX)
         limit = shelled.limit(ends, real_bytes) if shelled else None
-        box = routine(bounds(plain, reduction.kind, ends, real_bytes, limit), places | boxed)
+        box = routine(
+            bounds((plain[0], ONE) if plan.lists_pairs else plain, reduction.kind, ends, real_bytes, limit),
+            places | boxed,
+        )
 
     native = Type(REALS[real_bytes], processor.vector_bytes // real_bytes)
     stored = max(form.routine.stored for form in forms)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from .layout import Layout
+from .lists import Lists
 from .packet import Arguments, ColumnPacket, Packet
 from .search import Search
 from .sums import Sums
@@ -19,7 +20,8 @@ def reduction_source(layout: Layout) -> Source:
     task = Task()
     packet = (ColumnPacket if layout.lanes_hold == "columns" else Packet)(task, layout)
     walk = Walk(packet) if layout.bounds else None
-    state = Search(packet) if layout.reduction.kind == "smallest" else Sums(packet)
+    is_search = layout.reduction.kind == "smallest"
+    state = Lists(packet) if layout.plan.lists_pairs else Search(packet) if is_search else Sums(packet)
     if walk:
         fetch_add(task.words.after(Arguments._fields.index("visited")).pointer, walk.run(state))
     else:

@@ -5,10 +5,13 @@ h of `waiting` says that the sibling of the ancestor of height h is still to be 
 """
 
 from .builder import INDEX, INT, Type, Value, Variable, capped, floored, intrinsic, where
+from .lists import Lists
 from .packet import Packet
 from .search import Search
 from .sums import Sums
 from .tile import Tile
+
+State = Sums | Search | Lists
 
 HOME_STEP = 16  # so many consecutive rows share a home: their place among the columns
 _BEYOND = 2**62  # every column
@@ -27,7 +30,7 @@ class Walk:
         homes = homes.after(packet.batch * ((packet.arguments.rows + HOME_STEP - 1) // HOME_STEP))
         self._home = homes.get(packet.first_row // HOME_STEP).to("i64") * HOME_STEP
 
-    def run(self, state: Sums | Search) -> Value:
+    def run(self, state: State) -> Value:
         """Returns the number of leaves that it entered."""
         builder = self._builder
         zero = builder.value(0, INDEX)
@@ -51,7 +54,7 @@ class Walk:
             waiting.set(waiting.get() & waiting.get() - 1)
         return visited.get()
 
-    def _judge_children(self, state: Sums | Search, first: Value, height: Value) -> tuple[Value, Value, Value]:
+    def _judge_children(self, state: State, first: Value, height: Value) -> tuple[Value, Value, Value]:
         """The rows that need either child vote on which comes first. Without a preference, the nearer to home does."""
         packet, builder, arguments = self._packet, self._builder, self._packet.arguments
         columns = self._leaf << height
@@ -74,7 +77,7 @@ class Walk:
         prefers_second = 2 * intrinsic("ctpop", votes) > intrinsic("ctpop", need_first | need_second)
         return need_first.differs(0), need_second.differs(0), prefers_second
 
-    def _take_leaf(self, state: Sums | Search, corner: Value) -> None:
+    def _take_leaf(self, state: State, corner: Value) -> None:
         place = Variable(corner)
         with self._builder.repeat() as go_on_if:
             first, end = self._first_after(place.get())

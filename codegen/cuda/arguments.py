@@ -219,6 +219,16 @@ class ConfirmArguments(NamedTuple):
     exact: Tables
 
 
+class ListArguments(NamedTuple):
+    """Lists of pairs in CSR (kernels/lists.cuh), and where they go once sorted."""
+
+    lines: int
+    offsets: Annotated[Any, "const i64*"]
+    entries: Annotated[Any, "const void*"]
+    columns: Annotated[Any, "i64*"]
+    weights: Annotated[Any, "real*"]
+
+
 # Skipping
 
 

@@ -1,6 +1,6 @@
 """How a kernel divides the pairs among its threads, and that choice for the direct and the ranking kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...formulas.analysis.expansions import with_spreads_per_pair
@@ -19,6 +19,7 @@ _REGISTERS = 200  # for the rows' inputs and states together
 _UNROLLED_OPERATIONS = 768  # in one iteration of the loop over columns: more only lengthens the compilation
 _STAGED_LINE_BYTES = 1024  # longer lines of the columns' table skip shared memory, and are read through the L1 cache
 _STAGE_BYTES = 16384  # the shared memory for one tile of columns
+_WARP_STAGE_BYTES = 2048  # the same for a block of one warp, of which many share a multiprocessor
 _RANKING_BYTES = 32768  # a block's buffer for 2,048 float32 values; larger ones lie in global memory
 
 
@@ -107,6 +108,19 @@ def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
         exact=tables,
         is_guarded=is_guarded,
         guarded=guarded,
+    )
+
+
+def short_search(plan: Plan, real_bytes: int) -> Geometry | None:
+    """The geometry of kernels/short_search.cuh. None if 32 columns would take too much shared memory."""
+    whole = direct(plan, real_bytes, most_rows=1)
+    line = whole.exact.columns.width * real_bytes
+    if not whole.stages_columns or 32 * line > _STAGE_BYTES:
+        return None
+    columns = max(power_of_two(_WARP_STAGE_BYTES // max(line, 1), 256), 32)
+    own = 32 * real_bytes + plan.heap_size * (real_bytes + 4)
+    return replace(
+        whole, engine="short_search", thread_groups=1, columns=columns, shared_bytes=columns * line + 32 * own
     )
 
 

@@ -37,6 +37,11 @@ _WALK_KERNELS = {
     "pilot": "count_needed_leaves",
 }
 _STATES = {"sum": "Sum", "exp_sum": "ExpSum", "smallest": "Smallest"}
+_WALKERS = {  # with their headers
+    **dict.fromkeys(("sum", "exp_sum"), ("walking_sums", "SumWalker")),
+    "smallest": ("walking_search", "SearchWalker"),
+    "lists": ("walking_lists", "ListWalker"),
+}
 _SEARCHES = {  # by their headers
     "nearest": {"State": "LeastTwo", "Epilogue": "Nearest"},
     "seats": {"State": "Seats", "Epilogue": "Seating"},
@@ -123,6 +128,11 @@ def merge_source(real_bytes: int) -> str:
     return f'using real = {REALS[real_bytes]};\n#include "merge.cuh"\n'
 
 
+def sort_lists_source(real_bytes: int) -> str:
+    """Source that defines the kernel `sort_lists`."""
+    return f'using real = {REALS[real_bytes]};\n#include "sort_lists.cuh"\n'
+
+
 def _direct(plan: Plan, geometry: Geometry) -> _Parts:
     """The parts of the direct and the ranking kernels, which evaluate the formula as written."""
     exact = formula("ExactFormula", geometry.terms, geometry.exact, geometry.chunk)
@@ -134,11 +144,11 @@ def _as_written(plan: Plan, geometry: Geometry, formulas: list[str], types: dict
     if geometry.guarded:
         formulas.append(formula("GuardedFormula", geometry.guarded, geometry.exact, geometry.chunk, is_rare=True))
         types["Guarded"] = "GuardedFormula"
-    state = "Least" if plan.keeps_one else _STATES[plan.reduction.kind]
+    state = "List" if plan.lists_pairs else "Least" if plan.keeps_one else _STATES[plan.reduction.kind]
     templates = {"State": state} if geometry.engine == "direct" else {}
     flush_tiles = _FLUSHED_TERMS // geometry.columns
     constants = constants_of(LANES=1, FLUSH_TILES=flush_tiles, HAS_GUARDED_FORM=bool(geometry.guarded))
-    return _Parts(headers=[], formulas=formulas, types=types, templates=templates, constants=constants)
+    return _Parts(["lists"] if plan.lists_pairs else [], formulas, types, templates, constants)
 
 
 def _in_two_phases(plan: Plan, shape: TwoPhase) -> _Parts:
@@ -163,11 +173,12 @@ def _walking(plan: Plan, walk: Walk) -> _Parts:
         FEATURES=features, INLINES_BOUNDS=walk.inlines_bounds, IS_EXP_SUM=kind == "exp_sum", IS_SPARSE=walk.is_sparse
     )
     packet = "SparsePacket" if walk.is_sparse else "DensePacket"
+    header, walker = _WALKERS["lists" if plan.lists_pairs else kind]
     return _Parts(
-        headers=["walking_search" if kind == "smallest" else "walking_sums"],
+        headers=[header],
         formulas=[*direct.formulas, *formulas.values()],
         types=direct.types | {name: f"{name}Formula" for name in formulas} | {"Packet": packet},
-        templates={"Walker": "SearchWalker"} if kind == "smallest" else {"Walker": "SumWalker", "State": _STATES[kind]},
+        templates={"Walker": walker} | ({} if kind == "smallest" else {"State": _STATES[kind]}),
         constants=f"{direct.constants}\n{constants}",
         kernels="".join(
             f'\nextern "C" __global__ void {name}(const __grid_constant__ Arguments arguments) {{\n'

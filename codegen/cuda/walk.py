@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import chain
 
 from ...formulas.analysis.plan import Plan
-from ...formulas.graph import Node
+from ...formulas.graph import ONE, Node
 from ...formulas.operations import NAN
 from ...formulas.skipping.bounds import bounds, box_ends
 from ...formulas.skipping.coordinates import coordinates, ordering_vectors
@@ -59,7 +59,7 @@ def walk(plan: Plan, real_bytes: int, is_sparse: bool = False) -> Walk:
     columns = exact.columns
     line = columns.width * real_bytes
     leaf_bytes = _LEAF * line if line <= _STAGED_LINE_BYTES else 0
-    entry_bytes = 32 * (real_bytes + 4) if reduction.kind == "smallest" else 0
+    entry_bytes = 32 * (real_bytes + 4) if reduction.kind == "smallest" and not plan.lists_pairs else 0
     return Walk(
         engine="walk",
         thread_groups=1,
@@ -75,7 +75,9 @@ def walk(plan: Plan, real_bytes: int, is_sparse: bool = False) -> Walk:
         is_guarded=is_guarded,
         guarded=guarded,
         bounded=bounded,
-        bounds=bounds(bounded, reduction.kind, box_ends(columns.inputs), real_bytes),
+        bounds=bounds(
+            (bounded[0], ONE) if plan.lists_pairs else bounded, reduction.kind, box_ends(columns.inputs), real_bytes
+        ),
         box=exact._replace(columns=of_boxes(columns, columns.width)),
         coordinates=ordering_vectors(found),
         leaf_bytes=leaf_bytes,

@@ -53,6 +53,8 @@ class Plan:
     is_part: bool = False  # whether it is one of a sum's parts, which may cancel and so must round products alike
     by_cells: bool = False  # whether its kernel centres each cell of columns by itself (docs/cells.md)
     bounds_above: bool = False  # whether its kernel finds only upper bounds on some of the smallest values
+    heap_size: int = 0  # of the smallest values that its kernel can keep in shared memory, if it keeps them there
+    lists_pairs: bool = False  # whether its kernel lists the pairs whose value is 0 (masks.py), and ranks none
 
     @property
     def terms(self) -> tuple[Node, ...]:
@@ -158,6 +160,17 @@ def _joined(scalars: list[Node]) -> tuple[list[Node], list[Node]]:
 def keeping_one(plan: Plan) -> Plan:
     """The same plan, for a search that finds only the single smallest value."""
     return replace(plan, keeps_one=True)
+
+
+@lru_cache(maxsize=1024)
+def with_heaps(plan: Plan, size: int) -> Plan:
+    """The same plan, for a search that keeps up to so many values of each row in shared memory."""
+    return replace(plan, heap_size=size)
+
+
+@lru_cache(maxsize=1024)
+def listing_pairs(reduction: Reduction) -> Plan:
+    return replace(exactly(reduction), lists_pairs=True)
 
 
 @lru_cache(maxsize=1024)

@@ -78,6 +78,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sum": lambda input, dim=None, keepdim=False, **options: over_axes(input, "sum", dim, keepdim, **options),
     "mean": lambda input, dim=None, keepdim=False, **options: over_axes(input, "mean", dim, keepdim, **options),
     "where": lambda condition, input, other: condition._choose(input, other),
+    "nonzero": lambda input, as_tuple=False: input.nonzero(as_tuple),
     "real": lambda input: input.real,
     "imag": lambda input: input.imag,
     "view_as_real": lambda input: input._reals,

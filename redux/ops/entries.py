@@ -2,14 +2,13 @@
 
 import math
 
-import psutil
 import torch
 from torch import Tensor
 
 from ..formulas.graph import PARAMETER, ROW, Node, walk
 from ..formulas.limits import check_size
 from ..formulas.variables import move, variables
-from ..runtime.devices import free_bytes
+from ..runtime.devices import available_bytes
 from ..runtime.dispatch import WITHOUT_KERNELS
 from ..runtime.problem import Problem
 from .expression import Expression
@@ -27,7 +26,7 @@ def whole(expression: Expression) -> Tensor:
     formula = request.expression.formula
     like = problem.tensors[0]
     size = math.prod(expression.shape) * like.element_size()
-    if 2 * size > (free := _free_bytes(like.device)):
+    if 2 * size > (free := available_bytes(like.device, 2 * size)):
         raise MemoryError(
             f"an array of shape {expression.shape} takes {size / 1e9:,.1f} GB, and twice that to assemble, and "
             f"{like.device} has {free / 1e9:,.1f} GB free: reduce it, or select rows and columns first"
@@ -75,9 +74,3 @@ def _request(expression: Expression) -> Request:
 def _masked(values: Tensor, problem: Problem, rows: Tensor, columns: Tensor) -> Tensor:
     blocks = problem.blocks()
     return torch.where(blocks.holds(rows, columns)[..., None], values, 0) if blocks else values
-
-
-def _free_bytes(device: torch.device) -> float:
-    if device.type == "cuda":
-        return free_bytes(device)
-    return math.inf if device.type == "meta" else psutil.virtual_memory().available

@@ -35,7 +35,7 @@ defaults = _Defaults()
 # them as a parameter of its own cannot unpack a TypedDict that holds it.
 
 
-class RunKeywords(TypedDict, total=False):
+class PairKeywords(TypedDict, total=False):
     engine: EngineName | None
     precision: PrecisionName | None
     skip: bool
@@ -43,6 +43,9 @@ class RunKeywords(TypedDict, total=False):
     device_id: int | None
     ranges: Any
     labels: Any
+
+
+class RunKeywords(PairKeywords, total=False):
     group: Any
     memory: float | None
     progress: bool

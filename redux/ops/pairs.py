@@ -1,4 +1,4 @@
-"""A formula at listed pairs only, differentiably: for selected values, and for entries."""
+"""A formula at listed pairs only, differentiably: for selected values, for lists of pairs, and for entries."""
 
 import functools
 from collections.abc import Sequence
@@ -7,18 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from ..formulas.graph import COLUMN, ROW, Node, variable
+from ..formulas.graph import COLUMN, PARAMETER, ROW, Node, substitute, variable, walk
 from ..formulas.operations import equal, where
 from ..formulas.reductions import summation
 from ..formulas.variables import move, variables
 from ..runtime.dispatch import WITHOUT_KERNELS
 from ..runtime.gathering import take
 from ..runtime.problem import Options, Problem, Spec
+from ..runtime.pytorch_internals import is_transformed
 from ..runtime.slabs import slab_length
 from .autograd import is_tracked, reduce
 
 _DIGIT = 2**24  # float32 holds the whole numbers below this
+_COPIES = 4  # of its longest vector, that a pair holds at once
 
 
 def differentiable_selection(
@@ -33,8 +36,7 @@ def differentiable_selection(
         again = torch.stack([_by_a_mask(formula, own, problem, options) for own in columns.unbind(-1)], -1)
     else:
         again = _by_gathering(formula, columns, problem)
-    selected: Tensor = _WithGradientOf.apply(values, again.where(columns >= 0, 0))
-    return selected
+    return with_gradient_of(values, again.where(columns >= 0, 0))
 
 
 def _by_a_mask(formula: Node, columns: Tensor, problem: Problem, options: Options) -> Tensor:
@@ -76,12 +78,44 @@ def at_pairs(formula: Node, tensors: Sequence[Tensor], batches: int, pairs: int)
     return reduce(summation(move(formula, ROW, ROW)), problem, WITHOUT_KERNELS)[0]
 
 
-class _WithGradientOf(torch.autograd.Function):
-    """The first argument's values with the second's gradient.
+def at_listed_pairs(formula: Node, problem: Problem, lines: Tensor, columns: Tensor) -> Tensor:
+    """The formula at pairs, as (pairs, features). `lines` numbers the rows of all the batches in turn.
 
-    The two differ only by rounding, but the second's values could be out of order.
+    Many pairs are taken in slabs, which the backward pass gathers again, so that memory does not grow with their number
+    times the features of their points.
     """
+    read = [node for node in variables(formula) if node.axes != PARAMETER or len(problem.tensors[node.data[0]]) > 1]
+    (moved,) = substitute([formula], {node: variable(node.data[0], node.size, ROW) for node in read})
 
+    def slab(lines: Tensor, columns: Tensor, *given: Tensor) -> Tensor:
+        tensors = list(given)
+        for node in read:
+            own = given[node.data[0]]
+            if len(own) == 1:
+                points = columns if node.axes == COLUMN else lines if problem.batches == 1 else lines % problem.rows
+            else:
+                batches = lines // problem.rows
+                points = {PARAMETER: batches, ROW: lines}.get(node.axes, batches * problem.columns + columns)
+            tensors[node.data[0]] = take(own.flatten(0, 1)[None], points[None, None])[0]
+        return at_pairs(moved, tensors, 1, len(lines))[0]
+
+    each = _COPIES * max(node.size for node in walk([formula])) * problem.spec.dtype.itemsize
+    length = slab_length(len(lines), each, spare=sum(tensor.nbytes for tensor in (*problem.tensors, columns)))
+    if length is None:
+        return slab(lines, columns, *problem.tensors)
+    recomputes = is_tracked(problem.tensors) and not is_transformed()
+    run = functools.partial(checkpoint, slab, use_reentrant=False, preserve_rng_state=False) if recomputes else slab
+    slabs = zip(lines.split(length), columns.split(length), strict=True)
+    return torch.cat([run(*pairs, *problem.tensors) for pairs in slabs])
+
+
+def with_gradient_of(values: Tensor, again: Tensor) -> Tensor:
+    """The values with the gradient of the same evaluated `again`, whose rounding could put them out of order."""
+    result: Tensor = _WithGradientOf.apply(values, again)
+    return result
+
+
+class _WithGradientOf(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod

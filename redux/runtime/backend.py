@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import ClassVar, NamedTuple, Self
 
 import torch
+from torch import Tensor
 
 from ..codegen.cuda.geometry import Geometry
 from ..formulas.analysis.plan import Plan, per_pair
@@ -19,6 +20,7 @@ from .states import State
 ASKED = "it was asked for"  # the reason for an engine that the user named
 NO_CAPTURE = "a CUDA graph cannot capture this search, since the host follows its progress: use engine='direct'"
 PADDING = 128  # rows and columns take memory in whole tiles of up to this many points
+LONGEST_SORTED = 2048  # pairs of a row, for `Listing.sort`, whose time grows with their square
 
 
 class Skipping(NamedTuple):
@@ -40,6 +42,19 @@ class Pass(NamedTuple):
     has_strong_zero: bool = False  # whether that product is 0 if either side is
     skipping: Plan | None = None  # on the first pass: what replaces them all, if the data lets it skip enough
     may_take_cells: bool = False  # whether a pilot may find that it pays to divide the points (docs/cells.md)
+
+
+class Listing(NamedTuple):
+    """Kernels that have counted the pairs which pass a mask, and can list them (listing.py).
+
+    `fill(entries, starts)` writes each row's list from its start on. An entry is two reals: the first begins with the
+    bits of a column, as an int32, and the second is a weight.
+    """
+
+    counts: Tensor  # (batches, rows)
+    fill: Callable[[Tensor, Tensor], None]
+    # Unless the lists ascend already, `sort(offsets, entries, columns, weights)` writes them out in order.
+    sort: Callable[[Tensor, Tensor, Tensor, Tensor], None] | None = None
 
 
 class Memory(NamedTuple):
@@ -90,6 +105,10 @@ class Backend(ABC):
     def skipping(self, reduction: Reduction, problem: Problem, options: Options) -> Skipping:
         """For `explain`. Unless the tensors are on the meta device, it may sample them and wait for the result."""
         return Skipping("this engine visits every pair")
+
+    def listing(self, reduction: Reduction, problem: Problem, options: Options) -> Listing | None:
+        """For a reduction by formulas/analysis/masks.py, with at least one pair. None if searches would be faster."""
+        return None
 
     def geometry(self, step: Pass, spec: Spec, csr: BlockCSR | None) -> Geometry | None:
         """The shape of a pass's generated kernel, if it has one."""

@@ -3,10 +3,14 @@
 Apple's GPUs have no float64, so what needs it is done on the host.
 """
 
+import math
+
+import psutil
 import torch
 from torch import Tensor
 
 _WITHOUT = ("mps",)  # the types of device that have no float64
+_SMALL_BYTES = 2**26
 
 
 def has_float64(device: torch.device) -> bool:
@@ -29,6 +33,13 @@ def free_bytes(device: torch.device) -> int:
     allocated = torch.cuda.memory_allocated(device)
     allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
     return max(min(free + torch.cuda.memory_reserved(device), allowed) - allocated, 0)
+
+
+def available_bytes(device: torch.device, wanted: int) -> float:
+    """The memory that is free on any device. Asking takes time, so a small amount that is `wanted` counts as free."""
+    if wanted <= _SMALL_BYTES or device.type == "meta":
+        return math.inf
+    return free_bytes(device) if device.type == "cuda" else psutil.virtual_memory().available
 
 
 class Readback:

@@ -78,7 +78,7 @@ class Half:
             shape = "(count,)" if rank == 1 else "(count, 2)"
             found = f"{tensor.dtype} of shape {tuple(tensor.shape)}"
             raise ValueError(f"ranges: {self.names[which]} must hold integers, in the shape {shape}, not {found}")
-        return torch.atleast_1d(tensor.to(device, torch.int64))
+        return (tensor if tensor.dim() else tensor[None]).to(device, torch.int64)
 
     def _check(self, which: int, intervals: Tensor, owners: Tensor, size: int) -> tuple[Tensor, Tensor]:
         """Checks that the intervals of array `which` lie within `size`, and that those of one owner are disjoint.

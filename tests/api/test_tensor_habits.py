@@ -15,7 +15,7 @@ from ..support.dense import assert_matches
 @pytest.mark.parametrize("keepdim", [False, True])
 def test_torch_sum_takes_the_axes_of_the_shape(device, batch, features, keepdim):
     x, y = torch.rand(*batch, 4, 1, features, device=device), torch.rand(*batch, 1, 5, features, device=device)
-    lazy, dense = LazyTensor(x) * LazyTensor(y), (x.double() * y).squeeze(-1)
+    lazy, dense = LazyTensor(x) * LazyTensor(y), (x.double() * y).cpu().squeeze(-1)
     points = {len(batch), len(batch) + 1}
     subsets = [each for n in (1, 2, 3) for each in itertools.combinations(range(dense.dim()), n) if points & {*each}]
     for dim in [*subsets, tuple(range(-dense.dim(), 0)), *points, -2]:
@@ -41,9 +41,9 @@ def test_tables_and_their_gradients(device):
 
     got = total(Vi(rows), Vj(columns), Vj(weights), lambda each: each)
     want = total(rows, columns.T, weights.double(), lambda each: each[..., None])
-    assert_matches(got, want, 1e-6)
+    assert_matches(got, want.cpu(), 1e-6)
     found, wanted = (torch.autograd.grad(each.square().sum(), tables) for each in (got, want))
-    assert_matches(found, tuple(each.double() for each in wanted), 1e-5)
+    assert_matches(found, tuple(each.double().cpu() for each in wanted), 1e-5)
 
 
 def test_a_table_between_compiled_graphs():

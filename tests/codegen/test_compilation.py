@@ -11,13 +11,23 @@ from redux import LazyTensor
 from redux.codegen.cuda import preparation
 from redux.codegen.cuda.hardware import GPUS, INSTRUCTIONS
 from redux.codegen.cuda.preparation_source import preparation_source
-from redux.codegen.cuda.source import SORT, source
+from redux.codegen.cuda.source import SORT, sort_lists_source, source
 from redux.codegen.cuda.survey import division_source, survey
 from redux.codegen.cuda.walk import walk
 from redux.formulas.analysis.folds import on_tiles
 from redux.formulas.analysis.integers import on_integers
-from redux.formulas.analysis.plan import analyse, exactly, keeping_one, over_cells, with_second_products
+from redux.formulas.analysis.masks import listing
+from redux.formulas.analysis.plan import (
+    analyse,
+    exactly,
+    keeping_one,
+    listing_pairs,
+    over_cells,
+    with_heaps,
+    with_second_products,
+)
 from redux.formulas.analysis.precisions import PRECISIONS, resolve
+from redux.formulas.operations import less
 from redux.formulas.reductions import Reduction, adjoint, summation
 from redux.formulas.variables import variables
 from redux.runtime.cuda import compiler, kernels
@@ -162,6 +172,19 @@ def test_walks_fit_in_registers_and_shared_memory(sm, kind, name, real_bytes, is
     assert set(re.findall(r"(\d+) bytes spill stores", compiler_report(source(plan, geometry, real_bytes), sm))) == {
         "0"
     }
+
+
+@pytest.mark.parametrize(("sm", "features", "real_bytes"), [(75, 3, 8), (80, 128, 4), (90, 64, 4), (120, 3, 4)])
+def test_short_searches_and_lists_fit_in_registers_and_shared_memory(sm, features, real_bytes):
+    search = reduction_of("sqdist", features, "smallest")
+    lists = listing_pairs(listing(less(search.value, 1), search.value))
+    plans = with_heaps(exactly(search), 64), lists
+    kernels_of = [(plan, kernels.geometry_of("direct", plan, real_bytes, GPUS[sm])) for plan in plans]
+    kernels_of += [(lists, walk(lists, real_bytes, sm == 75))] if features == 3 else []
+    assert kernels_of[0][1].engine == "short_search"
+    assert all(geometry.shared_bytes <= GPUS[sm].shared_bytes for _, geometry in kernels_of)
+    for text in (sort_lists_source(real_bytes), *(source(*each, real_bytes) for each in kernels_of)):
+        assert set(re.findall(r"(\d+) bytes spill stores", compiler_report(text, sm))) == {"0"}
 
 
 @pytest.mark.parametrize("sm", [75, 120])

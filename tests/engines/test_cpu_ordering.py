@@ -53,3 +53,12 @@ def test_each_box_is_that_of_its_columns(columns, features, dtype):
         box = torch.cat([own.amin(1), own.amax(1)], 1)
         torch.testing.assert_close(tree["boxes"][:, node], box, rtol=0, atol=0, equal_nan=True)
         assert torch.equal(tree["lowest_columns"][:, node].long(), order[:, first : first + length].amin(1))
+
+
+@pytest.mark.parametrize("norm", [lambda d: d.norm2(), lambda d: d.abs().sum(-1)], ids=["euclidean", "manhattan"])
+def test_the_probe_takes_a_gradient_with_poles(norm):
+    x = torch.rand(5000, 3, requires_grad=True)
+    got, want = (
+        torch.autograd.grad((-100 * norm(Vi(x) - Vj(x))).exp().sum(1, skip=skip).sum(), x)[0] for skip in (True, False)
+    )
+    assert torch.allclose(got, want, rtol=1e-4, atol=1e-3)

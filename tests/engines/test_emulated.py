@@ -4,21 +4,26 @@ import shutil
 import sys
 from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
 from redux import LazyTensor, Vi, Vj
+from redux.runtime.cuda import lists
 
+from ..conftest import Engine
 from ..support.contract import assert_holds
 from ..support.decaying import clusters, gauss
 from ..support.dense import Dense
 from ..support.dividing import dividing
 from ..support.emulation import emulated_gpu
-from . import test_matrices, test_short_functions, test_two_phases
+from ..support.walking import always_walking
+from . import test_labels, test_matrices, test_nonzero, test_short_functions, test_two_phases
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux"),
+    test_nonzero.pytestmark,
 ]
 # The rows stay in registers, or stream.
 on_tensor_cores = pytest.mark.parametrize(("engine", "features"), [("wgmma", 20), ("wgmma", 147), ("wmma", 20)])
@@ -78,6 +83,26 @@ def test_neighbours_with_their_ties(shares, takes_cells, engine, features):
 def test_a_wide_result_in_two_phases(libraries, name, features):
     with emulated_gpu(libraries):
         test_two_phases.check(name, features, rows=40, columns=300, device="cpu")
+
+
+@pytest.mark.parametrize(("features", "k", "dtype"), [(3, 20, torch.float32), (40, 64, torch.float64)])
+def test_a_short_search_within_labels(libraries, features, k, dtype):
+    x, y = (test_nonzero.grid_points(count, features).to(dtype) for count in (150, 900))
+    with emulated_gpu(libraries):
+        test_labels.assert_neighbours(x, y, k, test_labels.labels_of(150, 900, False)[0], "cpu")
+
+
+@pytest.mark.parametrize("engine", ["direct", "wgmma"])
+def test_a_list_of_pairs(libraries, engine):
+    with emulated_gpu(libraries):
+        test_nonzero.test_pairs_and_values(Engine(engine, "cpu"), "and")
+
+
+def test_a_list_of_pairs_by_a_walk(libraries):
+    x = test_nonzero.grid_points(700, 2, 30)
+    square, exact = Vi(x).sqdist(Vj(x)), test_nonzero.squares(x, x)
+    with emulated_gpu(libraries), always_walking(), mock.patch.object(lists, "by_direct", None):
+        test_nonzero.assert_lists(square.to_sparse_csr(square <= 100), exact <= 100, exact)
 
 
 def test_a_network_on_each_pair(libraries):

@@ -1,4 +1,4 @@
-// What the kernels share that evaluate every pair as written: direct.cuh and two_phase.cuh.
+// What the kernels share that evaluate every pair as written: direct.cuh, two_phase.cuh and short_search.cuh.
 #pragma once
 #include "layouts.cuh"
 #include "smallest.cuh"

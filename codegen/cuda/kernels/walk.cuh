@@ -1,7 +1,7 @@
 // Skips the pairs that cannot matter (docs/skipping.md). A warp takes a packet of rows down the tree of boxes.cuh, and
 // enters a box if any of them needs it.
 //
-// A walker is one row's state, which also judges boxes (walking_sums.cuh, walking_search.cuh):
+// A walker is one row's state, which also judges boxes (walking_sums.cuh, walking_search.cuh, walking_lists.cuh):
 //
 //   judge   says from a box's bounds whether the row needs it, and how promising it is.
 //   skip    notes that a box is left out.
@@ -39,6 +39,21 @@ struct RowInputs {
       Formula::evaluate(row, Line{line}, parameters, nullptr, C::CHUNKS == 1 ? 0 : first_feature, terms);
     }
     return terms;
+  }
+
+  // A bit for each column of the leaf whose value is not above the bound.
+  INLINE u32 not_above(real bound, const Leaf<C::Exact::COLUMN_WIDTH>& leaf) const {
+    static_assert(C::COLUMNS == 32, "a word has a bit for each column of a leaf");
+    u32 marked = 0;
+#pragma unroll 1
+    for (int first = 0; first < C::COLUMNS; first += C::BATCH) {
+      u32 batch = 0;
+#pragma unroll
+      for (int k = 0; k < C::BATCH; k++)
+        batch |= u32(!(evaluate<typename C::Exact>(leaf.line(first + k)).values[0] > bound)) << k;
+      marked |= batch << first;
+    }
+    return marked & ~0u >> (32 - leaf.end) & ~0u << leaf.first;
   }
 
   static OUTLINE typename C::Terms call_bounds(RowInputs inputs, const real* box) {

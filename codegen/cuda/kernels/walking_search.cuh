@@ -1,97 +1,25 @@
 // The walker of a search (walk.cuh). Columns come in any order, so it compares their numbers as well as their values.
 #pragma once
-#include "heap.cuh"
+#include "ranked.cuh"
 #include "walk.cuh"
 
-template <class Real>
-struct BitsOf {
-  using Type = u32;
-  static INLINE Type from(float value) { return __float_as_uint(value); }
-  static INLINE float to(Type bits) { return __uint_as_float(bits); }
-};
-template <>
-struct BitsOf<double> {
-  using Type = unsigned long long;
-  static INLINE Type from(double value) { return __double_as_longlong(value); }
-  static INLINE double to(Type bits) { return __longlong_as_double(bits); }
-};
-
-// A value and its column, as two integers that sort as a search ranks them.
-template <bool NAN_FIRST>
-struct Ranked {
-  using Bits = BitsOf<real>;
-  using Rank = Bits::Type;
-  static constexpr Rank LAST = ~Rank(0), SIGN = LAST / 2 + 1;
-  Rank rank;
-  u32 tag;  // twice the column, plus the value's sign bit: -0 ranks as 0 does
-
-  static INLINE Ranked missing() { return {LAST, ~0u}; }
-  static INLINE Ranked of(real value, u32 column) {
-    const Rank bits = Bits::from(value), magnitude = bits & ~SIGN;
-    const Rank rank = value != value ? (NAN_FIRST ? 0 : LAST - 1) : bits & SIGN ? SIGN - magnitude : SIGN + magnitude;
-    return {rank, 2 * column + (bits >= SIGN)};
-  }
-  INLINE bool is_worse_than(const Ranked& other) const {
-    return rank > other.rank | (rank == other.rank & tag > other.tag);
-  }
-  INLINE real value() const {
-    if (rank == 0 || rank >= LAST - 1) return not_a_number();
-    return Bits::to((rank < SIGN ? SIGN - rank : rank - SIGN) | (tag % 2 ? SIGN : 0));
-  }
-  INLINE i64 column() const { return rank == LAST ? -1 : (i64)(tag / 2); }
-};
-
-// A row's best entries are a heap in shared memory, with the worst on top. The lanes' heaps are interleaved.
 template <class C>
-struct SearchWalker {
-  static_assert(C::COLUMNS == 32, "a word has a bit for each column of a leaf");
+struct SearchWalker : SharedHeap<C::NAN_FIRST> {
   using Entry = Ranked<C::NAN_FIRST>;
-  typename Entry::Rank* ranks;
-  u32* tags;
-  int size;
-  Entry top = Entry::missing();
 
-  INLINE SearchWalker(const Slot& slot, int, real* shared)
-      : ranks((typename Entry::Rank*)shared + lane_number()),
-        tags((u32*)(shared + 32 * slot.output.k) + lane_number()),
-        size(slot.output.k) {
-    for (int k = 0; k < size; k++) put(k, top);
-  }
-  INLINE Entry at(int k) const { return {ranks[32 * k], tags[32 * k]}; }
-  INLINE void put(int k, Entry entry) const { ranks[32 * k] = entry.rank, tags[32 * k] = entry.tag; }
-  INLINE void admit(Entry entry) { replace_top(*this, entry), top = at(0); }
+  INLINE SearchWalker(const Slot& slot, int, real* shared) : SharedHeap<C::NAN_FIRST>(slot.output.k, shared) {}
 
   INLINE Verdict judge(const typename C::Terms& bounds, real, u32 lowest_column) const {
     const real least = bounds.values[0];
-    return {bool(least != least | top.is_worse_than(Entry::of(least, lowest_column))), -least};
+    return {bool(least != least | this->top.is_worse_than(Entry::of(least, lowest_column))), -least};
   }
   INLINE void skip(const Verdict&) {}
 
   // All lanes first mark the columns that may enter. Each then goes through its own, at its own pace.
   INLINE void take(const RowInputs<C>& inputs, const Leaf<C::Exact::COLUMN_WIDTH>& leaf, const Slot&) {
-    const auto value_at = [&](int k) { return inputs.template evaluate<typename C::Exact>(leaf.line(k)).values[0]; };
-    const real worst = top.value();
-    u32 marked = 0;
-#pragma unroll 1
-    for (int first = 0; first < C::COLUMNS; first += C::BATCH) {
-      u32 batch = 0;
-#pragma unroll
-      for (int k = 0; k < C::BATCH; k++) batch |= u32(!(value_at(first + k) > worst)) << k;
-      marked |= batch << first;
-    }
-    for (marked &= ~0u >> (32 - leaf.end) & ~0u << leaf.first; marked; marked &= marked - 1) {
+    for (u32 marked = inputs.not_above(this->top.value(), leaf); marked; marked &= marked - 1) {
       const int k = __ffs(marked) - 1;
-      const Entry entry = Entry::of(value_at(k), leaf.number(k));
-      if (top.is_worse_than(entry)) admit(entry);
-    }
-  }
-
-  INLINE void finish(const Slot& slot) {
-    const i64 start = slot.index * size;
-    while (slot.writes && size-- > 0) {
-      ((real*)slot.output.first)[start + size] = top.value();
-      ((i64*)slot.output.second)[start + size] = top.column();
-      admit(at(size));
+      this->offer(inputs.template evaluate<typename C::Exact>(leaf.line(k)).values[0], leaf.number(k));
     }
   }
 };

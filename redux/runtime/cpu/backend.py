@@ -1,6 +1,8 @@
 """The `Backend` of generated vector code. It has one engine, and leaves wide matrix products to `torch`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self
 
 import torch
@@ -8,18 +10,18 @@ from torch import Tensor
 
 from ...codegen.cpu.layout import Lanes, Layout, layout
 from ...codegen.cpu.processor import Processor
-from ...formulas.analysis.plan import Plan, exactly
+from ...formulas.analysis.plan import Plan, exactly, listing_pairs
 from ...formulas.reductions import Reduction
 from .. import states
 from ..aten.backend import AtenBackend
-from ..backend import Backend, Memory, Pass, Skipping
+from ..backend import Backend, Listing, Memory, Pass, Skipping
 from ..problem import Options, Problem, Spec
 from ..sparsity import BlockCSR
 from ..states import State
-from . import choice, footprint, ordering, probes
+from . import choice, footprint, lists, ordering, probes
 from .compiler import host
 from .hoisting import hoist
-from .launch import launch
+from .launch import Launched, launch
 from .schedule import has_few_rows, of_columns, schedule, takes_columns
 from .tree import tree
 
@@ -73,8 +75,8 @@ class CpuBackend(Backend):
 
     def run(self, passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None) -> State:
         (step,), spec = passes, problem.spec
-        if walked := self._walk(step, problem, csr):
-            return walked
+        if step.skipping and (walk := self._walk(step, step.skipping, problem, csr)):
+            return states.merge(step.plan.reduction, walk().output)
         if step.engine != "simd":
             return _ATEN.run(passes, problem, csr)
         found = self._dense_layout(step.plan, spec, csr)
@@ -85,6 +87,24 @@ class CpuBackend(Backend):
             return states.merge(step.plan.reduction, tuple(each[repeated:] for each in output), is_ordered=False)
         output, _ = launch(found, self.processor, spec, inputs, schedule(spec, csr, found.type.lanes), pairs)
         return states.merge(step.plan.reduction, output)
+
+    def listing(self, reduction: Reduction, problem: Problem, options: Options) -> Listing | None:
+        spec, csr, plan = problem.spec._replace(k=1), problem.csr(), listing_pairs(reduction)
+        (step,) = self.passes(Reduction("smallest", reduction.value), spec, options)
+        if step.engine != "simd" or choice.step(reduction, spec, options, self.processor).engine != "simd":
+            return None
+        may_walk = step.skipping and not choice.obstacle(step._replace(plan=plan), spec, options)
+        walk = self._walk(step, plan, problem._replace(spec=spec), csr) if may_walk else None
+        if walk is None:
+            found = self._dense_layout(plan, spec._replace(is_sparse=True), csr)  # so that its lanes are rows
+            tasks = schedule(spec, csr, found.type.lanes, may_split=False)
+            inputs = hoist(found.inputs, problem, self.processor)
+        run = walk or partial(launch, found, self.processor, spec, inputs, tasks, spec.pairs_within(csr))
+
+        def fill(entries: Tensor, starts: Tensor) -> None:
+            run(lists=(entries, starts))
+
+        return Listing(run().output[0][0], fill, partial(lists.sort, self.processor) if walk else None)
 
     def footprint(self, reduction: Reduction, spec: Spec, options: Options) -> list[list[Memory]]:
         (step,) = self.passes(reduction.ranked, spec, options)
@@ -106,11 +126,9 @@ class CpuBackend(Backend):
             return self._layout(plan, spec, "rows")
         return self._layout(plan, spec, "columns") if takes_columns(spec, found) else found
 
-    def _walk(self, step: Pass, problem: Problem, csr: BlockCSR | None) -> State | None:
-        """The reduction's state, or None if the pass cannot skip or visiting every pair is faster."""
-        plan, spec = step.skipping, problem.spec
-        if plan is None:
-            return None
+    def _walk(self, step: Pass, plan: Plan, problem: Problem, csr: BlockCSR | None) -> Callable[..., Launched] | None:
+        """What launches this plan's walk in the place of a pass; None if visiting every pair is faster."""
+        spec = problem.spec
         pairs = spec.pairs_within(csr)
         if not choice.ordering_pays(plan, spec, pairs):
             return None
@@ -121,8 +139,7 @@ class CpuBackend(Backend):
             if share > choice.most_share(step, spec):
                 return None
             tasks = schedule(spec, csr, found.type.lanes, may_split=False)
-            output, _ = launch(found, self.processor, spec, inputs, tasks, pairs, **boxes)
-            return states.merge(plan.reduction, output)
+            return partial(launch, found, self.processor, spec, inputs, tasks, pairs, boxes)
 
     def _may_gain(self, plan: Plan, problem: Problem, pairs: int) -> bool:
         """The pilot judges better than a probe, so it alone decides where it costs next to nothing."""
@@ -147,5 +164,5 @@ class CpuBackend(Backend):
         first_rows = sample.tasks[:, 0]
         columns = int(csr.lengths[csr.band_of(first_rows.long())].sum()) if csr else len(first_rows) * spec.columns
         pairs = columns * found.type.lanes
-        _, visited = launch(found, self.processor, spec._replace(batches=1), inputs, sample, pairs, **boxes)
+        _, visited = launch(found, self.processor, spec._replace(batches=1), inputs, sample, pairs, boxes)
         return _Attempt(found, inputs, boxes, min(visited * found.leaf / max(columns, 1), 1))

@@ -40,21 +40,28 @@ def launch(
     inputs: Sequence[Tensor],
     schedule: SparseSchedule,
     pairs: int,
-    **tree: Tensor | int,
+    tree: dict[str, Tensor | int] | None = None,
+    lists: State | None = None,
 ) -> Launched:
-    """`inputs` are the layout's, and contiguous. `pairs` is the number that the tasks have, in all batches."""
+    """`inputs` are the layout's, and contiguous. `pairs` is the number that the tasks have, in all batches.
+
+    A kernel that lists pairs counts them, unless `lists` has its entries and their starts (codegen/cpu/lists.py).
+    """
     reduction, empty = layout.reduction, partial(torch.empty, dtype=spec.dtype, device="cpu")
     lines = schedule.splits, spec.batches, spec.rows
-    if reduction.kind == "smallest":
+    if layout.plan.lists_pairs:
+        output: State = lists or (empty(lines, dtype=torch.int64),)
+    elif reduction.kind == "smallest":
         shape = *lines, reduction.width, spec.k
-        output: State = empty(shape), empty(shape, dtype=torch.int64)
+        output = empty(shape), empty(shape, dtype=torch.int64)
     elif reduction.kind == "exp_sum":
         output = empty(*lines, reduction.width), empty(*lines, reduction.value.size)
     else:
         output = (empty(*lines, reduction.width),)
     count, lanes = schedule.tasks.shape[0], layout.type.lanes
     sizes = spec.batches, spec.rows, spec.columns, spec.k, count
-    arguments = [*Arguments(0, *sizes, schedule.tasks, schedule.intervals, output[0], output[-1], **tree)]
+    first = 0 if layout.plan.lists_pairs and not lists else output[0]
+    arguments = [*Arguments(0, *sizes, schedule.tasks, schedule.intervals, first, output[-1], **(tree or {}))]
     for node, tensor in zip(layout.inputs, inputs, strict=True):
         batches, points, features = tensor.shape
         expected = spec.rows if node.axes == ROW else spec.columns if node.axes == COLUMN else 1

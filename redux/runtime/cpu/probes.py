@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from ...codegen.cpu.processor import Processor
-from ...formulas.graph import COLUMN, ROW
+from ...formulas.analysis.guards import unmarked
+from ...formulas.graph import COLUMN, ROW, rewrite
 from ...formulas.reductions import Reduction
 from ...formulas.skipping.coordinates import MOST_FEATURES
 from ...formulas.variables import variables
@@ -42,7 +43,8 @@ def _has_negligible_terms(reduction: Reduction, problem: Problem) -> bool:
     for node in variables(*reduction.terms):
         rows, columns = _SAMPLED.get(node.axes, (1, 1))
         known[node] = sample(problem.tensors[node.data[0]][0], rows * columns).view(1, rows, columns, -1)
-    value, weight = (term[..., :_FEATURES] for term in evaluate(reduction.terms, known, next(iter(known.values()))))
+    written = rewrite(reduction.terms, unmarked)
+    value, weight = (term[..., :_FEATURES] for term in evaluate(written, known, next(iter(known.values()))))
     if reduction.kind == "exp_sum":
         value = (value - value.amax(2, keepdim=True)).exp()
     terms = (value * weight).abs_().nan_to_num_(0)

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ...codegen.cuda.geometry import MOST_ROWS, Geometry
 from ...codegen.cuda.hardware import Gpu
-from ...formulas.analysis.plan import FEW_FEATURES, exactly
+from ...formulas.analysis.plan import FEW_FEATURES, Plan, exactly, listing_pairs
 from ...formulas.reductions import Reduction
 from ..aten.evaluate import hoist
 from ..aten.primitives import strong_mul
-from ..backend import Backend, Memory, Pass, Skipping
+from ..backend import Backend, Listing, Memory, Pass, Skipping
 from ..devices import is_capturing
 from ..problem import Options, Problem, Spec
 from ..sparsity import BlockCSR
@@ -27,6 +27,7 @@ from . import (
     choice,
     driver,
     footprint,
+    lists,
     scripts,
     search,
     skipping_choice,
@@ -38,6 +39,9 @@ from .skipping import Attempt
 
 _LOW_BAND = 1024  # rows of a block-sparse band
 _FEW_ROWS, _LONG_PAIRS = 96, 2**24  # with so few rows and so many pairs, each thread of `direct` takes one row
+_SMALL_BLOCK = 1024  # pairs: `direct` takes so many in less time than a tiled engine starts a task
+_USUAL_PAIRS = 32  # of a row in a list, which costs about as much as a search for so many neighbours
+_SEARCHES_SECONDS = 3e-3  # of the launches and the waits, where a sum and searches list pairs
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,24 @@ class CudaBackend(Backend):
         return Skipping(None, most_share, attempt.share() if attempt else None)
 
     def _offered(self, reduction: Reduction, spec: Spec, options: Options) -> tuple[Pass, ...]:
-        return choice.passes(reduction, spec.dtype.itemsize, self.gpu, options, spec.is_half, spec.types)
+        is_small = options[:2] == ("auto", "accurate") and 0 < spec.band[0] * spec.band[1] <= _SMALL_BLOCK
+        options = options._replace(engine="direct") if is_small else options
+        found = choice.passes(reduction, spec.dtype.itemsize, self.gpu, options, spec.is_half, spec.types)
+        return (found[0]._replace(reason="the pattern's blocks are too small to fill tiles"),) if is_small else found
+
+    def listing(self, reduction: Reduction, problem: Problem, options: Options) -> Listing | None:
+        spec, csr, plan = problem.spec, problem.csr(), listing_pairs(reduction)
+        passes = self.passes(Reduction("smallest", reduction.value), spec._replace(k=_USUAL_PAIRS), options)
+        most_share = skipping_choice.most_share(passes, spec._replace(k=_USUAL_PAIRS), csr)
+        may_walk = most_share and not skipping_choice.obstacle(reduction, spec, options)
+        if may_walk and (walked := lists.by_walk(Attempt(plan, most_share, problem, csr), problem)):
+            return walked
+        counting = self._offered(Reduction("sum", reduction.value), spec._replace(types=()), options)[0]
+        if counting.engine != "direct" and not (options[:2] == ("auto", "accurate") and _is_brief(plan, spec, csr)):
+            return None
+        most_rows = _most_rows(counting._replace(engine="direct"), spec, csr)
+        loaded = kernels("direct", plan, spec.dtype.itemsize, problem.tensors[0].device, most_rows)
+        return lists.by_direct(loaded, problem, csr)
 
     def run(self, passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None) -> State:
         is_search = passes[0].plan.reduction.kind == "smallest"
@@ -89,19 +110,24 @@ class CudaBackend(Backend):
 
     def footprint(self, reduction: Reduction, spec: Spec, options: Options) -> list[list[Memory]]:
         real_bytes = spec.dtype.itemsize
-        lists = footprint.of_search(reduction, spec.k, real_bytes) if reduction.kind == "smallest" else []
+        shared = footprint.of_search(reduction, spec.k, real_bytes) if reduction.kind == "smallest" else []
         offered = self._offered(reduction.ranked, spec, options)
         if skipping_choice.may_skip(reduction.ranked, spec, options):
-            lists.append(footprint.of_walk(reduction.ranked, real_bytes))
+            shared.append(footprint.of_walk(reduction.ranked, real_bytes))
         held = [footprint.of_pass(step, real_bytes, self.gpu) for step in offered]
         for step in _with_cells(offered, spec, options):
             if step.may_take_cells and cell_choice.cost(step.plan, spec) is not None:
                 held.append([footprint.of_cells(step, spec.k, real_bytes, self.gpu)])
-        return [[*lists, *own] for own in held]
+        return [[*shared, *own] for own in held]
 
     def geometry(self, step: Pass, spec: Spec, csr: BlockCSR | None) -> Geometry:
         kernel = "rank" if step.engine == cascade.SCAN else step.engine
         return geometry_of(kernel, step.plan, spec.dtype.itemsize, self.gpu, _most_rows(step, spec, csr))
+
+
+def _is_brief(plan: Plan, spec: Spec, csr: BlockCSR | None) -> bool:
+    """Whether two passes on `direct` list a mask's pairs before a sum and searches on tiles would."""
+    return 2 * spec.pairs_within(csr) * skipping_choice.pair_seconds(plan) <= _SEARCHES_SECONDS
 
 
 def _with_cells(passes: tuple[Pass, ...], spec: Spec, options: Options) -> tuple[Pass, ...]:

@@ -2,7 +2,9 @@
 
 from functools import lru_cache
 
-from ...formulas.analysis.plan import exactly, keeping_one, per_pair
+from ...codegen.cuda.geometry import short_search
+from ...codegen.terms import operations
+from ...formulas.analysis.plan import exactly, keeping_one, per_pair, with_heaps
 from ...formulas.reductions import Reduction
 from ..backend import Pass
 from ..problem import Options, Spec
@@ -14,6 +16,10 @@ _SCANNED_OPERATIONS = 2**28  # a filter's launches take as long as a scan of thi
 _UNDECIDED_COST = 8  # the GPU idles through the launches for undecided rows, and those often need several filters
 _ONE_PASS = 16  # columns for each row: with more, packing them again for the near ties costs more than levels do
 _NARROW_LEAST = 12  # features: up to here, one value is found by `direct`, which no data can slow down
+_MOST_IN_HEAPS = 64  # values that `direct` keeps in shared memory
+_MANY_LINES, _BUSY_LINES = 2**13, 2**15  # `direct` has a thread for each: so many use a GPU, and so many fill it
+# In operations of `direct`: a filter's launches, which a pattern multiplies, and its candidates for one kept value.
+_FILTER_OPERATIONS, _SPARSE_LAUNCHES, _OPERATIONS_PER_KEPT = 6e9, 5, 15_000
 
 
 def filters(offered: tuple[Pass, ...], spec: Spec, options: Options) -> tuple[Pass, ...]:
@@ -26,6 +32,8 @@ def filters(offered: tuple[Pass, ...], spec: Spec, options: Options) -> tuple[Pa
     if first.engine == "direct":
         return (unfiltered(plan.reduction, spec, first.reason),)
     features = sum(product.features for product in plan.products) + sum(fold.features for fold in plan.tiled)
+    if is_automatic and _is_short(plan.reduction, spec):
+        return (unfiltered(plan.reduction, spec, "each row has so few columns that no filter pays"),)
     if is_automatic and (spec.k == 1 or spec.is_sparse) and features <= _NARROW_LEAST:
         return (unfiltered(plan.reduction, spec, f"up to {_NARROW_LEAST} features, no filter pays for this search"),)
     if spec.k == 1 and not spec.is_sparse and plan.products and spec.columns <= _ONE_PASS * spec.batches * spec.rows:
@@ -36,13 +44,28 @@ def filters(offered: tuple[Pass, ...], spec: Spec, options: Options) -> tuple[Pa
 def unfiltered(reduction: Reduction, spec: Spec, reason: str = "") -> Pass:
     """The search on `direct`, which evaluates every pair."""
     plan = exactly(reduction)
+    if 1 < spec.k <= _MOST_IN_HEAPS and reduction.width == 1:
+        plan = with_heaps(plan, spec.k + -spec.k % 4)
     return Pass("direct", keeping_one(plan) if spec.k == 1 else plan, reason)
+
+
+def _is_short(reduction: Reduction, spec: Spec) -> bool:
+    """Whether `direct` takes all of a row's columns in less time than a filter's launches and its candidates take."""
+    lines, columns = spec.batches * spec.rows, spec.band[1] if spec.is_sparse else spec.columns
+    if spec.k > _MOST_IN_HEAPS or reduction.width > 1 or (lines < _MANY_LINES and not spec.is_sparse):
+        return False
+    if not short_search(exactly(reduction), spec.dtype.itemsize):
+        return False
+    launches = _FILTER_OPERATIONS * (_SPARSE_LAUNCHES if spec.is_sparse else 1) / max(lines, _BUSY_LINES)
+    return (
+        columns * operations(reduction.terms, 1) * spec.dtype.itemsize / 4 <= _OPERATIONS_PER_KEPT * spec.k + launches
+    )
 
 
 def is_scanned(reduction: Reduction, spec: Spec, is_undecided: bool = False) -> bool:
     """Whether evaluating every pair is faster than any filter. `is_undecided` is for rows that a filter has left."""
-    operations = spec.pairs * reduction.width * _operations(reduction) // (_UNDECIDED_COST if is_undecided else 1)
-    return spec.rows * reduction.width <= _SCANNED_ROWS or operations <= _SCANNED_OPERATIONS
+    work = spec.pairs * reduction.width * _operations(reduction) // (_UNDECIDED_COST if is_undecided else 1)
+    return spec.rows * reduction.width <= _SCANNED_ROWS or work <= _SCANNED_OPERATIONS
 
 
 @lru_cache(maxsize=1024)

@@ -51,6 +51,10 @@ def survey_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Survey:
 
 
 def geometry_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, most_rows: int = MOST_ROWS) -> Geometry:
+    if plan.heap_size and (short := geometries.short_search(plan, real_bytes)):
+        return short
+    if plan.lists_pairs:
+        return geometries.direct(plan, real_bytes, most_rows)
     if engine == "direct" or (engine == "fma" and not plan.tiled):
         alone = geometries.direct(plan, real_bytes, most_rows)
         shared = two_phase(plan, real_bytes, gpu, alone.chunks, most_rows)

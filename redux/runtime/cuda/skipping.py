@@ -110,11 +110,16 @@ class Attempt:
         """The reduction's state if the walk pays, and else memory that holds anything."""
         problem, kernels = self._problem, self._loaded.kernels
         output = sums.empty_output(kernels, problem, splits=1)
-        arguments = WalkArguments(self._packed, Output(output[0], output[-1], problem.spec.k), self._packets)
-        grid = problem.batches * self._packets, kernels.geometry.chunks, 32
+        self.walk_into(Output(output[0], output[-1], problem.spec.k))
         with driver.Current(self.over_budget.device) as stream:
-            kernels.reduce(*grid, arguments, stream, self._shared_bytes)
             return sums.merged(kernels, output, problem.spec, stream)
+
+    def walk_into(self, output: Output) -> None:
+        """Launches the walk, which does nothing unless it pays."""
+        kernels = self._loaded.kernels
+        grid = self._problem.batches * self._packets, kernels.geometry.chunks, 32
+        with driver.Current(self.over_budget.device) as stream:
+            kernels.reduce(*grid, WalkArguments(self._packed, output, self._packets), stream, self._shared_bytes)
 
     def _order(self, memory: Tensor, spare: int, csr: BlockCSR | None, stream: int) -> None:
         """Writes the keys of each batch's rows and columns, and sorts them."""

@@ -21,6 +21,7 @@ _ABOVE_FLOOR = 1.6  # a dense pass's time over that of its products or its ordin
 _UNHIDDEN = 0.9  # a dense pass's time over that of its exponentials plus its instructions, which overlap little
 # A dense search for several neighbours also takes a fixed time for its filter, and a time for each neighbour it keeps.
 _FILTER_SECONDS, _SECONDS_PER_KEPT = 5e-4, 5e-10
+_SECONDS_PER_HEAP_ENTRY = 5e-11  # the same on `direct`
 _WALK_COST = 2.5  # a visited pair's time over its time on `direct`: twice, and more where a few packets finish late
 # Fewer rows leave the GPU partly idle, since the walk does not split the columns. A search waits longer for each leaf.
 _FULL_ROWS, _FULL_SEARCH_ROWS = 2**16, 2**17
@@ -57,7 +58,9 @@ def _most_share(plan: Plan, passes: tuple[Pass, ...], spec: Spec, pairs: int) ->
     is_search = plan.reduction.kind == "smallest"
     rows = spec.batches * spec.rows * geometry.chunks
     dense = pairs * sum(pair_seconds(step.plan) for step in passes[: 1 if is_search else None])
-    if is_search and spec.k > 1:
+    if passes[0].plan.heap_size:
+        dense += _SECONDS_PER_HEAP_ENTRY * rows * spec.k
+    elif is_search and spec.k > 1:
         dense += _FILTER_SECONDS + _SECONDS_PER_KEPT * rows * spec.k
     ordering = _ORDERING_SECONDS + _SECONDS_PER_POINT * spec.batches * (spec.rows + spec.columns)
     if not pairs or dense < ordering * (_LEAST_SURE_RATIO if is_sure_to_gain(plan.reduction) else _LEAST_RATIO):

@@ -104,6 +104,8 @@ inline float __fmaf_ru(float a, float b, float c) {
 }
 inline unsigned __float_as_uint(float a) { return a == a ? emulated::bits(a) : 0x7fffffff; }
 inline int __float_as_int(float a) { return __float_as_uint(a); }
+inline long long __double_as_longlong(double a) { return emulated::bits(a); }
+inline double __longlong_as_double(long long a) { return emulated::as<double>(a); }
 inline float __uint_as_float(unsigned a) { return emulated::as<float>(a); }
 inline float __int_as_float(int a) { return __uint_as_float(a); }
 inline int __double2hiint(double a) { return emulated::bits(a) >> 32; }

@@ -1,0 +1,75 @@
+// A row's best entries in shared memory, for the kernels in which each lane searches for one row.
+#pragma once
+#include "heap.cuh"
+#include "reductions.cuh"
+
+template <class Real>
+struct BitsOf {
+  using Type = u32;
+  static INLINE Type from(float value) { return __float_as_uint(value); }
+  static INLINE float to(Type bits) { return __uint_as_float(bits); }
+};
+template <>
+struct BitsOf<double> {
+  using Type = unsigned long long;
+  static INLINE Type from(double value) { return __double_as_longlong(value); }
+  static INLINE double to(Type bits) { return __longlong_as_double(bits); }
+};
+
+// A value and its column, as two integers that sort as a search ranks them.
+template <bool NAN_FIRST>
+struct Ranked {
+  using Bits = BitsOf<real>;
+  using Rank = Bits::Type;
+  static constexpr Rank LAST = ~Rank(0), SIGN = LAST / 2 + 1;
+  Rank rank;
+  u32 tag;  // twice the column, plus the value's sign bit: -0 ranks as 0 does
+
+  static INLINE Ranked missing() { return {LAST, ~0u}; }
+  static INLINE Ranked of(real value, u32 column) {
+    const Rank bits = Bits::from(value), magnitude = bits & ~SIGN;
+    const Rank rank = value != value ? (NAN_FIRST ? 0 : LAST - 1) : bits & SIGN ? SIGN - magnitude : SIGN + magnitude;
+    return {rank, 2 * column + (bits >= SIGN)};
+  }
+  INLINE bool is_worse_than(const Ranked& other) const {
+    return rank > other.rank | (rank == other.rank & tag > other.tag);
+  }
+  INLINE real value() const {
+    if (rank == 0 || rank >= LAST - 1) return not_a_number();
+    return Bits::to((rank < SIGN ? SIGN - rank : rank - SIGN) | (tag % 2 ? SIGN : 0));
+  }
+  INLINE i64 column() const { return rank == LAST ? -1 : (i64)(tag / 2); }
+};
+
+// A heap with the worst entry on top. The heaps of a warp's lanes are interleaved.
+template <bool NAN_FIRST>
+struct SharedHeap {
+  using Entry = Ranked<NAN_FIRST>;
+  typename Entry::Rank* ranks;
+  u32* tags;
+  int size;
+  Entry top = Entry::missing();
+
+  INLINE SharedHeap(int size, real* shared)
+      : ranks((typename Entry::Rank*)shared + lane_number()),
+        tags((u32*)(shared + 32 * size) + lane_number()),
+        size(size) {
+    for (int k = 0; k < size; k++) put(k, top);
+  }
+  INLINE Entry at(int k) const { return {ranks[32 * k], tags[32 * k]}; }
+  INLINE void put(int k, Entry entry) const { ranks[32 * k] = entry.rank, tags[32 * k] = entry.tag; }
+  INLINE void admit(Entry entry) { replace_top(*this, entry), top = at(0); }
+  INLINE void offer(real value, u32 column) {
+    if (const Entry entry = Entry::of(value, column); top.is_worse_than(entry)) admit(entry);
+  }
+
+  // Empties the heap into the output, in order.
+  INLINE void finish(const Slot& slot) {
+    const i64 start = slot.index * size;
+    while (slot.writes && size-- > 0) {
+      ((real*)slot.output.first)[start + size] = top.value();
+      ((i64*)slot.output.second)[start + size] = top.column();
+      admit(at(size));
+    }
+  }
+};
