@@ -7,16 +7,19 @@ from typing import Any, Generic, NamedTuple, Unpack, cast
 import torch
 from torch import Tensor
 
+from .lazy.recording import breaks_graph
 from .lazy.signatures import Array
 from .lazytensor import LazyTensor, column_index, row_index
 from .metrics import Metric
 from .ops.inputs import from_numpy, to_numpy
 from .ops.options import Keywords, check_count
-from .radii import Balls, checked_radii, rows_of
+from .radii import Balls, checked_radii
+from .runtime.listing import rows_of
 from .scale.agreement import collective
 from .scores import Numbers, Scores, first_query, scores_of
 
 _SMALL_CAP = 64  # up to this many neighbours a query, a search takes too little memory to count them first
+_NOT_FOR_RADIUS = "out", "group", "memory", "progress", "call"
 
 
 class _Pair(NamedTuple, Generic[Array]):
@@ -131,7 +134,7 @@ def _nearest(scores: Scores, count: int, first: int | None, options: Keywords) -
     return scores.measure.distance(values).to(scores.dtype), indices
 
 
-@collective
+@breaks_graph
 def radius(
     queries: Tensor,
     points: Tensor,
@@ -160,8 +163,10 @@ def radius(
             [0, 1, 1, 2]])
     """
     cap = None if max_neighbours is None else check_count("max_neighbours", max_neighbours)
+    if refused := [name for name in _NOT_FOR_RADIUS if options.get(name) is not None]:
+        raise TypeError(f"radius has no option {refused[0]!r}")
     scores = scores_of(queries, points, metric, p, box, mask)
-    first = first_query(queries, points, options.get("group")) if exclude_self else None
+    first = first_query(queries, points, None) if exclude_self else None
     shape = scores.masked.shape
     radii = checked_radii(r, scores, shape[:-1])
     if cap is None or cap > _SMALL_CAP:

@@ -14,9 +14,10 @@ from .metrics import METRICS, above_power, largest_square, root, with_gradient_o
 from .ops.request import place
 from .runtime.aten.primitives import ELEMENTWISE
 from .runtime.devices import as_float64
+from .runtime.listing import rows_of
 from .runtime.norms import plain_sum, scaled_norm, trusted_sums
 from .runtime.problem import slices
-from .scores import Numbers, Scores, as_numbers
+from .scores import Numbers, Scores, as_numbers, or_infinity
 
 _NOTHING = -1.0  # a limit within which no norm lies
 _GATHERED_VALUES = 2**22  # the most features that are compared at a time
@@ -34,9 +35,9 @@ class Edges(NamedTuple):
         return rows_of(self.offsets, len(self.indices))
 
     def kept(self, is_kept: Tensor) -> "Edges":
-        (places,) = is_kept.nonzero(as_tuple=True)
-        if len(places) == len(is_kept):
+        if is_kept.all():
             return self
+        (places,) = is_kept.nonzero(as_tuple=True)
         return Edges(torch.searchsorted(places, self.offsets), *(each[places] for each in self[1:]))
 
     def joined(self, other: "Edges") -> "Edges":
@@ -57,11 +58,6 @@ class Edges(NamedTuple):
         is_kept = torch.ones_like(rows, dtype=torch.bool)
         is_kept[ranked] = places - self.offsets[rows[places]] < count
         return self.kept(is_kept)
-
-
-def rows_of(offsets: Tensor, edges: int) -> Tensor:
-    """The row of each of a CSR matrix's entries."""
-    return torch.repeat_interleave(offsets.diff(), output_size=edges)
 
 
 def checked_radii(r: Numbers, scores: Scores, shape: tuple[int, ...]) -> Tensor:
@@ -141,10 +137,12 @@ class Balls:
     def count(self) -> int:
         """About how many there are. It takes a sum, whose memory does not grow with them."""
         if self._is_scaled.any():
-            counts = self._within(self._scaled_norm, self._wide_radii).sum(len(self._shape), **self._for_any_engine)
+            (_, is_inside), options = self._compared(self._scaled_norm, self._wide_radii), self._for_any_engine
         else:
-            counts = self._within(self._formula, self._limits).sum(len(self._shape), **self._options)
-        return int(as_float64(counts.detach()).sum())
+            (_, is_inside), options = self._compared(self._formula, self._limits), self._options
+        with torch.no_grad():
+            counts = is_inside.sum(len(self._shape), **options)
+        return int(as_float64(counts).sum())
 
     def edges(self) -> Edges:
         """All of them, with ascending indices in each row."""
@@ -162,12 +160,19 @@ class Balls:
             return edges
         return edges.joined(self._scaled(self._wide_radii.to(is_scaled.device).where(is_scaled, _NOTHING)))
 
-    def _within(self, formula: LazyTensor, limits: Tensor) -> LazyTensor:
-        inside = formula <= LazyTensor(limits[..., None, None] if limits.dim() else limits)
-        return inside if self._scores.mask is None else inside.logical_and(self._scores.mask)
+    def _compared(self, formula: LazyTensor, limits: Tensor) -> tuple[LazyTensor, LazyTensor]:
+        """The masked formula, and where it is within the limits.
+
+        The mask goes under the one comparison, since every engine then lists the very values that it compared.
+        """
+        if self._scores.mask is not None:
+            formula = formula._map(or_infinity, self._scores.mask)
+            limits = limits.clamp(max=torch.finfo(limits.dtype).max)
+        return formula, formula <= LazyTensor(limits[..., None, None] if limits.dim() else limits)
 
     def _listed(self, formula: LazyTensor, limits: Tensor, options: Any) -> tuple[Tensor, Tensor, Tensor]:
-        offsets, indices, values = formula._at_nonzero(self._within(formula, limits), **options)
+        formula, is_inside = self._compared(formula, limits)
+        offsets, indices, values = formula._at_nonzero(is_inside, **options)
         return offsets, indices, values[:, 0]
 
     def _plain(self, limits: Tensor) -> Edges:

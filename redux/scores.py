@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .formulas.analysis.integers import FLOAT32_FEATURES
 from .formulas.graph import Node
+from .formulas.operations import INFINITY, where
 from .lazytensor import Deferred, LazyTensor
 from .metrics import EUCLIDEAN_OF_INTEGERS, METRICS, Measure, Metric, is_concrete, measure_of, on_sphere
 from .ops.expression import BYTES
@@ -39,9 +40,12 @@ class Scores(NamedTuple):
         """The formula, with inf for the pairs that are masked out."""
         if self.mask is None:
             return self.formula
-        if self.measure.order:
-            return self.formula._map(masked_norm, self.mask)
-        return self.formula.where(self.mask, math.inf)
+        return self.formula._map(masked_norm if self.measure.order else or_infinity, self.mask)
+
+
+def or_infinity(score: Node, mask: Node) -> Node:
+    """The score where the mask is not 0, and inf elsewhere."""
+    return where(mask, score, INFINITY)
 
 
 def scores_of(
@@ -51,7 +55,11 @@ def scores_of(
     measure = measure_of(metric, p)
     _check_shapes(queries, points)
     _check_mask(mask, queries, points)
-    is_float = queries.is_floating_point() or points.is_floating_point()
+    is_complex = queries.is_complex() or points.is_complex()
+    if is_complex and (box is not None or measure.order or metric in ("cosine", "correlation", "haversine")):
+        what = f"the metric {metric!r}" if box is None else "a box"
+        raise TypeError(f"{what} takes real points: for complex ones, pass torch.view_as_real(points).flatten(-2)")
+    is_float = is_complex or queries.is_floating_point() or points.is_floating_point()
     dtype = _dtype_of_distances(queries, points)
     widest = torch.float64 if has_float64(queries.device) else torch.float32
     computed = torch.float32 if dtype in _HALVES else dtype  # a half's square may overflow
@@ -66,7 +74,7 @@ def scores_of(
         queries, points = (_wrapped(each.to(lengths.dtype), lengths) for each in (queries, points))
     elif measure is METRICS["haversine"]:  # in float32, a unit vector would place a point on Earth only within 0.4 m
         queries, points = (on_sphere(_checked_angles(each).to(widest)) for each in (queries, points))
-    elif dtype in _HALVES and is_float:
+    elif dtype in _HALVES and is_float and not is_complex:
         queries = queries.float()
     elif measure is METRICS["euclidean"] and not is_float:
         measure = EUCLIDEAN_OF_INTEGERS
@@ -88,7 +96,7 @@ def scores_of(
 
 
 def _dtype_of_distances(queries: Tensor, points: Tensor) -> torch.dtype:
-    floats = [each.dtype for each in (queries, points) if each.is_floating_point()]
+    floats = [each.real.dtype for each in (queries, points) if each.is_floating_point() or each.is_complex()]
     if floats:
         return torch.promote_types(floats[0], floats[-1])
     is_wide = (queries.dtype in BYTES or points.dtype in BYTES) and queries.shape[-1] > FLOAT32_FEATURES

@@ -25,8 +25,8 @@ from . import neighbours, pickles
 from .metrics import NAMES, MetricName
 from .ops.inputs import check_unmasked
 from .ops.options import as_integer, check_choice
-from .radii import rows_of
 from .runtime.devices import has_float64
+from .runtime.listing import rows_of
 from .runtime.problem import slices
 from .scores import as_numbers
 

@@ -42,8 +42,8 @@ def coordinates(reduction: Reduction, may_project: bool = False) -> tuple[Coordi
     than MOST_FEATURES: a difference, or else the sides of a dot product.
     """
     if exclusions := _exclusions(reduction.value):
-        (value,) = substitute([reduction.value], dict.fromkeys(exclusions, ONE))
-        if not isinstance(others := coordinates(replace(reduction, value=value), may_project), str):
+        value, weight = substitute(reduction.terms, dict.fromkeys(exclusions, ONE))
+        if not isinstance(others := coordinates(replace(reduction, value=value, weight=weight), may_project), str):
             return others
     nodes = per_pair(reduction.terms)
     cutoffs = [node for node in nodes if facts(node).growth == "exponential" or node.op in ("less", "equal", "minimum")]
@@ -95,11 +95,11 @@ def is_sure_to_gain(reduction: Reduction) -> bool:
 
 
 def _exclusions(value: Node) -> list[Node]:
-    """The masks that the value must pass, and that leave out only close pairs, as |i - j| > 5 does in a time series.
+    """The masks that the value or a score in it must pass, and that leave out only close pairs, as |i - j| > 5 does.
 
     The pairs that they keep lie everywhere, so their differences are coordinates only if the formula has no other.
     """
-    factors = [value]
+    factors = [value, *(node for node in per_pair((value,)) if node.op == "where" and node.args[2] is INFINITY)]
     for node in factors:
         if node.op == "mul":
             factors += [arg for arg in node.args if arg not in factors]

@@ -122,6 +122,7 @@ def test_the_boundary_in_other_dtypes(device, dtype, metric):
 def test_the_boundary_on_every_engine(engine):
     points = CLOUDS["clusters-30"](400, 24).to(engine.device)
     assert_agrees_with_knn(points[:150], points, 7, engine=engine.name)
+    assert_agrees_with_knn(points, points, 7, engine=engine.name, exclude_self=True)
 
 
 @pytest.mark.parametrize("p", [2, 3, 20])
@@ -150,6 +151,13 @@ def test_one_radius_over_many_scales(device, r):
     assert_lists(graph, distances.detach(), distances <= r, 1e-6)
     got, want = (torch.autograd.grad(each.sum(), x)[0] for each in (graph.distances, distances[distances <= r]))
     torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-4)
+
+
+def test_complex_points_keep_their_precision():
+    z = torch.randn(20, 3, dtype=torch.complex128)
+    exact = (z[:, None] - z).abs().square().sum(-1)
+    assert_nearest(knn(z, z, 3, "sqeuclidean"), exact, 3, 1e-14)
+    assert_lists(radius(z, z, 4, "sqeuclidean"), exact, exact <= 4, 1e-14)
 
 
 def test_a_radius_is_never_rounded_up(device):
@@ -384,7 +392,8 @@ def test_a_mask_may_bring_batch_axes(device):
     exact = euclidean(points, points).where(keep[..., 0], INF)
     x, mask = points.to(device), LazyTensor(keep.to(device))
     assert_nearest(knn(x, x, 9, mask=mask), exact, 9)
-    assert_lists(radius(x, x, 1.5, mask=mask), exact, exact <= 1.5, 1e-6)
+    for r in (1.5, INF):
+        assert_lists(radius(x, x, r, mask=mask), exact, (exact <= r) & keep[..., 0], 1e-6)
 
 
 def test_a_masks_floats_leave_integer_points_exact():
@@ -495,11 +504,21 @@ def test_a_compiled_search_takes_a_box_and_a_mask():
     torch.testing.assert_close(*(torch.autograd.grad(each.distances.sum(), x) for each in (got, want)))
 
 
+def test_radius_runs_between_the_graphs_of_a_compiled_program():
+    def energy(x):
+        return radius(2 * x, 2 * x, 1.5, exclude_self=True).distances.square().sum()
+
+    x = torch.randn(30, 3, requires_grad=True)
+    got = torch.autograd.grad(torch.compile(energy, backend="aot_eager")(x), x)[0]
+    torch.testing.assert_close(got, torch.func.grad(energy)(x.detach()))
+
+
 # Skipping
 
 SKIPPING = {
     "box": {"box": [1, 1, INF]},
     "mask": {"mask": (row_index() - column_index()).abs() > 5},
+    "mask-manhattan": {"mask": (row_index() - column_index()).abs() > 5, "metric": "manhattan"},
     "haversine": {"metric": "haversine"},
 }
 
@@ -522,6 +541,16 @@ def test_large_searches_plan_to_skip(name, target):
     x = torch.rand(10, 2 if name == "haversine" else 3)
     scores = scores_of(x, x, **{"metric": "euclidean", "p": 2, "box": None, "mask": None} | SKIPPING[name])
     assert scores.masked.explain("argKmin", K=10, sizes=(10**6, 10**6), **target).can_skip
+
+
+@pytest.mark.parametrize("target", [{"backend": "CPU"}, {"gpu": "sm_90"}], ids=str)
+def test_thresholded_kernels_and_periodic_forces_plan_to_skip(target):
+    x = torch.rand(10, 3)
+    gaps = (Vi(x) - Vj(x)).mod(1.0, -0.5)
+    squares = gaps.sqnorm2()
+    forces = (48 / squares**7 - 24 / squares**4).where((squares > 0) & (squares <= 0.01), 0) * gaps
+    for formula in ((-Vi(x).sqdist(Vj(x))).exp() > 1e-6, forces):
+        assert formula.explain(sizes=(10**6, 10**6), **target).can_skip
 
 
 # Properties and errors
@@ -573,6 +602,7 @@ SHARED_ERRORS = [
         ValueError,
         "takes radians, and a latitude is 48.9",
     ),
+    ({"queries": torch.ones(5, 3) * 1j}, TypeError, "'euclidean' takes real points.*view_as_real"),
     ({"exclude_self": True}, ValueError, "differ in their count"),
 ]
 
@@ -597,6 +627,7 @@ def test_both_searches_refuse(arguments, error, message):
         ({"r": 2.01, "box": [9, 4, INF]}, ValueError, "r = 2.01 reaches past half the box, 2,"),
         ({"r": 4.1, "box": 4, "metric": "sqeuclidean"}, ValueError, "past half the box"),
         ({"max_neighbours": -1}, ValueError, "max_neighbours is a number of neighbours"),
+        ({"memory": 1e9, "max_neighbours": 3}, TypeError, "radius has no option 'memory'"),
         ({"max_neighbors": 3}, TypeError, "no option 'max_neighbors'"),
     ],
 )
