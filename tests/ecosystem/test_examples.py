@@ -198,6 +198,31 @@ def check_nearest_neighbours(run):
         assert f"{metric}: {accuracy:.1%}" in run.output
 
 
+def check_periodic_forces(run):
+    """The path of the atoms is chaotic, so only the forces at its end can be compared."""
+    tree = KDTree(run.atoms % run.BOX, boxsize=run.BOX)
+    i, j = tree.query_pairs(run.CUTOFF, output_type="ndarray").T
+    gaps = run.atoms[i] - run.atoms[j]
+    gaps -= run.BOX * np.round(gaps / run.BOX)
+    squares = np.square(gaps).sum(1, keepdims=True)
+    pushes = (48 / squares**7 - 24 / squares**4) * gaps
+    exact = np.zeros_like(run.atoms)
+    np.add.at(exact, np.concatenate([i, j]), np.concatenate([pushes, -pushes]))
+    # In float32, a pair that lies at the cutoff may fall on its other side, and changes two forces by 0.04.
+    is_clear = np.ones(len(exact), bool)
+    is_clear[list({*np.ravel([*tree.query_pairs(run.CUTOFF + 2e-5) - tree.query_pairs(run.CUTOFF - 2e-5)])})] = False
+    assert is_clear.mean() > 0.99
+    assert error(run.forces[is_clear], exact[is_clear]) <= 1e-4
+    assert error(-run.gradient[is_clear], exact[is_clear]) <= 1e-5
+    assert run.energy == pytest.approx((4 / squares**6 - 4 / squares**3).sum(), rel=1e-5)
+    least, most = (
+        tree.query_ball_point(tree.data, run.BOND + slack, return_length=True) - 1 for slack in (-1e-6, 1e-6)
+    )
+    assert ((least <= run.counts) & (run.counts <= most)).all()
+    assert run.frozen > 0.2
+    assert f"{run.frozen:.0%} have" in run.output
+
+
 def check_shortest_paths(run):
     edges = cdist(run.images, run.images) ** 4
     exact = shortest_path(edges, "D", indices=run.GOALS)
