@@ -100,6 +100,48 @@ class ScheduleArguments(NamedTuple):
     over_budget: Annotated[Any, "const int*"] = None  # a pilot's: if it is negative, the tasks get no columns
 
 
+class Integers(NamedTuple):
+    """An array of the user's, with one or two axes."""
+
+    data: Annotated[Any, "const void*"] = None
+    stride: int = 0
+    inner_stride: int = 0
+    is_wide: int = False  # whether it holds int64, and not int32
+
+
+class RaggedArguments(NamedTuple):
+    """The arrays of one half of ranges, and those of their `BlockCSR`, which are zeros at first."""
+
+    blocks: Integers
+    ends: Integers
+    intervals: Integers
+    bands: int
+    rows: int
+    columns: int
+    sizes: Annotated[Any, "i64*"]  # the fields of `Sizes`, and then whether the arrays are no ragged batch
+    edges: Annotated[Any, "i64*"]
+    starts: Annotated[Any, "i64*"]
+    lengths: Annotated[Any, "i64*"]
+    listed: Annotated[Any, "Interval*"]
+
+
+class TaskArguments(NamedTuple):
+    """A `BlockCSR`, and its tasks (kernels/patterns.cuh)."""
+
+    edges: Annotated[Any, "const i64*"]
+    starts: Annotated[Any, "const i64*"]
+    lengths: Annotated[Any, "const i64*"]
+    bands: int
+    empty_interval: int  # the index of one
+    block_rows: int
+    alignment: int
+    divisor: int
+    spare: int
+    task_count: int
+    tasks: Annotated[Any, "Task*"]
+    lengths_of_tasks: Annotated[Any, "int*"]
+
+
 # The kernels over the pairs
 
 
@@ -198,6 +240,7 @@ class RankArguments(NamedTuple):
     length: int
     lists: Annotated[Any, "const void*"] = None
     known: Annotated[Any, "const real*"] = None  # the candidates' values; without lists, upper bounds on values
+    ceilings: Annotated[Any, "const real*"] = None  # in the place of candidates: a threshold for each row as given
     counts: Annotated[Any, "u32*"] = None
     resumes: int = False  # whether the results hold the best of earlier candidates
     is_permuted: int = False  # whether the candidates are permuted columns

@@ -1,6 +1,7 @@
 """How a kernel divides the pairs among its threads, and that choice for the direct and the ranking kernels."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from ...formulas.analysis.expansions import with_spreads_per_pair
@@ -111,6 +112,7 @@ def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
     )
 
 
+@lru_cache(maxsize=1024)
 def short_search(plan: Plan, real_bytes: int) -> Geometry | None:
     """The geometry of kernels/short_search.cuh. None if 32 columns would take too much shared memory."""
     whole = direct(plan, real_bytes, most_rows=1)
@@ -118,9 +120,10 @@ def short_search(plan: Plan, real_bytes: int) -> Geometry | None:
     if not whole.stages_columns or 32 * line > _STAGE_BYTES:
         return None
     columns = max(power_of_two(_WARP_STAGE_BYTES // max(line, 1), 256), 32)
-    own = 32 * real_bytes + plan.heap_size * (real_bytes + 4)
+    shared_bytes = columns * line + 32 * (32 * real_bytes + plan.heap_size * (real_bytes + 4))
+    batch = min(whole.batch, 8)  # 16 are no faster
     return replace(
-        whole, engine="short_search", thread_groups=1, columns=columns, shared_bytes=columns * line + 32 * own
+        whole, engine="short_search", thread_groups=1, batch=batch, columns=columns, shared_bytes=shared_bytes
     )
 
 

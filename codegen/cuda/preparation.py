@@ -112,7 +112,7 @@ class Preparation:
 
 def preparation(plan: Plan, geometry: Geometry, real_bytes: int) -> Preparation:
     """What a kernel over the pairs needs."""
-    is_permuted = isinstance(geometry, Tiling) and plan.reduction.kind == "smallest"
+    is_permuted = isinstance(geometry, Tiling) and plan.reduction.kind == "smallest" and plan.is_permuted
     numbering: Numbering = "BY_CELLS" if plan.by_cells else "PERMUTED" if is_permuted else "AS_GIVEN"
     tables = _tabulated(geometry.tables, real_bytes, is_ordered=plan.by_cells)
     operands: dict[str, Array] = {}

@@ -24,6 +24,7 @@ from .walk import Walk
 
 SCHEDULE = 'using real = float;\n#include "schedule.cuh"\n'  # defines the kernel `schedule`
 SORT = 'using real = float;\n#include "sort.cuh"\n'  # defines the kernels `sort_runs` and `merge_runs`
+PATTERNS = 'using real = float;\n#include "patterns.cuh"\n'  # defines the kernels `build_ragged` and `list_tasks`
 _RETAKE = """
 extern "C" __global__ void retake(const __grid_constant__ RetakeArguments arguments) {
   Retake<Config>{arguments}.run();

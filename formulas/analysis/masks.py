@@ -15,6 +15,7 @@ class Ranking(NamedTuple):
     key: Node
     sign: int = 0  # unless it is 0, the key of a pair that passes is `compared` times this
     compared: Node | None = None
+    limit: Node | None = None  # that it is compared with
 
 
 def listing(mask: Node, weight: Node = ONE) -> Reduction:
@@ -37,7 +38,7 @@ def ranking(mask: Node) -> Ranking:
             # A search takes a norm by other steps than a mask does, and so may round it differently.
             if own.axes == PAIR and not limit.axes & COLUMN and own.op != "ranked_by":
                 key, others = own if sign > 0 else -own, [each for each in factors if each is not factor]
-                return Ranking(where(reduce(times, others), key, INFINITY) if others else key, sign, own)
+                return Ranking(where(reduce(times, others), key, INFINITY) if others else key, sign, own, limit)
     return tied(mask)
 
 

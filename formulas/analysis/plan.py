@@ -53,6 +53,7 @@ class Plan:
     is_part: bool = False  # whether it is one of a sum's parts, which may cancel and so must round products alike
     by_cells: bool = False  # whether its kernel centres each cell of columns by itself (docs/cells.md)
     bounds_above: bool = False  # whether its kernel finds only upper bounds on some of the smallest values
+    is_permuted: bool = True  # whether a search's tiled kernel takes the columns in a permuted order, or as given
     heap_size: int = 0  # of the smallest values that its kernel can keep in shared memory, if it keeps them there
     lists_pairs: bool = False  # whether its kernel lists the pairs whose value is 0 (masks.py), and ranks none
 
@@ -171,6 +172,12 @@ def with_heaps(plan: Plan, size: int) -> Plan:
 @lru_cache(maxsize=1024)
 def listing_pairs(reduction: Reduction) -> Plan:
     return replace(exactly(reduction), lists_pairs=True)
+
+
+@lru_cache(maxsize=1024)
+def in_given_order(plan: Plan, bounds_above: bool) -> Plan:
+    """The same plan, for a search that takes all the columns at once."""
+    return replace(plan, is_permuted=False, keeps_one=False, bounds_above=bounds_above)
 
 
 @lru_cache(maxsize=1024)

@@ -1,5 +1,6 @@
 """Pairs as a result: those that pass a mask, and a formula's values there."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from ..formulas.graph import ONE, Node
 from ..formulas.limits import check_reduced
 from ..runtime import listing
 from ..runtime.devices import available_bytes, is_capturing
-from ..runtime.listing import rows_of
+from ..runtime.listing import Pairs, rows_of
 from .autograd import is_tracked
 from .expression import Expression
 from .operators import is_traced
@@ -56,8 +57,12 @@ def at_nonzero(expression: Expression, formula: Node, keywords: Any, index_axes:
                     f"assemble, and {device} has {free / 1e9:,.1f} GB free: keep fewer pairs, or take fewer rows"
                 )
 
-    with torch.no_grad():
-        offsets, columns, values = listing.run(mask, formula, problem, request.options, admit)
+    def run(*tensors: Tensor) -> Pairs:
+        return listing.run(mask, formula, problem._replace(tensors=tensors), request.options, admit)
+
+    offsets, columns, values = (
+        _Untracked.apply(run, *problem.tensors) if is_tracked(problem.tensors) else run(*problem.tensors)
+    )
     if formula is ONE:
         values = like.new_ones(()).expand(len(columns), 1)
     elif values is None or is_tracked(problem.tensors):
@@ -65,6 +70,26 @@ def at_nonzero(expression: Expression, formula: Node, keywords: Any, index_axes:
         values = again if values is None else with_gradient_of(values, again)
     dtype = None if formula is ONE else request.expression.ranked_dtype
     return Edges(offsets.to(request.home), columns.to(request.home), values.to(request.home, dtype))
+
+
+class _Untracked(torch.autograd.Function):
+    """Lists pairs below autograd and `torch.func`, whose tensors a kernel cannot read."""
+
+    @staticmethod
+    def forward(run: Callable[..., Pairs], *tensors: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple(run(*(tensor.detach() for tensor in tensors)))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor | None, ...]) -> None:
+        ctx.mark_non_differentiable(*(tensor for tensor in output if tensor is not None))
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Any) -> tuple[None, ...]:
+        return None, None, None
+
+    @staticmethod
+    def vmap(*_: Any) -> Any:
+        raise RuntimeError("torch.vmap cannot list pairs, since their number differs by sample: use batch axes")
 
 
 def indices(edges: Edges, shape: tuple[int, ...]) -> Tensor:

@@ -42,6 +42,7 @@ class Pass(NamedTuple):
     has_strong_zero: bool = False  # whether that product is 0 if either side is
     skipping: Plan | None = None  # on the first pass: what replaces them all, if the data lets it skip enough
     may_take_cells: bool = False  # whether a pilot may find that it pays to divide the points (docs/cells.md)
+    has_seats: bool = False  # whether a search takes its thresholds from seats, and not by levels (docs/neighbours.md)
 
 
 class Listing(NamedTuple):

@@ -30,9 +30,10 @@ def backend_for(device: torch.device, engine: str) -> Backend:
 
 
 def run(reduction: Reduction, problem: Problem, options: Options) -> State:
-    if blocks := problem.blocks():
+    blocks = problem.blocks()
+    if blocks and (blocks.row_order is not None or blocks.column_order is not None):
         return grouping.run(reduction, problem, blocks, lambda own: _in_order(reduction, own, options))
-    return _in_order(reduction, problem, options)
+    return _in_order(reduction, problem._replace(pattern=blocks.csr) if blocks else problem, options)
 
 
 def _in_order(reduction: Reduction, problem: Problem, options: Options) -> State:

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .sparsity import BlockCSR, Blocks, Pattern, Stored, as_tensor
+from . import ragged
+from .sparsity import Blocks, Pattern, Stored, as_tensor
+
+_ROWS, _COLUMNS = "rows (i)", "columns (j)"
 
 
 class _Sorted(NamedTuple):
@@ -56,8 +59,8 @@ class Labels(Pattern):
         own, other = given if is_pair else (given, given)
         if own is None and other is None:
             return None
-        of_rows = _vector(own, rows, "rows (i)", is_pair)
-        of_columns = _vector(of_rows if other is own else other, columns, "columns (j)", is_pair)
+        of_rows = _vector(own, rows, _ROWS, is_pair)
+        of_columns = _vector(of_rows if other is own else other, columns, _COLUMNS, is_pair)
         return cls.restored(Stored([of_rows, of_columns], ()))
 
     @classmethod
@@ -74,13 +77,16 @@ class Labels(Pattern):
 
     def blocks(self, rows: int, columns: int, device: torch.device) -> Blocks:
         if (self.rows, device) not in self._blocks:
+            for labels, count, side in ((self.rows.labels, rows, _ROWS), (self.columns.labels, columns, _COLUMNS)):
+                _vector(labels, count, side, is_pair=True)  # an exported program may get others than it was traced with
             own, other = self.rows.sorted(device), self.columns.sorted(device)
-            if own is other:
-                intervals = own.edges.unfold(0, 2, 1)
-            else:
+            intervals = blocks = own.edges.unfold(0, 2, 1)
+            if own is not other:
                 ends = (torch.searchsorted(other.labels, own.labels, right=right) for right in (False, True))
                 intervals = other.edges[torch.stack(tuple(ends), 1)]
-            self._blocks[self.rows, device] = Blocks(BlockCSR.ragged(own.edges, intervals), own.order, other.order)
+            csr = ragged.build(blocks, None, intervals, rows, columns)
+            assert csr, "sorted groups are a ragged batch"
+            self._blocks[self.rows, device] = Blocks(csr, own.order, other.order)
         return self._blocks[self.rows, device]
 
 

@@ -22,7 +22,7 @@ from .problem import Options, Problem
 from .slabs import SLAB_BYTES
 
 _FEW = 32  # one search takes all the rows that have up to so many pairs
-_SPREAD = 4  # beyond that, it takes those with at least this part of the most
+_SPREAD = 8  # beyond that, it takes those with at least this part of the most
 _BYTES_PER_KEPT = 64  # that a search and the steps after it hold for each place of its result
 _MOST_COUNTED = 2**24  # float32 counts exactly up to here
 
@@ -99,7 +99,11 @@ def _search(
     ranked: Ranking, problem: Problem, options: Options, counts: Tensor, starts: Tensor, columns: Tensor, values: Tensor
 ) -> None:
     """Fills in the columns, and the values that the mask compares if its ranking has them."""
-    key, sign, _ = ranked
+    key, sign, _, limit = ranked
+    if limit and limit.op in ("variable", "constant"):  # any other might round differently here than in a kernel
+        like = problem.tensors[0]
+        limits = problem.tensors[limit.data[0]][..., 0] if limit.op == "variable" else like.new_full((), limit.data[0])
+        problem = problem.with_spec(has_ceilings=True)._replace(ceilings=sign * limits.expand(counts.shape))
     spare = max(sum(tensor.nbytes for tensor in (*problem.tensors, columns)), 4 * SLAB_BYTES)
     for rows, k in _similar_rows(counts.amax(0), spare // (_BYTES_PER_KEPT * problem.batches)):
         part = problem if len(rows) == problem.rows else problem.of_rows(variables(key), rows)

@@ -38,6 +38,7 @@ class Spec(NamedTuple):
     types: tuple[str, ...] = ()  # in a search with any 8-bit data: the name of each variable's dtype
     is_sparse: bool = False  # whether a block-sparse pattern restricts the pairs
     band: tuple[int, int] = (0, 0)  # once that is read: the mean rows of a band, and the mean columns of a row
+    has_ceilings: bool = False  # whether the problem has those
 
     @property
     def pairs(self) -> int:
@@ -112,6 +113,9 @@ class Problem(NamedTuple):
     pattern: Pattern | BlockCSR | None = None  # the pairs that count in every batch. A back end gets a `BlockCSR`
     reuse: Reuse | None = None
     executor: Executor | None = None
+    # In a search, (batches, rows): a value above its row's ceiling is not wanted. A back end may leave anything in
+    # its place, after all the values that are.
+    ceilings: Tensor | None = None
 
     @property
     def batches(self) -> int:
@@ -139,14 +143,18 @@ class Problem(NamedTuple):
     def part(self, nodes: Sequence[Node], chunk: Chunk) -> Problem:
         """The problem of a chunk, for a formula that reads these variables. A pattern allows whole batches only."""
         tensors = {node.data[0]: (own := self.tensors[node.data[0]])[chunk.part_of(node, own)] for node in nodes}
-        return self.with_tensors(tensors).with_spec(**chunk.sizes)._replace(reuse=None)
+        return self.with_tensors(tensors).with_spec(**chunk.sizes).with_ceilings_at(chunk[:2])._replace(reuse=None)
+
+    def with_ceilings_at(self, index: Any) -> Problem:
+        return self if self.ceilings is None else self._replace(ceilings=self.ceilings[index])
 
     def of_rows(self, nodes: Sequence[Node], rows: Tensor) -> Problem:
         """The problem of some ascending rows, below autograd, for a formula that reads these variables."""
         assert not isinstance(self.pattern, Pattern)
         tensors = {node.data[0]: self.tensors[node.data[0]][:, rows] for node in nodes if node.axes == ROW}
         pattern = self.pattern and self.pattern.of_rows(rows)
-        return self.with_tensors(tensors).with_spec(rows=len(rows))._replace(pattern=pattern, reuse=None)
+        part = self.with_tensors(tensors).with_spec(rows=len(rows)).with_ceilings_at((slice(None), rows))
+        return part._replace(pattern=pattern, reuse=None)
 
     def transposed(self) -> Problem:
         assert not isinstance(self.pattern, BlockCSR)

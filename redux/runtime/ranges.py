@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .pytorch_internals import edit_count
+from . import ragged
+from .pytorch_internals import edit_count, raw_stream
 from .sparsity import BlockCSR, Blocks, Pattern, Stored, as_tensor
 
 _NAMES = ("ranges_i", "slices_i", "redranges_j"), ("ranges_j", "slices_j", "redranges_i")
@@ -47,16 +48,17 @@ class Half:
         return last[1]
 
     def _key(self, rows: int, columns: int, device: torch.device) -> Hashable:
-        stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+        stream = raw_stream(device.index) if device.type == "cuda" else None
         return rows, columns, device, stream, tuple(map(edit_count, filter(_counts_edits, self.arrays)))
 
     def _translate(self, rows: int, columns: int, device: torch.device) -> BlockCSR:
-        blocks, ends, intervals = (self._integers(which, 1 if which == 1 else 2, device) for which in range(3))
-        if len(blocks) == len(ends) == len(intervals) > 0:
-            edges = pad(blocks[:, 1], (1, 0))
-            if _is_ragged(edges, blocks, ends, intervals, rows, columns):
-                return BlockCSR.ragged(edges, intervals)
+        blocks, ends = self._integers(0, 2, device), self._integers(1, 1, device)
+        intervals = blocks if self.arrays[2] is self.arrays[0] else self._integers(2, 2, device)
+        is_one_to_one = blocks.shape[0] == ends.shape[0] == intervals.shape[0] > 0
+        if is_one_to_one and (found := ragged.build(blocks, ends, intervals, rows, columns)):
+            return found
 
+        blocks, ends, intervals = blocks.long(), ends.long(), intervals.long()
         counts = pad(ends, (1, 0)).diff()
         if len(ends) != len(blocks) or ((counts < 0) | (ends > len(intervals))).any():
             raise ValueError(
@@ -70,7 +72,7 @@ class Half:
         return BlockCSR.of(edges, *self._check(2, intervals[: len(owners)], owners, columns))
 
     def _integers(self, which: int, rank: int, device: torch.device) -> Tensor:
-        """Array number `which` as int64, checked to be (count,) for `rank` 1, or (count, 2) for `rank` 2."""
+        """Array number `which` as int32 or int64, checked to be (count,) for `rank` 1, or (count, 2) for `rank` 2."""
         tensor = as_tensor(self.arrays[which])
         if not tensor.numel():
             return torch.zeros((0, 2)[:rank], dtype=torch.int64, device=device)
@@ -78,7 +80,9 @@ class Half:
             shape = "(count,)" if rank == 1 else "(count, 2)"
             found = f"{tensor.dtype} of shape {tuple(tensor.shape)}"
             raise ValueError(f"ranges: {self.names[which]} must hold integers, in the shape {shape}, not {found}")
-        return (tensor if tensor.dim() else tensor[None]).to(device, torch.int64)
+        return (tensor if tensor.dim() else tensor[None]).to(
+            device, None if tensor.dtype == torch.int32 else torch.int64
+        )
 
     def _check(self, which: int, intervals: Tensor, owners: Tensor, size: int) -> tuple[Tensor, Tensor]:
         """Checks that the intervals of array `which` lie within `size`, and that those of one owner are disjoint.
@@ -107,16 +111,6 @@ def _counts_edits(array: Any) -> bool:
     return isinstance(array, Tensor) and not array.is_inference()
 
 
-def _is_ragged(edges: Tensor, blocks: Tensor, ends: Tensor, intervals: Tensor, rows: int, columns: int) -> bool:
-    """Whether the blocks cover the rows in order, each with one valid interval. This takes few steps on a GPU."""
-    (top, bottom), (first, end) = blocks.unbind(1), intervals.unbind(1)
-    surplus = ends - torch.arange(len(ends), device=ends.device)
-    tested = torch.stack([top - edges[:-1], surplus, bottom, end, bottom - top, end - first, first])
-    least, most = torch.stack(tested.aminmax(dim=1)).tolist()
-    is_tiled = least[:2] == most[:2] == [0, 1] and most[2] == rows and least[4] > 0
-    return bool(is_tiled and most[3] <= columns and min(least[5:]) >= 0)
-
-
 @dataclass(frozen=True, eq=False)
 class Halves(Pattern):
     """Many programs fill in only the half that they need. So the two must agree only once both are used."""
@@ -142,7 +136,7 @@ class Halves(Pattern):
         needs_both = columns > 0 and (self.checks_halves or self.other.was_used(columns, rows, device))
         own = self.own.csr(rows, columns, device, self.other)
         other = self.other.csr(columns, rows, device, self.own) if needs_both else None
-        if other and not own.derived(_is_transpose, weakref.ref(other)):
+        if other and not self._is_swapped(own, other) and not own.derived(_is_transpose, weakref.ref(other)):
             self.own._last = None  # so that the other half alone still serves
             first, second = (", ".join(half.names) for half in (self.other, self.own))
             counts = other.sizes.pairs, own.sizes.pairs
@@ -152,6 +146,11 @@ class Halves(Pattern):
                 "One must be the transpose of the other, as cluster.from_matrix makes them"
             )
         return Blocks(own)
+
+    def _is_swapped(self, own: BlockCSR, other: BlockCSR) -> bool:
+        """Whether both halves pair block p with interval p, and each one's blocks are the other's intervals."""
+        mine, theirs = self.own.arrays, self.other.arrays
+        return own.is_ragged and other.is_ragged and mine[0] is theirs[2] and mine[2] is theirs[0]
 
 
 def _is_transpose(one: BlockCSR, reference: weakref.ref[BlockCSR]) -> bool:

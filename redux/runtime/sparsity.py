@@ -31,6 +31,14 @@ class Sizes(NamedTuple):
     longest: int  # the most columns of any band
     tallest: int  # the most rows of any band
 
+    @classmethod
+    def of(cls, edges: Tensor, lengths: Tensor) -> Sizes:
+        """This waits for the device."""
+        heights = edges.diff()
+        counts = torch.stack([heights * lengths, lengths, heights])
+        totals, most = torch.stack([counts.sum(1), counts.amax(1)]).tolist()
+        return cls(*totals, *most[1:])
+
 
 @dataclass(frozen=True, eq=False)
 class BlockCSR:
@@ -41,6 +49,7 @@ class BlockCSR:
     lengths: Tensor  # the number of columns of each band
     intervals: Tensor  # (count, 2), int32. An empty interval ends each band's list (tasks.cuh)
     sizes: Sizes
+    is_ragged: bool = False  # whether it was built from one interval for each band
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
     @classmethod
@@ -62,20 +71,15 @@ class BlockCSR:
         listed[torch.arange(len(owners), device=owners.device) + owners] = joined.int()
         numbers = torch.arange(count, device=owners.device)
         lengths = torch.zeros_like(numbers).index_add_(0, owners, joined[:, 1] - joined[:, 0])
-        return cls._measured(edges, torch.searchsorted(owners, numbers) + numbers, lengths, listed)
+        return cls(edges, torch.searchsorted(owners, numbers) + numbers, lengths, listed, Sizes.of(edges, lengths))
 
     @classmethod
     def ragged(cls, edges: Tensor, intervals: Tensor) -> BlockCSR:
         """Builds a pattern that has one interval for each band, as a ragged batch does."""
         starts = torch.arange(0, 2 * len(intervals), 2, device=edges.device)
         listed = pad(intervals.int(), (0, 2)).contiguous().view(-1, 2)
-        return cls._measured(edges, starts, intervals[:, 1] - intervals[:, 0], listed)
-
-    @classmethod
-    def _measured(cls, edges: Tensor, starts: Tensor, lengths: Tensor, intervals: Tensor) -> BlockCSR:
-        heights = edges.diff()
-        counts = torch.stack([heights * lengths, lengths, heights])
-        return cls(edges, starts, lengths, intervals, Sizes(*torch.cat([counts.sum(1), counts[1:].amax(1)]).tolist()))
+        lengths = torch.sub(*intervals.unbind(1)[::-1])
+        return cls(edges, starts, lengths, listed, Sizes.of(edges, lengths), is_ragged=True)
 
     def derived(self, make: Callable[..., T], *arguments: Hashable) -> T:
         """`make(self, *arguments)`, such as a schedule, cached with the pattern."""
@@ -88,7 +92,7 @@ class BlockCSR:
 
     @property
     def bands(self) -> int:
-        return len(self.starts)
+        return self.starts.shape[0]
 
     @property
     def typical_height(self) -> float:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..codegen.cuda.arguments import Task
 from .sparsity import BlockCSR
 
-_SHORT = 256  # columns. Tasks with no more take too little time for their order to matter
+SHORT = 256  # columns. Tasks with no more take too little time for their order to matter
 
 
 class SparseSchedule(NamedTuple):
@@ -20,7 +20,7 @@ class SparseSchedule(NamedTuple):
 def sparse_schedule(csr: BlockCSR, block_rows: int, alignment: int, splits: int = 1) -> SparseSchedule:
     """A block's rows start at a multiple of `alignment`, and its task has those of one band. Long tasks go first."""
     first, end, starts = csr.edges[:-1], csr.edges[1:], csr.starts
-    band = None if csr.sizes.longest <= _SHORT else csr.lengths.argsort(descending=True, stable=True)
+    band = None if csr.sizes.longest <= SHORT else csr.lengths.argsort(descending=True, stable=True)
     if band is not None:
         first, end = first[band], end[band]
     if csr.sizes.tallest + alignment - 1 > block_rows:

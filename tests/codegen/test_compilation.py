@@ -11,7 +11,7 @@ from redux import LazyTensor
 from redux.codegen.cuda import preparation
 from redux.codegen.cuda.hardware import GPUS, INSTRUCTIONS
 from redux.codegen.cuda.preparation_source import preparation_source
-from redux.codegen.cuda.source import SORT, sort_lists_source, source
+from redux.codegen.cuda.source import PATTERNS, SORT, sort_lists_source, source
 from redux.codegen.cuda.survey import division_source, survey
 from redux.codegen.cuda.walk import walk
 from redux.formulas.analysis.folds import on_tiles
@@ -188,8 +188,10 @@ def test_short_searches_and_lists_fit_in_registers_and_shared_memory(sm, feature
 
 
 @pytest.mark.parametrize("sm", [75, 120])
-def test_the_sort_fits_in_registers(sm):
-    assert set(re.findall(r"(\d+) bytes spill stores", compiler_report(SORT, sm))) == {"0"}
+def test_the_sort_and_the_patterns_fit_in_registers(sm):
+    assert set(re.findall(r"(\d+) bytes spill stores", compiler_report(SORT, sm) + compiler_report(PATTERNS, sm))) == {
+        "0"
+    }
 
 
 @pytest.mark.parametrize(("sm", "engine"), [(80, "wmma"), (120, "wmma"), (90, "wgmma")])

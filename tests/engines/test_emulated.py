@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from redux import LazyTensor, Vi, Vj
+from redux.runtime import ragged
 from redux.runtime.cuda import lists
 
 from ..conftest import Engine
@@ -19,7 +20,7 @@ from ..support.dense import Dense
 from ..support.dividing import dividing
 from ..support.emulation import emulated_gpu
 from ..support.walking import always_walking
-from . import test_labels, test_matrices, test_nonzero, test_short_functions, test_two_phases
+from . import test_labels, test_matrices, test_nonzero, test_patterns, test_short_functions, test_two_phases
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux"),
@@ -93,9 +94,38 @@ def test_a_short_search_within_labels(libraries, features, k, dtype):
 
 
 @pytest.mark.parametrize("engine", ["direct", "wgmma"])
+def test_a_sum_and_a_search_within_labels(libraries, engine):
+    with emulated_gpu(libraries), mock.patch.object(ragged, "has_kernels", lambda _: True):
+        test_labels.test_sums_and_gradients(Engine(engine, "cpu"), 19, 1, is_sorted=False)
+        test_labels.test_neighbours_are_numbered_as_given(Engine(engine, "cpu"), 20)
+
+
+def test_the_kernels_of_patterns(libraries):
+    with emulated_gpu(libraries):
+        test_patterns.test_a_ragged_batch_is_built_as_on_the_host("cpu")
+        test_patterns.test_tasks_visit_each_kept_pair_once("cpu")
+
+
+@pytest.mark.parametrize("engine", ["direct", "wgmma"])
 def test_a_list_of_pairs(libraries, engine):
     with emulated_gpu(libraries):
         test_nonzero.test_pairs_and_values(Engine(engine, "cpu"), "and")
+
+
+@on_tensor_cores
+def test_a_list_of_close_pairs_among_clusters(shares, takes_cells, engine, features):
+    """Some points have so many copies at the limit that the first filter's lists overflow."""
+    points = (clusters(150, features, classes=5) * features**0.5).round()
+    x, y = points[torch.randint(150, (300,))], points[(150 * torch.rand(900) ** 4).long()]
+    square, exact = Vi(x).sqdist(Vj(y)), test_nonzero.squares(x, y)
+    limits = exact[:, :1].clamp(max=exact.kthvalue(60).values[:, None]).float()
+    test_nonzero.assert_lists(square.to_sparse_csr(square < Vi(limits), engine=engine), exact < limits, exact)
+    assert len(shares) >= takes_cells
+
+
+def test_a_list_of_pairs_within_labels(libraries):
+    with emulated_gpu(libraries):
+        test_nonzero.test_within_a_pattern(Engine("wgmma", "cpu"), "labels")
 
 
 def test_a_list_of_pairs_by_a_walk(libraries):

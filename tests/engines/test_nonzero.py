@@ -223,6 +223,7 @@ def test_a_result_too_large_is_refused_with_its_size(device, monkeypatch):
     ("call", "error", "words"),
     [
         (lambda x: (Vi(x) < Vj(x)).nonzero(), ValueError, "one value for each pair, and this one has 2"),
+        (torch.vmap(lambda x: (Vi(x[:, None]) < Vj(x[:, None])).nonzero()), RuntimeError, "use batch axes"),
         (lambda x: (Vi(0, 2) | Vj(x)).nonzero(), ValueError, "placeholder"),
         (lambda x: (Vi(x) | Vj(x)).nonzero(memory=1e9), TypeError, "no option 'memory'"),
         (lambda x: (LazyTensor(x[:, None, None]) | Vj(x)).to_sparse_csr(), ValueError, r"batch axes \(3,\)"),

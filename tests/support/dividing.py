@@ -19,7 +19,7 @@ def dividing(cost=-1.0):
 
     def spy(tour, turn, before, after, **others):
         plan(tour, turn, before, after, **others)
-        if not after.quarters:
+        if not after.quarters or tour._spec.has_ceilings:
             shares.append(0)
         if tour.division.verdict < 0 and not tour.kernels.plan.bounds_above:
             shares[-1] += _pairs(tour, turn) / tour._spec.pairs

@@ -11,11 +11,11 @@ from redux.runtime.cuda import skipping, skipping_choice
 @contextmanager
 def always_walking():
     """Calls of any size walk, whatever their data. The list that it yields gains the pilot's estimate for each."""
-    seen, walk, attempt = [], skipping.Attempt.walk, CpuBackend._attempt
+    seen, walk, attempt = [], skipping.Attempt.walk_into, CpuBackend._attempt
 
-    def on_gpu(own):
+    def on_gpu(own, output):
         seen.append(own.share())
-        return walk(own)
+        return walk(own, output)
 
     def on_cpu(*arguments):
         own = attempt(*arguments)
@@ -28,7 +28,7 @@ def always_walking():
         ),
         mock.patch.multiple(choice, most_share=lambda *_: 2, may_walk=lambda _: True, ordering_pays=lambda *_: True),
         mock.patch.object(probes, "may_gain", lambda *_: True),
-        mock.patch.object(skipping.Attempt, "walk", on_gpu),
+        mock.patch.object(skipping.Attempt, "walk_into", on_gpu),
         mock.patch.object(CpuBackend, "_attempt", on_cpu),
     ):
         yield seen

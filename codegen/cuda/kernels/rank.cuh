@@ -87,10 +87,12 @@ INLINE void rank_split(const Arguments& arguments, i64 line, i64 split, BlockSel
     best.offer(entry);
     if (best.filled + blockDim.x > arguments.room || first + blockDim.x >= end) best.flush();
   }
+  if (arguments.ceilings)
+    best.last = Entry::of(arguments.ceilings[pairs.batch * search.rows + pairs.row], Entry::NONE - 1);
   // Bounds leave only a threshold: every entry is the last of them, which any column that ties with it displaces.
   const Entry threshold = best.last.value() < infinity() ? best.last : Entry::missing();
   for (u32 n = threadIdx.x; n < best.kept; n += blockDim.x) {
-    const Entry entry = has_bounds ? threshold : best.entries[n];
+    const Entry entry = has_bounds || arguments.ceilings ? threshold : best.entries[n];
     values[n] = entry.value(), columns[n] = (int)entry.column;
   }
 }

@@ -31,7 +31,9 @@ struct Ranked {
     const Rank rank = value != value ? (NAN_FIRST ? 0 : LAST - 1) : bits & SIGN ? SIGN - magnitude : SIGN + magnitude;
     return {rank, 2 * column + (bits >= SIGN)};
   }
+  INLINE unsigned long long joined() const { return (unsigned long long)rank << 32 | tag; }  // in float32
   INLINE bool is_worse_than(const Ranked& other) const {
+    if constexpr (!IS_DOUBLE) return joined() > other.joined();
     return rank > other.rank | (rank == other.rank & tag > other.tag);
   }
   INLINE real value() const {
@@ -45,19 +47,26 @@ struct Ranked {
 template <bool NAN_FIRST>
 struct SharedHeap {
   using Entry = Ranked<NAN_FIRST>;
-  typename Entry::Rank* ranks;
+  unsigned long long* words;  // an entry of float32 is one. In float64 they are the ranks, and `tags` follow them all
   u32* tags;
   int size;
-  Entry top = Entry::missing();
+  Entry top;
 
-  INLINE SharedHeap(int size, real* shared)
-      : ranks((typename Entry::Rank*)shared + lane_number()),
-        tags((u32*)(shared + 32 * size) + lane_number()),
-        size(size) {
+  INLINE void open(int entries, real* shared) {
+    words = (unsigned long long*)shared + lane_number(), tags = (u32*)(shared + 32 * entries) + lane_number();
+    size = entries, top = Entry::missing();
     for (int k = 0; k < size; k++) put(k, top);
   }
-  INLINE Entry at(int k) const { return {ranks[32 * k], tags[32 * k]}; }
-  INLINE void put(int k, Entry entry) const { ranks[32 * k] = entry.rank, tags[32 * k] = entry.tag; }
+  INLINE Entry at(int k) const {
+    using Rank = typename Entry::Rank;
+    return IS_DOUBLE ? Entry{Rank(words[32 * k]), tags[32 * k]} : Entry{Rank(words[32 * k] >> 32), u32(words[32 * k])};
+  }
+  INLINE void put(int k, Entry entry) const {
+    if constexpr (IS_DOUBLE)
+      words[32 * k] = entry.rank, tags[32 * k] = entry.tag;
+    else
+      words[32 * k] = entry.joined();
+  }
   INLINE void admit(Entry entry) { replace_top(*this, entry), top = at(0); }
   INLINE void offer(real value, u32 column) {
     if (const Entry entry = Entry::of(value, column); top.is_worse_than(entry)) admit(entry);

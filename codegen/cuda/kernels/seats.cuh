@@ -1,4 +1,5 @@
-// The first pass of a search over cells: upper bounds on some of each row's smallest values, with no pair evaluated.
+// The first pass of a search that has no levels: upper bounds on some of each row's smallest values, with no pair
+// evaluated.
 //
 // A row's columns take turns at its seats, each of which keeps the least upper bound that it has seen. Different seats
 // hold different columns, so the K-th least seat is a threshold for the K-th smallest value.
@@ -10,10 +11,11 @@ struct Seats {
   static constexpr int COUNT = C::COLUMNS < 64 ? C::COLUMNS / 4 : 16;  // of one lane
   float highs[COUNT];
 
-  INLINE void resume(const Slot&, real) {
+  INLINE void open(const Slot&) {
 #pragma unroll
     for (float& high : highs) high = infinity();
   }
+  INLINE void resume(const Slot& slot, real) { open(slot); }
 };
 
 // The output has a row's seats side by side, for each of its `k` splits.

@@ -7,7 +7,7 @@ template <class C>
 struct SearchWalker : SharedHeap<C::NAN_FIRST> {
   using Entry = Ranked<C::NAN_FIRST>;
 
-  INLINE SearchWalker(const Slot& slot, int, real* shared) : SharedHeap<C::NAN_FIRST>(slot.output.k, shared) {}
+  INLINE SearchWalker(const Slot& slot, int, real* shared) { this->open(slot.output.k, shared); }
 
   INLINE Verdict judge(const typename C::Terms& bounds, real, u32 lowest_column) const {
     const real least = bounds.values[0];

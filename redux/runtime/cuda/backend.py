@@ -34,7 +34,6 @@ from . import (
     sums,
 )
 from .kernels import geometry_of, kernels
-from .operands import batched
 from .skipping import Attempt
 
 _LOW_BAND = 1024  # rows of a block-sparse band
@@ -195,13 +194,9 @@ def _over_cells(step: Pass, problem: Problem, divisions: dict[Hashable, Any]) ->
 def _run_pass(step: Pass, problem: Problem, csr: BlockCSR | None, over_budget: Tensor | None = None) -> State:
     spec, device = problem.spec, problem.tensors[0].device
     loaded = kernels(step.engine, step.plan, spec.dtype.itemsize, device, _most_rows(step, spec, csr))
-    is_plain = csr is None and over_budget is None and problem.reuse is None and not spec.k
-    if (
-        is_plain
-        and spec.pairs <= scripts.MOST_PAIRS
-        and (script := scripts.script(loaded, spec, batched(problem), device))
-    ):
-        return script.run(problem)
+    is_small = over_budget is None and problem.reuse is None and spec.pairs_within(csr) <= scripts.MOST_PAIRS
+    if is_small and not spec.k and (state := scripts.run(loaded, problem, csr)):
+        return state
     return sums.run(loaded, problem, csr, over_budget)
 
 

@@ -8,6 +8,7 @@ from ...formulas.analysis.plan import exactly, keeping_one, per_pair, with_heaps
 from ...formulas.reductions import Reduction
 from ..backend import Pass
 from ..problem import Options, Spec
+from .skipping_choice import pair_seconds
 
 SCAN = "scan"  # what `explain` calls the engine of a search with no filter, which ranks every pair
 
@@ -18,8 +19,10 @@ _ONE_PASS = 16  # columns for each row: with more, packing them again for the ne
 _NARROW_LEAST = 12  # features: up to here, one value is found by `direct`, which no data can slow down
 _MOST_IN_HEAPS = 64  # values that `direct` keeps in shared memory
 _MANY_LINES, _BUSY_LINES = 2**13, 2**15  # `direct` has a thread for each: so many use a GPU, and so many fill it
-# In operations of `direct`: a filter's launches, which a pattern multiplies, and its candidates for one kept value.
-_FILTER_OPERATIONS, _SPARSE_LAUNCHES, _OPERATIONS_PER_KEPT = 6e9, 5, 15_000
+_MOST_SEATED = 32  # values: a row has up to 64 seats
+_SECONDS_PER_KEPT = 6e-10  # that seats save on an H200, for each value of each row
+# In operations of `direct`: a filter's launches, which a pattern's levels multiply, and the candidates of a value.
+_FILTER_OPERATIONS, _SPARSE_LAUNCHES, _OPERATIONS_PER_KEPT = 8e9, 4, 15_000
 
 
 def filters(offered: tuple[Pass, ...], spec: Spec, options: Options) -> tuple[Pass, ...]:
@@ -32,13 +35,14 @@ def filters(offered: tuple[Pass, ...], spec: Spec, options: Options) -> tuple[Pa
     if first.engine == "direct":
         return (unfiltered(plan.reduction, spec, first.reason),)
     features = sum(product.features for product in plan.products) + sum(fold.features for fold in plan.tiled)
-    if is_automatic and _is_short(plan.reduction, spec):
+    has_seats = _takes_seats(first, spec)
+    if is_automatic and _is_short(plan.reduction, spec, has_seats or spec.has_ceilings):
         return (unfiltered(plan.reduction, spec, "each row has so few columns that no filter pays"),)
     if is_automatic and (spec.k == 1 or spec.is_sparse) and features <= _NARROW_LEAST:
         return (unfiltered(plan.reduction, spec, f"up to {_NARROW_LEAST} features, no filter pays for this search"),)
     if spec.k == 1 and not spec.is_sparse and plan.products and spec.columns <= _ONE_PASS * spec.batches * spec.rows:
         return first._replace(plan=keeping_one(plan)), *offered[1:]
-    return offered
+    return first._replace(has_seats=has_seats), *offered[1:]
 
 
 def unfiltered(reduction: Reduction, spec: Spec, reason: str = "") -> Pass:
@@ -49,17 +53,27 @@ def unfiltered(reduction: Reduction, spec: Spec, reason: str = "") -> Pass:
     return Pass("direct", keeping_one(plan) if spec.k == 1 else plan, reason)
 
 
-def _is_short(reduction: Reduction, spec: Spec) -> bool:
+def _takes_seats(step: Pass, spec: Spec) -> bool:
+    """Whether a second pass over a row's columns costs less than the candidates of the levels that it replaces."""
+    plan, columns = step.plan, spec.band[1] if spec.is_sparse else spec.columns
+    if not plan.products or plan.tiled or plan.precision.is_integer or plan.reduction.width > 1:
+        return False
+    is_busy = spec.is_sparse or spec.batches * spec.rows >= _MANY_LINES
+    return is_busy and 1 < spec.k <= _MOST_SEATED and columns * pair_seconds(plan) <= _SECONDS_PER_KEPT * spec.k
+
+
+def _is_short(reduction: Reduction, spec: Spec, has_no_levels: bool) -> bool:
     """Whether `direct` takes all of a row's columns in less time than a filter's launches and its candidates take."""
     lines, columns = spec.batches * spec.rows, spec.band[1] if spec.is_sparse else spec.columns
     if spec.k > _MOST_IN_HEAPS or reduction.width > 1 or (lines < _MANY_LINES and not spec.is_sparse):
         return False
     if not short_search(exactly(reduction), spec.dtype.itemsize):
         return False
-    launches = _FILTER_OPERATIONS * (_SPARSE_LAUNCHES if spec.is_sparse else 1) / max(lines, _BUSY_LINES)
-    return (
-        columns * operations(reduction.terms, 1) * spec.dtype.itemsize / 4 <= _OPERATIONS_PER_KEPT * spec.k + launches
+    launches = (
+        _FILTER_OPERATIONS * (_SPARSE_LAUNCHES if spec.is_sparse and not has_no_levels else 1) / max(lines, _BUSY_LINES)
     )
+    candidates = _OPERATIONS_PER_KEPT * spec.k / (2 if has_no_levels else 1)
+    return columns * operations(reduction.terms, 1) * spec.dtype.itemsize / 4 <= candidates + launches
 
 
 def is_scanned(reduction: Reduction, spec: Spec, is_undecided: bool = False) -> bool:

@@ -42,17 +42,27 @@ def obstacle(step: Pass, spec: Spec, options: Options) -> str | None:
         return "cells take no ranges or labels"
     if step.engine not in ("wgmma", "wmma") or step.plan.precision.is_integer:
         return "cells need a product of floats on tensor cores"
-    if spec.k > _MOST_KEPT or (spec.k and step.plan.reduction.width > 1):
+    if _seated(spec) > _MOST_KEPT or (spec.k and step.plan.reduction.width > 1):
         return f"cells serve searches of one feature, for up to {_MOST_KEPT} neighbours"
     found = lead(step.plan)
     return found if isinstance(found, str) else None
 
 
+def _seated(spec: Spec) -> int:
+    """How many values a row must find in its own cell for a first threshold."""
+    return 0 if spec.has_ceilings else spec.k
+
+
 @lru_cache(maxsize=1024)
 def cost(plan: Plan, spec: Spec) -> float | None:
     """What cells add to a pass, as a share of its time on noise. None if the problem is too small to try them."""
-    least_columns = max(_LEAST_COLUMNS, _COLUMNS_PER_KEPT * spec.k)
-    if spec.pairs < least_pairs(plan) or spec.rows < _LEAST_ROWS or spec.columns < least_columns:
+    least_columns = max(_LEAST_COLUMNS, _COLUMNS_PER_KEPT * _seated(spec))
+    # Rows under ceilings are those with many close columns, which no filter may tell apart without cells.
+    if (
+        spec.pairs < (0 if spec.has_ceilings else least_pairs(plan))
+        or spec.rows < _LEAST_ROWS
+        or spec.columns < least_columns
+    ):
         return None
     dense = spec.pairs * pair_seconds(plan)
     point = _SECONDS_PER_POINT + _TABLE_INSTRUCTIONS * max(product.features for product in plan.products) / INSTRUCTIONS

@@ -10,7 +10,7 @@ from ..states import State
 from .cells import Attempt, Tour
 from .ranking import Ranking
 
-_MOST_SEATS = 64  # of a row in one split (kernels/seats.cuh)
+MOST_SEATS = 64  # of a row in one split (kernels/seats.cuh)
 _SEATS_PER_KEPT = 2  # with fewer, many of the K smallest values would share a seat
 _OWN_SHARE = 4 / (3 * CELLS)  # of all the columns, that a row takes of its own cell first
 _MOST_SPLITS = 64
@@ -20,11 +20,13 @@ def run(attempt: Attempt, least_capacity: int) -> tuple[State, Tensor]:
     """Returns the state, and the rows whose lists of candidates overflowed."""
     problem, spec, stream = attempt.problem, attempt.problem.spec, attempt.stream
     like, kernels = problem.tensors[0], attempt.kernels()
-    own = max(int(spec.columns * _OWN_SHARE), 8 * _MOST_SEATS)
-    seats = _seats(attempt, own)
+    own = max(int(spec.columns * _OWN_SHARE), 8 * MOST_SEATS)
+    attempt.order()
+    seats = _seats(attempt, own) if problem.ceilings is None else problem.ceilings
     ranking = Ranking("rank", kernels.plan.reduction, problem, stream, attempt.division.order)
     counts = like.new_empty(ranking.lines, dtype=torch.int32)
-    ordered, undecided = ranking.start_below(seats, counts), ranking.no_rows()
+    ordered = (ranking.start_at if spec.has_ceilings else ranking.start_below)(seats, counts)
+    undecided = ranking.no_rows()
     del seats
 
     # The lists may take one and a half times the memory of the coordinates.
@@ -35,7 +37,7 @@ def run(attempt: Attempt, least_capacity: int) -> tuple[State, Tensor]:
     base = TiledArguments(schedule=tour.schedule(Output(ordered[0], ordered[1], k=spec.k), 0), **tour.inputs)
     arguments = FilterArguments(base, lists, counts, capacity, spec.columns, level=-1)
     # Where the own cell has given a loose threshold, a quarter of the other cells tightens it for the rest.
-    steps = Progress(0, 0), Progress(own, 1), Progress(own, 4)
+    steps = [Progress(0, 0), *([] if spec.has_ceilings else [Progress(own, 1)]), Progress(own, 4)]
     for before, after in pairwise(steps):
         tour.plan(0, before, after, found=ordered[0], found_size=spec.k, found_stride=spec.k, is_shared=True)
         tour.reduce(arguments)
@@ -49,7 +51,7 @@ def run(attempt: Attempt, least_capacity: int) -> tuple[State, Tensor]:
 def _seats(attempt: Attempt, own: int) -> Tensor:
     """For each ordered row, upper bounds on its values at different columns: among `own` of its cell's."""
     spec, kernels = attempt.problem.spec, attempt.kernels(bounds_above=True)
-    each = min(kernels.geometry.columns, _MOST_SEATS)
+    each = min(kernels.geometry.columns, MOST_SEATS)
     splits = -(-_SEATS_PER_KEPT * spec.k // each)
     tour = Tour(attempt, kernels, turns=1, splits=(splits, splits))
     seats = attempt.problem.tensors[0].new_full((spec.batches * spec.rows, splits * each), torch.inf)

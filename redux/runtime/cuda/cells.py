@@ -103,9 +103,12 @@ class Attempt:
         like, plan = self.problem.tensors[0], over_cells(self._step.plan, bounds_above)
         return kernels(self._step.engine, plan, like.element_size(), like.device)
 
+    def order(self) -> Any:
+        """Orders the points and fills the boxes, unless that is done. Gives the packed `BoxArguments`."""
+        return self._boxed
+
     @cached_property
-    def boxed(self) -> Any:
-        """Orders the points unless they are, and fills the boxes. Gives the packed `BoxArguments`."""
+    def _boxed(self) -> Any:
         loaded, division, batches = self.loaded, self.division, self.problem.batches
         only_verdict = tuple(packed(CellOrder(division.verdict), []))
         tables, surveyed = operands.prepared(loaded.surveying, self.problem, self.stream, only_verdict)
@@ -151,7 +154,7 @@ class Tour:
         problem, stream = attempt.problem, attempt.stream
         like, spec = problem.tensors[0], problem.spec
         self.kernels, self.division = kernels, attempt.division
-        self._boxed, self._itinerary, self._spec, self._stream = attempt.boxed, attempt.loaded.itinerary, spec, stream
+        self._boxed, self._itinerary, self._spec, self._stream = attempt.order(), attempt.loaded.itinerary, spec, stream
         self._layout = layout = _lay_out(kernels, spec.batches, spec.rows, turns, *splits)
         self.splits = layout.splits
         self.words = words = like.new_empty(layout.size, dtype=torch.int32)

@@ -14,7 +14,7 @@ from ...codegen.cuda.tiling import Tiling
 from ..problem import Spec
 from ..sparsity import BlockCSR
 from ..tasks import SparseSchedule, sparse_schedule
-from . import schedule
+from . import patterns, schedule
 from .driver import Step, packed
 from .kernels import Kernels, scheduling
 
@@ -98,6 +98,8 @@ def dense(kernels: Kernels, spec: Spec, columns: Interval, overhead: int) -> Den
     if not (is_search and is_tiled):  # each split has a state
         state_bytes = batches * rows * geometry.chunks * geometry.chunk * (12 * spec.k or 8)
         splits = min(splits, max(_SPLIT_BYTES // state_bytes, least, 1))
+    if plan.bounds_above:  # splits would race for a row's seats
+        splits = 1
     own = schedule.dense(
         rows,
         block_rows,
@@ -121,7 +123,7 @@ def dense(kernels: Kernels, spec: Spec, columns: Interval, overhead: int) -> Den
 def of_csr(kernels: Kernels, batches: int, csr: BlockCSR, overhead: int | None = None) -> Launch:
     """The pairs of a block-sparse pattern. Given the `overhead` of a task, its bands are split to balance the GPU."""
     (tasks, intervals, splits), threads = csr.derived(_sparse, kernels, batches, overhead)
-    return Launch(grid(kernels, len(tasks) * batches, threads), splits, len(tasks), tasks, intervals)
+    return Launch(grid(kernels, tasks.shape[0] * batches, threads), splits, tasks.shape[0], tasks, intervals)
 
 
 def _sparse(csr: BlockCSR, kernels: Kernels, batches: int, overhead: int | None) -> tuple[SparseSchedule, int]:
@@ -131,7 +133,9 @@ def _sparse(csr: BlockCSR, kernels: Kernels, batches: int, overhead: int | None)
     threads, block_rows = block(kernels, max(round(csr.typical_height), 1) + alignment // 2)
     concurrent, copies = kernels.reduce.concurrent_blocks(threads), batches * geometry.block_chunks
     splits = schedule.sparse_splits(csr, copies, block_rows, concurrent, overhead) if overhead else 1
-    return sparse_schedule(csr, block_rows, alignment, splits), threads
+    if splits == 1:
+        return csr.derived(patterns.whole_bands, block_rows, alignment), threads
+    return csr.derived(sparse_schedule, block_rows, alignment, splits), threads
 
 
 def grid(kernels: Kernels, blocks: int, threads: int) -> tuple[int, int, int]:

@@ -13,6 +13,8 @@ from ..states import State
 from . import operands
 from .kernels import kernels
 
+TASK_OVERHEAD = 768  # of a filter's task, in columns
+
 _MOST_THREADS = 256
 _MANY_LINES = 2048  # with this many, one warp for each line fills the GPU
 _WAVES = 8  # of blocks, which take turns at the lines
@@ -57,10 +59,18 @@ class Ranking:
         self._rank(self._search(state), length=bounds.shape[1], known=bounds, counts=counts)
         return state
 
-    def resume(self, state: State, lists: Tensor, counts: Tensor, undecided: Tensor | None) -> None:
+    def start_at(self, ceilings: Tensor, counts: Tensor) -> State:
+        """A state with only a threshold, which is each row's ceiling. Clears the counts."""
+        state, contiguous = self._state(1), ceilings.contiguous()
+        self._rank(self._search(state), length=0, ceilings=contiguous, counts=counts)
+        return state
+
+    def resume(
+        self, state: State, lists: Tensor, counts: Tensor, undecided: Tensor | None, is_permuted: bool = True
+    ) -> None:
         """Merges the survivors of a filter into the state."""
         search, capacity = self._search(state, undecided), lists.numel() // self.lines
-        self._rank(search, length=capacity, lists=lists, counts=counts, resumes=True, is_permuted=True)
+        self._rank(search, length=capacity, lists=lists, counts=counts, resumes=True, is_permuted=is_permuted)
 
     def scan(self) -> State:
         """Ranks every column, in as many splits as fill the GPU; and then the splits' results, until one is left."""

@@ -18,12 +18,12 @@ from ..devices import is_capturing
 from ..problem import Problem
 from ..sparsity import BlockCSR
 from ..states import State
-from . import cell_search, driver, launches, operands
+from . import cell_search, driver, launches, operands, thresholds
 from .cascade import is_scanned
 from .cells import Attempt
 from .kernels import Kernels, kernels
 from .order import permuted_csr
-from .ranking import Ranking
+from .ranking import TASK_OVERHEAD, Ranking
 
 RowIndex = tuple[Tensor, Tensor]  # selects some rows of each batch
 
@@ -31,7 +31,6 @@ RowIndex = tuple[Tensor, Tensor]  # selects some rows of each batch
 _FIRST_COLUMNS = 16  # at least so many are evaluated to find the first thresholds
 _MANY_ROWS = 2**17
 _EXPECTED = 64  # one row in so many is expected to have a near tie: twice the rate of noise in 128 dimensions
-_TASK_OVERHEAD = 768  # in columns
 # A list has room beyond what an exact filter needs: as much as is cheaper to evaluate than to take the next filter.
 PAIRS_PER_CANDIDATE, SPARE_CANDIDATES = 48, 2**25
 _FREE_CANDIDATES = 2**22  # beyond these, that room is at most one and a half times the inputs
@@ -47,7 +46,7 @@ def within(cascade: Sequence[Pass], problem: Problem, csr: BlockCSR) -> State | 
     """A block-sparse search, by the first filter that decides every row. None if none does."""
     with driver.Current(problem.tensors[0].device) as stream, torch.no_grad():
         for step in cascade:
-            state, undecided = _by_levels(_loaded(step, problem), problem, stream, csr=csr)
+            state, undecided = _filtered(step, problem, stream, csr)
             if undecided is None or not any(_longest([undecided])):
                 return state
     return None
@@ -61,13 +60,29 @@ def least_capacity(k: int) -> int:
     return 5 * k + 96
 
 
+def _capacity(problem: Problem, lines: int) -> int:
+    affordable = max(3 * sum(tensor.numel() for tensor in problem.tensors) // 2, _FREE_CANDIDATES)
+    spare = min(problem.columns // PAIRS_PER_CANDIDATE, min(affordable, SPARE_CANDIDATES) // lines)
+    return max(least_capacity(problem.spec.k), spare)
+
+
+def _filtered(step: Pass, problem: Problem, stream: int, csr: BlockCSR | None = None) -> tuple[State, Tensor | None]:
+    """The state by one filter of a cascade, and the undecided rows if there can be any."""
+    if step.has_seats or problem.spec.has_ceilings:
+        capacity = min(_capacity(problem, problem.batches * problem.rows), problem.columns)
+        return thresholds.run(step, problem, csr, capacity, stream)
+    return _by_levels(_loaded(step, problem), problem, stream, csr=csr)
+
+
 def _search(reduction: Reduction, cascade: Sequence[Pass], problem: Problem, stream: int) -> State:
     if not cascade:
         return Ranking("rank", reduction, problem, stream).scan()
     by_cells = _by_cells(cascade[0], problem, stream)
     keeps_one = cascade[0].plan.keeps_one and not by_cells
-    state, undecided = by_cells or (_one_pass if keeps_one else _by_levels)(
-        _loaded(cascade[0], problem), problem, stream
+    state, undecided = (
+        _one_pass(_loaded(cascade[0], problem), problem, stream)
+        if keeps_one
+        else by_cells or _filtered(cascade[0], problem, stream)
     )
     if undecided is None:
         return state
@@ -119,7 +134,7 @@ def _listed_rows(
     index = torch.arange(problem.batches, device=lists.device)[:, None], lists[:, 1 + first : 1 + first + count].long()
     numbers = [node.data[0] for node in variables(reduction.value) if node.axes == ROW]
     listed = {number: problem.tensors[number].expand(problem.batches, -1, -1)[index] for number in numbers}
-    return index, problem.with_tensors(listed).with_spec(rows=count)
+    return index, problem.with_tensors(listed).with_spec(rows=count).with_ceilings_at(index)
 
 
 def _put(state: State, index: RowIndex, rows: State) -> None:
@@ -141,7 +156,7 @@ def _one_pass(loaded: Kernels, problem: Problem, stream: int) -> tuple[State, Te
     """Searches for k = 1 with kernels/nearest.cuh and confirm.cuh. Returns the state, and the undecided rows."""
     like = problem.tensors[0]
     inputs, _memory = operands.prepared(loaded.preparing, problem, stream)
-    launch = launches.over(loaded, problem.spec, Interval(0, problem.columns), _TASK_OVERHEAD, like, stream)
+    launch = launches.over(loaded, problem.spec, Interval(0, problem.columns), TASK_OVERHEAD, like, stream)
     lines = problem.batches * problem.rows * loaded.plan.reduction.width
     candidates = like.new_empty((launch.splits, lines, 4, len(Candidate._fields)), dtype=torch.int32)
     schedule = launch.schedule(problem.spec, Output(candidates, None, k=1))
@@ -171,10 +186,8 @@ def _by_levels(
         guess = states.initial(loaded.plan.reduction, problem)
     inputs, _memory = operands.prepared(loaded.preparing, problem, stream)
     ranking = Ranking("rank", loaded.plan.reduction, problem, stream)
-    affordable = max(3 * sum(tensor.numel() for tensor in problem.tensors) // 2, _FREE_CANDIDATES)
-    spare = min(columns // PAIRS_PER_CANDIDATE, min(affordable, SPARE_CANDIDATES) // ranking.lines)
     longest = max((end - start for _, (start, end) in levels), default=0)
-    capacity = min(max(least_capacity(k), spare), longest)
+    capacity = min(_capacity(problem, ranking.lines), longest)
     lists = like.new_empty(ranking.lines * capacity, dtype=torch.int32)
     counts = (like.new_zeros if guess else like.new_empty)(ranking.lines, dtype=torch.int32)
     state = guess or ranking.start(first, counts)
@@ -184,7 +197,7 @@ def _by_levels(
         if csr:
             launch = launches.of_csr(loaded, problem.batches, csr.derived(permuted_csr, columns, permuted))
         else:
-            launch = launches.over(loaded, problem.spec, permuted, _TASK_OVERHEAD, like, stream)
+            launch = launches.over(loaded, problem.spec, permuted, TASK_OVERHEAD, like, stream)
         base = TiledArguments(schedule=launch.schedule(problem.spec, best), **inputs)
         arguments = FilterArguments(
             base, survivors=lists, counts=counts, capacity=capacity, columns=columns, level=level
