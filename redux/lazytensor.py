@@ -62,7 +62,9 @@ class LazyTensor(Pairs[Array]):
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         """Only a deferred reduction can be called, so this raises."""
-        raise ValueError("only a reduction can be called, and this LazyTensor is not reduced: use sum(1, call=False)")
+        raise ValueError(
+            "only a reduction can be called, and this LazyTensor is not reduced: reduce it with call=False"
+        )
 
 
 class Deferred(LazyTensor[Any]):

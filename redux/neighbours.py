@@ -112,6 +112,8 @@ def knn(
             [0, 1, 2]])
     """
     count = check_count("k", k)
+    if "call" in options:
+        raise TypeError("knn has no option 'call': to defer a search, use Kmin_argKmin on a formula")
     scores = scores_of(queries, points, metric, p, box, mask)
     first = first_query(queries, points, options.get("group")) if exclude_self else None
     found = Neighbours(*_nearest(scores, count, first, options))

@@ -138,7 +138,7 @@ def _bind_tensor(x: Tensor, axis: int | None) -> Expression:
         points = shape[0]
     else:
         if axis not in (None, 2):
-            raise ValueError(f"a tensor of shape {shape} is a parameter: to index it by i or j, pass x[:, None]")
+            raise ValueError(f"a tensor of shape {shape} is a parameter: to index it by i or j, pass x.reshape(-1, 1)")
         axes, points = PARAMETER, 1
     return _of_tensor(x, axes, shape[:-3], points)
 

@@ -111,7 +111,9 @@ def resolve(keywords: Keywords) -> Options:
     """Check the options' names, and return those for the back end with their defaults filled in."""
     for key in keywords:
         if key not in Keywords.__optional_keys__:
-            raise TypeError(f"a reduction has no option {key!r}: its options are {', '.join(Keywords.__annotations__)}")
+            raise TypeError(
+                f"this reduction has no option {key!r}: the general ones are {', '.join(Keywords.__annotations__)}"
+            )
     engine, name, skips = keywords.get("engine"), keywords.get("precision"), keywords.get("skip", True)
     if skips not in (True, False):
         raise ValueError(f"skip is True or False, not {skips!r}")

@@ -50,6 +50,7 @@ def sanitize(tool, engine, features, columns, *options):
     if tool == "racecheck":  # PyTorch's own kernels would take minutes
         ours = r"reduce|merge|retake|prepare|schedule|keys|\w+_runs|leaves|enclose|pilot|sample\d+"
         ours += r"|boxes|itinerary|\w+_centres|label_sample|write_keys|measure_shells"
+        ours += r"|build_ragged|list_tasks|sort_lists"
         command += ["--kernel-name", f"regex=^({ours})$"]
     command += [sys.executable, "-m", "tests.support.ragged", engine, str(features), str(columns), *options]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}

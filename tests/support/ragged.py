@@ -48,6 +48,10 @@ def results(engine, features, columns, device="cuda"):
         yield from square.Kmin_argKmin(70, 2, ranges=ranges, **options)
         yield (LazyTensor(x.mul(20).byte()).sqdist(y.mul(20).byte())).argKmin(3, 2, **options)
         yield square.argKmin(2100, 1, **options)
+        labels = torch.arange(137) % 3, torch.arange(columns) % 4
+        yield kernel.sum(2, labels=labels, **options)
+        yield from square.Kmin_argKmin(7, 2, labels=labels, **options)
+        yield (square < 2).nonzero(**options)
         if engine != "wgmma":
             yield (-LazyTensor(x.double()).sqdist(y)).exp().sum(2, **options)
 

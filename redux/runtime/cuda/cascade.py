@@ -8,7 +8,6 @@ from ...formulas.analysis.plan import exactly, keeping_one, per_pair, with_heaps
 from ...formulas.reductions import Reduction
 from ..backend import Pass
 from ..problem import Options, Spec
-from .skipping_choice import pair_seconds
 
 SCAN = "scan"  # what `explain` calls the engine of a search with no filter, which ranks every pair
 
@@ -20,7 +19,7 @@ _NARROW_LEAST = 12  # features: up to here, one value is found by `direct`, whic
 _MOST_IN_HEAPS = 64  # values that `direct` keeps in shared memory
 _MANY_LINES, _BUSY_LINES = 2**13, 2**15  # `direct` has a thread for each: so many use a GPU, and so many fill it
 _MOST_SEATED = 32  # values: a row has up to 64 seats
-_SECONDS_PER_KEPT = 6e-10  # that seats save on an H200, for each value of each row
+_SEATED_COLUMNS = 1500  # for each value: a pass over more costs what seats save, at 16 to 256 features on an H200
 # In operations of `direct`: a filter's launches, which a pattern's levels multiply, and the candidates of a value.
 _FILTER_OPERATIONS, _SPARSE_LAUNCHES, _OPERATIONS_PER_KEPT = 8e9, 4, 15_000
 
@@ -59,7 +58,7 @@ def _takes_seats(step: Pass, spec: Spec) -> bool:
     if not plan.products or plan.tiled or plan.precision.is_integer or plan.reduction.width > 1:
         return False
     is_busy = spec.is_sparse or spec.batches * spec.rows >= _MANY_LINES
-    return is_busy and 1 < spec.k <= _MOST_SEATED and columns * pair_seconds(plan) <= _SECONDS_PER_KEPT * spec.k
+    return is_busy and 1 < spec.k <= _MOST_SEATED and columns <= _SEATED_COLUMNS * spec.k
 
 
 def _is_short(reduction: Reduction, spec: Spec, has_no_levels: bool) -> bool:
@@ -72,7 +71,7 @@ def _is_short(reduction: Reduction, spec: Spec, has_no_levels: bool) -> bool:
     launches = (
         _FILTER_OPERATIONS * (_SPARSE_LAUNCHES if spec.is_sparse and not has_no_levels else 1) / max(lines, _BUSY_LINES)
     )
-    candidates = _OPERATIONS_PER_KEPT * spec.k / (2 if has_no_levels else 1)
+    candidates = _OPERATIONS_PER_KEPT * spec.k / (3 if has_no_levels else 1)
     return columns * operations(reduction.terms, 1) * spec.dtype.itemsize / 4 <= candidates + launches
 
 
