@@ -264,7 +264,7 @@ _PEER = ["Peer", "Peer's ms", "Peer's error", "Ratio", "Target"]
 WORKLOAD_TITLES = [*_TIME, *_ROW_ERRORS, *_COSTS, *_PEER]
 _SUM_WORKLOADS = workloads.SUMS + workloads.SENSITIVE_SUMS + workloads.OTHER_SUMS
 _SEARCH_WORKLOADS = workloads.SEARCHES + workloads.OTHER_SEARCHES + workloads.SEARCHES_WITHOUT_PEER
-_wmma = partial(_workloads, program="redux-wmma")
+_mma = partial(_workloads, program="redux-mma")
 
 # Each table's name in the pages' markers: the benchmark whose file it reads, and the function that makes its lines.
 TABLES: dict[str, tuple[str, Callable[[Rows], Iterable[Line]]]] = {
@@ -274,16 +274,16 @@ TABLES: dict[str, tuple[str, Callable[[Rows], Iterable[Line]]]] = {
         partial(_workloads, workloads.SENSITIVE_SUMS, ["Work", "Is", "ms", *_ROW_ERRORS, "Of floor"]),
     ),
     "other-sums": ("gpu", partial(_workloads, workloads.OTHER_SUMS, WORKLOAD_TITLES)),
-    "wmma-sums": (
+    "mma-sums": (
         "gpu",
-        partial(_wmma, _SUM_WORKLOADS + workloads.CELL_SUMS, [*_TIME, "Worst row", "Of floor", "Ratio"]),
+        partial(_mma, _SUM_WORKLOADS + workloads.CELL_SUMS, [*_TIME, "Worst row", "Of floor", "Ratio"]),
     ),
     "searches": ("gpu", partial(_workloads, workloads.SEARCHES, _TIME + _COSTS + _PEER)),
     "other-searches": ("gpu", partial(_workloads, workloads.OTHER_SEARCHES, _TIME + _COSTS + _PEER)),
     "searches-without-peer": ("gpu", partial(_workloads, workloads.SEARCHES_WITHOUT_PEER, _TIME + _COSTS)),
-    "wmma-searches": (
+    "mma-searches": (
         "gpu",
-        partial(_wmma, _SEARCH_WORKLOADS + workloads.CELL_SEARCHES, [*_TIME, "Of floor", "Ratio"]),
+        partial(_mma, _SEARCH_WORKLOADS + workloads.CELL_SEARCHES, [*_TIME, "Of floor", "Ratio"]),
     ),
     "cells": ("gpu", partial(_workloads, workloads.CELL_SUMS + workloads.CELL_SEARCHES, WORKLOAD_TITLES)),
     "skipping": ("gpu", partial(_workloads, workloads.SKIPPING, WORKLOAD_TITLES)),

@@ -72,7 +72,7 @@ def test_outside_packages_stay_in_their_layers():
     assert not [module for module, used in packages.items() if used & {"pykeops", "keopscore", "tests", "benchmarks"}]
 
 
-@pytest.mark.parametrize(("engine", "features"), [("direct", 3), ("wmma", 32)])
+@pytest.mark.parametrize(("engine", "features"), [("direct", 3), ("mma", 32)])
 def test_the_snapshots(engine, features):
     """After a change that is meant, delete the file, and read the one that this writes before committing it."""
     product = (-Vi(0, features).sqdist(Vj(1, features))).exp() * Vj(2, 1)

@@ -18,7 +18,7 @@ _COLUMNS = (128, 64, 32, 16)  # the widths that a tile may have
 _HELD_FOLD_WORDS = 8  # a row's operands stay in registers if they take no more than these
 _UNROLLED_OPERATIONS = 2400  # a thread's share of a tile is unrolled whole, and more only lengthens the compilation
 _SHORT_LINE_BYTES = 1024  # for packed points up to this size, small stages cost no time, and leave more cache
-_RESIDENT_LINE_BYTES = 512  # holding longer rows leaves a warp of `wmma` too few registers for its tile
+_RESIDENT_LINE_BYTES = 512  # holding longer rows leaves a warp of `mma` too few registers for its tile
 
 
 def choose(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Tiling:
@@ -28,7 +28,7 @@ def choose(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Tiling:
         warpgroups, layers, columns, stage_steps, group, width = tiling.shape
         if engine == "fma":  # with more rows each load of a column serves more pairs; small blocks hide barriers
             return -tiling.chunks, not stage_steps, layers * columns, layers, -warpgroups, stage_steps
-        if engine == "wmma":  # a warp loads every column itself, so it wants rows; several blocks share a processor
+        if engine == "mma":  # a warp loads every column itself, so it wants rows; several blocks share a processor
             is_resident = not stage_steps and tiling.line_bytes <= _RESIDENT_LINE_BYTES
             fit = -abs(layers * columns - 128), layers, -warpgroups
             return -tiling.chunks, columns >= 32, is_resident, *fit, stage_steps, group or 8
@@ -103,15 +103,15 @@ def registers(tiling: Tiling, plan: Plan, real_bytes: int) -> int:
     planes = plan.precision.planes
     steps = steps_of(plan)
     words = real_bytes // 4
-    is_wmma = tiling.engine == "wmma"
+    is_by_warps = tiling.engine == "mma"
     sum_words = INSTRUCTIONS[plan.precision.format].accumulator_bytes // 4
     sums = columns // 2 * sum_words
     passing = len(steps) * layers * sums
     if group and (stage_steps or group < max(steps)):
-        passing += (layers if is_wmma else 1) * sums
+        passing += (layers if is_by_warps else 1) * sums
     if any(fold.op == "sum" and fold.features > SUM_BLOCK for fold in plan.tiled):
         passing += layers * sums
-    if is_wmma:  # a warp keeps the columns' high plane, which two of a split's three products use
+    if is_by_warps:  # a warp keeps the columns' high plane, which two of a split's three products use
         loaded = stage_steps - 1 if stage_steps else min(max(steps), 4)
         passing += columns // 4 * (loaded if planes == 2 else 1)
     if plan.factor:
@@ -124,7 +124,7 @@ def registers(tiling: Tiling, plan: Plan, real_bytes: int) -> int:
         state = cut(plan.reduction, real_bytes, CHUNK_REGISTERS).registers
         if any(term.axes == PAIR and term.size > 4 for term in plan.estimates):  # a vector, and its operands
             passing += (2 + tiling.rows) * tiling.chunk * words
-    held = 8 * layers if is_wmma and stage_steps else tiling.held_registers
+    held = 8 * layers if is_by_warps and stage_steps else tiling.held_registers
     if plan.tiled:
         held = (tiling.rows + 2) * (4 * planes if stage_steps else _held_words(plan, real_bytes))
     row = tiling.estimate.rows

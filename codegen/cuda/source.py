@@ -325,7 +325,7 @@ def _break_even(plan: Plan, tiling: Tiling) -> int:
 
 def _mma(name: str, form: str, columns: int, tiling: Tiling) -> str:
     """Defines `name` as the engine's matrix instruction, for operands of this format and a tile of these columns."""
-    if tiling.engine == "wmma":
+    if tiling.engine == "mma":
         return f"using {name} = WarpMma<{form}, {INSTRUCTIONS[form].accumulator}, {columns}>;"
     wrapper = wgmma_wrapper(f"{name}Instruction", INSTRUCTIONS[form], columns)
     return f"{wrapper}\nusing {name} = WarpgroupMma<{name}Instruction, {tiling.rows_per_group}>;"

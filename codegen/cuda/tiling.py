@@ -1,4 +1,4 @@
-"""The tiled engines (`wgmma`, `wmma` and `fma`): from a tile's shape to a kernel's formulas, tables and memory."""
+"""The tiled engines (`wgmma`, `mma` and `fma`): from a tile's shape to a kernel's formulas, tables and memory."""
 
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -44,7 +44,7 @@ class Traits(NamedTuple):
 
 TRAITS = {
     "wgmma": Traits(has_producer=True, warpgroups=tuple(WARPGROUP_REGISTERS), other_registers=18, column_unit=8),
-    "wmma": Traits(has_producer=False, warpgroups=(1, 2), other_registers=64),
+    "mma": Traits(has_producer=False, warpgroups=(1, 2), other_registers=64),
     "fma": Traits(has_producer=False, warpgroups=(1, 2), other_registers=40),
 }
 

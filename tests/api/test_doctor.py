@@ -23,7 +23,7 @@ def doctor(monkeypatch, capsys):
 
 def test_a_sound_installation(doctor):
     status, report = doctor()
-    engines = ["wgmma"] * is_hopper + ["wmma", "fma", "direct", "torch"] * torch.cuda.is_available()
+    engines = ["wgmma"] * is_hopper + ["mma", "fma", "direct", "torch"] * torch.cuda.is_available()
     assert (status, re.findall(r"(\w+) +works", report)) == (0, ["simd", "torch", *engines])
     assert all(word in report for word in ("PyTorch", "CuPy", "NVRTC", "of 2,000 MB", "Nothing to mend"))
     assert ("Driver   CUDA" if engines else "sees no GPU") in report
@@ -92,7 +92,7 @@ with warnings.catch_warnings(record=True) as caught:
     assert square.argmin(1).flatten().tolist() == list(range(50))
 print([str(warning.message) for warning in caught])
 with pytest.raises(ImportError, match="pip install"):
-    square.sum(1, engine="wmma")
+    square.sum(1, engine="mma")
 assert not doctor.main()
 """
     warned, *_, remedy = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()

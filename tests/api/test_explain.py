@@ -85,7 +85,7 @@ def test_mathematics(build, arguments, equation):
         (LazyTensor.sqdist, {"reduction": "argKmin", "K": 500}, "no: it serves up to 160 neighbours", 1),
         (lambda x, y: 1 / (1 + x.sqdist(y)), {}, "no: no exponential or threshold", 1),
         (gauss, {"skip": False}, "no: skip=False", 1),
-        (gauss, {"engine": "wmma"}, "no: it needs the default precision, and the engine", 1),
+        (gauss, {"engine": "mma"}, "no: it needs the default precision, and the engine", 1),
         (gauss, {"engine": "torch"}, "no: this engine visits every pair", 1),
     ],
 )
@@ -142,9 +142,9 @@ def test_why_a_subformula_is_no_product(build, kind, words):
 CASES = [
     (gauss, 3, torch.float32, {}, "direct", "up to 8 features"),
     (gauss, 3, torch.float32, {"precision": "fast"}, "wgmma", "precision 'fast'"),
-    (gauss, 64, torch.float64, {}, "wmma", "more than 8 features"),
-    (gauss, 64, torch.float32, {"use_double_acc": True}, "wmma", "more than 8 features"),
-    (gauss, 200, torch.float32, {"engine": "wmma", "axis": 0}, "wmma", "asked for"),
+    (gauss, 64, torch.float64, {}, "mma", "more than 8 features"),
+    (gauss, 64, torch.float32, {"use_double_acc": True}, "mma", "more than 8 features"),
+    (gauss, 200, torch.float32, {"engine": "mma", "axis": 0}, "mma", "asked for"),
     (lambda x, y: gauss(x, y) * y, 3, torch.float32, {"reduction": "mean"}, "direct", "up to 8"),
     (lambda x, y: x | y, 64, torch.float16, {"reduction": "logsumexp"}, "wgmma", "more than 8"),
     (lambda x, y: (x - y).abs().sum(-1), 8, torch.float32, {}, "direct", "a fold pays beyond 24"),
@@ -246,7 +246,7 @@ def test_a_sum_orders_its_points_only_if_it_is_long_enough(features, count, orde
 
 def test_other_targets_and_front_ends():
     x, y = points(64)
-    assert gauss(x, y).explain(gpu="sm_75").engine == "wmma"
+    assert gauss(x, y).explain(gpu="sm_75").engine == "mma"
     assert gauss(x, y).explain(gpu="sm_70").engine == "fma"
     assert "sm_90 is assumed" in lines(gauss(x, y).explain())["Device"]
     on_host = gauss(x, y).explain(backend="CPU")

@@ -66,7 +66,7 @@ def test_every_plan_fits_its_gpu(sm):
                 assert shape.threads(shape.thread_groups) <= 1024
                 assert engine in ("direct", "fma") or sm >= FIRST[plan.precision.format]
                 engines.add(engine)
-    assert engines == {"direct", "fma", *{70: [], 90: ["wgmma", "wmma"]}.get(sm, ["wmma"])}
+    assert engines == {"direct", "fma", *{70: [], 90: ["wgmma", "mma"]}.get(sm, ["mma"])}
 
 
 def test_warpgroups_share_no_more_registers_than_a_block_has():
@@ -104,8 +104,8 @@ def older(request, pretend):
         ("auto", "three-products", 70, "logsumexp", torch.float32),
         ("auto", "dot", 64, "sumsoftmaxweight", torch.float16),
         ("auto", "chebyshev", 37, "sum", torch.float32),
-        ("wmma", "sqdist", 128, "Kmin_argKmin", torch.float32),
-        ("wmma", "sqdist", 40, "min_argmin", torch.float32),
+        ("mma", "sqdist", 128, "Kmin_argKmin", torch.float32),
+        ("mma", "sqdist", 40, "min_argmin", torch.float32),
         ("fma", "manhattan", 37, "Kmin_argKmin", torch.float32),
     ],
     ids=str,
@@ -131,5 +131,5 @@ def test_older_gpus_precisions(older, precision, tolerance):
 @needs_gpu
 def test_older_gpus_search_bytes(older):
     x, y = torch.randint(256, (2, 500, 64), dtype=torch.uint8)
-    found = Vi(x.cuda()).sqdist(Vj(y.cuda())).argKmin(5, 1, engine="wmma")
+    found = Vi(x.cuda()).sqdist(Vj(y.cuda())).argKmin(5, 1, engine="mma")
     assert_matches(found, Dense(x[:, None]).sqdist(y[None]).argKmin(5, 1), 0)

@@ -51,7 +51,7 @@ def generate(engine, reduction, sm, precision="accurate", real_bytes=4, per_poin
     plan = analyse(reduction, resolve(precision, real_bytes == 8))
     if engine == "fma":
         plan = on_tiles(reduction, real_bytes)
-    elif engine in ("wmma", "wgmma"):
+    elif engine in ("mma", "wgmma"):
         plan = on_integers(reduction, (types,) * 2, real_bytes) if types else plan
         plan = next(part for part in with_second_products(plan) if part.products)
     plan = keeping_one(plan) if keeps_one else plan
@@ -63,7 +63,7 @@ def generate(engine, reduction, sm, precision="accurate", real_bytes=4, per_poin
 
 
 def engines_on(sm):
-    return ["direct", "wmma", "wgmma"][: 3 if sm == 90 else 2]
+    return ["direct", "mma", "wgmma"][: 3 if sm == 90 else 2]
 
 
 def compiler_report(text, sm):
@@ -123,7 +123,7 @@ def test_the_kernels_of_cells_compile_and_spill_little(sm, name, features, kind)
 @pytest.mark.parametrize("real_bytes", [4, 8])
 def test_the_division_and_the_survey_compile_in_either_type(sm, real_bytes):
     plan = analyse(reduction_of("gauss", 20), resolve("accurate", real_bytes == 8))
-    accuracy = kernels.geometry_of("wmma", plan, real_bytes, GPUS[90]).accuracy
+    accuracy = kernels.geometry_of("mma", plan, real_bytes, GPUS[90]).accuracy
     assert "itinerary" in compiler_report(survey(plan, accuracy, real_bytes).source, sm)
     assert "measure_shells" in compiler_report(division_source(real_bytes), sm)
 
@@ -194,7 +194,7 @@ def test_the_sort_and_the_patterns_fit_in_registers(sm):
     }
 
 
-@pytest.mark.parametrize(("sm", "engine"), [(80, "wmma"), (120, "wmma"), (90, "wgmma")])
+@pytest.mark.parametrize(("sm", "engine"), [(80, "mma"), (120, "mma"), (90, "wgmma")])
 @pytest.mark.parametrize(("types", "operands"), [("uint8", "U8.U8"), ("int8", "S8.S8"), ("bool", "U8.U8")])
 def test_the_disassembly_shows_integer_tensor_cores(sm, engine, types, operands, disassembly):
     text = generate(engine, reduction_of("manhattan" if types == "bool" else "sqdist", 64, "smallest"), sm, types=types)
@@ -230,10 +230,10 @@ def test_the_table_compiles(name):
 def test_the_disassembly_shows_tensor_cores(sm, precision, real_bytes, instruction, disassembly):
     if sm < INSTRUCTIONS[resolve(precision, real_bytes == 8).format].capability:
         pytest.skip("this architecture lacks the instruction")
-    packing = generate("wmma", reduction_of("gauss", 64), sm, precision, real_bytes, per_point=True)
+    packing = generate("mma", reduction_of("gauss", 64), sm, precision, real_bytes, per_point=True)
     assert compiler.compile_source(packing, sm)[0].startswith(b"\x7fELF")
     assert re.search(
-        instruction, disassembly(generate("wmma", reduction_of("gauss", 64), sm, precision, real_bytes), sm)
+        instruction, disassembly(generate("mma", reduction_of("gauss", 64), sm, precision, real_bytes), sm)
     )
 
 
@@ -256,7 +256,7 @@ def test_the_oldest_gpu_compiles(engine, kind):
 
 
 def test_padding_avoids_the_clamp_that_older_assemblers_miscompile(disassembly):
-    packing = generate("wmma", reduction_of("hoisted-folds", 130), 90, per_point=True)
+    packing = generate("mma", reduction_of("hoisted-folds", 130), 90, per_point=True)
     assert "VIMNMX.RELU" not in disassembly(packing, 90)
 
 
@@ -265,7 +265,7 @@ def test_padding_avoids_the_clamp_that_older_assemblers_miscompile(disassembly):
 @pytest.mark.parametrize("features", [1, 64, 250, 4096])
 @pytest.mark.parametrize("name", ["three-products", "wide-columns", "weights-on-both-sides"])
 def test_some_tile_fits_every_gpu(sm, real_bytes, features, name):
-    assert "wmma.cuh" in generate("wmma", reduction_of(name, features), sm, real_bytes=real_bytes)
+    assert "mma.cuh" in generate("mma", reduction_of(name, features), sm, real_bytes=real_bytes)
 
 
 def test_deep_formulas_compile():
@@ -298,6 +298,6 @@ def test_bounds_that_would_compile_slowly_are_left_out():
         for n in range(depth):
             term = term * (term - y[n % 16]).sin()
         plan = analyse(summation((-term).exp()._expression.formula), PRECISIONS["accurate"])
-        return survey(plan, kernels.geometry_of("wmma", plan, 4, GPUS[80]).accuracy, 4).source.count("\n")
+        return survey(plan, kernels.geometry_of("mma", plan, 4, GPUS[80]).accuracy, 4).source.count("\n")
 
     assert lines(1) < lines(4) and lines(48) < lines(4)

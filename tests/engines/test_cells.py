@@ -145,7 +145,7 @@ def test_clusters_are_skipped_in_values_and_gradients(tensor_engine, shares, red
     ("features", "dtype"), [(9, torch.float32), (17, torch.float64), (300, torch.float32)], ids=str
 )
 def test_any_features_and_sizes(tensor_engine, shares, features, dtype):
-    engine = "wmma" if dtype == torch.float64 else tensor_engine
+    engine = "mma" if dtype == torch.float64 else tensor_engine
     for rows, columns in [(2, 2), (33, 63), (3, 9000), (1025, 1057)]:
         tensors = data(rows, columns, features, dtype)
         check_sum(engine, SUMS["gauss"], tensors)

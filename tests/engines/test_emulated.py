@@ -27,7 +27,7 @@ pytestmark = [
     test_nonzero.pytestmark,
 ]
 # The rows stay in registers, or stream.
-on_tensor_cores = pytest.mark.parametrize(("engine", "features"), [("wgmma", 20), ("wgmma", 147), ("wmma", 20)])
+on_tensor_cores = pytest.mark.parametrize(("engine", "features"), [("wgmma", 20), ("wgmma", 147), ("mma", 20)])
 
 
 @pytest.fixture(params=[False, True], ids=["dense", "cells"])

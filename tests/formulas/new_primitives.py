@@ -68,7 +68,7 @@ def test_a_function_is_an_edge_unless_its_row_says_otherwise():
     assert edges((sinh, atanh)) == (atanh,)
 
 
-@pytest.mark.parametrize("engine", ["direct", "wmma"])
+@pytest.mark.parametrize("engine", ["direct", "mma"])
 def test_kernels_call_the_cuda_spelling(engine):
     formula = Vi(0, FEATURES).sqdist(Vj(1, FEATURES))._apply("sinh")
     assert "op::sinh(" in formula.explain(sizes=(9, 9), gpu="sm_80", engine=engine).cuda()

@@ -329,7 +329,7 @@ def test_errors_keep_their_words():
 @needs_gpu
 def test_compiled_cuda_graphs():
     def step(x, y, b):
-        nearest = Vi(x).sqdist(Vj(y)).min(1, engine="wmma")
+        nearest = Vi(x).sqdist(Vj(y)).min(1, engine="mma")
         return gauss(x, y) @ b + gauss(x, y, 0.5).logsumexp(1) + nearest
 
     compiled = torch.compile(step, fullgraph=True, mode="reduce-overhead")

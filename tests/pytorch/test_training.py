@@ -82,7 +82,7 @@ def test_what_a_graph_cannot_capture_is_refused():
     ranges, want = cluster.from_matrix(whole, whole, torch.ones(1, 1)), square.argKmin(3, 1, engine="direct")
     with torch.cuda.graph(captured):
         for call, words in [
-            (lambda: square.argmin(1, engine="wmma"), "use engine='direct'"),
+            (lambda: square.argmin(1, engine="mma"), "use engine='direct'"),
             (lambda: square.argmin(1, engine="torch"), "use engine='direct'"),
             (lambda: square.sum(1, ranges=ranges), "with ranges"),
             (lambda: (Vi(x) | Vj(x)).solve(x), "solve"),

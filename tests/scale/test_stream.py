@@ -201,7 +201,7 @@ def test_what_a_budget_does_not_go_with():
     with pytest.raises(TypeError, match="solve has no option 'memory'"):
         (Vi(x) | Vj(x)).solve(x, memory=1e9)
     with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
-        (Vi(x[:0]) | Vj(x)).sum(1, memory=1e9, engine="wmma", backend="CPU")
+        (Vi(x[:0]) | Vj(x)).sum(1, memory=1e9, engine="mma", backend="CPU")
     with pytest.raises(RuntimeError, match="cannot be traced"):
         make_fx(lambda x: (Vi(x) | Vj(x)).sum(1, memory=1e9))(x)
     assert (Vi(x.to("meta")) | Vj(x.to("meta"))).sum(1, memory=1e9).shape == (4, 1)

@@ -36,7 +36,7 @@ def unavailable_engines(device: torch.device) -> dict[str, str]:
     """The engines that an NVIDIA GPU is too old or too new for, each with the end of a sentence that says why."""
     capability, least = driver.gpu(device).capability, INSTRUCTIONS["f16"].capability
     lacks = {} if capability == WGMMA_CAPABILITY else {"wgmma": "is for Hopper alone"}
-    return lacks if capability >= least else lacks | {"wmma": f"needs sm_{least}"}
+    return lacks if capability >= least else lacks | {"mma": f"needs sm_{least}"}
 
 
 def has_kernels(device: torch.device) -> bool:

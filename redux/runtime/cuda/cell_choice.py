@@ -40,7 +40,7 @@ def obstacle(step: Pass, spec: Spec, options: Options) -> str | None:
         return f"cells take up to {_MOST_BATCHES:,} batches"
     if spec.is_sparse:
         return "cells take no ranges or labels"
-    if step.engine not in ("wgmma", "wmma") or step.plan.precision.is_integer:
+    if step.engine not in ("wgmma", "mma") or step.plan.precision.is_integer:
         return "cells need a product of floats on tensor cores"
     if _seated(spec) > _MOST_KEPT or (spec.k and step.plan.reduction.width > 1):
         return f"cells serve searches of one feature, for up to {_MOST_KEPT} neighbours"

@@ -24,7 +24,7 @@ from ...formulas.text.describe import describe
 from ..backend import ASKED, Pass, holds_the_vectors, products_pay
 from ..problem import Options
 
-_TENSOR_ENGINES = ("wgmma", "wmma")
+_TENSOR_ENGINES = ("wgmma", "mma")
 
 _NARROW_FOLD = 24  # up to this many features, `direct` beats a sum's folds on the tiles of `fma`
 _NARROW_RESULT = 8  # up to this many features in the result, `direct` beats a second product
@@ -109,7 +109,7 @@ def _automatic(plan: Plan, folded: Plan, gpu: Gpu, has_two_phases: bool = False)
     """The engine that "auto" takes, and the reason."""
     form = plan.precision.format
     width = plan.reduction.width
-    tensor_engine = "wgmma" if gpu.capability == WGMMA_CAPABILITY and form != "f64" else "wmma"
+    tensor_engine = "wgmma" if gpu.capability == WGMMA_CAPABILITY and form != "f64" else "mma"
     if plan.products and plan.precision.name != "accurate":
         return tensor_engine, f"precision {plan.precision.name!r} describes a tensor-core product"
     is_search = plan.reduction.kind == "smallest"
@@ -162,7 +162,7 @@ def _check(engine: str, plan: Plan, folded: Plan, gpu: Gpu) -> None:
         if plan.products and plan.precision.name != "accurate":
             raise ValueError(
                 f"precision={plan.precision.name!r} describes a tensor-core product, and engine={engine!r} takes none: "
-                "use engine='wmma', or precision='accurate'"
+                "use engine='mma', or precision='accurate'"
             )
         return
     if not plan.products:
@@ -172,11 +172,11 @@ def _check(engine: str, plan: Plan, folded: Plan, gpu: Gpu) -> None:
         )
     needed, found = INSTRUCTIONS[plan.precision.format].capability, gpu.capability
     if engine == "wgmma" and found != WGMMA_CAPABILITY:
-        raise ValueError(f"engine='wgmma' needs a Hopper GPU (sm_90), and this one is sm_{found}: use engine='wmma'")
+        raise ValueError(f"engine='wgmma' needs a Hopper GPU (sm_90), and this one is sm_{found}: use engine='mma'")
     if engine == "wgmma" and plan.precision.format == "f64":
-        raise ValueError("engine='wgmma' has no float64 instruction: use engine='wmma', or a lower precision")
+        raise ValueError("engine='wgmma' has no float64 instruction: use engine='mma', or a lower precision")
     if found < needed:
         raise ValueError(
-            f"precision={plan.precision.name!r} on engine='wmma' takes {plan.precision.format} tensor cores, "
+            f"precision={plan.precision.name!r} on engine='mma' takes {plan.precision.format} tensor cores, "
             f"which need sm_{needed} or later, and this GPU is sm_{found}"
         )

@@ -1,4 +1,4 @@
-// The wmma engine: each warp multiplies by itself, and all of them copy the stages.
+// The mma engine: each warp multiplies by itself, and all of them copy the stages.
 #pragma once
 #include "pipeline.cuh"
 #include "products.cuh"

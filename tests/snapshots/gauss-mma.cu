@@ -1,6 +1,6 @@
 // sum over j of exp((-sum((x0_i - y1_j)^2))), with weight y2_j
 using real = float;
-#include "wmma.cuh"
+#include "mma.cuh"
 #include "mainloop.cuh"
 
 struct ExactFormula {
