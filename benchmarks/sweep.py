@@ -27,7 +27,7 @@ Run = Callable[[Kernels], object]
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["gauss-d64"], help="which workloads (default: gauss-d64)")
-    parser.add_argument("--engine", choices=["auto", "wgmma", "mma", "fma"], default="auto")
+    parser.add_argument("--engine", choices=["auto", "wgmma", "mma", "wmma", "fma"], default="auto")
     parser.add_argument("--show", type=int, default=0, metavar="N", help="list the N best shapes too")
     store.add_save_option(parser)
     arguments = parser.parse_args()

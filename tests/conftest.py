@@ -14,7 +14,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 needs_hopper = pytest.mark.skipif(not is_hopper, reason="needs a Hopper GPU")
 TENSOR_ENGINE = "wgmma" if is_hopper else "mma"  # the automatic choice
-TENSOR_ENGINES = ["mma", pytest.param("wgmma", marks=needs_hopper)]
+TENSOR_ENGINES = ["mma", "wmma", pytest.param("wgmma", marks=needs_hopper)]
 
 
 class Engine(NamedTuple):
@@ -25,7 +25,10 @@ class Engine(NamedTuple):
 ENGINES = [
     pytest.param(Engine("torch", "cpu"), id="torch-cpu"),
     pytest.param(Engine("simd", "cpu"), id="simd-cpu"),
-    *(pytest.param(Engine(n, "cuda"), id=f"{n}-cuda", marks=needs_gpu) for n in ("torch", "direct", "fma", "mma")),
+    *(
+        pytest.param(Engine(n, "cuda"), id=f"{n}-cuda", marks=needs_gpu)
+        for n in ("torch", "direct", "fma", "mma", "wmma")
+    ),
     pytest.param(Engine("wgmma", "cuda"), id="wgmma-cuda", marks=needs_hopper),
 ]
 

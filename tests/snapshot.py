@@ -26,7 +26,7 @@ from redux.runtime.cuda import compiler
 
 from .support import table
 
-FEATURES = {"direct": 5, "fma": 40, "mma": 40, "wgmma": 64}
+FEATURES = {"direct": 5, "fma": 40, "mma": 40, "wmma": 40, "wgmma": 64}
 REDUCTIONS = {
     "sum": {"reduction": "sum"},
     "logsumexp": {"reduction": "logsumexp"},

@@ -34,7 +34,8 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
     bound, an upper one, or the margin by which the row's threshold exceeds the lower.
     """
     if plan.reduction.kind == "smallest":
-        ends = [_ends(_dot(n), product, plan.precision) for n, product in enumerate(plan.products)]
+        of_products = (_ends(_dot(n), product, plan.precision) for n, product in enumerate(plan.products))
+        ends = [Interval(*plan.enclosure)] if plan.enclosure else list(of_products)
         if plan.bounds_above:  # where the lower bound is unknown, the value may be NaN
             low, high = value_bounds(plan, ends)
             return _with_quick_roots(apply("fma", low, 0, high)), ONE

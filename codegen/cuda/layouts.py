@@ -17,6 +17,9 @@ WARPGROUP_THREADS = LANES * WARPGROUP_WARPS
 LAYER_ROWS = 64  # a warpgroup's rows come in layers, of which each warp has 16 rows and each thread 2
 STEP_BYTES = 32  # every tensor-core instruction takes this many bytes of each point's features: one step
 HALF_BYTES = STEP_BYTES // 2
+PADDED_BYTES = 48  # that a step takes where it is one piece. With the padding, eight points meet each bank once
+TILE_PITCH = 24  # the accumulators between two rows of a warp's 16 × 16 products in shared memory, on `wmma`
+BARRIER_BYTES = 128  # with which a tiled engine's shared memory opens
 
 
 # The tiled engines. A thread's pair (r, k) is its row number r with its column number k.
@@ -42,17 +45,22 @@ def accumulator(r: Any, k: Any) -> Any:
     return k // 2 * 4 + r % 2 * 2 + k % 2
 
 
-def plane_start(points: Any, planes: Any, step: Any, plane: Any) -> Any:
+def plane_start(points: Any, planes: Any, step: Any, plane: Any, pitch: Any) -> Any:
     """The byte offset of one plane of one step in a packed tile.
 
-    A tile is laid out as [step][plane][half of the step][point][16 bytes], so any run of its steps is one copy.
+    A tile is laid out as [step][plane], so any run of its steps is one copy. A plane has `pitch` bytes for each point.
     """
-    return (step * planes + plane) * points * STEP_BYTES
+    return (step * planes + plane) * points * pitch
 
 
 def in_plane(points: Any, point: Any, half: Any) -> Any:
     """The byte offset of a point's half step in its plane. Eight points make one matrix of ldmatrix or wgmma."""
     return (half * points + point) * HALF_BYTES
+
+
+def in_padded_plane(point: Any, half: Any) -> Any:
+    """The same for `wmma`, which loads a point's step as one piece."""
+    return point * PADDED_BYTES + half * HALF_BYTES
 
 
 # The direct engine
@@ -92,13 +100,23 @@ class _Symbol:
 
 def header() -> str:
     """The text of `layouts.cuh`."""
-    functions: list[Any] = [first_row, row_offset, column, accumulator, plane_start, in_plane, direct_row]
+    functions: list[Any] = [
+        first_row,
+        row_offset,
+        column,
+        accumulator,
+        plane_start,
+        in_plane,
+        in_padded_plane,
+        direct_row,
+    ]
     return f"""// Generated from codegen/cuda/layouts.py.
 #pragma once
 #include "operations.cuh"
 
 constexpr int WARPGROUP_THREADS = {WARPGROUP_THREADS}, LAYER_ROWS = {LAYER_ROWS};
-constexpr int STEP_BYTES = {STEP_BYTES}, HALF_BYTES = {HALF_BYTES};
+constexpr int STEP_BYTES = {STEP_BYTES}, HALF_BYTES = {HALF_BYTES}, PADDED_BYTES = {PADDED_BYTES};
+constexpr int TILE_PITCH = {TILE_PITCH}, BARRIER_BYTES = {BARRIER_BYTES};
 
 namespace layout {{
 {"".join(map(_printed, functions))}

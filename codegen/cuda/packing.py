@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ...formulas.analysis.plan import Plan
-from ...formulas.analysis.precisions import Precision
+from ...formulas.analysis.precisions import CODES, Precision
 from ...formulas.graph import ONE, PARAMETER, ZERO, Node, apply, fold, spread
 from ...formulas.library.norms import largest_magnitude
 from ...formulas.operations import NAN, less, where
@@ -16,6 +16,8 @@ _LEAST_ENTRY = 2.0**-7  # an entry that is packed to this size keeps 18 bits
 
 def packed(side: Node, precision: Precision) -> Node:
     """One side of a product as the tensor cores take it: integers as they are, and floats over their point's scale."""
+    if precision is CODES:
+        return side
     return integer_side(side)[0] if precision.is_integer else side * (ONE / scale_of(side))
 
 

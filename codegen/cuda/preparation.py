@@ -95,6 +95,7 @@ class Preparation:
     levels: tuple[tuple[Node, ...], ...]  # the statistics of each launch, which may use those of earlier ones
     numbering: Numbering  # of the columns, and unless it is "PERMUTED" of the rows too
     resting: dict[Node, Output]  # what the VISITING side reads from tables: of the ordered rows, or of parameters
+    pads_steps: bool = False  # whether the packed sides are laid out for `wmma`
     changed: int | None = None  # if set, only what depends on the variable of this number is written
 
     @property
@@ -126,7 +127,8 @@ def preparation(plan: Plan, geometry: Geometry, real_bytes: int) -> Preparation:
         operands["left"] = _on_a_visit(operands["left"])
         for name in _CENTRED_TABLES:
             tables[name][0] = _on_a_visit(tables[name][0])
-    return _assembled(tables, operands, tiles, numbering, real_bytes)
+    pads_steps = isinstance(geometry, Tiling) and geometry.traits.is_opaque
+    return replace(_assembled(tables, operands, tiles, numbering, real_bytes), pads_steps=pads_steps)
 
 
 def of_tables(tables: dict[str, Tables], real_bytes: int) -> Preparation:

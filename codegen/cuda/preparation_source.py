@@ -16,7 +16,7 @@ def preparation_source(preparation: Preparation, real_bytes: int) -> str:
     sampling = "".join(_sampling(number, level, preparation) for number, level in enumerate(preparation.levels))
     sides = "".join(_side(axes, preparation) for axes in (COLUMN, ROW, PARAMETER) if preparation.sides[axes].lanes)
     return f"""using real = {REALS[real_bytes]};
-#include "prepare.cuh"
+{padding(preparation.pads_steps)}#include "prepare.cuh"
 
 using Arguments = PrepareArguments<{arrays(preparation)}>;
 {sampling}
@@ -24,6 +24,11 @@ extern "C" __global__ void prepare(const __grid_constant__ Arguments arguments) 
   if (is_needless(arguments)) return;{sides}
 }}
 """
+
+
+def padding(pads_steps: bool) -> str:
+    """The line that tells kernels/formats.cuh how a plane is laid out."""
+    return f"constexpr bool PADS_STEPS = {str(pads_steps).lower()};\n"
 
 
 def arrays(preparation: Preparation) -> int:

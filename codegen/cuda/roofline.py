@@ -33,6 +33,8 @@ def by_unit(plan: Plan, pairs: int) -> tuple[Roofline, Roofline, Roofline]:
     instructions = sum(map(_instructions, nodes)) + (1 if plan.factor else plan.reduction.width)
     for each in plan.tiled:
         instructions += each.features * sum(map(_instructions, walk([fold(each.op, each.summand)])))
+    if plan.enclosure:  # an instruction takes four bytes, at half the usual rate
+        instructions += plan.products[0].features // 2
     specials = sum(node.size for node in nodes if facts(node).cost == "special")
     if plan.reduction.kind == "exp_sum":
         specials += plan.reduction.value.size
@@ -45,7 +47,7 @@ def by_unit(plan: Plan, pairs: int) -> tuple[Roofline, Roofline, Roofline]:
 
 def _products(plan: Plan) -> float:
     """The seconds that one pair takes on the tensor cores."""
-    if not plan.products:
+    if not plan.products or plan.enclosure:
         return 0
     form = plan.precision.format
     first = FORMATS[form].depth * sum(steps_of(plan)) / TENSOR_OPERATIONS[form]

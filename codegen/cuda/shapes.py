@@ -8,7 +8,7 @@ from ...formulas.analysis.precisions import SUM_BLOCK
 from ...formulas.graph import PAIR
 from ..terms import operations
 from .geometry import cut
-from .hardware import INSTRUCTIONS, Gpu
+from .hardware import INSTRUCTIONS, MMA_CAPABILITY, Gpu
 from .tiling import CHUNK_REGISTERS, TRAITS, WARPGROUP_REGISTERS, Shape, Tiling, steps_of, tiling_of
 
 _THREAD_REGISTERS = 255  # the hardware's limit
@@ -18,7 +18,8 @@ _COLUMNS = (128, 64, 32, 16)  # the widths that a tile may have
 _HELD_FOLD_WORDS = 8  # a row's operands stay in registers if they take no more than these
 _UNROLLED_OPERATIONS = 2400  # a thread's share of a tile is unrolled whole, and more only lengthens the compilation
 _SHORT_LINE_BYTES = 1024  # for packed points up to this size, small stages cost no time, and leave more cache
-_RESIDENT_LINE_BYTES = 512  # holding longer rows leaves a warp of `mma` too few registers for its tile
+_BY_WARPS = "mma", "wmma"
+_RESIDENT_PLANES = 16  # of a row: holding more leaves a warp of those engines too few registers for its tile
 
 
 def choose(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Tiling:
@@ -28,8 +29,10 @@ def choose(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Tiling:
         warpgroups, layers, columns, stage_steps, group, width = tiling.shape
         if engine == "fma":  # with more rows each load of a column serves more pairs; small blocks hide barriers
             return -tiling.chunks, not stage_steps, layers * columns, layers, -warpgroups, stage_steps
-        if engine == "mma":  # a warp loads every column itself, so it wants rows; several blocks share a processor
-            is_resident = not stage_steps and tiling.line_bytes <= _RESIDENT_LINE_BYTES
+        if engine == "bytes":  # as on `fma`, but more than 64 sums leave a thread too few warps beside it
+            return -abs(layers * columns - 128), layers, -warpgroups
+        if engine in _BY_WARPS:  # a warp loads every column itself, so it wants rows; several blocks share a processor
+            is_resident = not stage_steps and tiling.line_bytes <= _RESIDENT_PLANES * tiling.traits.pitch
             fit = -abs(layers * columns - 128), layers, -warpgroups
             return -tiling.chunks, columns >= 32, is_resident, *fit, stage_steps, group or 8
         if plan.reduction.kind == "smallest":
@@ -55,11 +58,11 @@ def candidates(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> list[Tilin
             most, _ = WARPGROUP_REGISTERS[tiling.shape.warpgroups]
         pairs = tiling.rows * tiling.columns // 4
         code = pairs * (tiling.operations + _fold_operations(plan, real_bytes))
-        return (code <= _UNROLLED_OPERATIONS or pairs == 8) and registers(tiling, plan, real_bytes) <= most
+        return (code <= _UNROLLED_OPERATIONS or pairs == 8) and registers(tiling, plan, real_bytes, gpu) <= most
 
     comfortable = [*filter(is_comfortable, fitting)]
     if not comfortable:
-        return [min(fitting, key=lambda tiling: (registers(tiling, plan, real_bytes), tiling.shape.warpgroups))]
+        return [min(fitting, key=lambda tiling: (registers(tiling, plan, real_bytes, gpu), tiling.shape.warpgroups))]
     largest = max(tiling.rows * tiling.columns for tiling in comfortable)
     return [tiling for tiling in comfortable if 4 * tiling.rows * tiling.columns >= largest]
 
@@ -82,7 +85,9 @@ def _shapes(engine: str, plan: Plan, real_bytes: int) -> Iterator[Shape]:
     # A split product's steps are grouped to limit the accumulator's truncations. A search's bound allows for those.
     is_grouped = plan.precision.is_split and max(steps) > 2 and plan.reduction.kind != "smallest"
     groups = (0,) if not is_grouped else (2,) if plan.is_part else (2, 0) if max(steps) <= 4 else (2, 4)
-    if engine == "fma":
+    if engine == "bytes":
+        stages = [min(steps[0], 4)]
+    elif engine == "fma":
         stages = [0] if _held_words(plan, real_bytes) <= _HELD_FOLD_WORDS else sorted({1, max(4 // planes, 1)})
     else:
         stages = [0] if sum(steps) * planes <= 8 else [0, 4 // planes, 8 // planes]
@@ -94,7 +99,7 @@ def _shapes(engine: str, plan: Plan, real_bytes: int) -> Iterator[Shape]:
             yield Shape(warpgroups, layers, columns, stage_steps, group, width)
 
 
-def registers(tiling: Tiling, plan: Plan, real_bytes: int) -> int:
+def registers(tiling: Tiling, plan: Plan, real_bytes: int, gpu: Gpu) -> int:
     """An estimate of the registers that a thread needs, fitted to the compiler's reports of spills.
 
     It adds the rows that are `held`, the values `passing` through a tile, each row's `state` and inputs, and the rest.
@@ -103,7 +108,7 @@ def registers(tiling: Tiling, plan: Plan, real_bytes: int) -> int:
     planes = plan.precision.planes
     steps = steps_of(plan)
     words = real_bytes // 4
-    is_by_warps = tiling.engine == "mma"
+    is_by_warps = tiling.engine in _BY_WARPS
     sum_words = INSTRUCTIONS[plan.precision.format].accumulator_bytes // 4
     sums = columns // 2 * sum_words
     passing = len(steps) * layers * sums
@@ -125,6 +130,10 @@ def registers(tiling: Tiling, plan: Plan, real_bytes: int) -> int:
         if any(term.axes == PAIR and term.size > 4 for term in plan.estimates):  # a vector, and its operands
             passing += (2 + tiling.rows) * tiling.chunk * words
     held = 8 * layers if is_by_warps and stage_steps else tiling.held_registers
+    if gpu.capability < MMA_CAPABILITY:  # Volta holds each entry of an operand in two lanes
+        held, passing = 2 * held, passing + columns // 2
+    if tiling.engine == "bytes":
+        held = 4 * (tiling.rows + 2)
     if plan.tiled:
         held = (tiling.rows + 2) * (4 * planes if stage_steps else _held_words(plan, real_bytes))
     row = tiling.estimate.rows

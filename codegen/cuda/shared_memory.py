@@ -2,16 +2,15 @@
 
 from typing import NamedTuple
 
-from .layouts import WARPGROUP_WARPS
+from .layouts import BARRIER_BYTES, WARPGROUP_WARPS
 
-_BARRIER_BYTES = 128
 _ALIGNMENT = 128
 
 
 class Shared(NamedTuple):
-    """The barriers, a list for each warp, and the pipeline's ring of slots. Offsets and sizes are in bytes.
+    """The barriers, any tiles of products, a list for each warp, and the pipeline's ring of slots.
 
-    A slot opens with the packed columns. The factor and the table are called the tile's tail.
+    Offsets and sizes are in bytes. A slot opens with the packed columns. The factor and the table are the tile's tail.
     """
 
     lists: int  # the offset of the first warp's list
@@ -32,15 +31,22 @@ class Shared(NamedTuple):
 
 
 def two_slots(
-    warpgroups: int, list_bytes: int, column_bytes: int, warpgroup_bytes: int, factor_bytes: int, table_bytes: int
+    warpgroups: int,
+    tile_bytes: int,
+    list_bytes: int,
+    column_bytes: int,
+    warpgroup_bytes: int,
+    factor_bytes: int,
+    table_bytes: int,
 ) -> Shared:
     """The layout of a double-buffered pipeline. Where rows stream, the tail is a stage of its own, at offset 0."""
     factor = 0 if warpgroup_bytes else column_bytes
     filled = max(column_bytes + warpgroups * warpgroup_bytes, factor + factor_bytes + table_bytes)
+    warps = WARPGROUP_WARPS * warpgroups
     return Shared(
-        lists=_BARRIER_BYTES,
+        lists=BARRIER_BYTES + warps * tile_bytes,
         list_bytes=list_bytes,
-        ring=_BARRIER_BYTES + WARPGROUP_WARPS * warpgroups * list_bytes,
+        ring=BARRIER_BYTES + warps * (tile_bytes + list_bytes),
         slots=2,
         slot_bytes=-(-filled // _ALIGNMENT) * _ALIGNMENT,
         left=column_bytes,

@@ -12,10 +12,10 @@ from ...formulas.graph import ONE, ZERO
 from ...formulas.text.describe import describe
 from ..terms import operations
 from .geometry import Geometry
-from .hardware import INSTRUCTIONS, wgmma_wrapper
+from .hardware import INSTRUCTIONS, wgmma_wrapper, wmma_wrapper
 from .packing import second_format, second_product
 from .preparation import preparation
-from .preparation_source import arrays, visiting_rows
+from .preparation_source import arrays, padding, visiting_rows
 from .printer import REALS
 from .structs import constants_of, first_phase, formula, repaired_folds, tiled_folds
 from .tiling import PRODUCT_RUN, WARPGROUP_REGISTERS, Tiling
@@ -107,7 +107,7 @@ def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
     )
     return f"""{textwrap.fill(title, 120, initial_indent="// ", subsequent_indent="// ")}
 using real = {REALS[real_bytes]};
-{includes}
+{padding(geometry.traits.is_opaque) if isinstance(geometry, Tiling) else ""}{includes}
 
 {formulas}
 
@@ -327,5 +327,10 @@ def _mma(name: str, form: str, columns: int, tiling: Tiling) -> str:
     """Defines `name` as the engine's matrix instruction, for operands of this format and a tile of these columns."""
     if tiling.engine == "mma":
         return f"using {name} = WarpMma<{form}, {INSTRUCTIONS[form].accumulator}, {columns}>;"
+    if tiling.engine == "bytes":
+        return f"using {name} = ByteDifferences<{columns}>;"
+    if tiling.engine == "wmma":
+        wrapper = wmma_wrapper(f"{name}Instruction", INSTRUCTIONS[form])
+        return f"{wrapper}\nusing {name} = Wmma<{name}Instruction, {columns}>;"
     wrapper = wgmma_wrapper(f"{name}Instruction", INSTRUCTIONS[form], columns)
     return f"{wrapper}\nusing {name} = WarpgroupMma<{name}Instruction, {tiling.rows_per_group}>;"

@@ -145,7 +145,7 @@ def tiled_folds(plan: Plan, real_bytes: int) -> str:
 {Printer().body(lowering.statements)}
     return state.result();
   }}""")
-    return f"struct FirstMma {{\n  using Accumulator = real;{''.join(members)}\n}};"
+    return f"struct FirstMma : KnownLayout {{\n  using Accumulator = real;{''.join(members)}\n}};"
 
 
 def constants_of(**values: float) -> str:

@@ -1,4 +1,4 @@
-"""The tiled engines (`wgmma`, `mma` and `fma`): from a tile's shape to a kernel's formulas, tables and memory."""
+"""The tiled engines (`TRAITS`): from a tile's shape to a kernel's formulas, tables and memory."""
 
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -13,7 +13,7 @@ from ..terms import operations, power_of_two
 from .estimates import from_packed, reviewed, unscreened, without_floors
 from .geometry import Geometry, cut
 from .hardware import INSTRUCTIONS, Gpu
-from .layouts import LAYER_ROWS, STEP_BYTES, WARPGROUP_THREADS
+from .layouts import LAYER_ROWS, PADDED_BYTES, STEP_BYTES, TILE_PITCH, WARPGROUP_THREADS
 from .packing import second_product
 from .repairs import Repair, repair
 from .shared_memory import Shared, two_slots
@@ -40,11 +40,19 @@ class Traits(NamedTuple):
     warpgroups: tuple[int, ...]  # the numbers of consumer warpgroups that a block may have
     other_registers: int  # what a thread needs for addresses, counters and the formula's values
     column_unit: int = 16  # the columns of a second product's instruction are a multiple of this
+    is_opaque: bool = False  # whether its fragments have no known layout, so that steps are padded and sums are stored
+
+    @property
+    def pitch(self) -> int:
+        """The bytes that one plane of a step takes for each point."""
+        return PADDED_BYTES if self.is_opaque else STEP_BYTES
 
 
 TRAITS = {
     "wgmma": Traits(has_producer=True, warpgroups=tuple(WARPGROUP_REGISTERS), other_registers=18, column_unit=8),
     "mma": Traits(has_producer=False, warpgroups=(1, 2), other_registers=64),
+    "wmma": Traits(has_producer=False, warpgroups=(1, 2), other_registers=56, is_opaque=True),
+    "bytes": Traits(has_producer=False, warpgroups=(1, 2), other_registers=32),
     "fma": Traits(has_producer=False, warpgroups=(1, 2), other_registers=40),
 }
 
@@ -137,7 +145,7 @@ class Tiling(Geometry):
     @property
     def held_registers(self) -> int:
         """The registers in which a thread keeps its share of the packed rows."""
-        return 0 if self.shape.stage_steps else self.line_bytes * self.shape.layers // 8
+        return 0 if self.shape.stage_steps else self.line_bytes // self.traits.pitch * 4 * self.shape.layers
 
     @property
     def tables(self) -> dict[str, Tables]:
@@ -161,11 +169,12 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
     kind = plan.reduction.kind
     second = second_product(plan)
     value, weight = plan.terms
-    factor_bytes = 0
+    traits, factor_bytes = TRAITS[engine], 0
     if second:
         weight = pad(weight, 0, second.packed.size)
         chunk, chunks = _wide_chunks(engine, weight.size, shape.width)
         factor_bytes = 4 * chunk * (8 if plan.precision.format == "f64" else 2 * plan.precision.planes)
+        factor_bytes = factor_bytes * traits.pitch // STEP_BYTES
     elif kind == "smallest":
         chunk, chunks = 1, value.size
     else:
@@ -198,18 +207,19 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
         list_bytes = max(list_bytes, 32 * stashed_groups * group_bytes)
 
     steps = steps_of(plan)
-    step_bytes = plan.precision.planes * STEP_BYTES
+    step_bytes = plan.precision.planes * traits.pitch
     table_line = estimate.columns.width * real_bytes
     stages_columns = table_line <= _STAGED_LINE_BYTES
     shared = two_slots(
         shape.warpgroups,
+        16 * TILE_PITCH * INSTRUCTIONS[plan.precision.format].accumulator_bytes * traits.is_opaque,
         list_bytes,
         column_bytes=shape.columns * (shape.stage_steps or sum(steps)) * step_bytes,
         warpgroup_bytes=LAYER_ROWS * shape.layers * shape.stage_steps * step_bytes,
         factor_bytes=shape.columns * factor_bytes,
         table_bytes=shape.columns * table_line if stages_columns else 0,
     )
-    if TRAITS[engine].has_producer:
+    if traits.has_producer:
         wanted = _MOST_SLOTS if kind == "smallest" else max(_RING_BYTES // shared.slot_bytes, 3)
         room = (gpu.shared_bytes - shared.ring) // shared.slot_bytes
         shared = shared._replace(slots=max(min(wanted, room, _MOST_SLOTS), 2))

@@ -55,6 +55,7 @@ class Plan:
     bounds_above: bool = False  # whether its kernel finds only upper bounds on some of the smallest values
     is_permuted: bool = True  # whether a search's tiled kernel takes the columns in a permuted order, or as given
     heap_size: int = 0  # of the smallest values that its kernel can keep in shared memory, if it keeps them there
+    enclosure: tuple[Node, Node] | None = None  # of its one fold, where that is no product but has codes (manhattan.py)
     lists_pairs: bool = False  # whether its kernel lists the pairs whose value is 0 (masks.py), and ranks none
 
     @property

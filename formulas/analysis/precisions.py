@@ -61,6 +61,7 @@ INTEGERS = {
     "uint8": Precision("accurate", "u8", planes=1, bits=8),
     "int8": Precision("accurate", "s8", planes=1, bits=8),
 }
+CODES = Precision("accurate", "codes", planes=1, bits=8)  # features that are rounded to bytes (manhattan.py)
 PLAIN = {4: "float", 8: "double"}  # the formats of the `fma` engine, whose planes hold a fold's several operands
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from ..codegen.cuda import layouts
 from ..codegen.cuda.geometry import Geometry
 from ..codegen.cuda.hardware import INSTRUCTIONS
-from ..codegen.cuda.layouts import HALF_BYTES, LANES, WARPGROUP_WARPS
+from ..codegen.cuda.layouts import HALF_BYTES, LANES, STEP_BYTES, WARPGROUP_WARPS
 from ..codegen.cuda.tiling import Tiling
 from ..codegen.cuda.two_phase import TwoPhase
 from ..formulas.analysis.plan import Plan
@@ -139,7 +139,9 @@ def operand(side: str, plan: Plan, geometry: Geometry, real_bytes: int) -> Diagr
         width = geometry.exact.columns.width
         records = [(n, k, 0, (n * width + k) * size) for n in range(geometry.columns) for k in range(width)]
     title = f"The {side} of a tile of {geometry.engine}, in shared memory"
-    if sorted(byte for *_, byte in records) != list(range(start, start + size * len(records), size)):
+    pitch = geometry.traits.pitch if isinstance(geometry, Tiling) else STEP_BYTES
+    end = start + size * len(records) * pitch // STEP_BYTES
+    if len({byte for *_, byte in records}.intersection(range(start, end, size))) != len(records):
         raise RuntimeError(f"{title}: elements overlap, or leave their stage")
     points, _, planes, _ = (last + 1 for last in records[-1])
     length = len(records) // points
@@ -153,7 +155,7 @@ def operand(side: str, plan: Plan, geometry: Geometry, real_bytes: int) -> Diagr
 def _packed(side: str, plan: Plan, tiling: Tiling) -> tuple[int, int, list[Record]]:
     """A packed operand's first byte, the bytes of an element, and a (point, feature, plane, byte) for each element.
 
-    The two words of a double count as planes.
+    The two words of a double count as planes, where they lie apart.
     """
     instruction = INSTRUCTIONS[plan.precision.format]
     planes = plan.precision.planes
@@ -162,11 +164,13 @@ def _packed(side: str, plan: Plan, tiling: Tiling) -> tuple[int, int, list[Recor
         (shared.ring + shared.left, tiling.rows_per_group) if side == "rows" else (shared.ring, tiling.columns)
     )
     steps = min(tiling.shape.stage_steps, tiling.first_steps[1]) or tiling.first_steps[-1]
-    is_words = instruction.format == "f64"
+    is_padded = tiling.traits.is_opaque
+    is_words = instruction.format == "f64" and not is_padded
     size = 4 if is_words else instruction.element_bytes
     records: list[Record] = []
     for point, step, plane, half, n in product(*map(range, (points, steps, planes, 2, HALF_BYTES // size))):
-        byte = start + layouts.plane_start(points, planes, step, plane) + layouts.in_plane(points, point, half)
+        byte = start + layouts.plane_start(points, planes, step, plane, tiling.traits.pitch)
+        byte += layouts.in_padded_plane(point, half) if is_padded else layouts.in_plane(points, point, half)
         feature = step * instruction.depth + n + (0 if is_words else half * instruction.depth // 2)
         records.append((point, feature, half if is_words else plane, byte + n * size))
     return start, size, sorted(records)

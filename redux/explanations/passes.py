@@ -114,6 +114,8 @@ class ExplainedPass:
         if self._geometry is None:
             rounded = "" if self.precision == "accurate" else f" on operands of {plan.precision.bits} bits"
             return f"{self.precision}: {real} matrix products{rounded}; flagged pairs are evaluated as written"
+        if plan.enclosure:
+            return f"a bound from features rounded to bytes; what it cannot rule out is evaluated as written, in {real}"
         form = plan.precision.format
         taken = f"three {form} products of split operands" if plan.precision.is_split else f"one {form} product"
         second = f", and likewise a second product for {plan.reduction.width} features" if plan.factor else ""
@@ -156,4 +158,5 @@ def _shared(geometry: Geometry) -> str:
         return f"{geometry.shared_bytes:,} bytes" + (", for a tile's columns" if geometry.shared_bytes else "")
     shared = geometry.shared
     stages = f"{shared.slots} stages of {shared.slot_bytes:,}"
-    return f"{shared.size:,} bytes: {stages}, and {shared.ring:,} for lists and barriers"
+    others = "products, lists and barriers" if geometry.traits.is_opaque else "lists and barriers"
+    return f"{shared.size:,} bytes: {stages}, and {shared.ring:,} for {others}"

@@ -10,7 +10,7 @@ from ..formulas.analysis.precisions import PRECISIONS
 from ..runtime.dispatch import ENGINES
 from ..runtime.problem import Options
 
-EngineName = Literal["auto", "wgmma", "mma", "fma", "direct", "simd", "torch"]
+EngineName = Literal["auto", "wgmma", "mma", "wmma", "fma", "direct", "simd", "torch"]
 PrecisionName = Literal["accurate", "fast", "tf32", "3xtf32", "bf16"]
 BackendName = Literal[
     "auto", "CPU", "GPU", "GPU_1D", "GPU_1D_host", "GPU_1D_device", "GPU_2D", "GPU_2D_host", "GPU_2D_device"

@@ -23,7 +23,7 @@ def doctor(monkeypatch, capsys):
 
 def test_a_sound_installation(doctor):
     status, report = doctor()
-    engines = ["wgmma"] * is_hopper + ["mma", "fma", "direct", "torch"] * torch.cuda.is_available()
+    engines = ["wgmma"] * is_hopper + ["mma", "wmma", "fma", "direct", "torch"] * torch.cuda.is_available()
     assert (status, re.findall(r"(\w+) +works", report)) == (0, ["simd", "torch", *engines])
     assert all(word in report for word in ("PyTorch", "CuPy", "NVRTC", "of 2,000 MB", "Nothing to mend"))
     assert ("Driver   CUDA" if engines else "sees no GPU") in report

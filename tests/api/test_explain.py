@@ -306,16 +306,17 @@ def test_the_pairs_lie_as_the_instruction_leaves_them():
         assert (each["row"], each["column"]) == (16 * (each["warp"] - 4) + g + 8 * h, 8 * b + 2 * t + e)
 
 
-def test_a_matrix_of_an_operand_meets_every_bank_once():
-    """Eight points by 16 bytes are what one phase of ldmatrix, or of wgmma, reads."""
+@pytest.mark.parametrize("engine", ["wgmma", "wmma"])
+def test_a_matrix_of_an_operand_meets_every_bank_once(engine):
+    """Eight points by 16 bytes are what one phase of a warp's load, or of wgmma, reads."""
     for side in ("columns", "rows"):
-        found = records(gauss(*points(200)).explain(gpu="sm_90").layout(side))
+        found = records(gauss(*points(200)).explain(gpu="sm_90", engine=engine).layout(side))
         matrix = [r for r in found if 8 <= r[side[:-1]] < 16 and 24 <= r["feature"] < 32 and r["plane"] == 1]
         assert sorted(each["bank"] for each in matrix) == sorted([*range(32)] * 2)
         assert all(each["bank"] == each["byte"] // 4 % 32 for each in found)
 
 
-@pytest.mark.parametrize("gpu", ["sm_75", "sm_90"])
+@pytest.mark.parametrize("gpu", ["sm_70", "sm_75", "sm_90"])
 @pytest.mark.parametrize(("build", "features", "dtype", "arguments"), [case[:4] for case in CASES])
 def test_every_element_has_one_owner(gpu, build, features, dtype, arguments):
     for step in build(*points(features, dtype)).explain(**arguments, sizes=MANY, gpu=gpu).passes:

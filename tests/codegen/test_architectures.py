@@ -18,8 +18,8 @@ from ..support.table import data
 from .test_cache import forget_kernels
 from .test_compilation import reduction_of
 
-# The first architecture whose `mma` takes each format, as ptxas has it.
-FIRST = {"f16": 75, "bf16": 80, "tf32": 80, "f64": 80, "u8": 80, "s8": 80}
+# The first architecture whose tensor cores take each format, as ptxas has it.
+FIRST = {"f16": 70, "codes": 70, "bf16": 80, "tf32": 80, "f64": 80, "u8": 80, "s8": 80}
 GPU = torch.device("cuda", 0)
 
 
@@ -66,7 +66,7 @@ def test_every_plan_fits_its_gpu(sm):
                 assert shape.threads(shape.thread_groups) <= 1024
                 assert engine in ("direct", "fma") or sm >= FIRST[plan.precision.format]
                 engines.add(engine)
-    assert engines == {"direct", "fma", *{70: [], 90: ["wgmma", "mma"]}.get(sm, ["mma"])}
+    assert engines == {"direct", "fma", *{70: ["wmma"], 90: ["wgmma", "mma"]}.get(sm, ["mma"])}
 
 
 def test_warpgroups_share_no_more_registers_than_a_block_has():

@@ -10,12 +10,14 @@ import torch
 from redux import LazyTensor
 from redux.codegen.cuda import preparation
 from redux.codegen.cuda.hardware import GPUS, INSTRUCTIONS
+from redux.codegen.cuda.headers import headers
 from redux.codegen.cuda.preparation_source import preparation_source
 from redux.codegen.cuda.source import PATTERNS, SORT, sort_lists_source, source
 from redux.codegen.cuda.survey import division_source, survey
 from redux.codegen.cuda.walk import walk
 from redux.formulas.analysis.folds import on_tiles
 from redux.formulas.analysis.integers import on_integers
+from redux.formulas.analysis.manhattan import on_bytes
 from redux.formulas.analysis.masks import listing
 from redux.formulas.analysis.plan import (
     analyse,
@@ -51,7 +53,7 @@ def generate(engine, reduction, sm, precision="accurate", real_bytes=4, per_poin
     plan = analyse(reduction, resolve(precision, real_bytes == 8))
     if engine == "fma":
         plan = on_tiles(reduction, real_bytes)
-    elif engine in ("mma", "wgmma"):
+    elif engine in ("mma", "wmma", "wgmma"):
         plan = on_integers(reduction, (types,) * 2, real_bytes) if types else plan
         plan = next(part for part in with_second_products(plan) if part.products)
     plan = keeping_one(plan) if keeps_one else plan
@@ -63,7 +65,7 @@ def generate(engine, reduction, sm, precision="accurate", real_bytes=4, per_poin
 
 
 def engines_on(sm):
-    return ["direct", "mma", "wgmma"][: 3 if sm == 90 else 2]
+    return ["direct", *["wmma"] * (sm in (75, 90)), "mma", *["wgmma"] * (sm == 90)]
 
 
 def compiler_report(text, sm):
@@ -245,14 +247,33 @@ def test_the_disassembly_shows_both_products_of_a_gradient(precision, types, dis
     assert "UBLKCP" in text  # a bulk copy
 
 
-@pytest.mark.skipif(70 not in compiler.capabilities(), reason="needs the NVRTC of CUDA 12")
 @pytest.mark.parametrize(
-    ("engine", "kind"), [("direct", "sum"), ("fma", "exp_sum"), ("fma", "smallest"), ("rank", "smallest")]
+    ("precision", "options", "types"),
+    [
+        ("accurate", {}, "m16n16k16.f32.f32"),
+        ("tf32", {}, "m16n16k8.f32.tf32.tf32.f32"),
+        ("bf16", {}, "m16n16k16.f32.bf16.bf16.f32"),
+        ("accurate", {"real_bytes": 8}, "m8n8k4.f64.f64.f64.f64"),
+        ("accurate", {"types": "uint8"}, "m16n16k16.s32.u8.u8.s32"),
+    ],
 )
-def test_the_oldest_gpu_compiles(engine, kind):
-    reduction = reduction_of("manhattan", 37, kind)
-    for per_point in (False, True):
-        compiler_report(generate(engine, reduction, 70, per_point=per_point), 70)
+def test_the_ptx_of_wmma_has_its_instructions_alone(precision, options, types):
+    reduction = reduction_of("sqdist", 64, "smallest") if "types" in options else reduction_of("gauss", 40, "gradient")
+    text = generate("wmma", reduction, 80, precision, **options)
+    ptx = compiler.compile_for("compute_80", text, headers())[0].decode()
+    assert all(
+        name in ptx
+        for name in ("wmma.load.a", "wmma.load.b", f"wmma.mma.sync.aligned.row.col.{types} ", "wmma.store.d")
+    )
+    assert not re.search(r"\smma\.sync|ldmatrix", ptx)
+    compiler_report(text, 80)
+
+
+@pytest.mark.parametrize("sm", [sm for sm in GPUS if sm in compiler.capabilities()])
+def test_the_table_of_gpus_knows_which_have_vabsdiff4(sm, disassembly):
+    plan = on_bytes(reduction_of("manhattan", 32, "smallest")).plan
+    text = disassembly(source(plan, kernels.geometry_of("bytes", plan, 4, GPUS[sm]), 4), sm)
+    assert ("VABSDIFF4" in text) == INSTRUCTIONS["codes"].is_fast_on(sm)
 
 
 def test_padding_avoids_the_clamp_that_older_assemblers_miscompile(disassembly):

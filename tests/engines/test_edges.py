@@ -186,7 +186,7 @@ def test_an_array_past_32_bits():
     many, few = torch.zeros(count, 64, device="cuda"), torch.ones(3, 64, device="cuda")
     many[-2], many[-1] = 0.5, 1
     square = Vi(few).sqdist(Vj(many))
-    for name in ["torch", "direct", "fma", "mma", "wgmma"][: 4 + is_hopper]:
+    for name in ["torch", "direct", "fma", "mma", "wmma", "wgmma"][: 5 + is_hopper]:
         same(square.argKmin(3, 1, engine=name), [count - 1, count - 2, 0] * 3)
         same((1 - square / 64).sum(1, engine=name), [1.75] * 3)
         same(square.sum(0, engine=name)[-3:], [192, 48, 0])

@@ -20,14 +20,24 @@ from ..support.dense import Dense
 from ..support.dividing import dividing
 from ..support.emulation import emulated_gpu
 from ..support.walking import always_walking
-from . import test_labels, test_matrices, test_nonzero, test_patterns, test_short_functions, test_two_phases
+from . import (
+    test_labels,
+    test_manhattan,
+    test_matrices,
+    test_nonzero,
+    test_patterns,
+    test_short_functions,
+    test_two_phases,
+)
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux"),
     test_nonzero.pytestmark,
 ]
 # The rows stay in registers, or stream.
-on_tensor_cores = pytest.mark.parametrize(("engine", "features"), [("wgmma", 20), ("wgmma", 147), ("mma", 20)])
+on_tensor_cores = pytest.mark.parametrize(
+    ("engine", "features"), [("wgmma", 20), ("wgmma", 147), ("mma", 20), ("wmma", 20), ("wmma", 147)]
+)
 
 
 @pytest.fixture(params=[False, True], ids=["dense", "cells"])
@@ -98,6 +108,20 @@ def test_a_sum_and_a_search_within_labels(libraries, engine):
     with emulated_gpu(libraries), mock.patch.object(ragged, "has_kernels", lambda _: True):
         test_labels.test_sums_and_gradients(Engine(engine, "cpu"), 19, 1, is_sorted=False)
         test_labels.test_neighbours_are_numbered_as_given(Engine(engine, "cpu"), 20)
+
+
+def test_wmma_in_float64(libraries):
+    x, y, b = (torch.randn(count, size, dtype=torch.float64) / 4 for count, size in ((90, 21), (200, 21), (200, 13)))
+    with emulated_gpu(libraries):
+        got = gauss(Vi(x), Vj(y)).matvec(b, engine="wmma")
+    torch.testing.assert_close(got, gauss(Dense(x[:, None]), Dense(y[None])).array[..., 0] @ b, rtol=1e-11, atol=1e-14)
+
+
+@pytest.mark.parametrize(("name", "is_decided"), [("mixed-units", True), ("far-clusters", False)])
+def test_the_filter_of_manhattan_distances(libraries, name, is_decided):
+    with emulated_gpu(libraries):
+        undecided = test_manhattan.check(name, "cpu", rows=140, columns=5000, features=40, k=3)
+    assert undecided < 0.1 if is_decided else undecided == 1
 
 
 def test_the_kernels_of_patterns(libraries):

@@ -20,7 +20,7 @@ WEIGHT = Formula(lambda w: w, 0)
 
 def refusal_of(engine, name, reduction, dtype):
     """The words of the error, if this engine has nothing to do in that formula."""
-    if engine.name in ("mma", "wgmma") and not FORMULAS[name].products:
+    if engine.name in ("mma", "wmma", "wgmma") and not FORMULAS[name].products:
         return "separates into a matrix product"
     if engine.name == "fma" and name in ("full-metric", "rows-only"):
         return "sum, min or max over the features"

@@ -128,7 +128,7 @@ def test_a_mask_leaves_the_formula_on_fp16_tensor_cores(rows):
 @pytest.mark.parametrize("dtype", CENTRES)
 @pytest.mark.parametrize(("metric", "features"), [("euclidean", 1), ("sqeuclidean", 19), ("manhattan", 19)])
 def test_neighbours_of_large_integers(engine, metric, features, dtype):
-    if metric == "manhattan" and engine.name in ("mma", "wgmma"):
+    if metric == "manhattan" and engine.name in ("mma", "wmma", "wgmma"):
         pytest.skip("it holds no product")
     offsets = torch.randint(-300, 300, (400, features))
     points = (offsets + CENTRES[dtype][-1]).to(engine.device, dtype)

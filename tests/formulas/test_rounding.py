@@ -18,7 +18,7 @@ from ..support.clouds import CLOUDS
 from ..support.contract import worst_row
 
 # The products that an accumulator adds at once, and the bits that it keeps below the last of the largest.
-ACCUMULATORS = {75: (4, 1), 80: (8, 1), 89: (8, 1), 90: (16, 2), 100: (16, 2)}
+ACCUMULATORS = {70: (4, 0), 75: (4, 1), 80: (8, 1), 89: (8, 1), 90: (16, 2), 100: (16, 2)}
 UNIT = 2.0**-24
 
 
@@ -84,7 +84,7 @@ def test_each_term_that_passes_the_screen_keeps_the_contract(sm, features):
         x, y = CLOUDS[cloud](200, features).split([60, 140])
         bound = (-Vi(x).sqdist(Vj(y)) * (sharpness / 2 / features)).exp()._expression
         plan, tensors = analyse(summation(bound.formula), PRECISIONS["accurate"]), problem_of(bound).tensors
-        tiling, (product,) = geometry_of("wgmma" if sm == 90 else "mma", plan, 4, GPUS[sm]), plan.products
+        tiling, (product,) = geometry_of({70: "wmma", 90: "wgmma"}.get(sm, "mma"), plan, 4, GPUS[sm]), plan.products
         (((limit,),), conditions, _) = screen(plan, tiling.accuracy)
         sides = product.left, product.right, product.row, product.column, limit
         left, right, row, column, least = (value[0] for value in map(hoist(sides, tensors).get, sides))

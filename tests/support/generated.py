@@ -147,7 +147,7 @@ CLOUDS = ["plain", "offset", "clusters", "duplicates", "close", "outlier", "mixe
 
 @st.composite
 def cases(draw, engine, most_values):
-    core = {"mma": PRODUCTS, "wgmma": PRODUCTS}.get(engine, PRODUCTS | FOLDS)
+    core = PRODUCTS if engine in ("mma", "wmma", "wgmma") else PRODUCTS | FOLDS
     reduction = draw(st.sampled_from(["sum", "logsumexp", "sumsoftmaxweight", "Kmin", "sum", "mean", "min", "max"]))
     is_wide = reduction != "sumsoftmaxweight" and draw(st.integers(0, 1 if reduction == "sum" else 5)) == 1
     formula = draw(vectors(scalars(core)) if is_wide else scalars(core))

@@ -5,9 +5,16 @@
 #pragma once
 #include "layouts.cuh"
 
+// A source says by PADS_STEPS which of the two layouts of a plane its engine reads.
+constexpr int PITCH = PADS_STEPS ? PADDED_BYTES : STEP_BYTES;
+
 template <int POINTS, int PLANES>
 INLINE constexpr int plane_offset(int step, int plane = 0) {
-  return layout::plane_start(POINTS, PLANES, step, plane);
+  return layout::plane_start(POINTS, PLANES, step, plane, PITCH);
+}
+template <int POINTS>
+INLINE constexpr int point_offset(int point, int half = 0) {
+  return PADS_STEPS ? layout::in_padded_plane(point, half) : layout::in_plane(POINTS, point, half);
 }
 
 // Values are scaled so that the largest lies in [2^TOP, 2^(TOP + 1)), the top of fp16's range.
@@ -62,6 +69,7 @@ struct u8 {
   static INLINE Stored round(float value) { return (int)value; }
 };
 struct s8 : u8 {};
+struct codes : u8 {};
 
 // Unrounded values, for the fma engine.
 struct plain {
@@ -69,7 +77,8 @@ struct plain {
   static INLINE Stored round(real value) { return value; }
 };
 
-// The first half of a step holds the low words of its four doubles, and the second their high words.
+// Unless steps are padded, the first half of one holds the low words of its four doubles, and the second their high
+// words.
 struct f64 {
   using Stored = double;
 };
@@ -85,12 +94,14 @@ INLINE void store_packed(char* tile, int point, u32 k, real value) {
   using Stored = typename Format::Stored;
   constexpr u32 DEPTH = STEP_BYTES / sizeof(Stored);
   char* step = tile + plane_offset<POINTS, PLANES>(k / DEPTH, PLANE < 0 ? 0 : PLANE);
-  step += layout::in_plane(POINTS, point, 0);
-  if constexpr (IS_F64<Format>) {
+  step += point_offset<POINTS>(point);
+  if constexpr (IS_F64<Format> && PADS_STEPS) {
+    ((double*)step)[k % DEPTH] = value;
+  } else if constexpr (IS_F64<Format>) {
     ((int*)step)[k % DEPTH] = __double2loint(value);
-    ((int*)(step + layout::in_plane(POINTS, 0, 1)))[k % DEPTH] = __double2hiint(value);
+    ((int*)(step + point_offset<POINTS>(0, 1)))[k % DEPTH] = __double2hiint(value);
   } else {
-    char* place = step + layout::in_plane(POINTS, 0, k % DEPTH / (DEPTH / 2)) + k % (DEPTH / 2) * sizeof(Stored);
+    char* place = step + point_offset<POINTS>(0, k % DEPTH / (DEPTH / 2)) + k % (DEPTH / 2) * sizeof(Stored);
     const Stored high = *(Stored*)place = Format::round(value);
     if constexpr (PLANES == 2 && PLANE < 0)
       *(Stored*)(place + plane_offset<POINTS, PLANES>(0, 1)) = Format::round(value - Format::widen(high));

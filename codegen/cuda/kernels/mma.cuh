@@ -62,7 +62,7 @@ INLINE Fragment load_matrices(u32 address) {
 }
 
 template <class Format, class Sum, int WIDTH>
-struct WarpMma {
+struct WarpMma : KnownLayout {
   using Accumulator = Sum;
   using Sums = Sum[WIDTH / 2];
   static constexpr int COLUMNS = WIDTH;

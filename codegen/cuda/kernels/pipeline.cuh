@@ -1,4 +1,4 @@
-// The double-buffered pipeline of the mma and fma engines: all the threads of a block copy each stage, and all use it.
+// The double-buffered pipeline of every tiled engine but wgmma: all the threads of a block copy each stage, and use it.
 #pragma once
 #include "stages.cuh"
 

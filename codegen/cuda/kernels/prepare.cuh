@@ -135,8 +135,8 @@ struct Point {
   INLINE void pack_factor(u32 k, real value) const {
     constexpr int BYTES = sizeof(typename Format::Stored), WIDTH = 4 * CHUNK;
     const u32 c = k % CHUNK, j = position % COLUMNS;
-    char* tile =
-        output(OUTPUT) + ((i64)(position / COLUMNS) * (CHUNKS / 4) + k / WIDTH) * WIDTH * COLUMNS * PLANES * BYTES;
+    char* tile = output(OUTPUT) + ((i64)(position / COLUMNS) * (CHUNKS / 4) + k / WIDTH) *
+                                      plane_offset<WIDTH, PLANES>(COLUMNS * BYTES / STEP_BYTES);
     const u32 depth = BYTES == 8 ? j / 8 * 8 + j % 2 * 4 + j % 8 / 2 : j;
     store_packed<Format, PLANES, WIDTH>(tile, layout::column(k / CHUNK, c), depth, value);
   }

@@ -1,11 +1,30 @@
 // A warpgroup's products with a tile of columns, in the registers of its threads.
 //
 // An engine gives the instruction: Mma::multiply<ADDS, LAYERS, POINTS>(sums, rows, columns) takes one plane of one
-// step, for some layers of rows against the tile of POINTS points at the shared address `columns`. The sums may be read
-// after Mma::finish. It also gives the pipeline, whose `acquire` waits for the next stage, and whose `release` frees it
-// (`release_tail`, once the threads have read a tile's tail).
+// step, for some layers of rows against the tile of POINTS points at the shared address `columns`. After Mma::finish
+// the sums may be added entry by entry, and after Mma::arrange they lie as layouts.py says. Mma::hold loads rows that
+// stay in registers. An engine also gives the pipeline, whose `acquire` waits for the next stage, and whose `release`
+// frees it (`release_tail`, once the threads have read a tile's tail).
 #pragma once
 #include "stages.cuh"
+
+// The base of an instruction whose rows are a `Fragment`, and whose sums need no arranging.
+struct KnownLayout {
+  using Held = Fragment;
+
+  // A warp's rows in one layer, from a plane of POINTS points.
+  template <int POINTS>
+  static INLINE Held hold(const char* plane, int layer) {
+    plane += threadIdx.x % WARPGROUP_THREADS / 32 * 16 * HALF_BYTES + lane_number() * 4;
+    Held held;
+#pragma unroll
+    for (int w = 0; w < 4; w++)
+      held.words[w] = *(const u32*)(plane + layout::in_plane(POINTS, layout::row_offset(2 * layer + w % 2), w / 2));
+    return held;
+  }
+  template <int LAYERS, class Sums>
+  static INLINE void arrange(Sums*) {}
+};
 
 // Multiplies STEPS steps of a product; rows(step, plane) gives the left operands. Tensor cores truncate each addition
 // to the accumulator's last bit, so the small terms of a split go in first.
@@ -50,7 +69,7 @@ struct Products {
   using L = Layout<C>;
   using Mma = typename C::Mma;
   using Sums = typename Mma::Accumulator[C::COLUMNS / 2];
-  Fragment held[C::IS_RESIDENT ? C::STEPS : 1][C::PLANES][L::LAYERS];
+  typename Mma::Held held[C::IS_RESIDENT ? C::STEPS : 1][C::PLANES][L::LAYERS];
 
   // A thread's accumulators for one tile: C::ROWS rows, and COLUMNS columns.
   struct Dots {
@@ -62,13 +81,11 @@ struct Products {
 
   INLINE Products(const char* rows) {
     if constexpr (C::IS_RESIDENT) {
-      rows += threadIdx.x % WARPGROUP_THREADS / 32 * 16 * HALF_BYTES + lane_number() * 4;
 #pragma unroll
-      for (int n = 0; n < C::STEPS * C::PLANES * L::LAYERS * 4; n++) {
-        const int word = n % 4, layer = n / 4 % L::LAYERS, plane = n / 4 / L::LAYERS;
-        const int offset = layout::in_plane(L::WARPGROUP_ROWS, layout::row_offset(2 * layer + word % 2), word / 2);
-        held[plane / C::PLANES][plane % C::PLANES][layer].words[word] =
-            *(const u32*)(rows + plane_offset<L::WARPGROUP_ROWS, 1>(plane) + offset);
+      for (int n = 0; n < C::STEPS * C::PLANES * L::LAYERS; n++) {
+        const int layer = n % L::LAYERS, plane = n / L::LAYERS;
+        held[plane / C::PLANES][plane % C::PLANES][layer] =
+            Mma::template hold<L::WARPGROUP_ROWS>(rows + plane_offset<L::WARPGROUP_ROWS, 1>(plane), layer);
       }
     }
   }
@@ -82,6 +99,7 @@ struct Products {
         constexpr int FIRST = C::first_step(p.value), STEPS = C::first_step(p.value + 1) - FIRST;
         const auto rows = [&](int step, int plane, int layer) { return &held[FIRST + step][plane][layer]; };
         absorb<STEPS, false>(dots.sums[p.value], rows, stage + FIRST * L::COLUMN_STEP);
+        Mma::template arrange<L::LAYERS>(dots.sums[p.value]);
       });
       return stage;
     } else {
@@ -100,6 +118,7 @@ struct Products {
         if constexpr (STEPS % C::STAGE_STEPS > 0)
           absorb_stage<STEPS % C::STAGE_STEPS>(dots.sums[p.value], pipeline, warpgroup);
         if constexpr (IS_LONG) totals.finish(dots.sums[p.value]);
+        Mma::template arrange<L::LAYERS>(dots.sums[p.value]);
       });
       return pipeline.acquire();
     }
@@ -109,7 +128,8 @@ struct Products {
   static INLINE void absorb_stage(Sums* sums, Pipeline& pipeline, int warpgroup) {
     const u32 stage = pipeline.acquire(), left = stage + L::LEFT + warpgroup * L::WARPGROUP_BYTES;
     const auto rows = [&](int step, int plane, int layer) {
-      return Staged{left + plane_offset<L::WARPGROUP_ROWS, C::PLANES>(step, plane) + layer * LAYER_ROWS * HALF_BYTES};
+      return Staged{left + plane_offset<L::WARPGROUP_ROWS, C::PLANES>(step, plane) +
+                    point_offset<L::WARPGROUP_ROWS>(layer * LAYER_ROWS)};
     };
     absorb<STEPS, true>(sums, rows, stage);
     pipeline.release();

@@ -16,8 +16,7 @@ template <class C>
 struct Layout : C::Shared {
   using S = typename C::Shared;
   static constexpr int LAYERS = C::ROWS / 2, WARPGROUP_ROWS = LAYERS * LAYER_ROWS;
-  static constexpr int COLUMN_STEP = C::PLANES * C::COLUMNS * STEP_BYTES,
-                       ROW_STEP = C::PLANES * WARPGROUP_ROWS * STEP_BYTES;
+  static constexpr int COLUMN_STEP = C::PLANES * C::COLUMNS * PITCH, ROW_STEP = C::PLANES * WARPGROUP_ROWS * PITCH;
   static constexpr bool HAS_TAIL = S::FACTOR_BYTES + S::TABLE_BYTES > 0 || C::TAKES_PRODUCTS;
   static_assert(S::RING % 128 == 0 && S::SLOT_BYTES % 128 == 0, "slots are aligned");
 

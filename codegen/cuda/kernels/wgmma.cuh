@@ -6,7 +6,7 @@
 
 // `Instruction` is from codegen/cuda/hardware.py.
 template <class Instruction, int WARPGROUP_ROWS>
-struct WarpgroupMma {
+struct WarpgroupMma : KnownLayout {
   using Accumulator = typename Instruction::Sum;
   static constexpr int COLUMNS = Instruction::COLUMNS;
   using Sums = Accumulator[COLUMNS / 2];

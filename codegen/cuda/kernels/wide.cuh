@@ -182,8 +182,9 @@ struct WideSums : Estimates<C> {
       Mma::pin(operands);
       Mma::template start<false, LAYERS>(sums);
       multiply_steps<Mma, C::PLANES, STEPS, false, LAYERS, WIDTH>(
-          sums, [&](int step, int plane) { return &operands[step][plane][0]; }, factor + first * HALF_BYTES);
+          sums, [&](int step, int plane) { return &operands[step][plane][0]; }, factor + point_offset<WIDTH>(first));
       Mma::template finish<LAYERS>(sums);
+      Mma::template arrange<LAYERS>(sums);
 #pragma unroll
       for (int r = 0; r < C::ROWS; r++)
 #pragma unroll

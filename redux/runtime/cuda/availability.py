@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from ...codegen.cuda.hardware import INSTRUCTIONS, WGMMA_CAPABILITY, Gpu
+from ...codegen.cuda.hardware import MMA_CAPABILITY, WGMMA_CAPABILITY, Gpu
 from . import compiler, driver
 
 LEAST_CAPABILITY = 70  # earlier GPUs take no constant structs of 32 KB as arguments, and have no independent lanes
@@ -34,9 +34,9 @@ def _warn_once(problem: str) -> None:
 
 def unavailable_engines(device: torch.device) -> dict[str, str]:
     """The engines that an NVIDIA GPU is too old or too new for, each with the end of a sentence that says why."""
-    capability, least = driver.gpu(device).capability, INSTRUCTIONS["f16"].capability
+    capability = driver.gpu(device).capability
     lacks = {} if capability == WGMMA_CAPABILITY else {"wgmma": "is for Hopper alone"}
-    return lacks if capability >= least else lacks | {"mma": f"needs sm_{least}"}
+    return lacks if capability >= MMA_CAPABILITY else lacks | {"mma": f"needs sm_{MMA_CAPABILITY}"}
 
 
 def has_kernels(device: torch.device) -> bool:

@@ -47,7 +47,7 @@ _SEARCHES_SECONDS = 3e-3  # of the launches and the waits, where a sum and searc
 class CudaBackend(Backend):
     gpu: Gpu  # a description is enough for all but `run`
 
-    engines = ("wgmma", "mma", "fma", "direct")
+    engines = ("wgmma", "mma", "wmma", "fma", "direct")
     general_engine = "direct"
     most_streamed_pairs = 2**36
 

@@ -18,6 +18,7 @@ _ONE_PASS = 16  # columns for each row: with more, packing them again for the ne
 _NARROW_LEAST = 12  # features: up to here, one value is found by `direct`, which no data can slow down
 _MOST_IN_HEAPS = 64  # values that `direct` keeps in shared memory
 _MANY_LINES, _BUSY_LINES = 2**13, 2**15  # `direct` has a thread for each: so many use a GPU, and so many fill it
+_CODED_COLUMNS, _CODED_TERMS = 1000, 10**11  # for each kept value; and over all the pairs' features
 _MOST_SEATED = 32  # values: a row has up to 64 seats
 _SEATED_COLUMNS = 1500  # for each value: a pass over more costs what seats save, at 16 to 256 features on an H200
 # In operations of `direct`: a filter's launches, which a pattern's levels multiply, and the candidates of a value.
@@ -26,6 +27,9 @@ _FILTER_OPERATIONS, _SPARSE_LAUNCHES, _OPERATIONS_PER_KEPT = 8e9, 4, 15_000
 
 def filters(offered: tuple[Pass, ...], spec: Spec, options: Options) -> tuple[Pass, ...]:
     """The filters in their order; or else a single pass, of a scan or of `direct`."""
+    if offered[0].engine == "bytes":
+        exact = filters(offered[1:], spec, options)
+        return offered if exact[0].engine == "fma" and _bytes_pay(offered[0], spec) else exact
     first, plan = offered[0], offered[0].plan
     is_automatic = (options.engine, options.precision) == ("auto", "accurate")
     if is_automatic and not spec.is_sparse and is_scanned(plan.reduction, spec):
@@ -50,6 +54,12 @@ def unfiltered(reduction: Reduction, spec: Spec, reason: str = "") -> Pass:
     if 1 < spec.k <= _MOST_IN_HEAPS and reduction.width == 1:
         plan = with_heaps(plan, spec.k + -spec.k % 4)
     return Pass("direct", keeping_one(plan) if spec.k == 1 else plan, reason)
+
+
+def _bytes_pay(step: Pass, spec: Spec) -> bool:
+    """Whether the exact filter takes long enough for the sample, and the more candidates, of the filter `bytes`."""
+    is_long = spec.columns >= _CODED_COLUMNS * spec.k and spec.pairs * step.plan.products[0].features >= _CODED_TERMS
+    return is_long and not spec.is_sparse
 
 
 def _takes_seats(step: Pass, spec: Spec) -> bool:

@@ -13,6 +13,7 @@ from ...formulas.skipping.cells import lead
 from ...formulas.variables import variables
 from ..backend import Pass
 from ..problem import Options, Problem, Spec
+from .choice import TENSOR_ENGINES
 from .skipping_choice import pair_seconds
 
 LEAST_PAIRS = 2**27  # no pass takes long enough for fewer, so small calls are spared the analysis
@@ -40,7 +41,7 @@ def obstacle(step: Pass, spec: Spec, options: Options) -> str | None:
         return f"cells take up to {_MOST_BATCHES:,} batches"
     if spec.is_sparse:
         return "cells take no ranges or labels"
-    if step.engine not in ("wgmma", "mma") or step.plan.precision.is_integer:
+    if step.engine not in TENSOR_ENGINES or step.plan.precision.is_integer:
         return "cells need a product of floats on tensor cores"
     if _seated(spec) > _MOST_KEPT or (spec.k and step.plan.reduction.width > 1):
         return f"cells serve searches of one feature, for up to {_MOST_KEPT} neighbours"

@@ -3,11 +3,12 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from ...codegen.cuda.hardware import INSTRUCTIONS, WGMMA_CAPABILITY, Gpu
+from ...codegen.cuda.hardware import INSTRUCTIONS, MMA_CAPABILITY, WGMMA_CAPABILITY, Gpu
 from ...codegen.cuda.two_phase import two_phase
 from ...formulas.analysis import precisions
 from ...formulas.analysis.folds import on_tiles
 from ...formulas.analysis.integers import on_integers
+from ...formulas.analysis.manhattan import on_bytes
 from ...formulas.analysis.plan import (
     FEW_FEATURES,
     Plan,
@@ -24,13 +25,14 @@ from ...formulas.text.describe import describe
 from ..backend import ASKED, Pass, holds_the_vectors, products_pay
 from ..problem import Options
 
-_TENSOR_ENGINES = ("wgmma", "mma")
+TENSOR_ENGINES = ("wgmma", "mma", "wmma")
 
 _NARROW_FOLD = 24  # up to this many features, `direct` beats a sum's folds on the tiles of `fma`
 _NARROW_RESULT = 8  # up to this many features in the result, `direct` beats a second product
 _DIRECT_FOLD = 68  # up to this many features, `direct` keeps a fold's differences in registers for a wide result
 _DIRECT_VECTOR = 32  # up to this many features, `direct` holds a pair's vectors and a result in registers
 _SHORT_PRODUCT, _MANY_PRODUCTS = 16, 3  # `direct` beats tensor cores on 3 or more products of up to 16 features each
+_CODED_FEATURES = 32  # with fewer, the bound's own arithmetic takes most of what bytes save
 _SPLIT_FILTER = 16  # features: up to here, three products cost a filter little more than one
 
 
@@ -58,7 +60,7 @@ def passes(
         engine, reason = "direct", f"this gradient holds nothing for {engine}"
     # The user chose the precision for the forward pass, so a product that only its gradient holds is no error.
     _check(engine, written if engine in ("direct", "fma") and options.is_gradient else plan, folded, gpu)
-    if engine not in _TENSOR_ENGINES:
+    if engine not in TENSOR_ENGINES:
         return (Pass(engine, folded if engine == "fma" and not has_two_phases else written, reason),)
     plan = on_half_data(plan) if is_half and not options.is_gradient else plan
     return tuple(_tensor_pass(engine, part, reason) for part in with_second_products(plan))
@@ -66,6 +68,9 @@ def passes(
 
 def _cascade(engine: str, filters: list[Plan], folded: Plan, gpu: Gpu) -> tuple[Pass, ...]:
     """A search's filters. The last, on `fma`, is exact."""
+    coded = (
+        on_bytes(folded.reduction) if engine == "auto" and INSTRUCTIONS["codes"].is_fast_on(gpu.capability) else None
+    )
     engine, reason = _automatic(filters[0], folded, gpu) if engine == "auto" else (engine, ASKED)
     _check(engine, filters[0], folded, gpu)
     if engine == "direct":
@@ -74,7 +79,10 @@ def _cascade(engine: str, filters: list[Plan], folded: Plan, gpu: Gpu) -> tuple[
     if folded.tiled:
         steps.append(("fma", folded))
     later = "it takes the rows that the filter before it leaves undecided"
-    return tuple(Pass(*step, later if number else reason) for number, step in enumerate(steps))
+    exact = tuple(Pass(*step, later if number else reason) for number, step in enumerate(steps))
+    if coded and engine == "fma" and coded.distance.row.size >= _CODED_FEATURES:
+        return Pass("bytes", coded.plan, "features that are rounded to bytes bound a Manhattan distance"), *exact
+    return exact
 
 
 def _product_filters(plan: Plan, integers: Plan | None, capability: int) -> list[Plan]:
@@ -109,7 +117,7 @@ def _automatic(plan: Plan, folded: Plan, gpu: Gpu, has_two_phases: bool = False)
     """The engine that "auto" takes, and the reason."""
     form = plan.precision.format
     width = plan.reduction.width
-    tensor_engine = "wgmma" if gpu.capability == WGMMA_CAPABILITY and form != "f64" else "mma"
+    tensor_engine = _best_tensor_engine(form, gpu)
     if plan.products and plan.precision.name != "accurate":
         return tensor_engine, f"precision {plan.precision.name!r} describes a tensor-core product"
     is_search = plan.reduction.kind == "smallest"
@@ -143,6 +151,12 @@ def _automatic(plan: Plan, folded: Plan, gpu: Gpu, has_two_phases: bool = False)
     return "direct", reason
 
 
+def _best_tensor_engine(form: str, gpu: Gpu) -> str:
+    if gpu.capability == WGMMA_CAPABILITY and form != "f64":
+        return "wgmma"
+    return "mma" if gpu.capability >= MMA_CAPABILITY else "wmma"
+
+
 def _has_many_short_products(plan: Plan) -> bool:
     """Each product has its own tests for every pair, and each part of a wide sum takes them all again."""
     is_short = all(product.features <= _SHORT_PRODUCT for product in plan.products)
@@ -162,7 +176,7 @@ def _check(engine: str, plan: Plan, folded: Plan, gpu: Gpu) -> None:
         if plan.products and plan.precision.name != "accurate":
             raise ValueError(
                 f"precision={plan.precision.name!r} describes a tensor-core product, and engine={engine!r} takes none: "
-                "use engine='mma', or precision='accurate'"
+                "use precision='accurate', or engine='auto'"
             )
         return
     if not plan.products:
@@ -170,13 +184,16 @@ def _check(engine: str, plan: Plan, folded: Plan, gpu: Gpu) -> None:
             f"engine={engine!r} needs a sum over the features that separates into a matrix product, and "
             f"{describe(plan.reduction.value)} has none: use engine='direct'"
         )
-    needed, found = INSTRUCTIONS[plan.precision.format].capability, gpu.capability
-    if engine == "wgmma" and found != WGMMA_CAPABILITY:
-        raise ValueError(f"engine='wgmma' needs a Hopper GPU (sm_90), and this one is sm_{found}: use engine='mma'")
-    if engine == "wgmma" and plan.precision.format == "f64":
-        raise ValueError("engine='wgmma' has no float64 instruction: use engine='mma', or a lower precision")
-    if found < needed:
+    form, found = plan.precision.format, gpu.capability
+    advice = f"use engine={_best_tensor_engine(form, gpu)!r}"
+    if found < (needed := INSTRUCTIONS[form].capability):
         raise ValueError(
-            f"precision={plan.precision.name!r} on engine='mma' takes {plan.precision.format} tensor cores, "
+            f"precision={plan.precision.name!r} on engine={engine!r} takes {form} tensor cores, "
             f"which need sm_{needed} or later, and this GPU is sm_{found}"
         )
+    if engine == "wgmma" and found != WGMMA_CAPABILITY:
+        raise ValueError(f"engine='wgmma' needs a Hopper GPU (sm_90), and this one is sm_{found}: {advice}")
+    if engine == "wgmma" and form == "f64":
+        raise ValueError(f"engine='wgmma' has no float64 instruction: {advice}, or a lower precision")
+    if engine == "mma" and found < MMA_CAPABILITY:
+        raise ValueError(f"engine='mma' needs sm_{MMA_CAPABILITY} or later, and this GPU is sm_{found}: {advice}")

@@ -8,6 +8,7 @@ from ...codegen.cuda.hardware import Gpu
 from ...codegen.cuda.preparation import SAMPLED, VISITING, Preparation, of_tables, preparation
 from ...codegen.cuda.walk import walk as walk_geometry
 from ...formulas.analysis.guards import guarded_terms
+from ...formulas.analysis.manhattan import on_bytes
 from ...formulas.analysis.plan import exactly, hoisted, over_cells
 from ...formulas.graph import COLUMN, PARAMETER, ROW, walk
 from ...formulas.reductions import Reduction
@@ -78,7 +79,7 @@ def of_search(reduction: Reduction, k: int, real_bytes: int) -> list[Memory]:
     rows = 3 * real_bytes * total_size(node for node in variables(reduction.value) if node.axes == ROW)
     width = reduction.width
     lists = Memory(
-        row=rows + 4 * width * search.least_capacity(k),
+        row=rows + 4 * width * search.least_capacity(k) * (search.CODED_ROOM if on_bytes(reduction.ranked) else 1),
         pair=4 * width / search.PAIRS_PER_CANDIDATE,
         most=4 * search.SPARE_CANDIDATES,
     )

@@ -18,7 +18,7 @@ from ..devices import is_capturing
 from ..problem import Problem
 from ..sparsity import BlockCSR
 from ..states import State
-from . import cell_search, driver, launches, operands, thresholds
+from . import cell_search, codes, driver, launches, operands, thresholds
 from .cascade import is_scanned
 from .cells import Attempt
 from .kernels import Kernels, kernels
@@ -33,6 +33,10 @@ _MANY_ROWS = 2**17
 _EXPECTED = 64  # one row in so many is expected to have a near tie: twice the rate of noise in 128 dimensions
 # A list has room beyond what an exact filter needs: as much as is cheaper to evaluate than to take the next filter.
 PAIRS_PER_CANDIDATE, SPARE_CANDIDATES = 48, 2**25
+# The filter `bytes` costs a fifth of the exact one after it, and three quarters of that in its last level. So rows that
+# would overflow there should do so earlier, in lists that are shorter by this factor; and if so large a share of the
+# rows has, it gives up.
+CODED_ROOM, _HOPELESS = 4, 0.6
 _FREE_CANDIDATES = 2**22  # beyond these, that room is at most one and a half times the inputs
 
 
@@ -68,6 +72,8 @@ def _capacity(problem: Problem, lines: int) -> int:
 
 def _filtered(step: Pass, problem: Problem, stream: int, csr: BlockCSR | None = None) -> tuple[State, Tensor | None]:
     """The state by one filter of a cascade, and the undecided rows if there can be any."""
+    if step.engine == "bytes":
+        problem = codes.with_scale(step.plan.reduction, problem)
     if step.has_seats or problem.spec.has_ceilings:
         capacity = min(_capacity(problem, problem.batches * problem.rows), problem.columns)
         return thresholds.run(step, problem, csr, capacity, stream)
@@ -187,21 +193,23 @@ def _by_levels(
     inputs, _memory = operands.prepared(loaded.preparing, problem, stream)
     ranking = Ranking("rank", loaded.plan.reduction, problem, stream)
     longest = max((end - start for _, (start, end) in levels), default=0)
-    capacity = min(_capacity(problem, ranking.lines), longest)
+    is_coded = loaded.geometry.engine == "bytes"
+    capacity = min(max(_capacity(problem, ranking.lines), CODED_ROOM * least_capacity(k) * is_coded), longest)
     lists = like.new_empty(ranking.lines * capacity, dtype=torch.int32)
     counts = (like.new_zeros if guess else like.new_empty)(ranking.lines, dtype=torch.int32)
     state = guess or ranking.start(first, counts)
     undecided = ranking.no_rows() if capacity < longest else None
     best = Output(state[0], state[1], k=k)
     for level, permuted in reversed(levels):
+        room = capacity // CODED_ROOM if is_coded and level > 0 and undecided is not None else capacity
+        if is_coded and level in (0, 1) and undecided is not None and (counts > room).float().mean() > _HOPELESS:
+            return state, undecided.fill_(problem.rows)
         if csr:
             launch = launches.of_csr(loaded, problem.batches, csr.derived(permuted_csr, columns, permuted))
         else:
             launch = launches.over(loaded, problem.spec, permuted, TASK_OVERHEAD, like, stream)
         base = TiledArguments(schedule=launch.schedule(problem.spec, best), **inputs)
-        arguments = FilterArguments(
-            base, survivors=lists, counts=counts, capacity=capacity, columns=columns, level=level
-        )
+        arguments = FilterArguments(base, survivors=lists, counts=counts, capacity=room, columns=columns, level=level)
         loaded.reduce(*launch.grid, arguments, stream)
-        ranking.resume(state, lists, counts, None if level > 0 else undecided)
+        ranking.resume(state, lists[: ranking.lines * room], counts, None if level > 0 else undecided)
     return state, undecided

@@ -40,6 +40,41 @@ inline void mma_f64(void** out, const uint64_t* in) {
                              *(double*)out[e]);
 }
 
+// WMMA leaves its fragments' layout open. Here it is unlike that of any GPU, so a kernel that relied on one would fail:
+// a lane holds a point, or in fp64 one feature of it, and the sums of some consecutive columns of a shuffled row.
+constexpr int POINT_BYTES = 48, STORED_PITCH = 24;
+inline int wmma_row(int side) { return lane() * 5 % side; }
+inline void wmma_load_f16(void** out, const char* from) {
+  for (int w = 0; w < 8; w++) memcpy(out[w], (char*)aligned(from, 32) + lane() % 16 * POINT_BYTES + 4 * w, 4);
+}
+inline void wmma_load_f64(void** out, const char* from) {
+  memcpy(out[0], (char*)aligned(from, 32) + lane() % 8 * POINT_BYTES + lane() / 8 * 8, 8);
+}
+
+inline void wmma_f16(void** out, const uint64_t* in) {
+  const auto& lanes = exchange(in, 16);
+  for (int e = 0; e < 8; e++) {
+    double sum = *(float*)out[e];
+    for (int k = 0; k < 16; k++)
+      sum += widened(lanes[wmma_row(16)][k / 2], k % 2) * widened(lanes[lane() / 16 * 8 + e][8 + k / 2], k % 2);
+    *(float*)out[e] = sum;
+  }
+}
+inline void wmma_f64(void** out, const uint64_t* in) {
+  const auto& lanes = exchange(in, 2);
+  for (int e = 0; e < 2; e++)
+    for (int k = 0; k < 32; k += 8)
+      *(double*)out[e] =
+          fma(as<double>(lanes[k + wmma_row(8)][0]), as<double>(lanes[k + lane() / 8 * 2 + e][1]), *(double*)out[e]);
+}
+
+template <class Sum, int SIDE>
+void wmma_store(const uint64_t* in) {
+  constexpr int COUNT = SIDE * SIDE / 32;
+  Sum* row = (Sum*)aligned(shared + in[0], 32) + wmma_row(SIDE) * STORED_PITCH;
+  for (int e = 0; e < COUNT; e++) row[lane() / SIDE * COUNT + e] = as<Sum>(in[1 + e]);
+}
+
 inline float of_descriptor(uint64_t descriptor, int point, int k) {
   const uint64_t piece = (descriptor & 0x3fff) + k / 8 * (descriptor >> 16 & 0x3fff) + point;
   return ((const _Float16*)shared)[8 * piece + k % 8];

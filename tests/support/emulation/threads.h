@@ -15,7 +15,7 @@ static Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulated {
 
-constexpr int MOST_THREADS = 1024, STACK_BYTES = 1 << 17, WORDS = 8;
+constexpr int MOST_THREADS = 1024, STACK_BYTES = 1 << 17, WORDS = 16;
 
 alignas(1024) static char shared[1 << 18];
 static char stacks[MOST_THREADS][STACK_BYTES];

@@ -31,6 +31,17 @@ _INSTRUCTIONS = {
     "mbarrier.init": "mbarriers[in[0] / 8] = {(int)in[1], (int)in[1], 0};",
     "mbarrier.arrive": "mbarriers[in[0] / 8].arrive(in[1]);",
     "mbarrier.try_wait": "while (mbarriers[in[0] / 8].phase == in[1]) yield();",
+    "vabsdiff4": "for (int n = 0; n < 32; n += 8) *(int*)out[0] += abs(int(in[0] >> n & 255) - int(in[1] >> n & 255));",
+    **{
+        f"wmma.load.{matrix}.{shape}.{space}": f"wmma_load_{form}(out, {start}in[0]);"
+        for matrix in ("a.sync.aligned.row", "b.sync.aligned.col")
+        for form, shape in (("f16", "m16n16k16"), ("f64", "m8n8k4"))
+        for space, start in ((f"shared.{form}", "shared + "), (f"global.{form}", "(char*)"))
+    },
+    "row.col.m16n16k16.f32.f32": "wmma_f16(out, in);",
+    "row.col.m8n8k4.f64": "wmma_f64(out, in);",
+    "m16n16k16.shared.f32": "wmma_store<float, 16>(in);",
+    "wmma.store.d.sync.aligned.row.m8n8k4": "wmma_store<double, 8>(in);",
     "ldmatrix": "ldmatrix(out, in);",
     "m16n8k16.row.col.f32.f16": "mma_f16(out, in);",
     "m16n8k4.row.col.f64": "mma_f64(out, in);",
