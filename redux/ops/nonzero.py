@@ -132,7 +132,7 @@ class _LastDerivative(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
         raise RuntimeError(
-            "PyTorch has no second derivative through the values() of a sparse CSR tensor: multiply by it with `@`, or "
+            "PyTorch has no second derivative through the values of a sparse CSR tensor: multiply by it with `@`, or "
             "index the data by mask.nonzero() and compute on those tensors"
         )
 
