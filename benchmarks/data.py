@@ -180,3 +180,18 @@ TIED: dict[str, Callable[[Tensor], Tensor]] = {
     "duplicates": lambda z: z[torch.randint(20, (len(z),))],
     "all-equal": lambda z: z[:1].repeat(len(z), 1),
 }
+# Ways to reshape it so that no one range of 256 values suits all its entries.
+LONG_TAILED: dict[str, Callable[[Tensor], Tensor]] = {
+    "heavy-tails": lambda z: z * torch.randn(3, *z.shape).square().mean(0).rsqrt(),  # Student's t, of 3 degrees
+    "cauchy": lambda z: z / torch.randn_like(z),
+}
+
+
+def reshaped(cloud: str, features: int, rows: int) -> Maker:
+    """Some random points of a cloud of those tables, against all of them."""
+
+    def make(device: torch.device) -> Data:
+        points = (HARD | TIED | LONG_TAILED)[cloud](torch.randn(POINTS, features)).to(device)
+        return points[torch.randperm(POINTS)[:rows]], points
+
+    return make

@@ -80,6 +80,7 @@ _PEERS: dict[str, tuple[str, Callable[..., Any]]] = {
 _OWN_OPTIONS: dict[str, dict[str, Any]] = {
     "unskipped": {"skip": False},
     "torch-engine": {"engine": "torch"},
+    "fma-engine": {"engine": "fma"},
     "own-knn": {},
 }
 _PACKAGES = {

@@ -278,8 +278,13 @@ TABLES: dict[str, tuple[str, Callable[[Rows], Iterable[Line]]]] = {
         "gpu",
         partial(_mma, _SUM_WORKLOADS + workloads.CELL_SUMS, [*_TIME, "Worst row", "Of floor", "Ratio"]),
     ),
+    "wmma": (
+        "gpu",
+        partial(_workloads, _SUM_WORKLOADS + _SEARCH_WORKLOADS, [*_TIME, "Of floor", "Ratio"], program="redux-wmma"),
+    ),
     "searches": ("gpu", partial(_workloads, workloads.SEARCHES, _TIME + _COSTS + _PEER)),
     "other-searches": ("gpu", partial(_workloads, workloads.OTHER_SEARCHES, _TIME + _COSTS + _PEER)),
+    "manhattan": ("gpu", partial(_workloads, workloads.MANHATTAN, _TIME + _COSTS + _PEER)),
     "searches-without-peer": ("gpu", partial(_workloads, workloads.SEARCHES_WITHOUT_PEER, _TIME + _COSTS)),
     "mma-searches": (
         "gpu",

@@ -112,6 +112,7 @@ def _radius_beside_knn(name: str, points: Maker, target: float | None = None) ->
 
 _D64 = gaussian(64, 18)
 _QUERIES = partial(clouds, rows=10_000, columns=1_000_000)
+_FOLDED = clouds(128, 50_000, POINTS)
 _CENTRES = clouds(128, 10**6, 4096)
 _ROOFLINE_64 = _tensor_roofline(64, 3)  # an accurate sum takes three products
 _ROOFLINE_128 = _tensor_roofline(128, 1)  # a search takes one
@@ -153,16 +154,25 @@ SEARCHES = [
     _neighbours("knn-d128-k10", _QUERIES(128), 10, _ROOFLINE_128, 3, "flashlib-fp16"),
     _neighbours("knn-d128-k100", _QUERIES(128), 100, _ROOFLINE_128, 5, "flashlib-fp16"),
     _neighbours("knn-cosine-d100", data.unit_vectors, 10, _tensor_roofline(100, 1), 8, "flashlib-fp16", "cosine"),
-    _neighbours("knn-l1-d128", clouds(128, 50_000, POINTS), 10, 2 * _FOLD_ROOFLINE, 2.2, "keops", "l1"),
+    _neighbours("knn-l1-d128", _FOLDED, 10, _FOLD_ROOFLINE / 2, 10, "keops", "l1"),
     _neighbours("knn-hyperbolic-d64", data.half_space, 10, _tensor_roofline(64, 1), 10, "keops", "hyperbolic"),
     _neighbours("kmeans-d128", _CENTRES, 1, _tensor_roofline(128, 1, 4096e6), 1.1, "flash-kmeans-fp16"),
 ]
 OTHER_SEARCHES = [
     *(
-        _neighbours(f"knn-{metric}-d128", clouds(128, 50_000, POINTS), 10, count * _FOLD_ROOFLINE, metric=metric)
+        _neighbours(f"knn-{metric}-d128", _FOLDED, 10, count * _FOLD_ROOFLINE, metric=metric)
         for metric, count in {"chebyshev": 2, "minkowski3": 3, "min-plus": 2}.items()
     ),
     Workload("laplace-l1-d128", clouds(128, 50_000, POINTS, 1), formulas.laplace("l1"), 2 * _FOLD_ROOFLINE),
+]
+_COARSE_CLOUDS = "far-clusters", "thin-sheet", "mixed-units", "one-outlier", "duplicates", *data.LONG_TAILED
+MANHATTAN = [
+    _neighbours("knn-l1-patches", lambda d: data.patches(d)[:2], 10, None, metric="l1"),
+    _neighbours("knn-l1-uint8", data.quantised(_FOLDED, torch.uint8), 10, None, None, "fma-engine", "l1"),
+    *(
+        _neighbours(f"knn-l1-{cloud}", data.reshaped(cloud, 128, 50_000), 10, None, 0.9, "fma-engine", "l1")
+        for cloud in _COARSE_CLOUDS
+    ),
 ]
 SEARCHES_WITHOUT_PEER = [
     *(_neighbours(f"knn-d128-k{k}", _QUERIES(128), k, _ROOFLINE_128, peer="none") for k in (1, 2048)),
@@ -247,6 +257,7 @@ GPU = (
     + OTHER_SUMS
     + SEARCHES
     + OTHER_SEARCHES
+    + MANHATTAN
     + SEARCHES_WITHOUT_PEER
     + SKIPPING
     + CELL_SUMS
