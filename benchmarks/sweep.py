@@ -5,6 +5,7 @@ import random
 import statistics
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 from unittest import mock
 
 import torch
@@ -12,7 +13,7 @@ import torch
 import redux
 from redux.codegen.cuda.shapes import candidates
 from redux.codegen.cuda.tiling import Shape, Tiling
-from redux.runtime.cuda import driver, kernels, scripts, search, sums
+from redux.runtime.cuda import driver, kernels, levels, scripts, search, sums
 from redux.runtime.cuda.kernels import Kernels
 from redux.runtime.problem import Problem
 
@@ -69,9 +70,10 @@ def last_pass(workload: Workload, engine: str) -> tuple[Kernels | None, Problem,
     reduction, cascade, problem = searched.call_args.args
 
     def run(other: Kernels) -> None:
-        with mock.patch.object(
-            search, "kernels", lambda *key: other if key[1] is other.plan else kernels.kernels(*key)
-        ):
+        def swapped(*key: Any) -> Kernels:
+            return other if key[1] is other.plan else kernels.kernels(*key)
+
+        with mock.patch.object(search, "kernels", swapped), mock.patch.object(levels, "kernels", swapped):
             search.run(reduction, cascade, problem)
 
     like = problem.tensors[0]

@@ -18,6 +18,7 @@ _COLUMNS = (128, 64, 32, 16)  # the widths that a tile may have
 _HELD_FOLD_WORDS = 8  # a row's operands stay in registers if they take no more than these
 _UNROLLED_OPERATIONS = 2400  # a thread's share of a tile is unrolled whole, and more only lengthens the compilation
 _SHORT_LINE_BYTES = 1024  # for packed points up to this size, small stages cost no time, and leave more cache
+_HELD_BYTE_STEPS = 8  # the filter `bytes` keeps rows of up to so many steps in registers
 _BY_WARPS = "mma", "wmma"
 _RESIDENT_PLANES = 16  # of a row: holding more leaves a warp of those engines too few registers for its tile
 
@@ -34,7 +35,8 @@ def choose(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Tiling:
         if engine in _BY_WARPS:  # a warp loads every column itself, so it wants rows; several blocks share a processor
             is_resident = not stage_steps and tiling.line_bytes <= _RESIDENT_PLANES * tiling.traits.pitch
             fit = -abs(layers * columns - 128), layers, -warpgroups
-            return -tiling.chunks, columns >= 32, is_resident, *fit, stage_steps, group or 8
+            is_fair = columns * (layers if engine == "wmma" else 1) >= 32
+            return -tiling.chunks, is_fair, is_resident, *fit, stage_steps, group or 8
         if plan.reduction.kind == "smallest":
             return columns >= 64, not stage_steps, columns, warpgroups, layers, stage_steps
         is_resident = not stage_steps and (warpgroups > 2 or width > 0)
@@ -86,7 +88,7 @@ def _shapes(engine: str, plan: Plan, real_bytes: int) -> Iterator[Shape]:
     is_grouped = plan.precision.is_split and max(steps) > 2 and plan.reduction.kind != "smallest"
     groups = (0,) if not is_grouped else (2,) if plan.is_part else (2, 0) if max(steps) <= 4 else (2, 4)
     if engine == "bytes":
-        stages = [min(steps[0], 4)]
+        stages = [0 if steps[0] <= _HELD_BYTE_STEPS else 4]
     elif engine == "fma":
         stages = [0] if _held_words(plan, real_bytes) <= _HELD_FOLD_WORDS else sorted({1, max(4 // planes, 1)})
     else:
@@ -133,7 +135,7 @@ def registers(tiling: Tiling, plan: Plan, real_bytes: int, gpu: Gpu) -> int:
     if gpu.capability < MMA_CAPABILITY:  # Volta holds each entry of an operand in two lanes
         held, passing = 2 * held, passing + columns // 2
     if tiling.engine == "bytes":
-        held = 4 * (tiling.rows + 2)
+        held, passing = (4 * (tiling.rows + 2), passing) if stage_steps else (8 * steps[0] * tiling.rows, 16)
     if plan.tiled:
         held = (tiling.rows + 2) * (4 * planes if stage_steps else _held_words(plan, real_bytes))
     row = tiling.estimate.rows

@@ -328,7 +328,7 @@ def _mma(name: str, form: str, columns: int, tiling: Tiling) -> str:
     if tiling.engine == "mma":
         return f"using {name} = WarpMma<{form}, {INSTRUCTIONS[form].accumulator}, {columns}>;"
     if tiling.engine == "bytes":
-        return f"using {name} = ByteDifferences<{columns}>;"
+        return f"using {name} = {f'StreamedBytes<{columns}>' if tiling.shape.stage_steps else 'HeldBytes'};"
     if tiling.engine == "wmma":
         wrapper = wmma_wrapper(f"{name}Instruction", INSTRUCTIONS[form])
         return f"{wrapper}\nusing {name} = Wmma<{name}Instruction, {columns}>;"

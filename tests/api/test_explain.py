@@ -247,7 +247,7 @@ def test_a_sum_orders_its_points_only_if_it_is_long_enough(features, count, orde
 def test_other_targets_and_front_ends():
     x, y = points(64)
     assert gauss(x, y).explain(gpu="sm_75").engine == "mma"
-    assert gauss(x, y).explain(gpu="sm_70").engine == "fma"
+    assert gauss(x, y).explain(gpu="sm_70").engine == "wmma"
     assert "sm_90 is assumed" in lines(gauss(x, y).explain())["Device"]
     on_host = gauss(x, y).explain(backend="CPU")
     assert (on_host.engine, on_host.floor, on_host.passes[0].tile) == ("simd", None, None)
@@ -306,7 +306,7 @@ def test_the_pairs_lie_as_the_instruction_leaves_them():
         assert (each["row"], each["column"]) == (16 * (each["warp"] - 4) + g + 8 * h, 8 * b + 2 * t + e)
 
 
-@pytest.mark.parametrize("engine", ["wgmma", "wmma"])
+@pytest.mark.parametrize("engine", ["wgmma", "mma", "wmma"])
 def test_a_matrix_of_an_operand_meets_every_bank_once(engine):
     """Eight points by 16 bytes are what one phase of a warp's load, or of wgmma, reads."""
     for side in ("columns", "rows"):
@@ -319,6 +319,8 @@ def test_a_matrix_of_an_operand_meets_every_bank_once(engine):
 @pytest.mark.parametrize("gpu", ["sm_70", "sm_75", "sm_90"])
 @pytest.mark.parametrize(("build", "features", "dtype", "arguments"), [case[:4] for case in CASES])
 def test_every_element_has_one_owner(gpu, build, features, dtype, arguments):
+    if gpu == "sm_70" and "engine" in arguments:
+        arguments = arguments | {"engine": "wmma"}
     for step in build(*points(features, dtype)).explain(**arguments, sizes=MANY, gpu=gpu).passes:
         pairs = records(step.layout())
         assert len({(each["row"], each["column"]) for each in pairs}) == len(pairs) == step.tile[0] * step.tile[1]
@@ -344,7 +346,7 @@ def test_a_wrong_description_is_caught(monkeypatch, name, wrong, of, words):
 def test_the_header_is_the_description():
     """Its expressions are Python's too, but for the division."""
     bodies = re.findall(r"auto (\w+)\((.*)\) {\n  return (.*);", layouts.header())
-    assert len(bodies) == 7
+    assert len(bodies) == 8
     for name, parameters, body in bodies:
         names = [parameter.split()[1] for parameter in parameters.split(", ")]
         for numbers in torch.randint(200, (20, len(names))).tolist():

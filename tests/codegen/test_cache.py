@@ -168,7 +168,16 @@ def test_the_cache_can_be_cleared(folder, monkeypatch, capsys):
 
 def test_only_facts_of_the_machine_are_cached_without_a_bound():
     unbounded = {function.__name__ for function in CACHED if function.cache_info().maxsize is None}
-    of_devices = {"gpu", "obstacle", "scheduling", "merging", "_sort_kernels", "_division_kernels", "_kernels", "_sorting"}
+    of_devices = {
+        "gpu",
+        "obstacle",
+        "scheduling",
+        "merging",
+        "_sort_kernels",
+        "_division_kernels",
+        "_kernels",
+        "_sorting",
+    }
     assert unbounded == {"headers", "has_gpu", "_warn_once", "_cupy", "_library", *of_devices}
 
 

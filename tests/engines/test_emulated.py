@@ -117,10 +117,12 @@ def test_wmma_in_float64(libraries):
     torch.testing.assert_close(got, gauss(Dense(x[:, None]), Dense(y[None])).array[..., 0] @ b, rtol=1e-11, atol=1e-14)
 
 
-@pytest.mark.parametrize(("name", "is_decided"), [("mixed-units", True), ("far-clusters", False)])
-def test_the_filter_of_manhattan_distances(libraries, name, is_decided):
+@pytest.mark.parametrize(
+    ("name", "features", "is_decided"), [("mixed-units", 40, True), ("noise", 270, True), ("far-clusters", 40, False)]
+)
+def test_the_filter_of_manhattan_distances(libraries, name, features, is_decided):
     with emulated_gpu(libraries):
-        undecided = test_manhattan.check(name, "cpu", rows=140, columns=5000, features=40, k=3)
+        undecided = test_manhattan.check(name, "cpu", rows=140, columns=5000, features=features, k=3)
     assert undecided < 0.1 if is_decided else undecided == 1
 
 

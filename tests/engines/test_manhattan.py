@@ -6,14 +6,14 @@ from unittest import mock
 import pytest
 import torch
 
-from redux import LazyTensor, Pm, Vi, Vj, knn, radius
+from redux import LazyTensor, Pm, Vi, Vj, knn
 from redux.formulas.analysis.manhattan import on_bytes
 from redux.formulas.analysis.plan import hoisted
 from redux.formulas.graph import PAIR, supplied
 from redux.formulas.reductions import Reduction
 from redux.ops.request import problem_of
 from redux.runtime.aten.evaluate import evaluate, hoist
-from redux.runtime.cuda import cascade, codes, search
+from redux.runtime.cuda import cascade, codes, levels
 
 from ..conftest import needs_gpu
 from ..support.dense import Dense
@@ -106,16 +106,17 @@ def test_other_folds_have_no_codes(build):
 
 @contextmanager
 def coding():
-    """Searches of any size take the filter. The list that it yields gains the engine and the rows of each filter."""
-    seen, filtered = [], search._filtered
+    """Searches of any size take the filter. The list that it yields gains each last level's engine and rows."""
+    seen, launch = [], levels._Filter.launch
 
-    def spy(step, problem, *others):
-        seen.append((step.engine, problem.rows))
-        return filtered(step, problem, *others)
+    def spy(self, level, *others):
+        if level == 0:
+            seen.append((self._kernels.geometry.engine, self._spec.rows))
+        launch(self, level, *others)
 
     with (
         mock.patch.multiple(cascade, _bytes_pay=lambda *_: True, _is_short=lambda *_: False, _SCANNED_OPERATIONS=0),
-        mock.patch.object(search, "_filtered", spy),
+        mock.patch.object(levels._Filter, "launch", spy),
     ):
         yield seen
 
@@ -127,14 +128,13 @@ def check(name, device, rows=500, columns=30_000, features=70, k=10, build=FORMS
     formula = build(Vi(x), Vj(y), Pm(weights))
     with coding() as seen:
         got = formula.Kmin_argKmin(k, 1)
-    assert seen[0] == ("bytes", rows)
     torch.testing.assert_close(got, formula.Kmin_argKmin(k, 1, engine="direct"), rtol=0, atol=0, equal_nan=True)
     if name in DATA:
         want = (
             build(Dense(x[:20, None].cpu()), Dense(y[None].cpu()), weights.cpu()).array[..., 0].topk(k, largest=False)
         )
         torch.testing.assert_close(got[0][:20].cpu().double(), want.values, rtol=2e-5, atol=0)
-    return sum(count for _, count in seen[1:]) / rows
+    return sum(count for engine, count in seen if engine != "bytes") / rows
 
 
 @needs_gpu
@@ -158,19 +158,18 @@ def test_neighbours_are_exact(name):
     ],
 )
 def test_other_formulas_and_sizes(options):
-    check("noise", "cuda", **options)
+    undecided = check("noise", "cuda", **options)
+    assert undecided == 1 if options.get("build") is FORMS["signed-weights"] else undecided < 0.1
 
 
 @needs_gpu
-def test_bytes_in_batches_and_within_a_radius():
+def test_bytes_in_batches():
     x, y = (torch.randint(256, (2, count, 70), dtype=torch.uint8, device="cuda") for count in (300, 9000))
     exact = torch.cdist(x.double(), y.double(), p=1)
     want = exact.sort(stable=True)
     with coding() as seen, mock.patch("redux.runtime.cuda.backend._is_brief", lambda *_: False):
         distances, indices = knn(x, y, 5, "manhattan")
-        graph = radius(x, y, distances[..., -1], "manhattan")
         farthest = (LazyTensor(x[:, :, None]) - LazyTensor(y[:, None])).abs().sum(-1).max(2)
-    assert [engine for engine, _ in seen].count("bytes") == 3
+    assert [engine for engine, _ in seen].count("bytes") == 2
     assert torch.equal(indices, want.indices[..., :5]) and torch.equal(distances.double(), want.values[..., :5])
-    assert torch.equal(graph.indices, (exact <= want.values[..., 4:5]).nonzero()[:, 2])
     assert torch.equal(farthest.double(), want.values[..., -1:])

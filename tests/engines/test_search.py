@@ -7,7 +7,7 @@ import redux
 from redux import LazyTensor, Vi, Vj
 from redux.codegen.cuda import shapes
 from redux.runtime import dispatch
-from redux.runtime.cuda import compiler, kernels, search
+from redux.runtime.cuda import compiler, kernels, levels, search
 
 from ..conftest import TENSOR_ENGINE, TENSOR_ENGINES, needs_gpu
 from ..support.dense import Dense, assert_matches
@@ -270,7 +270,8 @@ def test_a_new_k_compiles_nothing(monkeypatch):
 def test_every_tile_shape_of_a_filter(monkeypatch, name, features, k, share):
     x, y, exact = whole_numbers(700, 2500, features)
     square, choose, counts = Vi(x.cuda()).sqdist(Vj(y.cuda())), shapes.choose, [share + 1]
-    monkeypatch.setattr(search, "kernels", kernels.kernels.__wrapped__)
+    for module in (search, levels):
+        monkeypatch.setattr(module, "kernels", kernels.kernels.__wrapped__)
 
     def nth(*arguments):
         if counts[1:]:

@@ -10,10 +10,10 @@ struct SharedPipeline {
   u32 slots, arriving;
   int threads;
 
-  // A fold keeps the ordinary units busy, so its copies take as few instructions as they can.
+  // The threads that copy have other work, so copies take as few instructions as they can.
   INLINE void copy(u32 to, const char* from, int bytes) const {
     constexpr int ROUND = WARPGROUP_THREADS * HALF_BYTES, RUN = 4 * ROUND;
-    if constexpr (C::WARPGROUPS == 1 && !C::TAKES_PRODUCTS) {
+    if constexpr (C::WARPGROUPS == 1) {
 #pragma unroll 1
       for (; bytes >= RUN; to += RUN, from += RUN, bytes -= RUN)
 #pragma unroll

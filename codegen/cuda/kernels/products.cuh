@@ -64,10 +64,9 @@ struct LongSums {
   }
 };
 
-template <class C>
+template <class C, class Mma = typename C::Mma>
 struct Products {
   using L = Layout<C>;
-  using Mma = typename C::Mma;
   using Sums = typename Mma::Accumulator[C::COLUMNS / 2];
   typename Mma::Held held[C::IS_RESIDENT ? C::STEPS : 1][C::PLANES][L::LAYERS];
 

@@ -58,9 +58,8 @@ INLINE void rank_split(const Arguments& arguments, i64 line, i64 split, BlockSel
   i64* columns = search.columns + (line * arguments.splits + split) * search.kept;
 
   u32 first = 0, end = arguments.resumes ? arguments.counts[line] : arguments.length;
-  if (end > arguments.length) {
-    // An overflow. The count then passes any later capacity, and a threshold of -inf ends the filtering.
-    if (threadIdx.x == 0) values[search.kept - 1] = -infinity(), arguments.counts[line] = 1 << 30;
+  if (end > arguments.length) {  // an overflow: the count stays, and a threshold of -inf ends the filtering
+    if (threadIdx.x == 0) values[search.kept - 1] = -infinity();
     if (threadIdx.x == 0 && search.undecided) pairs.leave_undecided();
     return;
   }

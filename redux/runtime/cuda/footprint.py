@@ -14,7 +14,7 @@ from ...formulas.graph import COLUMN, PARAMETER, ROW, walk
 from ...formulas.reductions import Reduction
 from ...formulas.variables import variables
 from ..backend import Memory, Pass, total_size
-from . import cell_choice, division, schedule, search
+from . import cell_choice, division, levels, schedule
 from .kernels import geometry_of, survey_of
 
 _SCANNING_BLOCKS = 2**13  # more than any GPU runs at once
@@ -79,8 +79,8 @@ def of_search(reduction: Reduction, k: int, real_bytes: int) -> list[Memory]:
     rows = 3 * real_bytes * total_size(node for node in variables(reduction.value) if node.axes == ROW)
     width = reduction.width
     lists = Memory(
-        row=rows + 4 * width * search.least_capacity(k) * (search.CODED_ROOM if on_bytes(reduction.ranked) else 1),
-        pair=4 * width / search.PAIRS_PER_CANDIDATE,
-        most=4 * search.SPARE_CANDIDATES,
+        row=rows + 4 * width * levels.least_capacity(k) * (levels.CODED_ROOM if on_bytes(reduction.ranked) else 1),
+        pair=4 * width / levels.PAIRS_PER_CANDIDATE,
+        most=4 * levels.SPARE_CANDIDATES,
     )
     return [tables, lists, Memory(pair=16 * width, most=64 * k * _SCANNING_BLOCKS)]

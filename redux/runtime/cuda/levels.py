@@ -1,0 +1,103 @@
+"""One filter of a search, level by level: kernels/filter.cuh and rank.cuh in turn, on four times as many columns each
+time (order.cuh).
+"""
+
+import torch
+from torch import Tensor
+
+from ...codegen.cuda.arguments import FilterArguments, Interval, Output, TiledArguments
+from .. import states
+from ..backend import Pass
+from ..problem import Problem
+from ..sparsity import BlockCSR
+from ..states import State
+from . import codes, launches, operands
+from .kernels import kernels
+from .order import permuted_csr
+from .ranking import TASK_OVERHEAD, Ranking
+
+_FIRST_COLUMNS = 16  # at least so many are evaluated to find the first thresholds
+# A list has room beyond what an exact filter needs: as much as is cheaper to evaluate than to take the next filter.
+PAIRS_PER_CANDIDATE, SPARE_CANDIDATES = 48, 2**25
+_FREE_CANDIDATES = 2**22  # beyond these, that room is at most one and a half times the inputs
+
+# The filter `bytes` takes the last levels. The exact one takes those before, while the host queues the codes' sample.
+_CODED_LEVELS = 3
+CODED_ROOM = 4  # its lists are longer by this factor, which is the most by which they grow from a level to the next
+_HOPELESS = 0.6  # if so large a share of them might overflow at the next level, the exact filter alone is faster
+
+
+def least_capacity(k: int) -> int:
+    """The least room in a line's list of survivors.
+
+    Under an exact filter, a level's candidates number 3 K, with a standard deviation of sqrt(12 K).
+    """
+    return 5 * k + 96
+
+
+def capacity_of(problem: Problem, lines: int) -> int:
+    affordable = max(3 * sum(tensor.numel() for tensor in problem.tensors) // 2, _FREE_CANDIDATES)
+    spare = min(problem.columns // PAIRS_PER_CANDIDATE, min(affordable, SPARE_CANDIDATES) // lines)
+    return max(least_capacity(problem.spec.k), spare)
+
+
+def run(
+    step: Pass, problem: Problem, stream: int, guess: State = (), csr: BlockCSR | None = None, coded: Pass | None = None
+) -> tuple[State, Tensor | None]:
+    """Returns the state, and the undecided rows if a list can overflow.
+
+    After a `guess`, which holds one column for each line, all the columns are taken at once. Under `csr`, the first
+    columns too go through the filter, which has no thresholds yet. `coded` stands in for `step` where it pays.
+    """
+    columns, k = problem.columns, problem.spec.k
+    first = columns  # the permuted columns below this are ranked with no filter
+    levels: list[tuple[int, Interval]] = [(-1, Interval(0, columns))] if guess else []
+    most = csr.sizes.longest if csr else columns
+    while not guess and most // 4 >= max(k, _FIRST_COLUMNS):
+        levels.append((len(levels), Interval(first // 4, first)))
+        first, most = first // 4, most // 4
+    if csr:
+        levels.append((-1, Interval(0, first)))
+        guess = states.initial(step.plan.reduction, problem)
+
+    own, cheaper = _Filter(step, problem, stream, csr), None
+    ranking = Ranking("rank", step.plan.reduction, problem, stream)
+    longest = max((end - start for _, (start, end) in levels), default=0)
+    capacity = min(max(capacity_of(problem, ranking.lines), CODED_ROOM * least_capacity(k) if coded else 0), longest)
+    like = problem.tensors[0]
+    lists = like.new_empty(ranking.lines * capacity, dtype=torch.int32)
+    counts = (like.new_zeros if guess else like.new_empty)(ranking.lines, dtype=torch.int32)
+    state = guess or ranking.start(first, counts)
+    undecided = ranking.no_rows() if capacity < longest else None
+    for level, permuted in reversed(levels):
+        if coded and level < _CODED_LEVELS:
+            cheaper = cheaper or _Filter(coded, codes.with_scale(coded.plan.reduction, problem), stream)
+            before = counts.clone()  # the count of a line that has overflowed stays
+            cheaper.launch(level, permuted, state, lists, counts)
+            if level > 0 and int((counts > capacity // CODED_ROOM).sum()) > _HOPELESS * ranking.lines:
+                coded, counts = None, before
+        if not coded or level >= _CODED_LEVELS:
+            own.launch(level, permuted, state, lists, counts)
+        ranking.resume(state, lists, counts, None if level > 0 else undecided)
+    return state, undecided
+
+
+class _Filter:
+    """A filter's kernel, with its operands prepared."""
+
+    def __init__(self, step: Pass, problem: Problem, stream: int, csr: BlockCSR | None = None) -> None:
+        self._like = like = problem.tensors[0]
+        self._spec, self._stream, self._csr = problem.spec, stream, csr
+        self._kernels = kernels(step.engine, step.plan, like.element_size(), like.device)
+        self._inputs, self._memory = operands.prepared(self._kernels.preparing, problem, stream)
+
+    def launch(self, level: int, permuted: Interval, state: State, lists: Tensor, counts: Tensor) -> None:
+        """Lists the columns of a level that the state's thresholds do not rule out."""
+        loaded, spec = self._kernels, self._spec
+        if self._csr:
+            tasks = launches.of_csr(loaded, spec.batches, self._csr.derived(permuted_csr, spec.columns, permuted))
+        else:
+            tasks = launches.over(loaded, spec, permuted, TASK_OVERHEAD, self._like, self._stream)
+        base = TiledArguments(schedule=tasks.schedule(spec, Output(state[0], state[1], k=spec.k)), **self._inputs)
+        arguments = FilterArguments(base, lists, counts, len(lists) // len(counts), spec.columns, level)
+        loaded.reduce(*tasks.grid, arguments, self._stream)
