@@ -150,6 +150,7 @@ CASES = [
     (lambda x, y: (x - y).abs().sum(-1), 8, torch.float32, {}, "direct", "a fold pays beyond 24"),
     (lambda x, y: (x - y).abs().sum(-1), 64, torch.float32, {}, "fma", "no product; its folds pay"),
     (LazyTensor.sqdist, 64, torch.float32, {"reduction": "argKmin", "K": 5}, "wgmma wgmma fma", "more than 8"),
+    (lambda x, y: (x - y).abs().sum(-1), 64, torch.float32, {"reduction": "argKmin", "K": 5}, "bytes fma", "bytes"),
     (LazyTensor.sqdist, 64, torch.uint8, {"reduction": "min"}, "wgmma fma", "more than 8"),
     (LazyTensor.sqdist, 3, torch.float32, {"reduction": "argmax"}, "direct", "no filter pays"),
 ]

@@ -64,7 +64,7 @@ PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "d
 RUN_AND_CHECK = """
 import runpy, sys, torch
 names = runpy.run_path(sys.argv[1], run_name="__main__")
-tensors = {name: value for name, value in names.items() if isinstance(value, torch.Tensor)}
+tensors = {name: value.to_dense() for name, value in names.items() if isinstance(value, torch.Tensor)}
 assert tensors, "the page computes no tensor"
 print("not finite:", [name for name, tensor in tensors.items() if not tensor.isfinite().all()])
 """
@@ -116,15 +116,18 @@ def test_the_links_of_the_manual_lead_somewhere():
 def few_points(monkeypatch, tmp_path):
     monkeypatch.setattr(data, "user_cache_path", lambda *_, **__: tmp_path)
     monkeypatch.setattr(data, "_hidden_states", lambda device: torch.randn(500, 384))  # the model needs a download
-    monkeypatch.setattr(
-        data, "noise", lambda points, features, device: torch.randn(500, features).to(device) / features**0.5
-    )
+    noise = data.noise  # it gives few points, but whole batches
+    monkeypatch.setattr(data, "noise", lambda points, *others: noise(500 if points % 2048 else 2048, *others))
     monkeypatch.setattr(data, "POINTS", 500)
     scan = data.scan
     monkeypatch.setattr(data, "scan", lambda points, *others: scan(500, *others))
 
 
-@pytest.mark.parametrize("workload", workloads.GPU, ids=lambda workload: workload.label)
+# Groups cannot be cut to 100 points, so test_benchmarks.py checks those workloads on a few whole groups.
+UNGROUPED = [workload for workload in workloads.GPU if not workload.name.startswith(("small-molecules", "ragged-"))]
+
+
+@pytest.mark.parametrize("workload", UNGROUPED, ids=lambda workload: workload.label)
 def test_benchmarks_agree_with_their_references(workload, few_points):
     tensors = tuple(tensor[..., :100, :] for tensor in workload.data(torch.device("cpu")))
     with redux.precision(workload.precision):

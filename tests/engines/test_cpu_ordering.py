@@ -37,7 +37,7 @@ def test_each_box_is_that_of_its_columns(columns, features, dtype):
     y[0, 0, -1, 0], y[1, 0, 0, -1] = torch.nan, torch.inf
     with always_walking(), mock.patch.object(backend, "launch", wraps=backend.launch) as launch:
         ((-LazyTensor(x).sqdist(y)).exp() * LazyTensor(b)).sum(2)
-    (layout, _, _, inputs, *_), tree = launch.call_args
+    layout, _, _, inputs, _, _, tree = launch.call_args.args
     order = tree["column_order"].long()
     assert torch.equal(order.sort().values, torch.arange(columns).expand(2, -1))
     ordered = torch.cat([y[:, 0], b[0].expand(2, -1, -1)], 2).take_along_dim(order[..., None], 1)

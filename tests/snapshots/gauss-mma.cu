@@ -1,5 +1,6 @@
 // sum over j of exp((-sum((x0_i - y1_j)^2))), with weight y2_j
 using real = float;
+constexpr bool PADS_STEPS = false;
 #include "mma.cuh"
 #include "mainloop.cuh"
 
