@@ -19,6 +19,7 @@ _HELD_FOLD_WORDS = 8  # a row's operands stay in registers if they take no more 
 _UNROLLED_OPERATIONS = 2400  # a thread's share of a tile is unrolled whole, and more only lengthens the compilation
 _SHORT_LINE_BYTES = 1024  # for packed points up to this size, small stages cost no time, and leave more cache
 _HELD_BYTE_STEPS = 8  # the filter `bytes` keeps rows of up to so many steps in registers
+_CACHED_INSTRUCTIONS = 1800  # its loop is a fifth slower if longer, as if it had left the instruction cache
 _BY_WARPS = "mma", "wmma"
 _RESIDENT_PLANES = 16  # of a row: holding more leaves a warp of those engines too few registers for its tile
 
@@ -30,8 +31,11 @@ def choose(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Tiling:
         warpgroups, layers, columns, stage_steps, group, width = tiling.shape
         if engine == "fma":  # with more rows each load of a column serves more pairs; small blocks hide barriers
             return -tiling.chunks, not stage_steps, layers * columns, layers, -warpgroups, stage_steps
-        if engine == "bytes":  # as on `fma`, but more than 64 sums leave a thread too few warps beside it
+        if engine == "bytes" and stage_steps:  # as on `fma`, but more than 64 sums leave too few warps on a processor
             return -abs(layers * columns - 128), layers, -warpgroups
+        if engine == "bytes":  # a pair takes 8 instructions for each step, and 16 for its bound
+            is_cached = layers * columns // 2 * (8 * tiling.first_steps[-1] + 16) <= _CACHED_INSTRUCTIONS
+            return is_cached, -layers, columns, -warpgroups
         if engine in _BY_WARPS:  # a warp loads every column itself, so it wants rows; several blocks share a processor
             is_resident = not stage_steps and tiling.line_bytes <= _RESIDENT_PLANES * tiling.traits.pitch
             fit = -abs(layers * columns - 128), layers, -warpgroups

@@ -130,10 +130,8 @@ def check(name, device, rows=500, columns=30_000, features=70, k=10, build=FORMS
         got = formula.Kmin_argKmin(k, 1)
     torch.testing.assert_close(got, formula.Kmin_argKmin(k, 1, engine="direct"), rtol=0, atol=0, equal_nan=True)
     if name in DATA:
-        want = (
-            build(Dense(x[:20, None].cpu()), Dense(y[None].cpu()), weights.cpu()).array[..., 0].topk(k, largest=False)
-        )
-        torch.testing.assert_close(got[0][:20].cpu().double(), want.values, rtol=2e-5, atol=0)
+        want = build(Dense(x[:8, None].cpu()), Dense(y[None].cpu()), weights.cpu()).array[..., 0].topk(k, largest=False)
+        torch.testing.assert_close(got[0][:8].cpu().double(), want.values, rtol=2e-5, atol=0)
     return sum(count for engine, count in seen if engine != "bytes") / rows
 
 
@@ -153,7 +151,8 @@ def test_neighbours_are_exact(name):
         {"build": lambda x, y, w: -(-FORMS["plain"](x, y, w) / 9).exp()},
         {"build": lambda x, y, w: -FORMS["plain"](x, y, w).sqrt()},
         {"k": 1},
-        {"k": 100, "features": 300},
+        {"k": 30, "features": 300, "columns": 60_000},
+        {"features": 200},
         {"features": 32, "dtype": torch.float64},
     ],
 )

@@ -2,6 +2,8 @@
 time (order.cuh).
 """
 
+from statistics import median_low
+
 import torch
 from torch import Tensor
 
@@ -23,8 +25,9 @@ _FREE_CANDIDATES = 2**22  # beyond these, that room is at most one and a half ti
 
 # The filter `bytes` takes the last levels. The exact one takes those before, while the host queues the codes' sample.
 _CODED_LEVELS = 3
-CODED_ROOM = 4  # its lists are longer by this factor, which is the most by which they grow from a level to the next
-_HOPELESS = 0.6  # if so large a share of them might overflow at the next level, the exact filter alone is faster
+CODED_ROOM = 4  # its lists are longer by this factor
+_CODED_SHARE = 64  # it loses if a level lists over one column in so many of all: a candidate costs 16 exact pairs
+_GROWTH = 1.5  # of a list from one level to the next, until that is measured
 
 
 def least_capacity(k: int) -> int:
@@ -69,17 +72,25 @@ def run(
     counts = (like.new_zeros if guess else like.new_empty)(ranking.lines, dtype=torch.int32)
     state = guess or ranking.start(first, counts)
     undecided = ranking.no_rows() if capacity < longest else None
+    length, most_coded = 0, min(capacity, columns // _CODED_SHARE)
     for level, permuted in reversed(levels):
         if coded and level < _CODED_LEVELS:
             cheaper = cheaper or _Filter(coded, codes.with_scale(coded.plan.reduction, problem), stream)
             before = counts.clone()  # the count of a line that has overflowed stays
             cheaper.launch(level, permuted, state, lists, counts)
-            if level > 0 and int((counts > capacity // CODED_ROOM).sum()) > _HOPELESS * ranking.lines:
-                coded, counts = None, before
+            if level > 0:
+                length, previous = _median(counts), length
+                if length * (max(length / previous, 1) if previous else _GROWTH) > most_coded:
+                    coded, counts = None, before  # the next level's lists would be too long
         if not coded or level >= _CODED_LEVELS:
             own.launch(level, permuted, state, lists, counts)
         ranking.resume(state, lists, counts, None if level > 0 else undecided)
     return state, undecided
+
+
+def _median(counts: Tensor) -> int:
+    """That of a sample. This waits for the GPU."""
+    return int(median_low(counts[:: len(counts) // 256 | 1].tolist()))
 
 
 class _Filter:
