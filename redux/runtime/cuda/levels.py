@@ -2,8 +2,6 @@
 time (order.cuh).
 """
 
-from statistics import median_low
-
 import torch
 from torch import Tensor
 
@@ -27,7 +25,8 @@ _FREE_CANDIDATES = 2**22  # beyond these, that room is at most one and a half ti
 _CODED_LEVELS = 3
 CODED_ROOM = 4  # its lists are longer by this factor
 _CODED_SHARE = 64  # it loses if a level lists over one column in so many of all: a candidate costs 16 exact pairs
-_GROWTH = 1.5  # of a list from one level to the next, until that is measured
+_GROWTH = 2  # of a list from one level to the next, until that is measured
+_SAMPLED_LINES, _FEW_LINES = 256, 50  # few is one in so many
 
 
 def least_capacity(k: int) -> int:
@@ -72,25 +71,25 @@ def run(
     counts = (like.new_zeros if guess else like.new_empty)(ranking.lines, dtype=torch.int32)
     state = guess or ranking.start(first, counts)
     undecided = ranking.no_rows() if capacity < longest else None
-    length, most_coded = 0, min(capacity, columns // _CODED_SHARE)
+    median, most_coded = 0, min(capacity, columns // _CODED_SHARE)
     for level, permuted in reversed(levels):
+        is_listed = False
         if coded and level < _CODED_LEVELS:
             cheaper = cheaper or _Filter(coded, codes.with_scale(coded.plan.reduction, problem), stream)
             before = counts.clone()  # the count of a line that has overflowed stays
             cheaper.launch(level, permuted, state, lists, counts)
             if level > 0:
-                length, previous = _median(counts), length
-                if length * (max(length / previous, 1) if previous else _GROWTH) > most_coded:
-                    coded, counts = None, before  # the next level's lists would be too long
-        if not coded or level >= _CODED_LEVELS:
+                lengths = sorted(counts[:: len(counts) // _SAMPLED_LINES | 1].tolist())  # this waits for the GPU
+                median, previous = lengths[len(lengths) // 2], median
+                if median * (max(median / previous, 1) if previous else _GROWTH) > most_coded:
+                    coded = None  # the next level's lists would be too long
+            # A line that overflows is searched again, so few may do so while the exact filter might still take over.
+            is_listed = bool(coded) and (level <= 1 or lengths[-1 - len(lengths) // _FEW_LINES] <= capacity)
+            counts = counts if is_listed else before
+        if not is_listed:
             own.launch(level, permuted, state, lists, counts)
         ranking.resume(state, lists, counts, None if level > 0 else undecided)
     return state, undecided
-
-
-def _median(counts: Tensor) -> int:
-    """That of a sample. This waits for the GPU."""
-    return int(median_low(counts[:: len(counts) // 256 | 1].tolist()))
 
 
 class _Filter:
