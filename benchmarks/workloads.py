@@ -140,6 +140,17 @@ SENSITIVE_SUMS = [
     Workload("softmin-d64-sharp-grad", _D64.data, with_gradient(formulas.softmin(0.005)), 3 * _ROOFLINE_64),
     Workload("moments-d64", clouds(64, POINTS, POINTS), formulas.SECOND_MOMENTS, None),
 ]
+TRAINING = [
+    Workload("gauss-d3-e3-all-grads", clouds(3, POINTS, POINTS, 3), with_all_gradients(GAUSS), None, 2.4),
+    Workload(
+        "matern-d9-e11-all-grads",
+        data.with_lengthscales(clouds(9, POINTS, POINTS, 11)),
+        with_all_gradients(formulas.MATERN_WITH_LENGTHSCALES),
+        None,
+        3.5,
+    ),
+    Workload("gauss-d64-all-grads", _D64.data, with_all_gradients(GAUSS), None, 19),
+]
 OTHER_SUMS = [
     *map(gaussian, (1, 8)),
     *(workload for features in (1, 3, 8) for workload in _low_dimension(features)),
@@ -254,6 +265,7 @@ GRAPHS = [
 GPU = (
     SUMS
     + SENSITIVE_SUMS
+    + TRAINING
     + OTHER_SUMS
     + SEARCHES
     + OTHER_SEARCHES

@@ -8,7 +8,7 @@ from ..formulas.analysis.guards import plain_terms
 from ..formulas.analysis.lowering import lowered, needs_guards, with_last_product_apart
 from ..formulas.analysis.plain_forms import PLAIN_FORMS, with_flushing_forms, with_plain_forms
 from ..formulas.analysis.plan import Plan, per_pair
-from ..formulas.graph import FOLDS, ONE, PAIR, SCANS, Node
+from ..formulas.graph import FOLDS, ONE, PAIR, SCANS, Node, concat, segments, walk
 
 _LONGEST_TWICE = 256  # a formula of more nodes has only its guarded form, since both take 4 times as long to compile
 _GUARDED_UPDATE = 8  # the further operations that it takes to add a guarded term to one feature of a state
@@ -40,9 +40,31 @@ def with_vector_product_apart(
 ) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
     """As `with_last_product_apart`, for two vectors. The guarded form's weight is then as wide as the plain one's."""
     value, weight = terms
-    if kind != "sum" or weight is not ONE or (value.op, value.axes) != ("mul", PAIR) or (is_guarded and not guarded):
+    if kind != "sum" or weight is not ONE or (is_guarded and not guarded):
         return terms, guarded
-    return value.args, guarded and (guarded[0], Node("spread", guarded[1:], (1,), value.size, PAIR))
+    factors = [_factors(segment) for segment in segments(value)]
+    if all(second is ONE for _, second in factors):
+        return terms, guarded
+    guarded = guarded and (guarded[0], _spread_per_pair(guarded[1], value.size))
+    if len(factors) == 1:
+        return factors[0], guarded
+    sizes = [segment.size for segment in segments(value)]
+    return tuple(concat(*map(_spread_per_pair, side, sizes)) for side in zip(*factors, strict=True)), guarded
+
+
+def segment_terms(terms: tuple[Node, ...], kind: str) -> list[tuple[Node, ...]]:
+    """The value and the weight of each of the sums that are joined in this one, or else only its own."""
+    found = segments(terms[0]) if kind == "sum" and terms[1] is ONE else []
+    return [_factors(segment) for segment in found] if len(found) > 1 else [terms]
+
+
+def _factors(summand: Node) -> tuple[Node, ...]:
+    return summand.args if (summand.op, summand.axes) == ("mul", PAIR) else (summand, ONE)
+
+
+def _spread_per_pair(vector: Node, size: int) -> Node:
+    """A `spread` that is not hoisted, so that no table repeats its argument."""
+    return Node("spread", (vector,), (1,), size, PAIR)
 
 
 def _pays_twice(terms: tuple[Node, ...], guarded: tuple[Node, ...], width: int) -> bool:
@@ -55,10 +77,18 @@ def _pays_twice(terms: tuple[Node, ...], guarded: tuple[Node, ...], width: int) 
 @lru_cache(maxsize=4096)
 def operations(roots: tuple[Node, ...], chunk: int) -> int:
     """An estimate of the arithmetic operations that one pair takes, for one chunk of the result."""
-    nodes = [node for node in per_pair(roots) if node.op not in ("reciprocal", "flushing_reciprocal")]
+    free = {node for root in roots for node in _joints(root)}
+    nodes = [n for n in per_pair(roots) if n.op not in ("reciprocal", "flushing_reciprocal") and n not in free]
     folded = beneath(node for node in nodes if node.op in (*FOLDS, *SCANS, "collect"))
     sizes = (node.size if node in folded else min(node.size, max(chunk, 1)) for node in nodes)
     return 2 * chunk + sum(2 * size if node.op == "fma" else size for node, size in zip(nodes, sizes, strict=True))
+
+
+def _joints(vector: Node) -> list[Node]:
+    """The nodes that only lay a vector's segments end to end. They cost nothing once the features are unrolled."""
+    found = segments(vector)
+    nodes = walk([vector], stop=found.__contains__) if len(found) > 1 else []
+    return [node for node in nodes if node not in found or node.op == "spread"]
 
 
 def instructions(roots: tuple[Node, ...], chunk: int) -> int:

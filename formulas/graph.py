@@ -185,6 +185,18 @@ def concat(*vectors: Node) -> Node:
     return reduce(add, (pad(vector, start, size) for vector, start in zip(vectors, starts, strict=True)))
 
 
+def segments(vector: Node) -> list[Node]:
+    """The vectors of a pair that `concat` has made this one from; or else only itself."""
+    padded, rest = [], vector
+    while rest.op == "add" and rest.args[1].op == "pad":
+        rest, last = rest.args
+        padded.append(last)
+    if rest.op != "pad" or not padded:
+        return [vector]
+    found = [each.args[0] for each in (rest, *reversed(padded))]
+    return found if all(each.axes == PAIR for each in found) and concat(*found) is vector else [vector]
+
+
 def is_hoisted(node: Node) -> bool:
     """Whether the node depends on at most one of i and j, so that it is computed once and not for each pair."""
     return node.axes != PAIR

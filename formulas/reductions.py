@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
 
 from .derivatives import gradient, tangent
-from .graph import COLUMN, ONE, PAIR, ROW, Node, apply, variable
+from .graph import COLUMN, ONE, PAIR, ROW, Node, apply, concat, segments, variable
 from .operations import INFINITY, strong_mul, where
 from .singularities import varies_with_distance
 from .variables import transpose
@@ -67,16 +68,27 @@ def summation(formula: Node) -> Reduction:
 
 
 @lru_cache(maxsize=1024)
-def adjoint(reduction: Reduction, of: Node, cotangent: int) -> Reduction | None:
+def adjoint(reduction: Reduction, of: Node, cotangent: int, is_transposed: bool = False) -> Reduction | None:
     """The sum that gives the gradient for the variable `of`, or None where that is zero.
 
     Variable number `cotangent` holds the result's cotangent, and the next one an "exp_sum"'s shift, which
-    counts as a constant. For a column variable, rows and columns trade places.
+    counts as a constant. For a column variable, rows and columns trade places. A parameter may take either order.
     """
     formula = gradient(_summand(reduction, cotangent + 1), of, variable(cotangent, reduction.width, ROW))
     if formula is None:
         return None
-    return summation(transpose(formula) if of.axes == COLUMN else formula)
+    return summation(transpose(formula) if of.axes == COLUMN or is_transposed else formula)
+
+
+def joined(sums: Iterable[Reduction]) -> Reduction:
+    """One sum whose result has those of all these, end to end."""
+    return Reduction("sum", concat(*(each.product for each in sums)))
+
+
+def joined_sums(reduction: Reduction) -> list[Reduction]:
+    """The inverse of `joined`. It is empty for any other reduction."""
+    found = segments(reduction.value) if reduction.kind == "sum" and reduction.weight is ONE else []
+    return list(map(summation, found)) if len(found) > 1 else []
 
 
 @lru_cache(maxsize=1024)

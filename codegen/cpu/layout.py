@@ -16,11 +16,11 @@ from ...formulas.skipping.bounds import bounds, box_ends
 from ...formulas.skipping.coordinates import MOST_FEATURES, coordinates
 from ...formulas.skipping.shells import Shells, shells
 from ..loop_lowering import Place
-from ..terms import evaluated, has_fold, power_of_two
+from ..terms import evaluated, has_fold, power_of_two, segment_terms
 from .builder import REALS, Type
 from .lifts import can_lift
 from .processor import Processor
-from .routine import Routine, routine
+from .routine import Routine, Segment, routine
 
 ROWS, BOX = "rows", "box"  # arrays: a packet's inputs, transposed; and the least and then the greatest of a box's
 
@@ -44,7 +44,6 @@ Lanes = Literal["rows", "few rows", "walking rows", "columns"]
 class Form(NamedTuple):
     routine: Routine
     is_guarded: bool
-    has_weight: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,10 +75,10 @@ class Layout:
     def type(self) -> Type:
         return self.native._replace(lanes=self.native.lanes * self.vectors)
 
-    def features_abreast(self, form: Form) -> int:
+    def features_abreast(self, form: Form, segment: Segment) -> int:
         """The features of a result that one loop over a tile adds up. The last loop may repeat a feature."""
-        most = self.sums // self.vectors if len(form.routine.second) <= _SHORT and form.routine.inlines else 1
-        return -(-self.reduction.width // -(-self.reduction.width // most))
+        most = self.sums // self.vectors if len(segment.statements) <= _SHORT and form.routine.inlines else 1
+        return -(-segment.size // -(-segment.size // most))
 
     def features(self, axes: int) -> int:
         return sum(node.size for node in self.inputs if node.axes == axes)
@@ -109,19 +108,17 @@ def layout(
     inputs = hoisted(plain + guarded + lower + (shelled.inputs(real_bytes) if shelled else ()))
     rows = [node for node in inputs if node.axes == ROW]
     places = {node: Place(f"input{n}") for n, node in enumerate(inputs)} | _side_by_side(rows, ROWS)
-    forms = [Form(routine(plain, places), is_guarded and not guarded, plain[1] is not ONE)]
+    forms = [Form(routine(places, *segment_terms(plain, reduction.kind)), is_guarded and not guarded)]
     if guarded:
-        forms.append(Form(routine(guarded, places), True, guarded[1] is not ONE))
+        forms.append(Form(routine(places, *segment_terms(guarded, reduction.kind)), True))
 
     box = None
     if walks:
         ends = box_ends([node for node in inputs if node.axes == COLUMN])
         boxed = _side_by_side([interval[end] for end in (0, 1) for interval in ends.values()], BOX)
         limit = shelled.limit(ends, real_bytes) if shelled else None
-        box = routine(
-            bounds((plain[0], ONE) if plan.lists_pairs else plain, reduction.kind, ends, real_bytes, limit),
-            places | boxed,
-        )
+        terms = (plain[0], ONE) if plan.lists_pairs else plain
+        box = routine(places | boxed, bounds(terms, reduction.kind, ends, real_bytes, limit))
 
     native = Type(REALS[real_bytes], processor.vector_bytes // real_bytes)
     stored = max(form.routine.stored for form in forms)
@@ -153,7 +150,7 @@ def layout(
         tile=tile,
         batch=batch,
         is_sorted=is_sorted,
-        filter=routine(lower, places) if lower else None,
+        filter=routine(places, lower) if lower else None,
         bounds=box,
         shells=shelled,
         leaf=leaf,

@@ -5,9 +5,10 @@ to evaluate again. The second gives one feature of the terms from those.
 """
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import NamedTuple
 
-from ...formulas.graph import Node, walk
+from ...formulas.graph import ONE, Node, walk
 from .. import loops
 from ..indices import Index
 from ..loop_lowering import Lowering, Place
@@ -20,16 +21,26 @@ STORED, FEATURE = "stored", "feature"  # the names of the array and the index th
 _MOST_INLINED = 4  # long functions
 
 
+class Segment(NamedTuple):
+    """The second phase for some features of the result. Only a joined sum has several."""
+
+    size: int
+    statements: tuple[Statement, ...]
+    terms: tuple[loops.Value, ...]  # at FEATURE, which counts from the segment's start
+    has_weight: bool
+
+
 class Routine(NamedTuple):
     first: tuple[Statement, ...]
-    second: tuple[Statement, ...]
-    terms: tuple[loops.Value, ...]  # at FEATURE, after `second`
+    segments: tuple[Segment, ...]
     stored: int  # features, for each pair
     length: int  # of the code, in operations
     inlines: bool  # whether it has few enough long functions to write each out
 
 
-def routine(terms: tuple[Node, ...], inputs: Mapping[Node, Place]) -> Routine:
+def routine(inputs: Mapping[Node, Place], *segments: tuple[Node, ...]) -> Routine:
+    """Each of the `segments` is given by its terms."""
+    terms = tuple(chain(*segments))
     nodes = [node for node in walk(terms, stop=inputs.__contains__) if node.args and node not in inputs]
     kept = stored_vectors(terms, inputs)
     kept.update(crossing(terms, kept, inputs))
@@ -44,7 +55,11 @@ def routine(terms: tuple[Node, ...], inputs: Mapping[Node, Place]) -> Routine:
                 first.store_scalar(node, Address(STORED, places[node].offset))
         elif node in kept:
             first.keep(node, places[node])
+    inlines = sum(node.op in LONG for node in nodes) <= _MOST_INLINED
+    return Routine(first.statements, tuple(_segment(own, places) for own in segments), stored, len(nodes), inlines)
+
+
+def _segment(terms: tuple[Node, ...], places: Mapping[Node, Place]) -> Segment:
     second = Lowering(places)
     values = tuple(second.value(term, Index("leaf", FEATURE)) for term in terms)
-    inlines = sum(node.op in LONG for node in nodes) <= _MOST_INLINED
-    return Routine(first.statements, second.statements, values, stored, len(nodes), inlines)
+    return Segment(max(term.size for term in terms), second.statements, values, terms[1:] != (ONE,))

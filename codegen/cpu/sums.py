@@ -10,6 +10,7 @@ from .functions import format_of
 from .layout import Form
 from .packet import Packet
 from .primitives import sub_shift
+from .routine import Segment
 from .tile import Tile
 
 _PART = 1 / 16  # of what a row may still skip, that one box may take
@@ -109,39 +110,44 @@ class Sums:
 
     def _sum_tile(self, form: Form, tile: Tile, first: Value, count: Value, lift: Value | None) -> Value:
         """Writes the tile's partial sums, and returns their sum. A few features share each load of a pair's scalars."""
-        builder, check = self._builder, Variable(self._zero)
+        layout, builder, check = self._packet.layout, self._builder, Variable(self._zero)
         tile.open(first, count, None if self._shift_count else lift)
         if self._shift_count == 1:
             self._exponentiate(tile, builder.value(0, first.type), count, lift)
-        abreast = 1 if self._shift_count > 1 else self._packet.layout.features_abreast(form)
-        run, runs = (_RUN, (count + _RUN - 1) // _RUN) if self._width <= _NARROW else (self._packet.layout.tile, 1)
-        with builder.loop(-(-self._width // abreast)) as n:
-            if self._shift_count > 1:
-                self._exponentiate(tile, n, count, lift)
-            lowest = capped(n * abreast, self._width - abreast)
-            features = [lowest + k for k in range(abreast)]
-            partials = [Variable(self._zero) for _ in features]
-            with builder.loop(runs) as m:
-                sums = self._sum_run(form, tile, features, m * run, capped(count - m * run, run))
-                for partial, total in zip(partials, sums, strict=True):
-                    partial.set(partial.get() + total)
-            for c, partial in zip(features, partials, strict=True):
-                self._partial.put(c, partial.get())
-                check.set(check.get() + partial.get())
+        start = 0
+        for segment in form.routine.segments:
+            abreast = 1 if self._shift_count > 1 else layout.features_abreast(form, segment)
+            run, runs = (_RUN, (count + _RUN - 1) // _RUN) if segment.size <= _NARROW else (layout.tile, 1)
+            with builder.loop(-(-segment.size // abreast)) as n:
+                if self._shift_count > 1:
+                    self._exponentiate(tile, n, count, lift)
+                lowest = capped(n * abreast, segment.size - abreast)
+                features = [lowest + k for k in range(abreast)]
+                partials = [Variable(self._zero) for _ in features]
+                with builder.loop(runs) as m:
+                    sums = self._sum_run(form, segment, tile, features, m * run, capped(count - m * run, run))
+                    for partial, total in zip(partials, sums, strict=True):
+                        partial.set(partial.get() + total)
+                for c, partial in zip(features, partials, strict=True):
+                    self._partial.put(c + start, partial.get())
+                    check.set(check.get() + partial.get())
+            start += segment.size
         return check.get()
 
-    def _sum_run(self, form: Form, tile: Tile, features: list[Value], first: Value, count: Value) -> list[Value]:
+    def _sum_run(
+        self, form: Form, segment: Segment, tile: Tile, features: list[Value], first: Value, count: Value
+    ) -> list[Value]:
         sums = [Variable(self._zero) for _ in features]
         with self._builder.loop(count) as k:
             j = first + k
             for c, total in zip(features, sums, strict=True):
-                value, weight = tile.terms(j, c)
-                total.set(self._with_term(total.get(), form, value, weight, j))
+                value, weight = tile.terms(j, c, segment=segment)
+                total.set(self._with_term(total.get(), form, value, weight if segment.has_weight else None, j))
         return [total.get() for total in sums]
 
-    def _with_term(self, total: Value, form: Form, value: Value, weight: Value, j: Value) -> Value:
+    def _with_term(self, total: Value, form: Form, value: Value, weight: Value | None, j: Value) -> Value:
         factor = self._scores.get(j) if self._shift_count else value
-        if not form.has_weight:
+        if weight is None:
             return total + factor
         after = multiply_add(factor, weight, total)
         if form.is_guarded and self._shift_count:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from .builder import Array, Value, capped
 from .packet import Packet
 from .renderer import Renderer, render
-from .routine import FEATURE, STORED, Routine
+from .routine import FEATURE, STORED, Routine, Segment
 
 
 class Tile:
@@ -33,7 +33,7 @@ class Tile:
                 renderers.append(Renderer(packet.builder, packet.type, arrays, {}, self._routine.inlines, lift))
             render(self._routine.first, *renderers)
 
-    def terms(self, j: Value, feature: Value, part: Value | None = None) -> list[Value]:
+    def terms(self, j: Value, feature: Value, part: Value | None = None, segment: Segment | None = None) -> list[Value]:
         """One feature of the terms of the tile's column j: for the whole packet, or for one of its vectors."""
         packet, type_ = self._packet, self._packet.type
         arrays = self._arrays(self._first + j) | {STORED: self._stored.after(j * type_.lanes)}
@@ -41,5 +41,6 @@ class Tile:
             type_ = packet.layout.native
             arrays |= {name: each.after(part * type_.lanes, type_) for name, each in arrays.items() if each.type.lanes}
         renderer = Renderer(packet.builder, type_, arrays, {FEATURE: feature}, self._routine.inlines, self._lift)
-        render(self._routine.second, renderer)
-        return list(map(renderer.value, self._routine.terms))
+        segment = segment or self._routine.segments[0]
+        render(segment.statements, renderer)
+        return list(map(renderer.value, segment.terms))

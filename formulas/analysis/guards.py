@@ -5,13 +5,14 @@ overflow. Wherever one of them matters, the plain form gives inf or NaN. So engi
 return to the guarded one only for what is not finite.
 """
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from ..graph import ONE, PAIR, REARRANGEMENTS, ZERO, Node, derived, is_hoisted, rewrite, walk
 from ..operations import INFINITY, NAN, less, where
 from ..primitives import facts
-from ..reductions import Reduction
+from ..reductions import Reduction, joined, joined_sums
 from ..singularities import is_at_pole, poles, with_limits
 
 _PLAIN = {"strong_mul": "mul", "strong_div": "div", "sub_shift": "sub"}
@@ -34,6 +35,8 @@ class _Gate(NamedTuple):
 @lru_cache(maxsize=1024)
 def guarded_terms(reduction: Reduction) -> tuple[Node, ...]:
     """The value and the weight with all their guards."""
+    if sums := joined_sums(reduction):
+        return joined(_with_terms(each, guarded_terms(each), each.has_strong_zero) for each in sums).terms
     value, weight = map(with_limits, reduction.terms)
     if reduction.kind == "sum":
         value, weight = _without_overflow(value, weight)
@@ -47,6 +50,8 @@ def plain_terms(reduction: Reduction) -> tuple[Node, ...]:
     Only a "sum" drops any, since only its result shows every NaN among its terms. What is hoisted costs little, and
     keeps its guards.
     """
+    if sums := joined_sums(reduction):
+        return joined(_with_terms(each, plain_terms(each), has_strong_zero=False) for each in sums).terms
     value, weight = reduction.terms
     if reduction.kind != "sum" or PAIR not in (value.axes, weight.axes):
         return guarded_terms(reduction)
@@ -61,6 +66,10 @@ def plain_terms(reduction: Reduction) -> tuple[Node, ...]:
         walk([*tested, *(node for node in order if node.op in ("argmin", "argmax") or not facts(node).keeps_nan)])
     )
     return rewrite(terms, lambda node: node if node.axes != PAIR or node in kept else _relaxed(node))
+
+
+def _with_terms(reduction: Reduction, terms: tuple[Node, ...], has_strong_zero: bool) -> Reduction:
+    return replace(reduction, value=terms[0], weight=terms[1], has_strong_zero=has_strong_zero)
 
 
 def is_guarded(reduction: Reduction) -> bool:

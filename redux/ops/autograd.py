@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..formulas.graph import COLUMN
-from ..formulas.reductions import Reduction, adjoint, directional
+from ..formulas.reductions import Reduction, directional
 from ..formulas.variables import variables
 from ..runtime.devices import as_float64, like
+from ..runtime.dispatch import backend_for
 from ..runtime.problem import Chunk, Options, Problem, slices
 from ..runtime.pytorch_internals import is_transformed, is_view, with_forward_gradients
 from ..runtime.slabs import slab_length
 from ..runtime.states import State
 from . import matrices, operators
+from .adjoints import AdjointPass, separate_passes, shared_passes
 
 
 @dataclass(frozen=True)
@@ -43,16 +44,20 @@ class ReductionFunction:
         """
         problem = self.sizes._replace(tensors=(*tensors, *given))
         options = self.options._replace(is_gradient=True)
-        nodes = {node.data[0]: node for node in variables(*self.reduction.terms)}
-        gradients: list[Tensor | None] = []
-        for index, (tensor, is_needed) in enumerate(zip(tensors, needed, strict=True)):
-            step = adjoint(self.reduction, nodes[index], len(tensors)) if is_needed and index in nodes else None
-            if step is None:
-                gradients.append(torch.zeros_like(tensor) if is_needed else None)
-            else:
-                own = problem.transposed() if nodes[index].axes == COLUMN else problem
-                gradients.append(_summed_to(tensor.shape, step, own, options))
-        return gradients
+        found: dict[int, Tensor] = {}
+        for step, nodes, is_transposed in _adjoint_passes(self.reduction, tuple(needed), problem, options):
+            own = problem.transposed() if is_transposed else problem
+            numbers = [node.data[0] for node in nodes]
+            if len(nodes) == 1:
+                found[numbers[0]] = _summed_to(tensors[numbers[0]].shape, step, own, options)
+                continue
+            parts = reduce(step, own, options)[0].split([node.size for node in nodes], 2)
+            for number, part in zip(numbers, parts, strict=True):
+                found[number] = part.sum_to_size(tensors[number].shape).contiguous()
+        return [
+            found[number] if number in found else torch.zeros_like(tensor) if needed[number] else None
+            for number, tensor in enumerate(tensors)
+        ]
 
     def tangent(self, tensors: Sequence[Tensor], directions: Sequence[Tensor | None], *shift: Tensor) -> Tensor:
         """The total's derivative along `directions`, one for each tensor (forward mode). An "exp_sum" needs `shift`."""
@@ -101,6 +106,22 @@ def smallest(reduction: Reduction, problem: Problem, options: Options) -> State:
 def _takes_products(reduction: Reduction, problem: Problem) -> bool:
     """An executor and a solve keep account of the variables, and so get no new ones."""
     return matrices.has_products(reduction) and problem.executor is None and problem.reuse is None
+
+
+def _adjoint_passes(
+    reduction: Reduction, needed: tuple[bool, ...], problem: Problem, options: Options
+) -> tuple[AdjointPass, ...]:
+    """Gradients share no pass under an executor, nor where a result must be added up in slabs to save memory."""
+    alone, spec = separate_passes(reduction, needed), problem.spec
+    if len(alone) < 2 or problem.executor or problem.tensors[0].is_meta:
+        return alone
+    tensors = [problem.tensors[own.variables[0].data[0]] for own in alone]
+    shared = sum(each.shape[2] for each in tensors if len(each) != spec.batches or each.shape[1] == 1)
+    held = sum(each.numel() for each in problem.tensors) * spec.dtype.itemsize
+    if any(slab_length(spec.batches * n, 4 * shared * spec.dtype.itemsize, held) for n in (spec.rows, spec.columns)):
+        return alone
+    backend = backend_for(problem.tensors[0].device, options.engine)
+    return shared_passes(reduction, needed, backend, spec.dtype, options)
 
 
 def _summed_to(shape: torch.Size, step: Reduction, problem: Problem, options: Options) -> Tensor:

@@ -103,6 +103,10 @@ class Backend(ABC):
     def footprint(self, reduction: Reduction, spec: Spec, options: Options) -> list[list[Memory]]:
         """For each pass that this problem or a smaller one may take, what it holds beside the inputs and the state."""
 
+    def takes_whole(self, reduction: Reduction, spec: Spec, options: Options) -> bool:
+        """Whether one pass evaluates each pair of this sum once, as written, for all the features of its result."""
+        return False
+
     def skipping(self, reduction: Reduction, problem: Problem, options: Options) -> Skipping:
         """For `explain`. Unless the tensors are on the meta device, it may sample them and wait for the result."""
         return Skipping("this engine visits every pair")

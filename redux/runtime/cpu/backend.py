@@ -59,6 +59,9 @@ class CpuBackend(Backend):
         walks = choice.may_walk(spec) and not choice.obstacle(step, spec, options)
         return (step._replace(skipping=exactly(reduction)) if walks else step,)
 
+    def takes_whole(self, reduction: Reduction, spec: Spec, options: Options) -> bool:
+        return choice.step(reduction, spec, options, self.processor).engine == "simd"
+
     def skipping(self, reduction: Reduction, problem: Problem, options: Options) -> Skipping:
         (step,) = self.passes(reduction, problem.spec, options)
         if obstacle := choice.obstacle(step, problem.spec, options):

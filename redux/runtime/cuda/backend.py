@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...codegen.cuda.geometry import MOST_ROWS, Geometry
 from ...codegen.cuda.hardware import Gpu
+from ...codegen.cuda.walk import walk
 from ...formulas.analysis.plan import FEW_FEATURES, Plan, exactly, listing_pairs
 from ...formulas.reductions import Reduction
 from ..aten.evaluate import hoist
@@ -62,6 +63,13 @@ class CudaBackend(Backend):
         if not skipping_choice.may_skip(reduction, spec, options):
             return _with_cells(passes, spec, options)
         return passes[0]._replace(skipping=exactly(reduction)), *passes[1:]
+
+    def takes_whole(self, reduction: Reduction, spec: Spec, options: Options) -> bool:
+        first, *others = self.passes(reduction, spec, options)
+        if others or first.engine != "direct" or first.row_factor:
+            return False
+        walked = [walk(first.skipping, spec.dtype.itemsize)] if first.skipping else []
+        return all(geometry.chunks == 1 for geometry in (self.geometry(first, spec, None), *walked))
 
     def skipping(self, reduction: Reduction, problem: Problem, options: Options) -> Skipping:
         passes = self.passes(reduction, problem.spec, options)
