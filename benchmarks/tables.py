@@ -273,6 +273,7 @@ TABLES: dict[str, tuple[str, Callable[[Rows], Iterable[Line]]]] = {
         "gpu",
         partial(_workloads, workloads.SENSITIVE_SUMS, ["Work", "Is", "ms", *_ROW_ERRORS, "Of floor"]),
     ),
+    "training": ("gpu", partial(_workloads, workloads.TRAINING, WORKLOAD_TITLES)),
     "other-sums": ("gpu", partial(_workloads, workloads.OTHER_SUMS, WORKLOAD_TITLES)),
     "mma-sums": (
         "gpu",

@@ -121,9 +121,9 @@ _ATTENTION_ROOFLINE = _tensor_roofline(128, 1, 16 * 8192**2)
 
 # Each list is one table of docs/benchmarks.md.
 SUMS = [
-    replace(gaussian(3, 4, rows=100, columns=100), name="tiny-d3-n100", roofline=None),
-    *(gaussian(features, target) for features, target in {3: 2, 16: 6, 64: 18, 128: 18, 784: 20}.items()),
-    *(gaussian(features, target, "fast") for features, target in {64: 30, 128: 45, 784: 55}.items()),
+    replace(gaussian(3, 3, rows=100, columns=100), name="tiny-d3-n100", roofline=None),
+    *(gaussian(features, target) for features, target in {3: 1.7, 6: 2.2, 16: 6, 64: 18, 128: 18, 784: 20}.items()),
+    *(gaussian(features, target, "fast") for features, target in {64: 30, 128: 42, 784: 55}.items()),
     Workload("gauss-d64-f64", clouds(64, POINTS, POINTS, 1, torch.float64), GAUSS, 128e10 / FP64, 3),
     Workload("gauss-d64-e64", clouds(64, POINTS, POINTS, 64), GAUSS, 2 * _ROOFLINE_64, 12),
     Workload("gauss-d64-grad", _D64.data, with_gradient(GAUSS), 3 * _ROOFLINE_64, 15),

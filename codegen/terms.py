@@ -24,15 +24,20 @@ def evaluated(
     `has_plain_forms` says that the target has those of formulas/analysis/plain_forms.py.
     """
     kind = plan.reduction.kind
-    terms = lowered(plain_terms(plan.reduction), kind, real_bytes)
-    if has_plain_forms and kind != "smallest" and len(per_pair(terms)) <= _LONGEST_TWICE:
-        terms = with_plain_forms(terms)
-        terms = with_flushing_forms(terms) if kind == "sum" else terms
-    terms = with_spreads_per_pair(with_last_product_apart(terms, kind))
+    terms = unguarded(plain_terms(plan.reduction), kind, real_bytes, has_plain_forms)
     if not plan.is_guarded and not needs_guards(terms):
         return terms, (), False
     guarded = with_spreads_per_pair(lowered(plan.terms, kind, real_bytes, is_guarded=True))
     return (terms, guarded, True) if _pays_twice(terms, guarded, plan.reduction.width) else (guarded, (), True)
+
+
+def unguarded(terms: tuple[Node, ...], kind: str, real_bytes: int, has_plain_forms: bool) -> tuple[Node, ...]:
+    """A value and a weight in their cheapest instructions. They are right wherever they are finite."""
+    terms = lowered(terms, kind, real_bytes)
+    if has_plain_forms and kind != "smallest" and len(per_pair(terms)) <= _LONGEST_TWICE:
+        terms = with_plain_forms(terms)
+        terms = with_flushing_forms(terms) if kind == "sum" else terms
+    return with_spreads_per_pair(with_last_product_apart(terms, kind))
 
 
 def with_vector_product_apart(

@@ -168,6 +168,11 @@ class DirectArguments(NamedTuple):
     exact: Tables
 
 
+class BoundedArguments(NamedTuple):
+    base: DirectArguments
+    bounded: Tables
+
+
 class TiledArguments(NamedTuple):
     schedule: Schedule
     exact: Tables

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ...formulas.accuracy.bounded import bounded_terms
 from ...formulas.analysis.expansions import with_spreads_per_pair
 from ...formulas.analysis.plan import Plan
 from ...formulas.graph import ONE, Node
 from ...formulas.reductions import Reduction
-from ..terms import evaluated, instructions, power_of_two, with_vector_product_apart
+from ..terms import evaluated, instructions, power_of_two, unguarded, with_vector_product_apart
 from .tables import Tables, arrange, in_place, unpadded
 
 MOST_ROWS = 4  # the most rows that a thread of `direct` takes
@@ -18,6 +19,7 @@ _CHUNK_REGISTERS = 68  # for one row's state: a softmax over 64 features, with i
 _REGISTERS = 200  # for the rows' inputs and states together
 
 _UNROLLED_OPERATIONS = 768  # in one iteration of the loop over columns: more only lengthens the compilation
+_MOST_BOUNDED_OPERATIONS = 64  # beside more, the few instructions that a bounded form saves do not count
 _STAGED_LINE_BYTES = 1024  # longer lines of the columns' table skip shared memory, and are read through the L1 cache
 _STAGE_BYTES = 16384  # the shared memory for one tile of columns
 _WARP_STAGE_BYTES = 2048  # the same for a block of one warp, of which many share a multiprocessor
@@ -81,6 +83,19 @@ class Geometry:
         return {"exact": self.exact}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Bounded(Geometry):
+    """That of kernels/bounded.cuh: `direct`, with a second form of the terms that has tables of its own."""
+
+    bounded_terms: tuple[Node, ...]
+    bounded: Tables
+    bounded_batch: int
+
+    @property
+    def tables(self) -> dict[str, Tables]:
+        return {"exact": self.exact, "bounded": self.bounded}
+
+
 def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
     """The geometry of kernels/direct.cuh, in which each thread evaluates the formula as written for a few rows."""
     terms, guarded, is_guarded = evaluated(plan, real_bytes, has_plain_forms=True)
@@ -110,6 +125,23 @@ def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
         is_guarded=is_guarded,
         guarded=guarded,
     )
+
+
+@lru_cache(maxsize=1024)
+def bounded(plan: Plan, most_rows: int = MOST_ROWS) -> Bounded | None:
+    """For float32. None unless the plan has a bounded form, and it saves enough to be worth compiling."""
+    whole, found = direct(plan, 4, most_rows), bounded_terms(plan.reduction)
+    if found is None or whole.chunks > 1 or not whole.stages_columns:
+        return None
+    terms, _ = with_vector_product_apart(unguarded(found, "sum", 4, has_plain_forms=True), (), False, "sum")
+    cost = instructions(terms, whole.chunk)
+    if cost > _MOST_BOUNDED_OPERATIONS:
+        return None
+    tables = arrange(terms, 4, _REGISTERS // whole.rows, is_chunked=False)
+    shared_bytes = max(whole.shared_bytes, whole.columns * tables.columns.width * 4)
+    batch = power_of_two(min(_UNROLLED_OPERATIONS // (whole.rows * cost), 64 // (whole.rows * whole.chunk)), 16)
+    fields: dict[str, Any] = vars(whole) | {"engine": "bounded", "shared_bytes": shared_bytes}
+    return Bounded(**fields, bounded_terms=terms, bounded=tables, bounded_batch=batch)
 
 
 @lru_cache(maxsize=1024)

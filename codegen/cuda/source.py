@@ -11,7 +11,7 @@ from ...formulas.analysis.precisions import SUM_BLOCK, SUM_RUN
 from ...formulas.graph import ONE, ZERO
 from ...formulas.text.describe import describe
 from ..terms import operations
-from .geometry import Geometry
+from .geometry import Bounded, Geometry
 from .hardware import INSTRUCTIONS, wgmma_wrapper, wmma_wrapper
 from .packing import second_format, second_product
 from .preparation import preparation
@@ -76,6 +76,8 @@ def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
         parts = _tiled(plan, geometry, real_bytes)
     elif isinstance(geometry, TwoPhase):
         parts = _in_two_phases(plan, geometry)
+    elif isinstance(geometry, Bounded):
+        parts = _with_bounded_form(plan, geometry)
     else:
         parts = _walking(plan, geometry) if isinstance(geometry, Walk) else _direct(plan, geometry)
     includes = "\n".join(f'#include "{name}.cuh"' for name in (geometry.engine, *parts.headers))
@@ -146,10 +148,22 @@ def _as_written(plan: Plan, geometry: Geometry, formulas: list[str], types: dict
         formulas.append(formula("GuardedFormula", geometry.guarded, geometry.exact, geometry.chunk, is_rare=True))
         types["Guarded"] = "GuardedFormula"
     state = "List" if plan.lists_pairs else "Least" if plan.keeps_one else _STATES[plan.reduction.kind]
-    templates = {"State": state} if geometry.engine == "direct" else {}
+    templates = {"State": state} if geometry.engine in ("direct", "bounded") else {}
     flush_tiles = _FLUSHED_TERMS // geometry.columns
     constants = constants_of(LANES=1, FLUSH_TILES=flush_tiles, HAS_GUARDED_FORM=bool(geometry.guarded))
     return _Parts(["lists"] if plan.lists_pairs else [], formulas, types, templates, constants)
+
+
+def _with_bounded_form(plan: Plan, shape: Bounded) -> _Parts:
+    direct, terms = _direct(plan, shape), shape.bounded_terms
+    values, weights = (1 if term.size == 1 else shape.chunk for term in terms)
+    types = {"Arguments": "BoundedArguments", "BoundedFormula": "::BoundedFormula"}
+    constants = constants_of(BOUNDED_BATCH=shape.bounded_batch, BOUNDED_HAS_WEIGHT=terms[1] is not ONE)
+    return direct._replace(
+        formulas=[*direct.formulas, formula("BoundedFormula", terms, shape.bounded, shape.chunk)],
+        types=direct.types | types | {"BoundedTerms": f"::Terms<{values}, {weights}>"},
+        constants=f"{direct.constants}\n{constants}",
+    )
 
 
 def _in_two_phases(plan: Plan, shape: TwoPhase) -> _Parts:

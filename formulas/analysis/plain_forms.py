@@ -21,9 +21,7 @@ def with_plain_forms(roots: tuple[Node, ...], divides: bool = True) -> tuple[Nod
 
     With `divides`, a pair's own divisor becomes a `reciprocal` too, as a hoisted one does in lowering.py.
     """
-    nodes = per_pair(roots)
-    tests = [node.args[0] for node in nodes if node.op == "where"]
-    hidden = beneath([*tests, *(arg for node in nodes if _hides_nan(node) for arg in node.args)]) - _shown(roots)
+    nodes, hidden = per_pair(roots), hidden_by_choices(roots)
     new: dict[Node, Node] = {}
     for node in nodes:
         own = new[node] = node.with_args(*(new.get(arg, arg) for arg in node.args))
@@ -34,6 +32,13 @@ def with_plain_forms(roots: tuple[Node, ...], divides: bool = True) -> tuple[Nod
         elif node.op == "quick_div" and divides:
             new[node] = times(own.args[0], apply("reciprocal", own.args[1]))
     return tuple(new.get(root, root) for root in roots)
+
+
+def hidden_by_choices(roots: tuple[Node, ...]) -> frozenset[Node]:
+    """The nodes of a sum whose NaN could change a result and leave it finite, as in the test of a `where`."""
+    nodes = per_pair(roots)
+    tests = [node.args[0] for node in nodes if node.op == "where"]
+    return beneath([*tests, *(arg for node in nodes if _hides_nan(node) for arg in node.args)]) - _shown(roots)
 
 
 def with_flushing_forms(roots: tuple[Node, ...]) -> tuple[Node, ...]:

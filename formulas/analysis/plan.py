@@ -56,6 +56,7 @@ class Plan:
     is_permuted: bool = True  # whether a search's tiled kernel takes the columns in a permuted order, or as given
     heap_size: int = 0  # of the smallest values that its kernel can keep in shared memory, if it keeps them there
     enclosure: tuple[Node, Node] | None = None  # of its one fold, where that is no product but has codes (manhattan.py)
+    is_bounded: bool = False  # whether its kernel also has the bounded form of a sum (accuracy/bounded.py)
     lists_pairs: bool = False  # whether its kernel lists the pairs whose value is 0 (masks.py), and ranks none
 
     @property
@@ -168,6 +169,11 @@ def keeping_one(plan: Plan) -> Plan:
 def with_heaps(plan: Plan, size: int) -> Plan:
     """The same plan, for a search that keeps up to so many values of each row in shared memory."""
     return replace(plan, heap_size=size)
+
+
+@lru_cache(maxsize=1024)
+def with_bounded_form(plan: Plan) -> Plan:
+    return replace(plan, is_bounded=True)
 
 
 @lru_cache(maxsize=1024)

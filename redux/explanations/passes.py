@@ -109,6 +109,8 @@ class ExplainedPass:
     def _arithmetic(self) -> str:
         plan = self._plan
         real = f"float{8 * self._real_bytes}"
+        if plan.is_bounded:
+            return f"{real}; expanded for points within a few bandwidths of the centre, and else as written"
         if not plan.products:
             return f"{real}, as written"
         if self._geometry is None:

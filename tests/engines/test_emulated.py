@@ -21,11 +21,13 @@ from ..support.dividing import dividing
 from ..support.emulation import emulated_gpu
 from ..support.walking import always_walking
 from . import (
+    test_bounded,
     test_labels,
     test_manhattan,
     test_matrices,
     test_nonzero,
     test_patterns,
+    test_shared_passes,
     test_short_functions,
     test_two_phases,
 )
@@ -124,6 +126,27 @@ def test_the_filter_of_manhattan_distances(libraries, name, features, is_decided
     with emulated_gpu(libraries):
         undecided = test_manhattan.check(name, "cpu", rows=140, columns=5000, features=features, k=3)
     assert undecided < 0.1 if is_decided else undecided == 1
+
+
+@pytest.mark.parametrize("name", ["gauss", "lengthscales", "cancelling"])
+def test_the_bounded_form(libraries, name):
+    check = partial(test_bounded.check, "cpu", name, with_gradients=name == "gauss", rows=40, columns=300)
+    with emulated_gpu(libraries):
+        is_expanded = name != "cancelling"  # which would feel it
+        assert check("two-spots", 3, 3.1) == is_expanded and not check("two-spots", 3, 9)
+        for cloud in test_bounded.CLOUDS:
+            check(cloud, 3, 3.1)
+
+
+def test_the_bounded_form_beside_bad_points(libraries):
+    with emulated_gpu(libraries):
+        test_bounded.check_bad_points("cpu")
+
+
+@pytest.mark.parametrize("name", test_shared_passes.FORMULAS)
+def test_gradients_in_shared_passes(libraries, name):
+    with emulated_gpu(libraries):
+        test_shared_passes.test_there_is_one_pass_for_each_axis("cpu", name, (0, 1, 2, 3), 2)
 
 
 def test_the_kernels_of_patterns(libraries):

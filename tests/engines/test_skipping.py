@@ -137,7 +137,7 @@ def test_derivatives_against_float64(device, shares, reduction, name, orders):
         return found
 
     assert_holds(results(LazyTensor, *leaves), partial(results, Dense), leaves, orders * len(leaves))
-    assert len(shares) > len(leaves) and max(shares) < 1
+    assert len(shares) >= 3 * orders and max(shares) < 1  # the result, and the gradients over either axis
 
 
 @pytest.mark.parametrize(("reduction", "name"), [("sum", "screened-coulomb"), ("logsumexp", "potential")])

@@ -18,17 +18,22 @@ INLINE void take_columns(ThreadState<C, typename C::Exact>& thread, const real* 
 }
 
 template <class C>
-INLINE void reduce_block(const Arguments& arguments) {
+INLINE ThreadState<C, typename C::Exact> direct_thread(const Assignment& task, const Tables& tables) {
+  return {task, tables, task.first_row + layout::direct_row(C::ROWS, warp_number(), lane_number(), 0), (int)blockIdx.y};
+}
+
+// With WATCHES, which is for sums, it returns whether all of this thread's were finite.
+template <class C, bool WATCHES = false>
+INLINE bool take_task(const Assignment& task, const Tables& tables) {
   constexpr int WIDTH = C::Exact::COLUMN_WIDTH;
   extern __shared__ __align__(128) real staged[];
 
-  const Assignment task(arguments.schedule);
   const int warp_row = task.first_row + layout::direct_row(C::ROWS, warp_number(), 0, 0);
-  ThreadState<C, typename C::Exact> thread(task, arguments.exact, warp_row + layout::direct_row(1, 0, lane_number(), 0),
-                                           blockIdx.y);
+  auto thread = direct_thread<C>(task, tables);
+  bool is_finite = true;
   auto unflushed = Tile<C::COLUMNS>::first_of(task);
   for (auto tile = unflushed; tile.exists();) {
-    const real* lines = reals_of(arguments.exact.columns, task.batch) + (i64)tile.first * WIDTH;
+    const real* lines = reals_of(tables.columns, task.batch) + (i64)tile.first * WIDTH;
     const int first = tile.first, count = tile.count();
     if constexpr (C::STAGES_COLUMNS) {
       __syncthreads();
@@ -44,10 +49,18 @@ INLINE void reduce_block(const Arguments& arguments) {
 #pragma unroll 1
     for (; C::BATCH > 1 && q < count; q++) take_columns<C, 1>(thread, lines + (i64)q * WIDTH, first + q);
     if (!tile.template starts_run<C::FLUSH_TILES>()) continue;
-    if constexpr (C::HAS_GUARDED_FORM)
-      retake_guarded<C>(thread, reals_of(arguments.exact.columns, task.batch), unflushed, tile);
+    if constexpr (C::HAS_GUARDED_FORM) retake_guarded<C>(thread, reals_of(tables.columns, task.batch), unflushed, tile);
+    if constexpr (WATCHES)
+#pragma unroll
+      for (int r = 0; r < C::ROWS; r++) is_finite &= thread.states[r].is_finite();
     thread.flush();
     unflushed = tile;
   }
   thread.finish();
+  return is_finite;
+}
+
+template <class C>
+INLINE void reduce_block(const Arguments& arguments) {
+  take_task<C>(Assignment(arguments.schedule), arguments.exact);
 }

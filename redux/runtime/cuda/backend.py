@@ -7,10 +7,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ...codegen.cuda.geometry import MOST_ROWS, Geometry
+from ...codegen.cuda.geometry import MOST_ROWS, Geometry, bounded
 from ...codegen.cuda.hardware import Gpu
 from ...codegen.cuda.walk import walk
-from ...formulas.analysis.plan import FEW_FEATURES, Plan, exactly, listing_pairs
+from ...formulas.analysis.plan import FEW_FEATURES, Plan, exactly, listing_pairs, with_bounded_form
 from ...formulas.reductions import Reduction
 from ..aten.evaluate import hoist
 from ..aten.primitives import strong_mul
@@ -40,6 +40,7 @@ from .skipping import Attempt
 _LOW_BAND = 1024  # rows of a block-sparse band
 _FEW_ROWS, _LONG_PAIRS = 96, 2**24  # with so few rows and so many pairs, each thread of `direct` takes one row
 _SMALL_BLOCK = 1024  # pairs: `direct` takes so many in less time than a tiled engine starts a task
+_BOUNDED_PAIRS = 2**30  # a sum of fewer gains less from its bounded form than the launch for its centre costs
 _USUAL_PAIRS = 32  # of a row in a list, which costs about as much as a search for so many neighbours
 _SEARCHES_SECONDS = 3e-3  # of the launches and the waits, where a sum and searches list pairs
 
@@ -84,6 +85,13 @@ class CudaBackend(Backend):
         is_small = options[:2] == ("auto", "accurate") and 0 < spec.band[0] * spec.band[1] <= _SMALL_BLOCK
         options = options._replace(engine="direct") if is_small else options
         found = choice.passes(reduction, spec.dtype.itemsize, self.gpu, options, spec.is_half, spec.types)
+        if (
+            spec.pairs >= _BOUNDED_PAIRS
+            and options.engine == "auto"
+            and spec.dtype.itemsize == 4
+            and not spec.is_sparse
+        ):
+            found = tuple(map(_with_bounded_form, found))
         return (found[0]._replace(reason="the pattern's blocks are too small to fill tiles"),) if is_small else found
 
     def listing(self, reduction: Reduction, problem: Problem, options: Options) -> Listing | None:
@@ -130,6 +138,11 @@ class CudaBackend(Backend):
     def geometry(self, step: Pass, spec: Spec, csr: BlockCSR | None) -> Geometry:
         kernel = "rank" if step.engine == cascade.SCAN else step.engine
         return geometry_of(kernel, step.plan, spec.dtype.itemsize, self.gpu, _most_rows(step, spec, csr))
+
+
+def _with_bounded_form(step: Pass) -> Pass:
+    is_direct_sum = step.engine == "direct" and step.plan.reduction.kind == "sum"
+    return step._replace(plan=with_bounded_form(step.plan)) if is_direct_sum and bounded(step.plan) else step
 
 
 def _is_brief(plan: Plan, spec: Spec, csr: BlockCSR | None) -> bool:

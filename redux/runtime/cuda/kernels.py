@@ -53,6 +53,8 @@ def survey_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Survey:
 def geometry_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, most_rows: int = MOST_ROWS) -> Geometry:
     if plan.heap_size and (short := geometries.short_search(plan, real_bytes)):
         return short
+    if plan.is_bounded and (both := geometries.bounded(plan, most_rows)):
+        return both
     if plan.lists_pairs:
         return geometries.direct(plan, real_bytes, most_rows)
     if engine == "direct" or (engine == "fma" and not plan.tiled):

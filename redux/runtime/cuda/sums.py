@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...codegen.cuda.arguments import (
+    BoundedArguments,
     DirectArguments,
     Interval,
     MergeArguments,
@@ -15,6 +16,7 @@ from ...codegen.cuda.arguments import (
     Schedule,
     TiledArguments,
 )
+from ...codegen.cuda.geometry import Bounded
 from ...codegen.cuda.tiling import Tiling
 from ...codegen.terms import power_of_two
 from .. import states
@@ -52,6 +54,8 @@ def run(kernels: Kernels, problem: Problem, csr: BlockCSR | None, over_budget: T
 
 
 def arguments_of(kernels: Kernels, tasks: Schedule, inputs: dict[str, Any]) -> tuple[Any, ...]:
+    if isinstance(kernels.geometry, Bounded):
+        return BoundedArguments(DirectArguments(tasks, inputs["exact"]), inputs["bounded"])
     return (TiledArguments if isinstance(kernels.geometry, Tiling) else DirectArguments)(tasks, **inputs)
 
 
