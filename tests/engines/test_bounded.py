@@ -23,7 +23,7 @@ FORMULAS = {
     "scaled": lambda x, y, b, s: (-(((x - y) / s[0]) ** 2).sum(-1)).exp(),
     "cubed": lambda x, y, b, s: (-x.sqdist(y) / s[0] ** 2).exp() ** 3,
     "cancelling": lambda x, y, b, s: 1 - (-x.sqdist(y) / s[0] ** 2).exp(),
-    "masked": lambda x, y, b, s: (b[0] - 0.9).ifelse((-x.sqdist(y) / s[0] ** 2).exp(), 0),
+    "masked": lambda x, y, b, s: (-x.sqdist(y) / s[0] ** 2).exp().where(b[0] > 0.9, 0),
     "forces": lambda x, y, b, s: (-x.sqdist(y) / s[0] ** 2).exp() * (x - y),
 }
 

@@ -128,7 +128,7 @@ def test_the_filter_of_manhattan_distances(libraries, name, features, is_decided
     assert undecided < 0.1 if is_decided else undecided == 1
 
 
-@pytest.mark.parametrize("name", ["gauss", "lengthscales", "cancelling"])
+@pytest.mark.parametrize("name", ["gauss", "lengthscales", "cancelling", "masked"])
 def test_the_bounded_form(libraries, name):
     check = partial(test_bounded.check, "cpu", name, with_gradients=name == "gauss", rows=40, columns=300)
     with emulated_gpu(libraries):

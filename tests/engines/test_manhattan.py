@@ -104,6 +104,21 @@ def test_other_folds_have_no_codes(build):
     assert on_bytes(Reduction("smallest", build(Vi(x), Vj(x))._expression.formula)) is None
 
 
+@pytest.mark.parametrize(
+    ("lengths", "previous", "level", "verdict"),
+    [
+        ([80] * 100, 0, 2, (True, True)),
+        ([80] * 90 + [5000] * 10, 0, 2, (False, True)),  # outliers must not be lost yet
+        ([80] * 90 + [5000] * 10, 80, 1, (True, True)),
+        ([200] * 70 + [5000] * 30, 0, 2, (False, False)),
+        ([400] * 100, 100, 1, (True, False)),  # the next lists would overflow
+        ([5000] * 100, 0, 2, (False, False)),
+    ],
+)
+def test_when_the_exact_filter_takes_over(lengths, previous, level, verdict):
+    assert levels._verdict(lengths, previous, level, capacity=584, columns=100_000) == verdict
+
+
 @contextmanager
 def coding():
     """Searches of any size take the filter. The list that it yields gains each last level's engine and rows."""

@@ -18,7 +18,7 @@ _ONE_PASS = 16  # columns for each row: with more, packing them again for the ne
 _NARROW_LEAST = 12  # features: up to here, one value is found by `direct`, which no data can slow down
 _MOST_IN_HEAPS = 64  # values that `direct` keeps in shared memory
 _MANY_LINES, _BUSY_LINES = 2**13, 2**15  # `direct` has a thread for each: so many use a GPU, and so many fill it
-_CODED_COLUMNS, _CODED_TERMS = 1000, 2 * 10**11  # for each kept value; and over all the pairs' features
+_CODED_COLUMNS, _CODED_TERMS = 1000, 3 * 10**11  # for each kept value; and over all the pairs' features
 _MOST_SEATED = 32  # values: a row has up to 64 seats
 _SEATED_COLUMNS = 1500  # for each value: a pass over more costs what seats save, at 16 to 256 features on an H200
 # In operations of `direct`: a filter's launches, which a pattern's levels multiply, and the candidates of a value.

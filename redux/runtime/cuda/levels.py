@@ -71,25 +71,36 @@ def run(
     counts = (like.new_zeros if guess else like.new_empty)(ranking.lines, dtype=torch.int32)
     state = guess or ranking.start(first, counts)
     undecided = ranking.no_rows() if capacity < longest else None
-    median, most_coded = 0, min(capacity, columns // _CODED_SHARE)
+    median = 0  # of the lengths of the last level's lists under `coded`
     for level, permuted in reversed(levels):
         is_listed = False
         if coded and level < _CODED_LEVELS:
             cheaper = cheaper or _Filter(coded, codes.with_scale(coded.plan.reduction, problem), stream)
             before = counts.clone()  # the count of a line that has overflowed stays
             cheaper.launch(level, permuted, state, lists, counts)
+            is_listed = True
             if level > 0:
                 lengths = sorted(counts[:: len(counts) // _SAMPLED_LINES | 1].tolist())  # this waits for the GPU
-                median, previous = lengths[len(lengths) // 2], median
-                if median * (max(median / previous, 1) if previous else _GROWTH) > most_coded:
-                    coded = None  # the next level's lists would be too long
-            # A line that overflows is searched again, so few may do so while the exact filter might still take over.
-            is_listed = bool(coded) and (level <= 1 or lengths[-1 - len(lengths) // _FEW_LINES] <= capacity)
+                is_listed, goes_on = _verdict(lengths, median, level, capacity, columns)
+                median, coded = lengths[len(lengths) // 2], coded if goes_on else None
             counts = counts if is_listed else before
         if not is_listed:
             own.launch(level, permuted, state, lists, counts)
         ranking.resume(state, lists, counts, None if level > 0 else undecided)
     return state, undecided
+
+
+def _verdict(lengths: list[int], previous: int, level: int, capacity: int, columns: int) -> tuple[bool, bool]:
+    """Whether to keep the lists that `bytes` has made of a level, and whether it should take the next one too.
+
+    `lengths` is a sorted sample of theirs. A line that overflows is searched again whole, so few may do so while the
+    exact filter might still take over.
+    """
+    median, most = lengths[len(lengths) // 2], min(capacity, columns // _CODED_SHARE)
+    few_overflow = lengths[-1 - len(lengths) // _FEW_LINES] <= capacity
+    growth = max(median / previous, 1) if previous else _GROWTH if few_overflow else _GROWTH**2
+    goes_on = median * growth <= most
+    return (few_overflow and median <= most) or (goes_on and level == 1), goes_on
 
 
 class _Filter:
