@@ -24,14 +24,14 @@ def main() -> None:
     os.environ["CUDA_CACHE_DISABLE"] = "1"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or a peer that runs on JAX takes most of the GPU's memory
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("patterns", nargs="*", default=["*"], help="which workloads, such as 'gauss-*' (default: all)")
+    parser.add_argument("patterns", nargs="*", help="which workloads, such as 'gauss-*' (default: those in the docs)")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--engine", choices=ENGINES, default="auto")
     parser.add_argument("--no-peers", action="store_true", help="time redux alone")
     store.add_save_option(parser)
     arguments = parser.parse_args()
-    offered = workloads.GPU if arguments.device == "cuda" else workloads.CPU
-    chosen = workloads.matching(offered, arguments.patterns, parser.error)
+    offered, published = (workloads.GPU, workloads.PUBLISHED) if arguments.device == "cuda" else (workloads.CPU,) * 2
+    chosen = workloads.matching(offered, arguments.patterns, parser.error) or published
 
     device = torch.device(arguments.device)
     request.host_data.uses_gpu = False

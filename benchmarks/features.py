@@ -6,13 +6,11 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from matplotlib import rc_context
-from matplotlib.figure import Figure
 from torch import Tensor
 
 from redux import LazyTensor
 
-from . import peers, store
+from . import peers, plots, store
 from .data import POINTS, clouds
 from .formulas import GAUSS
 from .measure import figure, measure, print_header, print_row
@@ -50,7 +48,8 @@ def main() -> None:
         print_row(features, *(figure(series[-1]) for series in times.values()), *errors)
     if arguments.plot:
         machine = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-        plot(times, f"Gaussian product, {arguments.points:,} × {arguments.points:,} points, {machine}", arguments.plot)
+        title = f"Gaussian product, {arguments.points:,} × {arguments.points:,} points, {machine}"
+        plots.against_sizes({title: times}, "features", _FEATURES, arguments.plot)
 
 
 def _dense(x: Tensor, y: Tensor, b: Tensor) -> Tensor:
@@ -58,20 +57,6 @@ def _dense(x: Tensor, y: Tensor, b: Tensor) -> Tensor:
     norms = y.square().sum(1)
     blocks = (torch.addmm(-norms, rows, y.T, alpha=2).sub_(rows.square().sum(1, True)) for rows in x.split(_DENSE_ROWS))
     return torch.cat([block.exp_() @ b for block in blocks])
-
-
-def plot(times: dict[str, list[float]], title: str, path: Path) -> None:
-    drawing = Figure(figsize=(7, 4), layout="constrained")
-    axes = drawing.subplots()
-    for name, series in times.items():
-        axes.loglog(_FEATURES, series, marker="o", label=name)
-    axes.set_xticks(_FEATURES, map(str, _FEATURES))
-    axes.set_xticks([], minor=True)
-    axes.set(xlabel="features", ylabel="milliseconds", title=title)
-    axes.grid(alpha=0.3)
-    axes.legend()
-    with rc_context({"svg.fonttype": "none"}):
-        drawing.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
 
 
 if __name__ == "__main__":

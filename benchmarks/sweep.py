@@ -17,7 +17,7 @@ from redux.runtime.cuda import driver, kernels, levels, scripts, search, sums
 from redux.runtime.cuda.kernels import Kernels
 from redux.runtime.problem import Problem
 
-from . import store, workloads
+from . import workloads
 from .measure import figure, print_header, print_row
 from .workloads import Workload
 
@@ -30,7 +30,6 @@ def main() -> None:
     parser.add_argument("patterns", nargs="*", default=["gauss-d64"], help="which workloads (default: gauss-d64)")
     parser.add_argument("--engine", choices=["auto", "wgmma", "mma", "wmma", "fma"], default="auto")
     parser.add_argument("--show", type=int, default=0, metavar="N", help="list the N best shapes too")
-    store.add_save_option(parser)
     arguments = parser.parse_args()
     chosen = workloads.matching(workloads.GPU, arguments.patterns, parser.error)
     if not torch.cuda.is_available():
@@ -48,11 +47,6 @@ def main() -> None:
         print_row(workload.label, len(times), *both, f"{times[shape] / times[best]:.2f}")
         for other in ranked[: arguments.show]:
             print_row("", "", "", "", tuple(other), figure(times[other]), "")
-        figures = {"shapes": len(times), "chosen_ms": times[shape], "best_ms": times[best]}
-        for name, fields in (("chosen", shape), ("best", best)):
-            figures |= {f"{name}_{number}": field for number, field in enumerate(fields)}
-        row = store.measured(workload.label, loaded.geometry.engine, problem.tensors[0].device, figures)
-        store.save(arguments.save, "sweep", [row])
 
 
 def last_pass(workload: Workload, engine: str) -> tuple[Kernels | None, Problem, Run]:

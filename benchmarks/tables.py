@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from redux.codegen.cuda.tiling import Shape
-
 from . import hard, libraries, store, workloads
 from .gallery_formulas import GALLERY
 from .measure import figure, markdown_header, markdown_row, scientific
@@ -53,12 +51,19 @@ def workload_cells(workload: Workload, ours: Row, peer: Row | None) -> Cells:
     }
 
 
-def _workloads(chosen: list[Workload], titles: list[str], rows: Rows, program: str = "redux") -> Iterator[Line]:
+def _workloads(chosen: list[Workload], titles: list[str], rows: Rows) -> Iterator[Line]:
     for workload in chosen:
-        if ours := rows.get((workload.label, program)):
+        if ours := rows.get((workload.label, "redux")):
             peer = rows.get((workload.label, workload.peer)) if "Ratio" in titles else None
             cells = workload_cells(workload, ours, peer)
             yield {title: cells[title] for title in titles}, [ours, peer]
+
+
+def _engines(rows: Rows) -> Iterator[Line]:
+    programs = {"wgmma, ms": "redux", "mma, ms": "redux-mma", "wmma, ms": "redux-wmma"}
+    for work in (workload.label for workload in workloads.GPU if (workload.label, "redux-wmma") in rows):
+        own = {title: rows.get((work, program)) for title, program in programs.items()}
+        yield {"Work": work} | {title: _cell(row, "ms") for title, row in own.items()}, [*own.values()]
 
 
 def _features(rows: Rows) -> Iterator[Line]:
@@ -146,14 +151,6 @@ def endurance_cells(row: Row) -> Cells:
     }
 
 
-def sweep_cells(row: Row) -> Cells:
-    cells = {"Engine": row.program, "Work": row.work, "Shapes": _cell(row, "shapes", "d")}
-    for name in ("chosen", "best"):
-        cells[name.title()] = str(tuple(row.figures[f"{name}_{number}"] for number in range(len(Shape._fields))))
-        cells[f"{name.title()}, ms"] = _cell(row, f"{name}_ms")
-    return cells | {"Chosen / best": f"{row.figures['chosen_ms'] / row.figures['best_ms']:.2f}"}
-
-
 def thread_cells(row: Row) -> Cells:
     times = {"1 thread" if count == "1" else count: _cell(row, count) for count in row.figures}
     return {"Work": row.work} | times
@@ -169,17 +166,20 @@ def gallery_cells(ours: Row, peer: Row | None) -> Cells:
 
 
 def _gallery(rows: Rows) -> Iterator[Line]:
-    """A line for each formula, at its largest size. Of a smaller one it has the ratios, and the first call."""
-    for name in GALLERY:
-        own = [row for row in rows.values() if row.program == "redux" and row.work.split()[0] == name]
-        pairs = [(row, rows.get((row.work, "keops"))) for row in sorted(own, key=lambda row: row.figures["points"])]
-        if not pairs:
-            continue
-        small, cells = gallery_cells(*pairs[0]), gallery_cells(*pairs[-1])
-        if pairs[1:]:
-            cells["First s"] = small["First s"]
-            cells["Small calls' ratios"] = ", ".join(filter(None, (small["Ratio"], small["Their ratio"])))
-        yield cells, [row for pair in pairs for row in pair]
+    """The formulas and sizes with the least ratios, with or without gradients."""
+    pairs = [
+        (row, rows[row.work, "keops"])
+        for row in rows.values()
+        if row.program == "redux" and (row.work, "keops") in rows
+    ]
+
+    def least_ratio(pair: tuple[Row, Row]) -> float:
+        ours, peer = (row.figures for row in pair)
+        return min(peer[name] / ours[name] for name in ("ms", "gradients_ms") if name in ours and name in peer)
+
+    for pair in sorted(pairs, key=least_ratio)[:_SLOWEST_FORMULAS]:
+        cells = gallery_cells(*pair)
+        yield {title: cells[title] for title in GALLERY_TITLES[:-1]}, pair
 
 
 def _each_row(cells: Callable[[Row], Cells], rows: Rows) -> Iterator[Line]:
@@ -195,25 +195,13 @@ def _rough(ratio: float) -> str:
     return f"{ratio:.{0 if ratio >= 10 else 1 if ratio >= 1.2 else 2}f}"
 
 
-def _headline_sums(rows: Rows) -> Iterator[Line]:
-    for work, title in _HEADLINE_SUMS.items():
-        ours, peer = rows[work, "redux"], rows[work, "keops"]
-        cells = {"Data": title, "redux": _cell(ours, "ms", _milliseconds), "PyKeOps": _cell(peer, "ms", _milliseconds)}
-        cells["Ratio"] = _ratio(ours, peer, style=_rough)
-        cells["redux's error against float64, in norm"] = _cell(ours, "error", scientific).replace("e-0", "e-")
-        yield cells, [ours, peer]
-
-
-def _headline_searches(rows: Rows) -> Iterator[Line]:
-    peers = {workload.label: workload.peer for workload in workloads.GPU}
-    for work, (title, peer_name) in _HEADLINE_SEARCHES.items():
+def _headlines(titles: dict[str, str], offered: list[Workload], rows: Rows) -> Iterator[Line]:
+    peers = {workload.label: workload.peer for workload in offered}
+    for work, title in titles.items():
         ours, peer = rows[work, "redux"], rows[work, peers[work]]
-        false = peer.figures["error"]
-        cells = {"Search": title, "redux": _cell(ours, "ms", _milliseconds)}
-        cells["Peer"] = f"{peer_name}, {_cell(peer, 'ms', _milliseconds)}"
-        cells["Ratio"] = _ratio(ours, peer, style=_rough)
-        cells["The peer's false neighbours"] = f"{100 * false:.2g}%" if false else "none seen"
-        yield cells, [ours, peer]
+        cells = {"Job": title, "redux": _cell(ours, "ms", _milliseconds)}
+        cells["Peer"] = f"{_PEER_NAMES[peer.program]}, {_cell(peer, 'ms', _milliseconds)}"
+        yield cells | {"Peer's time over ours": _ratio(ours, peer, style=_rough)}, [ours, peer]
 
 
 def _headline_libraries(rows: Rows) -> Iterator[Line]:
@@ -233,21 +221,37 @@ _SENSITIVE_FORMULAS = {
     "softmin-d64-sharp-grad": "the same, with the gradient",
     "moments-d64": "Σ `exp(-sqdist) * (x - y) ** 2`, as in a lengthscale's gradient",
 }
-_HEADLINE_SUMS = {
-    "gauss-d3": "3 features, a wide kernel",
-    "gauss-d64": "64 features",
-    "gauss-d64-grad": "64 features, with the gradient",
-    "gauss-d784": "784 features",
-    "gauss-patches": "photo patches, 147 features",
-    "scan-gauss-100k": "a scanned surface, 3 features",
-    "scan-gauss-1m": "the same with a million points",
+_SLOWEST_FORMULAS = 6
+_PEER_NAMES = {
+    "keops": "PyKeOps",
+    "jz-tree": "jz-tree",
+    "flashlib-fp16": "FlashLib in fp16",
+    "flash-kmeans-fp16": "flash-kmeans in fp16",
+    "flash-sinkhorn-tf32": "flash-sinkhorn in tf32",
+    "torch-sdpa": "PyTorch's attention",
+    "torch-fp32": "dense PyTorch",
+    "scipy-kdtree": "SciPy's k-d tree",
+    "scipy-kdtree-pairs": "SciPy's k-d tree",
+    "faiss": "Faiss",
 }
-_HEADLINE_SEARCHES = {
-    "knn-d128-k10": ("10 of a million points for 10,000 queries, 128 features", "FlashLib"),
-    "knn-d3-k10": ("the same, 3 features", "PyKeOps"),
-    "scan-knn-1m": ("10 among a million points of a scanned surface, for each", "jz-tree"),
-    "knn-patches-fp16": ("10 among 100,000 photo patches, for each", "FlashLib"),
-    "kmeans-d128": ("k-means assignment, a million points to 4,096 centres", "flash-kmeans"),
+_HEADLINES_GPU = {
+    "gauss-patches": "Gaussian kernel product, 100,000 photo patches",
+    "knn-patches-fp16": "10 nearest neighbours of each of those patches",
+    "embeddings-gauss": "Gaussian kernel product, 50,000 text embeddings",
+    "scan-gauss-1m": "Gaussian kernel product, a million points of a simulated 3-D scan",
+    "scan-knn-1m": "10 nearest neighbours of each of those points",
+    "small-molecules": "Coulomb forces in 20,000 simulated molecules",
+    "gauss-d64": "Gaussian kernel product, 100,000 points of noise in 64 dimensions",
+    "softmin-d64": "a Sinkhorn half-step on that noise",
+    "kmeans-d128": "k-means assignment, a million points of noise to 4,096 centres",
+    "gauss-d96-n2000": "Gaussian kernel product, only 2,000 points",
+    "attention-f16": "attention in fp16, 16 heads of 8,192 tokens",
+}
+_HEADLINES_CPU = {
+    "flower-gauss": "Gaussian kernel product, 10,000 photo patches",
+    "scan-knn-30k": "10 nearest neighbours, 30,000 points of a simulated 3-D scan",
+    "scan-radius-100k": "radius graph, 100,000 such points",
+    "knn-d64-k10": "10 nearest neighbours, 10,000 points of noise in 64 dimensions",
 }
 _HEADLINE_LIBRARIES = {
     "geomloss-d64": "GeomLoss's Sinkhorn loss, 64 features",
@@ -262,41 +266,22 @@ _ROW_ERRORS = ["Worst row", "Dense"]
 _COSTS = ["Extra MB", "× inputs", "Of floor", "First s"]
 _PEER = ["Peer", "Peer's ms", "Peer's error", "Ratio", "Target"]
 WORKLOAD_TITLES = [*_TIME, *_ROW_ERRORS, *_COSTS, *_PEER]
-_SUM_WORKLOADS = workloads.SUMS + workloads.SENSITIVE_SUMS + workloads.OTHER_SUMS
-_SEARCH_WORKLOADS = workloads.SEARCHES + workloads.OTHER_SEARCHES + workloads.SEARCHES_WITHOUT_PEER
-_mma = partial(_workloads, program="redux-mma")
+_COMPARED = ["Extra MB", *_PEER[:-1]]
+_OF_SUMS, _OF_SEARCHES = _TIME + _ROW_ERRORS + _COMPARED, _TIME + _COMPARED
 
 # Each table's name in the pages' markers: the benchmark whose file it reads, and the function that makes its lines.
 TABLES: dict[str, tuple[str, Callable[[Rows], Iterable[Line]]]] = {
-    "sums": ("gpu", partial(_workloads, workloads.SUMS, WORKLOAD_TITLES)),
-    "sensitive-sums": (
-        "gpu",
-        partial(_workloads, workloads.SENSITIVE_SUMS, ["Work", "Is", "ms", *_ROW_ERRORS, "Of floor"]),
-    ),
-    "training": ("gpu", partial(_workloads, workloads.TRAINING, WORKLOAD_TITLES)),
-    "other-sums": ("gpu", partial(_workloads, workloads.OTHER_SUMS, WORKLOAD_TITLES)),
-    "mma-sums": (
-        "gpu",
-        partial(_mma, _SUM_WORKLOADS + workloads.CELL_SUMS, [*_TIME, "Worst row", "Of floor", "Ratio"]),
-    ),
-    "wmma": (
-        "gpu",
-        partial(_workloads, _SUM_WORKLOADS + _SEARCH_WORKLOADS, [*_TIME, "Of floor", "Ratio"], program="redux-wmma"),
-    ),
-    "searches": ("gpu", partial(_workloads, workloads.SEARCHES, _TIME + _COSTS + _PEER)),
-    "other-searches": ("gpu", partial(_workloads, workloads.OTHER_SEARCHES, _TIME + _COSTS + _PEER)),
-    "manhattan": ("gpu", partial(_workloads, workloads.MANHATTAN, _TIME + _COSTS + _PEER)),
-    "searches-without-peer": ("gpu", partial(_workloads, workloads.SEARCHES_WITHOUT_PEER, _TIME + _COSTS)),
-    "mma-searches": (
-        "gpu",
-        partial(_mma, _SEARCH_WORKLOADS + workloads.CELL_SEARCHES, [*_TIME, "Of floor", "Ratio"]),
-    ),
-    "cells": ("gpu", partial(_workloads, workloads.CELL_SUMS + workloads.CELL_SEARCHES, WORKLOAD_TITLES)),
-    "skipping": ("gpu", partial(_workloads, workloads.SKIPPING, WORKLOAD_TITLES)),
-    "cpu": ("cpu", partial(_workloads, workloads.CPU, _TIME + _ROW_ERRORS + _PEER)),
+    "skipping": ("gpu", partial(_workloads, workloads.SKIPPING, _OF_SUMS)),
+    "cells": ("gpu", partial(_workloads, workloads.CELLS, _OF_SUMS)),
+    "graphs": ("gpu", partial(_workloads, workloads.GRAPHS, _OF_SEARCHES)),
+    "sums": ("gpu", partial(_workloads, workloads.SUMS, _OF_SUMS)),
+    "training": ("gpu", partial(_workloads, workloads.TRAINING, _OF_SUMS)),
+    "sensitive-sums": ("gpu", partial(_workloads, workloads.SENSITIVE_SUMS, ["Work", "Is", "ms", *_ROW_ERRORS])),
+    "searches": ("gpu", partial(_workloads, workloads.SEARCHES, _OF_SEARCHES)),
+    "cliffs": ("gpu", partial(_workloads, workloads.CLIFFS, _OF_SUMS)),
+    "engines": ("gpu", _engines),
+    "cpu": ("cpu", partial(_workloads, workloads.CPU, _OF_SUMS)),
     "threads": ("threads", partial(_each_row, thread_cells)),
-    "cliffs": ("gpu", partial(_workloads, workloads.CLIFFS, WORKLOAD_TITLES)),
-    "graphs": ("gpu", partial(_workloads, workloads.GRAPHS, WORKLOAD_TITLES)),
     "gallery-gpu": ("gallery-gpu", _gallery),
     "gallery-cpu": ("gallery-cpu", _gallery),
     "features": ("features", _features),
@@ -306,9 +291,8 @@ TABLES: dict[str, tuple[str, Callable[[Rows], Iterable[Line]]]] = {
     "streaming": ("streaming", partial(_each_row, streaming_cells)),
     "ranks": ("ring", _ranks),
     "endurance": ("endurance", partial(_each_row, endurance_cells)),
-    "tile-shapes": ("sweep", partial(_each_row, sweep_cells)),
-    "headline-sums": ("gpu", _headline_sums),
-    "headline-searches": ("gpu", _headline_searches),
+    "headlines-gpu": ("gpu", partial(_headlines, _HEADLINES_GPU, workloads.GPU)),
+    "headlines-cpu": ("cpu", partial(_headlines, _HEADLINES_CPU, workloads.CPU)),
     "headline-libraries": ("libraries", _headline_libraries),
 }
 

@@ -119,14 +119,13 @@ _ROOFLINE_128 = _tensor_roofline(128, 1)  # a search takes one
 _FOLD_ROOFLINE = 128 * 50_000 * POINTS / INSTRUCTIONS  # if a fold took one instruction for each pair and feature
 _ATTENTION_ROOFLINE = _tensor_roofline(128, 1, 16 * 8192**2)
 
-# Each list is one table of docs/benchmarks.md.
+# Each list is one table of docs/benchmarks.md, unless it is among TUNING.
 SUMS = [
     replace(gaussian(3, 3, rows=100, columns=100), name="tiny-d3-n100", roofline=None),
     *(gaussian(features, target) for features, target in {3: 1.7, 6: 2.2, 16: 6, 64: 18, 128: 18, 784: 20}.items()),
     *(gaussian(features, target, "fast") for features, target in {64: 30, 128: 42, 784: 55}.items()),
     Workload("gauss-d64-f64", clouds(64, POINTS, POINTS, 1, torch.float64), GAUSS, 128e10 / FP64, 3),
     Workload("gauss-d64-e64", clouds(64, POINTS, POINTS, 64), GAUSS, 2 * _ROOFLINE_64, 12),
-    Workload("gauss-d64-grad", _D64.data, with_gradient(GAUSS), 3 * _ROOFLINE_64, 15),
     Workload("matern-d64", lambda d: data.against_itself(data.noise(POINTS, 64, d)), MATERN, _ROOFLINE_64, 13),
     Workload("softmin-d64", _D64.data, SOFTMIN, _ROOFLINE_64, 1.2, "flash-sinkhorn-tf32"),
     Workload("attention-f32", partial(data.heads, torch.float32), ATTENTION, 3 * _ATTENTION_ROOFLINE, 4, "torch-sdpa"),
@@ -141,6 +140,7 @@ SENSITIVE_SUMS = [
     Workload("moments-d64", clouds(64, POINTS, POINTS), formulas.SECOND_MOMENTS, None),
 ]
 TRAINING = [
+    Workload("gauss-d64-grad", _D64.data, with_gradient(GAUSS), 3 * _ROOFLINE_64, 15),
     Workload("gauss-d3-e3-all-grads", clouds(3, POINTS, POINTS, 3), with_all_gradients(GAUSS), None, 2.4),
     Workload(
         "matern-d9-e11-all-grads",
@@ -153,6 +153,7 @@ TRAINING = [
 ]
 OTHER_SUMS = [
     *map(gaussian, (1, 8)),
+    Workload("laplace-l1-d128", clouds(128, 50_000, POINTS, 1), formulas.laplace("l1"), 2 * _FOLD_ROOFLINE),
     *(workload for features in (1, 3, 8) for workload in _low_dimension(features)),
     *map(gaussian, (37, 200)),
     replace(gaussian(64, rows=5000, columns=10**6), name="gauss-d64-5000x1m"),
@@ -168,24 +169,21 @@ SEARCHES = [
     _neighbours("knn-l1-d128", _FOLDED, 10, _FOLD_ROOFLINE / 2, 10, "keops", "l1"),
     _neighbours("knn-hyperbolic-d64", data.half_space, 10, _tensor_roofline(64, 1), 10, "keops", "hyperbolic"),
     _neighbours("kmeans-d128", _CENTRES, 1, _tensor_roofline(128, 1, 4096e6), 1.1, "flash-kmeans-fp16"),
-]
-OTHER_SEARCHES = [
+    _neighbours("knn-l1-patches", lambda d: data.patches(d)[:2], 10, None, metric="l1"),
     *(
         _neighbours(f"knn-{metric}-d128", _FOLDED, 10, count * _FOLD_ROOFLINE, metric=metric)
         for metric, count in {"chebyshev": 2, "minkowski3": 3, "min-plus": 2}.items()
     ),
-    Workload("laplace-l1-d128", clouds(128, 50_000, POINTS, 1), formulas.laplace("l1"), 2 * _FOLD_ROOFLINE),
 ]
 _COARSE_CLOUDS = "far-clusters", "thin-sheet", "mixed-units", "one-outlier", "duplicates", *data.LONG_TAILED
-MANHATTAN = [
-    _neighbours("knn-l1-patches", lambda d: data.patches(d)[:2], 10, None, metric="l1"),
+COARSE_MANHATTAN = [
     _neighbours("knn-l1-uint8", data.quantised(_FOLDED, torch.uint8), 10, None, None, "fma-engine", "l1"),
     *(
         _neighbours(f"knn-l1-{cloud}", data.reshaped(cloud, 128, 50_000), 10, None, 0.9, "fma-engine", "l1")
         for cloud in _COARSE_CLOUDS
     ),
 ]
-SEARCHES_WITHOUT_PEER = [
+OTHER_SEARCHES = [
     *(_neighbours(f"knn-d128-k{k}", _QUERIES(128), k, _ROOFLINE_128, peer="none") for k in (1, 2048)),
     *(_neighbours(f"knn-d{d}-k10", _QUERIES(d), 10, _tensor_roofline(d, 1), peer="none") for d in (8, 37, 784)),
     *(
@@ -211,10 +209,8 @@ SKIPPING = [
     Workload("chamfer-d3-grad", clouds(3, POINTS, POINTS), formulas.CHAMFER, None, peer="none"),
     Workload("pixels-gauss", data.pixels, GAUSS, None, 8),
     _neighbours("pixels-knn", data.pixels, 10, None, 15),
-    Workload("wide-gauss-d3", clouds(3, POINTS, POINTS, 1), GAUSS, None, 0.95, "unskipped"),
-    _neighbours("noise-knn-d8", clouds(8, POINTS, POINTS), 10, None, 0.95, "unskipped"),
 ]
-CELL_SUMS = [
+CELLS = [
     Workload("gauss-patches", data.patches, GAUSS, None, 25),
     Workload("flower-gauss", data.flower(POINTS), GAUSS, None, 20),
     Workload("gauss-clusters", data.clusters, GAUSS, None, 35),
@@ -222,17 +218,20 @@ CELL_SUMS = [
     Workload("far-clusters-gauss-1m", data.far_clusters(10**6), GAUSS, None, peer="none"),
     Workload("far-clusters-gauss-1m-grad", data.far_clusters(10**6), with_gradient(GAUSS), None, peer="none"),
     Workload("embeddings-gauss", data.embeddings, GAUSS, None),
-    *(
-        Workload(f"unstructured-gauss-d{d}", clouds(d, POINTS, POINTS, 1), GAUSS, None, 0.95, "unskipped")
-        for d in (16, 48)
-    ),
-]
-CELL_SEARCHES = [
     _neighbours("knn-patches", lambda d: data.patches(d)[:2], 10, None, 30),
     _neighbours("knn-patches-fp16", lambda d: data.patches(d)[:2], 10, None, peer="flashlib-fp16"),
     _neighbours("far-clusters-knn", lambda d: data.far_clusters(POINTS)(d)[:2], 10, None, 18),
     _neighbours("far-clusters-knn-1m", lambda d: data.far_clusters(10**6)(d)[:2], 10, None, peer="none"),
     _neighbours("embeddings-knn", lambda d: data.embeddings(d)[:2], 10, None),
+]
+# Noise cannot gain from skipping or from cells, so these show what trying costs.
+FUTILE_ATTEMPTS = [
+    Workload("wide-gauss-d3", clouds(3, POINTS, POINTS, 1), GAUSS, None, 0.95, "unskipped"),
+    _neighbours("noise-knn-d8", clouds(8, POINTS, POINTS), 10, None, 0.95, "unskipped"),
+    *(
+        Workload(f"unstructured-gauss-d{d}", clouds(d, POINTS, POINTS, 1), GAUSS, None, 0.95, "unskipped")
+        for d in (16, 48)
+    ),
     _neighbours("unstructured-knn-d48", clouds(48, POINTS, POINTS), 10, None, 0.95, "unskipped"),
 ]
 CLIFFS = [
@@ -262,21 +261,9 @@ GRAPHS = [
     _radius_beside_knn("scan-radius-1m", graphs.scan(10**6), 0.5),
     _radius_beside_knn("patches-radius", graphs.patches(POINTS)),
 ]
-GPU = (
-    SUMS
-    + SENSITIVE_SUMS
-    + TRAINING
-    + OTHER_SUMS
-    + SEARCHES
-    + OTHER_SEARCHES
-    + MANHATTAN
-    + SEARCHES_WITHOUT_PEER
-    + SKIPPING
-    + CELL_SUMS
-    + CELL_SEARCHES
-    + CLIFFS
-    + GRAPHS
-)
+PUBLISHED = SKIPPING + CELLS + GRAPHS + SUMS + TRAINING + SENSITIVE_SUMS + SEARCHES + CLIFFS
+TUNING = OTHER_SUMS + OTHER_SEARCHES + COARSE_MANHATTAN + FUTILE_ATTEMPTS
+GPU = PUBLISHED + TUNING
 
 _SMALL = partial(clouds, rows=10_000, columns=10_000)
 CPU = [

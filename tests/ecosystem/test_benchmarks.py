@@ -21,11 +21,11 @@ def test_the_pages_show_the_stored_results(page):
     assert text == tables.render(text, store.FOLDER), "run python -m benchmarks.tables"
 
 
-def test_every_table_is_on_a_page_and_every_workload_in_a_table():
+def test_every_table_is_on_a_page_and_every_published_workload_in_a_table():
     text = "".join(page.read_text(encoding="utf-8") for page in tables.PAGES)
     assert sorted(re.findall(r"<!-- table: (\S+) -->", text)) == sorted(tables.TABLES)
     assert text.count("<!-- end of table -->") == len(tables.TABLES)
-    assert [workload.label for workload in workloads.GPU if f"\n| {workload.label} | " not in text] == []
+    assert [workload.label for workload in workloads.PUBLISHED if f"\n| {workload.label} | " not in text] == []
 
 
 def test_the_stored_results_have_the_sizes_that_the_pages_describe():

@@ -20,6 +20,7 @@ from benchmarks import (
     libraries,
     measure,
     peers,
+    points,
     store,
     streaming,
     sweep,
@@ -28,7 +29,7 @@ from benchmarks import (
 )
 from redux import LazyTensor
 from redux.__main__ import main
-from redux.ops import autograd
+from redux.ops import autograd, request
 
 from ..conftest import TENSOR_ENGINE, needs_gpu
 from ..support.ranks import LOOPBACK
@@ -175,6 +176,16 @@ def test_the_plot_against_the_features(monkeypatch, capsys, tmp_path):
     assert all(float(row[-2]) <= 1e-5 for row in rows)
     assert "dense PyTorch" in (tmp_path / "plot.svg").read_text(encoding="utf-8")
     assert rendered_works(tmp_path, "features") == ["redux, ms", "dense PyTorch, ms"]
+
+
+def test_the_plot_against_the_points(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(request.host_data, "uses_gpu", True)  # the command sets it, and monkeypatch restores it
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "")
+    options = "--device", "cpu", "--most", "10000", "--plot", str(tmp_path / "plot.svg")
+    rows = printed_rows(monkeypatch, capsys, points, *options)
+    assert [row[2] for row in rows] == ["redux", "redux", "SciPy's k-d tree"] * 2
+    assert all(float(row[-1]) <= 1e-5 for row in rows)
+    assert "10,000" in (tmp_path / "plot.svg").read_text(encoding="utf-8")
 
 
 def test_the_benchmark_of_endurance(monkeypatch, capsys, tmp_path):
