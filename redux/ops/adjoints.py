@@ -8,7 +8,7 @@ import torch
 from ..codegen.terms import operations
 from ..formulas.analysis.guards import plain_terms
 from ..formulas.analysis.plan import per_pair
-from ..formulas.graph import COLUMN, PAIR, PARAMETER, Node
+from ..formulas.graph import COLUMN, PAIR, PARAMETER, ROW, Node
 from ..formulas.operations import times
 from ..formulas.reductions import Reduction, adjoint, joined
 from ..formulas.variables import variables
@@ -16,9 +16,9 @@ from ..runtime.backend import Backend
 from ..runtime.problem import Options, Spec
 from . import matrices
 
-_POINTS = 2**16  # a side, for which the passes are chosen. So they do not change with the sizes
+_POINTS = 2**16  # passes are chosen for this many rows and columns, so that they do not change with the sizes
 _MOST_NODES = 256  # of a joined formula. A longer one compiles slowly, and loses its fast form
-_TILED_OPERATIONS = 32  # as written, that take about as long as the shortest pass on tiles
+_TILED_OPERATIONS = 32  # a pair's operations as written that take about as long as the shortest pass on tiles
 
 
 class AdjointPass(NamedTuple):
@@ -31,7 +31,7 @@ class AdjointPass(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def separate_passes(reduction: Reduction, needed: tuple[bool, ...]) -> tuple[AdjointPass, ...]:
-    """One for each needed variable whose gradient is not zero. The cotangent is the variable after all those."""
+    """A pass for each needed variable whose gradient is not zero. The cotangent is variable number `len(needed)`."""
     nodes = (node for node in variables(*reduction.terms) if needed[node.data[0]])
     steps = ((adjoint(reduction, node, len(needed)), node) for node in nodes)
     return tuple(AdjointPass(step, (node,), node.axes == COLUMN) for step, node in steps if step)
@@ -41,51 +41,70 @@ def separate_passes(reduction: Reduction, needed: tuple[bool, ...]) -> tuple[Adj
 def shared_passes(
     reduction: Reduction, needed: tuple[bool, ...], backend: Backend, dtype: torch.dtype, options: Options
 ) -> tuple[AdjointPass, ...]:
-    """The same gradients in as few passes as pay. A parameter's can join a sum over either axis."""
-    spec = Spec(1, _POINTS, _POINTS, dtype)
-
-    def is_whole(step: Reduction) -> bool:
-        return backend.takes_whole(step, spec, options)
-
-    def can_skip(step: Reduction) -> bool:
-        return backend.passes(step, spec, options)[0].skipping is not None
-
-    def together(first: AdjointPass, second: AdjointPass) -> AdjointPass | None:
-        """Their joint pass, if it is faster than both. One on tiles may only join one that is as written anyway."""
-        (node,), parts = second.variables, (first.step, second.step)
-        if node.axes != PARAMETER and second.is_transposed != first.is_transposed:
-            return None
-        if not all(step.product.axes == PAIR and not matrices.has_products(step) for step in parts):
-            return None
-        nodes = *first.variables, node
-        step = joined(filter(None, (adjoint(reduction, each, len(needed), first.is_transposed) for each in nodes)))
-        if len(per_pair(plain_terms(step))) > _MOST_NODES or not is_whole(first.step) or not is_whole(step):
-            return None
-        pays = is_whole(second.step) or _operations(step) - _operations(first.step) <= _TILED_OPERATIONS
-        keeps_skipping = can_skip(step) or not any(map(can_skip, parts))
-        return AdjointPass(step, nodes, first.is_transposed) if pays and keeps_skipping else None
-
-    def turned(own: AdjointPass) -> AdjointPass:
-        """A lone parameter's pass, over the other axis."""
-        step = adjoint(reduction, own.variables[0], len(needed), is_transposed=True)
-        return AdjointPass(step, own.variables, True) if step else own
-
+    """The gradients of `separate_passes`, in as few passes as pay. A parameter's can join a sum over either axis."""
     alone = separate_passes(reduction, needed)
     if len(alone) < 2:
         return alone
+    joiner = _Joiner(reduction, len(needed), backend, Spec(1, _POINTS, _POINTS, dtype), options)
     of_points = [own for own in alone if own.variables[0].axes != PARAMETER]
     of_parameters = [own for own in alone if own.variables[0].axes == PARAMETER]
-    # Parameters go to the side with more passes for them to take in. Those as written come first, for others to join.
-    if sum(1 if own.variables[0].axes == COLUMN else -1 for own in of_points) > 0:
-        of_parameters = list(map(turned, of_parameters))
+    sides = [own.variables[0].axes for own in of_points]
+    if sides.count(COLUMN) > sides.count(ROW):  # parameters go to the side that has more passes for them to join
+        of_parameters = list(map(joiner.transposed, of_parameters))
+
     passes: list[AdjointPass] = []
-    for own in sorted(of_points + of_parameters, key=lambda own: not is_whole(own.step)):
-        joints = ((n, joint) for n, other in enumerate(passes) if (joint := together(other, own)))
-        place, joint = next(joints, (len(passes), own))
-        passes[place : place + 1] = [joint]
+    # The passes that run as written come first, since only those can be joined.
+    for own in sorted(of_points + of_parameters, key=lambda own: not joiner.is_whole(own.step)):
+        for number, other in enumerate(passes):
+            if joint := joiner.joint(other, own):
+                passes[number] = joint
+                break
+        else:
+            passes.append(own)
     return tuple(passes)
 
 
+class _Joiner(NamedTuple):
+    """Joins the passes of a reduction's gradients, and asks the back end whether that pays."""
+
+    reduction: Reduction
+    cotangent: int  # the number of that variable
+    backend: Backend
+    spec: Spec
+    options: Options
+
+    def is_whole(self, step: Reduction) -> bool:
+        return self.backend.takes_whole(step, self.spec, self.options)
+
+    def can_skip(self, step: Reduction) -> bool:
+        return self.backend.passes(step, self.spec, self.options)[0].skipping is not None
+
+    def transposed(self, own: AdjointPass) -> AdjointPass:
+        """The pass of a single parameter, as a sum over the rows."""
+        step = adjoint(self.reduction, own.variables[0], self.cotangent, is_transposed=True)
+        return AdjointPass(step, own.variables, is_transposed=True) if step else own
+
+    def joint(self, first: AdjointPass, second: AdjointPass) -> AdjointPass | None:
+        """One pass for the gradients of both, or None unless that is faster. `second` has a single variable.
+
+        The first and the joint pass must run as written. The second may leave its tiles if it adds little work.
+        """
+        (node,) = second.variables
+        parts = first.step, second.step
+        if node.axes != PARAMETER and second.is_transposed != first.is_transposed:
+            return None
+        if any(step.product.axes != PAIR or matrices.has_products(step) for step in parts):
+            return None
+        nodes = *first.variables, node
+        steps = (adjoint(self.reduction, each, self.cotangent, first.is_transposed) for each in nodes)
+        step = joined(filter(None, steps))
+        if len(per_pair(plain_terms(step))) > _MOST_NODES or not self.is_whole(first.step) or not self.is_whole(step):
+            return None
+        pays = self.is_whole(second.step) or _operations(step) - _operations(first.step) <= _TILED_OPERATIONS
+        keeps_skipping = self.can_skip(step) or not any(map(self.can_skip, parts))
+        return AdjointPass(step, nodes, first.is_transposed) if pays and keeps_skipping else None
+
+
 def _operations(step: Reduction) -> int:
-    """Those of one pair's summand."""
+    """The operations that compute one pair's summand, without those that add it to the total."""
     return operations((times(*plain_terms(step)),), step.width) - 2 * step.width

@@ -21,6 +21,8 @@ from ..runtime.states import State
 from . import matrices, operators
 from .adjoints import AdjointPass, separate_passes, shared_passes
 
+_COPIES = 4  # of a sum's result that a back end may hold at once, in its splits and their merge
+
 
 @dataclass(frozen=True)
 class ReductionFunction:
@@ -104,7 +106,10 @@ def smallest(reduction: Reduction, problem: Problem, options: Options) -> State:
 
 
 def _takes_products(reduction: Reduction, problem: Problem) -> bool:
-    """An executor and a solve keep account of the variables, and so get no new ones."""
+    """Whether PyTorch takes matrix products out of the reduction (matrices.py).
+
+    That adds variables, which an executor and a solve cannot follow, since they know the variables by number.
+    """
     return matrices.has_products(reduction) and problem.executor is None and problem.reuse is None
 
 
@@ -112,13 +117,17 @@ def _adjoint_passes(
     reduction: Reduction, needed: tuple[bool, ...], problem: Problem, options: Options
 ) -> tuple[AdjointPass, ...]:
     """Gradients share no pass under an executor, nor where a result must be added up in slabs to save memory."""
-    alone, spec = separate_passes(reduction, needed), problem.spec
+    alone = separate_passes(reduction, needed)
     if len(alone) < 2 or problem.executor or problem.tensors[0].is_meta:
         return alone
+    spec = problem.spec
     tensors = [problem.tensors[own.variables[0].data[0]] for own in alone]
+    # The features of the variables that batches or points share. A pass gives their gradients for each, before a sum.
     shared = sum(each.shape[2] for each in tensors if len(each) != spec.batches or each.shape[1] == 1)
     held = sum(each.numel() for each in problem.tensors) * spec.dtype.itemsize
-    if any(slab_length(spec.batches * n, 4 * shared * spec.dtype.itemsize, held) for n in (spec.rows, spec.columns)):
+    if any(
+        slab_length(spec.batches * n, _COPIES * shared * spec.dtype.itemsize, held) for n in (spec.rows, spec.columns)
+    ):
         return alone
     backend = backend_for(problem.tensors[0].device, options.engine)
     return shared_passes(reduction, needed, backend, spec.dtype, options)
@@ -127,14 +136,14 @@ def _adjoint_passes(
 def _summed_to(shape: torch.Size, step: Reduction, problem: Problem, options: Options) -> Tensor:
     """A sum, added over the batches and the rows that share a variable of this shape. Many are taken in slabs."""
     spec = problem.spec
-    if shape[:2] == spec[:2]:
+    if shape[:2] == (spec.batches, spec.rows):
         return reduce(step, problem, options)[0]
-    row_bytes, is_whole = 4 * step.width * spec.dtype.itemsize, problem.executor is not None
-    batches = None if is_whole or shape[0] != 1 else slab_length(spec.batches, spec.rows * row_bytes)
-    if not is_whole and not problem.pattern and shape[1] == 1:
+    row_bytes = _COPIES * step.width * spec.dtype.itemsize
+    batches = rows = None  # of a slab; None for all
+    if problem.executor is None and shape[0] == 1:
+        batches = slab_length(spec.batches, spec.rows * row_bytes)
+    if problem.executor is None and not problem.pattern and shape[1] == 1:
         rows = slab_length(spec.rows, (batches or spec.batches) * row_bytes)
-    else:
-        rows = None
     if not batches and not rows:
         return reduce(step, problem, options)[0].sum_to_size(shape)
     cuts = product(slices(spec.batches, batches or spec.batches), slices(spec.rows, rows or spec.rows))

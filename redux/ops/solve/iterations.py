@@ -10,6 +10,7 @@ from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 from tqdm.auto import tqdm
 
 Linear = Callable[[Tensor], Tensor]
+Dot = Callable[[Tensor, Tensor], Tensor]
 
 MOST_ITERATIONS = 10_000  # unless the user sets a limit
 _CHECK_EVERY = 50  # iterations between checks of the true residual, each of which costs one more product
@@ -41,20 +42,12 @@ def conjugate_gradients(
 ) -> tuple[Tensor, Convergence, bool]:
     """The best iterate, its convergence, and whether `max_iter` cut the iterations short.
 
-    The residuals of conjugate gradients rise and fall, and are orthogonal. So the best combination of all the iterates
-    is their mean, weighted by their inverse squared residuals (minimal residual smoothing). A system that does not
-    converge returns that mean.
-
     One system spans `axes`, and the other axes hold independent systems. Each stops when its residual is `eps` times
-    its right side, or when it stagnates: it has hardly fallen over a long window, or rounding has moved the recursion's
-    residual further from the true one than the best is from 0.
+    its right side, or when it stagnates (`_Smoothing`).
     """
 
     def dot(u: Tensor, v: Tensor) -> Tensor:
         return (u * v).sum(axes, keepdim=True)
-
-    def true_square(x: Tensor) -> Tensor:
-        return dot(true := b - apply(x), true)
 
     largest = b.abs().amax(axes, keepdim=True)
     scale = torch.where(largest > 0, largest, 1)  # keeps the squares in range
@@ -66,10 +59,8 @@ def conjugate_gradients(
     square = dot(residual, residual)
     aligned = dot(residual, direction)
     goal = eps**2 * size
-    weights, weighted_x, weighted_residual = 1 / aligned, x / aligned, residual / aligned  # sums for the smoothed mean
-    checked, checked_square = x, square  # the best iterate whose true residual is known
+    smoothing = _Smoothing(lambda a: b - apply(a), dot, x, residual, square, aligned)
     is_active = square > goal
-    before_window = torch.full_like(square, torch.inf)
     window = max(max_iter, MOST_ITERATIONS) // _WINDOWS
     iterations = 0
     with tqdm(desc="solve", disable=not progress) as bar:
@@ -86,30 +77,68 @@ def conjugate_gradients(
             direction = preconditioned.addcmul(aligned / before, direction)
             iterations += 1
             is_active &= square > goal
-
-            weights += aligned.reciprocal()
-            weighted_x.addcdiv_(x, aligned)
-            weighted_residual.addcdiv_(residual, aligned)
+            smoothing.add(x, residual, aligned)
             if iterations % _CHECK_EVERY == 0:
-                best, expected = weighted_x / weights, weighted_residual / weights
-                true = b - apply(best)
-                checked = torch.where(dot(true, true) < checked_square, best, checked)
-                checked_square = checked_square.fmin(dot(true, true))
-                is_active &= dot(true - expected, true - expected) < dot(expected, expected)
+                is_active &= smoothing.check()
             if iterations % window == 0:
-                is_active &= checked_square < _LEAST_FALL**2 * before_window
-                before_window = checked_square
+                is_active &= smoothing.end_window()
             if progress:
                 bar.set_postfix(residual=float((square / size).max().sqrt()), refresh=False)
                 bar.update()
 
-    best = torch.where(square <= goal, x, weighted_x / weights)
-    square = true_square(best)
-    if not (is_better := square <= checked_square).all():
-        best = torch.where(is_better, best, checked)
-        square = true_square(best)
+    best, square = smoothing.best(x, has_converged=square <= goal)
     solution = torch.where(square.isfinite(), best * scale, torch.nan)
     return solution, Convergence(iterations, float((square / size).max().sqrt())), bool(is_active.any())
+
+
+class _Smoothing:
+    """Minimal residual smoothing, which gives a system that does not converge its result, and tells when it stagnates.
+
+    The residuals of conjugate gradients rise and fall, and are orthogonal. So the best combination of all the iterates
+    is their mean, weighted by their inverse squared residuals. `aligned` is such a square under the preconditioner.
+    """
+
+    def __init__(
+        self, residual_of: Linear, dot: Dot, x: Tensor, residual: Tensor, square: Tensor, aligned: Tensor
+    ) -> None:
+        self._residual_of, self._dot = residual_of, dot
+        self._weights, self._weighted_x, self._weighted_residual = 1 / aligned, x / aligned, residual / aligned
+        self._checked, self._checked_square = x, square  # the best iterate whose true residual is known
+        self._before_window = torch.full_like(square, torch.inf)
+
+    def add(self, x: Tensor, residual: Tensor, aligned: Tensor) -> None:
+        self._weights += aligned.reciprocal()
+        self._weighted_x.addcdiv_(x, aligned)
+        self._weighted_residual.addcdiv_(residual, aligned)
+
+    def check(self) -> Tensor:
+        """Takes the mean's true residual. Returns where rounding has moved the recursion's by less than its size."""
+        dot = self._dot
+        mean, expected = self._weighted_x / self._weights, self._weighted_residual / self._weights
+        true = self._residual_of(mean)
+        square, drift = dot(true, true), true - expected
+        self._checked = torch.where(square < self._checked_square, mean, self._checked)
+        self._checked_square = self._checked_square.fmin(square)
+        return dot(drift, drift) < dot(expected, expected)
+
+    def end_window(self) -> Tensor:
+        """Returns where the true residual has fallen enough since the last call."""
+        has_fallen = self._checked_square < _LEAST_FALL**2 * self._before_window
+        self._before_window = self._checked_square
+        return has_fallen
+
+    def best(self, last: Tensor, has_converged: Tensor) -> tuple[Tensor, Tensor]:
+        """The last iterate or else the mean, unless a checked one is better; and the square of its true residual."""
+        best = torch.where(has_converged, last, self._weighted_x / self._weights)
+        square = self._true_square(best)
+        if (is_better := square <= self._checked_square).all():
+            return best, square
+        best = torch.where(is_better, best, self._checked)
+        return best, self._true_square(best)
+
+    def _true_square(self, x: Tensor) -> Tensor:
+        true = self._residual_of(x)
+        return self._dot(true, true)
 
 
 def judge(found: Convergence, eps: float, dtype: torch.dtype, is_cut_short_by_user: bool) -> None:
