@@ -29,6 +29,7 @@ MetricName = Literal[
 ]
 Metric = MetricName | Callable[[LazyTensor, LazyTensor], LazyTensor]
 NAMES = get_args(MetricName)
+NAMED_ORDERS = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}  # of the Minkowski distance
 
 _SLACK = 64  # units of rounding: more than the error of a power or a sine, and of its inverse
 
@@ -146,5 +147,5 @@ def measure_of(metric: Metric, p: float) -> Measure:
         return METRICS[metric]
     if not isinstance(p, Real) or not p > 0:
         raise ValueError(f"p is the order of the Minkowski distance, a number above 0 or inf, not {p!r}")
-    named = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}.get(p)
+    named = NAMED_ORDERS.get(p)
     return METRICS[named] if named else _norm(float(p))

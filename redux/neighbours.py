@@ -12,14 +12,14 @@ from .lazy.signatures import Array
 from .lazytensor import LazyTensor, column_index, row_index
 from .metrics import Metric
 from .ops.inputs import from_numpy, to_numpy
-from .ops.options import Keywords, check_count
+from .ops.nonzero import REFUSED_OPTIONS
+from .ops.options import Keywords, check_count, refuse
 from .radii import Balls, checked_radii
 from .runtime.listing import rows_of
 from .scale.agreement import collective
 from .scores import Numbers, Scores, first_query, scores_of
 
 _SMALL_CAP = 64  # up to this many neighbours a query, a search takes too little memory to count them first
-_NOT_FOR_RADIUS = "out", "group", "memory", "progress", "call"
 
 
 class _Pair(NamedTuple, Generic[Array]):
@@ -125,7 +125,8 @@ def knn(
 def _nearest(scores: Scores, count: int, first: int | None, options: Keywords) -> tuple[Tensor, Tensor]:
     """The distances and indices of each query's neighbours. Unless `first` is None, query i is point `first` + i."""
     formula = scores.masked
-    values, indices = formula.Kmin_argKmin(count + (first is not None), formula.nbatchdims + 1, **options)
+    searched = count if first is None else count + 1
+    values, indices = formula.Kmin_argKmin(searched, formula.nbatchdims + 1, **options)
     if first is not None:  # drop the query's own index; or the last one, if k + 1 other points are as near
         is_own = indices[..., :-1] == torch.arange(first, first + indices.shape[-2], device=indices.device)[:, None]
         is_past = is_own.cumsum(-1) > 0
@@ -165,8 +166,7 @@ def radius(
             [0, 1, 1, 2]])
     """
     cap = None if max_neighbours is None else check_count("max_neighbours", max_neighbours)
-    if refused := [name for name in _NOT_FOR_RADIUS if options.get(name) is not None]:
-        raise TypeError(f"radius has no option {refused[0]!r}")
+    refuse(options, REFUSED_OPTIONS, "radius")
     scores = scores_of(queries, points, metric, p, box, mask)
     first = first_query(queries, points, None) if exclude_self else None
     shape = scores.masked.shape

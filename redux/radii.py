@@ -14,6 +14,7 @@ from .metrics import METRICS, above_power, largest_square, root, with_gradient_o
 from .ops.request import place
 from .runtime.aten.primitives import ELEMENTWISE
 from .runtime.devices import as_float64
+from .runtime.dispatch import GENERAL_ENGINES
 from .runtime.listing import rows_of
 from .runtime.norms import plain_sum, scaled_norm, trusted_sums
 from .runtime.problem import slices
@@ -119,7 +120,8 @@ class Balls:
         self._dtype = torch.promote_types(expression.ranked_dtype or scores.dtype, scores.dtype)
         wide = _widened(radii, self._dtype)
         order = scores.measure.order
-        self._may_underflow, self._is_scaled = False, radii.new_zeros((), dtype=torch.bool)
+        self._may_underflow = False
+        self._is_scaled = radii.new_zeros((), dtype=torch.bool)  # for each radius: whether it needs the scaled norm
         self._wide_radii = wide
         if order is None:
             self._formula, self._limits = scores.formula, scores.measure.limit(wide)
@@ -135,17 +137,19 @@ class Balls:
             self._is_scaled = self._is_scaled | (self._limits >= most)
 
     def count(self) -> int:
-        """About how many there are. It takes a sum, whose memory does not grow with them."""
+        """About how many pairs there are. It takes a sum, whose memory does not grow with them."""
         if self._is_scaled.any():
-            (_, is_inside), options = self._compared(self._scaled_norm, self._wide_radii), self._for_any_engine
+            _, is_inside = self._compared(self._scaled_norm, self._wide_radii)
+            options = self._for_any_engine
         else:
-            (_, is_inside), options = self._compared(self._formula, self._limits), self._options
+            _, is_inside = self._compared(self._formula, self._limits)
+            options = self._options
         with torch.no_grad():
             counts = is_inside.sum(len(self._shape), **options)
         return int(as_float64(counts).sum())
 
     def edges(self) -> Edges:
-        """All of them, with ascending indices in each row."""
+        """All the pairs, with ascending indices in each row."""
         is_scaled = self._is_scaled
         if not is_scaled.any():
             edges = self._plain(self._limits)
@@ -205,8 +209,7 @@ class Balls:
     def _for_any_engine(self) -> Any:
         """The options for the scaled form of a norm, which holds no product for tensor cores."""
         engine = self._options.get("engine")
-        engine = engine if engine in ("direct", "simd", "torch") else "auto"
-        return {**self._options, "engine": engine, "precision": "accurate"}
+        return {**self._options, "engine": engine if engine in GENERAL_ENGINES else "auto", "precision": "accurate"}
 
     def _underflowed_rows(self, edges: Edges) -> Tensor | None:
         """For each row, whether it has a tiny sum with a point that is not equal to its query. None if none has."""

@@ -56,20 +56,13 @@ def scores_of(
     _check_shapes(queries, points)
     _check_mask(mask, queries, points)
     is_complex = queries.is_complex() or points.is_complex()
-    if is_complex and (box is not None or measure.order or metric in ("cosine", "correlation", "haversine")):
-        what = f"the metric {metric!r}" if box is None else "a box"
-        raise TypeError(f"{what} takes real points: for complex ones, pass torch.view_as_real(points).flatten(-2)")
+    _check_metric(metric, measure, box is not None, is_complex)
     is_float = is_complex or queries.is_floating_point() or points.is_floating_point()
     dtype = _dtype_of_distances(queries, points)
     widest = torch.float64 if has_float64(queries.device) else torch.float32
     computed = torch.float32 if dtype in _HALVES else dtype  # a half's square may overflow
     lengths = None
     if box is not None:
-        if not measure.of_difference:
-            raise ValueError(
-                f"the metric {metric!r} has no periodic form: a box goes with 'euclidean', 'sqeuclidean', 'manhattan', "
-                "'chebyshev' or 'minkowski'"
-            )
         lengths = _lengths(box, queries.shape[-1], computed if is_float else widest).to(queries.device)
         queries, points = (_wrapped(each.to(lengths.dtype), lengths) for each in (queries, points))
     elif measure is METRICS["haversine"]:  # in float32, a unit vector would place a point on Earth only within 0.4 m
@@ -93,6 +86,17 @@ def scores_of(
         formula = formula._map(_first, queries.new_zeros(1, dtype=widest))
     mask = None if mask is None else formula._as_formula(mask)
     return Scores(formula, mask, measure, queries, points, lengths, dtype)
+
+
+def _check_metric(metric: Metric, measure: Measure, has_box: bool, is_complex: bool) -> None:
+    if is_complex and (has_box or measure.order or metric in ("cosine", "correlation", "haversine")):
+        what = "a box" if has_box else f"the metric {metric!r}"
+        raise TypeError(f"{what} takes real points: for complex ones, pass torch.view_as_real(points).flatten(-2)")
+    if has_box and not measure.of_difference:
+        raise ValueError(
+            f"the metric {metric!r} has no periodic form: a box goes with 'euclidean', 'sqeuclidean', 'manhattan', "
+            "'chebyshev' or 'minkowski'"
+        )
 
 
 def _dtype_of_distances(queries: Tensor, points: Tensor) -> torch.dtype:

@@ -1,6 +1,5 @@
 """scikit-learn's `KNeighborsTransformer` and `RadiusNeighborsTransformer`, on redux. Only this module needs it."""
 
-import math
 import warnings
 from numbers import Integral, Real
 from typing import Any, ClassVar, Literal, Self, get_args
@@ -22,7 +21,7 @@ except ImportError as error:
     raise ImportError('redux.sklearn needs scikit-learn 1.6 or later: install "redux-kernels[sklearn]"') from error
 
 from . import neighbours, pickles
-from .metrics import NAMES, MetricName
+from .metrics import NAMED_ORDERS, NAMES, MetricName
 from .ops.inputs import check_unmasked
 from .ops.options import as_integer, check_choice
 from .runtime.devices import has_float64
@@ -36,7 +35,6 @@ Mode = Literal["distance", "connectivity"]
 SklearnMetric = MetricName | Literal["l1", "l2", "cityblock"]
 _MODES = get_args(Mode)
 _ALIASES = {"l2": "euclidean", "l1": "manhattan", "cityblock": "manhattan"}
-_NAMED_ORDERS = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}
 _DTYPES = [np.float64, np.float32, np.uint8, np.int8, np.bool_]  # samples of any other dtype become float64
 
 _FEW_FEATURES = 8  # up to here, a radius search takes no product, and loses little in float64
@@ -90,7 +88,7 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         p = parameters.get("p", self.p)
         if not isinstance(p, Real) or not float(p) > 0:
             raise InvalidParameterError(f"p is the order of the Minkowski distance, a number above 0 or inf, not {p!r}")
-        return (_NAMED_ORDERS[float(p)], {}) if p in _NAMED_ORDERS else ("minkowski", {"p": p, "w": None})
+        return (NAMED_ORDERS[float(p)], {}) if p in NAMED_ORDERS else ("minkowski", {"p": p, "w": None})
 
     def _tensors(self, X: Any) -> tuple[Tensor, Tensor]:
         """The queries and the points on the device. Without X, both are the fitted samples."""
@@ -284,8 +282,8 @@ class RadiusNeighborsTransformer(_Transformer):
             queries, points = queries.double(), points.double()
         reach = radii * self._unit
         if is_rough or self._unit > 1:
-            is_angular = keywords["metric"] in ("cosine", "correlation")
-            reach = reach.where(reach < 0, reach * (1 + _MARGIN) + _ANGULAR_MARGIN * is_angular)
+            absolute = _ANGULAR_MARGIN if keywords["metric"] in ("cosine", "correlation") else 0
+            reach = reach.where(reach < 0, reach * (1 + _MARGIN) + absolute)
         found = neighbours.radius(queries, points, reach, exclude_self=X is None, **keywords)
         indices, rows = found.indices, rows_of(found.offsets, len(found.indices))
         if not has_float64(points.device):

@@ -10,12 +10,15 @@ from ..formulas.graph import ONE
 from ..ops import nonzero
 from ..ops.nonzero import Edges
 from ..ops.options import PairKeywords
+from ..ops.sparse import sparse_csr
 from .matrices import Matrix
 from .recording import breaks_graph
 from .signatures import Array, Operand
 
 
 class Pairs(Matrix[Array]):
+    """Lists of the pairs that pass a mask. Their length depends on the data, so they run between traced graphs."""
+
     __slots__ = ()
 
     @overload
@@ -61,7 +64,7 @@ class Pairs(Matrix[Array]):
                 f"{joint.batch}: select one batch, or put the points end to end and give labels"
             )
         shape = joint.shape[:2] if formula.size == 1 else (*joint.shape[:2], formula.size)
-        return nonzero.sparse_csr(self._at_nonzero(mask, **options), shape)
+        return sparse_csr(self._at_nonzero(mask, **options), shape)
 
     @breaks_graph
     def _at_nonzero(self, mask: Operand, **options: Any) -> Edges:

@@ -37,6 +37,7 @@ def over_batches(run: Callable[[Request], Results], request: Request) -> Results
 
 
 def _sizes(binding: Binding, rank: int) -> tuple[int, ...]:
+    """A variable's batch axes, padded on the left to `rank` of them."""
     return (1,) * (rank - len(binding.batch)) + binding.batch
 
 
@@ -51,6 +52,7 @@ def _axes_of_rows(expression: Expression) -> list[int]:
 
 
 def _with_longer_rows(expression: Expression, joined: list[int]) -> Expression:
+    """The expression with the `joined` batch axes flattened into its rows. They stay as axes of size 1."""
     rank = len(expression.batch)
     rows = math.prod(expression.batch[axis] for axis in joined) * expression.shape[-3]
 
@@ -78,7 +80,9 @@ def _with_batch_axes(result: Tensor, expression: Expression, joined: list[int]) 
 
 
 def _copies_are_large(expression: Expression) -> bool:
-    batches, inputs, copies = math.prod(expression.batch), 0, 0
+    """Whether expanding the variables that have only some of the batch axes would take far more than the inputs."""
+    batches = math.prod(expression.batch)
+    inputs = copies = 0  # in features
     for binding in expression.bindings:
         own, features = math.prod(binding.batch), binding.points * binding.size
         inputs += own * features

@@ -20,7 +20,6 @@ _CPU_VALUES, _DEVICE_VALUES = 2**22, 2**26  # the most values that one node of t
 
 def whole(expression: Expression) -> Tensor:
     """Every entry, as (*batch, rows, columns, features), with zeros outside the pattern."""
-    check_size(expression.formula)
     request = _request(expression)
     problem = request.problem()
     formula = request.expression.formula
@@ -56,7 +55,6 @@ def _slab(formula: Node, problem: Problem, first: int, end: int) -> Tensor:
 
 def diagonal(expression: Expression) -> Tensor:
     """The entries where i = j, as (*batch, min(rows, columns), features)."""
-    check_size(expression.formula)
     request = _request(expression)
     problem = request.problem()
     count = min(problem.rows, problem.columns)
@@ -68,6 +66,7 @@ def diagonal(expression: Expression) -> Tensor:
 
 def _request(expression: Expression) -> Request:
     """The request for entries, which are computed on the data's device, with no kernel to compile."""
+    check_size(expression.formula)
     return Request(expression, WITHOUT_KERNELS, expression.device or torch.device("cpu")).with_exact_integers()
 
 

@@ -21,6 +21,8 @@ _FLOAT32, _FLOAT64 = 2**24, 2**53  # each type holds every integer up to this ex
 
 
 class Rewritten(NamedTuple):
+    """A formula and its weight with exact integer arithmetic."""
+
     expression: Expression
     weight: Node
     needs_float64: bool
@@ -93,8 +95,8 @@ def _range(expression: Expression, binding: Binding, is_search: bool, is_shared:
     if data.dtype == torch.bool:
         return Range(0, 1)
     limits = torch.iinfo(data.dtype)
-    digits = data.element_size() * 8 // BITS + (data.dtype == torch.uint32)  # `_signed` widens uint32
-    whole = _rounded_out(limits.min, limits.max)._replace(digits=COUNT if digits > 2 else digits)
+    digits = COUNT if data.dtype == torch.uint32 else data.element_size() * 8 // BITS  # `_signed` widens uint32
+    whole = _rounded_out(limits.min, limits.max)._replace(digits=digits)
     # The true range is mostly small enough to need no digits. Reading it waits for a GPU, as only a search does anyway.
     may_look = data.is_cpu or (is_search and not data.is_meta and not is_capturing(data.device))
     if digits < 2 or not may_look or not data.numel() or is_shared or is_transformed() or is_traced([data]):

@@ -14,7 +14,7 @@ from ..runtime.problem import Options
 VERSION = 2  # version 1 has no number, and lacks "has_strong_zero", "skips" and "checks_halves"
 
 
-class Stored(NamedTuple):
+class Job(NamedTuple):
     """The static arguments of an operator: all but its tensors and sizes."""
 
     reduction: Reduction
@@ -26,7 +26,7 @@ class Stored(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def write(job: Stored) -> str:
+def write(job: Job) -> str:
     reduction, options = job.reduction, job.options
     fields = {
         "version": VERSION,
@@ -53,7 +53,7 @@ def write(job: Stored) -> str:
 
 
 @lru_cache(maxsize=1024)
-def read(text: str) -> Stored:
+def read(text: str) -> Job:
     fields = json.loads(text)
     if (version := fields.get("version", 1)) > VERSION:
         raise ValueError(
@@ -71,6 +71,4 @@ def read(text: str) -> Stored:
     )
     chosen = Options(options["engine"], options["precision"], options["is_gradient"], options.get("skips", True))
     names = tuple(map(tuple, fields["names"]))
-    return Stored(
-        reduction, chosen, fields["is_half"], tuple(fields["types"]), names, fields.get("checks_halves", False)
-    )
+    return Job(reduction, chosen, fields["is_half"], tuple(fields["types"]), names, fields.get("checks_halves", False))

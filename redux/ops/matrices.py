@@ -21,7 +21,7 @@ from ..runtime.dispatch import WITHOUT_KERNELS
 from ..runtime.problem import Options, Problem, Spec
 from ..runtime.states import State
 
-_MOST_COPIED = 2**19  # features, that a product converts to float64 in one piece
+_MOST_COPIED = 2**19  # features that a product converts to float64 in one piece
 
 Reduce = Callable[[Reduction, Problem, Options], State]
 
@@ -71,7 +71,7 @@ def _values(node: Node, problem: Problem, run: Reduce) -> Tensor:
 
 
 def _matrix(product: MatrixProduct, problem: Problem, run: Reduce) -> Tensor:
-    """As (batches or 1, the vector's features, the product's features)."""
+    """The product's matrix, as (batches or 1, the vector's features, the product's features)."""
     entries, size = _values(product.matrix, problem, run)[:, 0], product.vector.size
     if product.is_on_the_right:
         return torch.unflatten(entries, -1, (size, -1))

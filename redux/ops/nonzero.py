@@ -14,10 +14,11 @@ from ..runtime.listing import Pairs, rows_of
 from .autograd import is_tracked
 from .expression import Expression
 from .operators import is_traced
+from .options import refuse
 from .pairs import at_listed_pairs, with_gradient_of
 from .request import place
 
-_REFUSED = "out", "group", "memory", "progress", "call"
+REFUSED_OPTIONS = "out", "group", "memory", "progress", "call"
 _WORKING_BYTES = 24  # for each pair, beside the result: its entry before the sort, its row, and the sort's keys
 
 
@@ -38,12 +39,11 @@ def at_nonzero(expression: Expression, formula: Node, keywords: Any, index_axes:
         raise ValueError(f"a mask has one value for each pair, and this one has {expression.formula.size}")
     if expression.is_deferred:
         raise ValueError("pairs can be listed only for a formula that has all its data, with no placeholder")
-    for option in _REFUSED:
-        if keywords.get(option) is not None:
-            raise TypeError(f"a list of pairs has no option {option!r}")
+    refuse(keywords, REFUSED_OPTIONS, "a list of pairs")
     check_reduced(expression.formula, formula)
     request = place(expression, keywords, is_sum=False, weight=formula).with_exact_integers(is_search=True)
-    problem, mask, formula = request.problem(k=0), request.expression.formula, request.weight
+    problem = request.problem(k=0)
+    mask, formula = request.expression.formula, request.weight
     like = problem.tensors[0]
     if like.is_meta or is_traced(problem.tensors) or is_capturing(like.device):
         raise RuntimeError("the number of pairs depends on the data, so their list cannot be traced or captured")
@@ -96,57 +96,3 @@ def indices(edges: Edges, shape: tuple[int, ...]) -> Tensor:
     """Each pair's index on every axis of `shape`, which is (*batch, rows, columns), as (axes, pairs)."""
     rows = rows_of(edges.offsets, len(edges.columns))
     return torch.stack([*(torch.unravel_index(rows, shape[:-1]) if len(shape) > 2 else [rows]), edges.columns])
-
-
-def sparse_csr(edges: Edges, shape: tuple[int, ...]) -> Tensor:
-    """The pairs of a formula without batch axes as a sparse tensor, of the shape (rows, columns[, features])."""
-    values = edges.values if len(shape) > 2 else edges.values[:, 0]
-    result: Tensor = _SparseCsr.apply(values.contiguous(), edges.offsets, edges.columns, shape)
-    return result
-
-
-class _SparseCsr(torch.autograd.Function):
-    """`torch.sparse_csr_tensor`, whose own gradient passes through a dense matrix."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, offsets: Tensor, columns: Tensor, shape: tuple[int, ...]) -> Tensor:
-        ctx.save_for_backward(values, offsets, columns)
-        return torch.sparse_csr_tensor(offsets, columns, values, shape, device=values.device, check_invariants=False)
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        values, offsets, columns = ctx.saved_tensors
-        gradient = _entries(cotangent, offsets, columns)
-        if torch.is_grad_enabled() and cotangent.layout != torch.strided and not cotangent.requires_grad:
-            gradient = _LastDerivative.apply(gradient, values)
-        return gradient, None, None, None
-
-
-class _LastDerivative(torch.autograd.Function):
-    """PyTorch detaches the cotangent of a CSR tensor's `values()`, so a second derivative would silently lack terms."""
-
-    @staticmethod
-    def forward(ctx: Any, gradient: Tensor, values: Tensor) -> Tensor:
-        return gradient.clone()
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> Any:
-        raise RuntimeError(
-            "PyTorch has no second derivative through the values of a sparse CSR tensor: multiply by it with `@`, or "
-            "index the data by mask.nonzero() and compute on those tensors"
-        )
-
-
-def _entries(matrix: Tensor, offsets: Tensor, columns: Tensor) -> Tensor:
-    """The entries of a matrix of any layout at the pairs of a CSR pattern."""
-    is_csr = matrix.layout == torch.sparse_csr
-    if is_csr and matrix.crow_indices().equal(offsets) and matrix.col_indices().equal(columns):
-        return matrix.values()
-    rows = rows_of(offsets, len(columns))
-    if matrix.layout == torch.strided:
-        return matrix[rows, columns]
-    listed = matrix.to_sparse_coo().coalesce()
-    keys, wanted = (i * matrix.shape[1] + j for i, j in (listed.indices(), (rows, columns)))
-    first, end = (torch.searchsorted(keys, wanted, right=right) for right in (False, True))
-    values = listed.values()
-    return torch.cat([values, values.new_zeros(1, *values.shape[1:])])[first.where(first < end, -1)]

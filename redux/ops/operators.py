@@ -42,7 +42,7 @@ def is_traced(tensors: Sequence[Tensor]) -> bool:
 def to_arguments(reduction: Reduction, problem: Problem, options: Options) -> Arguments:
     """A reduction as the operators' arguments (`SCHEMA`). `from_arguments` is the inverse."""
     arrays, names, checks_halves = problem.pattern.stored() if isinstance(problem.pattern, Pattern) else Stored((), ())
-    job = jobs.write(jobs.Stored(reduction, options, problem.spec.is_half, problem.spec.types, names, checks_halves))
+    job = jobs.write(jobs.Job(reduction, options, problem.spec.is_half, problem.spec.types, names, checks_halves))
     pattern = list(map(as_tensor, arrays))
     return list(problem.tensors), pattern, [problem.batches, problem.rows, problem.columns, problem.spec.k], job
 

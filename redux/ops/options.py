@@ -2,7 +2,7 @@
 
 import operator
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, TypedDict, get_args
 
@@ -125,7 +125,7 @@ def resolve(keywords: Keywords) -> Options:
 
 
 def wants_float64(keywords: Keywords, is_sum: bool) -> bool:
-    """Whether to compute in float64, as a wide or a compensated sum is. Others go by blocks, in float32 at least."""
+    """Whether PyKeOps's options ask for a float64 accumulator or Kahan's scheme. Either gets a sum in float64."""
     accumulator = check_choice("dtype_acc", keywords.get("dtype_acc", "auto"), _ACCUMULATORS)
     scheme = check_choice("sum_scheme", keywords.get("sum_scheme", "auto"), _SUM_SCHEMES)
     if keywords.get("use_double_acc"):
@@ -137,6 +137,13 @@ def wants_float64(keywords: Keywords, is_sum: bool) -> bool:
     if not is_sum and scheme in ("block_sum", "kahan_scheme"):
         raise ValueError(f"sum_scheme={scheme!r} is for sums, logsumexp and softmax weights")
     return is_sum and (accumulator == "float64" or scheme == "kahan_scheme")
+
+
+def refuse(keywords: Mapping[str, Any], options: Iterable[str], caller: str) -> None:
+    """Raises if any of these options was given. `caller` names what cannot take them."""
+    for option in options:
+        if keywords.get(option) is not None:
+            raise TypeError(f"{caller} has no option {option!r}")
 
 
 def check_choice(option: str, value: object, allowed: Collection[str]) -> str:

@@ -21,7 +21,7 @@ from ..runtime.slabs import slab_length
 from .autograd import is_tracked, reduce
 
 _DIGIT = 2**24  # float32 holds the whole numbers below this
-_COPIES = 4  # of its longest vector, that a pair holds at once
+_COPIES = 4  # of a pair's longest vector that its evaluation holds at once
 
 
 def differentiable_selection(
@@ -40,10 +40,16 @@ def differentiable_selection(
 
 
 def _by_a_mask(formula: Node, columns: Tensor, problem: Problem, options: Options) -> Tensor:
-    """Each feature at its own column, as a sum over all the columns. That is linear in the features."""
-    first, tensors, tests = len(problem.tensors), list[Tensor](), []
+    """Each feature at its own selected column, as a masked sum over all the columns.
+
+    Its memory is linear in the features, where that of `_by_gathering` is quadratic. The columns' numbers are compared
+    as floats, in two digits if one would round.
+    """
+    first = len(problem.tensors)
+    tensors: list[Tensor] = []
+    tests = []
     numbers = torch.arange(problem.columns, device=columns.device).view(1, -1, 1)
-    for unit in (1, _DIGIT)[: 1 + (problem.columns > _DIGIT)]:
+    for unit in (1, _DIGIT) if problem.columns > _DIGIT else (1,):
         place = first + len(tensors)
         tests.append(equal(variable(place, formula.size, ROW), variable(place + 1, 1, COLUMN)))
         tensors += [(each // unit % _DIGIT).to(problem.spec.dtype) for each in (columns, numbers)]
@@ -110,7 +116,7 @@ def at_listed_pairs(formula: Node, problem: Problem, lines: Tensor, columns: Ten
 
 
 def with_gradient_of(values: Tensor, again: Tensor) -> Tensor:
-    """The values with the gradient of the same evaluated `again`, whose rounding could put them out of order."""
+    """`values`, with the gradient of `again`: the same formula evaluated anew, which may round out of order."""
     result: Tensor = _WithGradientOf.apply(values, again)
     return result
 

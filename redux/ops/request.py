@@ -108,7 +108,8 @@ def place(
         raise ValueError("labels do not go with ranges: give one of them, and mask the formula with `where`")
     if over_rows:
         expression, weight, labels = expression.transposed(), transpose(weight), labels and labels.transposed()
-    return Request(expression, options, home, bool(keywords) and wants_float64(keywords, is_sum), weight, labels=labels)
+    in_float64 = bool(keywords) and wants_float64(keywords, is_sum)
+    return Request(expression, options, home, in_float64, weight, labels=labels)
 
 
 @cache

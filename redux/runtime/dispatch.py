@@ -13,6 +13,7 @@ from .states import State
 
 _BACKENDS: tuple[type[Backend], ...] = CudaBackend, CpuBackend, AtenBackend  # under "auto", the first that can run
 ENGINES = ("auto", *(engine for kind in _BACKENDS for engine in kind.engines))
+GENERAL_ENGINES = tuple(kind.general_engine for kind in _BACKENDS)  # each takes any formula
 WITHOUT_KERNELS = Options(AtenBackend.general_engine, "accurate")  # for work that is too small to compile for
 
 
@@ -30,6 +31,7 @@ def backend_for(device: torch.device, engine: str) -> Backend:
 
 
 def run(reduction: Reduction, problem: Problem, options: Options) -> State:
+    """The state of a reduction, below autograd. If its pattern needs the points sorted, they are sorted first."""
     blocks = problem.blocks()
     if blocks and (blocks.row_order is not None or blocks.column_order is not None):
         return grouping.run(reduction, problem, blocks, lambda own: _in_order(reduction, own, options))
@@ -37,14 +39,16 @@ def run(reduction: Reduction, problem: Problem, options: Options) -> State:
 
 
 def _in_order(reduction: Reduction, problem: Problem, options: Options) -> State:
+    """Runs a problem whose pattern, if it has one, is a `BlockCSR`. A search for norms may take two rounds."""
     if reduction.value.op == "ranked_by" and reduction.kind == "smallest":
-        is_general = any(options.engine == kind.general_engine for kind in _BACKENDS)
-        any_engine = options._replace(engine=options.engine if is_general else "auto", precision="accurate")
+        engine = options.engine if options.engine in GENERAL_ENGINES else "auto"
+        any_engine = options._replace(engine=engine, precision="accurate")
         return norms.search(reduction, problem, options, any_engine, _run)
     return _run(reduction, problem, options)
 
 
 def _run(reduction: Reduction, problem: Problem, options: Options) -> State:
+    """Runs the back end's passes: on the whole problem, or in slabs if its tables would far exceed its data."""
     if csr := problem.csr():
         problem = problem._replace(spec=problem.spec.within(csr))
     like, spec = problem.tensors[0], problem.spec

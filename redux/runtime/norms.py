@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..formulas.graph import COLUMN, ROW, Node, apply
+from ..formulas.graph import COLUMN, Node, apply
 from ..formulas.operations import INFINITY, binade, where
 from ..formulas.reductions import Reduction
 from ..formulas.variables import variables
@@ -86,8 +86,7 @@ def search(
     if problem.pattern:
         again = tuple(part[:, rows] for part in run(scaled, problem, any_engine))
     else:
-        own = {node.data[0]: problem.tensors[node.data[0]][:, rows] for node in variables(safe) if node.axes == ROW}
-        again = run(scaled, problem.with_tensors(own).with_spec(rows=len(rows)), any_engine)
+        again = run(scaled, problem.of_rows(variables(safe), rows), any_engine)
     # The two forms round differently, so a row that is in range keeps its values, whatever the other batches hold.
     for tensor, part in zip(state, again, strict=True):
         tensor[:, rows] = part.where(is_out[:, rows, None, None], tensor[:, rows])

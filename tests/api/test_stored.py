@@ -114,7 +114,7 @@ def test_the_settings_of_a_solve_of_the_first_release():
 
 def test_the_text_of_a_job():
     """A change of this text needs a new version."""
-    job = jobs.Stored(Reduction("sum", ONE, has_strong_zero=True), Options("auto", "fast"), False, (), (), False)
+    job = jobs.Job(Reduction("sum", ONE, has_strong_zero=True), Options("auto", "fast"), False, (), (), False)
     one = '[["constant",[],[1.0],1,0]]'
     assert jobs.write(job) == (
         f'{{"version":2,"reduction":{{"kind":"sum","value":{one},"weight":{one},"nan_first":false,"is_logged":false,'

@@ -8,7 +8,7 @@ import torch
 
 import redux.numpy
 from redux import LazyTensor, Vi, Vj, column_index, row_index
-from redux.ops import nonzero
+from redux.ops import nonzero, sparse
 from redux.runtime import listing, slabs
 
 from ..conftest import needs_gpu
@@ -181,7 +181,7 @@ def test_gradients_through_sparse_operations(device):
 def test_a_cotangent_of_any_layout_and_pattern(layout):
     matrix, keep = torch.rand(5, 7) * (torch.rand(5, 7) < 0.5), (torch.rand(5, 7) < 0.5).to_sparse_csr()
     given = matrix if layout == torch.strided else matrix.to_sparse(layout=layout)
-    assert torch.equal(nonzero._entries(given, keep.crow_indices(), keep.col_indices()), matrix[keep.to_dense()])
+    assert torch.equal(sparse._entries(given, keep.crow_indices(), keep.col_indices()), matrix[keep.to_dense()])
 
 
 def test_values_with_batches(device):

@@ -15,7 +15,7 @@ from ...formulas.reductions import summation
 from ..autograd import ReductionFunction
 from ..expression import Expression
 from ..inputs import from_numpy
-from ..options import check_choice, check_integer
+from ..options import check_choice, check_integer, refuse
 from ..request import Request, place
 from .iterations import Convergence
 from .solver import Settings, Solver, replaced
@@ -34,9 +34,7 @@ class System(NamedTuple):
 
     def run(self, expression: Expression, keywords: Any) -> Any:
         settings = _checked(Settings(**{key: value for key, value in keywords.items() if key in Settings._fields}))
-        for option in ("out", "group", "memory"):
-            if keywords.get(option) is not None:
-                raise TypeError(f"solve has no option {option!r}")
+        refuse(keywords, ("out", "group", "memory"), "solve")
         others: Any = {key: value for key, value in keywords.items() if key not in (*Settings._fields, *_OWN)}
         check_reduced(expression.formula)
         request = place(expression, others, self.over_rows).with_exact_integers(unknown=self.unknown)
