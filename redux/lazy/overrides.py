@@ -17,8 +17,9 @@ _ALIASES = {"arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "at
 _ALIASES |= {"absolute": "abs", "negative": "neg", "expit": "sigmoid", "clip": "clamp", "subtract": "sub"}
 _ALIASES |= {"multiply": "mul", "divide": "div", "true_divide": "div", "truediv": "div", "concat": "cat"}
 _REFLECTED = ("rsub", "rdiv", "rpow", "rmod", "rmatmul")
+_OPERANDS = ("tensors", "condition", "input", "other", "exponent")  # PyTorch's names for them, in their order
 _OF_COMPLEX = ("conj", "angle", "real", "imag", "view_as_real")
-_MOST_ENTRIES = 4096  # of a table, whose last index costs each pair a pass over a line of it
+_MOST_ENTRIES = 4096  # of a table, since each pair takes a pass over one line of it to look up its last index
 _OPERATORS = ("add", "sub", "mul", "neg", "pow", "lt", "le", "gt", "ge", "eq", "ne")
 
 
@@ -78,6 +79,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sum": lambda input, dim=None, keepdim=False, **options: over_axes(input, "sum", dim, keepdim, **options),
     "mean": lambda input, dim=None, keepdim=False, **options: over_axes(input, "mean", dim, keepdim, **options),
     "where": lambda condition, input, other: condition._choose(input, other),
+    "Tensor.where": lambda input, condition, other: input.where(condition, other),
     "nonzero": lambda input, as_tuple=False: input.nonzero(as_tuple),
     "real": lambda input: input.real,
     "imag": lambda input: input.imag,
@@ -91,6 +93,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 def dispatch(kind: Any, function: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Apply the PyTorch function of this name. `kind` is the class of real formulas in which to wrap other operands."""
+    if kwargs:
+        args = (*args, *[kwargs[key] for key in _OPERANDS if key in kwargs])
+        kwargs = {key: value for key, value in kwargs.items() if key not in _OPERANDS}
     name = function.strip("_").removeprefix("special_")
     if name in _REFLECTED:
         name, args = name[1:], args[::-1]
@@ -107,7 +112,8 @@ def dispatch(kind: Any, function: str, args: tuple[Any, ...], kwargs: dict[str, 
     # Between formulas this is the logical or. With a tensor it is Dynamo's name for `tensor | K`, a dot product.
     if name == "bitwise_or" and not any(isinstance(arg, Tensor) for arg in args):
         return args[0] ^ args[1] ^ (args[0] & args[1])
-    if name not in _FUNCTIONS or function.rstrip("_") + "_" == function:
+    is_in_place = function.endswith("_") and not function.endswith("__")
+    if name not in _FUNCTIONS or is_in_place:
         has_method = bool(args) and isinstance(args[0], kind) and callable(getattr(kind, name, None))
         advice = (
             f"see the method LazyTensor.{name}" if has_method else "reduce it to a tensor first, or call to_dense()"

@@ -121,7 +121,7 @@ def name_of(function: Any) -> str:
         from .replay import traced_name
 
         return cast(str, traced_name(function))
-    return cast(str, function.__name__)
+    return steps.function_name(function)
 
 
 class Setting(Generic[T]):

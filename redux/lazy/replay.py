@@ -24,7 +24,7 @@ def key_of_node(identity: int) -> str:
 def traced_name(function: Any) -> str:
     if function is torch.Tensor.matmul:
         pytorch_internals.keep_order_of_matmul()
-    return str(function.__name__)
+    return steps.function_name(function)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import SymFloat, SymInt
+from torch import SymFloat, SymInt, Tensor
 
 from ..ops.expression import Binding, Expression, Indices, Placeholder
 from ..runtime.ranges import Ranges
@@ -46,6 +46,11 @@ def register(constant: Any) -> str:
     key = f"{getattr(constant, '__name__', '')}@{id(constant)}"
     CONSTANTS[key] = constant
     return key
+
+
+def function_name(function: Any) -> str:
+    """A tensor's method goes by the name of PyTorch's function, but for `where`, which has its operands reordered."""
+    return "Tensor.where" if function is Tensor.where else str(function.__name__)
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:

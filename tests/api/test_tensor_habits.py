@@ -30,6 +30,32 @@ def test_torch_sum_over_the_features_is_a_formula():
     assert_matches(torch.sum(Vi(x) * Vj(x), dim=-1).to_dense(), x.double() @ x.double().T, 1e-6)
 
 
+CALLS = {
+    "a tensor's where": lambda k, t: t.where(k > 0.3, k),
+    "a tensor's where, by keywords": lambda k, t: t.where(condition=k > 0.3, other=k),
+    "where": lambda k, t: torch.where(other=t, condition=k > 0.3, input=k),
+    "exp": lambda k, t: torch.exp(input=k),
+    "sub": lambda k, t: torch.sub(other=k, input=t),
+    "minimum": lambda k, t: torch.minimum(k, other=t),
+    "pow": lambda k, t: torch.pow(k, exponent=3),
+    "clamp": lambda k, t: torch.clamp(input=k, min=0.3),
+    "cat": lambda k, t: torch.cat(tensors=[k, k], dim=-1),
+}
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("name", CALLS)
+def test_operands_keep_their_roles(name, is_compiled):
+    x, y, t = torch.rand(4, 1, 2), torch.rand(1, 5, 2), torch.rand(2)
+
+    def total(x, y, t):
+        return CALLS[name](LazyTensor(x) * LazyTensor(y), t).sum(1)
+
+    torch.compiler.reset()
+    run = torch.compile(total, backend="aot_eager", fullgraph=True) if is_compiled else total
+    assert_matches(run(x, y, t), CALLS[name](x.double() * y, t.double()).sum(1), 1e-6)
+
+
 def test_tables_and_their_gradients(device):
     tables = [torch.rand(shape, device=device, requires_grad=True) for shape in [(3, 4), (3, 4, 2), (4,)]]
     rows, columns = torch.randint(-3, 3, (30, 1), device=device), torch.randint(4, (50, 1), device=device)
