@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import reduce
 from typing import TypeVar
 
-from .graph import ONE, ZERO, Node, apply, collect, fold, spread
+from .graph import COLUMN, ONE, ROW, ZERO, Node, apply, collect, fold, spread
 
 NAN = ZERO / ZERO
 INFINITY = ONE / ZERO
@@ -24,6 +24,19 @@ def equal(a: Node, b: Node | float) -> Node:
 
 def at_most(a: Node, b: Node) -> Node:
     return less(a, b) + equal(a, b)
+
+
+def compared_sides(node: Node) -> tuple[Node, ...]:
+    """The a and b of a node that is `less(a, b)` or `at_most(a, b)`. Empty for any other."""
+    if node.op == "add" and node.args[0].op == "less" and node is at_most(*node.args[0].args):
+        return node.args[0].args
+    return node.args if node.op == "less" else ()
+
+
+def row_and_column(node: Node) -> tuple[Node, Node] | None:
+    """The node's two arguments, the row's first, if one depends on i alone and the other on j alone."""
+    by_axes = {arg.axes: arg for arg in node.args}
+    return (by_axes[ROW], by_axes[COLUMN]) if len(node.args) == 2 and by_axes.keys() == {ROW, COLUMN} else None
 
 
 def where(test: Node, a: Node | float, b: Node | float) -> Node:

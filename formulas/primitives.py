@@ -1,8 +1,8 @@
 """The table of element-wise primitives: one row holds what the passes need to know of each.
 
 A new primitive takes a row here, a method on LazyTensor, and a spelling in each back end
-(codegen/cuda/kernels/operations.cuh and redux/runtime/aten/primitives.py). The keys are a stored format. Passes name
-only the primitives whose algebra they use, such as sums, products, powers, `exp` and `where`.
+(codegen/cuda/kernels/operations.cuh, codegen/cpu/primitives.py and redux/runtime/aten/primitives.py). The keys are a
+stored format. Passes name only the primitives whose algebra they use, such as sums, products, `exp` and `where`.
 
 Every product of the chain rule has a strong zero: 0 times anything, even inf or NaN, is 0. So a branch that is not
 taken, a masked score or a kernel that has decayed to 0 contributes nothing, whatever its other factors are.
@@ -324,3 +324,12 @@ _NO_PRIMITIVE = _arithmetic(lambda g, out: ())
 def facts(node: Node) -> Primitive:
     """The row of the node's operation. If that is no primitive, a row with no edge and no rule."""
     return PRIMITIVES.get(node.op, _NO_PRIMITIVE)
+
+
+def hides_nan(node: Node) -> bool:
+    """Whether a NaN among the node's arguments may turn into a wrong number.
+
+    One in a branch of a `where` never does. Nor does one in a power or beside a strong zero, where any number would
+    give the same.
+    """
+    return not facts(node).keeps_nan or node.op in ("argmin", "argmax")

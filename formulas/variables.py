@@ -1,4 +1,4 @@
-"""Relabelling the variables of a formula. Every result is cached, so a warm call walks no graph."""
+"""Relabelling the variables of a formula. Every walk is cached, so a warm call takes none."""
 
 from functools import lru_cache
 
@@ -9,6 +9,12 @@ from .graph import COLUMN, PARAMETER, ROW, Node, rewrite, variable, walk
 def variables(*formulas: Node) -> tuple[Node, ...]:
     """The variables that the formulas use, each once."""
     return tuple(node for node in walk(formulas) if node.op == "variable")
+
+
+def next_number(*formulas: Node) -> int:
+    """The number from which on a pass may add variables of its own."""
+    number: int = max(node.data[0] for node in variables(*formulas))
+    return number + 1
 
 
 @lru_cache(maxsize=4096)

@@ -7,9 +7,9 @@ from functools import lru_cache
 from ..analysis.plan import Plan, product_value
 from ..analysis.precisions import Precision
 from ..analysis.separation import Product
-from ..graph import COLUMN, ONE, PAIR, ROW, Node, apply, rewrite, substitute, supplied, walk
+from ..graph import ONE, PAIR, Node, apply, rewrite, substitute, supplied, walk
 from ..library.norms import largest_magnitude
-from ..operations import NAN, less, sign, where
+from ..operations import NAN, less, row_and_column, sign, where
 from .enclosures import enclosure
 from .intervals import Interval
 
@@ -25,11 +25,9 @@ def slacks(product: Product, precision: Precision) -> tuple[Node, Node]:
     row, column = (size * error for size in (product.row_size, product.column_size))
     if not product.is_distance:
         return row + _UNDERFLOW_SLACK, column
+    # A point at the centre is exactly 0 and cannot underflow, so its copies get no slack.
     row_floor, column_floor = (less(0, largest_magnitude(side)) for side in (product.left, product.right))
-    return (
-        row + row_floor * _UNDERFLOW_SLACK,
-        column + column_floor * _UNDERFLOW_SLACK,
-    )  # copies of the centre have no slack
+    return row + row_floor * _UNDERFLOW_SLACK, column + column_floor * _UNDERFLOW_SLACK
 
 
 def value_bounds(plan: Plan, products: Sequence[Interval]) -> Interval:
@@ -75,7 +73,7 @@ def _by_reciprocals(node: Node) -> Node:
         return node
     if divisor.axes != PAIR:
         return multiple * (_reciprocal(abs(divisor)) * sign(divisor))
-    if divisor.op != "mul" or {arg.axes for arg in divisor.args} != {ROW, COLUMN}:
+    if divisor.op != "mul" or not row_and_column(divisor):
         return node
     return multiple * apply("mul", *map(_reciprocal, divisor.args))
 

@@ -49,11 +49,17 @@ def _ends(node: Node, *args: Interval) -> Ends:
 
 
 def _of_soft_dtw(node: Node, costs: Interval, gamma: Interval) -> Ends:
-    """It rises with every cost. Each step of a path rounds an entry, which is within 2 gamma a step of the last."""
-    steps = node.data[0] + node.args[0].size // node.data[0]
+    """Soft-DTW rises with every cost. Its ends move outwards by the roundings along the longest path.
+
+    Each step of a path rounds one entry, which is at most the last entry plus 2 gamma for each step in magnitude.
+    """
+    steps: int = node.data[0] + node.args[0].size // node.data[0]
     low, high = increasing(node, costs, gamma)
-    margins = ((abs(end) + abs(gamma.low) * (2 * steps)) * (steps * _OUTWARDS * 2.0**-24) for end in (low, high))
-    return low - next(margins), high + next(margins)
+
+    def margin(end: Node) -> Node:
+        return (abs(end) + abs(gamma.low) * (2 * steps)) * (steps * _OUTWARDS * 2.0**-24)
+
+    return low - margin(low), high + margin(high)
 
 
 def outwards(ends: Ends, unit: float) -> Ends:

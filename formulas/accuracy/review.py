@@ -39,6 +39,15 @@ class Review(NamedTuple):
     exact: frozenset[Node]  # what must be rounded as written
 
 
+class _Weights(NamedTuple):
+    """What a pair's weight counts for in a review. An expanded one has either a `cancellation` or `tests`."""
+
+    least: Node  # the magnitude with which it adds to its row's contribution
+    largest: Node  # the magnitude with which it scales the value's error
+    cancellation: Node | None  # the excess from the cancellation of an expanded difference, in tolerances
+    tests: list[Node]  # they pass if no expanded difference has cancelled
+
+
 def top(plan: Plan) -> Node:
     """The leaf for which an engine supplies the largest contribution so far in the row of an "exp_sum"."""
     return supplied("top", len(plan.products), PAIR)
@@ -100,11 +109,8 @@ def _likely_share(plan: Plan, accuracy: Accuracy) -> Node:
     return reduce(maximum, shares) * 0.5 if shares else ZERO
 
 
-def _weights(plan: Plan, weight: Node, ends: Mapping[Node, Interval]) -> tuple[Node, Node, Node | None, list[Node]]:
-    """The least and the largest magnitude that a weight counts for, then two ways to judge an expanded weight.
-
-    The third result is the excess from its cancellation, in tolerances, or None. The fourth lists tests that it has not
-    cancelled.
+def _weights(plan: Plan, weight: Node, ends: Mapping[Node, Interval]) -> _Weights:
+    """How a review counts this weight, where each product lies within its `ends`.
 
     Every entry of a wide result keeps its own digits, so a pair is negligible only beside the least entries of the
     others. A difference of points counts as one vector instead, by its length.
@@ -117,18 +123,19 @@ def _weights(plan: Plan, weight: Node, ends: Mapping[Node, Interval]) -> tuple[N
         if found and found.is_difference and found.differences[0] in product.squares:
             length = apply("sqrt", maximum(ends[product_value(number)].low, ZERO))
             limit = apply("sqrt", product.row_limit) * apply("sqrt", product.column_limit)
-            return length, length + limit, ONE - length * 2 / (length + limit) if expanded else None, []
+            cancellation = ONE - length * 2 / (length + limit) if expanded else None
+            return _Weights(length, length + limit, cancellation, [])
     tests = [less(product.row_limit * product.column_limit, value) for product, value in expanded]
     magnitudes = abs(weight)
     if not weight.axes & COLUMN:
-        return ONE, ONE, None, tests
+        return _Weights(ONE, ONE, None, tests)
     if weight.axes == COLUMN:
-        return fold("min", magnitudes), fold("max", magnitudes), None, tests
+        return _Weights(fold("min", magnitudes), fold("max", magnitudes), None, tests)
     if weight.size == 1:
-        return magnitudes, magnitudes, None, tests
+        return _Weights(magnitudes, magnitudes, None, tests)
     if found and found.blocks == 1 and found.row is ZERO:
-        return fold("min", abs(found.right)), fold("max", abs(found.right)), None, tests
-    return ZERO, ONE, None, tests
+        return _Weights(fold("min", abs(found.right)), fold("max", abs(found.right)), None, tests)
+    return _Weights(ZERO, ONE, None, tests)
 
 
 def _peeled(value: Node, varying: Mapping[Node, Interval]) -> tuple[Node, Node]:

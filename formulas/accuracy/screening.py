@@ -79,13 +79,7 @@ def screen(plan: Plan, accuracy: Accuracy, slack: int = 1) -> Screen:
             conditions += _small_dots(product, bound, (bias.coherent + 1) * accuracy.unit / accuracy.loose_tolerance)
         elif bound:
             judged = _with_judged_side_first(plan, product)
-            likely, coherent = (_sides(judged, each, accuracy.unit) for each in (bias.likely, bias.coherent))
-            sides = zip(likely, coherent, (judged.row_size, judged.column_size), strict=False)
-            own = [_limit(bound, *side, accuracy) for side in sides]
-            if product.is_distance and (found := only_exponential(plan.estimates, value)):
-                _, gain = found
-                own = [minimum(own[0], _underflowing(judged, gain, bias, accuracy))]
-            limits[-1] += own
+            limits[-1] += _least_products(plan, judged, value, bound, bias, accuracy)
             if product.is_distance and own_scores:  # a score must hold for far pairs too
                 error = judged.column * ((bias.likely + _OWN_ROUNDINGS) * accuracy.unit)
                 is_possible, limit = _requirements(bound, error / accuracy.loose_tolerance)
@@ -135,6 +129,22 @@ def _relative_change(plan: Plan, product: Node, is_positive: bool) -> Bound:
     return bound_sum(value.slope if plan.reduction.kind == "exp_sum" else value.relative, weight.relative)
 
 
+def _least_products(
+    plan: Plan, product: Product, value: Node, bound: dict[float, Node], bias: Bias, accuracy: Accuracy
+) -> list[Node]:
+    """The row's limit for an expanded product, and unless that is a distance also the column's.
+
+    `value` stands for the product in the estimates, whose relative change with it is within `bound`.
+    """
+    likely, coherent = (_sides(product, each, accuracy.unit) for each in (bias.likely, bias.coherent))
+    sides = zip(likely, coherent, (product.row_size, product.column_size), strict=False)
+    limits = [_limit(bound, *side, accuracy) for side in sides]
+    if product.is_distance and (found := only_exponential(plan.estimates, value)):
+        _, gain = found
+        return [minimum(limits[0], _underflowing(product, gain, bias, accuracy))]
+    return limits
+
+
 def _sides(product: Product, bias: float, unit: float) -> list[Node]:
     """The product's error between two points like the row, and then between two like the column.
 
@@ -173,7 +183,8 @@ def _underflowing(product: Product, gain: Node, bias: Bias, accuracy: Accuracy) 
 def _requirements(bound: dict[float, Node], error: Node) -> tuple[Node, Node]:
     """A condition and a least product, which together keep each term of `bound` times `error` within 1."""
     limits = [raised(coefficient * error, -1 / power) for power, coefficient in bound.items() if power]
-    return at_most(bound[0] * error, ONE) if 0 in bound else ONE, reduce(maximum, limits) if limits else ZERO
+    is_possible = at_most(bound[0] * error, ONE) if 0 in bound else ONE
+    return is_possible, reduce(maximum, limits) if limits else ZERO
 
 
 def _small_dots(product: Product, bound: dict[float, Node], error: float) -> list[Node]:

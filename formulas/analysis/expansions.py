@@ -8,15 +8,17 @@ from functools import lru_cache
 from ..graph import COLUMN, FOLDS, PAIR, REARRANGEMENTS, ROW, Node, substitute, walk
 from .plan import hoisted
 
-_NARROW, _GROWTH = 256, 3  # an expansion has more features than the first, and so many times those of its variables
+_NARROW = 256  # an expansion has more features than this,
+_GROWTH = 3  # and more than this many times those of its variables
 _CHEAP = ("add", "sub", "mul", "strong_mul", "neg", "abs", "less", "equal", "where", *(REARRANGEMENTS - {"collect"}))
-_MOST_REPEATED = 16  # features of a table that repeats a shorter vector
-_MOST_OPERATIONS = 8  # of an expansion that each pair may repeat
+_MOST_REPEATED = 16  # a table that only repeats a shorter vector may have up to so many features
+_MOST_OPERATIONS = 8  # each pair may evaluate an expansion of up to so many operations for itself
 
 
 @lru_cache(maxsize=1024)
 def expansions(roots: tuple[Node, ...]) -> frozenset[Node]:
-    variables: dict[Node, frozenset[Node]] = {}  # under each node of one point
+    """The nodes of a row or of a column that are far wider than the variables which they read."""
+    variables: dict[Node, frozenset[Node]] = {}  # for each node of one point, those that it reads
     for node in walk(roots):
         if node.axes in (ROW, COLUMN):
             own = [node] if node.op == "variable" else []
@@ -31,12 +33,17 @@ def contractions(roots: tuple[Node, ...]) -> tuple[Node, ...]:
 
     One that is only a part of another's expansion is left to that.
     """
-    wide, needed, found = expansions(roots), set(roots), []
+    wide = expansions(roots)
+    needed = set(roots)
+    found = []
     for node in reversed(walk(roots)):
-        if node in needed:
-            is_contraction = node.op in (*FOLDS, "collect") and node.args[0] in wide
-            found += [node] * is_contraction
-            needed.update(operands(node) if is_contraction else node.args)
+        if node not in needed:
+            continue
+        if node.op in (*FOLDS, "collect") and node.args[0] in wide:
+            found.append(node)
+            needed.update(operands(node))
+        else:
+            needed.update(node.args)
     return tuple(reversed(found))
 
 
@@ -51,6 +58,7 @@ def cheap_expansions(terms: tuple[Node, ...]) -> tuple[Node, ...]:
 
 
 def with_cheap_expansions_per_pair(terms: tuple[Node, ...]) -> tuple[Node, ...]:
+    """The terms, where each pair evaluates the cheap expansions, so that no table holds them."""
     return substitute(terms, {root: _per_pair_form(root) for root in cheap_expansions(terms)})
 
 

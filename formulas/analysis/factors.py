@@ -61,7 +61,7 @@ def factor(vector: Node) -> Factor | None:
     return Factor(left, right, row, len(pairs), tuple(atoms.differences.values()), is_difference)
 
 
-def scalars_times_vectors(formula: Node, has_strong_zeros: bool = False) -> Terms | None:
+def scalars_times_vectors(formula: Node, has_strong_zeros: bool) -> Terms | None:
     """The formula as Σ scalar · vector, with no scalar of the pair left in any vector; None if it has no such form.
 
     Vectors stay as they were written, so close pairs lose nothing.

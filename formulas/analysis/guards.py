@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..graph import ONE, PAIR, REARRANGEMENTS, ZERO, Node, derived, is_hoisted, rewrite, walk
 from ..operations import INFINITY, NAN, less, where
-from ..primitives import facts
+from ..primitives import facts, hides_nan
 from ..reductions import Reduction, joined, joined_sums
 from ..singularities import is_at_pole, poles, with_limits
 
@@ -62,9 +62,7 @@ def plain_terms(reduction: Reduction) -> tuple[Node, ...]:
     if not any(node.op in _PLAIN for node in order):
         return terms
     tested = [node.args[0] for node in order if node.op == "where"]
-    kept = set(
-        walk([*tested, *(node for node in order if node.op in ("argmin", "argmax") or not facts(node).keeps_nan)])
-    )
+    kept = set(walk([*tested, *filter(hides_nan, order)]))
     return rewrite(terms, lambda node: node if node.axes != PAIR or node in kept else _relaxed(node))
 
 

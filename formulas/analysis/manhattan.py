@@ -5,12 +5,10 @@ from operator import add, mul
 from typing import NamedTuple
 
 from ..graph import (
-    COLUMN,
     FOLDS,
     ONE,
     PAIR,
     PARAMETER,
-    ROW,
     ZERO,
     Node,
     apply,
@@ -21,9 +19,9 @@ from ..graph import (
     supplied,
     variable,
 )
-from ..operations import NAN, at_most, clamp, equal, less, times, where
+from ..operations import NAN, at_most, clamp, equal, less, row_and_column, times, where
 from ..reductions import Reduction
-from ..variables import variables
+from ..variables import next_number
 from .guards import plain_terms
 from .plan import Plan, per_pair, product_value
 from .precisions import CODES
@@ -31,11 +29,11 @@ from .separation import Product
 
 MIDDLE, LAST = 128, 255  # the codes of a feature's centre, and of its greatest value
 
-_GROUPS = 4  # of features, for each of which a point keeps the sum of what lies beyond the codes
-_UNIT = 2.0**-24  # of rounding. It serves float64 too
+_GROUPS = 4  # the features form so many groups, and a point keeps each group's sum of what lies beyond the codes
+_UNIT = 2.0**-24  # float32's unit of rounding, which serves float64 too
 _MOST_FEATURES = 2**16  # float32 then holds a sum of codes exactly
 _MOST_FACTORS, _REACH = 3, 2.0**20  # so many factors within this range of 1 cannot overflow a moderate difference
-_MODERATE = 2.0**50
+_MODERATE = 2.0**50  # a point with a larger feature gets no bound
 _UNDERFLOW = 2.0**-80  # more than the terms of a sum can lose to underflow, under such factors
 
 
@@ -65,7 +63,8 @@ def on_bytes(reduction: Reduction) -> Coded | None:
     found = _as_manhattan(folds[0]) if len(folds) == 1 and reduction.width == 1 else None
     if found is None:
         return None
-    features, number = found.row.size, 1 + max(node.data[0] for node in variables(*reduction.terms))
+    features = found.row.size
+    number = next_number(*reduction.terms)
     centre, step = variable(number, features, PARAMETER), variable(number + 1, 1, PARAMETER)
     row, column = (_Point.of(side, centre, found.gain / step) for side in (found.row, found.column))
     product = Product(features, row.codes, column.codes, ZERO, ZERO, ZERO, ONE, ZERO, ZERO)
@@ -79,13 +78,14 @@ def _as_manhattan(node: Node) -> Manhattan | None:
     if node.op != "sum" or magnitude.op != "abs":
         return None
     difference, inner = _without_factors(magnitude.args[0])
-    is_difference = difference.op == "sub" and {arg.axes for arg in difference.args} == {ROW, COLUMN}
-    features, factors = node.args[0].size, [*outer, *map(abs, inner)]
-    if not is_difference or len(factors) > _MOST_FACTORS or features > _MOST_FEATURES:
+    sides = row_and_column(difference) if difference.op == "sub" else None
+    features = node.args[0].size
+    factors = [*outer, *map(abs, inner)]
+    if not sides or len(factors) > _MOST_FACTORS or features > _MOST_FEATURES:
         return None
     tests = [at_most(ZERO, each) * less(each, _REACH) * (less(1 / _REACH, each) + equal(each, 0)) for each in factors]
     gain = where(reduce(mul, tests), reduce(times, factors), NAN) if factors else ONE
-    row, column = (spread(side, features) for side in sorted(difference.args, key=lambda side: side.axes))
+    row, column = (spread(side, features) for side in sides)
     return Manhattan(node, row, column, gain)
 
 

@@ -3,9 +3,9 @@
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
-from ..graph import COLUMN, ONE, PAIR, Node
+from ..graph import COLUMN, ONE, PAIR, Node, walk
 from ..library.masks import is_mask
-from ..operations import INFINITY, at_most, times, where
+from ..operations import INFINITY, compared_sides, times, where
 from ..reductions import Reduction
 
 
@@ -14,8 +14,8 @@ class Ranking(NamedTuple):
 
     key: Node
     sign: int = 0  # unless it is 0, the key of a pair that passes is `compared` times this
-    compared: Node | None = None
-    limit: Node | None = None  # that it is compared with
+    compared: Node | None = None  # the pair's value that the mask compares with `limit`
+    limit: Node | None = None  # it is the same for all of a row's columns
 
 
 def listing(mask: Node, weight: Node = ONE) -> Reduction:
@@ -30,27 +30,25 @@ def tied(mask: Node) -> Ranking:
 
 @lru_cache(maxsize=1024)
 def ranking(mask: Node) -> Ranking:
-    """By what the mask compares with a row's limit, if anything: a search can then rule out the distant pairs."""
+    """Ranks by a value that the mask compares with a row's limit, so that a search can rule out the distant pairs.
+
+    A mask that has no such comparison is `tied`.
+    """
     factors = _factors(mask)
     for factor in factors:
-        sides = _sides(factor)
-        for sign, (own, limit) in zip((1, -1), (sides, sides[::-1]), strict=True) if sides else ():
+        if not (sides := compared_sides(factor)):
+            continue
+        for sign, (own, limit) in ((1, sides), (-1, sides[::-1])):
             # A search takes a norm by other steps than a mask does, and so may round it differently.
             if own.axes == PAIR and not limit.axes & COLUMN and own.op != "ranked_by":
-                key, others = own if sign > 0 else -own, [each for each in factors if each is not factor]
+                key = own if sign > 0 else -own
+                others = [each for each in factors if each is not factor]
                 return Ranking(where(reduce(times, others), key, INFINITY) if others else key, sign, own, limit)
     return tied(mask)
 
 
 def _factors(mask: Node) -> list[Node]:
     """Masks that must all pass for this one to."""
-    if mask.op != "mul" or not all(map(is_mask, mask.args)):
+    if not is_mask(mask):
         return [mask]
-    return [factor for arg in mask.args for factor in _factors(arg)]
-
-
-def _sides(mask: Node) -> tuple[Node, ...]:
-    """The a and b of a mask that is a < b or a ≤ b, and nothing for any other."""
-    if mask.op == "add" and mask.args[0].op == "less" and mask is at_most(*mask.args[0].args):
-        return mask.args[0].args
-    return mask.args if mask.op == "less" else ()
+    return [node for node in walk([mask], stop=lambda node: node.op != "mul") if node.op != "mul"]

@@ -47,17 +47,19 @@ class Plan:
     estimates: tuple[Node, ...]
     factor: Factor | None = None  # the weight, if a second product is to take it
     tiled: tuple[Fold, ...] = ()  # the folds that the `fma` engine takes instead of products
-    keeps_one: bool = False  # whether its kernel finds only the single smallest value
     verdicts: tuple[int | str, ...] = ()  # for each fold: its index in `products` or `tiled`, or why it has none
     conditions: tuple[Node, ...] = ()  # hoisted tests that the scalars factored out of sums are in range
+    enclosure: tuple[Node, Node] | None = None  # bounds on its one fold, in terms of a sum over bytes (manhattan.py)
     is_part: bool = False  # whether it is one of a sum's parts, which may cancel and so must round products alike
-    by_cells: bool = False  # whether its kernel centres each cell of columns by itself (docs/cells.md)
-    bounds_above: bool = False  # whether its kernel finds only upper bounds on some of the smallest values
-    is_permuted: bool = True  # whether a search's tiled kernel takes the columns in a permuted order, or as given
-    heap_size: int = 0  # of the smallest values that its kernel can keep in shared memory, if it keeps them there
-    enclosure: tuple[Node, Node] | None = None  # of its one fold, where that is no product but has codes (manhattan.py)
-    is_bounded: bool = False  # whether its kernel also has the bounded form of a sum (accuracy/bounded.py)
-    lists_pairs: bool = False  # whether its kernel lists the pairs whose value is 0 (masks.py), and ranks none
+
+    # The rest select a variant of the kernel. Plans compare by identity, so the functions that set these are cached.
+    by_cells: bool = False  # it centres each cell of columns by itself (docs/cells.md)
+    is_bounded: bool = False  # a sum also has its bounded form (accuracy/bounded.py)
+    keeps_one: bool = False  # a search finds only the single smallest value
+    bounds_above: bool = False  # a search finds only upper bounds on some of the smallest values
+    is_permuted: bool = True  # a tiled search takes the columns in a permuted order, and not as given
+    heap_size: int = 0  # a search keeps up to so many values of each row in shared memory; with 0, in its output
+    lists_pairs: bool = False  # it lists the pairs whose value is 0 (masks.py), and ranks none
 
     @property
     def terms(self) -> tuple[Node, ...]:
@@ -173,11 +175,13 @@ def with_heaps(plan: Plan, size: int) -> Plan:
 
 @lru_cache(maxsize=1024)
 def with_bounded_form(plan: Plan) -> Plan:
+    """The same plan, for a sum that first tries its bounded form."""
     return replace(plan, is_bounded=True)
 
 
 @lru_cache(maxsize=1024)
 def listing_pairs(reduction: Reduction) -> Plan:
+    """The plan that lists the pairs of a reduction from `masks.listing`."""
     return replace(exactly(reduction), lists_pairs=True)
 
 

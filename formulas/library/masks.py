@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from ..graph import ONE, REARRANGEMENTS, ZERO, Node, walk
-from ..operations import at_most, dot, equal, less
+from ..operations import compared_sides, dot, equal, less
 from .functions import unequal
 
 
@@ -25,7 +25,7 @@ def _mask_if_these_are(node: Node, bools: Collection[int]) -> tuple[Node, ...] |
     match node.op, node.args:
         case ("less" | "equal", _):
             return ()
-        case "add", (a, b) if a.op == "less" and node is at_most(*a.args):
+        case "add", _ if compared_sides(node):
             return ()
         case "add", (_, b) if b.op == "pad" and _is_concatenation(node):
             return node.args

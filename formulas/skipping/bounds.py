@@ -59,7 +59,7 @@ def bounds(
 
 
 def _within(ends: Interval, limits: Interval) -> Interval:
-    """An end that is NaN stays so."""
+    """The interval, narrowed to the limits. An end that is NaN stays so."""
     low = ends.low if limits.low is NAN else where(less(ends.low, limits.low), limits.low, ends.low)
     high = ends.high if limits.high is NAN else where(less(limits.high, ends.high), limits.high, ends.high)
     return Interval(low, high)

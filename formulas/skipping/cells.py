@@ -27,8 +27,9 @@ from .bounds import bounds
 NEAR, FAR = supplied("near", 0, PAIR), supplied("far", 1, PAIR)
 
 _COORDINATE_ROUNDINGS = 16  # by which coordinates may differ from what the formula as written subtracts
-_SEARCH_CANCELLATION = 1 / 256  # below this share of the row's squared norm, one fp16 product ranks no distances
-_CLOSE = 1 / 4  # and above this one, a pair would hardly lie nearer to a cell's centre than to the common one
+# Squared distances, as shares of the row's squared norm about the common centre.
+_SEARCH_CANCELLATION = 1 / 256  # below this, one fp16 product ranks no distances
+_CLOSE = 1 / 4  # above this, a pair would hardly lie nearer to a cell's centre than to the common one
 
 
 class Lead(NamedTuple):
@@ -56,7 +57,7 @@ def lead(plan: Plan) -> Lead | str:
     return Lead(number, *_points(plan.products[number]))
 
 
-def bounded_terms(plan: Plan, real_bytes: int) -> tuple[Node, Node]:
+def terms_to_bound(plan: Plan, real_bytes: int) -> tuple[Node, Node]:
     """The value and the weight to be bounded. A vector is replaced by its largest entry, or by NaN if that fails."""
     value, weight = plan.estimates
     if value.size > 1:
@@ -95,9 +96,10 @@ def cell_bounds(
 
 
 def doubts(plan: Plan, found: Lead, accuracy: Accuracy) -> tuple[Node, Node]:
-    """Two tests of whether a pair at distance NEAR leaves the tensor cores without cells, and would not with them.
+    """The pilot's two tests of whether a pair at distance NEAR is flagged without cells, and would not be with them.
 
-    The first is for what a nearer centre mends. The second is for what a floor may, in a softmax, where floors rise.
+    The first holds where a nearer centre would spare it the repair. The second holds where its row's floor might, which
+    counts only in a softmax without weights, since there the floors rise with the shift.
     """
     product, square = plan.products[found.number], NEAR * NEAR
     size = squared_norm(found.row - centre_of(found.column))

@@ -11,13 +11,13 @@ from typing import NamedTuple
 from ..analysis.edges import beneath
 from ..analysis.guards import unmarked
 from ..analysis.plan import per_pair
-from ..graph import COLUMN, FOLDS, ONE, PAIR, PARAMETER, ROW, ZERO, Node, apply, concat, rewrite, spread, substitute
-from ..operations import INFINITY, at_most, base_of_square, times
+from ..graph import COLUMN, FOLDS, ONE, PAIR, PARAMETER, ZERO, Node, apply, concat, rewrite, spread, substitute
+from ..operations import INFINITY, base_of_square, compared_sides, row_and_column, times
 from ..primitives import facts
 from ..reductions import Reduction
 from ..variables import variables
 
-MOST_FEATURES = 8  # that a curve takes as they are. Longer points are first projected on their principal axes
+MOST_FEATURES = 8  # the Hilbert curve takes up to so many. Longer points are first projected on their principal axes
 _FEW_FEATURES = 4
 
 
@@ -52,12 +52,14 @@ def coordinates(reduction: Reduction, may_project: bool = False) -> tuple[Coordi
         return "no exponential or threshold makes its terms negligible"
     measured = beneath(node for node in deciding if node.op in ("power", "abs", *FOLDS) or base_of_square(node))
     compared = beneath(node for node in deciding if node.op in ("less", "equal"))
-    meetings = [node for node in nodes if node.op in ("sub", "less", "equal") and _joins_row_and_column(node)]
+    meetings = {
+        node: sides for node in nodes if node.op in ("sub", "less", "equal") and (sides := row_and_column(node))
+    }
     candidates = [node for node in meetings if node in measured] or [node for node in meetings if node in compared]
     if not candidates:
-        products = [node.args[0] for node in nodes if node in deciding and _is_long_dot(node)]
-        if may_project and products:
-            row, column = rewrite(_sides(products[0]), unmarked)
+        dots = [sides for node in nodes if node in deciding and (sides := _sides_of_long_dot(node))]
+        if may_project and dots:
+            row, column = rewrite(dots[0], unmarked)
             return (Coordinate(row, column, ONE),)
         return "it does not fall with a difference between a row's and a column's data"
 
@@ -67,12 +69,12 @@ def coordinates(reduction: Reduction, may_project: bool = False) -> tuple[Coordi
             users[arg].append(node)
 
     def coordinate(node: Node) -> Coordinate:
-        return Coordinate(*rewrite([*_sides(node), _gain(node, users)], unmarked))
+        return Coordinate(*rewrite([*meetings[node], _gain(node, users)], unmarked))
 
     found: dict[tuple[Node, ...], Coordinate] = {}
     for node in sorted(candidates, key=lambda node: -node.size):
-        if _sides(node) not in found and sum(each.size for each in found.values()) + node.size <= MOST_FEATURES:
-            found[_sides(node)] = coordinate(node)
+        if meetings[node] not in found and sum(each.size for each in found.values()) + node.size <= MOST_FEATURES:
+            found[meetings[node]] = coordinate(node)
     if may_project and not found:
         return (coordinate(max(candidates, key=lambda node: node.size)),)
     return tuple(found.values()) or f"its points have more than {MOST_FEATURES} features"
@@ -86,7 +88,10 @@ def ordering_vectors(found: tuple[Coordinate, ...]) -> tuple[Node, Node]:
 
 @lru_cache(maxsize=1024)
 def is_sure_to_gain(reduction: Reduction) -> bool:
-    """A search that reads nothing of a column but a few coordinates has no bandwidth that could be too wide."""
+    """Whether skipping pays on any data: in a search that reads nothing of a column but a few coordinates.
+
+    Unlike a sum, it has no bandwidth that could be too wide.
+    """
     found = coordinates(reduction)
     if reduction.kind != "smallest" or isinstance(found, str):
         return False
@@ -111,30 +116,21 @@ def _exclusions(value: Node) -> list[Node]:
 def _keeps_far_pairs(mask: Node) -> bool:
     """Whether the mask says that a distance is above some bound, or that it is not below one."""
     is_negated = mask.op == "equal" and mask.args[1] is ZERO
-    test = mask.args[0] if is_negated else mask
-    if test.op == "add" and test.args[0].op == "less" and test is at_most(*test.args[0].args):
-        test = test.args[0]
-    if test.op != "less":
+    sides = compared_sides(mask.args[0] if is_negated else mask)
+    if not sides:
         return False
-    bound, distance = test.args[::-1] if is_negated else test.args
+    bound, distance = sides[::-1] if is_negated else sides
     while distance.op in ("sqrt", "sum", "max"):
         distance = distance.args[0]
     base = distance.args[0] if distance.op == "abs" else base_of_square(distance)
-    return bound.axes != PAIR and base is not None and base.op == "sub" and _joins_row_and_column(base)
+    return bound.axes != PAIR and base is not None and base.op == "sub" and bool(row_and_column(base))
 
 
-def _joins_row_and_column(node: Node) -> bool:
-    return {arg.axes for arg in node.args} == {ROW, COLUMN}
-
-
-def _sides(node: Node) -> tuple[Node, ...]:
-    """The row's argument, and then the column's."""
-    return tuple(sorted(node.args, key=lambda side: side.axes))
-
-
-def _is_long_dot(node: Node) -> bool:
+def _sides_of_long_dot(node: Node) -> tuple[Node, Node] | None:
+    """The row's and the column's vector, if the node is their dot product and too long for a curve."""
     summand = node.args[0]
-    return node.op == "sum" and summand.op == "mul" and summand.size > MOST_FEATURES and _joins_row_and_column(summand)
+    is_long_dot = node.op == "sum" and summand.op == "mul" and summand.size > MOST_FEATURES
+    return row_and_column(summand) if is_long_dot else None
 
 
 def _gain(difference: Node, users: dict[Node, list[Node]]) -> Node:

@@ -52,7 +52,7 @@ def rules(unit: float) -> dict[str, Rule]:
 
 
 def greatest_magnitude(a: Interval) -> Node:
-    """NaN if either end is."""
+    """The greatest magnitude of a value in the interval, or NaN if either end is."""
     if a.is_point:
         return a.low if a.low is ONE else abs(a.low)
     return -apply("minimum", a.low, -a.high)

@@ -12,9 +12,9 @@ from ..accuracy.intervals import Interval
 from ..analysis.plan import hoisted, per_pair
 from ..analysis.separation import UNDERFLOW
 from ..graph import COLUMN, PARAMETER, ROW, Node, apply, fold, substitute, variable
-from ..operations import NAN, base_of_square, power, relu, squared_norm
+from ..operations import NAN, base_of_square, power, relu, row_and_column, squared_norm
 from ..reductions import Reduction
-from ..variables import variables
+from ..variables import next_number, variables
 from .bounds import Limit
 from .cells import NEAR, dots
 
@@ -47,14 +47,14 @@ class Shells(NamedTuple):
         return Reduction("sum", substitute([self.distance], renamed)[0], variable(2, CENTRES, COLUMN))
 
     def inputs(self, real_bytes: int) -> tuple[Node, ...]:
-        """What `limit` reads of the points."""
+        """The hoisted nodes that the formulas of `limit` read."""
         if self.bounded is self.distance:
             return self.tables
         norms = hoisted((self._greatest_dot(Interval(NEAR, NEAR), real_bytes),))
         return *self.tables, squared_norm(self.column), *norms
 
     def limit(self, box: Mapping[Node, Interval], real_bytes: int) -> Limit:
-        """On the `bounded` fold as written, for any column in the box."""
+        """A lower bound on the distance, or an upper one on the dot product, for any column in the box."""
         error = self._error(real_bytes)
         own, (least, most) = self.tables[0], box[self.tables[1]]
         gaps = -apply("minimum", most - own * (1 - error), own - least * (1 - error))
@@ -68,13 +68,13 @@ class Shells(NamedTuple):
         return dots(self.row, column_squares, self._error(real_bytes), unit_roundoff(real_bytes)).high
 
     def _error(self, real_bytes: int) -> float:
-        """Relative, of two distances together."""
+        """A bound on the summed relative errors of two distances."""
         return 2 * sum_error(self.row.size) * unit_roundoff(real_bytes)
 
 
 def shells(reduction: Reduction, terms: tuple[Node, ...], ordered_by: Node) -> Shells | None:
-    """For a kernel's terms, if they hold a long distance or dot product of the columns that they are `ordered_by`."""
-    first = 1 + max(node.data[0] for node in variables(*reduction.terms))
+    """The shells of a kernel's terms. None unless those hold a long distance or dot product of the ordered columns."""
+    first = next_number(*reduction.terms)
     tables = variable(first, CENTRES, ROW), variable(first + 1, CENTRES, COLUMN)
     folds = (node for node in per_pair(terms) if node.op in ("sum", "max") and node.args[0].size >= LEAST_FEATURES)
     found = filter(None, (_of_distance(node, tables) or _of_dot(node, tables) for node in folds))
@@ -86,9 +86,10 @@ def shells(reduction: Reduction, terms: tuple[Node, ...], ordered_by: Node) -> S
 def _of_distance(node: Node, tables: tuple[Node, Node]) -> Shells | None:
     (summand,) = node.args
     squared = base_of_square(summand) if node.op == "sum" else None
-    difference, scale = squared or (summand.args[0] if summand.op == "abs" else summand), None
-    if difference is summand:
+    difference = summand.args[0] if summand.op == "abs" else squared
+    if difference is None:
         return None
+    scale = None
     if difference.op in ("mul", "div") and difference.args[1].axes == PARAMETER:
         difference, scale = difference.args
     elif difference.op == "mul" and difference.args[0].axes == PARAMETER:
@@ -105,6 +106,5 @@ def _of_dot(node: Node, tables: tuple[Node, Node]) -> Shells | None:
 
 
 def _sides(node: Node, size: int) -> tuple[Node, Node] | None:
-    """Its arguments, if they are a row's and a column's vector of this size."""
-    row, column = sorted(node.args, key=lambda side: side.axes)
-    return (row, column) if (row.axes, column.axes, row.size, column.size) == (ROW, COLUMN, size, size) else None
+    """The node's arguments, if they are a row's and a column's vector of this size."""
+    return row_and_column(node) if all(arg.size == size for arg in node.args) else None

@@ -6,6 +6,7 @@ import torch
 from redux import LazyTensor, Vi, Vj
 from redux.formulas import graph
 from redux.formulas.analysis.centring import moving_with_centres
+from redux.formulas.analysis.masks import ranking
 from redux.formulas.analysis.plan import (
     analyse,
     hoisted,
@@ -196,3 +197,11 @@ def test_a_difference_is_centred_however_it_is_written(difference):
     assert product.is_distance and product.left in moving_with_centres([product.left])
     want = difference(x[:, None], y, s).square().sum((1, 2))
     torch.testing.assert_close(square.sum(1, engine="torch")[:, 0], want, rtol=1e-12, atol=0)
+
+
+def test_a_long_product_of_masks_is_ranked_by_its_first_comparison():
+    x, y = points()
+    mask = x.sqdist(y) < 1
+    for _ in range(2000):
+        mask = mask * (x[0] < y[0])
+    assert ranking(mask._expression.formula).compared is x.sqdist(y)._expression.formula
