@@ -1,6 +1,7 @@
 """A formula as a kernel evaluates it for each pair, on any target: its lowered forms, and what they cost."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
 from ..formulas.analysis.edges import beneath
 from ..formulas.analysis.expansions import with_spreads_per_pair
@@ -16,19 +17,24 @@ _FUNCTION_INSTRUCTIONS = 12  # that an inlined sine, logarithm or power takes on
 _GUARD_OPERATIONS = {"strong_mul": 3, "strong_div": 3, **dict.fromkeys(PLAIN_FORMS, 8)}  # beyond the plain form's
 
 
-def evaluated(
-    plan: Plan, real_bytes: int, has_plain_forms: bool = False
-) -> tuple[tuple[Node, ...], tuple[Node, ...], bool]:
-    """The value and the weight; their guarded form, if they lack guards; and whether the formula has any.
+class Evaluated(NamedTuple):
+    """The one or two forms in which a kernel evaluates a value and a weight."""
 
-    `has_plain_forms` says that the target has those of formulas/analysis/plain_forms.py.
-    """
+    terms: tuple[Node, ...]  # the form that every pair takes
+    guarded: tuple[Node, ...] = ()  # the form for what `terms` leave not finite; empty unless those lack their guards
+    is_guarded: bool = False  # whether the formula has any guards
+
+
+def evaluated(plan: Plan, real_bytes: int, has_plain_forms: bool = False) -> Evaluated:
+    """The plan's terms as written. `has_plain_forms` says that the target has those of analysis/plain_forms.py."""
     kind = plan.reduction.kind
     terms = unguarded(plain_terms(plan.reduction), kind, real_bytes, has_plain_forms)
     if not plan.is_guarded and not needs_guards(terms):
-        return terms, (), False
+        return Evaluated(terms)
     guarded = with_spreads_per_pair(lowered(plan.terms, kind, real_bytes, is_guarded=True))
-    return (terms, guarded, True) if _pays_twice(terms, guarded, plan.reduction.width) else (guarded, (), True)
+    if _pays_twice(terms, guarded, plan.reduction.width):
+        return Evaluated(terms, guarded, is_guarded=True)
+    return Evaluated(guarded, is_guarded=True)
 
 
 def unguarded(terms: tuple[Node, ...], kind: str, real_bytes: int, has_plain_forms: bool) -> tuple[Node, ...]:
@@ -40,21 +46,20 @@ def unguarded(terms: tuple[Node, ...], kind: str, real_bytes: int, has_plain_for
     return with_spreads_per_pair(with_last_product_apart(terms, kind))
 
 
-def with_vector_product_apart(
-    terms: tuple[Node, ...], guarded: tuple[Node, ...], is_guarded: bool, kind: str
-) -> tuple[tuple[Node, ...], tuple[Node, ...]]:
+def with_vector_product_apart(forms: Evaluated, kind: str) -> Evaluated:
     """As `with_last_product_apart`, for two vectors. The guarded form's weight is then as wide as the plain one's."""
-    value, weight = terms
+    (value, weight), guarded, is_guarded = forms
     if kind != "sum" or weight is not ONE or (is_guarded and not guarded):
-        return terms, guarded
+        return forms
     factors = [_factors(segment) for segment in segments(value)]
     if all(second is ONE for _, second in factors):
-        return terms, guarded
+        return forms
     guarded = guarded and (guarded[0], _spread_per_pair(guarded[1], value.size))
     if len(factors) == 1:
-        return factors[0], guarded
+        return Evaluated(factors[0], guarded, is_guarded)
     sizes = [segment.size for segment in segments(value)]
-    return tuple(concat(*map(_spread_per_pair, side, sizes)) for side in zip(*factors, strict=True)), guarded
+    terms = tuple(concat(*map(_spread_per_pair, side, sizes)) for side in zip(*factors, strict=True))
+    return Evaluated(terms, guarded, is_guarded)
 
 
 def segment_terms(terms: tuple[Node, ...], kind: str) -> list[tuple[Node, ...]]:

@@ -30,18 +30,10 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
     """The value, the weight, and the tests of the screen, which must all hold for the two to be trusted.
 
     With floors, the last test is a choice between the strict screen and the floor (see `without_floors`).
-    Under a second product, the weight is that product's scale. In a search there are no tests, and the value is a lower
-    bound, an upper one, or the margin by which the row's threshold exceeds the lower.
+    Under a second product, the weight is that product's scale. A search has no tests, and its value is a bound.
     """
     if plan.reduction.kind == "smallest":
-        of_products = (_ends(_dot(n), product, plan.precision) for n, product in enumerate(plan.products))
-        ends = [Interval(*plan.enclosure)] if plan.enclosure else list(of_products)
-        if plan.bounds_above:  # where the lower bound is unknown, the value may be NaN
-            low, high = value_bounds(plan, ends)
-            return _with_quick_roots(apply("fma", low, 0, high)), ONE
-        low = _with_quick_roots(value_bounds(plan, ends).low) if ends else plan.estimates[0]
-        threshold = supplied("threshold", len(ends) + len(plan.tiled), PAIR)
-        return low if plan.keeps_one else _margin(low, threshold), ONE
+        return _search_bound(plan), ONE
     second = second_product(plan)
     is_small = floor_test(plan)
     limits, conditions, exact = screen(plan, accuracy, floors.SLACK if is_small else 1)
@@ -52,8 +44,9 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
     of_rows = [test for test in conditions if not test.axes & COLUMN]
     values = {}
     tested: list[tuple[Node, Node]] = []  # for each product: what must exceed a limit, and that limit's factor
-    limited: list[Node] = []  # the tests of the products against their limits
     tests = [test for test in conditions if test.axes == PAIR or (test.axes == COLUMN and not of_columns)]
+    # With floors, the tests against the products' limits are kept apart. Otherwise they go into `tests` itself.
+    limited = [] if is_small else tests
     if plan.tiled:
         tests.append(apply("equal", product_value(0), product_value(0)))  # NaN marks a tile's padding
     for index, (product, own) in enumerate(zip(_marking_overflow(plan), limits, strict=True)):
@@ -75,13 +68,14 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
             exponent = _distance(dot, product, poison, gain)
             values[exponential] = apply(op, exponent)
             tested.append((apply("abs", exponent), apply("abs", gain)))
-            (limited if is_small else tests).extend(_exceeds(*tested[-1], own))
+            limited += _exceeds(*tested[-1], own)
         else:
-            value = values[stand_in] = (_distance if product.is_distance else _value)(dot, product, poison)
+            value = values[stand_in] = _value(dot, product, poison)
             tested.append((value if is_positive(product) else apply("abs", value), ONE))
-            (limited if is_small and own else tests).extend(
-                _exceeds(*tested[-1], own) or [apply("equal", value, value)]
-            )
+            if own:
+                limited += _exceeds(*tested[-1], own)
+            else:
+                tests.append(apply("equal", value, value))
     tests += of_rows
     if is_small:
         strictly = _passes_strictly(screen(plan, accuracy), conditions, tested)
@@ -89,6 +83,19 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
     values = _values(plan) | values
     roots = substitute((*plan.estimates, *tests), values)
     return _as_terms(plan, roots, real_bytes, exact and substitute(exact, values))
+
+
+def _search_bound(plan: Plan) -> Node:
+    """What a search's epilogue reads of a pair: its upper bound, its lower one, or the threshold less that."""
+    if plan.enclosure:
+        ends = [Interval(*plan.enclosure)]
+    else:
+        ends = [_ends(_dot(n), product, plan.precision) for n, product in enumerate(plan.products)]
+    if plan.bounds_above:  # where the lower bound is unknown, the value may be NaN
+        low, high = value_bounds(plan, ends)
+        return _with_quick_roots(apply("fma", low, 0, high))
+    low = _with_quick_roots(value_bounds(plan, ends).low) if ends else plan.estimates[0]
+    return low if plan.keeps_one else _margin(low, supplied("threshold", len(ends) + len(plan.tiled), PAIR))
 
 
 def without_floors(plan: Plan, estimates: tuple[Node, ...]) -> tuple[Node, ...]:
@@ -172,12 +179,8 @@ def _dot(index: int) -> Node:
 def _values(plan: Plan) -> dict[Node, Node]:
     """Maps each product's stand-in to its value in terms of the packed dot product."""
     second = second_product(plan)
-    return {
-        product_value(n): (_distance if product.is_distance else _value)(
-            _dot(n), product, second.poison if second and n == 0 else ZERO
-        )
-        for n, product in enumerate(plan.products)
-    }
+    poison = second.poison if second else ZERO
+    return {product_value(n): _value(_dot(n), each, ZERO if n else poison) for n, each in enumerate(plan.products)}
 
 
 def _marking_overflow(plan: Plan) -> list[Product]:
@@ -206,7 +209,7 @@ def _all_of(tests: list[Node]) -> Node:
 
 
 def _with_quick_roots(bound: Node) -> Node:
-    """Takes approximate roots in a search's bound: intervals.py has widened them by more than their error."""
+    """Takes approximate roots in a search's bound: enclosures.py has widened them by more than their error."""
     varying = set[Node]()
     quick: dict[Node, Node] = {}
     for node in walk([bound]):
@@ -241,6 +244,8 @@ def _margin(low: Node, threshold: Node) -> Node:
 
 def _value(dot: Node, product: Product, poison: Node) -> Node:
     """A product's value from its packed dot product. `poison` is NaN for a column to be flagged, and otherwise 0."""
+    if product.is_distance:
+        return _distance(dot, product, poison)
     unpacked = dot * scale_of(product.right) * scale_of(product.left)
     return plus(plus(unpacked, product.row), plus(product.column, poison))
 

@@ -9,7 +9,7 @@ from ...formulas.analysis.expansions import with_spreads_per_pair
 from ...formulas.analysis.plan import Plan
 from ...formulas.graph import ONE, Node
 from ...formulas.reductions import Reduction
-from ..terms import evaluated, instructions, power_of_two, unguarded, with_vector_product_apart
+from ..terms import Evaluated, evaluated, instructions, power_of_two, unguarded, with_vector_product_apart
 from .tables import Tables, arrange, in_place, unpadded
 
 MOST_ROWS = 4  # the most rows that a thread of `direct` takes
@@ -85,7 +85,7 @@ class Geometry:
 
 @dataclass(frozen=True, kw_only=True)
 class Bounded(Geometry):
-    """That of kernels/bounded.cuh: `direct`, with a second form of the terms that has tables of its own."""
+    """The geometry of kernels/bounded.cuh: `direct`, with a second form of the terms that has tables of its own."""
 
     bounded_terms: tuple[Node, ...]
     bounded: Tables
@@ -98,8 +98,8 @@ class Bounded(Geometry):
 
 def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
     """The geometry of kernels/direct.cuh, in which each thread evaluates the formula as written for a few rows."""
-    terms, guarded, is_guarded = evaluated(plan, real_bytes, has_plain_forms=True)
-    terms, guarded = with_vector_product_apart(terms, guarded, is_guarded, plan.reduction.kind)
+    forms = evaluated(plan, real_bytes, has_plain_forms=True)
+    terms, guarded, is_guarded = with_vector_product_apart(forms, plan.reduction.kind)
     line = in_place(terms + guarded, real_bytes).columns.width * real_bytes
     staged = line <= _STAGED_LINE_BYTES
     # Loads from global memory stay in flight for longer, so they take half of the state's registers.
@@ -129,11 +129,12 @@ def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
 
 @lru_cache(maxsize=1024)
 def bounded(plan: Plan, most_rows: int = MOST_ROWS) -> Bounded | None:
-    """For float32. None unless the plan has a bounded form, and it saves enough to be worth compiling."""
-    whole, found = direct(plan, 4, most_rows), bounded_terms(plan.reduction)
+    """The geometry in float32. None unless the plan has a bounded form that saves enough to be worth compiling."""
+    whole = direct(plan, 4, most_rows)
+    found = bounded_terms(plan.reduction)
     if found is None or whole.chunks > 1 or not whole.stages_columns:
         return None
-    terms, _ = with_vector_product_apart(unguarded(found, "sum", 4, has_plain_forms=True), (), False, "sum")
+    terms = with_vector_product_apart(Evaluated(unguarded(found, "sum", 4, has_plain_forms=True)), "sum").terms
     cost = instructions(terms, whole.chunk)
     if cost > _MOST_BOUNDED_OPERATIONS:
         return None
@@ -152,7 +153,8 @@ def short_search(plan: Plan, real_bytes: int) -> Geometry | None:
     if not whole.stages_columns or 32 * line > _STAGE_BYTES:
         return None
     columns = max(power_of_two(_WARP_STAGE_BYTES // max(line, 1), 256), 32)
-    shared_bytes = columns * line + 32 * (32 * real_bytes + plan.heap_size * (real_bytes + 4))
+    lane_bytes = 32 * real_bytes + plan.heap_size * (real_bytes + 4)  # its values at 32 columns, and its heap
+    shared_bytes = columns * line + 32 * lane_bytes
     batch = min(whole.batch, 8)  # 16 are no faster
     return replace(
         whole, engine="short_search", thread_groups=1, batch=batch, columns=columns, shared_bytes=shared_bytes

@@ -1,7 +1,7 @@
 """Which thread has which pair of a tile, and where a packed operand lies.
 
 Each function is plain integer arithmetic, and serves twice: on symbols it prints itself into the header `layouts.cuh`,
-by which the kernels index, and on numbers it draws and checks a tile (diagrams.py).
+by which the kernels index, and on numbers it draws and checks a tile (redux/explanations/diagrams.py).
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ WARPGROUP_THREADS = LANES * WARPGROUP_WARPS
 LAYER_ROWS = 64  # a warpgroup's rows come in layers, of which each warp has 16 rows and each thread 2
 STEP_BYTES = 32  # every tensor-core instruction takes this many bytes of each point's features: one step
 HALF_BYTES = STEP_BYTES // 2
-PADDED_BYTES = 48  # that a step takes where it is one piece. With the padding, eight points meet each bank once
+PADDED_BYTES = 48  # the size of a step on `wmma`. With the padding, eight points meet each bank once
 TILE_PITCH = 24  # the accumulators between two rows of a warp's 16 × 16 products in shared memory, on `wmma`
-BARRIER_BYTES = 128  # with which a tiled engine's shared memory opens
+BARRIER_BYTES = 128  # a tiled engine's shared memory starts with so many bytes for its barriers
 
 
 # The tiled engines. A thread's pair (r, k) is its row number r with its column number k.

@@ -88,8 +88,8 @@ class Preparation:
 
     variables: tuple[Node, ...]
     outputs: tuple[Output, ...]  # the first holds the statistics
-    tables: dict[str, list[Array]]  # that `reduce` takes, by name: for the rows, the columns and the parameters
-    packed: dict[str, Array]  # its packed operands, by name
+    tables: dict[str, list[Array]]  # the tables of `reduce` by name, each for the rows, columns and parameters
+    packed: dict[str, Array]  # the packed operands of `reduce`, by name
     sides: tuple[Side, ...]  # by their axes, and then SAMPLED and VISITING
     statistics: Table
     levels: tuple[tuple[Node, ...], ...]  # the statistics of each launch, which may use those of earlier ones
@@ -154,11 +154,7 @@ def _assembled(
             "join them, and index their features"
         )
 
-    depths: dict[Node, int] = {}  # the longest chain of statistics that each node depends on
-    for node in walk(roots):
-        depths[node] = max((depths[arg] for arg in node.args), default=0) + (node.op in STATISTICS)
-    sampled = [node for node in depths if node.op in STATISTICS]
-    levels = (tuple(n for n in sampled if depths[n] == depth + 1) for depth in range(max(depths.values(), default=0)))
+    sampled = [node for node in walk(roots) if is_statistic(node)]
     statistics = table_of(sampled, PARAMETER, real_bytes)
 
     def side(axes: int) -> Side:
@@ -177,10 +173,19 @@ def _assembled(
         packed=operands,
         sides=tuple(map(side, (PARAMETER, ROW, COLUMN, SAMPLED, VISITING))),
         statistics=statistics,
-        levels=tuple(levels),
+        levels=_levels(roots),
         numbering=numbering,
         resting=resting,
     )
+
+
+def _levels(roots: list[Node]) -> tuple[tuple[Node, ...], ...]:
+    """The statistics under the roots, grouped so that each depends only on those of earlier groups."""
+    depths: dict[Node, int] = {}  # the longest chain of statistics that each node depends on
+    for node in walk(roots):
+        depths[node] = max((depths[arg] for arg in node.args), default=0) + is_statistic(node)
+    levels = range(1, max(depths.values(), default=0) + 1)
+    return tuple(tuple(node for node in filter(is_statistic, depths) if depths[node] == level) for level in levels)
 
 
 def refreshing(whole: Preparation, changed: int) -> Preparation:

@@ -7,8 +7,8 @@ from .preparation import SAMPLED, VISITING, FactorLayout, Layout, PackedLayout, 
 from .printer import REALS, Printer, instance
 
 _TABULATORS = {"InPlace": "tabulate", "Transposed": "tabulate_transposed", "Tiled": "tabulate_tiled"}
-_VISITING_LANES = 8  # kernels/visits.cuh
-_VISITING_ROUNDS = 24  # that are unrolled, since few other warps hide the loads of one on a visit
+_VISITING_LANES = 8  # the lanes that share a row on a visit, as in kernels/visits.cuh
+_VISITING_ROUNDS = 24  # a visit unrolls so many rounds of features, since few other warps hide its loads
 
 
 def preparation_source(preparation: Preparation, real_bytes: int) -> str:

@@ -130,6 +130,11 @@ def instance(template: str, *arguments: object) -> str:
     return f"{template}<{', '.join(map(str, arguments))}>" if arguments else template
 
 
+def header_source(name: str, real_bytes: int = 4) -> str:
+    """The source of the kernels that kernels/NAME.cuh defines by itself, whatever the formula."""
+    return f'using real = {REALS[real_bytes]};\n#include "{name}.cuh"\n'
+
+
 def _spell_index(index: Index | int | str, args: list[str]) -> str:
     return _INDICES[index.op].format(*args) if isinstance(index, Index) else str(index)
 

@@ -11,7 +11,7 @@ from ...formulas.analysis.lowering import lowered
 from ...formulas.analysis.plan import per_pair
 from ...formulas.graph import FOLDS, PAIR, ZERO, Node, substitute, supplied, walk
 from ..terms import power_of_two
-from .tables import Tables, in_place, in_whole_lines
+from .tables import PIECE_BYTES, Tables, in_place, in_whole_lines
 
 _MOST_FOLDS = 8  # in a formula with more folds, one thread computes all of a pair's
 _LONGEST_TESTS = 768  # order tests of more nodes compile slowly, so every pair then adds its features again
@@ -49,7 +49,7 @@ def repair(written: tuple[Node, ...], kind: str, accuracy: Accuracy, real_bytes:
     tests = order_tests(written, kind, [node for node in folds if node.op == "sum" and node in sensitive], accuracy)
     tests = tests if len(per_pair(tests)) <= _LONGEST_TESTS else (ZERO,)
     longest = max((node.args[0].size for node in folds), default=1)
-    lanes = power_of_two(longest * real_bytes // 16, 8)
+    lanes = power_of_two(longest * real_bytes // PIECE_BYTES, 8)
     unit = min(lanes, 4)
     listed = 16 // power_of_two(len(folds) * real_bytes // 4, 8)
     return Repair(

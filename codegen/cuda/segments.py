@@ -6,8 +6,8 @@ from .. import loops
 from ..loops import Statement, Value
 from .printer import Printer
 
-_LENGTH = 256  # statements of a segment
-_LONGEST_WHOLE = 1024  # statements, of a routine that is not cut
+_LENGTH = 256  # the statements in a segment
+_LONGEST_WHOLE = 1024  # a routine of up to so many statements is not cut
 
 
 class SegmentPrinter(Printer):
@@ -24,7 +24,7 @@ class SegmentPrinter(Printer):
         return super().value(value)
 
     def routine(self, statements: Sequence[Statement]) -> str:
-        """The code that follows can read no value of it."""
+        """Prints the statements, in segments if they are many. The code after them must read none of their values."""
         if len(statements) <= _LONGEST_WHOLE:
             return self.body(statements)
         segments: list[list[Statement]] = [[]]

@@ -19,9 +19,9 @@ _HELD_FOLD_WORDS = 8  # a row's operands stay in registers if they take no more 
 _UNROLLED_OPERATIONS = 2400  # a thread's share of a tile is unrolled whole, and more only lengthens the compilation
 _SHORT_LINE_BYTES = 1024  # for packed points up to this size, small stages cost no time, and leave more cache
 _HELD_BYTE_STEPS = 8  # the filter `bytes` keeps rows of up to so many steps in registers
-_CACHED_INSTRUCTIONS = 1800  # its loop is a fifth slower if longer, as if it had left the instruction cache
-_BY_WARPS = "mma", "wmma"
-_RESIDENT_PLANES = 16  # of a row: holding more leaves a warp of those engines too few registers for its tile
+_CACHED_INSTRUCTIONS = 1800  # a longer loop of `bytes` is a fifth slower, as if it had left the instruction cache
+_BY_WARPS = "mma", "wmma"  # the engines on which each warp multiplies by itself
+_RESIDENT_PLANES = 16  # holding more planes of each row leaves `mma` or `wmma` too few registers for its tile
 
 
 def choose(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Tiling:
@@ -90,7 +90,12 @@ def _shapes(engine: str, plan: Plan, real_bytes: int) -> Iterator[Shape]:
     steps = steps_of(plan)
     # A split product's steps are grouped to limit the accumulator's truncations. A search's bound allows for those.
     is_grouped = plan.precision.is_split and max(steps) > 2 and plan.reduction.kind != "smallest"
-    groups = (0,) if not is_grouped else (2,) if plan.is_part else (2, 0) if max(steps) <= 4 else (2, 4)
+    if not is_grouped:
+        groups = [0]
+    elif plan.is_part:  # the parts of a sum must round their products alike
+        groups = [2]
+    else:
+        groups = [2, 0] if max(steps) <= 4 else [2, 4]
     if engine == "bytes":
         stages = [0 if steps[0] <= _HELD_BYTE_STEPS else 4]
     elif engine == "fma":
@@ -129,8 +134,10 @@ def registers(tiling: Tiling, plan: Plan, real_bytes: int, gpu: Gpu) -> int:
         state = (tiling.chunk + 2) * words + (16 if plan.reduction.kind == "exp_sum" else 0)
         second_sums = tiling.second_columns // 2 * sum_words
         passing = max(passing + columns // 4, layers * (columns // 4 * planes * sum_words**2 + second_sums))
+    elif plan.keeps_one:
+        state = 3 + max(columns // 8, 8)
     elif plan.reduction.kind == "smallest":
-        state = 3 + max(columns // 8, 8) if plan.keeps_one else 19 if plan.bounds_above else words + 2
+        state = 19 if plan.bounds_above else words + 2
     else:
         state = cut(plan.reduction, real_bytes, CHUNK_REGISTERS).registers
         if any(term.axes == PAIR and term.size > 4 for term in plan.estimates):  # a vector, and its operands

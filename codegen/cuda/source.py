@@ -8,7 +8,7 @@ from ...formulas.accuracy.screening import is_derivative
 from ...formulas.analysis.lowering import needs_guards
 from ...formulas.analysis.plan import Plan
 from ...formulas.analysis.precisions import SUM_BLOCK, SUM_RUN
-from ...formulas.graph import ONE, ZERO
+from ...formulas.graph import ONE, ZERO, Node
 from ...formulas.text.describe import describe
 from ..terms import operations
 from .geometry import Bounded, Geometry
@@ -16,15 +16,15 @@ from .hardware import INSTRUCTIONS, wgmma_wrapper, wmma_wrapper
 from .packing import second_format, second_product
 from .preparation import preparation
 from .preparation_source import arrays, padding, visiting_rows
-from .printer import REALS
+from .printer import REALS, header_source
 from .structs import constants_of, first_phase, formula, repaired_folds, tiled_folds
 from .tiling import PRODUCT_RUN, WARPGROUP_REGISTERS, Tiling
 from .two_phase import TwoPhase
 from .walk import Walk
 
-SCHEDULE = 'using real = float;\n#include "schedule.cuh"\n'  # defines the kernel `schedule`
-SORT = 'using real = float;\n#include "sort.cuh"\n'  # defines the kernels `sort_runs` and `merge_runs`
-PATTERNS = 'using real = float;\n#include "patterns.cuh"\n'  # defines the kernels `build_ragged` and `list_tasks`
+SCHEDULE = header_source("schedule")  # defines the kernel `schedule`
+SORT = header_source("sort")  # defines the kernels `sort_runs` and `merge_runs`
+PATTERNS = header_source("patterns")  # defines the kernels `build_ragged` and `list_tasks`
 _RETAKE = """
 extern "C" __global__ void retake(const __grid_constant__ RetakeArguments arguments) {
   Retake<Config>{arguments}.run();
@@ -38,12 +38,12 @@ _WALK_KERNELS = {
     "pilot": "count_needed_leaves",
 }
 _STATES = {"sum": "Sum", "exp_sum": "ExpSum", "smallest": "Smallest"}
-_WALKERS = {  # with their headers
+_WALKERS = {  # the header and the struct of each kind of walk
     **dict.fromkeys(("sum", "exp_sum"), ("walking_sums", "SumWalker")),
     "smallest": ("walking_search", "SearchWalker"),
     "lists": ("walking_lists", "ListWalker"),
 }
-_SEARCHES = {  # by their headers
+_SEARCHES = {  # the structs of each tiled search, by its header
     "nearest": {"State": "LeastTwo", "Epilogue": "Nearest"},
     "seats": {"State": "Seats", "Epilogue": "Seating"},
     "filter": {"State": "Threshold", "Epilogue": "Filter"},
@@ -70,55 +70,17 @@ def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
     """Source that defines the kernel `reduce`, and any others that the geometry needs."""
     reduction = plan.reduction
     title = f"{reduction.kind} over j of {describe(reduction.value)}, with weight {describe(reduction.weight)}"
-    terms = reduction.terms if isinstance(geometry, Tiling) else geometry.terms
-    values, weights = (1 if term.size == 1 else geometry.chunk for term in terms)
-    if isinstance(geometry, Tiling):
-        parts = _tiled(plan, geometry, real_bytes)
-    elif isinstance(geometry, TwoPhase):
-        parts = _in_two_phases(plan, geometry)
-    elif isinstance(geometry, Bounded):
-        parts = _with_bounded_form(plan, geometry)
-    else:
-        parts = _walking(plan, geometry) if isinstance(geometry, Walk) else _direct(plan, geometry)
+    parts = _parts(plan, geometry, real_bytes)
     includes = "\n".join(f'#include "{name}.cuh"' for name in (geometry.engine, *parts.headers))
     formulas = "\n\n".join(parts.formulas)
-    members = "\n".join(
-        [
-            *(f"  using {name} = {meaning};" for name, meaning in ({"Arguments": "::Arguments"} | parts.types).items()),
-            *(f"  template <class C> using {name} = {meaning}<C>;" for name, meaning in parts.templates.items()),
-            parts.constants,
-        ]
-    )
-    constants = constants_of(
-        ROWS=geometry.rows,
-        COLUMNS=geometry.columns,
-        BATCH=geometry.batch,
-        CHUNK=geometry.chunk,
-        CHUNKS=geometry.chunks,
-        VALUES=values,
-        HAS_WEIGHT=geometry.has_weight,
-        STAGES_COLUMNS=geometry.stages_columns,
-        NAN_FIRST=reduction.nan_first,
-        IS_GUARDED=geometry.is_guarded,
-        HAS_STRONG_ZERO=reduction.has_strong_zero,
-        BY_CELLS=plan.by_cells,
-    )
-    threads = geometry.threads(geometry.thread_groups)
-    bounds = (
-        f"{threads}, {1 if isinstance(geometry, Tiling) or (isinstance(geometry, TwoPhase) and threads > 128) else 2}"
-    )
+    bounds = _launch_bounds(geometry)
     return f"""{textwrap.fill(title, 120, initial_indent="// ", subsequent_indent="// ")}
 using real = {REALS[real_bytes]};
 {padding(geometry.traits.is_opaque) if isinstance(geometry, Tiling) else ""}{includes}
 
 {formulas}
 
-struct Config : Engine {{
-  using Terms = ::Terms<{values}, {weights}>;
-  using Total = {REALS[geometry.total_bytes or real_bytes]};
-{constants}
-{members}
-}};
+{_config(plan, geometry, parts, real_bytes)}
 
 extern "C" __global__ __launch_bounds__({bounds}) void reduce(const __grid_constant__ Config::Arguments arguments) {{
   reduce_block<Config>(arguments);
@@ -128,12 +90,66 @@ extern "C" __global__ __launch_bounds__({bounds}) void reduce(const __grid_const
 
 def merge_source(real_bytes: int) -> str:
     """Source that defines the kernel `merge`."""
-    return f'using real = {REALS[real_bytes]};\n#include "merge.cuh"\n'
+    return header_source("merge", real_bytes)
 
 
 def sort_lists_source(real_bytes: int) -> str:
     """Source that defines the kernel `sort_lists`."""
-    return f'using real = {REALS[real_bytes]};\n#include "sort_lists.cuh"\n'
+    return header_source("sort_lists", real_bytes)
+
+
+def _config(plan: Plan, geometry: Geometry, parts: _Parts, real_bytes: int) -> str:
+    """The struct that the headers take as their one template argument, `C`."""
+    reduction = plan.reduction
+    terms = reduction.terms if isinstance(geometry, Tiling) else geometry.terms
+    constants = constants_of(
+        ROWS=geometry.rows,
+        COLUMNS=geometry.columns,
+        BATCH=geometry.batch,
+        CHUNK=geometry.chunk,
+        CHUNKS=geometry.chunks,
+        VALUES=1 if terms[0].size == 1 else geometry.chunk,
+        HAS_WEIGHT=geometry.has_weight,
+        STAGES_COLUMNS=geometry.stages_columns,
+        NAN_FIRST=reduction.nan_first,
+        IS_GUARDED=geometry.is_guarded,
+        HAS_STRONG_ZERO=reduction.has_strong_zero,
+        BY_CELLS=plan.by_cells,
+    )
+    aliases = [f"  using {name} = {meaning};" for name, meaning in ({"Arguments": "::Arguments"} | parts.types).items()]
+    aliases += [f"  template <class C> using {name} = {meaning}<C>;" for name, meaning in parts.templates.items()]
+    members = "\n".join([constants, *aliases, parts.constants])
+    return f"""struct Config : Engine {{
+  using Terms = {_terms_type(terms, geometry.chunk)};
+  using Total = {REALS[geometry.total_bytes or real_bytes]};
+{members}
+}};"""
+
+
+def _terms_type(roots: tuple[Node, ...], chunk: int) -> str:
+    """The type that holds one chunk of the first two roots (kernels/reductions.cuh)."""
+    values, weights = (1 if root.size == 1 else chunk for root in roots[:2])
+    return f"::Terms<{values}, {weights}>"
+
+
+def _launch_bounds(geometry: Geometry) -> str:
+    """The most threads in a block, and the blocks that must fit on a multiprocessor at once."""
+    threads = geometry.threads(geometry.thread_groups)
+    is_alone = isinstance(geometry, Tiling) or (isinstance(geometry, TwoPhase) and threads > 128)
+    return f"{threads}, {1 if is_alone else 2}"
+
+
+def _parts(plan: Plan, geometry: Geometry, real_bytes: int) -> _Parts:
+    match geometry:
+        case Tiling():
+            return _tiled(plan, geometry, real_bytes)
+        case TwoPhase():
+            return _in_two_phases(plan, geometry)
+        case Bounded():
+            return _with_bounded_form(plan, geometry)
+        case Walk():
+            return _walking(plan, geometry)
+    return _direct(plan, geometry)
 
 
 def _direct(plan: Plan, geometry: Geometry) -> _Parts:
@@ -155,13 +171,14 @@ def _as_written(plan: Plan, geometry: Geometry, formulas: list[str], types: dict
 
 
 def _with_bounded_form(plan: Plan, shape: Bounded) -> _Parts:
-    direct, terms = _direct(plan, shape), shape.bounded_terms
-    values, weights = (1 if term.size == 1 else shape.chunk for term in terms)
+    """The parts of `direct`, with the bounded form beside the formula as written."""
+    direct = _direct(plan, shape)
+    terms = shape.bounded_terms
     types = {"Arguments": "BoundedArguments", "BoundedFormula": "::BoundedFormula"}
     constants = constants_of(BOUNDED_BATCH=shape.bounded_batch, BOUNDED_HAS_WEIGHT=terms[1] is not ONE)
     return direct._replace(
         formulas=[*direct.formulas, formula("BoundedFormula", terms, shape.bounded, shape.chunk)],
-        types=direct.types | types | {"BoundedTerms": f"::Terms<{values}, {weights}>"},
+        types=direct.types | types | {"BoundedTerms": _terms_type(terms, shape.chunk)},
         constants=f"{direct.constants}\n{constants}",
     )
 
@@ -272,36 +289,7 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
     """The parts of a tiled sum: its repairs, and any review, second product and retake."""
     kind = plan.reduction.kind
     second = second_product(plan)
-    formulas = [formula("ExactFormula", tiling.terms, tiling.exact, tiling.chunk), repaired_folds(tiling, real_bytes)]
-    types = {"Exact": "ExactFormula", "Folds": "FoldFormula"}
-    # In kernels/small_entries.cuh, a thread evaluates this many features of a second product's right side at a time.
-    right_features = tiling.chunk if tiling.chunk <= 10 else tiling.chunk // 2
-    if tiling.strict:
-        formulas.append(formula("StrictFormula", tiling.strict, tiling.estimate, tiling.chunk))
-        types["Strict"] = "StrictFormula"
-    if tiling.repair.tests:
-        formulas.append(formula("OrderFormula", (ONE, ONE, *tiling.repair.tests), tiling.exact, 1))
-        types["Order"] = "OrderFormula"
-    if tiling.reviewed:
-        formulas.append(formula("ReviewFormula", tiling.reviewed, tiling.review, tiling.chunk))
-        sizes = (str(1 if root.size == 1 else tiling.chunk) for root in tiling.reviewed[:2])
-        formulas.append(formula("UnscreenedFormula", tiling.unscreened, tiling.review, tiling.chunk))
-        types |= {
-            "Reviewed": "ReviewFormula",
-            "Unscreened": "UnscreenedFormula",
-            "Verdict": f"::Terms<{', '.join(sizes)}>",
-        }
-    if tiling.right and tiling.signs:
-        formulas.append(formula("SignsFormula", (tiling.signs, ONE), tiling.outer, 1))
-        formulas.append(formula("RightFormula", (tiling.right, ONE), tiling.outer, right_features))
-        types |= {"Right": "RightFormula", "Signs": "SignsFormula"}
-    if tiling.retakes:
-        formulas.append(formula("FeatureFormula", tiling.terms, tiling.exact, 1))
-        types["Feature"] = "FeatureFormula"
-    if second:
-        formulas.append(formula("OuterFormula", (second.left, second.row), tiling.outer, tiling.chunk))
-        formulas.append(_mma("FactorMma", second_format(plan), tiling.second_columns, tiling))
-        types |= {"SecondMma": "FactorMma", "Outer": "OuterFormula"}
+    formulas, types = _formulas_of_sums(plan, tiling, real_bytes)
     constants = constants_of(
         LANES=1 if second else 4,
         FLUSH_TILES=_FLUSHED_TILES if second else 4 * _FLUSHED_TERMS // tiling.columns,
@@ -318,7 +306,7 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         RESULT_SIZE=plan.reduction.width,
         STASHED_GROUPS=tiling.stashed_groups,
         RIGHT_SIZE=second.right.size if second else 0,
-        RIGHT_FEATURES=right_features,
+        RIGHT_FEATURES=_right_features(tiling),
         BREAK_EVEN=_break_even(plan, tiling),
         NEGLIGIBLE=tiling.accuracy.negligible,
         LEAST_KEPT=_LEAST_KEPT[is_derivative(plan)],
@@ -326,6 +314,40 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
     templates = {"State": _STATES[kind], "Epilogue": "WideSums" if second else "NarrowSums"}
     headers = ["mainloop", "retake"] if tiling.retakes else ["mainloop"]
     return _Parts(headers, formulas, types, templates, constants)
+
+
+def _formulas_of_sums(plan: Plan, tiling: Tiling, real_bytes: int) -> tuple[list[str], dict[str, str]]:
+    """The structs of a tiled sum beside its estimate, and their aliases in `Config`."""
+    formulas = [formula("ExactFormula", tiling.terms, tiling.exact, tiling.chunk), repaired_folds(tiling, real_bytes)]
+    types = {"Exact": "ExactFormula", "Folds": "FoldFormula"}
+    if tiling.strict:
+        formulas.append(formula("StrictFormula", tiling.strict, tiling.estimate, tiling.chunk))
+        types["Strict"] = "StrictFormula"
+    if tiling.repair.tests:
+        formulas.append(formula("OrderFormula", (ONE, ONE, *tiling.repair.tests), tiling.exact, 1))
+        types["Order"] = "OrderFormula"
+    if tiling.reviewed:
+        formulas.append(formula("ReviewFormula", tiling.reviewed, tiling.review, tiling.chunk))
+        formulas.append(formula("UnscreenedFormula", tiling.unscreened, tiling.review, tiling.chunk))
+        verdict = _terms_type(tiling.reviewed, tiling.chunk)
+        types |= {"Reviewed": "ReviewFormula", "Unscreened": "UnscreenedFormula", "Verdict": verdict}
+    if tiling.right and tiling.signs:
+        formulas.append(formula("SignsFormula", (tiling.signs, ONE), tiling.outer, 1))
+        formulas.append(formula("RightFormula", (tiling.right, ONE), tiling.outer, _right_features(tiling)))
+        types |= {"Right": "RightFormula", "Signs": "SignsFormula"}
+    if tiling.retakes:
+        formulas.append(formula("FeatureFormula", tiling.terms, tiling.exact, 1))
+        types["Feature"] = "FeatureFormula"
+    if second := second_product(plan):
+        formulas.append(formula("OuterFormula", (second.left, second.row), tiling.outer, tiling.chunk))
+        formulas.append(_mma("FactorMma", second_format(plan), tiling.second_columns, tiling))
+        types |= {"SecondMma": "FactorMma", "Outer": "OuterFormula"}
+    return formulas, types
+
+
+def _right_features(tiling: Tiling) -> int:
+    """How many features of a second product's right side a thread evaluates at a time (kernels/small_entries.cuh)."""
+    return tiling.chunk if tiling.chunk <= 10 else tiling.chunk // 2
 
 
 def _break_even(plan: Plan, tiling: Tiling) -> int:

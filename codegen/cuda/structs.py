@@ -11,7 +11,7 @@ from ..loops import Accumulator, Address
 from ..statements import rolled, written_out
 from .printer import Printer
 from .segments import SegmentPrinter
-from .tables import Tables
+from .tables import PIECE_BYTES, Tables
 from .tiling import Tiling
 from .two_phase import TwoPhase
 
@@ -29,9 +29,9 @@ def formula(
 ) -> str:
     """A struct whose `evaluate` gives one pair's value and weight, for the chunk of features that starts at `first`.
 
-    `roots` are the value, the weight, and any number of tests. The function returns false if a test is 0. With
-    the places of nodes that are `given`, `first` is the number of the chunk. A long formula that `is_rare` is compiled
-    quickly, and runs slowly.
+    `roots` are the value, the weight, and any number of tests. The function returns false if a test is 0.
+    `given` has the places of what a first phase has computed, and with it `first` counts chunks instead of features.
+    A long formula that `is_rare` keeps its loops rolled, so that it compiles quickly.
     """
     rows, columns, parameters = tables
     value, weight, *tests = roots
@@ -68,9 +68,11 @@ def formula(
 
 def first_phase(shape: TwoPhase) -> str:
     """The struct that writes what some pairs share (kernels/two_phase.cuh). They take each fold in one loop."""
-    tables, pairs = shape.exact, [*product(range(shape.rows), range(shape.first_batch))]
+    tables = shape.exact
+    pairs = [*product(range(shape.rows), range(shape.first_batch))]
     nodes = per_pair(tuple(shape.shared))
-    places, copies = tables.parameters.places("parameter"), []
+    places = tables.parameters.places("parameter")
+    copies = []  # for each pair, its own copy of every node
     for r, k in pairs:
         own = tables.rows.places(f"rows[{r}]") | tables.columns.places(f"columns[{k}]")
         leaves = {node: supplied(place.array, place.offset, node.axes, node.size) for node, place in own.items()}
@@ -107,7 +109,7 @@ def repaired_folds(tiling: Tiling, real_bytes: int) -> str:
         places |= {own[node]: place for node, place in columns.places(f"columns[{number}]").items()}
         copies.append(substitute(repair.folds, own))
     rounds = max((_REPAIR_REGISTERS - tiling.held_registers) // (4 * (repair.unit + 1)), 2)
-    shared = Lowering(places, sharing=Sharing(repair.lanes, piece=16 // real_bytes, unrolled_rounds=rounds))
+    shared = Lowering(places, sharing=Sharing(repair.lanes, piece=PIECE_BYTES // real_bytes, unrolled_rounds=rounds))
     for index, folds in enumerate(zip(*copies, strict=True)):
         shared.scatter(folds, Address("out", index))
     ordered = Lowering(repair.tables.places)

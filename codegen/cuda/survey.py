@@ -12,13 +12,13 @@ from ...formulas.operations import NAN
 from ...formulas.skipping import cells
 from ...formulas.skipping.bounds import box_ends
 from ..terms import operations
-from .printer import REALS
+from .printer import REALS, header_source
 from .structs import constants_of, formula
 from .tables import Table, Tables, in_place, of_boxes, table_of, unpadded
 
 # Beyond these, the terms have no bounds, and the cells only centre them.
-_MOST_OPERATIONS = 256
-_MOST_BOUNDING_OPERATIONS = 1024  # bounds of 7,000 take over 20 s to compile
+_MOST_OPERATIONS = 256  # of the terms
+_MOST_BOUNDING_OPERATIONS = 1024  # of their bounds: 7,000 take over 20 s to compile
 _MOST_BOXED = 32  # features of a column
 
 _KERNELS = """
@@ -110,4 +110,4 @@ def _bounds(plan: Plan, terms: tuple[Node, Node], lead: cells.Lead, real_bytes: 
 
 def division_source(real_bytes: int) -> str:
     """The source of the kernels that divide points into cells, whatever the formula."""
-    return f'using real = {REALS[real_bytes]};\n#include "division.cuh"\n'
+    return header_source("division", real_bytes)

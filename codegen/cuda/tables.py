@@ -10,7 +10,8 @@ from ...formulas.graph import COLUMN, PARAMETER, ROW, Node
 from ...formulas.skipping.bounds import box_ends
 from ..loop_lowering import Place
 
-_LINE_ALIGNMENT = 16  # bytes: the widest load, and the unit of a copy to shared memory
+PIECE_BYTES = 16  # the widest load, and the unit of a copy to shared memory. Lines are aligned to it
+
 _CACHE_LINE = 128  # bytes
 _HELD_PARAMETERS = 16  # the most registers that the parameters may take
 _SHORT_LINE = 8  # `Tiled` in kernels/memory.cuh interleaves lines of up to this many features
@@ -96,7 +97,7 @@ def of_boxes(columns: Table, features: int) -> Table:
 
 def table_of(nodes: Iterable[Node], axes: int, real_bytes: int) -> Table:
     """A table of the nodes that have these axes. Vectors that keep the alignment come first, then the longest."""
-    unit = _LINE_ALIGNMENT // real_bytes
+    unit = PIECE_BYTES // real_bytes
     inputs = sorted((n for n in nodes if n.axes == axes), key=lambda n: (n.size % unit > 0, -n.size))
     *offsets, width = accumulate((node.size for node in inputs), initial=0)
     return Table(tuple(inputs), tuple(offsets), width=-(-width // unit) * unit, access="InPlace")

@@ -14,7 +14,7 @@ from .estimates import from_packed, reviewed, unscreened, without_floors
 from .geometry import Geometry, cut
 from .hardware import INSTRUCTIONS, Gpu
 from .layouts import LAYER_ROWS, PADDED_BYTES, STEP_BYTES, TILE_PITCH, WARPGROUP_THREADS
-from .packing import second_product
+from .packing import SecondProduct, second_product
 from .repairs import Repair, repair
 from .shared_memory import Shared, two_slots
 from .tables import Tables, arrange, in_place, tiled
@@ -25,7 +25,8 @@ PRODUCT_RUN = 64  # after this many steps, a long product's sums are flushed to 
 CHUNK_REGISTERS = 16  # the most that one row's state may take; a wider result is cut into chunks
 _ROW_REGISTERS = 12  # a row with more inputs than this reads them from global memory
 _SPECULATED_OPERATIONS = 20  # a longer formula gains little from trying a tile without masks
-_TURN_COLUMNS, _TURN_OPERATIONS = 128, 20  # the tile's width, and the longest formula, for which turns pay
+_TURN_COLUMNS = 128  # the width of a tile for which turns pay
+_TURN_OPERATIONS = 20  # the longest formula for which turns pay
 _STAGED_LINE_BYTES = 512  # longer lines of the columns' table skip shared memory, and are read through the L1 cache
 _MOST_SLOTS = 4  # the deepest pipeline
 _STASHED_BYTES = 128  # the most of its products that a thread stashes in shared memory at a time
@@ -84,7 +85,7 @@ class Tiling(Geometry):
     review: Tables  # the inputs of `reviewed` and `unscreened`
     stashed_groups: int  # a thread stashes the products of this many times four columns at once (kernels/review.cuh)
     right: Node | None  # a split second product's right side before packing, for kernels/small_entries.cuh
-    signs: Node | None  # for each feature of `right`, whether it has both
+    signs: Node | None  # for each feature of `right`, whether it has both signs
     outer: Tables  # the inputs of a second product's unpacked sides
     repair: Repair
     retakes: bool  # whether a second kernel recomputes the rows that have cancelled most (kernels/retake.cuh)
@@ -166,73 +167,36 @@ def steps_of(plan: Plan) -> list[int]:
 
 def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) -> Tiling:
     """All that follows from one shape. It may not fit the GPU, which shapes.py checks."""
-    kind = plan.reduction.kind
+    kind, traits = plan.reduction.kind, TRAITS[engine]
     second = second_product(plan)
     value, weight = plan.terms
-    traits, factor_bytes = TRAITS[engine], 0
-    if second:
-        weight = pad(weight, 0, second.packed.size)
-        chunk, chunks = _wide_chunks(engine, weight.size, shape.width)
-        factor_bytes = 4 * chunk * (8 if plan.precision.format == "f64" else 2 * plan.precision.planes)
-        factor_bytes = factor_bytes * traits.pitch // STEP_BYTES
-    elif kind == "smallest":
-        chunk, chunks = 1, value.size
-    else:
-        chunk, chunks, _ = cut(plan.reduction, real_bytes, CHUNK_REGISTERS)
+    weight = pad(weight, 0, second.packed.size) if second else weight
+    chunk, chunks = _wide_chunks(traits, weight.size, shape.width) if second else _narrow_chunks(plan, real_bytes)
+    right, signs = _unpacked_factor(second, chunk * chunks) if second and plan.precision.is_split else (None, None)
+    outer = (second.left, second.row, *filter(None, [right, signs])) if second else ()
 
     errors = _accuracy(plan, real_bytes, gpu, shape.group)
     estimates = from_packed(plan, errors, real_bytes)
+    strict = without_floors(plan, estimates)
     estimate = arrange(estimates, real_bytes, _ROW_REGISTERS * real_bytes // 4, is_chunked=chunks > 1 and not second)
     estimate = estimate._replace(columns=tiled(estimate.columns))
     review_roots = reviewed(plan, errors, real_bytes)
     plain = unscreened(plan, real_bytes) if review_roots else ()
     review = in_place(review_roots + plain, real_bytes)
-    repairs = repair(() if kind == "smallest" else (value, weight), kind, errors._replace(biases=()), real_bytes)
-    exact = in_place(repairs.terms + repairs.tests, real_bytes)
-    if plan.by_cells:  # the folds' tables are then copies too, so they give way to any that hold all their inputs
-        sides = zip(repairs.tables, exact, strict=True)
-        repairs = replace(
-            repairs, tables=Tables(*(b if a.inputs and {*a.inputs} <= {*b.inputs} else a for a, b in sides))
-        )
-    right = pad(second.right, 0, chunk * chunks) if second and plan.precision.is_split else None
+    repairs, exact = _repairs(plan, (value, weight), errors, real_bytes)
 
-    # A warp's list holds its flagged pairs or a search's candidates. A review and the test for small entries also stash
-    # a thread's products there: all of them if they fit, and otherwise half at a time.
-    rows = 2 * shape.layers
-    list_bytes = 32 * (rows + 1) * _QUEUE_ENTRY_BYTES if kind == "smallest" else repairs.list_bytes
-    groups = shape.columns // 16
-    group_bytes = len(plan.products) * rows * 4 * real_bytes
-    stashed_groups = groups if groups * group_bytes <= _STASHED_BYTES else max(groups // 2, 1)
-    if review_roots or right:
-        list_bytes = max(list_bytes, 32 * stashed_groups * group_bytes)
-
-    steps = steps_of(plan)
-    step_bytes = plan.precision.planes * traits.pitch
+    stashed_groups, list_bytes = _lists(plan, shape, repairs, real_bytes, stashes=bool(review_roots or right))
+    factor_bytes = _factor_bytes(plan, traits, chunk) if second else 0
     table_line = estimate.columns.width * real_bytes
     stages_columns = table_line <= _STAGED_LINE_BYTES
-    shared = two_slots(
-        shape.warpgroups,
-        16 * TILE_PITCH * INSTRUCTIONS[plan.precision.format].accumulator_bytes * traits.is_opaque,
-        list_bytes,
-        column_bytes=shape.columns * (shape.stage_steps or sum(steps)) * step_bytes,
-        warpgroup_bytes=LAYER_ROWS * shape.layers * shape.stage_steps * step_bytes,
-        factor_bytes=shape.columns * factor_bytes,
-        table_bytes=shape.columns * table_line if stages_columns else 0,
-    )
-    if traits.has_producer:
-        wanted = _MOST_SLOTS if kind == "smallest" else max(_RING_BYTES // shared.slot_bytes, 3)
-        room = (gpu.shared_bytes - shared.ring) // shared.slot_bytes
-        shared = shared._replace(slots=max(min(wanted, room, _MOST_SLOTS), 2))
+    shared = _shared(plan, traits, shape, gpu, list_bytes, factor_bytes, table_line if stages_columns else 0)
 
-    strict = without_floors(plan, estimates)
     cost = operations(strict or estimates, 1 if second else chunk)
-    signs = pad(spread(second.is_signed, second.right.size), 0, right.size) if second and right else None
-    outer = (second.left, second.row, *filter(None, [right, signs])) if second else ()
     is_plain_sum = not second and (kind == "sum" or (kind == "exp_sum" and weight is ONE))
     return Tiling(
         engine=engine,
         thread_groups=shape.warpgroups,
-        rows=rows,
+        rows=2 * shape.layers,
         columns=shape.columns,
         batch=power_of_two((32 if weight is ONE else 8) // chunk, shape.columns // 4) if kind == "exp_sum" else 1,
         chunk=chunk,
@@ -259,10 +223,59 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
         repair=repairs,
         retakes=kind == "sum" and plan.precision.keeps_the_contract and bool(plan.factor and plan.factor.differences),
         shared=shared,
-        first_steps=tuple(accumulate(steps, initial=0)),
-        step_bytes=step_bytes,
+        first_steps=tuple(accumulate(steps_of(plan), initial=0)),
+        step_bytes=plan.precision.planes * traits.pitch,
         factor_bytes=factor_bytes,
     )
+
+
+def _repairs(plan: Plan, terms: tuple[Node, ...], errors: Accuracy, real_bytes: int) -> tuple[Repair, Tables]:
+    """How flagged pairs are repaired, and the inputs of what is left of their terms once the folds are known."""
+    kind = plan.reduction.kind
+    repairs = repair(() if kind == "smallest" else terms, kind, errors._replace(biases=()), real_bytes)
+    exact = in_place(repairs.terms + repairs.tests, real_bytes)
+    if not plan.by_cells:
+        return repairs, exact
+    # Over cells every table is an ordered copy, so those of the folds give way to any that hold all their inputs.
+    sides = zip(repairs.tables, exact, strict=True)
+    tables = Tables(*(other if own.inputs and {*own.inputs} <= {*other.inputs} else own for own, other in sides))
+    return replace(repairs, tables=tables), exact
+
+
+def _lists(plan: Plan, shape: Shape, repairs: Repair, real_bytes: int, stashes: bool) -> tuple[int, int]:
+    """`Tiling.stashed_groups`, and the bytes of a warp's list of its flagged pairs or of a search's candidates.
+
+    A kernel with a review or a test for small entries also `stashes` a thread's products there: all of them if they
+    fit, and otherwise half at a time.
+    """
+    rows = 2 * shape.layers
+    list_bytes = 32 * (rows + 1) * _QUEUE_ENTRY_BYTES if plan.reduction.kind == "smallest" else repairs.list_bytes
+    groups = shape.columns // 16
+    group_bytes = len(plan.products) * rows * 4 * real_bytes
+    stashed_groups = groups if groups * group_bytes <= _STASHED_BYTES else max(groups // 2, 1)
+    return stashed_groups, max(list_bytes, 32 * stashed_groups * group_bytes) if stashes else list_bytes
+
+
+def _shared(
+    plan: Plan, traits: Traits, shape: Shape, gpu: Gpu, list_bytes: int, factor_bytes: int, table_bytes: int
+) -> Shared:
+    """A block's shared memory. `factor_bytes` and `table_bytes` are those of one column."""
+    step_bytes = plan.precision.planes * traits.pitch
+    accumulator_bytes = INSTRUCTIONS[plan.precision.format].accumulator_bytes
+    shared = two_slots(
+        shape.warpgroups,
+        tile_bytes=16 * TILE_PITCH * accumulator_bytes if traits.is_opaque else 0,
+        list_bytes=list_bytes,
+        column_bytes=shape.columns * (shape.stage_steps or sum(steps_of(plan))) * step_bytes,
+        warpgroup_bytes=LAYER_ROWS * shape.layers * shape.stage_steps * step_bytes,
+        factor_bytes=shape.columns * factor_bytes,
+        table_bytes=shape.columns * table_bytes,
+    )
+    if not traits.has_producer:
+        return shared
+    wanted = _MOST_SLOTS if plan.reduction.kind == "smallest" else max(_RING_BYTES // shared.slot_bytes, 3)
+    room = (gpu.shared_bytes - shared.ring) // shared.slot_bytes
+    return shared._replace(slots=max(min(wanted, room, _MOST_SLOTS), 2))
 
 
 def _accuracy(plan: Plan, real_bytes: int, gpu: Gpu, group: int) -> Accuracy:
@@ -280,13 +293,32 @@ def _accuracy(plan: Plan, real_bytes: int, gpu: Gpu, group: int) -> Accuracy:
     return accuracy(plan.precision, real_bytes, tuple(map(bias, steps_of(plan)[: len(plan.products)])), is_loose(plan))
 
 
-def _wide_chunks(engine: str, features: int, most: int) -> tuple[int, int]:
+def _narrow_chunks(plan: Plan, real_bytes: int) -> tuple[int, int]:
+    """The size and the number of the chunks without a second product. A search takes each feature by itself."""
+    if plan.reduction.kind == "smallest":
+        return 1, plan.terms[0].size
+    chunk, chunks, _ = cut(plan.reduction, real_bytes, CHUNK_REGISTERS)
+    return chunk, chunks
+
+
+def _wide_chunks(traits: Traits, features: int, most: int) -> tuple[int, int]:
     """The size and the number of a second product's chunks, where a block takes up to `most` features.
 
     A block's features are the columns of one or two instructions, and each lane of a quad gets a quarter as its chunk.
     """
     blocks = -(-features // most)
     share = -(-features // blocks)
-    unit = TRAITS[engine].column_unit * (1 if share <= 80 else 2)
+    unit = traits.column_unit * (1 if share <= 80 else 2)
     chunk = -(-share // unit) * unit // 4
     return chunk, 4 * -(-features // (4 * chunk))
+
+
+def _factor_bytes(plan: Plan, traits: Traits, chunk: int) -> int:
+    """`Tiling.factor_bytes`: a block takes four chunks, in float64 or in planes of fp16."""
+    entry_bytes = 8 if plan.precision.format == "f64" else 2 * plan.precision.planes
+    return 4 * chunk * entry_bytes * traits.pitch // STEP_BYTES
+
+
+def _unpacked_factor(second: SecondProduct, features: int) -> tuple[Node, Node]:
+    """`Tiling.right` and `Tiling.signs`, padded to the features of all the chunks."""
+    return pad(second.right, 0, features), pad(spread(second.is_signed, second.right.size), 0, features)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
+from typing import NamedTuple
 
 from ...formulas.analysis.plan import Plan, hoisted, per_pair
 from ...formulas.graph import FOLDS, REARRANGEMENTS, ROW, Node, walk
@@ -15,15 +16,16 @@ from .tables import arrange
 
 _REGISTERS = 128  # for the sums of a thread's rows, and for what they read of those rows
 _NARROW = 8  # a result of so few features stays with the thread that takes the pair
-_CHUNK = 16  # features, at the least
-_WARPS, _MOST_WARPS = 4, 8  # of a block: usually, and where shared memory has room for only one block
-_COLUMNS = 128  # of a tile. A warp may take several chunks in turn only with so many, since it then flushes each
-_FOLD_COLUMNS = 8  # that share each load of a row in the first phase
-_CODE = 1024  # operations of the first phase, times the pairs that a thread takes at once
-_BATCH_CODE = 512  # operations in one iteration of the second phase
-_RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
+_CHUNK = 16  # a thread takes only so many rows that each has registers for this many features
+_WARPS = 4  # a block's usual number of warps
+_MOST_WARPS = 8  # its number where shared memory has room for only one block
+_COLUMNS = 128  # the widest tile. A warp takes several chunks in turn only at this width, since it then flushes each
+_FOLD_COLUMNS = 8  # the most columns that share each load of a row in the first phase
+_CODE = 1024  # the most operations of the first phase, times the pairs that a thread takes at once
+_BATCH_CODE = 512  # the most operations in one iteration of the second phase
+_RESERVED_BYTES = 1024  # the shared memory that the driver keeps for each block
 _SECOND_PHASE = 4  # a block takes so many features that its second phase is up to this many times its first
-_LEAST_SAVED = 0.25  # of the operations that `direct` would take
+_LEAST_SAVED = 0.25  # two phases are worthwhile if they save this share of the operations of `direct`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +38,7 @@ class TwoPhase(Geometry):
     stored: frozenset[Node]  # the vectors that the first phase computes whole
     shared: dict[Node, Place]  # what it leaves for the second, in a pair's line
     line: int  # the features of that line, with its padding
-    is_worthwhile: bool  # beside `direct`
+    is_worthwhile: bool  # whether it saves enough operations to be chosen over `direct`
 
     def threads(self, thread_groups: int) -> int:
         return 32 * self.warps
@@ -46,14 +48,20 @@ class TwoPhase(Geometry):
         return -(-self.chunks // (self.warps * self.turns))
 
 
+class _Costs(NamedTuple):
+    first: int  # the operations of a pair's first phase
+    second: int  # the operations of its second phase, for one feature
+    held: int  # the registers that one feature of a row takes in the second phase: its sum, and the row's vectors
+
+
 @lru_cache(maxsize=1024)
 def two_phase(plan: Plan, real_bytes: int, gpu: Gpu, direct_chunks: int, most_rows: int = MOST_ROWS) -> TwoPhase | None:
     """None unless the reduction is a wide sum whose pairs have something to share, and a block has room for that."""
     reduction, width = plan.reduction, plan.reduction.width
     if reduction.kind == "smallest" or (reduction.kind == "exp_sum" and reduction.value.size > 1) or width <= _NARROW:
         return None
-    terms, guarded, is_guarded = evaluated(plan, real_bytes, has_plain_forms=True)
-    terms, guarded = with_vector_product_apart(terms, guarded, is_guarded, plan.reduction.kind)
+    forms = evaluated(plan, real_bytes, has_plain_forms=True)
+    terms, guarded, is_guarded = with_vector_product_apart(forms, reduction.kind)
     inputs = set(hoisted(terms))
     stored = stored_vectors(terms, inputs)
     shared = tuple(crossing(terms, stored, inputs))
@@ -64,10 +72,7 @@ def two_phase(plan: Plan, real_bytes: int, gpu: Gpu, direct_chunks: int, most_ro
         return None
 
     first = per_pair(shared)
-    second = walk(terms, stop=lambda node: node in inputs or node in shared)
-    first_cost = sum(node.size for node in first if node.op not in (*REARRANGEMENTS, *FOLDS))
-    second_cost = 1 + sum(node.op not in REARRANGEMENTS for node in second if node not in inputs and node not in shared)
-    held = real_bytes // 4 * (1 + sum(node.size > 1 for node in second if node in inputs and node.axes == ROW))
+    first_cost, second_cost, held = _costs(terms, inputs, shared, real_bytes)
     has_room = pairs >= 2 * 32 * _COLUMNS  # for whole tiles in two blocks
     pairs //= 2 if has_room else 1
     at_once = 1 if stored else max(_CODE // len(first), 1)
@@ -78,7 +83,10 @@ def two_phase(plan: Plan, real_bytes: int, gpu: Gpu, direct_chunks: int, most_ro
     chunks = -(-width // chunk)
     wanted = -(-_SECOND_PHASE * first_cost // (second_cost * chunk * warps)) if columns == _COLUMNS else 1
     blocks = -(-chunks // (warps * wanted))
-    has_fold = any(node.op in FOLDS for node in first)
+    first_batch = 1
+    if any(node.op in FOLDS for node in first):
+        first_batch = power_of_two(min(at_once // rows, columns // warps), _FOLD_COLUMNS * 4 // real_bytes)
+    saved = (direct_chunks - blocks) * first_cost
     return TwoPhase(
         engine="two_phase",
         thread_groups=1,
@@ -95,12 +103,19 @@ def two_phase(plan: Plan, real_bytes: int, gpu: Gpu, direct_chunks: int, most_ro
         guarded=guarded,
         warps=warps,
         turns=-(-chunks // (warps * blocks)),
-        first_batch=power_of_two(min(at_once // rows, columns // warps), _FOLD_COLUMNS * 4 // real_bytes)
-        if has_fold
-        else 1,
+        first_batch=first_batch,
         stored=frozenset(stored),
         shared={node: Place("given", offset) for node, offset in zip(shared, offsets, strict=True)},
         line=line,
-        is_worthwhile=(direct_chunks - blocks) * first_cost
-        > _LEAST_SAVED * (direct_chunks * first_cost + width * second_cost),
+        is_worthwhile=saved > _LEAST_SAVED * (direct_chunks * first_cost + width * second_cost),
+    )
+
+
+def _costs(terms: tuple[Node, ...], inputs: set[Node], shared: tuple[Node, ...], real_bytes: int) -> _Costs:
+    """The costs of the terms, if the first phase computes the `shared` nodes from the `inputs`."""
+    second = walk(terms, stop=lambda node: node in inputs or node in shared)
+    return _Costs(
+        first=sum(node.size for node in per_pair(shared) if node.op not in (*REARRANGEMENTS, *FOLDS)),
+        second=1 + sum(node.op not in REARRANGEMENTS for node in second if node not in inputs and node not in shared),
+        held=real_bytes // 4 * (1 + sum(node.size > 1 for node in second if node in inputs and node.axes == ROW)),
     )

@@ -28,11 +28,11 @@ class Walk(Geometry):
     """A block is one warp, and its tiles of columns are the leaves of the tree."""
 
     bounded: tuple[Node, ...]  # the terms without their plain forms, which change no bit
-    bounds: tuple[Node, ...]  # of those, for a row and a box (formulas/skipping/bounds.py)
-    box: Tables  # their inputs. A box's line has the least of each feature of a column's line, and then the greatest
+    bounds: tuple[Node, ...]  # the bounds on `bounded`, for a row and a box (formulas/skipping/bounds.py)
+    box: Tables  # the inputs of `bounds`. A box has the least of each feature of a column's line, and then the greatest
     coordinates: tuple[Node, Node]  # of a row and of a column, from the inputs in `exact`
-    leaf_bytes: int  # of shared memory, for a leaf's columns
-    entry_bytes: int  # of shared memory, for each of the smallest values that the rows keep
+    leaf_bytes: int  # the shared memory for a leaf's columns; 0 if they are not staged
+    entry_bytes: int  # the shared memory for each of the smallest values that the rows keep
     is_sparse: bool  # whether the kernel follows a block-sparse pattern
 
     @property
@@ -50,7 +50,7 @@ def walk(plan: Plan, real_bytes: int, is_sparse: bool = False) -> Walk:
     found = coordinates(reduction)
     assert not isinstance(found, str), found
     terms, guarded, is_guarded = evaluated(plan, real_bytes, has_plain_forms=True)
-    bounded, *_ = evaluated(plan, real_bytes)
+    bounded = evaluated(plan, real_bytes).terms
     chunk, chunks, _ = cut(reduction, real_bytes, _CHUNK_REGISTERS)
     # The bounds use NAN, which is a slow division unless a table holds it.
     exact = arrange(
