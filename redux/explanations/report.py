@@ -64,9 +64,8 @@ def _verdict(node: Node, product: Product | str, tiled: int | str) -> tuple[str,
     """A subformula's kind and reason. `product` and `tiled` are text if the analysis refused it, and then say why."""
     features = f"{node.args[0].size:,} features"
     if isinstance(product, Product):
-        kind = (
-            "a squared distance" if product.is_distance else "a dot product" if product.trusts_zero else "an expansion"
-        )
+        expanded = "a dot product" if product.trusts_zero else "an expansion"
+        kind = "a squared distance" if product.is_distance else expanded
         joined = "" if product.left.size == product.features else f", as one of {product.left.size:,}"
         return "product", f"a matrix product over {features}{joined}: {kind}"
     if isinstance(tiled, int):

@@ -30,7 +30,10 @@ _NEEDS_A_SCALAR = "A product over i or j needs one number per pair: take sum(-1)
 
 
 class Matrix(Reductions[Array]):
-    """The private methods take the matrix as `kernel`, so that a complex one can borrow them from its real part."""
+    """Products, linear systems and entries.
+
+    The private methods take the matrix as `kernel`, so that a complex one can borrow them from its real part.
+    """
 
     __slots__ = ()
 

@@ -55,7 +55,7 @@ class Reductions(Features, Generic[Array]):
         return given if number is None else number
 
     def _is_over_features(self, axis: Axis, dim: Axis, *option_names: str) -> bool:
-        """The common axes mean the same under any batch axes, so they spare a traced program a replay."""
+        """Whether the axis is the features'. 0, 1 and -1 tell under any batch axes, which spares a trace a replay."""
         given = dim if axis is None else axis if dim is None else None
         if type(given) is int and (given in (0, 1) or (given == -1 and not option_names)):
             return given == -1
@@ -63,7 +63,7 @@ class Reductions(Features, Generic[Array]):
 
     @measures
     def _is_last_axis(self, axis: Axis, dim: Axis, *option_names: str) -> bool:
-        """Over the features the only option is `keepdim`, which is ignored: the axis of the features always stays."""
+        """The same for any axis. The features take only the option `keepdim`, and ignore it: their axis stays."""
         over_features = self._axis(axis, dim) in (None, -1, len(self._expression.batch) + 2)
         if over_features and (names := ", ".join(name for name in option_names if name != "keepdim")):
             raise ValueError(f"{names}: only a reduction over i or j takes options; over the features it is symbolic")

@@ -20,14 +20,15 @@ from .states import State
 ASKED = "it was asked for"  # the reason for an engine that the user named
 NO_CAPTURE = "a CUDA graph cannot capture this search, since the host follows its progress: use engine='direct'"
 PADDING = 128  # rows and columns take memory in whole tiles of up to this many points
-LONGEST_SORTED = 2048  # pairs of a row, for `Listing.sort`, whose time grows with their square
+LONGEST_SORTED = 2048  # the most pairs of a row that `Listing.sort` takes: its time grows with their square
 
 
 class Skipping(NamedTuple):
     """Whether a problem would visit only the pairs that can matter (docs/skipping.md)."""
 
     obstacle: str | None  # why the formula or the options rule it out, in a user's terms
-    most_share: float = 0  # of the pairs: beyond it, the ordinary passes are faster. 0 if the problem is too small
+    # Skipping is faster than the ordinary passes if it needs up to this share of the pairs. 0 for a small problem.
+    most_share: float = 0
     share: float | None = None  # an estimate of the share that this data needs, if there is data
     by_cells: bool = False  # whether it would divide the points into cells, and not walk a tree of boxes
 
@@ -70,7 +71,7 @@ class Memory(NamedTuple):
 
     @classmethod
     def of_points(cls, sizes: Mapping[Node, int]) -> Memory:
-        """For hoisted nodes, from the bytes that each takes for one point."""
+        """The memory of hoisted nodes, from the bytes that each takes for one point."""
         return cls(*(sum(size for n, size in sizes.items() if n.axes == axes) for axes in (PARAMETER, ROW, COLUMN)))
 
     def bytes_for(self, spec: Spec) -> float:
@@ -108,11 +109,14 @@ class Backend(ABC):
         return False
 
     def skipping(self, reduction: Reduction, problem: Problem, options: Options) -> Skipping:
-        """For `explain`. Unless the tensors are on the meta device, it may sample them and wait for the result."""
+        """Whether the problem would skip pairs, for `explain`. It may sample real tensors, and wait for the result."""
         return Skipping("this engine visits every pair")
 
     def listing(self, reduction: Reduction, problem: Problem, options: Options) -> Listing | None:
-        """For a reduction by formulas/analysis/masks.py, with at least one pair. None if searches would be faster."""
+        """Counts the pairs that pass a mask, and returns what lists them; None if a sum and searches would be faster.
+
+        The reduction is from `listing` in formulas/analysis/masks.py, and the problem has at least one pair.
+        """
         return None
 
     def geometry(self, step: Pass, spec: Spec, csr: BlockCSR | None) -> Geometry | None:

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. An entry that is damaged, gone or cannot be written only costs time."""
+"""Compiled CUDA kernels on disk. An entry that is damaged, gone or cannot be written only costs time."""
 
 import hashlib
 import os

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 _WITHOUT = ("mps",)  # the types of device that have no float64
-_SMALL_BYTES = 2**26
+_SMALL_BYTES = 2**26  # up to this much memory is taken to be free
 
 
 def has_float64(device: torch.device) -> bool:

@@ -93,7 +93,7 @@ class _Take(torch.autograd.Function):
         if axes[0] is None:
             taken = _Take.apply(table, points.movedim(axes[1] or 0, 0).flatten())
         else:
-            taken = _Take.apply(*_merged(info.batch_size, axes, table, points, table.shape[axes[0] == 0]))
+            taken = _Take.apply(*_merged(info.batch_size, axes, table, points, table.shape[1 if axes[0] == 0 else 0]))
         return taken.view(info.batch_size, len(taken) // info.batch_size, taken.shape[1]), 0
 
 

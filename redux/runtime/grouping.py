@@ -31,7 +31,7 @@ def as_given(columns: Tensor, blocks: Blocks) -> Tensor:
 
 
 def run(reduction: Reduction, problem: Problem, blocks: Blocks, whole: Callable[[Problem], State]) -> State:
-    """`whole` runs the sorted problem."""
+    """Calls `whole` on the sorted problem, and returns its state with the rows and columns as the user numbers them."""
     state = whole(sorted_problem(problem, blocks, reduction.terms))
     if reduction.kind == "smallest":
         state = state[0], as_given(state[1], blocks)

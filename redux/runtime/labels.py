@@ -34,7 +34,8 @@ class _Side:
     def sorted(self, device: torch.device) -> _Sorted:
         if device not in self._sorted:
             is_signed = self.labels.dtype in (torch.int16, torch.int32)
-            labels, order = self.labels.to(device, None if is_signed else torch.int64), None
+            labels = self.labels.to(device, None if is_signed else torch.int64)
+            order = None
             if (labels[1:] < labels[:-1]).any():
                 labels, order = labels.sort(stable=True)
             distinct, counts = labels.unique_consecutive(return_counts=True)
@@ -44,7 +45,7 @@ class _Side:
 
 @dataclass(frozen=True, eq=False)
 class Labels(Pattern):
-    """Sorting both sides by label leaves each group one block."""
+    """The pairs with equal labels. Once both sides are sorted by label, each group is one block."""
 
     rows: _Side
     columns: _Side

@@ -21,9 +21,9 @@ from .backend import LONGEST_SORTED, Listing
 from .problem import Options, Problem
 from .slabs import SLAB_BYTES
 
-_FEW = 32  # one search takes all the rows that have up to so many pairs
-_SPREAD = 8  # beyond that, it takes those with at least this part of the most
-_BYTES_PER_KEPT = 64  # that a search and the steps after it hold for each place of its result
+_FEW = 32  # one search takes all the rows that have up to this many pairs
+_SPREAD = 8  # a search for more takes only the rows that have over 1/8 as many as its longest
+_BYTES_PER_KEPT = 64  # what a search and the steps after it hold for each entry of its result
 _MOST_COUNTED = 2**24  # float32 counts exactly up to here
 
 
@@ -36,14 +36,19 @@ class Pairs(NamedTuple):
 
 
 def run(mask: Node, formula: Node, problem: Problem, options: Options, admit: Callable[[int], None]) -> Pairs:
-    """`admit` gets the number of pairs before any of them takes memory, and may raise."""
+    """The pairs where `mask` is not 0, with the values of `formula` if the kernels give them anyway.
+
+    `admit` gets the number of pairs before any of them takes memory, and may raise.
+    """
     like, spec = problem.tensors[0], problem.spec
-    backend, blocks = dispatch.backend_for(like.device, options.engine), problem.blocks()
+    backend = dispatch.backend_for(like.device, options.engine)
+    blocks = problem.blocks()
     if blocks:
         problem = grouping.sorted_problem(problem, blocks, (mask, formula))._replace(spec=spec.within(blocks.csr))
     weight = formula if formula.size == 1 else ONE
     if not problem.spec.pairs_within(problem.csr()):
-        found, counts = None, like.new_zeros((spec.batches, spec.rows), dtype=torch.int64)
+        found = None
+        counts = like.new_zeros((spec.batches, spec.rows), dtype=torch.int64)
     else:
         found = backend.listing(listing(mask, weight), problem, options)
         counts = found.counts if found else _counts(mask, problem, options)
@@ -75,6 +80,7 @@ def rows_of(offsets: Tensor, count: int) -> Tensor:
 
 
 def _fill(found: Listing, offsets: Tensor, starts: Tensor, longest: int, columns: Tensor, values: Tensor) -> None:
+    """Fills in the columns and the values by a back end's kernels, and sorts each row's if they do not ascend."""
     entries = values.new_empty((len(values), 2))
     found.fill(entries, starts)
     if found.sort and longest <= LONGEST_SORTED:
@@ -83,11 +89,13 @@ def _fill(found: Listing, offsets: Tensor, starts: Tensor, longest: int, columns
     if found.sort:
         order = rows_of(offsets, len(columns)).bitwise_left_shift_(32).add_(columns).argsort()
         columns.copy_(columns[order])
-    values.copy_(entries[order, 1] if found.sort else entries[:, 1])
+        values.copy_(entries[order, 1])
+    else:
+        values.copy_(entries[:, 1])
 
 
 def _counts(mask: Node, problem: Problem, options: Options) -> Tensor:
-    """Any precision finds the same pairs, and only the default one counts them exactly."""
+    """Each row's number of pairs. Any precision finds the same pairs, but only the default counts them exactly."""
     counting = Reduction("sum", where(mask, 1, 0))
     (counts,) = dispatch.run(counting, problem.with_spec(k=0, types=()), options._replace(precision="accurate"))
     if problem.columns > _MOST_COUNTED and counts.max() >= _MOST_COUNTED:

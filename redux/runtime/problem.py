@@ -37,8 +37,8 @@ class Spec(NamedTuple):
     is_half: bool = False  # whether the user's data was of a half type
     types: tuple[str, ...] = ()  # in a search with any 8-bit data: the name of each variable's dtype
     is_sparse: bool = False  # whether a block-sparse pattern restricts the pairs
-    band: tuple[int, int] = (0, 0)  # once that is read: the mean rows of a band, and the mean columns of a row
-    has_ceilings: bool = False  # whether the problem has those
+    band: tuple[int, int] = (0, 0)  # once the pattern is read: the mean rows of a band, and the mean columns of a row
+    has_ceilings: bool = False  # whether a search has `Problem.ceilings`
 
     @property
     def pairs(self) -> int:
@@ -48,6 +48,7 @@ class Spec(NamedTuple):
         return self.batches * csr.sizes.pairs if csr else self.pairs
 
     def within(self, csr: BlockCSR | None) -> Spec:
+        """The spec with the `band` of this pattern."""
         return self._replace(band=(self.rows // csr.bands, csr.sizes.pairs // self.rows)) if csr else self
 
 
@@ -143,7 +144,8 @@ class Problem(NamedTuple):
     def part(self, nodes: Sequence[Node], chunk: Chunk) -> Problem:
         """The problem of a chunk, for a formula that reads these variables. A pattern allows whole batches only."""
         tensors = {node.data[0]: (own := self.tensors[node.data[0]])[chunk.part_of(node, own)] for node in nodes}
-        return self.with_tensors(tensors).with_spec(**chunk.sizes).with_ceilings_at(chunk[:2])._replace(reuse=None)
+        part = self.with_tensors(tensors).with_spec(**chunk.sizes).with_ceilings_at((chunk.batches, chunk.rows))
+        return part._replace(reuse=None)
 
     def with_ceilings_at(self, index: Any) -> Problem:
         return self if self.ceilings is None else self._replace(ceilings=self.ceilings[index])

@@ -19,7 +19,9 @@ def build(blocks: Tensor, ends: Tensor | None, intervals: Tensor, rows: int, col
     """
     if has_kernels(blocks.device):
         return patterns.ragged(blocks, ends, intervals, rows, columns)
-    edges, (top, bottom), (first, end) = pad(blocks[:, 1].long(), (1, 0)), blocks.unbind(1), intervals.unbind(1)
+    top, bottom = blocks.unbind(1)
+    first, end = intervals.unbind(1)
+    edges = pad(bottom.long(), (1, 0))
     is_valid = (top == edges[:-1]) & (top < bottom) & (first >= 0) & (first <= end) & (end <= columns)
     if ends is not None:
         is_valid &= ends == torch.arange(1, len(ends) + 1, device=ends.device)

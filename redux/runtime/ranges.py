@@ -33,9 +33,10 @@ class Half:
         return self._last is not None and self._last[0] == self._key(rows, columns, device)
 
     def csr(self, rows: int, columns: int, device: torch.device, other: Half) -> BlockCSR:
-        """The last result is reused on the same stream, if no array can have been edited.
+        """The checked arrays as a `BlockCSR`.
 
-        So is that of the `other` half, if it consists of the same tensors.
+        The last result is reused on the same stream, if no array can have been edited. So is that of the `other` half,
+        if it consists of the same tensors.
         """
         key = self._key(rows, columns, device)
         is_same = all(a is b for a, b in zip(self.arrays, other.arrays, strict=True))
@@ -113,7 +114,10 @@ def _counts_edits(array: Any) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Halves(Pattern):
-    """Many programs fill in only the half that they need. So the two must agree only once both are used."""
+    """The pattern of `ranges`: the half that this reduction takes, and the half of its transpose.
+
+    Many programs fill in only the half that they need. So the two must agree only once both are used.
+    """
 
     own: Half
     other: Half

@@ -39,22 +39,24 @@ def may_grow(reduction: Reduction, problem: Problem) -> bool:
 
 
 def _data_bytes(reduction: Reduction, problem: Problem) -> int:
-    """Of the inputs and the result."""
+    """The bytes of the inputs and of the result."""
     spec = problem.spec
     result = spec.batches * spec.rows * reduction.width * max(spec.k, 1) * spec.dtype.itemsize
     return result + sum(problem.tensors[node.data[0]].nbytes for node in variables(*reduction.terms))
 
 
 def run(reduction: Reduction, problem: Problem, passes: list[list[Memory]], whole: Callable[[Problem], State]) -> State:
-    """`passes` has the memory that `whole` would hold in each."""
-    spec, nodes = problem.spec, variables(*reduction.terms)
-    row, column = (int(max(sum(part[axis] for part in own) for own in passes)) for axis in (1, 2))
+    """Calls `whole` on each slab, and merges the states. `passes` is the back end's `footprint` of the problem."""
+    spec = problem.spec
+    nodes = variables(*reduction.terms)
+    row = int(max(sum(part.row for part in own) for own in passes))
+    column = int(max(sum(part.column for part in own) for own in passes))
     spare = _data_bytes(reduction, problem) // 2
     batches = slab_length(spec.batches, spec.rows * row + spec.columns * column, spare)
-    lengths = slab_length(spec.rows, row, spare), slab_length(spec.columns, column, spare)
-    rows, columns = (
-        length and max(length, _LEAST_POINTS) for length in (lengths if expansions(reduction.terms) else (None, None))
-    )
+    rows = columns = None
+    if expansions(reduction.terms):
+        lengths = slab_length(spec.rows, row, spare), slab_length(spec.columns, column, spare)
+        rows, columns = (length and max(length, _LEAST_POINTS) for length in lengths)
     if not (batches or rows or columns):
         return whole(problem)
 

@@ -33,7 +33,7 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, edges: Tensor, lengths: Tensor) -> Sizes:
-        """This waits for the device."""
+        """The sizes of the bands with these edges and numbers of columns. Reading them waits for the device."""
         heights = edges.diff()
         counts = torch.stack([heights * lengths, lengths, heights])
         totals, most = torch.stack([counts.sum(1), counts.amax(1)]).tolist()
@@ -139,10 +139,12 @@ class BlockCSR:
         """Yields the rows and the column indices of each band that has any columns."""
         lengths = (self.intervals[:, 1] - self.intervals[:, 0]).long()
         offsets = self.intervals[:, 1] - lengths.cumsum(0)
-        intervals, before = pairwise([*self.starts.tolist(), len(lengths)]), 0
+        intervals = pairwise([*self.starts.tolist(), len(lengths)])
+        before = 0  # the columns of the bands so far
         for rows, own, count in zip(pairwise(self.edges.tolist()), intervals, self.lengths.tolist(), strict=True):
             if count:
-                positions = torch.arange(before, before := before + count, device=lengths.device)
+                positions = torch.arange(before, before + count, device=lengths.device)
+                before += count
                 shifts = offsets[slice(*own)].repeat_interleave(lengths[slice(*own)], output_size=count)
                 yield slice(*rows), shifts + positions
 
@@ -191,6 +193,8 @@ class Pattern(ABC):
 
 
 class Stored(NamedTuple):
+    """A pattern as an operator takes it: its arrays, and the plain values that go in the job (ops/jobs.py)."""
+
     arrays: Sequence[Any]
     names: tuple[Any, ...]  # for ranges, those of each half's arrays. Labels have none
     checks_halves: bool = False  # whether the two halves of ranges must agree

@@ -12,13 +12,18 @@ SHORT = 256  # columns. Tasks with no more take too little time for their order 
 
 
 class SparseSchedule(NamedTuple):
+    """The `Task` records and the intervals of columns that they index, both int32, and each band's splits."""
+
     tasks: Tensor
     intervals: Tensor
     splits: int
 
 
 def sparse_schedule(csr: BlockCSR, block_rows: int, alignment: int, splits: int = 1) -> SparseSchedule:
-    """A block's rows start at a multiple of `alignment`, and its task has those of one band. Long tasks go first."""
+    """The tasks of a pattern, the longest first. Each has the rows of one band that fall in one block of `block_rows`.
+
+    A block's rows start at a multiple of `alignment`.
+    """
     first, end, starts = csr.edges[:-1], csr.edges[1:], csr.starts
     band = None if csr.sizes.longest <= SHORT else csr.lengths.argsort(descending=True, stable=True)
     if band is not None:

@@ -40,7 +40,9 @@ class Stream(Executor):
         result = states.initial(reduction, problem)
         if not problem.spec.pairs or not result[0].numel():
             return result
-        budget = self.budget or (int(_FREE_SHARE * free_bytes(self.device)) if self.device.type == "cuda" else 0)
+        budget = self.budget
+        if budget is None and self.device.type == "cuda":
+            budget = int(_FREE_SHARE * free_bytes(self.device))
         sizes = chunk_sizes(reduction, problem, options, backend, self.device, budget or _OTHER_BUDGET)
         cuts = product(*(slices(getattr(problem.spec, axis), getattr(sizes, axis)) for axis in Chunk._fields))
         name = "gradient" if options.is_gradient else "reduction"

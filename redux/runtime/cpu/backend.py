@@ -92,17 +92,14 @@ class CpuBackend(Backend):
         return states.merge(step.plan.reduction, output)
 
     def listing(self, reduction: Reduction, problem: Problem, options: Options) -> Listing | None:
-        spec, csr, plan = problem.spec._replace(k=1), problem.csr(), listing_pairs(reduction)
+        spec, csr = problem.spec._replace(k=1), problem.csr()
+        plan = listing_pairs(reduction)
         (step,) = self.passes(Reduction("smallest", reduction.value), spec, options)
         if step.engine != "simd" or choice.step(reduction, spec, options, self.processor).engine != "simd":
             return None
         may_walk = step.skipping and not choice.obstacle(step._replace(plan=plan), spec, options)
         walk = self._walk(step, plan, problem._replace(spec=spec), csr) if may_walk else None
-        if walk is None:
-            found = self._dense_layout(plan, spec._replace(is_sparse=True), csr)  # so that its lanes are rows
-            tasks = schedule(spec, csr, found.type.lanes, may_split=False)
-            inputs = hoist(found.inputs, problem, self.processor)
-        run = walk or partial(launch, found, self.processor, spec, inputs, tasks, spec.pairs_within(csr))
+        run = walk or self._over_all_pairs(plan, problem, spec, csr)
 
         def fill(entries: Tensor, starts: Tensor) -> None:
             run(lists=(entries, starts))
@@ -124,13 +121,23 @@ class CpuBackend(Backend):
         return layout(plan, spec.dtype.itemsize, self.processor, lanes, is_sorted, may_filter, spares_memory)
 
     def _dense_layout(self, plan: Plan, spec: Spec, csr: BlockCSR | None) -> Layout:
+        """The layout of a pass without a walk: its lanes are rows, fewer rows, or columns, whichever fills them."""
         found = self._layout(plan, spec, "few rows")
         if not has_few_rows(spec, csr, found.type.lanes):
             return self._layout(plan, spec, "rows")
         return self._layout(plan, spec, "columns") if takes_columns(spec, found) else found
 
+    def _over_all_pairs(
+        self, plan: Plan, problem: Problem, spec: Spec, csr: BlockCSR | None
+    ) -> Callable[..., Launched]:
+        """Returns a function that launches a listing without a walk. Its lanes are rows, and its columns one split."""
+        found = self._dense_layout(plan, spec._replace(is_sparse=True), csr)  # a pattern's lanes are never columns
+        tasks = schedule(spec, csr, found.type.lanes, may_split=False)
+        inputs = hoist(found.inputs, problem, self.processor)
+        return partial(launch, found, self.processor, spec, inputs, tasks, spec.pairs_within(csr))
+
     def _walk(self, step: Pass, plan: Plan, problem: Problem, csr: BlockCSR | None) -> Callable[..., Launched] | None:
-        """What launches this plan's walk in the place of a pass; None if visiting every pair is faster."""
+        """Returns a function that launches this plan's walk in place of the pass; None if the pass is faster."""
         spec = problem.spec
         pairs = spec.pairs_within(csr)
         if not choice.ordering_pays(plan, spec, pairs):
@@ -150,7 +157,7 @@ class CpuBackend(Backend):
         return is_cheap or probes.may_gain(plan.reduction, problem, self.processor)
 
     def _attempt(self, plan: Plan, problem: Problem, csr: BlockCSR | None) -> _Attempt:
-        """The pilot walks with a sample of the first batch's packets."""
+        """Orders the points and builds the tree. A pilot then walks it with a sample of the first batch's packets."""
         spec = problem.spec
         found = self._layout(plan, spec, "walking rows")
         cached = problem.reuse.cached if problem.reuse else {}  # the steps of a solve share their order

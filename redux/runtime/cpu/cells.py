@@ -14,9 +14,10 @@ from .hoisting import summed
 
 
 def tables(shells: Shells, inputs: Mapping[Node, Tensor], centres: Tensor, processor: Processor) -> list[Tensor]:
-    """The rows' and the columns', as (batches, points, CENTRES). `centres` holds numbers of columns, for each batch.
+    """The distances of the rows and of the columns from the centres, each as (batches, points, CENTRES).
 
-    A distance that is not finite is NaN, since an overflow must rule nothing out.
+    `centres` has the centres' column numbers, for each batch. A distance that is not finite is NaN, since an overflow
+    must rule nothing out.
     """
     rows, columns = inputs[shells.row], inputs[shells.column]
     others = [

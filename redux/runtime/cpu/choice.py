@@ -32,11 +32,11 @@ _PRODUCT_POINTS = 512  # on either side. With fewer, a product saves less than i
 _COLUMNS_PER_NEIGHBOUR = 400  # with fewer, over a quarter of them pass a filter, and are evaluated after all
 _SORTED, _SORTED_IN_MANY_LANES = 32, 128  # the most neighbours that are kept in a sorted list
 _MOST_EXPANDED_BYTES = 2**25
-_LONG_FORMULA, _MOST_NODES = 5000, 50_000  # nodes, that take seconds and minutes to compile
+_LONG_FORMULA, _MOST_NODES = 5000, 50_000  # nodes: the first take seconds to compile, and the second minutes
 
 _SECONDS_PER_OPERATION = 2e-11  # for a pair, on one thread
 _SECONDS_PER_NEIGHBOUR = 1e-7
-_LONG_OPERATIONS = 16
+_LONG_OPERATIONS = 16  # a function such as exp takes as long as this many additions
 _ORDERING_SECONDS, _SECONDS_PER_POINT, _SECONDS_PER_FEATURE = 1e-3, 1e-7, 3e-9
 # The least ratios of the dense time to the ordering's, which is lost if the walk does not pay. A walk may be sure to
 # gain, or a sample of its terms may show that it is likely to.
@@ -47,8 +47,12 @@ _FEWEST_POINTS = 128  # on either side, for a walk
 
 
 def step(reduction: Reduction, spec: Spec, options: Options, processor: Processor) -> Pass:
-    """The two engines round differently, so `torch` gets nothing whose bits must match another reduction's."""
-    real_bytes, is_oversized = spec.dtype.itemsize, _is_oversized(spec)
+    """A problem's only pass, on `simd` or on `torch`.
+
+    The two engines round differently, so `torch` gets nothing whose bits must match another reduction's.
+    """
+    real_bytes = spec.dtype.itemsize
+    is_oversized = _is_oversized(spec)
     if options.engine == "simd":
         if is_oversized:
             raise ValueError(f"engine='simd' takes up to {_MOST_POINTS:,} points a side: use engine='torch'")
@@ -71,9 +75,10 @@ def step(reduction: Reduction, spec: Spec, options: Options, processor: Processo
 
 @lru_cache(maxsize=1024)
 def _reason_for_torch(reduction: Reduction, real_bytes: int, may_expand: bool) -> str:
-    """A sum without edges and scores may round in any way (formulas/analysis/edges.py).
+    """Why `torch` should take a reduction that `simd` could; empty if it should not.
 
-    `may_expand` says that a long distance would be faster as a matrix product.
+    Only a sum without edges and scores may round in any way (formulas/analysis/edges.py). `may_expand` says that a long
+    distance would be faster as a matrix product.
     """
     is_free = reduction.kind == "sum" and not pinned(plain_terms(reduction), "sum")
     if len(per_pair(reduction.terms)) > (_LONG_FORMULA if is_free else _MOST_NODES):
@@ -89,7 +94,7 @@ def _reason_for_torch(reduction: Reduction, real_bytes: int, may_expand: bool) -
 
 @lru_cache(maxsize=1024)
 def _has_products(reduction: Reduction) -> bool:
-    """Of a softmax only the scores count, so that its gradients take the same engine."""
+    """Whether it holds a matrix product. In a softmax only the scores count, so its gradients take the same engine."""
     parts = [Reduction("sum", score) for score in scores(plain_terms(reduction), reduction.kind)] or [reduction]
     return any(analyse(part, PRECISIONS["accurate"]).products for part in parts)
 
@@ -110,7 +115,7 @@ def _is_oversized(spec: Spec) -> bool:
 
 
 def may_walk(spec: Spec) -> bool:
-    """A quick test, which spares small calls the analysis."""
+    """Whether there are points enough for a walk. This quick test spares small calls the analysis."""
     return min(spec.rows, spec.columns) > _FEWEST_POINTS
 
 
@@ -125,7 +130,10 @@ def filter_pays(spec: Spec, processor: Processor) -> bool:
 
 
 def sorted_list_pays(spec: Spec, processor: Processor) -> bool:
-    """All lanes insert into their sorted lists at once, in K steps. Into their heaps they insert in turn."""
+    """Whether a search should keep sorted lists, and not heaps.
+
+    All the lanes insert into their sorted lists at once, in K steps. Into their heaps they insert in turn.
+    """
     return spec.k <= _SORTED or (spec.k <= _SORTED_IN_MANY_LANES and processor.vector_bytes >= 8 * spec.dtype.itemsize)
 
 
@@ -139,7 +147,7 @@ def has_large_expansions(reduction: Reduction, spec: Spec) -> bool:
 
 @lru_cache(maxsize=1024)
 def coordinate_vectors(reduction: Reduction) -> tuple[Node, Node]:
-    """A row's and a column's, in a reduction that can skip."""
+    """The coordinates by which a row and a column are ordered, in a reduction that can skip."""
     found = coordinates(reduction, may_project=True)
     assert not isinstance(found, str), found
     return ordering_vectors(found)
@@ -152,6 +160,7 @@ def samples_terms(reduction: Reduction, spec: Spec) -> bool:
 
 
 def ordering_pays(plan: Plan, spec: Spec, pairs: int) -> bool:
+    """Whether the dense pass takes long enough to risk the time of ordering the points."""
     columns = pairs / (spec.batches * spec.rows)
     if is_sure_to_gain(plan.reduction) and columns >= max(_SURE_COLUMNS, _SURE_COLUMNS_BY_NEIGHBOURS / (2 + spec.k)):
         least = _SURE_RATIO
@@ -187,7 +196,9 @@ def seconds(plan: Plan, spec: Spec, rows: int, pairs: int) -> float:
 
 @lru_cache(maxsize=1024)
 def _operations(plan: Plan) -> int:
-    long = sum(node.size for node in per_pair(plan.estimates) if node.op in LONG) + (plan.reduction.kind == "exp_sum")
+    long = sum(node.size for node in per_pair(plan.estimates) if node.op in LONG)
+    if plan.reduction.kind == "exp_sum":
+        long += 1
     return operations(plan.estimates, plan.reduction.width) + _LONG_OPERATIONS * long
 
 

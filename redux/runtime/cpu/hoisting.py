@@ -43,7 +43,7 @@ def _plain(tensor: Tensor) -> Tensor:
 
 @lru_cache(maxsize=1024)
 def _kernel_form(contraction: Node) -> tuple[tuple[Node, ...], Plan]:
-    """Its operands; and the sum over a single column that gives it, with those as variables and its points as rows.
+    """A contraction's operands, and the sum over one column that computes it from them, with its points as rows.
 
     The last variable is that column's 1. Every point is multiplied by it, so that no rewriting can hoist it again.
     """

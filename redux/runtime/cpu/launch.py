@@ -24,7 +24,7 @@ _VISITED = Arguments._fields.index("visited")
 
 class Launched(NamedTuple):
     output: State  # with an axis for the splits
-    visited: int  # leaves
+    visited: int  # the leaves that a walk has visited
 
 
 @lru_cache(maxsize=512)
@@ -43,11 +43,13 @@ def launch(
     tree: dict[str, Tensor | int] | None = None,
     lists: State | None = None,
 ) -> Launched:
-    """`inputs` are the layout's, and contiguous. `pairs` is the number that the tasks have, in all batches.
+    """Compiles a layout's kernel if it is new, and runs it over the schedule's tasks.
 
-    A kernel that lists pairs counts them, unless `lists` has its entries and their starts (codegen/cpu/lists.py).
+    `inputs` are the layout's, and contiguous. `pairs` is the number that the tasks have, in all batches. A kernel that
+    lists pairs counts them, unless `lists` has its entries and their starts (codegen/cpu/lists.py).
     """
-    reduction, empty = layout.reduction, partial(torch.empty, dtype=spec.dtype, device="cpu")
+    reduction = layout.reduction
+    empty = partial(torch.empty, dtype=spec.dtype, device="cpu")
     lines = schedule.splits, spec.batches, spec.rows
     if layout.plan.lists_pairs:
         output: State = lists or (empty(lines, dtype=torch.int64),)

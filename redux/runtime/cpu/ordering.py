@@ -26,9 +26,9 @@ from .compiler import Kernel
 from .hoisting import hoist
 from .projection import projected, sample, sampled_places
 
-_SAMPLE, _SPARSITY = 255, 16  # the grid is placed by one column in so many, up to that number
+_SAMPLE, _SPARSITY = 255, 16  # a sample of one column in 16 places the grid, and has up to 255
 _KEY_BITS, _MOST_BITS = 62, 24  # of a key, and of one coordinate
-_RUN = 8  # points in one cell, which are worth telling apart
+_RUN = 8  # this many points in one cell of the grid are worth a second sort, by their lowest bits
 _CENTRE_STEP = 16  # sampled columns for each centre
 _SECONDS_PER_KEY = 1e-8
 
@@ -45,7 +45,7 @@ class Order(NamedTuple):
 def order(
     layout: Layout, inputs: Mapping[Node, Tensor], processor: Processor, problem: Problem, csr: BlockCSR | None
 ) -> Order:
-    """Under `Shells`, points go by their nearest centre first.
+    """Orders the rows and the columns. Under `Shells`, points go by their nearest centre first.
 
     With a pattern, no row leaves its band, and no column passes an end of any interval.
     """

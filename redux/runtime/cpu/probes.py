@@ -15,15 +15,17 @@ from .choice import coordinate_vectors, samples_terms
 from .hoisting import hoist
 from .projection import sample
 
-_PROBES, _SPARSITY = 15, 16  # the points whose neighbours are sought, among one column in so many
+_PROBES = 15  # points whose neighbours are sought
+_SPARSITY = 16  # they are sought among one column in this many
 _CLOSE = 0.5  # a neighbour is close if it lies within this share of the point's median distance
 _SAMPLED = {ROW: (8, 1), COLUMN: (1, 128)}  # the shape that each side's sample has among the pairs
 SAMPLED_PAIRS = _SAMPLED[ROW][0] * _SAMPLED[COLUMN][1]
-_FEATURES = 4  # of a wide result, that are tested
-_LEAST_NEGLIGIBLE = 0.5  # share of the pairs
+_FEATURES = 4  # only this many features of a wide result are tested
+_LEAST_NEGLIGIBLE = 0.5  # a walk needs at least this share of the terms to be negligible
 
 
 def may_gain(reduction: Reduction, problem: Problem, processor: Processor) -> bool:
+    """False if a sample shows that a walk would skip few pairs."""
     if samples_terms(reduction, problem.spec):
         return _has_negligible_terms(reduction, problem)
     _, column = coordinate_vectors(reduction)

@@ -37,7 +37,7 @@ def sample(points: Tensor, count: int) -> Tensor:
 
 
 def sampled_places(length: int, count: int) -> Tensor:
-    """Even steps could meet one class only, where classes alternate."""
+    """`count` indices spread over `length`. Equal steps could meet one class only, where classes alternate."""
     return torch.from_numpy((np.arange(count) * _GOLDEN % 1 * length).astype(np.int64))
 
 

@@ -12,7 +12,7 @@ from ..pytorch_internals import outside_transforms
 from ..sparsity import BlockCSR
 from ..tasks import SparseSchedule, sparse_schedule
 
-_LOW_BAND = 128  # rows
+_LOW_BAND = 128  # with fewer rows than this, a packet is a single vector
 _TASKS = 128  # enough for any number of threads
 _PACKET = 64  # rows that count as one task here, so that the splits do not depend on the processor
 MOST_SPLIT_ROWS = _TASKS * _PACKET  # rows times splits, if there are several
@@ -33,8 +33,9 @@ def schedule(spec: Spec, csr: BlockCSR | None, packet_rows: int, may_split: bool
 
 
 def has_few_rows(spec: Spec, csr: BlockCSR | None, lanes: int) -> bool:
-    """Whether packets of several vectors would leave too many lanes idle. Each packet reads all of its columns, so with
-    many of them a packet of one vector is the faster only for rows that fit it.
+    """Whether packets of several vectors would leave too many lanes idle.
+
+    Each packet reads all the columns. So with many columns, a packet of one vector is faster only if the rows fit it.
     """
     if csr:
         return csr.typical_height < _LOW_BAND

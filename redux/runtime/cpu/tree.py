@@ -26,7 +26,9 @@ def tree(
     depth, features = (-(-count // layout.leaf) - 1).bit_length(), layout.features(COLUMN)
     boxes = inputs[0].new_empty(batches, 2 << depth, 2 * features)
     lowest_columns = boxes.new_empty((batches, 2 << depth), dtype=torch.int32)
-    ordered_inputs, words, sizes = list(inputs), list[Tensor | int](), list[int]()
+    ordered_inputs = list(inputs)
+    words: list[Tensor | int] = []
+    sizes = []
     for n, (node, tensor) in enumerate(zip(layout.inputs, inputs, strict=True)):
         if node.axes == COLUMN:
             assert tensor.shape[1:] == (count, node.size) and tensor.dtype == boxes.dtype, "a kernel checks no bounds"
@@ -38,7 +40,7 @@ def tree(
     seconds = batches * count * (_SECONDS_PER_COLUMN + features * _SECONDS_PER_FEATURE)
     for bottom, top in [(0, _HEIGHT), (_HEIGHT + 1, depth)] if depth > _HEIGHT else [(0, depth)]:
         arguments = Arguments(bottom, top, count, depth, ordered.columns, boxes, lowest_columns)
-        threads.run(kernel, [*arguments, *words], threads.Work(batches << depth - top, 0 if bottom else seconds))
+        threads.run(kernel, [*arguments, *words], threads.Work(batches << (depth - top), 0 if bottom else seconds))
     orders = {"row_order": ordered.rows, "column_order": ordered.columns, "homes": ordered.homes}
     return ordered_inputs, {"depth": depth, "boxes": boxes, "lowest_columns": lowest_columns, **orders}
 
