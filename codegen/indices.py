@@ -95,5 +95,7 @@ LANE = Index("leaf", "lane")  # the running thread's number among those that sha
 
 
 def _sum(terms: dict[Index, int], offset: int) -> Index:
-    parts = [term * times for term, times in terms.items()] + [Index("leaf", offset)] * bool(offset)
+    parts = [term * times for term, times in terms.items()]
+    if offset:
+        parts.append(Index("leaf", offset))
     return reduce(add, parts) if parts else SCALAR

@@ -24,7 +24,7 @@ from .storage import stored_vectors
 
 _LONGEST_UNROLLED = 256
 _LONGEST_STORED_UNROLLED = 64  # so that a stored vector can stay in registers
-_LEVEL_TERMS: dict[Level, int] = {"block": SUM_BLOCK, "run": SUM_RUN}  # that a lane adds between two flushes
+_LEVEL_TERMS: dict[Level, int] = {"block": SUM_BLOCK, "run": SUM_RUN}  # the terms that a lane adds between flushes
 _POWERS_OF_TWO = ("scale", "balance", "binade")  # operations whose results have exact reciprocals
 _MOST_VALUES = 200_000  # a vector that is too long to store is evaluated again for each index that it is read at
 _MOST_STORED = 2**15  # features: a GPU sets so many aside for every thread that it could run
@@ -260,7 +260,7 @@ class Lowering(Builder):
 
     @contextmanager
     def scope(self, statement: Callable[[tuple[Statement, ...]], Statement]) -> Iterator[None]:
-        """At its end, the values that were computed in it are forgotten."""
+        """A scope at whose end the values that were computed in it are forgotten."""
         outside = len(self._known)
         with super().scope(statement):
             yield

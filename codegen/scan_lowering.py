@@ -16,7 +16,10 @@ def scan(
     builder: Builder, node: Node, value: Callable[[Node, Index], Value], store: Callable[[Index, Value], None] | None
 ) -> Value:
     """Computes a scan from its arguments' `value`s, and gives each feature to any `store`. Returns the last entry."""
-    width, is_adjoint = node.data[0], node.op == "sweep" and node.data[1]
+    width = node.data[0]
+    is_adjoint = node.op == "sweep" and node.data[1]
+    step = _adjoint_step if is_adjoint else partial(_step, is_linear=node.op == "sweep")
+    unroll = None if width <= _HELD_ROW else PARTIAL_UNROLL
     height = node.args[0].size // width
     outside = math.inf if node.op == "soft_dtw" else 0.0
     margin = node.size - node.args[0].size
@@ -25,16 +28,16 @@ def scan(
     if store and margin:
         with builder.loop(margin, PARTIAL_UNROLL) as k:
             store(k, 0.0)
-    with builder.loop(width, None if width <= _HELD_ROW else PARTIAL_UNROLL) as j:
+    with builder.loop(width, unroll) as j:
         builder.emit(Store(Address(row, j), outside))
     builder.emit(Store(across, 0.0))
     with builder.loop(height, unroll=1) as i:
         builder.emit(Store(beside, outside))
-        with builder.loop(width, None if width <= _HELD_ROW else PARTIAL_UNROLL) as j:
+        with builder.loop(width, unroll) as j:
             if is_adjoint:
                 i, j = Index("backwards", i, height - 1), Index("backwards", j, width - 1)
-            k, places = i * width + j, (Address(row, j), beside, across)
-            step = _adjoint_step if is_adjoint else partial(_step, is_linear=node.op == "sweep")
+            k = i * width + j
+            places = Address(row, j), beside, across
             entry, *kept = step(builder, [value(arg, k) for arg in node.args], [*map(builder.load, places)])
             for place, each in zip(places, kept, strict=True):
                 builder.emit(Store(place, each))

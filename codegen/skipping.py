@@ -7,11 +7,11 @@ from ..formulas.graph import COLUMN, FOLDS, SCANS
 from ..formulas.skipping.coordinates import coordinates
 from .terms import operations
 
-_CHUNK = 16  # features of the result whose operations count
-_MOST_FEATURES = 1024  # of the result, and of all that the formula reads of a column
-_LONGEST_FOLD = 64  # features that a pair may loop over
+_CHUNK = 16  # a pair's operations are counted for so many features of the result
+_MOST_FEATURES = 1024  # the most that the result may have, and that the formula may read of a column
+_LONGEST_FOLD = 64  # the most features that a pair may loop over
 _MOST_OPERATIONS = 256  # the bounds of a formula are some ten times as long, and take seconds to compile
-_MOST_LOOPED = 48  # operations, each on a vector of any length
+_MOST_LOOPED = 48  # where folds stay loops, so many operations on vectors of any length are allowed too
 
 
 @lru_cache(maxsize=1024)

@@ -11,7 +11,7 @@ from .indices import Index
 from .loops import Statement, Value
 
 PARTIAL_UNROLL = 16
-_MOST_NESTED = 768  # operations, that a loop around other loops may come to when it is written out
+_MOST_NESTED = 768  # a loop around other loops is unrolled only if that gives at most so many operations
 
 
 class Builder:

@@ -11,11 +11,13 @@ from itertools import islice
 from ..formulas.graph import FOLDS, REARRANGEMENTS, SCANS, Node, walk
 from ..formulas.primitives import facts
 
-_SHORT, _LONGEST = 64, 4096  # features: a short vector fits in registers, and a longer one than the last is not stored
-_LEAST_SAVED = {True: 8, False: 32}  # operations for each feature, by whether the vector is short
-_MOST_REPEATED = 256  # operations of code, that reading a vector in several places may add
-_FUNCTION = 9  # operations, for a primitive such as `exp` or `sin`
-_SATURATED, _MOST_PLACES = 2**20, 2 * _MOST_REPEATED  # costs and reads count no further
+_SHORT = 64  # a vector of up to so many features fits in registers
+_LONGEST = 4096  # a vector of more features is never stored
+_LEAST_SAVED = {True: 8, False: 32}  # the operations for each feature that storing must save, by whether it is short
+_MOST_REPEATED = 256  # reading an unstored vector in several places may add so many operations to the code
+_FUNCTION = 9  # a primitive such as `exp` or `sin` counts as so many operations
+_SATURATED = 2**20  # costs are counted no further than this
+_MOST_PLACES = 2 * _MOST_REPEATED  # the places that read a vector are counted no further than this
 _ARITHMETIC = ("add", "sub", "mul", "strong_mul", "sub_shift", "fma", "power", "less", "equal", "where", "minimum")
 
 # The places in the code where a vector is read, and how often each reads an average feature.
@@ -38,7 +40,8 @@ def stored_vectors(roots: Iterable[Node], inputs: Container[Node], share: float 
     # A vector's reads depend on whether its readers are stored, so this pass goes from the roots. It overrates the
     # costs, which depend on what is stored beneath, so another goes back from the leaves.
     reads: dict[Node, _Reads] = defaultdict(dict, {root: {"result": share / lanes} for root in roots})
-    candidates, numbers = set(), dict[Hashable, int]()
+    candidates = set()
+    numbers: dict[Hashable, int] = {}  # a short name for each place behind a rearrangement, so that keys do not nest
     for node in reversed(nodes):
         if node.size > 1 and node not in fused and costs.storing_pays(node, reads[node]):
             candidates.add(node)

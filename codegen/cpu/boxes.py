@@ -42,8 +42,11 @@ def boxes_source(real: str, sizes: tuple[int, ...], leaf: int) -> str:
 
 class _Subtree:
     def __init__(self, task: Task, real: Type, sizes: tuple[int, ...]) -> None:
-        self.builder, self.given = builder, given = task.builder, task.arguments(Arguments)
-        self._real, self._sizes, self._features = real, sizes, sum(sizes)
+        self.builder = builder = task.builder
+        self.given = given = task.arguments(Arguments)
+        self._real = real
+        self._sizes = sizes
+        self._features = sum(sizes)
         self._inputs = task.words.after(len(given))
         roots = 1 << (given.depth - given.top)
         self._batch, self.root = task.number // roots, roots + task.number % roots
@@ -52,7 +55,7 @@ class _Subtree:
         self._lowest = builder.array(given.lowest_columns, INT).after(first_node)
 
     def build_leaf(self, node: Value, leaf: int) -> None:
-        """A leaf past the end holds the last column."""
+        """Copies a leaf's columns, and writes its box. A leaf past the end holds the last column."""
         builder, given = self.builder, self.given
         first = capped((node - (1 << given.depth)) * leaf, given.columns - 1)
         count, corner = capped(given.columns - first, leaf), self._batch * given.columns + first

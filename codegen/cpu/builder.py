@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 REALS = {4: "float", 8: "double"}
 _BYTES = {"float": 4, "double": 8, "i32": 4, "i64": 8}
-_RARELY = ', !prof !{!"branch_weights", i32 1, i32 1000}'  # a branch takes its first label
+_RARELY = ', !prof !{!"branch_weights", i32 1, i32 1000}'  # tells LLVM that a branch seldom takes its first label
 
 
 class Type(NamedTuple):
@@ -121,6 +121,10 @@ class Value:
 
     def any(self) -> Value:
         return self.builder.call("llvm.vector.reduce.or", Type("i1"), self)
+
+    def lowest_bit(self) -> Value:
+        """The number of the lowest bit that is set, in an integer other than 0."""
+        return self.builder.call("llvm.cttz", self.type, self, self.builder.value(1, Type("i1")))
 
     def lane(self, number: Value) -> Value:
         return self.builder.define(Type(self.type.element), f"extractelement {self}, {number}")
@@ -274,7 +278,8 @@ class Builder:
     def call(self, name: str, result: Type, *arguments: Value) -> Value:
         """Calls an intrinsic, which is named for the type of its first argument."""
         first = arguments[0].type
-        return self.call_function(f"{name}.{f'v{first.lanes}' * bool(first.lanes)}{_suffix(first)}", result, *arguments)
+        lanes = f"v{first.lanes}" if first.lanes else ""
+        return self.call_function(f"{name}.{lanes}{_suffix(first)}", result, *arguments)
 
     def call_function(self, name: str, result: Type, *arguments: Value) -> Value:
         """Calls a function that LLVM or the process has."""
@@ -301,7 +306,7 @@ class Builder:
     @contextmanager
     def when(self, test: Value, is_rare: bool = False) -> Iterator[None]:
         body, after = self._label(), self._label()
-        self.emit(f"br {test}, label %{body}, label %{after}{_RARELY * is_rare}\n{body}:")
+        self._branch(test, body, after, is_rare)
         yield
         self.emit(f"br label %{after}\n{after}:")
 
@@ -311,8 +316,7 @@ class Builder:
         start, after = self._label(), self._label()
 
         def go_on_if(test: Value, is_rare: bool = False) -> None:
-            rest = self._label()
-            self.emit(f"br {test}, label %{rest}, label %{after}{_RARELY * is_rare}\n{rest}:")
+            self._branch(test, self._label(), after, is_rare)
 
         self.emit(f"br label %{start}\n{start}:")
         yield go_on_if
@@ -330,6 +334,19 @@ class Builder:
             yield k
             counter.set(after := k + 1)
             go_on_if(after < length)
+
+    @contextmanager
+    def each_bit(self, bits: Variable) -> Iterator[Value]:
+        """A loop over the numbers of the bits that are set, from the lowest. At least one must be. It clears them."""
+        with self.repeat() as go_on_if:
+            left = bits.get()
+            yield left.lowest_bit()
+            bits.set(left := left & left - 1)
+            go_on_if(left.differs(0))
+
+    def _branch(self, test: Value, yes: str, no: str, is_rare: bool) -> None:
+        """Ends a block with a branch to one of two labels, and starts the block of the first."""
+        self.emit(f"br {test}, label %{yes}, label %{no}{_RARELY if is_rare else ''}\n{yes}:")
 
     def _label(self) -> str:
         return f"b{next(self._names)}"

@@ -26,14 +26,15 @@ ROWS, BOX = "rows", "box"  # arrays: a packet's inputs, transposed; and the leas
 
 LEAF, LONG_LEAF = 32, 64  # the columns of a leaf: more under a long fold, whose boxes are costly to test
 _MOST_VECTORS = 4  # enough independent sums to hide the latency of an addition
-_LONG_FOLD, _BATCH = 16, 8  # such a fold takes a register tile: two vectors of rows by up to so many columns
-_FILTERED_FOLD = 48  # features. Fewer do not pay for the copies that a product needs
-_SHORT = 12  # statements. Features of a result that take no more are added up several at a time
-_WALKING_ROWS = {"sum": 32, "exp_sum": 32, "smallest": 16}  # more rows need more boxes
-_CODE = 400  # operations times vectors: more only lengthens the compilation
-_TILE = 64  # columns. Their terms are added in the data's precision, and the tiles in float64
-_STORED_FEATURES = 256  # of a tile, for each row. They should stay in the first two caches
-_HELD_FEATURES = 16384  # of a row's inputs and state, times vectors
+_LONG_FOLD = 16  # a fold of so many features takes a register tile: two vectors of rows by several columns
+_BATCH = 8  # the most columns of that tile
+_FILTERED_FOLD = 48  # a shorter fold does not pay for the copies that a filter's product needs
+_SHORT = 12  # if a feature of the result takes at most so many statements, several are added up at a time
+_WALKING_ROWS = {"sum": 32, "exp_sum": 32, "smallest": 16}  # the most in a packet, since more rows need more boxes
+_CODE = 400  # the most operations times vectors: more only lengthens the compilation
+_TILE = 64  # the most columns in a tile. Their terms are added in the data's precision, and the tiles in float64
+_STORED_FEATURES = 256  # the most that a tile stores for each row, so that they stay in the first two caches
+_HELD_FEATURES = 16384  # the most features of a row's inputs and state, times vectors
 
 
 # What a packet's lanes are. "few rows" come in bands of a few vectors at most, and "walking rows" go down a tree of
@@ -61,7 +62,7 @@ class Layout:
     sums: int  # the vectors of partial sums that the registers have room for
     tile: int  # columns, for each lane
     batch: int  # the columns whose scalars are evaluated together
-    is_sorted: bool  # for a search
+    is_sorted: bool  # for a search: whether its entries are a sorted list, and not a heap
     filter: Routine | None  # for a search: a lower bound that takes half the arithmetic, if there is one
     bounds: Routine | None  # if the kernel walks a tree of boxes
     shells: Shells | None  # if those are also shells about some centres. Its tables are among the inputs
@@ -94,8 +95,9 @@ def layout(
     may_filter: bool = False,
     spares_memory: bool = False,
 ) -> Layout:
-    """`is_sorted` and `may_filter` concern a search: whether its entries are a list, and whether a filter would pay.
+    """The layout of a plan that is evaluated as written.
 
+    `is_sorted` and `may_filter` concern a search: whether its entries are a list, and whether a filter would pay.
     With `spares_memory`, each pair evaluates the cheap expansions (analysis/expansions.py) for itself.
     """
     reduction, walks = plan.reduction, lanes == "walking rows"
@@ -112,31 +114,23 @@ def layout(
     if guarded:
         forms.append(Form(routine(places, *segment_terms(guarded, reduction.kind)), True))
 
-    box = None
-    if walks:
-        ends = box_ends([node for node in inputs if node.axes == COLUMN])
-        boxed = _side_by_side([interval[end] for end in (0, 1) for interval in ends.values()], BOX)
-        limit = shelled.limit(ends, real_bytes) if shelled else None
-        terms = (plain[0], ONE) if plan.lists_pairs else plain
-        box = routine(places | boxed, bounds(terms, reduction.kind, ends, real_bytes, limit))
-
     native = Type(REALS[real_bytes], processor.vector_bytes // real_bytes)
+    leaf = leaf_of(plan)
+    sums = processor.registers // 2
     stored = max(form.routine.stored for form in forms)
     if lanes == "columns":  # a tile's inputs are transposed
         stored += sum(node.size for node in inputs if node.axes == COLUMN)
+    tile = power_of_two(_STORED_FEATURES // max(stored, 1), leaf if walks else _TILE)
+
     held = sum(node.size for node in rows) + 3 * reduction.width + stored
     most_vectors = _CODE // (1 + sum(form.routine.length for form in forms))
     vectors = min(most_vectors, _HELD_FEATURES // held)
     if walks:
         vectors = min(vectors, _WALKING_ROWS[reduction.kind] // native.lanes)
-    leaf = leaf_of(plan)
-    tile = power_of_two(_STORED_FEATURES // max(stored, 1), leaf if walks else _TILE)
     is_batched = lanes != "columns" and has_fold(plain, _LONG_FOLD) and most_vectors >= _MOST_VECTORS
     widest = 2 if is_batched or lanes == "columns" else _MOST_VECTORS
     vectors = 1 if lanes == "few rows" or not is_sorted else power_of_two(vectors, widest)
     is_linear = all(can_lift(terms, places) for terms in (plain, guarded) if terms)
-    sums = processor.registers // 2
-    batch = power_of_two(min(tile, sums // vectors, most_vectors), _BATCH) if is_batched else 1
     return Layout(
         plan=plan,
         lanes_hold=lanes,
@@ -148,13 +142,29 @@ def layout(
         lifts=is_linear if reduction.kind == "sum" else reduction.weight is not ONE,
         sums=sums,
         tile=tile,
-        batch=batch,
+        batch=power_of_two(min(tile, sums // vectors, most_vectors), _BATCH) if is_batched else 1,
         is_sorted=is_sorted,
         filter=routine(places, lower) if lower else None,
-        bounds=box,
+        bounds=_box_bounds(plan, plain, inputs, places, shelled, real_bytes) if walks else None,
         shells=shelled,
         leaf=leaf,
     )
+
+
+def _box_bounds(
+    plan: Plan,
+    terms: tuple[Node, ...],
+    inputs: tuple[Node, ...],
+    places: dict[Node, Place],
+    shelled: Shells | None,
+    real_bytes: int,
+) -> Routine:
+    """The routine that bounds the terms over a box, which lies in the array BOX."""
+    ends = box_ends([node for node in inputs if node.axes == COLUMN])
+    boxed = _side_by_side([interval[end] for end in (0, 1) for interval in ends.values()], BOX)
+    limit = shelled.limit(ends, real_bytes) if shelled else None
+    terms = (terms[0], ONE) if plan.lists_pairs else terms
+    return routine(places | boxed, bounds(terms, plan.reduction.kind, ends, real_bytes, limit))
 
 
 def _shells(reduction: Reduction, terms: tuple[Node, ...]) -> Shells | None:
@@ -164,6 +174,7 @@ def _shells(reduction: Reduction, terms: tuple[Node, ...]) -> Shells | None:
 
 
 def leaf_of(plan: Plan) -> int:
+    """The number of columns in a leaf of the plan's tree."""
     return LONG_LEAF if has_fold(plan.estimates, _LONG_FOLD) else LEAF
 
 

@@ -11,18 +11,21 @@ from .packet import Packet
 from .tile import Tile
 from .worker import Task
 
-SORTED_LINES = 256  # in a task
-SORT_LANES = 16
+SORTED_LINES = 256  # the lists that one task sorts
+SORT_LANES = 16  # the columns that the sort compares at a time
 
 
 class Lists:
+    """The state of a kernel that lists pairs. walk.py describes its methods."""
+
     def __init__(self, packet: Packet) -> None:
         self._packet, self._builder = packet, packet.builder
         self._tile = Tile.of_columns(packet, packet.layout.forms[0].routine)
         self._numbers = self._builder.array(packet.arguments.second_output, INDEX)
         self._counts = packet.scratch(1, packet.type.integers)
         self._counts.put(0, 0)
-        self._weights, self._places = packet.scratch(1), packet.scratch(packet.type.lanes, INDEX)
+        self._weights = packet.scratch(1)
+        self._places = packet.scratch(packet.type.lanes, INDEX)  # of each row's next entry in the first output
         self._writers = Variable(self._builder.value(0, INDEX))  # a bit for each row, and none while counting
 
         def open_list(lane: Value, line: Value) -> None:
@@ -46,14 +49,10 @@ class Lists:
 
     def _append(self, lanes: Variable, column: Value) -> None:
         builder, real, entries = self._builder, self._packet.real, self._packet.arguments.first_output
-        with builder.repeat() as go_on_if:
-            left = lanes.get()
-            lane = builder.call("llvm.cttz", INDEX, left, builder.value(1, Type("i1")))
+        with builder.each_bit(lanes) as lane:
             self._places.put(lane, (place := self._places.get(lane)) + 1)
             builder.array(entries, real.integers).put(2 * place, column.to(real.integers.element))
             builder.array(entries, real).put(2 * place + 1, self._weights.lane(lane).get(0))
-            lanes.set(left := left & left - 1)
-            go_on_if(left.differs(0))
 
     def finish(self) -> None:
         with self._builder.when(self._writers.get().equals(0)):
@@ -62,7 +61,7 @@ class Lists:
             )
 
     def judge(self, boxes: Tile, j: Value, columns: Value, share: Value, lowest_column: Value) -> tuple[Value, Value]:
-        """The rows that need box j, and how soon, which makes no difference."""
+        """A row needs any box that may hold a pair to list. The order of the boxes makes no difference."""
         return ~(boxes.terms(j, j * 0)[0] > 0), self._builder.value(0, self._packet.type)
 
     def skip(self, j: Value) -> None:

@@ -6,7 +6,8 @@ from .builder import Array, Type, Value, Variable, capped, multiply_add, where
 from .worker import Task
 
 AXES = 4  # principal axes, by which long points are ordered. With 8, a walk visits more boxes of photo patches
-PROJECTED_POINTS, CURVE_POINTS = 64, 1024  # in a task
+PROJECTED_POINTS = 64  # the points that one task projects
+CURVE_POINTS = 1024  # the points that one task places on the curve
 
 _ABREAST = 8  # points that are projected together, which hides the latency of an addition
 _CURVE_LANES = 32  # several vectors, since each step of the curve waits for the one before
@@ -76,7 +77,7 @@ def _cells(points: Array, grid: Array, features: int, bits: int) -> list[Value]:
 
 
 def _place(given: list[Value], bits: int) -> Value:
-    """By Skilling's method, as in cuda/kernels/hilbert.cuh."""
+    """The position of these cells on the Hilbert curve, by Skilling's method, as in cuda/kernels/hilbert.cuh."""
     builder, type_, cells = given[0].builder, given[0].type, list(map(Variable, given))
     key = Variable(builder.value(0, type_.of("i64")))
     with builder.loop(bits) as level:

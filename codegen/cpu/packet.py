@@ -7,15 +7,13 @@ from ...formulas.graph import COLUMN, ROW, Node
 from .builder import INDEX, INT, Array, Type, Value, Variable, capped
 from .layout import BOX, ROWS, Layout
 from .transposition import transpose
-from .worker import Task
-
-_ALIGNMENT = 64  # bytes
+from .worker import ALIGNMENT, Task
 
 
 class Arguments(NamedTuple):
     """A reduction's first words. After them come each input's address and batch stride."""
 
-    visited: Any  # leaves, which a walk counts
+    visited: Any  # a walk adds the number of leaves that it entered
     batches: Any
     rows: Any
     columns: Any
@@ -35,11 +33,15 @@ class Arguments(NamedTuple):
 
 
 class Packet:
-    """Lanes past the packet's last row repeat that row, and write nothing."""
+    """The rows of one task, one in each lane. Lanes past the last row repeat that row, and write nothing."""
 
     def __init__(self, task: Task, layout: Layout) -> None:
-        self.builder, self.arguments = builder, arguments = task.builder, task.arguments(Arguments)
-        self._task, self.layout, self.type, self.real = task, layout, layout.type, Type(layout.type.element)
+        self.builder = builder = task.builder
+        self.arguments = arguments = task.arguments(Arguments)
+        self._task = task
+        self.layout = layout
+        self.type = layout.type
+        self.real = Type(layout.type.element)
         self.scratch_bytes = 0
         self.batch = task.number // arguments.task_count
         fields = builder.array(arguments.tasks, INT).after(4 * (task.number % arguments.task_count))
@@ -56,17 +58,17 @@ class Packet:
         self._load_rows([node for node in layout.inputs if node.axes == ROW])
 
     def scratch(self, entries: int, type_: Type | None = None) -> Array:
-        """An array of vectors. The last one may be longer than it says, if the runtime leaves room."""
+        """Reserves an array in the scratch memory. The last array may run past its `entries`, as a search's does."""
         type_ = type_ or self.type
         array = self.builder.array(self._task.scratch, type_).after(self.scratch_bytes // type_.element_bytes)
-        self.scratch_bytes += -(-entries * array.stride * type_.element_bytes // _ALIGNMENT) * _ALIGNMENT
+        self.scratch_bytes += -(-entries * array.stride * type_.element_bytes // ALIGNMENT) * ALIGNMENT
         return array
 
     def interval(self, number: Value) -> tuple[Value, Value]:
         return self._intervals.get(2 * number).to("i64"), self._intervals.get(2 * number + 1).to("i64")
 
     def for_each_interval(self, take: Callable[[Value, Value], None]) -> Value:
-        """Returns their number."""
+        """`take` gets the first and the end of each of the task's intervals of columns. Returns their number."""
         number = Variable(self.builder.value(0, INDEX))
         with self.builder.repeat() as go_on_if:
             first, end = self.interval(number.get())

@@ -12,7 +12,7 @@ from .functions import format_of, mended
 
 
 def least(a: Value, b: Value) -> Value:
-    """A NaN wins."""
+    """The lesser of the two, or NaN if either is."""
     return where(a.is_nan(), a, where(a < b, a, b))
 
 
@@ -88,7 +88,7 @@ def _int64(operation: int, place: int, *digits: Value) -> Value:
     return real if operation == Operation.MULTIPLY else where(b.equals(0), math.nan, real)
 
 
-# Those that take dozens of instructions.
+# The primitives that take dozens of instructions, and then the others.
 LONG: dict[str, Callable[..., Value]] = {
     "exp": functions.exp,
     "exp2": functions.exp2,

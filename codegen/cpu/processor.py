@@ -17,7 +17,7 @@ class Processor(NamedTuple):
 
     @property
     def registers(self) -> int:
-        """For vectors."""
+        """The number of vector registers."""
         return 32 if self.vector_bytes == 64 or self.triple.startswith(("aarch64", "arm64")) else 16
 
     @property

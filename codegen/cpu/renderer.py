@@ -105,7 +105,7 @@ class Renderer(NamedTuple):
         return function(*arguments) if self.inlines else self.builder.call_shared(name, function, *arguments)
 
     def _index(self, index: Index | int) -> Any:
-        """A Python integer if it is known already."""
+        """The index as a `Value`, or as a Python integer if it is known already."""
 
         def compute(each: Index | int | str, args: list[Any]) -> Any:
             if isinstance(each, Index):
@@ -181,7 +181,7 @@ class _Fold:
             self._best.set((least if self._op == "min" else greatest)(best, value))
 
     def flush(self, level: str) -> None:
-        part, total = self._sums[level == "run" :][:2]
+        part, total = self._sums[1:3] if level == "run" else self._sums[:2]
         before = total.get()
         total.set(before + part.get().to(before.type.element))
         part.set(0)

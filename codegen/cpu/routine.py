@@ -18,7 +18,7 @@ from .primitives import LONG
 
 STORED, FEATURE = "stored", "feature"  # the names of the array and the index that a kernel supplies
 
-_MOST_INLINED = 4  # long functions
+_MOST_INLINED = 4  # a routine with more long functions calls them, and does not write each out
 
 
 class Segment(NamedTuple):
@@ -33,18 +33,20 @@ class Segment(NamedTuple):
 class Routine(NamedTuple):
     first: tuple[Statement, ...]
     segments: tuple[Segment, ...]
-    stored: int  # features, for each pair
-    length: int  # of the code, in operations
+    stored: int  # the features that the first phase stores for each pair
+    length: int  # the number of operations in its code
     inlines: bool  # whether it has few enough long functions to write each out
 
 
 def routine(inputs: Mapping[Node, Place], *segments: tuple[Node, ...]) -> Routine:
-    """Each of the `segments` is given by its terms."""
+    """Lowers the terms of each of the result's `segments`, whose hoisted inputs lie at these places."""
     terms = tuple(chain(*segments))
     nodes = [node for node in walk(terms, stop=inputs.__contains__) if node.args and node not in inputs]
     kept = stored_vectors(terms, inputs)
     kept.update(crossing(terms, kept, inputs))
-    first, places, stored = Lowering(inputs), dict(inputs), 0
+    first = Lowering(inputs)
+    places = dict(inputs)
+    stored = 0
     for node in nodes:
         if node in kept:
             places[node] = Place(STORED, stored)

@@ -12,7 +12,7 @@ from .tile import Tile
 
 
 def scratch_bytes(type_: Type, width: int, k: int) -> int:
-    """What the entries take, behind the kernel's other scratch memory."""
+    """The size of a packet's entries, which lie behind the kernel's other scratch memory."""
     return 2 * width * k * type_.lanes * type_.element_bytes
 
 
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
         return Entry(where(test, other.rank, self.rank), where(test, other.tag, self.tag))
 
     def value(self) -> Value:
-        """The ranks of NaN and of a missing entry have the bits of a NaN."""
+        """The value as a real. The ranks of NaN and of a missing entry have the bits of a NaN, and so give one."""
         magnitude = where(self.rank < 0, -self.rank, self.rank).as_real()
         return where((self.tag & 1).equals(0), magnitude, -magnitude)
 
@@ -63,9 +63,13 @@ class Entries(NamedTuple):
 
 
 class Search:
+    """The state of a search. walk.py describes its methods."""
+
     def __init__(self, packet: Packet) -> None:
-        self._packet, self._builder, self._layout, self._k = packet, packet.builder, packet.layout, packet.arguments.k
-        layout = packet.layout
+        self._packet = packet
+        self._builder = packet.builder
+        self._layout = layout = packet.layout
+        self._k = packet.arguments.k
         self._filter = layout.filter and Tile.of_columns(packet, layout.filter)
         self._passed = packet.scratch(layout.tile + 1, INDEX)  # the columns of a tile that the filter leaves
         self._tile = Tile(
@@ -123,7 +127,7 @@ class Search:
         packet.for_each_row(write)
 
     def judge(self, boxes: Tile, j: Value, columns: Value, share: Value, lowest_column: Value) -> tuple[Value, Value]:
-        """The rows that need box j, and how soon."""
+        """A row needs a box whose bound may beat its worst entry, and prefers the one with the lower bound."""
         least = boxes.terms(j, j * 0)[0]
         best = Entry.of(least, lowest_column, self._layout.reduction.nan_first)
         return least.is_nan() | Entries(self._entries).get(0).is_worse_than(best), -least
@@ -135,7 +139,7 @@ class Search:
         return Entries(self._entries.after(2 * self._entries.stride * self._k * feature))
 
     def _is_worse(self, kept: Entry, new: Entry) -> Value:
-        """Without a walk the columns ascend, so a new one never wins a tie."""
+        """Whether a kept entry is worse than a new one. Without a walk, columns ascend and a new one loses ties."""
         return kept.is_worse_than(new) if self._layout.bounds else kept.rank > new.rank
 
     def _insert(self, entries: Entries, entry: Entry, enters: Value) -> None:
@@ -151,13 +155,9 @@ class Search:
         entries.put(self._k - 1, Entry(*(each.get() for each in held)))
 
     def _push(self, entries: Entries, entry: Entry, enters: Value) -> None:
-        builder, lanes = self._builder, Variable(enters.bits())
-        with builder.repeat() as go_on_if:
-            left = lanes.get()
-            lane = builder.call("llvm.cttz", INDEX, left, builder.value(1, Type("i1")))
+        """Each lane whose entry `enters` puts it into its own heap."""
+        with self._builder.each_bit(Variable(enters.bits())) as lane:
             self._replace_top(entries.lane(lane), Entry(entry.rank.lane(lane), entry.tag.lane(lane)), self._k)
-            lanes.set(left := left & left - 1)
-            go_on_if(left.differs(0))
 
     def _replace_top(self, heap: Entries, entry: Entry, size: Value) -> None:
         place = Variable(self._builder.value(0, INDEX))

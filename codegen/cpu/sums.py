@@ -13,22 +13,28 @@ from .primitives import sub_shift
 from .routine import Segment
 from .tile import Tile
 
-_PART = 1 / 16  # of what a row may still skip, that one box may take
-_RUN = 8  # terms that are added from 0, within a tile. The square root of a tile's length rounds least
+_PART = 1 / 16  # one box may take this share of what a row can still skip
+_RUN = 8  # a tile is summed in runs of so many terms. The square root of its length rounds least
 _NARROW = 8  # the most features of a result that is added in runs. Runs would slow a wide one by a tenth
 
 
 class Sums:
-    """In an "exp_sum", the totals are relative to the shifts, and so is what a walk keeps beside them."""
+    """The state of a sum. walk.py describes its methods.
+
+    In an "exp_sum", the totals are relative to the shifts, and so is what a walk keeps beside them.
+    """
 
     def __init__(self, packet: Packet) -> None:
         layout, builder = packet.layout, packet.builder
-        self._packet, self._builder, self._width = packet, builder, layout.reduction.width
+        self._packet = packet
+        self._builder = builder
+        self._width = layout.reduction.width
         self._zero = builder.value(0, packet.type)
         self._shift_count = layout.reduction.value.size if layout.reduction.kind == "exp_sum" else 0
         self._tiles = [Tile.of_columns(packet, form.routine) for form in layout.forms]
-        self._partial = packet.scratch(self._width)
-        self._shifts, self._raised = packet.scratch(self._shift_count), packet.scratch(self._shift_count)
+        self._partial = packet.scratch(self._width)  # the present tile's sums
+        self._shifts = packet.scratch(self._shift_count)
+        self._raised = packet.scratch(self._shift_count)  # the shifts after the present tile
         self._scores = packet.scratch(layout.tile if self._shift_count else 0)
         # The totals, and for a walk the magnitudes that it has kept and the masses that it has skipped.
         self._sums = [packet.scratch(self._width, packet.type.of("double")) for _ in range(3 if layout.bounds else 1)]
@@ -40,7 +46,8 @@ class Sums:
                 self._shifts.put(self._shift_of(c), -format_of(self._zero).largest)
 
     def take(self, first: Value, count: Value) -> None:
-        builder, unit = self._builder, self._sum_until_finite(first, count)
+        builder = self._builder
+        unit = self._sum_until_finite(first, count)
         if self._shift_count:
             self._rescale()
         totals, *walked = self._sums
@@ -68,7 +75,7 @@ class Sums:
         packet.for_each_row(write)
 
     def judge(self, boxes: Tile, j: Value, columns: Value, share: Value, lowest_column: Value) -> tuple[Value, Value]:
-        """The rows that need box j, and how soon. Its `columns` are a `share` of the rows' (docs/skipping.md)."""
+        """A row needs a box whose mass it could feel (docs/skipping.md). The box has a `share` of its columns."""
         builder, real = self._builder, self._packet.real.element
         margin = columns.to(real) * 2.0 ** (format_of(self._zero).fraction + 3)
         needed, priority = Variable(self._zero.bits()), Variable(self._zero - math.inf)
@@ -110,7 +117,8 @@ class Sums:
 
     def _sum_tile(self, form: Form, tile: Tile, first: Value, count: Value, lift: Value | None) -> Value:
         """Writes the tile's partial sums, and returns their sum. A few features share each load of a pair's scalars."""
-        layout, builder, check = self._packet.layout, self._builder, Variable(self._zero)
+        layout, builder = self._packet.layout, self._builder
+        check = Variable(self._zero)
         tile.open(first, count, None if self._shift_count else lift)
         if self._shift_count == 1:
             self._exponentiate(tile, builder.value(0, first.type), count, lift)
@@ -172,7 +180,7 @@ class Sums:
         return functions.exp_of_negative(x) if self._packet.layout.reduction.weight is ONE else functions.exp(x)
 
     def _rescale(self) -> None:
-        """The factor is in float64, since sorted columns raise a shift at every tile."""
+        """Moves the sums to the raised shifts, in float64, since sorted columns raise a shift at every tile."""
         builder = self._builder
         with builder.loop(self._shift_count) as s:
             old, new = self._shifts.get(s), self._raised.get(s)

@@ -14,7 +14,10 @@ class Tile:
     def __init__(
         self, packet: Packet, routine: Routine, capacity: int, batch: int, arrays: Callable[[Value], dict[str, Array]]
     ) -> None:
-        self._packet, self._routine, self._batch, self._arrays = packet, routine, batch, arrays
+        self._packet = packet
+        self._routine = routine
+        self._batch = batch
+        self._arrays = arrays
         self._stored = packet.scratch(capacity * routine.stored)._replace(stride=capacity * packet.type.lanes)
 
     @classmethod
@@ -23,7 +26,9 @@ class Tile:
 
     def open(self, first: Value, count: Value | int, lift: Value | None = None) -> None:
         """Takes the first phase. Until the next tile, every exponential is multiplied by `lift`."""
-        packet, batch, self._first, self._lift = self._packet, self._batch, first, lift
+        packet, batch = self._packet, self._batch
+        self._first = first
+        self._lift = lift
         with packet.builder.loop((count + batch - 1) // batch) as n:
             renderers = []
             for b in range(batch):

@@ -2,9 +2,16 @@
 
 Node 1 is the root, node n has the children 2n and 2n + 1, and leaf n is node 2^depth + n. The walk needs no stack: bit
 h of `waiting` says that the sibling of the ancestor of height h is still to be entered.
+
+A packet's state (sums.py, search.py or lists.py) has these methods. A kernel without a walk calls only the first two.
+
+    take     takes `count` columns from `first` on, which are at most a tile.
+    finish   writes the outputs.
+    judge    gives the rows that need box j of two, and each row's priority for it: the greater is entered first.
+    skip     notes that box j is left out.
 """
 
-from .builder import INDEX, INT, Type, Value, Variable, capped, floored, intrinsic, where
+from .builder import INDEX, INT, Value, Variable, capped, floored, intrinsic, where
 from .lists import Lists
 from .packet import Packet
 from .search import Search
@@ -14,15 +21,18 @@ from .tile import Tile
 State = Sums | Search | Lists
 
 HOME_STEP = 16  # so many consecutive rows share a home: their place among the columns
-_BEYOND = 2**62  # every column
+_BEYOND = 2**62  # a place past every column
 
 
 class Walk:
     def __init__(self, packet: Packet) -> None:
         assert packet.layout.bounds
-        self._packet, self._builder, self._leaf = packet, packet.builder, packet.layout.leaf
+        self._packet = packet
+        self._builder = packet.builder
+        self._leaf = packet.layout.leaf
         self._boxes = Tile(packet, packet.layout.bounds, 2, 1, packet.box_arrays)
-        self._priorities, self._needs = packet.scratch(2), packet.scratch(2, INDEX)  # a bit for each row
+        self._priorities = packet.scratch(2)  # for each of two children
+        self._needs = packet.scratch(2, INDEX)  # for each of two children, a bit for each row
         columns = Variable(self._builder.value(0, INDEX))
         self._intervals = packet.for_each_interval(lambda first, end: columns.set(columns.get() + end - first))
         self._columns = columns.get()
@@ -31,7 +41,7 @@ class Walk:
         self._home = homes.get(packet.first_row // HOME_STEP).to("i64") * HOME_STEP
 
     def run(self, state: State) -> Value:
-        """Returns the number of leaves that it entered."""
+        """Gives the state every leaf that it needs, and returns their number."""
         builder = self._builder
         zero = builder.value(0, INDEX)
         node, height, waiting, visited = map(Variable, (zero + 1, self._packet.arguments.depth, zero, zero))
@@ -48,7 +58,7 @@ class Walk:
                 node.set(first + prefers_second.to("i64"))
                 waiting.set(waiting.get() | (needs_first & needs_second).to("i64") << below)
             go_on_if(waiting.get().differs(0))
-            above = builder.call("llvm.cttz", INDEX, waiting.get(), builder.value(1, Type("i1")))
+            above = waiting.get().lowest_bit()
             node.set(node.get() >> (above - height.get()) ^ 1)
             height.set(above)
             waiting.set(waiting.get() & waiting.get() - 1)
@@ -60,19 +70,21 @@ class Walk:
         columns = self._leaf << height
         share = capped(columns.to("double") / self._columns.to("double"), 1)
         lowest = builder.array(arguments.lowest_columns, INT).after(packet.batch << (arguments.depth + 1))
-        verdicts, needs = self._priorities, self._needs
         self._boxes.open(first, 2)
         with builder.loop(2) as j:
             corner = self._corner(first + j, height)
             is_allowed = self._first_after(corner)[0] < corner + columns
             needed, priority = state.judge(self._boxes, j, columns, share, lowest.get(first + j))
-            verdicts.put(j, priority)
-            needs.put(j, where(is_allowed, needed.bits(), 0))
+            self._priorities.put(j, priority)
+            self._needs.put(j, where(is_allowed, needed.bits(), 0))
             with builder.when(is_allowed & ~needed.any()):
                 state.skip(j)
-        need_first, need_second, before, after = needs.get(0), needs.get(1), verdicts.get(0), verdicts.get(1)
+        need_first, need_second = map(self._needs.get, range(2))
+        priority_first, priority_second = map(self._priorities.get, range(2))
         is_nearer = self._home >= self._corner(first + 1, height)
-        is_better = where(is_nearer, ~(after < before).bits(), (after > before).bits())
+        is_better = where(
+            is_nearer, ~(priority_second < priority_first).bits(), (priority_second > priority_first).bits()
+        )
         votes = need_second & (~need_first | is_better)
         prefers_second = 2 * intrinsic("ctpop", votes) > intrinsic("ctpop", need_first | need_second)
         return need_first.differs(0), need_second.differs(0), prefers_second

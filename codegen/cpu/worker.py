@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from .builder import INDEX, INT, POINTER, VOID, Array, Builder, Type, Value
 
+ALIGNMENT = 64  # bytes: a thread's scratch memory, and each array in it, starts at a cache line
+
 _ENVIRONMENT = Type("i64", 8)  # has room for a C library's fenv_t
 _TIME = Type("i64", 2)  # a timespec
 

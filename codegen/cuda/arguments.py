@@ -9,9 +9,10 @@ from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 Int32 = Annotated[Any, "int"]  # only in the records that lie in arrays
 
 # The sizes that the kernels of cells and their launches share (docs/cells.md).
-CELLS, SHELLS = 64, 32  # in a division, and in a cell
-SAMPLED_COLUMNS = 1024  # from which the centres are found
-PILOT_COLUMNS = 256  # that the pilot takes for each of its rows
+CELLS = 64  # the cells in a division
+SHELLS = 32  # the shells in a cell
+SAMPLED_COLUMNS = 1024  # k-means finds the centres from so many columns
+PILOT_COLUMNS = 256  # the pilot takes so many columns for each of its rows
 PILOT_UNIT = 4  # the verdict counts the work of so many pairs as 1
 
 
@@ -132,10 +133,10 @@ class TaskArguments(NamedTuple):
     starts: Annotated[Any, "const i64*"]
     lengths: Annotated[Any, "const i64*"]
     bands: int
-    empty_interval: int  # the index of one
+    empty_interval: int  # the index of an empty interval, for the tasks that are left over
     block_rows: int
     alignment: int
-    divisor: int
+    divisor: int  # band b has the tasks from edges[b] / divisor + spare · b on
     spare: int
     task_count: int
     tasks: Annotated[Any, "Task*"]
@@ -364,7 +365,7 @@ class DivisionArguments(NamedTuple):
 
 
 class DeliveryArguments(NamedTuple):
-    """Sizes are in words of 32 bits."""
+    """Moves the ordered rows of a result to their own places. Sizes are in words of 32 bits."""
 
     order: CellOrder
     source: Annotated[Any, "const u32*"]
@@ -382,7 +383,7 @@ class PilotArguments(NamedTuple):
     row_stride: int
     column_stride: int
     columns: int  # in the sample
-    repair_cost: int  # of a pair in doubt, in pairs. With 0, only skipping counts
+    repair_cost: int  # a flagged pair costs as much as so many others. With 0, only skipping counts
 
 
 class BoxArguments(NamedTuple):
@@ -405,10 +406,10 @@ class Visits(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """How far some passes over cells get."""
+    """How much of the columns a row has taken, before or after a pass over cells."""
 
-    own: int  # the columns that a row takes of its own cell, at least
-    quarters: int  # of each cell that it needs
+    own: int  # at least so many columns of its own cell
+    quarters: int  # so many quarters of each cell that it needs
 
 
 class ItineraryArguments(NamedTuple):
@@ -421,7 +422,7 @@ class ItineraryArguments(NamedTuple):
     turn: int
     before: Progress
     after: Progress
-    least_units: int = 24  # of 128 columns in a task, unless its rows need fewer
+    least_units: int = 24  # a task has at least so many times 128 columns, unless its rows need fewer
     is_shared: int = False  # whether the splits have one output
     found: Annotated[Any, "const real*"] = None  # each ordered row's totals so far, or its smallest values
     found_size: int = 0

@@ -56,7 +56,7 @@ class Instruction:
         return capability >= self.capability and (self.fast_on is None or capability in self.fast_on)
 
 
-_FAST_ON_INTEGERS = tuple(capability for capability in GPUS if capability != 103)  # which has them at a token rate
+_FAST_ON_INTEGERS = tuple(capability for capability in GPUS if capability != 103)  # sm_103 has them at a token rate
 _NATIVE_VABSDIFF = tuple(capability for capability in GPUS if capability < 120)  # later ones take four instructions
 
 INSTRUCTIONS = {

@@ -5,7 +5,7 @@
 constexpr int ROW = 1, COLUMN = 2;  // the axes of formulas/graph.py
 // A key holds whether its point is a row, then its cell, and in its low word what orders the points of a cell.
 constexpr i64 ROW_KEY = i64(1) << 40;
-constexpr int SPARE_CELL = CELLS;  // of the columns that a search can do without
+constexpr int SPARE_CELL = CELLS;  // the cell of the columns that a search can do without
 
 // A sum's host does not wait for the pilot's verdict. The kernels that it launches return if the cells do not pay.
 INLINE bool is_called_off(const int* verdict) { return verdict && *verdict >= 0; }

@@ -22,7 +22,7 @@ INLINE ThreadState<C, typename C::Exact> direct_thread(const Assignment& task, c
   return {task, tables, task.first_row + layout::direct_row(C::ROWS, warp_number(), lane_number(), 0), (int)blockIdx.y};
 }
 
-// With WATCHES, which is for sums, it returns whether all of this thread's were finite.
+// Reduces a block's task. With WATCHES, it returns whether all of this thread's sums were finite.
 template <class C, bool WATCHES = false>
 INLINE bool take_task(const Assignment& task, const Tables& tables) {
   constexpr int WIDTH = C::Exact::COLUMN_WIDTH;

@@ -109,8 +109,8 @@ KERNEL(label_sample) {
   }
 }
 
-// Numbers the centres along a path to ever the nearest one, so that a block of rows which spans two cells stays
-// compact.
+// Numbers the centres along a path that always goes on to the nearest one left. A block of rows that spans two cells
+// then stays compact.
 KERNEL(chain_centres) {
   static_assert(WARPS * GROUP == CELLS);
   if (is_called_off(arguments.order.verdict)) return;

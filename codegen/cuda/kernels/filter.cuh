@@ -1,6 +1,5 @@
 // One level of a search (order.cuh): lists the columns whose lower bounds do not rule them out, for rank.cuh.
-// The output holds each row's best values so far, and only the last of them is read. So the kernel does not depend on
-// k.
+// The output holds each row's best values so far. Only the last of them is read, so k need not be compiled in.
 #pragma once
 #include "order.cuh"
 #include "filter_mainloop.cuh"
@@ -43,7 +42,7 @@ struct Filter : ScalarEstimates<C> {
   struct Survivors {
     u32 row, first_permuted, columns;
   };
-  static constexpr int FLUSHED = 24;
+  static constexpr int FLUSHED = 24;  // the queue is emptied once it holds so many
   static_assert((32 + 32 * C::ROWS) * sizeof(Survivors) <= C::Shared::LIST_BYTES, "a warp's queue fits");
 
   const FilterArguments& arguments;

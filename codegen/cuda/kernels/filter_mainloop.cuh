@@ -7,6 +7,7 @@
 #pragma once
 #include "products.cuh"
 
+// The base of a search's epilogues, whose estimate is one number for each pair.
 template <class C>
 struct ScalarEstimates : Estimates<C> {
   INLINE real at(typename Products<C>::Dots& dots, const real* table, int r, int k, real threshold = 0) const {

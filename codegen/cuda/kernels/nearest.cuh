@@ -2,6 +2,8 @@
 #pragma once
 #include "filter_mainloop.cuh"
 
+// A row's state: the least and the second least of a lane's lower bounds.
+//
 // A lane's columns form a grid: groups of SEATS, and a seat in the group. Two columns differ in one or the other, so
 // the minima of the groups and of the seats hold both answers, for little more than two comparisons a pair.
 template <class C>

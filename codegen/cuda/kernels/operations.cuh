@@ -276,8 +276,8 @@ INLINE void join(Fold& fold) {
   for (int distance = LANES / 2; distance; distance /= 2) fold.merge(fold.of_lane(distance));
 }
 
-// Joins COUNT folds over LANES lanes, in fewer shuffles than `join` takes: lane l receives only fold number l / (LANES
-// / COUNT).
+// Joins COUNT folds over LANES lanes, in fewer shuffles than `join` takes.
+// Lane l receives only fold number l / (LANES / COUNT).
 template <int LANES, int COUNT, class Fold>
 INLINE real scatter(Fold* folds) {
   if constexpr (COUNT == 1) {

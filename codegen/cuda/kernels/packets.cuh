@@ -29,9 +29,9 @@ struct DensePacket {
 // A packet under a block-sparse pattern, with the same methods.
 struct SparsePacket : DensePacket {
   static constexpr int BEYOND = 0x7fffffff;
-  const Interval* intervals;  // of the band
-  int count = 0;              // of intervals
-  Interval latest = {0, 0};   // that a search found. The next one most often ends there too
+  const Interval* intervals;  // those of the packet's band
+  int count = 0;              // the number of intervals
+  Interval latest = {0, 0};   // the last that `first_after` found. Its next call most often ends there too
 
   INLINE SparsePacket(const WalkArguments& arguments, u32 number) : DensePacket(arguments, number) {
     const Task task = arguments.tasks[number % (u32)arguments.blocks];

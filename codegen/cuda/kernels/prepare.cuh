@@ -12,6 +12,7 @@ constexpr int VISITING = 4;  // the side of the rows in a block's scratch memory
 // (cells.cuh), or each in its place but only one for every `stride`.
 enum Numbering { AS_GIVEN, PERMUTED, BY_CELLS, STRIDED };
 
+// Whether a pilot has decided against the pass that this preparation serves.
 template <class Arguments>
 INLINE bool is_needless(const Arguments& arguments) {
   return is_called_off(arguments.order.verdict) || (arguments.superseded && *arguments.superseded < 0);

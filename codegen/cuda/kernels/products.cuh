@@ -134,6 +134,7 @@ struct Products {
     pipeline.release();
   }
 
+  // Multiplies STEPS steps into the sums, which start from 0 unless ADDS.
   // Unless C::GROUP is 0, the sums leave the accumulator after that many steps, and are joined with rounding.
   template <int STEPS, bool ADDS, class Rows>
   static INLINE void absorb(Sums* sums, Rows rows, u32 columns) {
@@ -185,6 +186,7 @@ INLINE u32 columns_inside(const Tile<C::COLUMNS>& tile) {
   return before(tile.end() - tile.corner()) & ~before(tile.first - tile.corner());
 }
 
+// The base of every epilogue: it evaluates generated formulas on a thread's products.
 template <class C>
 struct Estimates {
   using Estimate = typename C::Estimate;

@@ -47,6 +47,8 @@ struct BlockSelect {
   }
 };
 
+// Ranks one split of a line's candidates, and writes the best. `RankArguments` (codegen/cuda/arguments.py) says where
+// the candidates come from.
 template <class C>
 INLINE void rank_split(const Arguments& arguments, i64 line, i64 split, BlockSelect<Entry<C::NAN_FIRST>> best) {
   using Entry = Entry<C::NAN_FIRST>;

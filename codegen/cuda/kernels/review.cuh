@@ -36,7 +36,7 @@ struct Stash {
 template <class C>
 struct History {
   real contribution[C::ROWS];  // a lane's share of their sum, or in an "exp_sum" the largest
-  int columns = 0;             // that this lane has reviewed
+  int columns = 0;             // how many this lane has reviewed
   int failed;                  // about how many of this lane's pairs failed the screen in the last such tile
   int misses = 0;              // reviews in a row that did not pay
 
@@ -57,8 +57,8 @@ struct Reviews {
                      History<C>& history) const {
     if (!C::REVIEWS || C::BREAK_EVEN == 0) return C::REVIEWS;
     if (__all_sync(~0u, wait != 0)) return false;
-    if constexpr (C::HAS_FLOORS &&
-                  C::SPECULATES)  // each visit starts with a tile that is due, and most need no more than this test
+    // Each visit starts with a tile that is due, and most need no more than this test.
+    if constexpr (C::HAS_FLOORS && C::SPECULATES)
       if (tile.number == 0 && estimates.seems_strict(dots, table)) return false;
     const u32 inside = C::BY_CELLS ? columns_inside<C>(tile) : ~0u;
     int failed = 0;
@@ -102,9 +102,8 @@ struct Review {
   const Stashed stash;
   real others[Stashed::COUNT];  // the half of the tile that is not stashed
 
-  // Calls take(r, terms, is_excused, kept) for each pair, which tells whether it has dealt with the pair, and sets the
-  // bits of `flagged` for the others. What it leaves in `kept`, `collect` returns. `history` is in a thread's own
-  // memory.
+  // Calls take(r, terms, is_excused, kept) for each pair. Unless that returns true, the pair's bit of `flagged` is set.
+  // `collect` later returns what `take` has left in `kept`. `history` lies in a thread's own memory.
   template <class Terms, class Take>
   INLINE void each_pair(const Estimates<C>& estimates, const Tile<C::COLUMNS>& tile, Dots& dots, History<C>& history,
                         u32 (&flagged)[C::ROWS], Take take) {

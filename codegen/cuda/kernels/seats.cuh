@@ -8,7 +8,7 @@
 
 template <class C>
 struct Seats {
-  static constexpr int COUNT = C::COLUMNS < 64 ? C::COLUMNS / 4 : 16;  // of one lane
+  static constexpr int COUNT = C::COLUMNS < 64 ? C::COLUMNS / 4 : 16;  // the seats that one lane has of a row
   float highs[COUNT];
 
   INLINE void open(const Slot&) {

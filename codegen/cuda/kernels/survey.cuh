@@ -66,9 +66,9 @@ INLINE void fill_boxes(const BoxArguments& arguments) {
 // The most that a row skips, as a share of its magnitude: a quarter of a rounding.
 constexpr real SKIPPED_SHARE = IS_DOUBLE ? 0x1p-55 : 0x1p-26;
 
-// A block for each sampled row, and a thread for each sampled column. They take from the verdict what cells would save
-// on their pairs: the repair of one that needs a nearer centre, and a pair's time for one that they could skip or spare
-// a review.
+// The pilot has a block for each sampled row, and a thread for each sampled column. It subtracts from the verdict what
+// cells would save: a repair for each pair that needs a nearer centre, and one pair's time for each that they could
+// skip, or spare a review.
 template <class C>
 struct Pilot {
   static constexpr int WARPS = PILOT_COLUMNS / 32;

@@ -16,12 +16,13 @@ struct VisitingArguments : Base {
 template <class C>
 struct VisitByVisit {
   using L = Layout<C>;
-  static constexpr int LANES = 8;  // that share a row
+  static constexpr int LANES = 8;  // so many share a row, as in codegen/cuda/preparation_source.py
   const typename C::Arguments& arguments;
   const Assignment& task;
   u32 shared;
 
-  // These lie behind the pipeline's barriers, where they take no registers.
+  // These lie just before the warps' lists, where they take no registers: behind the pipeline's barriers, or on wmma in
+  // the padding of the last row of the last warp's tile.
   INLINE int& slot() const { return *at_shared<int>(shared + L::LISTS - sizeof(int)); }
   INLINE int& first_line() const { return *at_shared<int>(shared + L::LISTS - 2 * sizeof(int)); }
   static INLINE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }

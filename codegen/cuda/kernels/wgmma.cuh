@@ -1,4 +1,4 @@
-// The wgmma engine, for Hopper: a warpgroup multiplies as one, and a producer warp pipelines the warpgroups with bulk
+// The wgmma engine, for Hopper: a warpgroup multiplies as one, and a producer warp fills the pipeline with bulk
 // copies. While one warpgroup applies the formula, the tensor cores work for another.
 #pragma once
 #include "products.cuh"
