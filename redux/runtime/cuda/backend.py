@@ -37,12 +37,13 @@ from . import (
 from .kernels import geometry_of, kernels
 from .skipping import Attempt
 
-_LOW_BAND = 1024  # rows of a block-sparse band
-_FEW_ROWS, _LONG_PAIRS = 96, 2**24  # with so few rows and so many pairs, each thread of `direct` takes one row
+# Each thread of `direct` takes a single row under bands of fewer rows than this, and for few rows with many pairs.
+_LOW_BAND = 1024
+_FEW_ROWS, _LONG_PAIRS = 96, 2**24
 _SMALL_BLOCK = 1024  # pairs: `direct` takes so many in less time than a tiled engine starts a task
 _BOUNDED_PAIRS = 2**30  # a sum of fewer gains less from its bounded form than the launch for its centre costs
-_USUAL_PAIRS = 32  # of a row in a list, which costs about as much as a search for so many neighbours
-_SEARCHES_SECONDS = 3e-3  # of the launches and the waits, where a sum and searches list pairs
+_USUAL_PAIRS = 32  # a list is priced as a search for this many neighbours
+_SEARCHES_SECONDS = 3e-3  # what the launches and the waits cost when a sum and searches list the pairs
 
 
 @dataclass(frozen=True)
@@ -82,27 +83,29 @@ class CudaBackend(Backend):
         return Skipping(None, most_share, attempt.share() if attempt else None)
 
     def _offered(self, reduction: Reduction, spec: Spec, options: Options) -> tuple[Pass, ...]:
-        is_small = options[:2] == ("auto", "accurate") and 0 < spec.band[0] * spec.band[1] <= _SMALL_BLOCK
+        """The passes of choice.py, but for tiny blocks and bounded forms. cascade.py may yet drop a search's."""
+        is_automatic = options.engine == "auto"
+        is_small = 0 < spec.band[0] * spec.band[1] <= _SMALL_BLOCK and is_automatic and options.precision == "accurate"
         options = options._replace(engine="direct") if is_small else options
         found = choice.passes(reduction, spec.dtype.itemsize, self.gpu, options, spec.is_half, spec.types)
-        if (
-            spec.pairs >= _BOUNDED_PAIRS
-            and options.engine == "auto"
-            and spec.dtype.itemsize == 4
-            and not spec.is_sparse
-        ):
-            found = tuple(map(_with_bounded_form, found))
-        return (found[0]._replace(reason="the pattern's blocks are too small to fill tiles"),) if is_small else found
+        if is_small:
+            return (found[0]._replace(reason="the pattern's blocks are too small to fill tiles"),)
+        if spec.pairs >= _BOUNDED_PAIRS and is_automatic and spec.dtype.itemsize == 4 and not spec.is_sparse:
+            return tuple(map(_with_bounded_form, found))
+        return found
 
     def listing(self, reduction: Reduction, problem: Problem, options: Options) -> Listing | None:
-        spec, csr, plan = problem.spec, problem.csr(), listing_pairs(reduction)
-        passes = self.passes(Reduction("smallest", reduction.value), spec._replace(k=_USUAL_PAIRS), options)
-        most_share = skipping_choice.most_share(passes, spec._replace(k=_USUAL_PAIRS), csr)
+        spec, csr = problem.spec, problem.csr()
+        plan = listing_pairs(reduction)
+        as_search = spec._replace(k=_USUAL_PAIRS)
+        passes = self.passes(Reduction("smallest", reduction.value), as_search, options)
+        most_share = skipping_choice.most_share(passes, as_search, csr)
         may_walk = most_share and not skipping_choice.obstacle(reduction, spec, options)
         if may_walk and (walked := lists.by_walk(Attempt(plan, most_share, problem, csr), problem)):
             return walked
         counting = self._offered(Reduction("sum", reduction.value), spec._replace(types=()), options)[0]
-        if counting.engine != "direct" and not (options[:2] == ("auto", "accurate") and _is_brief(plan, spec, csr)):
+        is_automatic = options.engine == "auto" and options.precision == "accurate"
+        if counting.engine != "direct" and not (is_automatic and _is_brief(plan, spec, csr)):
             return None
         most_rows = _most_rows(counting._replace(engine="direct"), spec, csr)
         loaded = kernels("direct", plan, spec.dtype.itemsize, problem.tensors[0].device, most_rows)
@@ -116,7 +119,8 @@ class CudaBackend(Backend):
             del attempt  # the passes may take its memory
             if not is_search and csr is None:
                 # Such a sum never waits for the GPU. The passes are launched too, and find no work if the walk did.
-                dense, has_walked = _sum(passes, problem, None, over_budget), over_budget < 0
+                dense = _sum(passes, problem, None, over_budget)
+                has_walked = over_budget < 0
                 return tuple(torch.where(has_walked, *both) for both in zip(walked, dense, strict=True))
             if int(over_budget) < 0:
                 return walked

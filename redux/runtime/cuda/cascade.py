@@ -14,13 +14,15 @@ SCAN = "scan"  # what `explain` calls the engine of a search with no filter, whi
 _SCANNED_ROWS = 2  # packing the columns for a filter takes as long as scanning them for this many rows
 _SCANNED_OPERATIONS = 2**28  # a filter's launches take as long as a scan of this many operations
 _UNDECIDED_COST = 8  # the GPU idles through the launches for undecided rows, and those often need several filters
-_ONE_PASS = 16  # columns for each row: with more, packing them again for the near ties costs more than levels do
-_NARROW_LEAST = 12  # features: up to here, one value is found by `direct`, which no data can slow down
-_MOST_IN_HEAPS = 64  # values that `direct` keeps in shared memory
-_MANY_LINES, _BUSY_LINES = 2**13, 2**15  # `direct` has a thread for each: so many use a GPU, and so many fill it
-_CODED_COLUMNS, _CODED_TERMS = 1000, 3 * 10**11  # for each kept value; and over all the pairs' features
-_MOST_SEATED = 32  # values: a row has up to 64 seats
-_SEATED_COLUMNS = 1500  # for each value: a pass over more costs what seats save, at 16 to 256 features on an H200
+_ONE_PASS = 16  # for k = 1, beyond this many columns a row, packing them again for near ties costs more than levels
+_NARROW_LEAST = 12  # up to this many features, `direct` finds a single value, since no data can slow it down
+_MOST_IN_HEAPS = 64  # the largest k whose values `direct` keeps in shared memory
+_MANY_LINES, _BUSY_LINES = 2**13, 2**15  # `direct` has a thread a line: the first keeps a GPU busy, the second fills it
+# The filter `bytes` needs this many columns for each kept value, and this many pairs times features.
+_CODED_COLUMNS, _CODED_TERMS = 1000, 3 * 10**11
+_MOST_SEATED = 32  # the largest k that takes its thresholds from seats, of which a row has up to 64
+# Beyond this many columns for each kept value, the second pass costs what seats save (16 to 256 features, H200).
+_SEATED_COLUMNS = 1500
 # In operations of `direct`: a filter's launches, which a pattern's levels multiply, and the candidates of a value.
 _FILTER_OPERATIONS, _SPARSE_LAUNCHES, _OPERATIONS_PER_KEPT = 8e9, 4, 15_000
 
@@ -57,14 +59,15 @@ def unfiltered(reduction: Reduction, spec: Spec, reason: str = "") -> Pass:
 
 
 def _bytes_pay(step: Pass, spec: Spec) -> bool:
-    """Whether the exact filter takes long enough for the sample, and the more candidates, of the filter `bytes`."""
+    """Whether the exact filter takes long enough to pay for the sample and the further candidates of `bytes`."""
     is_long = spec.columns >= _CODED_COLUMNS * spec.k and spec.pairs * step.plan.products[0].features >= _CODED_TERMS
     return is_long and not (spec.is_sparse or spec.has_ceilings)
 
 
 def _takes_seats(step: Pass, spec: Spec) -> bool:
     """Whether a second pass over a row's columns costs less than the candidates of the levels that it replaces."""
-    plan, columns = step.plan, spec.band[1] if spec.is_sparse else spec.columns
+    plan = step.plan
+    columns = spec.band[1] if spec.is_sparse else spec.columns
     if not plan.products or plan.tiled or plan.precision.is_integer or plan.reduction.width > 1:
         return False
     is_busy = spec.is_sparse or spec.batches * spec.rows >= _MANY_LINES
@@ -73,14 +76,14 @@ def _takes_seats(step: Pass, spec: Spec) -> bool:
 
 def _is_short(reduction: Reduction, spec: Spec, has_no_levels: bool) -> bool:
     """Whether `direct` takes all of a row's columns in less time than a filter's launches and its candidates take."""
-    lines, columns = spec.batches * spec.rows, spec.band[1] if spec.is_sparse else spec.columns
+    lines = spec.batches * spec.rows
+    columns = spec.band[1] if spec.is_sparse else spec.columns
     if spec.k > _MOST_IN_HEAPS or reduction.width > 1 or (lines < _MANY_LINES and not spec.is_sparse):
         return False
     if not short_search(exactly(reduction), spec.dtype.itemsize):
         return False
-    launches = (
-        _FILTER_OPERATIONS * (_SPARSE_LAUNCHES if spec.is_sparse and not has_no_levels else 1) / max(lines, _BUSY_LINES)
-    )
+    rounds = _SPARSE_LAUNCHES if spec.is_sparse and not has_no_levels else 1
+    launches = _FILTER_OPERATIONS * rounds / max(lines, _BUSY_LINES)
     candidates = _OPERATIONS_PER_KEPT * spec.k / (3 if has_no_levels else 1)
     return columns * operations(reduction.terms, 1) * spec.dtype.itemsize / 4 <= candidates + launches
 

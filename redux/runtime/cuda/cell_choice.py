@@ -30,7 +30,7 @@ _COLUMNS_PER_KEPT = 8 * CELLS  # a row's own cell should hold several times the 
 _LEAST_SUM_SECONDS, _LEAST_SEARCH_SECONDS = 2.5e-3, 1.5e-3
 _FIXED_SECONDS, _SECONDS_PER_POINT = 4e-4, 1e-9
 _TABLE_INSTRUCTIONS = 8 * CELLS  # for each feature of a point: two tables of distances, at half the peak rate
-_OVERHEAD = 0.2  # of a pass over cells, beside a dense one over the same pairs
+_OVERHEAD = 0.2  # a pass over cells takes this much longer than a dense one over the same pairs
 
 
 def obstacle(step: Pass, spec: Spec, options: Options) -> str | None:
@@ -59,11 +59,8 @@ def cost(plan: Plan, spec: Spec) -> float | None:
     """What cells add to a pass, as a share of its time on noise. None if the problem is too small to try them."""
     least_columns = max(_LEAST_COLUMNS, _COLUMNS_PER_KEPT * _seated(spec))
     # Rows under ceilings are those with many close columns, which no filter may tell apart without cells.
-    if (
-        spec.pairs < (0 if spec.has_ceilings else least_pairs(plan))
-        or spec.rows < _LEAST_ROWS
-        or spec.columns < least_columns
-    ):
+    is_brief = not spec.has_ceilings and spec.pairs < least_pairs(plan)
+    if is_brief or spec.rows < _LEAST_ROWS or spec.columns < least_columns:
         return None
     dense = spec.pairs * pair_seconds(plan)
     point = _SECONDS_PER_POINT + _TABLE_INSTRUCTIONS * max(product.features for product in plan.products) / INSTRUCTIONS

@@ -25,7 +25,7 @@ def run(attempt: Attempt, least_capacity: int) -> tuple[State, Tensor]:
     seats = _seats(attempt, own) if problem.ceilings is None else problem.ceilings
     ranking = Ranking("rank", kernels.plan.reduction, problem, stream, attempt.division.order)
     counts = like.new_empty(ranking.lines, dtype=torch.int32)
-    ordered = (ranking.start_at if spec.has_ceilings else ranking.start_below)(seats, counts)
+    ordered = ranking.start_under(seats, counts)
     undecided = ranking.no_rows()
     del seats
 

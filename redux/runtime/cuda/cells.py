@@ -46,7 +46,7 @@ from .kernels import (
 from .operands import Extent
 
 _PILOT_ROWS, _PILOT_BATCHES = 128, 64
-# What a pair in doubt costs a dense pass, in other pairs: a repair, or in a search the later filters for its row.
+# What a flagged pair costs a dense pass, in other pairs: a repair, or in a search the later filters for its row.
 _SUM_REPAIR_COST, _SEARCH_REPAIR_COST = 192, 256
 _ITINERARY_THREADS = 512
 _WAVES = 16  # of blocks, if every block of rows has enough columns for all its splits
@@ -86,7 +86,8 @@ class Attempt:
         like = problem.tensors[0]
         self.problem, self.stream, self._step = problem, stream, step
         self.loaded = _loaded(step.engine, step.plan, like.element_size(), like.device)
-        key = Division, *self.loaded.survey.lead[1:]
+        lead = self.loaded.survey.lead
+        key = Division, lead.row, lead.column
         if key not in shared:
             repair_cost = _SEARCH_REPAIR_COST if problem.spec.k else _SUM_REPAIR_COST
             verdict, _ = _pilot(self.loaded, problem, stream, cost, repair_cost)
@@ -131,7 +132,10 @@ def needed_share(step: Pass, problem: Problem) -> float:
 
 
 def _pilot(loaded: _Loaded, problem: Problem, stream: int, cost: float, repair_cost: int) -> tuple[Tensor, int]:
-    """The verdict on cells that add `cost` to a pass, and what a whole pass counts for in it."""
+    """Launches the pilot. Returns its verdict, which is negative if cells pay, and a dense pass's time in its unit.
+
+    `cost` is what cells add to a pass, as a share of its time.
+    """
     spec = problem.spec
     rows, columns = min(_PILOT_ROWS, spec.rows), min(PILOT_COLUMNS, spec.columns)
     strides = spec.rows // rows, spec.columns // columns

@@ -20,8 +20,9 @@ from ...codegen.cuda.survey import Survey, division_source
 from ..devices import Readback
 from ..problem import Problem
 from ..states import State
-from . import cell_choice, compiler, driver, sorting
-from .driver import Function, Module, packed
+from . import cell_choice, driver, sorting
+from .driver import Function, packed
+from .kernels import load_source
 from .sums import row_stride
 
 NODES = CELLS * (SHELLS + 1)  # the shells and the cells
@@ -162,7 +163,7 @@ class Division:
 
 @cache
 def _division_kernels(real_bytes: int, device: torch.device) -> _Kernels:
-    module = Module(compiler.cubin(division_source(real_bytes), driver.gpu(device).capability), device)
+    module = load_source(division_source(real_bytes), device)
     return _Kernels(*(Function(module, name) for name in _Kernels._fields))
 
 

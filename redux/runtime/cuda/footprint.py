@@ -61,7 +61,7 @@ def _line_bytes(prepared: Preparation, axes: int) -> int:
 
 
 def _state_bytes(step: Pass, geometry: Geometry) -> int:
-    """Of one row in one split, with what its merge takes."""
+    """The bytes of one row's state in one split, with what its merge takes."""
     return geometry.chunks * geometry.chunk * {"sum": 8, "exp_sum": 32, "smallest": 64}[step.plan.reduction.kind]
 
 

@@ -33,11 +33,13 @@ class Preparing:
 
 @dataclass(frozen=True, eq=False)
 class Kernels:
+    """A plan's kernel over the pairs, `reduce`, with those that run before and after it."""
+
     plan: Plan
     geometry: Geometry
     preparing: Preparing
     reduce: Function
-    retake: Function | None
+    retake: Function | None  # takes again the rows of a wide sum that have cancelled most
     module: Module  # of `reduce`
 
 
@@ -51,6 +53,7 @@ def survey_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Survey:
 
 
 def geometry_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, most_rows: int = MOST_ROWS) -> Geometry:
+    """The shape of the kernel that runs a plan on an engine, or of the kernel "rank" or "confirm"."""
     if plan.heap_size and (short := geometries.short_search(plan, real_bytes)):
         return short
     if plan.is_bounded and (both := geometries.bounded(plan, most_rows)):
@@ -104,16 +107,21 @@ def load_preparing(preparation: Preparation, real_bytes: int, device: torch.devi
     return _preparing(preparation, _compiled(preparation, real_bytes, driver.gpu(device).capability), device)
 
 
+def load_source(text: str, device: torch.device) -> Module:
+    """Compiles and loads kernels that depend on no formula. The caller keeps them."""
+    return Module(compiler.cubin(text, driver.gpu(device).capability), device)
+
+
 @cache
 def scheduling(device: torch.device) -> Function:
     """The kernel that writes the tasks of a dense launch."""
-    return Function(Module(compiler.cubin(SCHEDULE, driver.gpu(device).capability), device), "schedule")
+    return Function(load_source(SCHEDULE, device), "schedule")
 
 
 @cache
 def merging(real_bytes: int, device: torch.device) -> Function:
     """The kernel that merges the splits of a sum."""
-    return Function(Module(compiler.cubin(merge_source(real_bytes), driver.gpu(device).capability), device), "merge")
+    return Function(load_source(merge_source(real_bytes), device), "merge")
 
 
 def _compiled(preparation: Preparation, real_bytes: int, capability: int) -> bytes:

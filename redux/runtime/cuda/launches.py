@@ -25,6 +25,8 @@ _SCHEDULE_THREADS = 256
 
 
 class Launch(NamedTuple):
+    """The grid of a kernel over the pairs, and where its tasks lie on the device."""
+
     grid: tuple[int, int, int]  # the blocks along x and y, and the threads of each
     splits: int  # of the output
     task_count: int
@@ -43,19 +45,18 @@ class Launch(NamedTuple):
 
 
 class Dense(NamedTuple):
-    """A dense launch that lacks its memory."""
+    """A dense launch whose tasks are yet to be listed, in `words` of the device's memory."""
 
     launch: Launch
     schedule: Any  # a packed `DenseSchedule`
-    task_words: int  # of 32 bits
-    words: int  # with the intervals
+    task_words: int  # the size of the tasks, in words of 32 bits
+    words: int  # the size of the tasks and the intervals behind them
 
     def at(self, address: int, device: torch.device, over_budget: Tensor | None = None) -> tuple[Step, Launch]:
         """The step that lists the tasks at this address, and the launch that reads them."""
         arguments = ScheduleArguments(self.schedule, address, over_budget)
-        step = Step(
-            scheduling(device), -(-self.launch.task_count // _SCHEDULE_THREADS), 1, _SCHEDULE_THREADS, arguments
-        )
+        blocks = -(-self.launch.task_count // _SCHEDULE_THREADS)
+        step = Step(scheduling(device), blocks, 1, _SCHEDULE_THREADS, arguments)
         return step, Launch(*self.launch[:3], address, address + 4 * self.task_words)
 
 
@@ -82,33 +83,22 @@ def over(
 
 @lru_cache(maxsize=1024)
 def dense(kernels: Kernels, spec: Spec, columns: Interval, overhead: int) -> Dense:
-    batches, rows = spec[:2]
+    """The launch of all the rows against an interval of columns. `over` has the arguments."""
+    batches, rows = spec.batches, spec.rows
     geometry, plan = kernels.geometry, kernels.plan
+    is_search = plan.reduction.kind == "smallest"
+    is_tiled = isinstance(geometry, Tiling)
     threads, block_rows = block(kernels, rows)
-    blocks = -(-rows // block_rows) * batches * geometry.block_chunks
     concurrent = kernels.reduce.concurrent_blocks(threads)
-    least = min(concurrent * block_rows, rows * batches) * geometry.streamed_row_bytes // _CACHED_ROW_BYTES
-    is_search, is_tiled = plan.reduction.kind == "smallest", isinstance(geometry, Tiling)
-    unit = schedule.split_unit(geometry, overhead)
-    length = columns.end - columns.first
-    drift = not is_search and not is_tiled
-    splits = schedule.best_splits(
-        blocks, length, concurrent, overhead, least, None if is_search else unit, drift, plan.factor is not None
-    )
-    if not (is_search and is_tiled):  # each split has a state
-        state_bytes = batches * rows * geometry.chunks * geometry.chunk * (12 * spec.k or 8)
-        splits = min(splits, max(_SPLIT_BYTES // state_bytes, least, 1))
-    if plan.bounds_above:  # splits would race for a row's seats
-        splits = 1
     own = schedule.dense(
         rows,
         block_rows,
         columns,
-        most_splits=splits,
+        most_splits=_most_splits(kernels, spec, columns.end - columns.first, overhead, block_rows, concurrent),
         is_shared=is_tiled and is_search and not plan.keeps_one,  # a filter's tasks share lists
         is_by_rows=not is_search or geometry.streamed_row_bytes > 0,
         is_probed=isinstance(geometry, Tiling) and bool(geometry.reviewed),
-        unit=unit,
+        unit=schedule.split_unit(geometry, overhead),
     )
     is_light = geometry.chunks * geometry.chunk == 1 and not geometry.streamed_row_bytes  # so splits cost little
     if own.most_segments and is_light and batches == 1:
@@ -118,6 +108,25 @@ def dense(kernels: Kernels, spec: Spec, columns: Interval, overhead: int) -> Den
     interval_words = len(Interval._fields) * 2 * (own.most_segments + 1) * own.splits
     launch = Launch(grid(kernels, count * batches, threads), 1 if own.is_shared else own.splits, count, 0, 0)
     return Dense(launch, tuple(packed(own, [])), task_words, task_words + interval_words)
+
+
+def _most_splits(kernels: Kernels, spec: Spec, columns: int, overhead: int, block_rows: int, concurrent: int) -> int:
+    """The splits of a dense launch of `concurrent` blocks at a time: as many as fill the GPU, if their states fit."""
+    geometry, plan = kernels.geometry, kernels.plan
+    if plan.bounds_above:  # splits would race for a row's seats
+        return 1
+    is_search = plan.reduction.kind == "smallest"
+    is_tiled = isinstance(geometry, Tiling)
+    lines = spec.batches * spec.rows
+    blocks = -(-spec.rows // block_rows) * spec.batches * geometry.block_chunks
+    least = min(concurrent * block_rows, lines) * geometry.streamed_row_bytes // _CACHED_ROW_BYTES
+    unit = None if is_search else schedule.split_unit(geometry, overhead)
+    drift = not is_search and not is_tiled
+    splits = schedule.best_splits(blocks, columns, concurrent, overhead, least, unit, drift, plan.factor is not None)
+    if is_search and is_tiled:  # a filter's splits have no states of their own
+        return splits
+    state_bytes = lines * geometry.chunks * geometry.chunk * (12 * spec.k or 8)
+    return min(splits, max(_SPLIT_BYTES // state_bytes, least, 1))
 
 
 def of_csr(kernels: Kernels, batches: int, csr: BlockCSR, overhead: int | None = None) -> Launch:

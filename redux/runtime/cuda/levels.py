@@ -1,5 +1,7 @@
-"""One filter of a search, level by level: kernels/filter.cuh and rank.cuh in turn, on four times as many columns each
-time (order.cuh).
+"""One filter of a search, level by level. Each level has four times the columns of the one before (kernels/order.cuh).
+
+The filter (filter.cuh) lists the columns that a row's threshold does not rule out, and rank.cuh evaluates those and
+tightens the threshold for the next level. Level 0 is the last and the largest.
 """
 
 import torch
@@ -16,6 +18,7 @@ from .kernels import kernels
 from .order import permuted_csr
 from .ranking import TASK_OVERHEAD, Ranking
 
+_ANY_LEVEL = -1  # in the place of a level's number: the columns may be of any level
 _FIRST_COLUMNS = 16  # at least so many are evaluated to find the first thresholds
 # A list has room beyond what an exact filter needs: as much as is cheaper to evaluate than to take the next filter.
 PAIRS_PER_CANDIDATE, SPARE_CANDIDATES = 48, 2**25
@@ -23,10 +26,11 @@ _FREE_CANDIDATES = 2**22  # beyond these, that room is at most one and a half ti
 
 # The filter `bytes` takes the last levels. The exact one takes those before, while the host queues the codes' sample.
 _CODED_LEVELS = 3
-CODED_ROOM = 4  # its lists are longer by this factor
-_CODED_SHARE = 64  # it loses if a level lists over one column in so many of all: a candidate costs 16 exact pairs
-_GROWTH = 2  # of a list from one level to the next, until that is measured
-_SAMPLED_LINES, _FEW_LINES = 256, 50  # few is one in so many
+CODED_ROOM = 4  # the lists of `bytes` are longer by this factor
+_CODED_SHARE = 64  # `bytes` loses if a level lists over 1/64 of all the columns: a candidate costs 16 exact pairs
+_GROWTH = 2  # a list is taken to grow by this factor from one level to the next, until that is measured
+_SAMPLED_LINES = 256  # the host reads the lengths of about this many lists to judge `bytes`
+_FEW_LINES = 50  # up to one line in this many may overflow
 
 
 def least_capacity(k: int) -> int:
@@ -38,6 +42,7 @@ def least_capacity(k: int) -> int:
 
 
 def capacity_of(problem: Problem, lines: int) -> int:
+    """The room in each line's list of survivors, when the problem has this many lines."""
     affordable = max(3 * sum(tensor.numel() for tensor in problem.tensors) // 2, _FREE_CANDIDATES)
     spare = min(problem.columns // PAIRS_PER_CANDIDATE, min(affordable, SPARE_CANDIDATES) // lines)
     return max(least_capacity(problem.spec.k), spare)
@@ -52,17 +57,11 @@ def run(
     columns too go through the filter, which has no thresholds yet. `coded` stands in for `step` where it pays.
     """
     columns, k = problem.columns, problem.spec.k
-    first = columns  # the permuted columns below this are ranked with no filter
-    levels: list[tuple[int, Interval]] = [(-1, Interval(0, columns))] if guess else []
-    most = csr.sizes.longest if csr else columns
-    while not guess and most // 4 >= max(k, _FIRST_COLUMNS):
-        levels.append((len(levels), Interval(first // 4, first)))
-        first, most = first // 4, most // 4
+    levels, first = ([(_ANY_LEVEL, Interval(0, columns))], 0) if guess else _levels(columns, k, csr)
     if csr:
-        levels.append((-1, Interval(0, first)))
         guess = states.initial(step.plan.reduction, problem)
-
-    own, cheaper = _Filter(step, problem, stream, csr), None
+    exact = _Filter(step, problem, stream, csr)
+    cheaper = None  # the filter of `coded`, prepared at its first level
     ranking = Ranking("rank", step.plan.reduction, problem, stream)
     longest = max((end - start for _, (start, end) in levels), default=0)
     capacity = min(max(capacity_of(problem, ranking.lines), CODED_ROOM * least_capacity(k) if coded else 0), longest)
@@ -82,21 +81,39 @@ def run(
             if level > 0:
                 lengths = sorted(counts[:: len(counts) // _SAMPLED_LINES | 1].tolist())  # this waits for the GPU
                 is_listed, goes_on = _verdict(lengths, median, level, capacity, columns)
-                median, coded = lengths[len(lengths) // 2], coded if goes_on else None
+                median = lengths[len(lengths) // 2]
+                coded = coded if goes_on else None
             counts = counts if is_listed else before
         if not is_listed:
-            own.launch(level, permuted, state, lists, counts)
+            exact.launch(level, permuted, state, lists, counts)
         ranking.resume(state, lists, counts, None if level > 0 else undecided)
     return state, undecided
+
+
+def _levels(columns: int, k: int, csr: BlockCSR | None) -> tuple[list[tuple[int, Interval]], int]:
+    """Each level's number and permuted columns, from level 0; and how many columns come before all the levels.
+
+    Those first columns give the first thresholds. Under a pattern they are listed too, as one more level.
+    """
+    levels: list[tuple[int, Interval]] = []
+    first = columns
+    most = csr.sizes.longest if csr else columns  # of the first columns, that one row has
+    while most // 4 >= max(k, _FIRST_COLUMNS):
+        levels.append((len(levels), Interval(first // 4, first)))
+        first, most = first // 4, most // 4
+    if csr:
+        levels.append((_ANY_LEVEL, Interval(0, first)))
+    return levels, first
 
 
 def _verdict(lengths: list[int], previous: int, level: int, capacity: int, columns: int) -> tuple[bool, bool]:
     """Whether to keep the lists that `bytes` has made of a level, and whether it should take the next one too.
 
-    `lengths` is a sorted sample of theirs. A line that overflows is searched again whole, so few may do so while the
-    exact filter might still take over.
+    `lengths` is a sorted sample of the lists' lengths, and `previous` their median at the level before, or 0. A line
+    that overflows is searched again whole, so few may do so while the exact filter might still take over.
     """
-    median, most = lengths[len(lengths) // 2], min(capacity, columns // _CODED_SHARE)
+    median = lengths[len(lengths) // 2]
+    most = min(capacity, columns // _CODED_SHARE)
     few_overflow = lengths[-1 - len(lengths) // _FEW_LINES] <= capacity
     growth = max(median / previous, 1) if previous else _GROWTH if few_overflow else _GROWTH**2
     goes_on = median * growth <= most

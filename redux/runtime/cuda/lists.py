@@ -10,16 +10,16 @@ from ...codegen.cuda.source import sort_lists_source
 from ..backend import Listing
 from ..problem import Problem
 from ..sparsity import BlockCSR
-from . import compiler, driver, launches, operands, schedule, sums
-from .driver import Function, Module
-from .kernels import Kernels
+from . import driver, launches, operands, schedule, sums
+from .driver import Function
+from .kernels import Kernels, load_source
 from .skipping import Attempt
 
 _SORT_THREADS = 256
 
 
 def by_direct(kernels: Kernels, problem: Problem, csr: BlockCSR | None) -> Listing:
-    """Each split of the columns has its own part of a row's list."""
+    """Counts the pairs on `direct`. Each split of the columns then fills its own part of a row's list."""
     spec, like = problem.spec, problem.tensors[0]
     with driver.Current(like.device) as stream:
         inputs, memory = operands.prepared(kernels.preparing, problem, stream)
@@ -30,6 +30,7 @@ def by_direct(kernels: Kernels, problem: Problem, csr: BlockCSR | None) -> Listi
             launch = launches.of_csr(kernels, spec.batches, csr, overhead)
 
     def run(entries: Tensor | None, numbers: Tensor, _held: object = memory) -> None:
+        """Counts into `numbers`, or fills `entries` from those starts. `_held` keeps the operands alive."""
         with driver.Current(like.device) as stream:
             tasks = launch.schedule(spec, Output(entries, numbers, 0))
             kernels.reduce(*launch.grid, sums.arguments_of(kernels, tasks, inputs), stream)
@@ -60,5 +61,4 @@ def _sort(offsets: Tensor, entries: Tensor, columns: Tensor, weights: Tensor) ->
 
 @cache
 def _sorting(real_bytes: int, device: torch.device) -> Function:
-    cubin = compiler.cubin(sort_lists_source(real_bytes), driver.gpu(device).capability)
-    return Function(Module(cubin, device), "sort_lists")
+    return Function(load_source(sort_lists_source(real_bytes), device), "sort_lists")

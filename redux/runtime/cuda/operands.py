@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...codegen.cuda.arguments import CellOrder, Operand, PrepareArguments, Side, Tables
-from ...codegen.cuda.preparation import SAMPLED, THREADS, VISITING, Array
+from ...codegen.cuda.preparation import SAMPLED, THREADS, VISITING, Array, Preparation
 from ...formulas.graph import ROW, Node
 from ..problem import Problem, Spec
 from .driver import Function, Step, aligned, packed
@@ -76,28 +76,13 @@ def prepared(
 
 @lru_cache(maxsize=256)
 def lay_out(kernels: Preparing, spec: Spec, batched: tuple[int, ...], extent: Extent = _WHOLE) -> Workspace:
-    batches, rows, columns = spec[:3]
-    if max(rows, columns) > _MOST_POINTS:
-        raise ValueError(f"a GPU reduction takes up to {_MOST_POINTS:,} points a side, not {(rows, columns)}")
+    """The workspace of a problem whose variables with the numbers `batched` have a batch axis."""
+    if max(sizes := (spec.rows, spec.columns)) > _MOST_POINTS:
+        raise ValueError(f"a GPU reduction takes up to {_MOST_POINTS:,} points a side, not {sizes}")
     preparation = kernels.preparation
-    sides, blocks = [], 0
-    counts = 1, rows, columns, preparation.statistics_lines, extent.visiting_lines
-    for axes, (side, points, stride) in enumerate(
-        zip(preparation.sides, counts, (1, *extent.strides, 1, 1), strict=True)
-    ):
-        is_batched = preparation.numbering == "BY_CELLS" or any(index in batched for index in side.variables)
-        own_batches = batches if is_batched and axes != VISITING else 1
-        padded = -(-points // side.tile) * side.tile // stride
-        sides.append(Side(first_block=blocks, batches=own_batches, points=points, padded=padded, stride=stride))
-        blocks += 0 if axes in (SAMPLED, VISITING) else -(-own_batches * padded * side.lanes // THREADS)
-
-    outputs, size = [], 0
-    for output in preparation.outputs:
-        own_batches, padded = sides[output.axes].batches, max(sides[output.axes].padded, counts[output.axes])
-        padded += -padded % _ROW_GROUP if output.axes in (ROW, VISITING) else 0
-        outputs.append((size, padded * output.line_bytes * (own_batches > 1)))
-        size += aligned(own_batches * padded * output.line_bytes)
-
+    counts = 1, spec.rows, spec.columns, preparation.statistics_lines, extent.visiting_lines  # the points of each side
+    sides, blocks = _sides(preparation, spec.batches, batched, counts, extent.strides)
+    outputs, size = _outputs(preparation, sides, counts)
     warps = [
         sides[SAMPLED].batches * counts[SAMPLED] * sum(node.size for node in level) for level in preparation.levels
     ]
@@ -106,13 +91,6 @@ def lay_out(kernels: Preparing, spec: Spec, batched: tuple[int, ...], extent: Ex
         launches.append((kernels.prepare, blocks))
     in_place = [array for own in preparation.tables.values() for array in own if isinstance(array, Node)]
     variables = list(dict.fromkeys([*preparation.variables, *in_place]))
-    arrays = [*preparation.outputs, *variables, None]
-
-    def indices(array: Array) -> Operand:
-        return Operand(data=2 * arrays.index(array), batch_bytes=2 * arrays.index(array) + 1)
-
-    operands: dict[str, Any] = {name: Tables(*map(indices, own)) for name, own in preparation.tables.items()}
-    operands |= {name: indices(array) for name, array in preparation.packed.items()}
     return Workspace(
         size=size,
         has_visits=extent.visiting_lines > 0,
@@ -121,10 +99,51 @@ def lay_out(kernels: Preparing, spec: Spec, batched: tuple[int, ...], extent: Ex
         launches=launches,
         variables=[node.data[0] for node in variables],
         batch_bytes=[
-            counts[node.axes] * node.size * spec.dtype.itemsize * (node.data[0] in batched) for node in variables
+            counts[node.axes] * node.size * spec.dtype.itemsize if node.data[0] in batched else 0 for node in variables
         ],
-        operands={name: itemgetter(*packed(record, [])) for name, record in operands.items()},
+        operands=_pickers(preparation, [*preparation.outputs, *variables, None]),
     )
+
+
+def _sides(
+    preparation: Preparation, batches: int, batched: tuple[int, ...], counts: Sequence[int], strides: tuple[int, int]
+) -> tuple[list[Side], int]:
+    """A `Side` for each of the preparation's, and the thread blocks that the kernel `prepare` takes for them all."""
+    sides = []
+    blocks = 0
+    for axes, (side, points, stride) in enumerate(zip(preparation.sides, counts, (1, *strides, 1, 1), strict=True)):
+        is_batched = preparation.numbering == "BY_CELLS" or any(index in batched for index in side.variables)
+        own_batches = batches if is_batched and axes != VISITING else 1
+        padded = -(-points // side.tile) * side.tile // stride
+        sides.append(Side(first_block=blocks, batches=own_batches, points=points, padded=padded, stride=stride))
+        if axes not in (SAMPLED, VISITING):
+            blocks += -(-own_batches * padded * side.lanes // THREADS)
+    return sides, blocks
+
+
+def _outputs(preparation: Preparation, sides: list[Side], counts: Sequence[int]) -> tuple[list[tuple[int, int]], int]:
+    """Each output's offset and the bytes between its batches; and the bytes of them all."""
+    outputs = []
+    size = 0
+    for output in preparation.outputs:
+        side = sides[output.axes]
+        lines = max(side.padded, counts[output.axes])
+        if output.axes in (ROW, VISITING):
+            lines += -lines % _ROW_GROUP
+        outputs.append((size, lines * output.line_bytes if side.batches > 1 else 0))
+        size += aligned(side.batches * lines * output.line_bytes)
+    return outputs, size
+
+
+def _pickers(preparation: Preparation, arrays: list[Array]) -> dict[str, Callable[[list[int]], tuple[int, ...]]]:
+    """For `Workspace.operands`. Array n has word 2 n for its address, and the next for the bytes between batches."""
+
+    def indices(array: Array) -> Operand:
+        return Operand(data=2 * arrays.index(array), batch_bytes=2 * arrays.index(array) + 1)
+
+    records: dict[str, Any] = {name: Tables(*map(indices, own)) for name, own in preparation.tables.items()}
+    records |= {name: indices(array) for name, array in preparation.packed.items()}
+    return {name: itemgetter(*packed(record, [])) for name, record in records.items()}
 
 
 def steps(

@@ -12,8 +12,9 @@ from ...codegen.cuda.arguments import Integers, RaggedArguments, Task, TaskArgum
 from ...codegen.cuda.source import PATTERNS
 from ..sparsity import BlockCSR, Sizes
 from ..tasks import SHORT, SparseSchedule
-from . import compiler, driver
-from .driver import Function, Module
+from . import driver
+from .driver import Function
+from .kernels import load_source
 
 _THREADS = 256
 
@@ -41,7 +42,7 @@ def whole_bands(csr: BlockCSR, block_rows: int, alignment: int) -> SparseSchedul
     """As `sparse_schedule` with one split, but with some idle tasks."""
     sizes, device = csr.sizes, csr.edges.device
     fits = sizes.tallest + alignment - 1 <= block_rows
-    divisor, spare = (sizes.rows + 1, 1) if fits else (block_rows, 1 + (alignment > 1))
+    divisor, spare = (sizes.rows + 1, 1) if fits else (block_rows, 2 if alignment > 1 else 1)
     count = sizes.rows // divisor + spare * csr.bands
     tasks = csr.intervals.new_empty((count, len(Task._fields)))
     lengths = csr.intervals.new_empty(count) if sizes.longest > SHORT else None
@@ -54,5 +55,5 @@ def whole_bands(csr: BlockCSR, block_rows: int, alignment: int) -> SparseSchedul
 
 @cache
 def _kernels(device: torch.device) -> tuple[Function, Function]:
-    module = Module(compiler.cubin(PATTERNS, driver.gpu(device).capability), device)
+    module = load_source(PATTERNS, device)
     return Function(module, "build_ragged"), Function(module, "list_tasks")

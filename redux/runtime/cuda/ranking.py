@@ -13,7 +13,7 @@ from ..states import State
 from . import operands
 from .kernels import kernels
 
-TASK_OVERHEAD = 768  # of a filter's task, in columns
+TASK_OVERHEAD = 768  # the fixed cost of a filter's task, in columns
 
 _MOST_THREADS = 256
 _MANY_LINES = 2048  # with this many, one warp for each line fills the GPU
@@ -23,7 +23,7 @@ _WAVES = 8  # of blocks, which take turns at the lines
 class Ranking:
     """The kernel "rank" or "confirm", with its operands prepared. A line is one feature of one row.
 
-    Over cells, lines and candidates are in their `order`.
+    In a search over cells, `order` is their packed `CellOrder`, by which lines and candidates are numbered.
     """
 
     def __init__(self, kernel: str, reduction: Reduction, problem: Problem, stream: int, order: Any = None) -> None:
@@ -53,16 +53,16 @@ class Ranking:
         self._rank(self._search(state), length=length, counts=counts, is_permuted=True)
         return state
 
-    def start_below(self, bounds: Tensor, counts: Tensor) -> State:
-        """A state with only a threshold, from each line's upper bounds at different columns. Clears the counts."""
-        state = self._state(1)
-        self._rank(self._search(state), length=bounds.shape[1], known=bounds, counts=counts)
-        return state
+    def start_under(self, bounds: Tensor, counts: Tensor) -> State:
+        """A state with only a threshold for each line. Clears the counts.
 
-    def start_at(self, ceilings: Tensor, counts: Tensor) -> State:
-        """A state with only a threshold, which is each row's ceiling. Clears the counts."""
-        state, contiguous = self._state(1), ceilings.contiguous()
-        self._rank(self._search(state), length=0, ceilings=contiguous, counts=counts)
+        `bounds` are the problem's ceilings if it has any, and else upper bounds on a line's values at distinct columns.
+        """
+        state = self._state(1)
+        if self._spec.has_ceilings:
+            self._rank(self._search(state), length=0, ceilings=bounds.contiguous(), counts=counts)
+        else:
+            self._rank(self._search(state), length=bounds.shape[1], known=bounds, counts=counts)
         return state
 
     def resume(

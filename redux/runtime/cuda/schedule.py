@@ -7,11 +7,12 @@ from ...codegen.terms import operations, power_of_two
 from ..sparsity import BlockCSR
 
 TILE_UNIT = 128  # columns: the width of every tile of the tiled engines divides this
-_USUAL_OPERATIONS = 256  # of a pair: a column of a costlier formula counts for more beside an overhead
-_MOST_SEGMENTS = 32  # between the probes of a split, a power of two
+_USUAL_OPERATIONS = 256  # of one pair. A costlier formula's overhead is worth fewer of its columns
+_MOST_SEGMENTS = 32  # into which a split's probes cut it; a power of two
 _MOST_WAVES = 16  # beyond this many waves of blocks, a ragged last one costs little
 _TAIL = 0.25  # blocks drift apart, so the last of several waves takes this much longer (gauss-d64 on an H200)
-_TAPERED_SPLITS, _LEAST_TAPERED = 10, 2**16  # the last has a fortieth of the columns, which must be so many in all
+_TAPERED_SPLITS = 10  # of a launch whose splits shrink. The last has a fortieth of the columns
+_LEAST_TAPERED = 2**16  # the fewest columns of such a launch
 _LONGEST_TASKS = 4  # a block-sparse launch should last at least this many times its longest task
 _OVERHEADS = 2  # the mean block-sparse task should last at least this many times a task's overhead
 
@@ -97,7 +98,7 @@ def best_splits(
 
     def cost(splits: int) -> float:
         waves = -(-blocks * splits // concurrent_blocks)
-        return (waves + _TAIL * (drift or waves > 1)) * (columns / splits + overhead)
+        return (waves + (_TAIL if drift or waves > 1 else 0)) * (columns / splits + overhead)
 
     useful = max(columns // overhead, min(concurrent_blocks // blocks, columns // unit) if unit else 0, 1)
     least = min(max(least, 1), useful)

@@ -27,6 +27,8 @@ _WORDS, _WORKSPACE, _TOTALS, _SHIFTS, _TASKS, _INTERVALS, _FIRST_VARIABLE = rang
 
 
 class Script(NamedTuple):
+    """The packed arguments of a sum's launches, with offsets in the place of addresses."""
+
     words: array  # type: ignore[type-arg]  # for each launch: the address of its arguments, and then those
     addresses: list[tuple[int, int]]  # the words that hold offsets, each with its buffer
     launches: list[tuple[Any, int, int, int, int]]  # what starts a kernel, its grid, and the offset of its words
@@ -68,7 +70,7 @@ def run(kernels: Kernels, problem: Problem, csr: BlockCSR | None) -> State | Non
 def script(
     kernels: Kernels, spec: Spec, batched: tuple[int, ...], device: torch.device, sparse: Launch | None = None
 ) -> Script | None:
-    """Of a sum whose variables of these numbers have a batch axis. None if it takes much memory.
+    """The script of a sum whose variables with the numbers `batched` have a batch axis; None if it takes much memory.
 
     It is dense, unless it is given a pattern's launch.
     """
@@ -96,7 +98,8 @@ def script(
     if kernels.retake:
         steps.append(sums.retaking_step(kernels.retake, spec, splits, arguments, _address(_TOTALS), results[0][-1]))
 
-    words, listed = list[int](), []
+    words: list[int] = []
+    listed = []
     for function, x, y, threads, record in steps:
         listed.append((function.launch, x, y, threads, 8 * len(words)))
         words.append(_address(_WORDS) + 8 * (len(words) + 1))
@@ -109,4 +112,4 @@ def script(
 
 
 def _address(buffer: int) -> int:
-    return buffer + 1 << _SHIFT
+    return (buffer + 1) << _SHIFT

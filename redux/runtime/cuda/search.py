@@ -26,7 +26,7 @@ from .ranking import TASK_OVERHEAD, Ranking
 RowIndex = tuple[Tensor, Tensor]  # selects some rows of each batch
 
 
-_MANY_ROWS = 2**17
+_MANY_ROWS = 2**17  # from here on, a search for k = 1 is sure to leave some rows with near ties
 _EXPECTED = 64  # one row in so many is expected to have a near tie: twice the rate of noise in 128 dimensions
 
 
@@ -60,13 +60,16 @@ def _filtered(
 
 
 def _search(reduction: Reduction, cascade: Sequence[Pass], problem: Problem, stream: int) -> State:
+    """Runs the first filter, and then the rest of the cascade on the rows that it leaves undecided."""
     if not cascade:
         return Ranking("rank", reduction, problem, stream).scan()
     by_cells = _by_cells(cascade[0], problem, stream)
     keeps_one = cascade[0].plan.keeps_one and not by_cells
-    state, undecided = (
-        _one_pass(cascade[0], problem, stream) if keeps_one else by_cells or _filtered(cascade, problem, stream)
-    )
+    undecided: Tensor | None
+    if keeps_one:
+        state, undecided = _one_pass(cascade[0], problem, stream)
+    else:
+        state, undecided = by_cells or _filtered(cascade, problem, stream)
     if undecided is None:
         return state
 

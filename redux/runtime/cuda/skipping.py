@@ -21,8 +21,8 @@ from .kernels import Kernels, load
 _PILOTS = 256  # packets of rows from which the walk's work is estimated
 _THREADS = 256
 _KEYS_PER_THREAD = 4
-_LEVELS = 9  # of the tree, that one launch encloses
-_SAMPLED = _PILOTS * 32  # leaves
+_LEVELS = 9  # one launch of `enclose` builds this many levels of the tree
+_SAMPLED = _PILOTS * 32  # the leaves that the pilot tests
 _NO_OUTPUT = Output(0, 0, 0)
 
 
@@ -107,7 +107,7 @@ class Attempt:
         return (int(self.over_budget) + self._budget) / _SAMPLED
 
     def walk(self) -> State:
-        """The reduction's state if the walk pays, and else memory that holds anything."""
+        """The reduction's state if the walk pays, and else uninitialised memory."""
         problem, kernels = self._problem, self._loaded.kernels
         output = sums.empty_output(kernels, problem, splits=1)
         self.walk_into(Output(output[0], output[-1], problem.spec.k))

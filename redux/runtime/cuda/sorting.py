@@ -10,8 +10,8 @@ import torch
 
 from ...codegen.cuda.arguments import SortArguments
 from ...codegen.cuda.source import SORT
-from . import compiler, driver
-from .driver import Function, Module
+from .driver import Function
+from .kernels import load_source
 
 BYTES = 12  # of a key and its place
 
@@ -24,7 +24,8 @@ def sort(keys: int, spare: int, batches: int, count: int, device: torch.device, 
     """Sorts each batch's `count` keys, in place and stably. They are int64, and not negative.
 
     `keys` and `spare` are addresses, each of BYTES for every key. Behind the keys, the sort leaves the places that they
-    had, as uint32. The device must be `Current`. `verdict` may be the address of that of a `CellOrder`.
+    had, as uint32. The device must be `Current`. If `verdict` is the address of a pilot's, the launches do nothing
+    unless that is negative.
     """
     sort_runs, merge_runs = _sort_kernels(device)
     runs = [run for run in _RUNS if run < count]
@@ -41,5 +42,5 @@ def sort(keys: int, spare: int, batches: int, count: int, device: torch.device, 
 
 @cache
 def _sort_kernels(device: torch.device) -> tuple[Function, Function]:
-    module = Module(compiler.cubin(SORT, driver.gpu(device).capability), device)
+    module = load_source(SORT, device)
     return Function(module, "sort_runs"), Function(module, "merge_runs")

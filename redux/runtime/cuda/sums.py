@@ -1,4 +1,4 @@
-"""Sums, and all that `direct` reduces: the launch over the pairs, and the merge of its splits."""
+"""A reduction in one launch over the pairs, and the merge of its splits: any sum, and a search on `direct`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -54,6 +54,7 @@ def run(kernels: Kernels, problem: Problem, csr: BlockCSR | None, over_budget: T
 
 
 def arguments_of(kernels: Kernels, tasks: Schedule, inputs: dict[str, Any]) -> tuple[Any, ...]:
+    """The record that this kind of kernel takes, from its tasks and its prepared operands."""
     if isinstance(kernels.geometry, Bounded):
         return BoundedArguments(DirectArguments(tasks, inputs["exact"]), inputs["bounded"])
     return (TiledArguments if isinstance(kernels.geometry, Tiling) else DirectArguments)(tasks, **inputs)
@@ -85,9 +86,8 @@ def output_shapes(kernels: Kernels, spec: Spec, splits: int) -> list[tuple[torch
     if reduction.kind == "smallest":
         return [(torch.Size((*lines, width, spec.k)), dtype) for dtype in (spec.dtype, torch.int64)]
     totals = torch.Size((*lines, width)), torch.float64 if geometry.total_bytes else spec.dtype
-    second = torch.Size(
-        (*lines, width if reduction.kind == "exp_sum" and reduction.value.size > 1 else geometry.chunks)
-    )
+    shifts = width if reduction.kind == "exp_sum" and reduction.value.size > 1 else geometry.chunks
+    second = torch.Size((*lines, shifts))
     return [totals, (second, spec.dtype)] if reduction.kind == "exp_sum" or kernels.retake else [totals]
 
 
@@ -97,7 +97,7 @@ def empty_output(kernels: Kernels, problem: Problem, splits: int) -> State:
 
 
 def state_shapes(kernels: Kernels, spec: Spec) -> list[tuple[int, ...]]:
-    """Of a sum's merged state."""
+    """The shapes of a sum's merged state."""
     reduction = kernels.plan.reduction
     widths = (reduction.width, reduction.value.size) if reduction.kind == "exp_sum" else (reduction.width,)
     return [(spec.batches, spec.rows, width) for width in widths]
@@ -129,11 +129,12 @@ def merging_step(
     state: Sequence[Tensor | int],
     device: torch.device,
 ) -> Step:
+    """The launch that merges a sum's `output` into its `state`. Either holds tensors or their addresses."""
     reduction, factor = kernels.plan.reduction, kernels.plan.factor
     (totals, dtype), *others = output_shapes(kernels, spec, splits)
-    lines, width, is_softmax = spec.batches * spec.rows, reduction.width, reduction.kind == "exp_sum"
+    lines, width = spec.batches * spec.rows, reduction.width
     lanes = power_of_two(min(splits // _SPLITS_PER_LANE, _BUSY_THREADS // (lines * width)), 32)
-    shifts = (others[0][0][-1], reduction.value.size) if is_softmax else (0, 0)
+    shifts = (others[0][0][-1], reduction.value.size) if reduction.kind == "exp_sum" else (0, 0)
     sizes = splits, lines, totals[-1], factor.blocks if factor else 1, width, *shifts, lanes
     arguments = MergeArguments(output[0], output[-1], state[0], state[-1], dtype == torch.float64, *sizes)
     blocks = -(-lines * width * lanes // _MERGE_THREADS)

@@ -41,7 +41,7 @@ def run(step: Pass, problem: Problem, csr: BlockCSR | None, capacity: int, strea
         launch(seating, Output(bounds, None, k=1))
     ranking = Ranking("rank", step.plan.reduction, problem, stream)
     counts = like.new_empty(ranking.lines, dtype=torch.int32)
-    state = (ranking.start_at if spec.has_ceilings else ranking.start_below)(bounds, counts)
+    state = ranking.start_under(bounds, counts)
     del bounds
     lists, undecided = like.new_empty(ranking.lines * capacity, dtype=torch.int32), ranking.no_rows()
     launch(loaded(bounds_above=False), Output(state[0], state[1], k=spec.k), (lists, counts))
