@@ -45,7 +45,9 @@ class Index:
                 a, b = (each if isinstance(each, Index) else Index("leaf", each) for each in args)
                 terms, offset, most = Counter(a.terms) + Counter(b.terms), a.offset + b.offset, a.most + b.most
             case "*", [Index() as a, int(n)]:
-                terms, offset, most = {term: n * times for term, times in a.terms.items()}, n * a.offset, n * a.most
+                terms = {term: n * times for term, times in a.terms.items()}
+                offset = n * a.offset
+                most = n * a.most
             case "//", [Index() as a, int(n)] if a.most < math.inf:
                 most = a.most // n
             case "%", [_, int(n)]:

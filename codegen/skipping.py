@@ -21,7 +21,8 @@ def obstacle(plan: Plan, may_project: bool = False) -> str | None:
     `may_project` is for a target that takes points of many features: it orders them by their principal axes, and its
     folds stay loops, whose code is short at any length.
     """
-    reduction, nodes = plan.reduction, per_pair(plan.estimates)
+    reduction = plan.reduction
+    nodes = per_pair(plan.estimates)
     if isinstance(found := coordinates(reduction, may_project), str):
         return found
     if reduction.kind == "smallest" and reduction.width > 1:

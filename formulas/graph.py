@@ -187,7 +187,8 @@ def concat(*vectors: Node) -> Node:
 
 def segments(vector: Node) -> list[Node]:
     """The vectors of a pair that `concat` has made this one from; or else only itself."""
-    padded, rest = [], vector
+    padded = []
+    rest = vector
     while rest.op == "add" and rest.args[1].op == "pad":
         rest, last = rest.args
         padded.append(last)

@@ -58,7 +58,8 @@ class _Subtree:
         """Copies a leaf's columns, and writes its box. A leaf past the end holds the last column."""
         builder, given = self.builder, self.given
         first = capped((node - (1 << given.depth)) * leaf, given.columns - 1)
-        count, corner = capped(given.columns - first, leaf), self._batch * given.columns + first
+        count = capped(given.columns - first, leaf)
+        corner = self._batch * given.columns + first
         order = builder.array(given.column_order, INT).after(corner)
         lowest = Variable(order.get(0))
         with builder.loop(count) as j:

@@ -217,7 +217,8 @@ class Variable:
     """A value that changes in loops and branches. LLVM keeps it in a register, unless it is `in_memory`."""
 
     def __init__(self, first: Value, in_memory: bool = False) -> None:
-        self._type, self._pointer = first.type, first.builder.allocate(first.type)
+        self._type = first.type
+        self._pointer = first.builder.allocate(first.type)
         self._qualifier = "volatile" if in_memory else ""
         self.set(first)
 

@@ -82,7 +82,8 @@ def _exponential(
 
     Below those bits it is 0, and no product underflows: on some processors that takes a hundred times as long.
     """
-    form, unit = format_of(x), 1 if is_binary else math.log(2)
+    form = format_of(x)
+    unit = 1 if is_binary else math.log(2)
 
     def times(factor: Value | None, x: Value, excess: int) -> Value:
         rounder = form.rounder + form.bias + excess
@@ -194,7 +195,8 @@ def log1p(x: Value) -> Value:
 
 
 def acosh(x: Value) -> Value:
-    t, is_large = x - 1, x > 2**30
+    t = x - 1
+    is_large = x > 2**30
     result = log1p(where(is_large, t, t + intrinsic("sqrt", t * (x + 1))))
     return where(t < 0, math.nan, where(is_large, result + math.log(2), result))
 

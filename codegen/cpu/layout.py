@@ -100,7 +100,8 @@ def layout(
     `is_sorted` and `may_filter` concern a search: whether its entries are a list, and whether a filter would pay.
     With `spares_memory`, each pair evaluates the cheap expansions (analysis/expansions.py) for itself.
     """
-    reduction, walks = plan.reduction, lanes == "walking rows"
+    reduction = plan.reduction
+    walks = lanes == "walking rows"
     plain, guarded, is_guarded = evaluated(plan, real_bytes)
     plain, guarded = (rewrite(terms, _with_reciprocals_hoisted) for terms in (plain, guarded))
     if spares_memory:

@@ -19,7 +19,8 @@ class Lists:
     """The state of a kernel that lists pairs. walk.py describes its methods."""
 
     def __init__(self, packet: Packet) -> None:
-        self._packet, self._builder = packet, packet.builder
+        self._packet = packet
+        self._builder = packet.builder
         self._tile = Tile.of_columns(packet, packet.layout.forms[0].routine)
         self._numbers = self._builder.array(packet.arguments.second_output, INDEX)
         self._counts = packet.scratch(1, packet.type.integers)
@@ -36,7 +37,9 @@ class Lists:
             packet.for_each_row(open_list)
 
     def take(self, first: Value, count: Value) -> None:
-        packet, builder, zero = self._packet, self._builder, self._builder.value(0, INDEX)
+        packet = self._packet
+        builder = self._builder
+        zero = self._builder.value(0, INDEX)
         self._tile.open(first, count)
         with builder.loop(count) as j:
             value, weight = self._tile.terms(j, zero)
@@ -83,7 +86,8 @@ def sort_source(real: str) -> str:
     """
     task, scalar = Task(), Type(real)
     builder, given = task.builder, task.arguments(SortArguments)
-    offsets, first = builder.array(given.offsets, INDEX), task.number * SORTED_LINES
+    offsets = builder.array(given.offsets, INDEX)
+    first = task.number * SORTED_LINES
     own, vectors = builder.array(task.scratch, INT), builder.array(task.scratch, INT._replace(lanes=SORT_LANES))
     with builder.loop(capped(given.lines - first, SORTED_LINES)) as line:
         start = offsets.get(first + line)

@@ -78,11 +78,14 @@ def _cells(points: Array, grid: Array, features: int, bits: int) -> list[Value]:
 
 def _place(given: list[Value], bits: int) -> Value:
     """The position of these cells on the Hilbert curve, by Skilling's method, as in cuda/kernels/hilbert.cuh."""
-    builder, type_, cells = given[0].builder, given[0].type, list(map(Variable, given))
+    builder = given[0].builder
+    type_ = given[0].type
+    cells = list(map(Variable, given))
     key = Variable(builder.value(0, type_.of("i64")))
     with builder.loop(bits) as level:
         bit = (bits - 1 - level).to("i32")
-        below, digit = (1 << bit) - 1, builder.value(0, type_)
+        below = (1 << bit) - 1
+        digit = builder.value(0, type_)
         for cell in cells:
             own = cell.get() >> bit & 1
             digit = digit << 1 | own

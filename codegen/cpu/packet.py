@@ -79,7 +79,8 @@ class Packet:
 
     def for_each_tile(self, first: Value, end: Value, take: Callable[[Value, Value], None]) -> None:
         """`take` gets each tile's first column and its number of columns."""
-        builder, corner = self.builder, Variable(first)
+        builder = self.builder
+        corner = Variable(first)
         with builder.repeat() as go_on_if:
             go_on_if((corner.get() < end) & ~self._task.is_stopped())
             take(corner.get(), capped(end - corner.get(), self.layout.tile))
@@ -113,7 +114,8 @@ class Packet:
             return self._gather_rows(nodes)
         with builder.when(is_whole := self._height.equals(self.type.lanes)):
             for node in nodes:
-                points, target = self._inputs[node].after(self.first_row * node.size), layout.places[node].offset
+                points = self._inputs[node].after(self.first_row * node.size)
+                target = layout.places[node].offset
                 transpose(builder, points, node.size, self._rows.after(target * self._rows.stride), layout.native)
         with builder.when(~is_whole):
             self._gather_rows(nodes)

@@ -27,7 +27,8 @@ def sub_shift(score: Value, shift: Value) -> Value:
 def _soft_minimum(a: Value, b: Value, c: Value, gamma: Value) -> Value:
     """The step of soft-DTW. The least of the three adds exactly 1 under the logarithm."""
     low = least(a, b)
-    lowest, gain = least(low, c), 1 / gamma
+    lowest = least(low, c)
+    gain = 1 / gamma
     first, second = (functions.exp((lowest - other) * gain) for other in (greatest(a, b), greatest(low, c)))
     return lowest - gamma * functions.log(1 + first + second)
 

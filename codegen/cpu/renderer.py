@@ -75,7 +75,8 @@ class Renderer(NamedTuple):
                 mask = names[f"{test} holds"] if f"{test} holds" in names else self.value(test).differs(0)
                 names[name] = where(mask, self.value(yes), self.value(no))
             case loops.Compute(name, op, (argument,)) if op in EXPONENTIALS and self.lift is not None:
-                lifted, values = partial(lifted_exp, is_binary=op == "exp2"), (self.value(argument), self.lift)
+                lifted = partial(lifted_exp, is_binary=op == "exp2")
+                values = (self.value(argument), self.lift)
                 names[name] = self._long(f"lifted_{op}", lifted, *values)
             case loops.Compute(name, op, args) if op in LONG:
                 names[name] = self._long(f"shared_{op}", LONG[op], *map(self.value, args))
@@ -170,7 +171,8 @@ class _Fold:
         self._sums = [self._best, *(Variable(each, in_memory=True) for each in above)]
 
     def update(self, factors: list[Value], position: Callable[[], Value]) -> None:
-        best, value = self._best.get(), factors[0]
+        best = self._best.get()
+        value = factors[0]
         if self._position:  # the first wins a tie, and the first NaN wins over all
             wins = ~(value >= best if self._op == "argmin" else value <= best) & best.equals(best)
             self._best.set(where(wins, value, best))

@@ -82,7 +82,8 @@ class Search:
     def take(self, first: Value, count: Value) -> None:
         if not self._filter:
             return self._take(first, count)
-        builder, zero = self._builder, self._builder.value(0, INDEX)
+        builder = self._builder
+        zero = self._builder.value(0, INDEX)
         self._filter.open(first, count)
         bound, passed = Entries(self._entries).get(0).value(), Variable(zero)
         with builder.loop(count) as j:
@@ -117,8 +118,10 @@ class Search:
 
         def write(lane: Value, line: Value) -> None:
             with builder.loop(width) as c, builder.loop(self._k) as n:
-                entries, last = self._of(c).lane(lane), self._k - 1 - n
-                entry, place = entries.get(n if self._layout.is_sorted else 0), (line * width + c) * self._k + last
+                entries = self._of(c).lane(lane)
+                last = self._k - 1 - n
+                entry = entries.get(n if self._layout.is_sorted else 0)
+                place = (line * width + c) * self._k + last
                 values.put(place, where(entry.value().is_nan(), math.nan, entry.value()))
                 columns.put(place, where(entry.rank.equals(_largest(packet.real)), -1, entry.tag >> 1).to("i64"))
                 if not self._layout.is_sorted:

@@ -56,7 +56,8 @@ class Sums:
             partial = partial if unit is None else partial * unit
             totals.put(c, totals.get(c) + partial)
             if walked:  # with the cap, no infinite term is skipped
-                kept, largest = walked[0].get(c) + abs(partial), format_of(self._zero).largest
+                kept = walked[0].get(c) + abs(partial)
+                largest = format_of(self._zero).largest
                 walked[0].put(c, where(kept < largest, kept, largest))
 
     def finish(self) -> None:
@@ -102,7 +103,9 @@ class Sums:
 
         While some are not finite, the tile is taken again: with its guards, and then without those rows' lift.
         """
-        layout, builder, form = self._packet.layout, self._builder, format_of(self._zero)
+        layout = self._packet.layout
+        builder = self._builder
+        form = format_of(self._zero)
         *plain, last = zip(layout.forms, self._tiles, strict=True)
         lift = Variable(builder.value(form.lift, self._zero.type))
 

@@ -105,7 +105,8 @@ def wmma_wrapper(name: str, instruction: Instruction) -> str:
     form, total = instruction.format, instruction.accumulator
     side, depth = (8, 4) if form == "f64" else (16, min(instruction.depth, 16))
     words = {"f16": 8, "bf16": 4, "tf32": 4, "u8": 2, "s8": 2, "f64": 1}[form]  # of an operand's fragment, by PTX
-    shape, count = f"m{side}n{side}k{depth}", side * side // 32
+    shape = f"m{side}n{side}k{depth}"
+    count = side * side // 32
     result, register = {"int": ("s32", "r"), "float": ("f32", "f"), "double": ("f64", "d")}[total]
     word, held = ("double", "d") if form == "f64" else ("u32", "r")
     types = f"{result}.{result}" if form == "f16" else f"{result}.{form}.{form}.{result}"
@@ -115,14 +116,16 @@ def wmma_wrapper(name: str, instruction: Instruction) -> str:
 
     def load(side_name: str, matrix: str, order: str, space: str) -> str:
         kind, constraint = ("u32", "r") if space == "shared" else ("const char*", "l")
-        opcode, stride = f"wmma.load.{matrix}.sync.aligned.{order}.{shape}.{space}.{form}", PADDED_BYTES
+        opcode = f"wmma.load.{matrix}.sync.aligned.{order}.{shape}.{space}.{form}"
+        stride = PADDED_BYTES // instruction.element_bytes
         return f"""  static INLINE void load_{side_name}(Words& words, {kind} from) {{
-    asm volatile("{opcode} {_places(0, words)}, [%{words}], {stride // instruction.element_bytes};"
+    asm volatile("{opcode} {_places(0, words)}, [%{words}], {stride};"
                  : {operands("=" + held, "words", words)}
                  : "{constraint}"(from) : "memory");
   }}"""
 
-    sums, factors = _places(0, count), f"{_places(count, words)}, {_places(count + words, words)}"
+    sums = _places(0, count)
+    factors = f"{_places(count, words)}, {_places(count + words, words)}"
     return f"""struct {name} {{
   using Sum = {total};
   using Words = {word}[{words}];

@@ -53,7 +53,8 @@ class Survey:
 @lru_cache(maxsize=1024)
 def survey(plan: Plan, accuracy: Accuracy, real_bytes: int) -> Survey:
     """The survey of a plan that has a lead. `accuracy` is that of its kernel without cells."""
-    lead, kind = cells.lead(plan), plan.reduction.kind
+    lead = cells.lead(plan)
+    kind = plan.reduction.kind
     assert not isinstance(lead, str), lead
     columns, bounds = _bounds(plan, cells.terms_to_bound(plan, real_bytes), lead, real_bytes)
     boxed = sum(node.size for node in columns.inputs)

@@ -167,7 +167,8 @@ def steps_of(plan: Plan) -> list[int]:
 
 def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) -> Tiling:
     """All that follows from one shape. It may not fit the GPU, which shapes.py checks."""
-    kind, traits = plan.reduction.kind, TRAITS[engine]
+    kind = plan.reduction.kind
+    traits = TRAITS[engine]
     second = second_product(plan)
     value, weight = plan.terms
     weight = pad(weight, 0, second.packed.size) if second else weight

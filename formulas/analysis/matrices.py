@@ -39,7 +39,8 @@ def outside_the_sum(reduction: Reduction) -> tuple[Reduction, list[MatrixProduct
     products = [found for vector in terms or () if (found := matrix_product(vector))]
     if not terms or len(products) < len(terms) or len({*terms.values()}) > 1 or len({p.vector for p in products}) > 1:
         return None
-    (scalar, *_), vector = terms.values(), products[0].vector
+    scalar, *_ = terms.values()
+    vector = products[0].vector
     if vector.size > summand.size or products[0].matrix.size <= _SMALL:
         return None
     return summation(strong_mul(scalar, vector) if is_strong else scalar * vector), products

@@ -30,7 +30,8 @@ def looked_up(table: Node, *indices: Node, shape: Sequence[int]) -> Node:
     for index, length in zip(indices, shape, strict=False):
         if index.size != 1:
             raise ValueError(f"a table's index has one number for each pair, and this one has {index.size} features")
-        is_chosen, rest = equal(positions(length), where(less(index, 0), index + length, index)), table.size // length
+        is_chosen = equal(positions(length), where(less(index, 0), index + length, index))
+        rest = table.size // length
         entries = collect(where(spread(is_chosen, table.size, rest), table, 0), rest)
         table = where(collect(is_chosen, 1), entries, NAN)
     return table
@@ -59,7 +60,8 @@ def matrix_product(node: Node) -> MatrixProduct | None:
     for matrix, repeated in (terms.args, terms.args[::-1]):
         if matrix.axes != PARAMETER or repeated.op != "spread" or not matrix.size == repeated.size == terms.size:
             continue
-        (vector,), strides = repeated.args, (*repeated.data, *node.data)
+        (vector,) = repeated.args
+        strides = (*repeated.data, *node.data)
         if vector.size * node.size == matrix.size and strides in ((1, vector.size), (node.size, 1)):
             return MatrixProduct(matrix, vector, is_on_the_right=node.data == (1,))
     return None

@@ -101,7 +101,8 @@ def doubts(plan: Plan, found: Lead, accuracy: Accuracy) -> tuple[Node, Node]:
     The first holds where a nearer centre would spare it the repair. The second holds where its row's floor might, which
     counts only in a softmax without weights, since there the floors rise with the shift.
     """
-    product, square = plan.products[found.number], NEAR * NEAR
+    product = plan.products[found.number]
+    square = NEAR * NEAR
     size = squared_norm(found.row - centre_of(found.column))
     if plan.reduction.kind == "smallest":
         return at_most(square, size * _SEARCH_CANCELLATION), ZERO

@@ -135,7 +135,9 @@ def _sides_of_long_dot(node: Node) -> tuple[Node, Node] | None:
 
 def _gain(difference: Node, users: dict[Node, list[Node]]) -> Node:
     """The parameters that scale a difference, as one factor: for Σ w (d / s)², it is √|w| / |s|."""
-    gain, degree, node = ONE, 1.0, difference
+    gain = ONE
+    degree = 1.0  # the power of the difference that `node` is
+    node = difference
     while users[node]:
         user = users[node][0]
         other = user.args[-1] if user.args[0] is node else user.args[0]
