@@ -65,7 +65,8 @@ def generate(engine, reduction, sm, precision="accurate", real_bytes=4, per_poin
 
 
 def engines_on(sm):
-    return ["direct", *["wmma"] * (sm in (75, 90)), "mma", *["wgmma"] * (sm == 90)]
+    """The engines to compile for this architecture, with its own tensor-core engine last."""
+    return {75: ["direct", "wmma", "mma"], 90: ["direct", "wmma", "mma", "wgmma"]}.get(sm, ["direct", "mma"])
 
 
 def compiler_report(text, sm):
@@ -73,6 +74,11 @@ def compiler_report(text, sm):
     assert binary.startswith(b"\x7fELF")
     assert "Performance Loss" not in log  # wgmma instructions run one by one, or registers are not handed over
     return log
+
+
+def spills(text, sm):
+    """The most bytes that any function of this source spills."""
+    return max(map(int, re.findall(r"(\d+) bytes spill stores", compiler_report(text, sm))))
 
 
 @pytest.fixture
@@ -99,8 +105,7 @@ def disassembly(tmp_path):
     ],
 )
 def test_common_kernels_fit_in_registers(sm, engine, name, features, kind):
-    log = compiler_report(generate(engine, reduction_of(name, features, kind), sm), sm)
-    assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
+    assert spills(generate(engine, reduction_of(name, features, kind), sm), sm) == 0
 
 
 @pytest.mark.parametrize("sm", TENSOR_GPUS)
@@ -118,7 +123,7 @@ def test_the_kernels_of_cells_compile_and_spill_little(sm, name, features, kind)
         shape = kernels.geometry_of(engine, each, 4, gpu)
         texts += source(each, shape, 4), preparation_source(preparation.preparation(each, shape, 4), 4)
     for text in texts:
-        assert max(map(int, re.findall(r"(\d+) bytes spill stores", compiler_report(text, sm)))) <= 256
+        assert spills(text, sm) <= 256
 
 
 @pytest.mark.parametrize("sm", TENSOR_GPUS)
@@ -148,8 +153,7 @@ def test_the_division_and_the_survey_compile_in_either_type(sm, real_bytes):
 )
 def test_folds_and_searches_fit_in_registers(sm, engine, name, features, kind, options):
     engine = engines_on(sm)[-1] if engine == "tensor" else engine
-    log = compiler_report(generate(engine, reduction_of(name, features, kind), sm, **options), sm)
-    assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
+    assert spills(generate(engine, reduction_of(name, features, kind), sm, **options), sm) == 0
 
 
 @pytest.mark.parametrize(
@@ -171,9 +175,7 @@ def test_walks_fit_in_registers_and_shared_memory(sm, kind, name, real_bytes, is
     plan = exactly(summation(formula) if kind == "sum" else Reduction(kind, formula))
     geometry = walk(plan, real_bytes, is_sparse)
     assert geometry.shared_bytes <= GPUS[sm].shared_bytes
-    assert set(re.findall(r"(\d+) bytes spill stores", compiler_report(source(plan, geometry, real_bytes), sm))) == {
-        "0"
-    }
+    assert spills(source(plan, geometry, real_bytes), sm) == 0
 
 
 @pytest.mark.parametrize(("sm", "features", "real_bytes"), [(75, 3, 8), (80, 128, 4), (90, 64, 4), (120, 3, 4)])
@@ -186,14 +188,12 @@ def test_short_searches_and_lists_fit_in_registers_and_shared_memory(sm, feature
     assert kernels_of[0][1].engine == "short_search"
     assert all(geometry.shared_bytes <= GPUS[sm].shared_bytes for _, geometry in kernels_of)
     for text in (sort_lists_source(real_bytes), *(source(*each, real_bytes) for each in kernels_of)):
-        assert set(re.findall(r"(\d+) bytes spill stores", compiler_report(text, sm))) == {"0"}
+        assert spills(text, sm) == 0
 
 
 @pytest.mark.parametrize("sm", [75, 120])
 def test_the_sort_and_the_patterns_fit_in_registers(sm):
-    assert set(re.findall(r"(\d+) bytes spill stores", compiler_report(SORT, sm) + compiler_report(PATTERNS, sm))) == {
-        "0"
-    }
+    assert spills(SORT, sm) == spills(PATTERNS, sm) == 0
 
 
 @pytest.mark.parametrize(("sm", "engine"), [(80, "mma"), (120, "mma"), (90, "wgmma")])
@@ -210,8 +210,11 @@ def test_the_table_compiles(name):
     sm, kind = TENSOR_GPUS[number % len(TENSOR_GPUS)], ["sum", "exp_sum", "smallest", "gradient"][number % 4]
     reduction = reduction_of(name, 19, kind)
     engines = engines_on(sm) if analyse(reduction, PRECISIONS["accurate"]).products else ["direct"]
-    is_tiled = on_tiles(reduction, 4).tiled and (FORMULAS[name].folds or number % 3 == 0)
-    for engine in engines + ["fma"] * bool(is_tiled) + ["rank"] * (kind == "smallest"):
+    if on_tiles(reduction, 4).tiled and (FORMULAS[name].folds or number % 3 == 0):
+        engines.append("fma")
+    if kind == "smallest":
+        engines.append("rank")
+    for engine in engines:
         compiler_report(generate(engine, reduction, sm), sm)
         packing = generate(engine, reduction, sm, per_point=True)
         assert compiler.compile_source(packing, sm)[0].startswith(b"\x7fELF")

@@ -1,20 +1,14 @@
 """The kernels compile for sm_70, which only the NVRTC of CUDA 12 knows. `.ci/run` installs that for this file."""
 
-import re
-
 import pytest
 
 from redux.codegen.cuda.source import PATTERNS, SORT, source
 from redux.formulas.analysis.manhattan import on_bytes
 from redux.runtime.cuda import compiler, kernels
 
-from .test_compilation import GPUS, compiler_report, generate, reduction_of
+from .test_compilation import GPUS, generate, reduction_of, spills
 
 pytestmark = pytest.mark.skipif(70 not in compiler.capabilities(), reason="needs the NVRTC of CUDA 12")
-
-
-def spills(text):
-    return max(map(int, re.findall(r"(\d+) bytes spill stores", compiler_report(text, 70))))
 
 
 @pytest.mark.parametrize(
@@ -31,10 +25,11 @@ def spills(text):
 )
 def test_each_engine_compiles_and_fits_in_registers(engine, name, features, kind):
     reduction = reduction_of(name, features, kind)
-    assert spills(generate(engine, reduction, 70)) == 0
-    assert spills(generate(engine, reduction, 70, per_point=True)) == 0
+    assert spills(generate(engine, reduction, 70), 70) == 0
+    assert spills(generate(engine, reduction, 70, per_point=True), 70) == 0
 
 
 def test_the_other_kernels_compile():
     plan = on_bytes(reduction_of("manhattan", 64, "smallest")).plan
-    assert not any(map(spills, (SORT, PATTERNS, source(plan, kernels.geometry_of("bytes", plan, 4, GPUS[70]), 4))))
+    for text in (SORT, PATTERNS, source(plan, kernels.geometry_of("bytes", plan, 4, GPUS[70]), 4)):
+        assert spills(text, 70) == 0

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import redux
+from redux.codegen.cpu.primitives import LONG, SHORT
 from redux.codegen.cuda.headers import headers
 from redux.formulas import graph, operations
 from redux.formulas.accuracy.enclosures import enclosure
@@ -20,8 +21,9 @@ from redux.runtime.aten.primitives import ELEMENTWISE
 SPELLED = {op: row for op, row in PRIMITIVES.items() if not row.stands_for}  # no back end sees a marker
 
 
-def test_every_row_is_spelled_in_both_back_ends():
+def test_every_row_is_spelled_in_every_back_end():
     assert ELEMENTWISE.keys() == SPELLED.keys()
+    assert SPELLED.keys() - LONG.keys() - SHORT.keys() == {"less", "equal", "where"}  # the renderer spells those
     assert not [op for op, row in SPELLED.items() if not row.infix and f" {op}(" not in headers()["operations.cuh"]]
 
 
