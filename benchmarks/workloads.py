@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from redux import LazyTensor
-from redux.codegen.cuda.roofline import EXPONENTIALS, INSTRUCTIONS, TENSOR_OPERATIONS
+from redux.codegen.cuda.roofline import EXPONENTIALS, INSTRUCTION_RATE, TENSOR_OPERATIONS
 from redux.ops.options import PrecisionName
 
 from . import cliffs, data, formulas, graphs
@@ -116,7 +116,7 @@ _FOLDED = clouds(128, 50_000, POINTS)
 _CENTRES = clouds(128, 10**6, 4096)
 _ROOFLINE_64 = _tensor_roofline(64, 3)  # an accurate sum takes three products
 _ROOFLINE_128 = _tensor_roofline(128, 1)  # a search takes one
-_FOLD_ROOFLINE = 128 * 50_000 * POINTS / INSTRUCTIONS  # if a fold took one instruction for each pair and feature
+_FOLD_ROOFLINE = 128 * 50_000 * POINTS / INSTRUCTION_RATE  # if a fold took one instruction for each pair and feature
 _ATTENTION_ROOFLINE = _tensor_roofline(128, 1, 16 * 8192**2)
 
 # Each list is one table of docs/benchmarks.md, unless it is among TUNING.

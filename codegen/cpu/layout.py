@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
-from ...formulas.accuracy.bounds import bounded
+from ...formulas.accuracy.bounds import with_lower_bound
 from ...formulas.analysis import precisions
 from ...formulas.analysis.expansions import with_cheap_expansions_per_pair
 from ...formulas.analysis.plan import Plan, analyse, hoisted, product_value
@@ -183,7 +183,7 @@ def _lower_bound(reduction: Reduction, real_bytes: int) -> tuple[Node, ...]:
     """A search's value with its long sums expanded into products, less their slack (docs/neighbours.md); or nothing."""
     if reduction.kind != "smallest" or reduction.width > 1 or not has_fold(reduction.terms, _FILTERED_FOLD):
         return ()
-    plan = bounded(analyse(reduction, precisions.resolve("accurate", real_bytes == 8)))
+    plan = with_lower_bound(analyse(reduction, precisions.resolve("accurate", real_bytes == 8)))
     saves = any(not p.trusts_zero and p.left.size == p.features >= _FILTERED_FOLD for p in plan.products)
     products = {product_value(n): dot(p.left, p.right) + p.row + p.column for n, p in enumerate(plan.products)}
     return substitute(plan.estimates[:1], products) if saves and not plan.folds else ()

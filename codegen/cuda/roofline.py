@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ...formulas.analysis.plan import Plan, per_pair
 from ...formulas.graph import FOLDS, REARRANGEMENTS, Node, fold, walk
 from ...formulas.primitives import facts
-from .hardware import INSTRUCTIONS as FORMATS
+from .hardware import INSTRUCTIONS
 from .packing import second_format
 from .tiling import steps_of
 
@@ -13,7 +13,7 @@ from .tiling import steps_of
 # them or from the clock.
 TENSOR_OPERATIONS = {"f16": 756e12, "bf16": 756e12, "tf32": 410e12, "f64": 57e12, "u8": 1512e12, "s8": 1512e12}
 EXPONENTIALS = 4.2e12
-INSTRUCTIONS = 3.3e13
+INSTRUCTION_RATE = 3.3e13
 
 
 class Roofline(NamedTuple):
@@ -41,7 +41,7 @@ def by_unit(plan: Plan, pairs: int) -> tuple[Roofline, Roofline, Roofline]:
     return (
         Roofline(pairs * _products(plan), "tensor-core products"),
         Roofline(pairs * specials / EXPONENTIALS, "exponentials and roots"),
-        Roofline(pairs * instructions / INSTRUCTIONS, "ordinary instructions"),
+        Roofline(pairs * instructions / INSTRUCTION_RATE, "ordinary instructions"),
     )
 
 
@@ -50,7 +50,7 @@ def _products(plan: Plan) -> float:
     if not plan.products or plan.enclosure:
         return 0
     form = plan.precision.format
-    first = FORMATS[form].depth * sum(steps_of(plan)) / TENSOR_OPERATIONS[form]
+    first = INSTRUCTIONS[form].depth * sum(steps_of(plan)) / TENSOR_OPERATIONS[form]
     second = plan.factor.right.size / TENSOR_OPERATIONS[second_format(plan)] if plan.factor else 0
     return 2 * (3 if plan.precision.is_split else 1) * (first + second)
 

@@ -37,7 +37,7 @@ def value_bounds(plan: Plan, products: Sequence[Interval]) -> Interval:
 
 
 @lru_cache(maxsize=1024)
-def bounded(plan: Plan) -> Plan:
+def with_lower_bound(plan: Plan) -> Plan:
     """The plan whose estimate is a lower bound of the value.
 
     Each product's slack moves into its row and column terms, so the engine computes an end of the product's interval. A

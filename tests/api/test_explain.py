@@ -15,7 +15,7 @@ from benchmarks import workloads
 from redux import LazyTensor, Pm, Vi, Vj, column_index, row_index
 from redux.codegen.cuda import layouts
 from redux.codegen.cuda.hardware import GPUS
-from redux.codegen.cuda.roofline import INSTRUCTIONS
+from redux.codegen.cuda.roofline import INSTRUCTION_RATE
 from redux.runtime.cuda import compiler, kernels
 
 from ..codegen.test_cache import forget_kernels
@@ -236,7 +236,7 @@ def test_floors_agree_with_the_benchmarks(label):
 def test_the_floor_of_a_search_in_three_dimensions():
     """Each pair takes three differences, three multiply-adds and a comparison."""
     explanation = LazyTensor.sqdist(*points(3)).explain("argKmin", K=10, sizes=(10**4, 10**6), gpu="sm_90")
-    assert explanation.floor == pytest.approx(7e10 / INSTRUCTIONS, rel=0.02)
+    assert explanation.floor == pytest.approx(7e10 / INSTRUCTION_RATE, rel=0.02)
 
 
 @pytest.mark.parametrize(("features", "count", "orders"), [(3, 100_000, True), (3, 90_000, False), (1, 100_000, False)])

@@ -7,13 +7,17 @@ import pytest
 import torch
 
 from redux import LazyTensor, Pm, Vi, Vj, knn
+from redux.codegen.cuda.hardware import GPUS
 from redux.formulas.analysis.manhattan import on_bytes
 from redux.formulas.analysis.plan import hoisted
 from redux.formulas.graph import PAIR, supplied
 from redux.formulas.reductions import Reduction
 from redux.ops.request import problem_of
 from redux.runtime.aten.evaluate import evaluate, hoist
-from redux.runtime.cuda import cascade, codes, levels
+from redux.runtime.backend import Pass
+from redux.runtime.cuda import cascade, codes, levels, search
+from redux.runtime.cuda.backend import CudaBackend
+from redux.runtime.problem import Options, Problem, Spec
 
 from ..conftest import needs_gpu
 from ..support.dense import Dense
@@ -119,6 +123,13 @@ def test_when_the_exact_filter_takes_over(lengths, previous, level, verdict):
     assert levels._verdict(lengths, previous, level, capacity=584, columns=100_000) == verdict
 
 
+def test_the_footprint_has_the_operands_of_both_filters():
+    reduction = Reduction("smallest", (Vi(0, 128) - Vj(1, 128)).abs().sum(-1)._expression.formula)
+    spec = Spec(1, 50_000, 100_000, torch.float32, k=10)
+    coded, exact = CudaBackend(GPUS[90]).footprint(reduction, spec, Options("auto", "accurate"))
+    assert sum(part.column for part in coded) >= sum(part.column for part in exact) + 128
+
+
 @contextmanager
 def coding():
     """Searches of any size take the filter. The list that it yields gains each last level's engine and rows."""
@@ -174,6 +185,15 @@ def test_neighbours_are_exact(name):
 def test_other_formulas_and_sizes(options):
     undecided = check("noise", "cuda", **options)
     assert undecided == 1 if options.get("build") is FORMS["signed-weights"] else undecided < 0.1
+
+
+def test_a_capture_is_refused_before_any_launch():
+    problem = Problem(Spec(1, 9, 9, torch.float32, k=2), [torch.ones(1, 9, 40)] * 2)
+    with (
+        mock.patch.object(search, "is_capturing", return_value=True),
+        pytest.raises(RuntimeError, match="cannot capture"),
+    ):
+        search._filtered([Pass("bytes", None, ""), Pass("fma", None, "")], problem, stream=0)
 
 
 @needs_gpu

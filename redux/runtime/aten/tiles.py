@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...formulas.accuracy.bounds import bounded
+from ...formulas.accuracy.bounds import with_lower_bound
 from ...formulas.analysis.guards import plain_terms
 from ...formulas.analysis.plan import Plan, hoisted, per_pair, product_value, with_unrolled_sums
 from ...formulas.analysis.separation import Product
@@ -148,7 +148,7 @@ class Tile:
 
 def prepared(plan: Plan) -> Plan:
     """The plan as tiles compute it: with short sums unrolled, and with lower bounds for a search's estimates."""
-    return with_unrolled_sums(bounded(plan) if plan.reduction.kind == "smallest" else plan, _NARROW)
+    return with_unrolled_sums(with_lower_bound(plan) if plan.reduction.kind == "smallest" else plan, _NARROW)
 
 
 def largest_tile(plan: Plan, on_host: bool) -> tuple[int, int]:

@@ -18,14 +18,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...codegen.cpu.worker import Queue, team_source, worker_source
+from ...codegen.cpu.worker import ALIGNMENT, Queue, team_source, worker_source
 from .compiler import Kernel, host
 
 _SECONDS_PER_THREAD = 1e-4  # less work does not pay for waking one
 _BRIEF_SECONDS = 0.02  # by the estimate, which may be ten times too low: the most for which an interrupt must wait
 _ROUND_NANOSECONDS = 200_000_000  # after which a team returns to Python
 _WAKING_SECONDS = 0.1  # on Windows, Ctrl-C does not end a wait
-_ALIGNMENT = 64
 _TAKEN, _JOINED, _DEADLINE, _IS_STOPPED = map(Queue._fields.index, ("taken", "joined", "deadline", "is_stopped"))
 
 # OpenMP's threads do not survive a fork, and a child would wait for them for ever, in PyTorch's operations too. So they
@@ -54,7 +53,7 @@ def run(kernel: Kernel, arguments: Iterable[Tensor | int], work: Work) -> Sequen
     team = torch.get_num_threads()
     threads = min(team, work.tasks, 1 + int(work.seconds / _SECONDS_PER_THREAD))
     own_bytes = _aligned(work.scratch_bytes)
-    scratch = torch.empty(threads * own_bytes + _ALIGNMENT, dtype=torch.uint8, device="cpu")
+    scratch = torch.empty(threads * own_bytes + ALIGNMENT, dtype=torch.uint8, device="cpu")
     addresses = kernel.address, words.buffer_info()[0], _aligned(scratch.data_ptr())
     queue = array("q", Queue(0, 0, work.tasks, threads, *addresses, own_bytes, 0, 0))
     address = queue.buffer_info()[0]
@@ -84,7 +83,7 @@ def _start_and_join(helpers: list[Thread]) -> None:
 
 
 def _aligned(number: int) -> int:
-    return -(-number // _ALIGNMENT) * _ALIGNMENT
+    return -(-number // ALIGNMENT) * ALIGNMENT
 
 
 @lru_cache(maxsize=1)

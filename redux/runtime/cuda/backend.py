@@ -134,6 +134,8 @@ class CudaBackend(Backend):
         if skipping_choice.may_skip(reduction.ranked, spec, options):
             shared.append(footprint.of_walk(reduction.ranked, real_bytes))
         held = [footprint.of_pass(step, real_bytes, self.gpu) for step in offered]
+        if offered[0].engine == "bytes":  # it shares the levels with the exact filter after it
+            held[0] = held[0] + held[1]
         for step in _with_cells(offered, spec, options):
             if step.may_take_cells and cell_choice.cost(step.plan, spec) is not None:
                 held.append([footprint.of_cells(step, spec.k, real_bytes, self.gpu)])

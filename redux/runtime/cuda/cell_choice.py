@@ -6,7 +6,7 @@ Times are an H200's. Only their ratios count, which other GPUs roughly share.
 from functools import lru_cache
 
 from ...codegen.cuda.arguments import CELLS
-from ...codegen.cuda.roofline import INSTRUCTIONS
+from ...codegen.cuda.roofline import INSTRUCTION_RATE
 from ...formulas.analysis.plan import Plan
 from ...formulas.graph import COLUMN, ROW
 from ...formulas.skipping.cells import lead
@@ -63,7 +63,9 @@ def cost(plan: Plan, spec: Spec) -> float | None:
     if is_brief or spec.rows < _LEAST_ROWS or spec.columns < least_columns:
         return None
     dense = spec.pairs * pair_seconds(plan)
-    point = _SECONDS_PER_POINT + _TABLE_INSTRUCTIONS * max(product.features for product in plan.products) / INSTRUCTIONS
+    point = (
+        _SECONDS_PER_POINT + _TABLE_INSTRUCTIONS * max(product.features for product in plan.products) / INSTRUCTION_RATE
+    )
     return _OVERHEAD + (_FIXED_SECONDS + point * spec.batches * (spec.rows + spec.columns)) / dense
 
 

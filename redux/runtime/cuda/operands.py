@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...codegen.cuda.arguments import CellOrder, Operand, PrepareArguments, Side, Tables
 from ...codegen.cuda.preparation import SAMPLED, THREADS, VISITING, Array, Preparation
+from ...codegen.cuda.tables import PIECE_BYTES
 from ...formulas.graph import ROW, Node
 from ..problem import Problem, Spec
 from .driver import Function, Step, aligned, packed
@@ -174,6 +175,6 @@ def batched(problem: Problem) -> tuple[int, ...]:
 
 def readable(tensor: Tensor) -> Tensor:
     """The tensor itself if a kernel can read it, and else a contiguous, aligned copy."""
-    if tensor.is_contiguous() and not tensor.data_ptr() % 16 and not tensor.is_neg():
+    if tensor.is_contiguous() and not tensor.data_ptr() % PIECE_BYTES and not tensor.is_neg():
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

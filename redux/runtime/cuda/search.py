@@ -55,6 +55,8 @@ def _filtered(
         capacity = min(levels.capacity_of(problem, problem.batches * problem.rows), problem.columns)
         return thresholds.run(step, problem, csr, capacity, stream)
     if step.engine == "bytes":
+        if is_capturing(problem.tensors[0].device):
+            raise RuntimeError(NO_CAPTURE)
         return levels.run(cascade[1], problem, stream, coded=step)
     return levels.run(step, problem, stream, csr=csr)
 
