@@ -21,7 +21,7 @@ from .workloads import Workload
 
 _SIZES = [10**power for power in range(3, 8)]
 _NEIGHBOURS = 10
-_MOST_SECONDS = 40  # of a peer's call. One that takes every pair needs 100 times as long for the next size
+_MOST_SECONDS = 15  # of a peer's call. One that takes every pair needs 100 times as long for the next size
 _MOST_FOR_JZ_TREE = 10**6  # points. With its default settings it raises an error on the next size
 
 

@@ -30,5 +30,6 @@ def exact_distances(x: Tensor, y: Tensor) -> Tensor:
 
 def neighbourhood_radius(points: Tensor, neighbour: int = 100) -> float:
     """The median distance to the `neighbour`-th nearest point, from a sample of 128 points."""
-    distances = exact_distances(points[:: max(len(points) // 128, 1)], points)
-    return distances.kthvalue(min(neighbour, len(points)), dim=1).values.median().item()
+    sample, k = points[:: max(len(points) // 128, 1)], min(neighbour, len(points))
+    radii = [exact_distances(rows, points).topk(k, largest=False).values[:, -1] for rows in sample.split(16)]
+    return torch.cat(radii).median().item()
