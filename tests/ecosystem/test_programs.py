@@ -130,7 +130,8 @@ UNGROUPED = [workload for workload in workloads.GPU if not workload.name.startsw
 
 @pytest.mark.parametrize("workload", UNGROUPED, ids=lambda workload: workload.label)
 def test_benchmarks_agree_with_their_references(workload, few_points):
-    tensors = tuple(tensor[..., :100, :] for tensor in workload.data(torch.device("cpu")))
+    given = workload.data(torch.device("cpu"))
+    tensors = tuple(tensor[..., :100, :] if tensor.dim() > 1 else tensor for tensor in given)
     with redux.precision(workload.precision):
         errors = measure.errors(workload.formula.run(LazyTensor, *tensors), workload.formula, tensors)
     tolerance = 1e-5 if workload.precision == "accurate" and tensors[0].dtype != torch.float16 else 2e-3

@@ -79,7 +79,7 @@ def test_values_and_gradients_against_float64(shares, reduction, features):
         return [found, *torch.autograd.grad((found * cotangent).sum(), given)]
 
     assert_holds(results(LazyTensor, *leaves), partial(results, Dense), leaves, len(leaves))
-    assert len(shares) == 4 and max(shares) < 0.7
+    assert len(shares) == 3 and max(shares) < 0.7  # the result, and the gradients over either axis
 
 
 def test_the_largest_dot_products(shares):
