@@ -55,7 +55,8 @@ whole.set(title="The box", xlim=(0, BOX), ylim=(0, BOX), aspect=1, xticks=[], yt
 shifted = (atoms.cpu() + BOX / 2) % BOX - BOX / 2
 is_near = shifted.abs().amax(1) < 12
 edges = bonds.edge_index.cpu()
-corner.add_collection(LineCollection(shifted[edges[:, is_near[edges].all(0)].T], colors="0.7", linewidths=1))
+segments = shifted[edges[:, is_near[edges].all(0)].T].tolist()
+corner.add_collection(LineCollection(segments, colors="0.7", linewidths=1))
 corner.scatter(*shifted[is_near].T, s=12, color="0.2", zorder=2)
 corner.quiver(*shifted[is_near].T, *forces.cpu()[is_near].T, color="crimson", scale=330, width=0.004, zorder=3)
 corner.axhline(0, color="tab:blue", linestyle="--")
