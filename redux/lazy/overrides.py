@@ -4,8 +4,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ..formulas.library import masks
+from ..runtime.pytorch_internals import break_graph
 from .axes import over_axes
 
 _METHODS = [
@@ -65,7 +68,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: lambda input, *others, name=name: getattr(input, name)(*others) for name in _METHODS},
     **{name: getattr(operator, name) for name in _OPERATORS},
     "div": operator.truediv,
-    **dict.fromkeys(("or", "bitwise_or"), operator.or_),
+    "or": operator.or_,
+    "bitwise_or": lambda input, other: input._logic("bitwise_or", masks.logical_or, other),
     **dict.fromkeys(("and", "bitwise_and"), operator.and_),
     **dict.fromkeys(("xor", "bitwise_xor"), operator.xor),
     "bitwise_not": operator.invert,
@@ -109,9 +113,11 @@ def dispatch(kind: Any, function: str, args: tuple[Any, ...], kwargs: dict[str, 
     if name == "matmul":
         left, right = args
         return right.__rmatmul__(left) if isinstance(left, Tensor) else left.__matmul__(right)
-    # Between formulas this is the logical or. With a tensor it is Dynamo's name for `tensor | K`, a dot product.
-    if name == "bitwise_or" and not any(isinstance(arg, Tensor) for arg in args):
-        return args[0] ^ args[1] ^ (args[0] & args[1])
+    if name == "bitwise_or" and torch.compiler.is_dynamo_compiling() and isinstance(args[0], Tensor):
+        # Dynamo gives `tensor | K` this name too. For bools of several features the two differ, so it must not guess.
+        if args[0].dtype == torch.bool and args[0].shape[-1:] not in ((), (1,)):
+            break_graph()
+        name = "or"
     is_in_place = function.endswith("_") and not function.endswith("__")
     if name not in _FUNCTIONS or is_in_place:
         has_method = bool(args) and isinstance(args[0], kind) and callable(getattr(kind, name, None))

@@ -48,6 +48,11 @@ def never_compile_from(code: CodeType) -> None:
     set_code_exec_strategy(code, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
 
 
+def break_graph() -> None:
+    """Dynamo gives up on the call that it is inlining, and Python makes it. `torch.compiler` has no name for this."""
+    torch._dynamo.graph_break()
+
+
 def keep_order_of_matmul() -> None:
     """Add `@` to Dynamo's table of reflected operators, and restart the trace if it was missing.
 

@@ -35,13 +35,29 @@ def test_a_bar_is_the_dot_product_of_anything_else():
     assert (Vi(bits) | (Vj(numbers) > 1)).sum(1).tolist() == [[2, 2, 1], [1, 2, 2]]
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_bitwise_or_is_never_a_dot_product(is_compiled):
+    def both(bits):
+        rows = bits[:, None]
+        return [
+            each.sum(1)
+            for each in (torch.bitwise_or(rows, Vj(bits)), torch.bitwise_or(Vj(bits), rows), rows | Vj(bits))
+        ]
+
+    run = torch.compile(both, backend="aot_eager") if is_compiled else both
+    found = run(torch.tensor([[True, True, False], [False, False, True]]))
+    assert [each.tolist() for each in found] == [[[2, 2, 1], [1, 1, 2]]] * 2 + [[[2], [1]]]
+
+
 def test_a_bar_in_formula_text():
     x = torch.tensor([[0.0], [2], [4]])
     assert Genred("(x < 1) | (x > 3)", ["x = Vi(1)"])(x).item() == 2
     assert Genred("Scalprod(x < 1, x > 3)", ["x = Vi(1)"])(x).item() == 0
 
 
-@pytest.mark.parametrize("misuse", [lambda x: x & (x > 0), lambda x: (x > 0) ^ 2, lambda x: ~x])
+@pytest.mark.parametrize(
+    "misuse", [lambda x: x & (x > 0), lambda x: (x > 0) ^ 2, lambda x: ~x, lambda x: torch.bitwise_or(x, x > 0)]
+)
 def test_the_operators_refuse_numbers(misuse):
     with pytest.raises(TypeError, match=r"takes masks.*logical_"):
         misuse(Vi(torch.ones(2, 1)))
