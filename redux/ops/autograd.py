@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 
 from ..formulas.reductions import Reduction, directional
 from ..formulas.variables import variables
+from ..runtime import windows
 from ..runtime.devices import as_float64, like
 from ..runtime.dispatch import backend_for
 from ..runtime.problem import Chunk, Options, Problem, slices
@@ -142,12 +143,22 @@ def _summed_to(shape: torch.Size, step: Reduction, problem: Problem, options: Op
     batches = rows = None  # of a slab; None for all
     if problem.executor is None and shape[0] == 1:
         batches = slab_length(spec.batches, spec.rows * row_bytes)
-    if problem.executor is None and not problem.pattern and shape[1] == 1:
+    if problem.executor is None and shape[1] == 1:
         rows = slab_length(spec.rows, (batches or spec.batches) * row_bytes)
+    if (
+        rows
+        and problem.pattern
+        and (operators.is_traced(problem.tensors) or not problem.columns or not problem.blocks())
+    ):
+        rows = None  # there is no pattern to read
     if not batches and not rows:
         return reduce(step, problem, options)[0].sum_to_size(shape)
-    cuts = product(slices(spec.batches, batches or spec.batches), slices(spec.rows, rows or spec.rows))
-    parts = (problem.part(variables(*step.terms), Chunk(*cut, slice(0, spec.columns))) for cut in cuts)
+    nodes, of_batches = variables(*step.terms), [*slices(spec.batches, batches or spec.batches)]
+    if rows and problem.pattern:
+        parts = windows.row_slabs(problem, nodes, of_batches, rows)
+    else:
+        cuts = product(of_batches, slices(spec.rows, rows or spec.rows))
+        parts = (problem.part(nodes, Chunk(*cut, slice(0, spec.columns))) for cut in cuts)
     totals = (as_float64(reduce(step, part, options)[0].sum_to_size(shape)) for part in parts)
     return like(functools.reduce(torch.add, totals), problem.tensors[0])
 

@@ -1,5 +1,7 @@
 """Picks the back end for a problem, and runs it."""
 
+from functools import partial
+
 import torch
 
 from ..formulas.reductions import Reduction
@@ -47,7 +49,7 @@ def _in_order(reduction: Reduction, problem: Problem, options: Options) -> State
     return _run(reduction, problem, options)
 
 
-def _run(reduction: Reduction, problem: Problem, options: Options) -> State:
+def _run(reduction: Reduction, problem: Problem, options: Options, is_slab: bool = False) -> State:
     """Runs the back end's passes: on the whole problem, or in slabs if its tables would far exceed its data."""
     if csr := problem.csr():
         problem = problem._replace(spec=problem.spec.within(csr))
@@ -57,11 +59,8 @@ def _run(reduction: Reduction, problem: Problem, options: Options) -> State:
     is_empty = not spec.pairs_within(csr) or (reduction.kind == "smallest" and spec.k == 0)
     if is_empty or like.is_meta:
         return states.initial(reduction, problem)
-    if csr or not slabs.may_grow(reduction, problem):
+    if is_slab or not slabs.may_grow(reduction, problem):
         return backend.run(passes, problem, csr)
-
-    def run_slab(slab: Problem) -> State:
-        return backend.run(backend.passes(reduction, slab.spec, options), slab, None)
-
+    run_slab = partial(_run, reduction, options=options, is_slab=True)
     with torch.no_grad():
         return slabs.run(reduction, problem, backend.footprint(reduction, spec, options), run_slab)

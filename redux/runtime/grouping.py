@@ -14,14 +14,19 @@ from .sparsity import Blocks
 from .states import State
 
 
-def sorted_problem(problem: Problem, blocks: Blocks, terms: Sequence[Node]) -> Problem:
-    """The problem of these terms, with its points in the order of the blocks."""
+def sorted_tensors(tensors: Sequence[Tensor], blocks: Blocks, nodes: Sequence[Node]) -> dict[int, Tensor]:
+    """By their numbers, those of these variables that the blocks take in another order."""
     orders = {ROW: blocks.row_order, COLUMN: blocks.column_order}
-    tensors = {
-        node.data[0]: problem.tensors[node.data[0]].detach().index_select(1, order)
-        for node in variables(*terms)
+    return {
+        node.data[0]: tensors[node.data[0]].index_select(1, order)
+        for node in nodes
         if (order := orders.get(node.axes)) is not None
     }
+
+
+def sorted_problem(problem: Problem, blocks: Blocks, terms: Sequence[Node]) -> Problem:
+    """The problem of these terms below autograd, with its points in the order of the blocks."""
+    tensors = sorted_tensors([tensor.detach() for tensor in problem.tensors], blocks, variables(*terms))
     return problem.with_tensors(tensors)._replace(pattern=blocks.csr)
 
 

@@ -142,9 +142,11 @@ class Problem(NamedTuple):
         return self._replace(tensors=[changed.get(number, tensor) for number, tensor in enumerate(self.tensors)])
 
     def part(self, nodes: Sequence[Node], chunk: Chunk) -> Problem:
-        """The problem of a chunk, for a formula that reads these variables. A pattern allows whole batches only."""
+        """The problem of a chunk, for a formula that reads these variables. A `Pattern` allows whole batches only."""
         tensors = {node.data[0]: (own := self.tensors[node.data[0]])[chunk.part_of(node, own)] for node in nodes}
         part = self.with_tensors(tensors).with_spec(**chunk.sizes).with_ceilings_at((chunk.batches, chunk.rows))
+        if isinstance(self.pattern, BlockCSR) and (part.rows, part.columns) != (self.rows, self.columns):
+            part = part._replace(pattern=self.pattern.part(chunk.rows, chunk.columns))
         return part._replace(reuse=None)
 
     def with_ceilings_at(self, index: Any) -> Problem:
@@ -194,5 +196,5 @@ class Problem(NamedTuple):
         return blocks.csr if blocks else None
 
 
-def slices(length: int, step: int) -> Iterator[slice]:
-    return (slice(start, min(start + step, length)) for start in range(0, length, step))
+def slices(end: int, step: int, first: int = 0) -> Iterator[slice]:
+    return (slice(start, min(start + step, end)) for start in range(first, end, step))

@@ -15,7 +15,7 @@ from . import ragged
 from .pytorch_internals import edit_count, raw_stream
 from .sparsity import BlockCSR, Blocks, Pattern, Stored, as_tensor
 
-_NAMES = ("ranges_i", "slices_i", "redranges_j"), ("ranges_j", "slices_j", "redranges_i")
+NAMES = ("ranges_i", "slices_i", "redranges_j"), ("ranges_j", "slices_j", "redranges_i")
 
 
 class Half:
@@ -189,9 +189,9 @@ class Ranges(tuple[Any, ...]):
             return arrays
         if not isinstance(arrays, tuple | list) or len(arrays) != 6:
             found = f"{len(arrays)} items" if isinstance(arrays, tuple | list) else f"this {type(arrays).__name__}"
-            raise ValueError(f"ranges is a tuple ({', '.join(_NAMES[0] + _NAMES[1])}), not {found}")
+            raise ValueError(f"ranges is a tuple ({', '.join(NAMES[0] + NAMES[1])}), not {found}")
         made = super().__new__(cls, arrays)
-        made.pattern = Halves.restored(Stored(arrays, _NAMES))
+        made.pattern = Halves.restored(Stored(arrays, NAMES))
         return made
 
     def swapped(self) -> Ranges:

@@ -47,7 +47,7 @@ def _data_bytes(reduction: Reduction, problem: Problem) -> int:
 
 def run(reduction: Reduction, problem: Problem, passes: list[list[Memory]], whole: Callable[[Problem], State]) -> State:
     """Calls `whole` on each slab, and merges the states. `passes` is the back end's `footprint` of the problem."""
-    spec = problem.spec
+    spec, csr = problem.spec, problem.csr()
     nodes = variables(*reduction.terms)
     row = int(max(sum(part.row for part in own) for own in passes))
     column = int(max(sum(part.column for part in own) for own in passes))
@@ -62,13 +62,16 @@ def run(reduction: Reduction, problem: Problem, passes: list[list[Memory]], whol
 
     state = states.initial(reduction, problem)
     for own in product(slices(spec.batches, batches or spec.batches), slices(spec.rows, rows or spec.rows)):
+        span = csr.span(own[1]) if csr and (rows or columns) else slice(0, spec.columns)
         total = State()
-        for chunk in (Chunk(*own, each) for each in slices(spec.columns, columns or spec.columns)):
+        for chunk in (Chunk(*own, each) for each in slices(span.stop, columns or spec.columns, span.start)):
             part = whole(problem.part(nodes, chunk))
             if reduction.kind == "sum" and total:
                 total[0].add_(part[0].to(total[0].device))
+            elif columns or span.start:
+                total = states.join(reduction, total, part, chunk.columns.start)
             else:
-                total = states.join(reduction, total, part, chunk.columns.start) if columns else part
+                total = part
         for tensor, found in zip(state, total, strict=True):
             tensor[own] = found.to(tensor.dtype)
     return state

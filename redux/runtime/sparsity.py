@@ -40,6 +40,14 @@ class Sizes(NamedTuple):
         return cls(*totals, *most[1:])
 
 
+class _Bands(NamedTuple):
+    """The arguments of `BlockCSR.of`."""
+
+    edges: Tensor
+    owners: Tensor
+    intervals: Tensor
+
+
 @dataclass(frozen=True, eq=False)
 class BlockCSR:
     """The rows are cut into bands, none of them empty, and each band has sorted, disjoint intervals of columns."""
@@ -116,6 +124,29 @@ class BlockCSR:
         places = torch.full_like(self.starts, -1).index_copy_(0, bands, torch.arange(len(bands), device=rows.device))
         owners = places[self.owners]
         return BlockCSR.of(edges, owners, self.intervals * (owners >= 0)[:, None].long())
+
+    def span(self, rows: slice) -> slice:
+        """The columns from the first to the last that any of these rows has. Rows with none get column 0."""
+        intervals = self._bands(rows).intervals
+        intervals = intervals[intervals[:, 0] < intervals[:, 1]]
+        return slice(*torch.stack(intervals.aminmax()).tolist()) if len(intervals) else slice(0, 1)
+
+    def part(self, rows: slice, columns: slice) -> BlockCSR:
+        """The pattern within some rows and columns, which it numbers from 0."""
+        edges, owners, intervals = self._bands(rows)
+        return BlockCSR.of(edges, owners, intervals.clamp(columns.start, columns.stop) - columns.start)
+
+    def _bands(self, rows: slice) -> _Bands:
+        """The bands of some rows, cut to those. It reads no other band's intervals."""
+        first, last = self.band_of(self.edges.new_tensor([rows.start, rows.stop - 1])).tolist()
+        start = int(self.starts[first])
+        end = int(self.starts[last + 1]) if last + 1 < self.bands else len(self.intervals)
+        numbers = torch.arange(start, end, device=self.starts.device)
+        return _Bands(
+            edges=self.edges[first : last + 2].clamp(rows.start, rows.stop) - rows.start,
+            owners=torch.bucketize(numbers, self.starts[first + 1 : last + 1], right=True),
+            intervals=self.intervals[start:end].long(),
+        )
 
     def split(self, splits: int) -> tuple[Tensor, Tensor]:
         """Divides each band's columns into equal splits, and returns (starts, intervals).

@@ -10,10 +10,11 @@ import pytest
 import torch
 
 from redux import LazyTensor, Vi, Vj
-from redux.runtime import ragged
+from redux.runtime import ragged, slabs
 from redux.runtime.cuda import lists
 
 from ..conftest import Engine
+from ..scale import test_growth
 from ..support.contract import assert_holds
 from ..support.decaying import clusters, gauss
 from ..support.dense import Dense
@@ -147,6 +148,11 @@ def test_the_bounded_form_beside_bad_points(libraries):
 def test_gradients_in_shared_passes(libraries, name):
     with emulated_gpu(libraries):
         test_shared_passes.test_there_is_one_pass_for_each_axis("cpu", name, (0, 1, 2, 3), 2)
+
+
+def test_slabs_of_a_pattern(libraries):
+    with emulated_gpu(libraries), mock.patch.object(slabs, "SLAB_BYTES", 2**15):
+        test_growth.test_slabs_keep_a_pattern("cpu", None, "ranges", 0)
 
 
 def test_the_kernels_of_patterns(libraries):

@@ -1,10 +1,12 @@
 """Memory grows no faster than the inputs and the result, with no budget given."""
 
 import itertools
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from redux import LazyTensor, Pm, Vi, Vj, cluster
 from redux.runtime import slabs
@@ -23,12 +25,18 @@ def with_gradients(formula):
     return lambda *data: gradients(formula(*(each.requires_grad_() for each in data)), *data)
 
 
-def _one_hot(x, y):
-    return (gauss(Vi(x), Vj(y)) * Vj(torch.arange(len(y), device=y.device)[:, None] % 10_000.0).one_hot(10_000)).sum(1)
+def _one_hot(x, y, **options):
+    classes = Vj(torch.arange(len(y), device=y.device)[:, None] % 10_000.0)
+    return (gauss(Vi(x), Vj(y)) * classes.one_hot(10_000)).sum(1, **options)
 
 
-def _network(x, y, first, second):
-    return Pm(second).matvecmult(Pm(first).matvecmult(Vi(x) - Vj(y)).relu()).sin().sum(-1).sum(1)
+def _network(x, y, first, second, **options):
+    return Pm(second).matvecmult(Pm(first).matvecmult(Vi(x) - Vj(y)).relu()).sin().sum(-1).sum(1, **options)
+
+
+def in_groups(formula, groups):
+    """The formula with unsorted labels."""
+    return lambda x, y, *rest: formula(x, y, *rest, labels=tuple(torch.arange(len(t)) % groups for t in (x, y)))
 
 
 # Stored whole, what each expands to would take over a gigabyte.
@@ -54,6 +62,8 @@ LARGE = {
         (1, 64, 1, 1, 1),
     ),
     "network": (with_gradients(_network), (70_000, 3), (3, 3), (3 * 64,), (64 * 64,)),
+    "one-hot-labels": (in_groups(_one_hot, 3), (3, 16), (200_000, 16)),
+    "network-labels": (with_gradients(in_groups(_network, 700)), (70_000, 3), (2100, 3), (3 * 64,), (64 * 64,)),
 }
 
 
@@ -93,6 +103,61 @@ def check(formula, leaves, device, options=None):
 def test_slabs_change_no_result(engine, small_slabs, formula):
     leaves = [torch.randn(2, 40, 1, 17) / 4, torch.randn(2, 1, 70, 17) / 4, 0.5 + torch.rand(17)]
     check(formula, leaves, engine.device, {"engine": engine.name})
+
+
+def random_pattern(kind, rows, columns):
+    """The options for a pattern, and its pairs (rows, columns, 1). Some rows and columns have none."""
+    if kind == "labels":
+        labels = torch.randint(6, (rows,)), torch.randint(1, 7, (columns,))
+        return {"labels": labels}, (labels[0][:, None] == labels[1])[..., None]
+    sides = (torch.randperm(count + 1)[:7].sort().values.unfold(0, 2, 1) for count in (rows, columns))
+    (row_blocks, column_blocks), keeps = sides, torch.rand(6, 6) < 0.4
+    pairs = torch.zeros(rows, columns, 1, dtype=torch.bool)
+    for p, q in keeps.nonzero():
+        pairs[slice(*row_blocks[p]), slice(*column_blocks[q])] = True
+    return {"ranges": cluster.from_matrix(row_blocks, column_blocks, keeps)}, pairs
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("kind", ["labels", "ranges"])
+def test_slabs_keep_a_pattern(device, small_slabs, kind, seed):
+    torch.manual_seed(seed)
+    x, y = torch.randn(2, 110, 1, 17).double() / 4, torch.randn(1, 1, 150, 17).double() / 4
+    options, pairs = random_pattern(kind, 110, 150)
+    rows, columns = LazyTensor(x.to(device)), LazyTensor(y.to(device))
+    squares, outer = (x - y).square().sum(-1), (y[..., None] * y[..., None, :]).flatten(-2)[0]
+
+    total = (gauss(rows, columns) * columns.tensorprod(columns)).sum(2, **options)
+    torch.testing.assert_close(total.cpu(), ((-squares).exp() * pairs[..., 0]) @ outer)
+
+    values, indices = rows.tensorprod(rows).sqdist(columns.tensorprod(columns)).Kmin_argKmin(3, 2, **options)
+    scores = torch.cdist((x.mT * x).flatten(-2), outer).square().masked_fill(~pairs[..., 0], torch.inf)
+    least, places = scores.topk(3, largest=False)
+    torch.testing.assert_close(values.cpu(), least)
+    assert indices.cpu().equal(places.where(least.isfinite(), -1))
+
+
+@pytest.mark.parametrize("is_intercepted", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("kind", ["labels", "ranges"])
+def test_a_parameters_derivatives_in_slabs_of_a_pattern(device, small_slabs, kind, seed, is_intercepted):
+    torch.manual_seed(seed)
+    leaves = [torch.randn(shape).double() / 2 for shape in ((2, 60, 1, 9), (1, 1, 50, 9), (9,))]
+    options, pairs = random_pattern(kind, 60, 50)
+
+    def derivatives(total, *given):
+        (slope,) = torch.autograd.grad(total.sin().sum(), given[2], create_graph=True)
+        with FlopCounterMode(display=False) if is_intercepted else nullcontext():  # its sums then take the operator
+            return [each.cpu() for each in (slope, *torch.autograd.grad(slope.square().sum(), given))]
+
+    def lazy(x, y, s):
+        return (-((LazyTensor(x) - LazyTensor(y)) ** 2 * LazyTensor(s) ** 2).sum(-1)).exp().sum(2, **options)
+
+    given = [leaf.to(device).requires_grad_() for leaf in leaves]
+    x, y, s = (leaf.requires_grad_() for leaf in leaves)
+    wanted = derivatives(((-((x - y) ** 2 * s**2).sum(-1, keepdim=True)).exp() * pairs).sum(2), x, y, s)
+    torch.testing.assert_close(derivatives(lazy(*given), *given), wanted)
+    torch.testing.assert_close(torch.func.grad(lambda s: lazy(*given[:2], s).sin().sum())(given[2]).cpu(), wanted[0])
 
 
 @pytest.mark.parametrize("seed", range(12))
