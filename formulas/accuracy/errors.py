@@ -51,11 +51,11 @@ class Accuracy(NamedTuple):
 def accuracy(precision: Precision, real_bytes: int, biases: tuple[Bias, ...], is_loose: bool) -> Accuracy:
     """The error model and the tolerances for one plan. Derivatives and softmaxes are loose.
 
-    The contract allows a row 335 units in float32 and 18,000 in float64, and a float32 gradient ten times as many. Most
-    pairs get far less, since a sum of both signs amplifies their errors.
+    The contract allows a row 335 units in float32, and more in a gradient or in float64. Most pairs get far less: a sum
+    of both signs amplifies their errors, and must still stay within ten times the dense formula's, in either type.
     """
     unit = unit_roundoff(real_bytes)
-    tight, loose = (64, 1024 if is_loose else 256) if real_bytes == 4 else (1024, 4096)
+    tight, loose = 64, 1024 if is_loose else 256
     share = unit * (8 if precision is ACCURATE_HALF else 1)  # half data's own tolerance is a hundred times larger
     return Accuracy(precision, unit, biases, tight * share, loose * share)
 

@@ -123,9 +123,9 @@ def _cancelled(product: Product) -> Node:
     return times(product.row_limit, product.column_limit)
 
 
-def _relative_change(plan: Plan, product: Node, is_positive: bool) -> Bound:
+def _relative_change(plan: Plan, product: Node, is_positive: bool, is_near: bool = False) -> Bound:
     """A bound on a term's relative change when the product changes by 1."""
-    value, weight = (sensitivity(term, product, is_positive, is_derivative(plan)) for term in plan.estimates)
+    value, weight = (sensitivity(term, product, is_positive, is_derivative(plan), is_near) for term in plan.estimates)
     return bound_sum(value.slope if plan.reduction.kind == "exp_sum" else value.relative, weight.relative)
 
 
@@ -139,10 +139,17 @@ def _least_products(
     likely, coherent = (_sides(product, each, accuracy.unit) for each in (bias.likely, bias.coherent))
     sides = zip(likely, coherent, (product.row_size, product.column_size), strict=False)
     limits = [_limit(bound, *side, accuracy) for side in sides]
-    if product.is_distance and (found := only_exponential(plan.estimates, value)):
+    if not product.is_distance:
+        return limits
+    if found := only_exponential(plan.estimates, value):
         _, gain = found
         return [minimum(limits[0], _underflowing(product, gain, bias, accuracy))]
-    return limits
+    # A kernel that is flat at 0, such as 1 / (1 + distance), has a second bound. It must cost a pair no more to test.
+    near = _relative_change(plan, value, is_positive=True, is_near=True)
+    if not near or near == bound or max(near) > 0:
+        return limits
+    other = _limit(near, likely[0], coherent[0], product.row_size, accuracy)
+    return [where(less(other, limits[0]), other, limits[0])] if other.axes == limits[0].axes != PAIR else limits
 
 
 def _sides(product: Product, bias: float, unit: float) -> list[Node]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..analysis.edges import DISCRETE
 from ..graph import ONE, PAIR, ZERO, Node, apply, constant, is_hoisted, walk
+from ..library.functions import maximum
 from ..library.norms import largest_magnitude
 from ..operations import INFINITY, NAN, at_most, less, plus, sign, sums_by_key, times, where
 from ..primitives import facts
@@ -23,16 +24,21 @@ class Sensitivity(NamedTuple):
     slope: Bound  # of |df / dP|
     relative: Bound  # of |df / dP| / |f|
     sign: Node | None  # the sign of f, as a formula free of P. It is NaN for pairs where f has both, None if unknown
+    least: Node = ZERO  # a hoisted lower bound on |f|, for the pairs where `sign` is not NaN
 
 
 _UNKNOWN = Sensitivity(None, None, None, None)
 
 
-def sensitivity(formula: Node, product: Node, is_positive: bool, splits_sums: bool = False) -> Sensitivity:
+def sensitivity(
+    formula: Node, product: Node, is_positive: bool, splits_sums: bool = False, is_near: bool = False
+) -> Sensitivity:
     """Bounds on a formula f and on its derivative for the `product` P.
 
     With `splits_sums`, the addends of the formula count as terms of their own, which cannot cancel. Comparisons and
     floors count as constants: crossings.py tests that they are.
+
+    The relative change of c + P is at most 1 / P, and also 1 / c. `is_near` takes the second, which suits a small P.
     """
     order = walk([formula], stop=is_hoisted)
     inner = set(walk(n.args[-1] if n.op == "div" else n for n in order if n.op == "div" or n.op not in _DISTRIBUTIVE))
@@ -42,7 +48,9 @@ def sensitivity(formula: Node, product: Node, is_positive: bool, splits_sums: bo
         if node in found:
             return found[node]
         magnitude = None if node.axes == PAIR and node.size > 1 else {0.0: largest_magnitude(node)}
-        return Sensitivity(magnitude, {}, {}, sign(node) if node.size == 1 else None)
+        if node.size > 1:
+            return Sensitivity(magnitude, {}, {}, None)
+        return Sensitivity(magnitude, {}, {}, sign(node), abs(node) if is_near and node.axes != PAIR else ZERO)
 
     for node in order:
         if node.op not in DISCRETE and not found.keys().isdisjoint(node.args):
@@ -58,7 +66,7 @@ def _completed(node: Node, known: Sensitivity) -> Sensitivity:
     magnitude = known.magnitude or {0: own}
     relative = _bound_product(known.slope, {0: ONE / own}) if known.relative is None else known.relative
     slope = _bound_product(magnitude, relative) if known.slope is None else known.slope
-    return Sensitivity(magnitude, slope, relative, known.sign)
+    return known._replace(magnitude=magnitude, slope=slope, relative=relative)
 
 
 def _combined(node: Node, args: list[Sensitivity], is_split: bool) -> Sensitivity:
@@ -69,25 +77,20 @@ def _combined(node: Node, args: list[Sensitivity], is_split: bool) -> Sensitivit
         case "neg":
             return a._replace(sign=a.sign and -a.sign)
         case "abs":
-            return a._replace(sign=ONE)
+            return a._replace(sign=ONE, least=ZERO)
         case "mul" | "strong_mul":
             slope = bound_sum(_bound_product(a.slope, b.magnitude), _bound_product(a.magnitude, b.slope))
             return Sensitivity(
                 _bound_product(a.magnitude, b.magnitude), slope, bound_sum(a.relative, b.relative), signs
             )
         case "div" | "strong_div":
-            inverse = _bound_power(b.magnitude, -1) if b.slope == {} and node.args[1].size == 1 else None
             relative = bound_sum(a.relative, b.relative)
+            if b.slope != {}:
+                return Sensitivity(None, None, relative, signs)
+            inverse = _bound_power(b.magnitude, -1) if node.args[1].size == 1 else None
             return Sensitivity(_bound_product(a.magnitude, inverse), _bound_product(a.slope, inverse), relative, signs)
         case "add" | "sub" | "sub_shift":
-            total = _either(a, b)
-            if is_split:
-                return total
-            if a.sign is None or b.sign is None or node.op != "add":
-                return total._replace(relative=None)
-            is_alike = at_most(ZERO, a.sign * b.sign)
-            joint = sign(a.sign + b.sign)
-            return total._replace(relative=_only_if(is_alike, total.relative), sign=where(is_alike, joint, NAN))
+            return _of_sum(a, b, node.op == "add", is_split)
         case "where" if a.slope == {}:
             return _either(_only_where(node.args[0], args[1], True), _only_where(node.args[0], b, False))
         case "exponential" if steepening := facts(node).steepening:
@@ -103,7 +106,7 @@ def _combined(node: Node, args: list[Sensitivity], is_split: bool) -> Sensitivit
         case "unit slope":
             return _UNKNOWN._replace(slope=a.slope)
         case "concave":
-            return a
+            return a._replace(least=ZERO)
         case "power" | "sqrt" | "rsqrt":
             exponent = _ROOTS.get(node.op) or node.data[0]
             magnitude = _bound_power(a.magnitude, exponent) if exponent > 0 else None
@@ -116,11 +119,26 @@ def _combined(node: Node, args: list[Sensitivity], is_split: bool) -> Sensitivit
     return _UNKNOWN
 
 
+def _of_sum(a: Sensitivity, b: Sensitivity, is_added: bool, is_split: bool) -> Sensitivity:
+    """The sensitivity of a + b, or else of a - b. Unless it is split, its addends must be known not to cancel."""
+    total, least = _either(a, b), plus(a.least, b.least)
+    if a.sign is None or b.sign is None or not is_added:
+        return total if is_split else total._replace(relative=None)
+    if is_split and least is ZERO:
+        return total
+    is_alike = at_most(ZERO, a.sign * b.sign)
+    relative = total.relative if least is ZERO else _bound_product(total.slope, {0: ONE / least})
+    joint = where(is_alike, sign(a.sign + b.sign), NAN)
+    return total._replace(relative=_only_if(is_alike, relative), sign=joint, least=least)
+
+
 def _either(a: Sensitivity, b: Sensitivity) -> Sensitivity:
-    """Bounds that hold for a and for b, and for their sum if it does not cancel."""
-    return Sensitivity(
-        bound_sum(a.magnitude, b.magnitude), bound_sum(a.slope, b.slope), bound_sum(a.relative, b.relative), None
-    )
+    """Bounds that hold for a and for b, and for their sum if it does not cancel.
+
+    The relative change of such a sum is a weighted mean of its addends', so it is at most the larger.
+    """
+    relative = _bound_max(a.relative, b.relative)
+    return Sensitivity(bound_sum(a.magnitude, b.magnitude), bound_sum(a.slope, b.slope), relative, None)
 
 
 def _only_where(test: Node, branch: Sensitivity, is_true: bool) -> Sensitivity:
@@ -166,6 +184,13 @@ def bound_sum(a: Bound, b: Bound) -> Bound:
     if a is None or b is None or len(a | b) > _MOST_POWERS:
         return None
     return sums_by_key([*a.items(), *b.items()])
+
+
+def _bound_max(a: Bound, b: Bound) -> Bound:
+    """A bound on the larger of two, or None where `bound_sum` is."""
+    if a is None or b is None or len(a | b) > _MOST_POWERS:
+        return None
+    return a | b | {power: maximum(a[power], b[power]) for power in a if power in b and a[power] is not b[power]}
 
 
 def _bound_product(a: Bound, b: Bound) -> Bound:

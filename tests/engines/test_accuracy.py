@@ -96,6 +96,27 @@ def test_every_product_survives_close_pairs_far_from_0(engine, name):
     torch.testing.assert_close(got.double(), dense(formula, tensors).array.diagonal().T, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.parametrize("kernel", [lambda d2: (200 / d2).exp(), lambda d2: (100 / d2).cos() + 2], ids=["exp", "cos"])
+def test_a_function_of_a_quotient_by_the_distance(engine, kernel):
+    x, y = clusters(100).split(N // 2)
+    got = kernel(Vi(x.to(engine.device)).sqdist(Vj(y.to(engine.device)))).sum(1, engine=engine.name)
+    assert_sum_holds(got.cpu(), lambda x, y: kernel(Dense(x[:, None]).sqdist(y[None])), [x, y], 1e-5)
+
+
+def test_rows_that_cancel_in_float64(engine):
+    """Each row's terms cancel to a millionth, so it shows their errors."""
+    if engine.name == "wgmma":
+        pytest.skip("it takes no float64")
+    x, y = clusters(10).double().split(N // 2)
+    terms = (-Dense(x[:40, None]).sqdist(y[None]) / (2 * D)).exp().array[..., 0]
+    weights = torch.linalg.svd(terms).Vh[40:].T @ torch.randn(len(y) - 40, 1).double() + 1e-6
+    weights = weights.float().double()
+    kernel = (-Vi(x[:40].to(engine.device)).sqdist(Vj(y.to(engine.device))) / (2 * D)).exp()
+    got = kernel.matvec(weights.to(engine.device), engine=engine.name).cpu()
+    unit = (terms * weights.T).norm(dim=1, keepdim=True) * 2.0**-53
+    assert ((got - terms @ weights) / unit).square().mean().sqrt() < 20
+
+
 def test_equal_points_are_at_distance_0_in_sums(engine):
     points = (torch.randn(300, D) + 50).to(engine.device)
     square = Vi(points).sqdist(Vj(points))

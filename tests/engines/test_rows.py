@@ -59,6 +59,8 @@ KERNELS = {
     "classes": Kernel(lambda o, x, y, h, c: (gauss(x, y, h) * c).sum(1, **o), "x c", by_entry=True),
     "soft-classes": Kernel(lambda o, x, y, h, c: (-x.sqdist(y) / h).sumsoftmaxweight(c, 1, **o), "c", by_entry=True),
     "spikes": Kernel(lambda o, x, y, h, spikes: (gauss(x, y, h) * spikes).sum(1, **o), "spikes", by_entry=True),
+    "cauchy": Kernel(lambda o, x, y, h, b: ((b - 1) / (1 + x.sqdist(y) / h)).sum(1, **o), "x h"),
+    "softened": Kernel(lambda o, x, y, h, b: (b * (x.sqdist(y) / h + 0.01) ** -1.5).sum(1, **o), "y b"),
 }
 
 

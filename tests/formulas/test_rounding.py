@@ -69,9 +69,17 @@ def test_the_table_of_gpus_has_each_accumulators_loss(sm):
     assert 0.85 * GPUS[sm].truncation < loss <= GPUS[sm].truncation
 
 
+KERNELS = {
+    "gauss": lambda s: (-s).exp(),
+    "matern": lambda s: (1 + 4 * s.sqrt() + 16 / 3 * s) * (-4 * s.sqrt()).exp(),
+    "inverse-power": lambda s: (1 + s / 2) ** -3,
+}
+
+
 @pytest.mark.parametrize("sm", ACCUMULATORS)
 @pytest.mark.parametrize("features", [16, 64, 200])
-def test_each_term_that_passes_the_screen_keeps_the_contract(sm, features):
+@pytest.mark.parametrize("name", KERNELS)
+def test_each_term_that_passes_the_screen_keeps_the_contract(sm, features, name):
     """Clusters of these spreads, under these bandwidths, lie on either side of the limits."""
     shares = []
     for cloud, sharpness in [
@@ -82,7 +90,7 @@ def test_each_term_that_passes_the_screen_keeps_the_contract(sm, features):
         ("noise", 20),
     ]:
         x, y = CLOUDS[cloud](200, features).split([60, 140])
-        bound = (-Vi(x).sqdist(Vj(y)) * (sharpness / 2 / features)).exp()._expression
+        bound = KERNELS[name](Vi(x).sqdist(Vj(y)) * (sharpness / 2 / features))._expression
         plan, tensors = analyse(summation(bound.formula), PRECISIONS["accurate"]), problem_of(bound).tensors
         tiling, (product,) = geometry_of({70: "wmma", 90: "wgmma"}.get(sm, "mma"), plan, 4, GPUS[sm]), plan.products
         (((limit,),), conditions, _) = screen(plan, tiling.accuracy)
@@ -91,7 +99,7 @@ def test_each_term_that_passes_the_screen_keeps_the_contract(sm, features):
         square = tensor_dot(left[:, None], right[None], sm, tiling.shape.group) + row + column.T
         known = hoist(hoisted(plan.estimates), tensors) | {supplied("product", 0, PAIR): square[..., None]}
         terms, passes = evaluate(plan.estimates[:1], known, tensors[0])[0], square > least
-        exact = (-(x[:, None].double() - y).square().sum(-1, True) * (sharpness / 2 / features)).exp()
+        exact = KERNELS[name]((x[:, None].double() - y).square().sum(-1, True) * (sharpness / 2 / features))
         assert not conditions
         assert worst_row(terms[passes], exact[passes]) <= 2e-5
         shares.append(passes.float().mean())
