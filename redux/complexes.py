@@ -212,7 +212,7 @@ class ComplexLazyTensor(Recordable, Generic[Array]):
         phase: Self = self.angle()._apply("mul", other).exp1j()
         return phase._arithmetic("mul", self.abs() ** other)
 
-    __pow__ = power
+    __pow__ = pow = power
 
     @builds
     def __rpow__(self, other: ComplexOperand) -> Self:
@@ -478,11 +478,11 @@ class ComplexLazyTensor(Recordable, Generic[Array]):
 
     def matvec(self, v: Vector, **options: Unpack[Keywords]) -> Vector:
         """`self @ v`, with options: (N,) gives (M,), and (*B, N, E) gives (*B, M, E). An array gives an array."""
-        return self.real._matvec(self, v, **options)
+        return self.real._matvec(self, v, False, **options)
 
     def rmatvec(self, v: Vector, **options: Unpack[Keywords]) -> Vector:
         """`matvec` of the conjugate transpose, as in SciPy: (M,) gives (N,), and (*B, M, E) gives (*B, N, E)."""
-        return self.T.conj().matvec(v, **options)
+        return self.real._matvec(self.conj(), v, True, **options)
 
     def to_dense(self) -> Array:
         """Every entry, as a complex array of this formula's `shape`."""

@@ -102,7 +102,8 @@ def _centred(x: LazyTensor) -> LazyTensor:
 
 def on_sphere(angles: Tensor) -> Tensor:
     """The unit vectors (..., 3) at these latitudes and longitudes (..., 2)."""
-    latitude, longitude = angles.unbind(-1)
+    is_known = angles.isfinite().all(-1, keepdim=True)  # a padded point gets the gradient 0, and not NaN
+    latitude, longitude = angles.where(is_known, angles.detach()).unbind(-1)
     return torch.stack([latitude.cos() * longitude.cos(), latitude.cos() * longitude.sin(), latitude.sin()], -1)
 
 

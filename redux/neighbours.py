@@ -176,6 +176,8 @@ def radius(
         if cap is None or balls.count() <= cap * math.prod(shape[:-1]):  # a list then takes less memory than a search
             edges = balls.edges() if cap is None else balls.edges().nearest(cap)
             return Graph(edges.distances, edges.indices, edges.offsets, shape)
+    if first is not None:  # as under the mask of a list, a pair at distance inf is left out
+        radii = radii.clamp(max=torch.finfo(radii.dtype).max)
     return Graph(*_cut(*_nearest(scores, cap, first, options), radii), shape)
 
 

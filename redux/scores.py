@@ -83,7 +83,7 @@ def scores_of(
     if callable(metric) and formula.dtype == "float64" and dtype not in _HALVES:  # it may hold tensors of its own
         dtype = torch.float64
     if not is_float and _needs_float64(queries, points, measure, mask):
-        formula = formula._map(_first, queries.new_zeros(1, dtype=widest))
+        formula = formula._promoted(str(widest).removeprefix("torch."))
     mask = None if mask is None else formula._as_formula(mask)
     return Scores(formula, mask, measure, queries, points, lengths, dtype)
 
@@ -122,15 +122,12 @@ def _needs_float64(queries: Tensor, points: Tensor, measure: Measure, mask: Lazy
     return bool(queries.shape[-1] * largest**measure.degree > _FLOAT32)
 
 
-def _first(formula: Node, _: Node) -> Node:
-    """The formula, which now holds the second operand's data, and so takes its dtype."""
-    return formula
-
-
 def as_numbers(name: str, given: Numbers) -> Tensor:
     """The user's real numbers as a tensor. Any but a tensor's are put in float64 on the host, which rounds none."""
     if isinstance(given, list | tuple) and given and all(isinstance(each, Tensor) for each in given):
         given = torch.stack(list(given))
+    elif isinstance(given, list | tuple) and any(isinstance(each, Tensor) for each in given):
+        given = torch.stack([as_numbers(name, each).cpu().double().reshape(()) for each in given])
     if isinstance(given, Tensor):
         if given.is_complex() or given.dtype == torch.bool:
             raise TypeError(f"{name} must hold real numbers, not {given.dtype}")
@@ -173,7 +170,7 @@ def _wrapped(points: Tensor, lengths: Tensor) -> Tensor:
     if not (points.requires_grad or lengths.requires_grad) and is_concrete(points, lengths):
         return images
     # These terms are 0, and have the derivatives of points - turns * lengths.
-    turns = ((given - images) / sides).round().where(is_periodic, 0)
+    turns = ((given - images) / sides).round().where(is_periodic & given.isfinite(), 0)
     return images + (points - given).where(given.isfinite(), 0) - turns * (lengths - sides).where(is_periodic, 0)
 
 

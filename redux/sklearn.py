@@ -22,7 +22,7 @@ except ImportError as error:
 
 from . import neighbours, pickles
 from .metrics import NAMED_ORDERS, NAMES, MetricName
-from .ops.inputs import check_unmasked
+from .ops.inputs import check_unmasked, from_numpy
 from .ops.options import as_integer, check_choice
 from .runtime.devices import has_float64
 from .runtime.listing import rows_of
@@ -95,7 +95,7 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         check_unmasked(X)
         device = ("cuda" if torch.cuda.is_available() else "cpu") if self.device is None else self.device
         arrays = [self._points] if X is None else [validate_data(self, X, dtype=_DTYPES, reset=False), self._points]
-        tensors = [torch.tensor(np.ascontiguousarray(array), device=device) for array in arrays]
+        tensors = [from_numpy(np.ascontiguousarray(array)).to(device) for array in arrays]
         return tensors[0], tensors[-1]
 
     def _keywords(self, points: Tensor) -> dict[str, Any]:
@@ -277,7 +277,7 @@ class RadiusNeighborsTransformer(_Transformer):
         radii = as_numbers("radius", self.radius if radius is None else radius).cpu().double()
         is_narrow = torch.float64 not in (queries.dtype, points.dtype) and keywords["metric"] != "hamming"
         has_margin = points.shape[1] > _FEW_FEATURES and keywords["metric"] != "inner_product"  # which may cancel
-        is_rough = is_narrow and (has_margin or not has_float64(points.device))
+        is_rough = is_narrow and ((has_margin and _suits_float32(radii)) or not has_float64(points.device))
         if is_narrow and not is_rough:
             queries, points = queries.double(), points.double()
         reach = radii * self._unit
@@ -296,6 +296,12 @@ class RadiusNeighborsTransformer(_Transformer):
             places = places[distances[places].argsort(stable=True)]
             places = places[rows[places].argsort(stable=True)]
         return distances[places].cpu().numpy(), indices[places].cpu().numpy(), offsets.cpu().numpy()
+
+
+def _suits_float32(radii: Tensor) -> bool:
+    """Whether distances near these radii are normal numbers in float32. Within a radius of 0, an underflow is safe."""
+    limits = torch.finfo(torch.float32)
+    return bool(((radii == 0) | ((radii > limits.smallest_normal / _MARGIN) & (radii < limits.max / 2))).all())
 
 
 def _measured(queries: Tensor, points: Tensor, rows: Tensor, columns: Tensor, keywords: dict[str, Any]) -> Tensor:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from ..graph import PAIR, REARRANGEMENTS, ZERO, Node, apply, constant, permute, spread, variable, walk, window
 from ..operations import equal, less, plus, where
+from .tensors import Lookup, lookup
 
 BITS = 16  # in a digit
 COUNT = 4  # digits in an int64
@@ -164,6 +165,8 @@ class _Rewriting:
                 return _chosen(less(self._floats[node.args[0]], 0), _negated(a), a)
             case "minimum":
                 return _chosen(less(_value(_added(a, _negated(b))), 0), a, b)
+            case "where" if found := lookup(node):
+                return _looked_up(a, found._replace(is_chosen=self._floats[found.is_chosen]))
             case "where":
                 return _chosen(self._floats[node.args[0]], a, b)
             case "mul" | "power":
@@ -225,6 +228,8 @@ def _operands(node: Node) -> tuple[Node, ...]:
     """The arguments whose digits the node needs. Those of a floored quotient are its dividend and divisor."""
     if node.op == "floor" and node.args[0].op == "div":
         return node.args[0].args
+    if found := lookup(node):
+        return (found.table,)
     return node.args[1:] if node.op == "where" else node.args
 
 
@@ -345,6 +350,12 @@ def _chosen(test: Node, a: _Number, b: _Number) -> _Number:
     both = zip((*a.digits, a.rest), (*b.digits, b.rest), strict=True)
     *digits, rest = (yes if yes is no else where(test, yes, no) for yes, no in both)
     return _Number(tuple(digits), max(a.most, b.most), rest)
+
+
+def _looked_up(table: _Number, found: Lookup) -> _Number:
+    """The line that `found` chooses, from the digits of its table. A bad index leaves NaN in the rest."""
+    *digits, rest = (found._replace(table=spread(part, found.table.size)) for part in (*table.digits, table.rest))
+    return _Number(tuple(each.line for each in digits), table.most, rest.value)
 
 
 def _multiplied(a: _Number, b: _Number) -> _Number:

@@ -6,7 +6,7 @@ from functools import reduce
 from .. import scans
 from ..graph import ONE, Node, apply, concat, constant, fold, positions, window
 from ..limits import check_nodes
-from ..operations import at_most, equal, less, power, sign, where
+from ..operations import at_most, clamp, equal, less, power, sign, where
 from .tensors import outer
 
 # Below this argument, so many terms of the series of sin(x) / x give it and its derivative to float64's rounding.
@@ -21,6 +21,12 @@ def minimum(a: Node, b: Node) -> Node:
 
 def maximum(a: Node, b: Node) -> Node:
     return -minimum(-a, -b)
+
+
+def clamp_by_any_bounds(a: Node, low: Node, high: Node) -> Node:
+    """A clamp whose bounds may cross, which gives `high`, or be NaN, which gives NaN."""
+    least = where(less(high, low), high, where(equal(high, high), low, high))
+    return where(equal(least, least), clamp(a, least, high), least)
 
 
 def unequal(a: Node, b: Node) -> Node:

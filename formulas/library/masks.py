@@ -5,6 +5,7 @@ from collections.abc import Collection
 from ..graph import ONE, REARRANGEMENTS, ZERO, Node, walk
 from ..operations import compared_sides, dot, equal, less
 from .functions import unequal
+from .tensors import lookup
 
 
 def is_mask(formula: Node, bools: Collection[int] = ()) -> bool:
@@ -34,7 +35,8 @@ def _mask_if_these_are(node: Node, bools: Collection[int]) -> tuple[Node, ...] |
         case "neg", (a,) if a.op == "minimum" and all(arg.op == "neg" for arg in a.args):  # a maximum
             return tuple(arg.args[0] for arg in a.args)
         case "where", (_, yes, no):
-            return yes, no
+            # The NaN of a bad index must not reach what relies on 0 or 1, so only bool data's logic takes a table.
+            return (found.table,) if bools and (found := lookup(node)) else (yes, no)
         case op, _ if op in ("mul", "minimum", "min", "max", *REARRANGEMENTS) and op != "collect":
             return node.args
     is_bool = node.op == "variable" and node.data[0] in bools

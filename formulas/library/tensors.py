@@ -30,11 +30,37 @@ def looked_up(table: Node, *indices: Node, shape: Sequence[int]) -> Node:
     for index, length in zip(indices, shape, strict=False):
         if index.size != 1:
             raise ValueError(f"a table's index has one number for each pair, and this one has {index.size} features")
-        is_chosen = equal(positions(length), where(less(index, 0), index + length, index))
-        rest = table.size // length
-        entries = collect(where(spread(is_chosen, table.size, rest), table, 0), rest)
-        table = where(collect(is_chosen, 1), entries, NAN)
+        table = Lookup(table, equal(positions(length), where(less(index, 0), index + length, index))).value
     return table
+
+
+class Lookup(NamedTuple):
+    """One step of `looked_up`. The table has a line for each feature of `is_chosen`, of which one at most is 1."""
+
+    table: Node
+    is_chosen: Node
+
+    @property
+    def line(self) -> Node:
+        """The chosen line, or zeros."""
+        size = self.table.size // self.is_chosen.size
+        return collect(where(spread(self.is_chosen, self.table.size, size), self.table, 0), size)
+
+    @property
+    def value(self) -> Node:
+        return where(collect(self.is_chosen, 1), self.line, NAN)
+
+
+def lookup(node: Node) -> Lookup | None:
+    """The `Lookup` whose value the node is, if any. Such a node holds only its table's entries, or NaN."""
+    if node.op != "where" or node.args[2] is not NAN:
+        return None
+    is_chosen, terms = (arg.args[0] if arg.op in ("sum", "collect") else arg for arg in node.args[:2])
+    is_one_hot = is_chosen.op == "equal" and is_chosen.args[0].op == "positions" and is_chosen.args[1].size == 1
+    if not is_one_hot or terms.op != "where" or terms.args[1].size % is_chosen.size:
+        return None
+    found = Lookup(terms.args[1], is_chosen)
+    return found if found.value is node else None
 
 
 def matrix_times_vector(matrix: Node, vector: Node) -> Node:

@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import torch
+
 from ..ops.options import as_integer
 from .signatures import Axes
 from .steps import Recordable
+
+_NARROW = torch.float16, torch.bfloat16, torch.float32, torch.complex64
 
 
 def several(axis: Axes, dim: Axes) -> Sequence[int] | None:
@@ -25,12 +29,18 @@ def over_axes(formula: Any, name: Literal["sum", "mean"], dim: Axes, keepdim: bo
     """
     shape, i = formula.shape, formula.nbatchdims
     axes = _distinct_axes(name, shape, i, dim)
+    reals = formula._reals if formula.is_complex else formula
+    dtype = options.pop("dtype") if isinstance(options.get("dtype"), torch.dtype) else None
+    if dtype is not None:  # integers count in float64
+        formula = _promoted(formula, "float32" if dtype in _NARROW else "float64")
     if axes == [i + 2]:
         return getattr(formula, name)(-1, **options)
-    reals = formula._reals if formula.is_complex else formula
     first = i + 1 if i + 1 in axes else i
     if any(axis not in (first, i + 2) for axis in axes):
         _check_options_of_two_stages(name, reals, first, options)
+        if reals.dtype in ("float16", "bfloat16"):  # the first stage's sums may overflow, or cancel in the second
+            half = getattr(torch, reals.dtype)
+            formula, dtype = _promoted(formula, "float32"), dtype or (None if formula.is_complex else half)
     terms = getattr(formula, name)(-1) if i + 2 in axes else formula
     partial = getattr(terms, name)(first, **options)
     if isinstance(partial, Recordable):
@@ -40,7 +50,12 @@ def over_axes(formula: Any, name: Literal["sum", "mean"], dim: Axes, keepdim: bo
         )
     partial = reals._imported(partial).unsqueeze(first)
     partial = partial if len(shape) > i + 2 else partial[..., 0]
-    return reals._exported(getattr(partial, name)(axes, keepdim=keepdim))
+    result = getattr(partial, name)(axes, keepdim=keepdim)
+    return reals._exported(result if dtype is None else result.to(dtype))
+
+
+def _promoted(formula: Any, dtype: str) -> Any:
+    return formula._of(formula._reals._promoted(dtype)) if formula.is_complex else formula._promoted(dtype)
 
 
 def _distinct_axes(name: str, shape: tuple[int, ...], i: int, dim: Axes) -> list[int]:

@@ -243,14 +243,16 @@ class Elementwise(Symbolic):
     ) -> Self:
         """Each feature, held between the lower bound `min` and the upper bound `max`, of which one may be left out.
 
-        `other1` and `other2` are PyKeOps's names for them.
+        `other1` and `other2` are PyKeOps's names for them. Bounds that cross give `max`, and one of NaN gives NaN.
         """
         if (other1 is not None and min is not None) or (other2 is not None and max is not None):
             raise TypeError("clamp was given one of its bounds twice")
         low, high = min if other1 is None else other1, max if other2 is None else other2
         if low is None and high is None:
             raise TypeError("clamp takes min, max or both")
-        return self._map(operations.clamp, -math.inf if low is None else low, math.inf if high is None else high)
+        low, high = -math.inf if low is None else low, math.inf if high is None else high
+        are_in_order = isinstance(low, (int, float)) and isinstance(high, (int, float)) and low <= high
+        return self._map(operations.clamp if are_in_order else functions.clamp_by_any_bounds, low, high)
 
     def asin(self) -> Self:
         """The arcsine of each feature, in [-π/2, π/2]."""

@@ -24,8 +24,6 @@ from .symbolic import Symbolic
 
 Vector = TypeVar("Vector", Tensor, NDArray[Any])
 
-_SUM = Call("sum", over_rows=False)
-_COMPLEX_SUM = Call("sum", over_rows=False, is_complex=True)
 _NEEDS_A_SCALAR = "A product over i or j needs one number per pair: take sum(-1) first, or use * and then sum"
 
 
@@ -74,28 +72,33 @@ class Matrix(Reductions[Array]):
         if matrix.t().is_contiguous():  # as for `weight.T`: its transpose flattens without a copy
             wrap = self._complex if kernel.is_complex else self._as_formula
             return wrap(matrix.t().reshape(-1)).matvecmult(kernel)
-        return kernel.vecmatmult(matrix.reshape(-1))
+        entries = self._flattened(matrix)
+        return kernel.vecmatmult(self._complex._of(entries) if matrix.is_complex() else entries)
 
     @reduces
     @collective
-    def _product(self, kernel: Any, v: Any, /, **options: Any) -> Array:
+    def _product(self, kernel: Any, v: Any, is_transposed: bool = False, /, **options: Any) -> Array:
+        """`kernel @ v`, or its transpose's. The options number the rows and columns as `kernel` does, either way."""
         v = self._array(v)
         if not isinstance(v, Tensor):
             raise TypeError(f"K @ v takes a torch.Tensor, or in redux.numpy an array, not this {type(v).__name__}")
         expression = self._expression
+        length = expression.rows if is_transposed else expression.columns
         if expression.formula.size != 1:
             raise ValueError(f"K has the shape {self.shape}. {_NEEDS_A_SCALAR}")
-        if v.dim() == 0 or expression.columns not in (None, v.shape[max(v.dim() - 2, 0)]):
-            columns = "N" if expression.columns is None else expression.columns
+        if v.dim() == 0 or length not in (None, v.shape[max(v.dim() - 2, 0)]):
+            columns = "N" if length is None else length
+            name, shape = ("K.T", self.T.shape) if is_transposed else ("K", self.shape)
             raise ValueError(
-                f"K @ v: K of shape {self.shape} does not go with v of shape {tuple(v.shape)}. With one feature, K is "
-                f"a matrix, and takes ({columns},) or (*batch, {columns}, E). For a layer on that feature, use "
-                "torch.nn.functional.linear(K, weight)"
+                f"{name} @ v: {name} of shape {shape} does not go with v of shape {tuple(v.shape)}. With one "
+                f"feature, {name} is a matrix, and takes ({columns},) or (*batch, {columns}, E). For a layer on that "
+                "feature, use torch.nn.functional.linear(K, weight)"
             )
         factor = self._of(bind(v.unsqueeze(-3)) if v.dim() > 2 else bind(v if v.dim() == 2 else v[:, None], 1))
+        factor = factor.T if is_transposed else factor
         terms = kernel._arithmetic("mul", self._complex._of(factor) if v.is_complex() else factor)
         reals = terms._reals if terms.is_complex else terms
-        product = reals._run((_COMPLEX_SUM if terms.is_complex else _SUM).run, reals._expression, options)
+        product = reals._run(Call("sum", is_transposed, is_complex=terms.is_complex).run, reals._expression, options)
         return cast(Array, product.reshape(-1) if v.dim() == 1 and not isinstance(product, Symbolic) else product)
 
     def __rmatmul__(self, v: Array) -> Array:
@@ -106,7 +109,7 @@ class Matrix(Reductions[Array]):
     def _left_product(self, kernel: Any, v: Any) -> Array:
         v = self._array(v)
         is_vector = getattr(v, "ndim", 0) < 2
-        product = self.T._product(kernel.T, v if is_vector else v.swapaxes(-1, -2))
+        product = self._product(kernel, v if is_vector else v.swapaxes(-1, -2), True)
         return cast(Array, product if is_vector else cast(Any, product).swapaxes(-1, -2))
 
     def matvec(self, v: Vector, **options: Unpack[Keywords]) -> Vector:
@@ -118,18 +121,19 @@ class Matrix(Reductions[Array]):
         >>> kernel.matvec(torch.ones(3), engine="torch")
         tensor([3., 6.])
         """
-        return self._matvec(self, v, **options)
+        return self._matvec(self, v, False, **options)
 
     @reduces
     @collective
-    def _matvec(self, kernel: Any, v: Vector, /, **options: Any) -> Vector:
+    def _matvec(self, kernel: Any, v: Vector, is_transposed: bool, /, **options: Any) -> Vector:
         if isinstance(v, np.ndarray):
-            return cast(Vector, to_numpy(self._product(kernel, from_numpy(v).to(self._expression.device), **options)))
-        return cast(Vector, self._product(kernel, v, **options))
+            tensor = from_numpy(v).to(self._expression.device)
+            return cast(Vector, to_numpy(self._product(kernel, tensor, is_transposed, **options)))
+        return cast(Vector, self._product(kernel, v, is_transposed, **options))
 
     def rmatvec(self, v: Vector, **options: Unpack[Keywords]) -> Vector:
-        """`matvec` of the transpose: (M,) gives (N,), and (*B, M, E) gives (*B, N, E)."""
-        return self.T.matvec(v, **options)
+        """The adjoint of `matvec` with the same options: (M,) gives (N,), and (*B, M, E) gives (*B, N, E)."""
+        return self._matvec(self, v, True, **options)
 
     @reduces
     def solve(

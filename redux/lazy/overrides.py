@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..formulas.library import masks
+from ..ops.options import as_integer
 from ..runtime.pytorch_internals import break_graph
 from .axes import over_axes
 
@@ -20,10 +21,10 @@ _ALIASES = {"arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "at
 _ALIASES |= {"absolute": "abs", "negative": "neg", "expit": "sigmoid", "clip": "clamp", "subtract": "sub"}
 _ALIASES |= {"multiply": "mul", "divide": "div", "true_divide": "div", "truediv": "div", "concat": "cat"}
 _REFLECTED = ("rsub", "rdiv", "rpow", "rmod", "rmatmul")
-_OPERANDS = ("tensors", "condition", "input", "other", "exponent")  # PyTorch's names for them, in their order
+_OPERANDS = ("tensors", "condition", "input", "self", "other", "exponent")  # PyTorch's names for them, in their order
 _OF_COMPLEX = ("conj", "angle", "real", "imag", "view_as_real")
 _MOST_ENTRIES = 4096  # of a table, since each pair takes a pass over one line of it to look up its last index
-_OPERATORS = ("add", "sub", "mul", "neg", "pow", "lt", "le", "gt", "ge", "eq", "ne")
+_OPERATORS = ("mul", "neg", "pow", "lt", "le", "gt", "ge", "eq", "ne")
 
 
 def _clamp(input: Any, min: Any = None, max: Any = None) -> Any:
@@ -48,26 +49,41 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
 
 def _looked_up(kind: Any, table: Tensor, key: Any) -> Any:
     """`table[types_i, types_j]`. The axes that the key leaves are the features."""
-    indices = key if isinstance(key, tuple) else (key,)
-    if len(indices) > table.dim() or not all(isinstance(index, (kind, int)) for index in indices):
+    given = key if isinstance(key, tuple) else (key,)
+    indices = [index if isinstance(index, kind) else as_integer(index) for index in given]
+    if len(indices) > table.dim() or any(index is None for index in indices):
         raise IndexError(f"a table of shape {tuple(table.shape)} takes up to {table.dim()} LazyTensors or integers")
     if not 0 < table.numel() <= _MOST_ENTRIES or table.is_complex():
         raise ValueError(
             f"a LazyTensor indexes real tables of 1 to {_MOST_ENTRIES:,} entries, not a {table.dtype} one of shape "
             f"{tuple(table.shape)}: index a larger one by the tensor of each side, as in Vi(table[types])"
         )
-    return kind(table.flatten())._looked_up(tuple(table.shape), *indices)
+    return kind._flattened(table)._looked_up(tuple(table.shape), *indices)
 
 
 def _softplus(input: Any, beta: float = 1, threshold: float = 20) -> Any:
-    """The formula's softplus never overflows, so `threshold` is ignored."""
-    return (input * beta).softplus() / beta
+    """The formula's softplus never overflows, so it needs only a `threshold` that changes the result."""
+    smooth = (input * beta).softplus() / beta
+    return smooth if threshold >= 20 else input.where(input * beta > threshold, smooth)
+
+
+def _quotient(input: Any, other: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode not in (None, "floor"):
+        raise ValueError(f"a quotient of formulas takes rounding_mode None or 'floor', not {rounding_mode!r}")
+    return (input / other).floor() if rounding_mode else input / other
+
+
+def _cat(kind: Any, tensors: Any, dim: int = 0) -> Any:
+    first, *others = tensors
+    return kind.cat([kind(first) if isinstance(first, Tensor) else first, *others], dim)
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: lambda input, *others, name=name: getattr(input, name)(*others) for name in _METHODS},
     **{name: getattr(operator, name) for name in _OPERATORS},
-    "div": operator.truediv,
+    "add": lambda input, other, alpha=1: input + (other if alpha == 1 else other * alpha),
+    "sub": lambda input, other, alpha=1: input - (other if alpha == 1 else other * alpha),
+    "div": _quotient,
     "or": operator.or_,
     "bitwise_or": lambda input, other: input._logic("bitwise_or", masks.logical_or, other),
     **dict.fromkeys(("and", "bitwise_and"), operator.and_),
@@ -79,7 +95,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "gelu": lambda input, approximate="none": input.gelu(approximate),
     "leaky_relu": lambda input, negative_slope=0.01, inplace=False: input.leaky_relu(negative_slope),
     **dict.fromkeys(("remainder", "mod"), lambda input, other: input.mod(other)),
-    **dict.fromkeys(("cross", "linalg_cross"), lambda input, other, dim=-1: input.cross(other, dim)),
+    **dict.fromkeys(
+        ("cross", "linalg_cross"), lambda input, other, dim=None: input.cross(other, -1 if dim is None else dim)
+    ),
     "sum": lambda input, dim=None, keepdim=False, **options: over_axes(input, "sum", dim, keepdim, **options),
     "mean": lambda input, dim=None, keepdim=False, **options: over_axes(input, "mean", dim, keepdim, **options),
     "where": lambda condition, input, other: condition._choose(input, other),
@@ -100,12 +118,15 @@ def dispatch(kind: Any, function: str, args: tuple[Any, ...], kwargs: dict[str, 
     if kwargs:
         args = (*args, *[kwargs[key] for key in _OPERANDS if key in kwargs])
         kwargs = {key: value for key, value in kwargs.items() if key not in _OPERANDS}
+        kwargs = {
+            "dim" if key == "axis" else key: value for key, value in kwargs.items() if key != "out" or value is not None
+        }
     name = function.strip("_").removeprefix("special_")
     if name in _REFLECTED:
         name, args = name[1:], args[::-1]
     name = _ALIASES.get(name, name)
     if name == "cat":
-        return kind.cat(*args, **kwargs)
+        return _cat(kind, *args, **kwargs)
     if name == "getitem":
         return _looked_up(kind, *args)
     if name == "linear":
@@ -118,6 +139,8 @@ def dispatch(kind: Any, function: str, args: tuple[Any, ...], kwargs: dict[str, 
         if args[0].dtype == torch.bool and args[0].shape[-1:] not in ((), (1,)):
             break_graph()
         name = "or"
+    if name in ("min", "max") and len(args) == 2 and isinstance(args[1], (Tensor, kind)):
+        name += "imum"
     is_in_place = function.endswith("_") and not function.endswith("__")
     if name not in _FUNCTIONS or is_in_place:
         has_method = bool(args) and isinstance(args[0], kind) and callable(getattr(kind, name, None))
@@ -125,6 +148,8 @@ def dispatch(kind: Any, function: str, args: tuple[Any, ...], kwargs: dict[str, 
             f"see the method LazyTensor.{name}" if has_method else "reduce it to a tensor first, or call to_dense()"
         )
         raise TypeError(f"torch's {function} takes no LazyTensor: {advice}")
+    if kwargs and (name in _METHODS or name in _OPERATORS or ("out" in kwargs and name not in ("sum", "mean"))):
+        raise TypeError(f"with a LazyTensor, torch's {function} takes no {', '.join(kwargs)}: its result is a formula")
     first = args[0] if isinstance(args[0], (kind, kind._complex)) else kind(args[0])
     if name in _OF_COMPLEX and not first.is_complex:
         raise TypeError(f"torch's {function} takes a complex formula, and this one is real")

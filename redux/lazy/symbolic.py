@@ -13,7 +13,7 @@ from ..formulas import graph
 from ..formulas.graph import CATEGORIES, Node
 from ..formulas.text.describe import describe
 from ..ops.expression import Expression, Indices, Placeholder, unite
-from ..ops.inputs import bind, holds_complex
+from ..ops.inputs import bind, bind_flattened, holds_complex
 from ..ops.options import BACKENDS, BackendName, check_choice
 from ..runtime.ranges import Ranges
 from . import recording
@@ -64,6 +64,18 @@ class Symbolic(Recordable):
     @builds
     def _wrap(cls, x: Any, axis: int | None) -> Self:
         return cls._of(bind(x, axis))
+
+    @classmethod
+    @builds
+    def _flattened(cls, tensor: torch.Tensor) -> Self:
+        return cls._of(bind_flattened(tensor))
+
+    @builds
+    def _promoted(self, dtype: str) -> Self:
+        """The same formula, with at least the float dtype of this name. It gets that from a tensor it never reads."""
+        expression = self._expression
+        promoted = torch.promote_types(getattr(torch, dtype), expression.dtype or torch.bool)
+        return self._map(lambda formula, _: formula, torch.zeros(1, dtype=promoted, device=expression.device))
 
     def _operand(self, other: Any) -> Expression:
         if isinstance(other, Symbolic):

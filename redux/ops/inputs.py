@@ -1,6 +1,7 @@
 """What users may wrap in a LazyTensor, or pass for its placeholders."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Complex, Integral, Real
 from types import SimpleNamespace
 from typing import Any
@@ -87,6 +88,12 @@ def bind(x: Any, axis: int | None = None) -> Expression:
 def _python_number(number: Any) -> float:
     """The number as a Python float or int. An integer stays one, so that arithmetic with integer data is exact."""
     return float(number) if isinstance(number, float) or not isinstance(number, Integral) else int(number)
+
+
+def bind_flattened(x: Tensor) -> Expression:
+    """A parameter with all the entries of a tensor, by rows. Flattening it now could copy it, and miss later edits."""
+    flat = _of_tensor(x.flatten(), PARAMETER, (), 1)
+    return flat._replace(bindings=(replace(flat.bindings[0], data=x),))
 
 
 def bind_indices(axes: int, size: int | None) -> Expression:
@@ -183,7 +190,8 @@ def as_arguments(expression: Expression) -> tuple[Expression, list[Tensor]]:
         if isinstance(data := binding.data, Tensor):
             bindings[number] = Binding(Placeholder(first + len(tensors)), binding.size, binding.axes)
             points = () if binding.axes == PARAMETER else (binding.points,)
-            tensors.append(data.reshape((*binding.batch, *points, *data.shape[-1:])))
+            features = (binding.size // (1 + data.is_complex()),) if data.dim() else ()
+            tensors.append(data.reshape((*binding.batch, *points, *features)))
     counted = {b.axes for b in bindings if isinstance(b.data, Placeholder)}
     rows = None if ROW in counted else expression.rows
     columns = None if COLUMN in counted else expression.columns

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import SymFloat, SymInt, Tensor
 
-from ..formulas.graph import ROW, Node
+from ..formulas.graph import PARAMETER, ROW, Node
 from ..formulas.library.digits import BITS, COUNT, INT64, Range, Source, exact_integers, split
 from ..formulas.variables import variables
 from ..runtime.devices import is_capturing
@@ -66,10 +66,17 @@ def numbers_of(expression: Expression, binding: Binding) -> Tensor:
 
 def _extent(expression: Expression, binding: Binding) -> int:
     extent = expression.rows if binding.axes == ROW else expression.columns
+    if extent is None and any(map(_may_be_one_point, expression.bindings)):
+        return 1
     if extent is None:
         name = "row_index" if binding.axes == ROW else "column_index"
         raise ValueError(f"nothing in this formula tells how far {name}() counts: give it a size")
     return extent
+
+
+def _may_be_one_point(binding: Binding) -> bool:
+    """A single row or column has the shape (..., 1, 1, D), and so is held as a parameter."""
+    return binding.axes == PARAMETER and isinstance(binding.data, Tensor) and binding.data.shape[-3:-1] == (1, 1)
 
 
 def holds_integers(binding: Binding) -> bool:
@@ -140,4 +147,5 @@ def _digits_binding(expression: Expression, source: Source, held: Any) -> Bindin
         digits = torch.stack([integers >> BITS * k for k in range(held.digits)], -1).to(torch.int16)
     else:
         digits = integers.unsqueeze(-1).view(torch.int16)
+    digits = digits.flatten(-2) if isinstance(data, Tensor) and data.dim() else digits
     return replace(binding, data=digits, size=size, points=points)

@@ -79,17 +79,23 @@ def search(
         state = _roots(quick, sums, problem), columns
         if sums.is_meta or not sums.numel() or not problem.columns:
             return state
-        is_out = _is_out_of_range(sums[:, :, 0], columns[:, :, 0], reduction.value, problem)
-    rows = is_out.any(0).nonzero()[:, 0]
+        overflows = _overflows(sums, reduction.value)
+        underflows = _has_underflow(sums[:, :, 0], columns[:, :, 0], reduction.value, problem)
+    rows = (overflows.any(-1)[:, :, 0] | underflows).any(0).nonzero()[:, 0]
     if not len(rows):
         return state
     if problem.pattern:
         again = tuple(part[:, rows] for part in run(scaled, problem, any_engine))
     else:
         again = run(scaled, problem.of_rows(variables(safe), rows), any_engine)
-    # The two forms round differently, so a row that is in range keeps its values, whatever the other batches hold.
+    # The two forms round differently. So a row that is in range keeps its values, whatever the other batches hold, and
+    # so do the pairs that rank before an overflow, if both forms found the same ones.
+    is_taken = overflows[:, rows]
+    before, after = (each.masked_fill(is_taken, -1).sort().values for each in (columns[:, rows], again[1]))
+    is_reordered = (before != after).any(-1, keepdim=True) & is_taken.any(-1, keepdim=True)
+    is_taken = is_taken | is_reordered | underflows[:, rows, None, None]
     for tensor, part in zip(state, again, strict=True):
-        tensor[:, rows] = part.where(is_out[:, rows, None, None], tensor[:, rows])
+        tensor[:, rows] = part.where(is_taken, tensor[:, rows])
     return state
 
 
@@ -101,15 +107,19 @@ def _roots(quick: Node, sums: Tensor, problem: Problem) -> Tensor:
     return evaluate((quick,), known, problem.tensors[0])[0].view(sums.shape)
 
 
-def _is_out_of_range(sums: Tensor, columns: Tensor, norm: Node, problem: Problem) -> Tensor:
-    """For each batch and row, whether a selected sum overflowed or underflowed.
+def _overflows(sums: Tensor, norm: Node) -> Tensor:
+    """Which of the selected sums overflowed. Under `masked_norm`, an infinite one did not."""
+    _, most = trusted_sums(sums.dtype)
+    return sums == most if plain_sum(norm).op == "where" else sums >= most
 
-    `sums` and `columns` are (batches, rows, k). A tiny sum is no underflow if the largest magnitude in the norm's
-    vector is 0. Under `masked_norm`, an infinite one is no overflow.
+
+def _has_underflow(sums: Tensor, columns: Tensor, norm: Node, problem: Problem) -> Tensor:
+    """For each batch and row, whether a selected sum underflowed. `sums` and `columns` are (batches, rows, k).
+
+    A tiny sum is no underflow if the largest magnitude in the norm's vector is 0.
     """
-    least, most = trusted_sums(sums.dtype)
-    is_out = (sums == most if plain_sum(norm).op == "where" else sums >= most).any(-1)
-    is_tiny = sums < least
+    is_tiny = sums < trusted_sums(sums.dtype)[0]
+    is_out = is_tiny.new_zeros(sums.shape[:2])
     largest = norm.args[2]
     tensors = {node: problem.tensors[node.data[0]] for node in variables(largest)}
     # A small check is queued whole behind the search. A large one first waits to learn how many of the k sums are tiny.

@@ -641,3 +641,45 @@ def test_a_radius_may_be_half_the_box(length):
     x = torch.zeros(2, 3)
     assert len(radius(x, x, length / 2, box=length).indices) == 4
     assert len(radius(x, x, (length / 2) ** 2, "sqeuclidean", box=length).indices) == 4
+
+
+@pytest.mark.parametrize("p", [3, 20])
+def test_a_far_point_that_overflows_changes_no_other_distance(device, p):
+    queries, points = torch.rand(300, 3, device=device), torch.tensor([[1.5] * 3, [1e13, 0, 0]], device=device)
+    one, two = (knn(queries, points, k, "minkowski", p=p).distances for k in (1, 2))
+    assert one[:, 0].equal(two[:, 0])
+    torch.testing.assert_close(two[:, 1], torch.full_like(two[:, 1], 1e13))
+    assert (radius(queries, points, two[:, 0], "minkowski", p=p).offsets.diff() == 1).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_batches_of_large_integers_against_shared_points(device, dtype):
+    small = (
+        torch.randint(9, (2, 5, 2), dtype=dtype, device=device),
+        torch.randint(9, (7, 2), dtype=dtype, device=device),
+    )
+    got, want = knn(*(each + 1_700_000_000 for each in small), 3), knn(*(each.float() for each in small), 3)
+    assert got.indices.equal(want.indices) and got.distances.equal(want.distances)
+
+
+def test_a_padded_point_spoils_no_gradient():
+    x, side = (
+        torch.tensor([[0.1, 0], [0.9, 0], [torch.nan, 0]], requires_grad=True),
+        torch.tensor(1.0, requires_grad=True),
+    )
+    in_a_slab = radius(x, x, 0.3, exclude_self=True, box=[side, INF])
+    assert torch.autograd.grad(in_a_slab.distances.sum(), side)[0] == 2
+    on_a_sphere = radius(x, x, 1, "haversine", exclude_self=True)
+    (gradient,) = torch.autograd.grad(on_a_sphere.distances.sum(), x)
+    torch.testing.assert_close(gradient, torch.tensor([[-2.0, 0], [2, 0], [0, 0]]))
+
+
+def test_a_mask_of_indices_with_one_query_or_one_point():
+    x, is_later = torch.arange(4.0)[:, None], column_index() > row_index()
+    assert knn(x[:1], x, 2, mask=is_later).indices.tolist() == [[1, 2]]
+    assert rows_of(radius(x, x[:1], 9, mask=~is_later)) == [[0]] * 4
+
+
+def test_a_cap_adds_no_edge():
+    x = torch.tensor([[0.0], [INF]])
+    assert [len(radius(x, x, INF, exclude_self=True, max_neighbours=cap).indices) for cap in (None, 1)] == [0, 0]

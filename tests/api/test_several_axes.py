@@ -34,6 +34,26 @@ def test_the_features_alone_give_a_formula():
     assert_matches((Vi(x) * Vj(x)).sum([np.int64(2)]).to_dense(), x.double() @ x.double().T, 1e-6)
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize(("dtype", "rows"), [(torch.float16, [100, -99]), (torch.bfloat16, [1, -255 / 256])], ids=str)
+def test_half_data_is_rounded_once(dtype, rows, is_compiled):
+    x, y = torch.tensor(rows, dtype=dtype)[:, None], torch.ones(777, 1, dtype=dtype)
+
+    def total(x, y):
+        return (Vi(x) * Vj(y)).sum((0, 1))
+
+    got = (torch.compile(total, backend="aot_eager", fullgraph=True) if is_compiled else total)(x, y)
+    assert got.dtype == dtype and got == (x.double() * 777).sum().to(dtype)
+
+
+def test_pytorchs_keywords_dtype_and_axis():
+    x = torch.rand(4000, 1)
+    kernel, dense = Vi(x) * Vj(x[:9]), x.double() * x[:9].T
+    torch.testing.assert_close(torch.sum(kernel, dtype=torch.float64), dense.sum(), rtol=1e-13, atol=0)
+    torch.testing.assert_close(torch.mean(kernel, axis=1, dtype=torch.float16), dense.mean(1).half())
+    torch.testing.assert_close(torch.sum(kernel > 0.2, dtype=torch.int64), (dense > 0.2).sum())
+
+
 def energy(x):
     return (-Vi(x).sqdist(Vj(x))).exp().sum((0, 1))
 

@@ -1,6 +1,7 @@
 """What users of tensors reach for: `torch.sum`, look-ups in tables, `detach` and one-sided clamps."""
 
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -40,6 +41,16 @@ CALLS = {
     "pow": lambda k, t: torch.pow(k, exponent=3),
     "clamp": lambda k, t: torch.clamp(input=k, min=0.3),
     "cat": lambda k, t: torch.cat(tensors=[k, k], dim=-1),
+    "cat, from a tensor on": lambda k, t: torch.concat(
+        [t if isinstance(k, LazyTensor) else t.expand_as(k), k], axis=-1
+    ),
+    "add": lambda k, t: torch.add(t, k, alpha=2),
+    "sub, scaled": lambda k, t: torch.sub(k, t, alpha=0.5),
+    "div": lambda k, t: torch.div(k, t, rounding_mode=None) + torch.div(k, t, rounding_mode="floor"),
+    "exp, with no out": lambda k, t: torch.exp(k, out=None),
+    "max": lambda k, t: torch.max(k, t) * torch.min(t, k),
+    "softplus": lambda k, t: torch.nn.functional.softplus(k, 2, 0.5),
+    "clamp, by tensors": lambda k, t: torch.clamp(k, t, t.flip(0)),
 }
 
 
@@ -84,6 +95,55 @@ def test_a_table_gives_only_the_entry_asked_for_and_nan_for_no_entry():
     torch.testing.assert_close(got, torch.tensor([torch.inf, 4, *[torch.nan] * 4]), equal_nan=True)
 
 
+def test_a_table_of_bools_is_a_mask(device):
+    allowed, types = (torch.rand(3, 3) < 0.5).to(device), torch.randint(3, (20, 1), device=device)
+    x = torch.rand(20, 1, device=device)
+
+    def logic(looked_up, is_near):
+        return [looked_up | is_near, looked_up & is_near, ~looked_up ^ is_near]
+
+    got = logic(allowed[Vi(types), Vj(types)], Vi(x) < Vj(x))
+    for found, wanted in zip(got, logic(allowed[types, types.T], x < x.T), strict=True):
+        assert found.sum(1).equal(wanted.sum(1, keepdim=True).float())
+
+
+@pytest.mark.parametrize("offset", [2**24, -(2**40), 2**62])
+def test_a_table_of_integers_is_exact(device, offset):
+    table, types = offset + torch.randint(5, (3, 4), device=device), torch.randint(-3, 3, (20, 1), device=device)
+    others = offset + torch.randint(5, (20, 1), device=device)
+
+    def results(entries, others):
+        return [entries == others, entries - others, entries % 7]
+
+    got = results(table[Vi(types), Vj(types)], Vj(others))
+    for found, wanted in zip(got, results(table[types, types.T], others.T), strict=True):
+        assert found.sum(1).equal(wanted.sum(1, keepdim=True).float())
+    assert (table[Vi(types), torch.tensor(4)] - Vj(others)).sum(1).isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+def test_a_view_of_a_matrix_is_held_by_reference(dtype):
+    x, whole, types = torch.rand(4, 3), torch.rand(3, 5, dtype=dtype, requires_grad=True), torch.tensor([[0], [1]])
+    product, entries = Vi(x) @ whole[:, :2], whole.real[:2].T[Vi(types), Vj(types)]
+    with torch.no_grad():
+        whole += 1
+    torch.testing.assert_close(product.to_dense()[:, 0], x.to(dtype) @ whole[:, :2])
+    torch.testing.assert_close(entries.to_dense(), whole.real[:2, :2].T)
+    (gradient,) = torch.autograd.grad(product.sum(0).real.sum(), whole)
+    torch.testing.assert_close(gradient[:, 0].real, x.sum(0))
+    restored = pickle.loads(pickle.dumps(Vi(x) @ whole.detach()[:, :2]))
+    torch.testing.assert_close(restored.to_dense(), product.to_dense())
+
+
+@pytest.mark.parametrize("as_bound", [float, torch.tensor])
+@pytest.mark.parametrize(("low", "high"), [(1.0, -1.0), (torch.nan, 1.0), (0.0, torch.nan), (-1.0, 1.0)])
+def test_bounds_that_cross_or_are_nan(engine, as_bound, low, high):
+    x = torch.tensor([[-2.0], [0], [2], [torch.nan]]).expand(-1, 9).to(engine.device)
+    got = (Vi(x) | Vj(torch.eye(9).to(x)[:1])).clamp(as_bound(low), as_bound(high)).sum(1, engine=engine.name)
+    want = x[:, :1].clamp(torch.tensor([low]).to(x), torch.tensor([high]).to(x))
+    torch.testing.assert_close(got, want, equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
 def test_no_gradient_flows_through_a_detached_formula(device, dtype):
     x = torch.rand(6, 1, device=device, dtype=dtype, requires_grad=True)
@@ -110,6 +170,9 @@ def test_clamps_and_powers_by_pytorchs_names():
         (lambda k: torch.sum(k, (0, -2)), ValueError, "distinct axes"),
         (lambda k: torch.sum(k, 2), ValueError, "distinct axes"),
         (lambda k: torch.sum(k * Vi(0, 1)), TypeError, "all its data"),
+        (lambda k: torch.exp(k, out=torch.ones(1)), TypeError, "takes no out"),
+        (lambda k: torch.div(k, 2, rounding_mode="trunc"), ValueError, "None or 'floor'"),
+        (lambda k: torch.cat([k, k]), ValueError, "the last axis"),
         (lambda k: k.clamp(), TypeError, "min, max or both"),
         (lambda k: k.clamp(0, min=1), TypeError, "twice"),
         (lambda k: k.gelu("fast"), ValueError, "'none' or 'tanh'"),

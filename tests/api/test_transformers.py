@@ -213,3 +213,16 @@ def test_invalid_parameters_raise_at_fit_as_in_scikit_learn(kind):
     for parameters, message in (({"p": None}, "above 0 or inf, not None"), ({"metric_params": {"w": [1, 2]}}, "'w'")):
         with pytest.raises(InvalidParameterError, match=message):
             kind(**parameters).fit(np.eye(2))
+
+
+def test_one_row_of_a_reversed_array():
+    samples = np.eye(3)
+    assert KNeighborsTransformer(n_neighbors=1).fit(samples).kneighbors(samples[::-1][:1])[1].tolist() == [[2]]
+
+
+@pytest.mark.parametrize("scale", [2e19, 2e-23])
+def test_squares_beyond_the_range_of_float32(scale):
+    samples = np.eye(9, dtype=np.float32) * np.float32(scale)
+    transformer = RadiusNeighborsTransformer(metric="sqeuclidean", mode="connectivity")
+    edges = [transformer.set_params(radius=share * scale**2).fit_transform(samples).nnz for share in (1.9, 2.1)]
+    assert edges == [9, 81]

@@ -193,3 +193,15 @@ def test_ranges_of_a_ragged_batch_equal_its_labels(device):
     square = Vi(x).sqdist(Vj(x))
     for axis in (0, 1):
         assert torch.equal(square.sum(axis, ranges=(*half, *half)), square.sum(axis, labels=labels))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+@pytest.mark.parametrize("option", ["labels", "ranges"])
+@pytest.mark.parametrize("columns", [5, 8])
+def test_rmatvec_is_the_adjoint_under_the_same_pattern(device, columns, option, dtype):
+    x, y, v = (torch.rand(count, 1, dtype=dtype, device=device) for count in (5, columns, 5))
+    labels = (torch.arange(5) >= 3).long(), (torch.arange(columns) >= 1).long()
+    blocks = torch.tensor([[0, 3], [3, 5]]), torch.tensor([[0, 1], [1, columns]])
+    pattern = labels if option == "labels" else cluster.from_matrix(*blocks, torch.eye(2).bool())
+    dense = (x + y.T) * (labels[0][:, None] == labels[1]).to(device)
+    torch.testing.assert_close((Vi(x) + Vj(y)).rmatvec(v, **{option: pattern}), dense.mH @ v)
