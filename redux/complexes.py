@@ -22,6 +22,7 @@ from .lazy.recording import builds
 from .lazy.signatures import Array, Axes, Axis, Operand, over_several_axes
 from .lazy.steps import Recordable, Step, register
 from .lazytensor import LazyTensor
+from .ops.calls import as_complex
 from .ops.inputs import holds_complex
 from .ops.options import BackendName, Keywords
 
@@ -493,8 +494,7 @@ class ComplexLazyTensor(Recordable, Generic[Array]):
         return self._as_complex(self._reals.diagonal())
 
     def _as_complex(self, reals: Array) -> Array:
-        pairs = torch.unflatten(self._real._imported(reals), -1, (-1, 2)).contiguous()
-        return cast(Array, self._real._exported(torch.view_as_complex(pairs).squeeze(-1)))
+        return cast(Array, self._real._exported(as_complex(self._real._imported(reals)).squeeze(-1)))
 
 
 ComplexOperand = ComplexLazyTensor[Any] | Operand | complex

@@ -5,9 +5,9 @@ digits only where rounding would be amplified: in a difference, a comparison, a 
 rest of the formula keeps its dtype, and its tensor cores.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -20,6 +20,8 @@ COUNT = 4  # digits in an int64
 BASE = 1 << BITS
 INT64 = 1 << 63  # the largest magnitude of an int64
 _MOST_DIGIT = 1 << 23  # digits need no carry until they reach this: float32 holds the sum of two
+_PIECE = 1 << 9  # a long sum cuts each digit into its multiples of this, and what is left
+_MOST_TERMS = _MOST_DIGIT // _PIECE
 _MOST_RANGE = 1 << 70  # ranges are clamped to this, well past int64
 _MOVES = REARRANGEMENTS - {"collect"}
 
@@ -87,12 +89,20 @@ class _Rewriting:
         self._floats: dict[Node, Node] = {}
         self._numbers: dict[Node, _Number] = {}
         self._sources: list[Source] = []
+        self._from_tables: set[Node] = set()  # the integers that a bad index makes NaN, which no digits can hold
+        divided = set(walk(node for node in walk(terms) if _is_division(node)))
         for node in walk(terms):
-            found = ranges[node.data[0]] if node.op == "variable" else _range(node, self._ranges, limit)
+            is_variable = node.op == "variable"
+            found = ranges[node.data[0]] if is_variable else _range(node, self._ranges, limit, node in divided)
             if found:
                 self._ranges[node] = found
+                if lookup(node) or not self._from_tables.isdisjoint(_operands(node)):
+                    self._from_tables.add(node)
             self._floats[node] = node.with_args(*(self._floats[arg] for arg in node.args))
-            self._floats[node] = self._exact_float(node) or self._floats[node]
+            if exact := self._exact_float(node):
+                for operand in filter(self._from_tables.__contains__, _operands(node)):
+                    exact = where(equal(self._floats[operand], self._floats[operand]), exact, self._floats[node])
+                self._floats[node] = exact
 
     def result(self) -> Exact:
         leaving = [
@@ -132,7 +142,7 @@ class _Rewriting:
             second = second if node.op == "add" else _range_negated(second)
             cancels = min(first.low, second.low) < 0 < max(first.high, second.high)
             return spread(_value(self._computed(node)), node.size) if cancels else None
-        if node.op == "mod" or (node.op == "floor" and len(operands) == 2):
+        if _is_division(node):
             return spread(_value(self._computed(node)), node.size)
         return None
 
@@ -181,14 +191,13 @@ class _Rewriting:
                 return self._unwrapped(node, _int64(Operation.QUOTIENT, a, b), node.args[0].args[0])
             case "floor":
                 return a
-        a = _carried(a) if node.op == "sum" else a
+            case "min" | "max":
+                return _extreme(a, node.args[0].size, is_least=node.op == "min")
 
         def moved(part: Node) -> Node:
             return part if part is ZERO else node.with_args(spread(part, node.args[0].size))
 
-        return _Number(
-            tuple(map(moved, a.digits)), a.most * (node.args[0].size if node.op == "sum" else 1), moved(a.rest)
-        )
+        return _mapped(moved, a) if node.op in _MOVES else _summed(moved, a, node.args[0].size // node.size)
 
     def _unwrapped(self, node: Node, wrapped: _Number, largest: Node | None = None) -> _Number:
         """The `wrapped` number, with what it lost past int64 put in its rest, so that its value is that of the floats.
@@ -233,8 +242,16 @@ def _operands(node: Node) -> tuple[Node, ...]:
     return node.args[1:] if node.op == "where" else node.args
 
 
-def _range(node: Node, known: dict[Node, Range], limit: int) -> Range | None:
-    """The node's range, from the `known` ranges of its operands, or None if it counts as a float."""
+def _is_division(node: Node) -> bool:
+    return node.op == "mod" or (node.op == "floor" and node.args[0].op == "div")
+
+
+def _range(node: Node, known: dict[Node, Range], limit: int, is_divided: bool) -> Range | None:
+    """The node's range, from the `known` ranges of its operands, or None if it counts as a float.
+
+    A fold over a pair's features is left to the tiled engines, as a float, unless a remainder or a quotient needs it.
+    """
+    stays_whole = node.axes != PAIR or is_divided
     if node.op in ("less", "equal"):
         return Range(0, 1)
     if node.op == "positions":
@@ -266,14 +283,16 @@ def _range(node: Node, known: dict[Node, Range], limit: int) -> Range | None:
             ends = min(args[1].low, 0) + b.low, max(args[1].high, 0) + b.high
         case "floor" if is_whole:
             ends = 0 if min(a.low, b.low) >= 0 else -a.magnitude, a.magnitude
-        case "sum" if node.axes != PAIR and node.args[0].size * 2 * BASE <= _MOST_DIGIT:
-            ends = a.low * node.args[0].size, a.high * node.args[0].size
+        case "sum" | "collect" if stays_whole and (count := node.args[0].size // node.size) <= _MOST_TERMS:
+            ends = a.low * count, a.high * count
+        case "min" | "max" if stays_whole:
+            ends = a.low, a.high
         case op if op in _MOVES:
             ends = 0, a.low, a.high
         case _:
             return None
     found = Range(max(min(ends), -_MOST_RANGE), min(max(ends), _MOST_RANGE), is_whole)
-    is_for_tensor_cores = node.op in ("mul", "power") and node.axes == PAIR and node.size > 1
+    is_for_tensor_cores = node.op in ("mul", "power") and not stays_whole and node.size > 1
     return None if is_for_tensor_cores and found.magnitude > limit else found
 
 
@@ -353,9 +372,41 @@ def _chosen(test: Node, a: _Number, b: _Number) -> _Number:
 
 
 def _looked_up(table: _Number, found: Lookup) -> _Number:
-    """The line that `found` chooses, from the digits of its table. A bad index leaves NaN in the rest."""
-    *digits, rest = (found._replace(table=spread(part, found.table.size)) for part in (*table.digits, table.rest))
-    return _Number(tuple(each.line for each in digits), table.most, rest.value)
+    """The line that `found` chooses, from the digits of its table."""
+    return _mapped(lambda part: found._replace(table=spread(part, found.table.size)).line, table)
+
+
+def _mapped(move: Callable[[Node], Node], number: _Number) -> _Number:
+    """The number with its features rearranged or picked by `move`."""
+    *digits, rest = (part if part is ZERO else move(part) for part in (*number.digits, number.rest))
+    return _Number(tuple(digits), number.most, rest)
+
+
+def _summed(total: Callable[[Node], Node], number: _Number, count: int) -> _Number:
+    """The sums of `count` features each that `total` takes. Many digits would round, so they are added in pieces."""
+    number = _carried(number)
+    if number.most * count <= _MOST_DIGIT:
+        return _mapped(total, number)._replace(most=number.most * count)
+    digits = []
+    carry = ZERO
+    for digit in number.digits[:-1]:
+        pieces = apply("floor", digit * (1 / _PIECE))
+        high, low = total(pieces), total(digit - pieces * _PIECE)
+        above = apply("floor", high * (_PIECE / BASE))
+        digits.append(_plus(low + (high * _PIECE - above * BASE), carry))
+        carry = above
+    return _carried(_Number((*digits, _plus(total(number.digits[-1]), carry)), _MOST_DIGIT, total(number.rest)))
+
+
+def _extreme(number: _Number, size: int, is_least: bool) -> _Number:
+    """The least or the greatest of its `size` features, by comparing one half with the other until one is left."""
+    number = _mapped(partial(spread, size=size), number)
+    while size > 1:
+        half = -(-size // 2)
+        a, b = (_mapped(partial(window, start=start, size=half), number) for start in (0, size - half))
+        is_less = less(_value(_added(a, _negated(b))), 0)
+        number, size = _chosen(is_less, a, b) if is_least else _chosen(is_less, b, a), half
+    return number
 
 
 def _multiplied(a: _Number, b: _Number) -> _Number:

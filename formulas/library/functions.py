@@ -26,7 +26,19 @@ def maximum(a: Node, b: Node) -> Node:
 def clamp_by_any_bounds(a: Node, low: Node, high: Node) -> Node:
     """A clamp whose bounds may cross, which gives `high`, or be NaN, which gives NaN."""
     least = where(less(high, low), high, where(equal(high, high), low, high))
-    return where(equal(least, least), clamp(a, least, high), least)
+    return _unless_nan(least, clamp(a, least, high))
+
+
+def clamp_below(a: Node, low: Node) -> Node:
+    return _unless_nan(low, where(less(a, low), low, a))
+
+
+def clamp_above(a: Node, high: Node) -> Node:
+    return _unless_nan(high, where(less(high, a), high, a))
+
+
+def _unless_nan(bound: Node, clamped: Node) -> Node:
+    return clamped if bound.op == "constant" else where(equal(bound, bound), clamped, bound)
 
 
 def unequal(a: Node, b: Node) -> Node:

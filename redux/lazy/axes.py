@@ -9,8 +9,6 @@ from ..ops.options import as_integer
 from .signatures import Axes
 from .steps import Recordable
 
-_NARROW = torch.float16, torch.bfloat16, torch.float32, torch.complex64
-
 
 def several(axis: Axes, dim: Axes) -> Sequence[int] | None:
     """The axes of a method's call, if they were given as a tuple or a list."""
@@ -31,8 +29,13 @@ def over_axes(formula: Any, name: Literal["sum", "mean"], dim: Axes, keepdim: bo
     axes = _distinct_axes(name, shape, i, dim)
     reals = formula._reals if formula.is_complex else formula
     dtype = options.pop("dtype") if isinstance(options.get("dtype"), torch.dtype) else None
-    if dtype is not None:  # integers count in float64
-        formula = _promoted(formula, "float32" if dtype in _NARROW else "float64")
+    if dtype is not None:
+        if not (dtype.is_complex if formula.is_complex else dtype.is_floating_point) or axes == [i + 2]:
+            raise ValueError(
+                f"this {name} takes no dtype={dtype}: a reduction over i or j gives floats, or complex numbers for a "
+                "complex formula, and a formula has the dtype of its data"
+            )
+        formula = _promoted(formula, "float64" if dtype in (torch.float64, torch.complex128) else "float32")
     if axes == [i + 2]:
         return getattr(formula, name)(-1, **options)
     first = i + 1 if i + 1 in axes else i
@@ -49,6 +52,7 @@ def over_axes(formula: Any, name: Literal["sum", "mean"], dim: Axes, keepdim: bo
             "reduce what its call returns"
         )
     partial = reals._imported(partial).unsqueeze(first)
+    partial = partial if partial.dim() > i + 2 else partial[..., None]  # an `out` may lack the axis of one feature
     partial = partial if len(shape) > i + 2 else partial[..., 0]
     result = getattr(partial, name)(axes, keepdim=keepdim)
     return reals._exported(result if dtype is None else result.to(dtype))

@@ -250,7 +250,9 @@ class Elementwise(Symbolic):
         low, high = min if other1 is None else other1, max if other2 is None else other2
         if low is None and high is None:
             raise TypeError("clamp takes min, max or both")
-        low, high = -math.inf if low is None else low, math.inf if high is None else high
+        if low is None or high is None:  # an infinite bound would make integers into floats
+            bound = high if low is None else low
+            return self._map(functions.clamp_above if low is None else functions.clamp_below, bound)
         are_in_order = isinstance(low, (int, float)) and isinstance(high, (int, float)) and low <= high
         return self._map(operations.clamp if are_in_order else functions.clamp_by_any_bounds, low, high)
 

@@ -110,6 +110,8 @@ class Matrix(Reductions[Array]):
         v = self._array(v)
         is_vector = getattr(v, "ndim", 0) < 2
         product = self._product(kernel, v if is_vector else v.swapaxes(-1, -2), True)
+        if not is_vector and isinstance(product, Symbolic):
+            raise TypeError("v @ K takes a formula with all its data, unless v is a vector: defer K.rmatvec(v.mT)")
         return cast(Array, product if is_vector else cast(Any, product).swapaxes(-1, -2))
 
     def matvec(self, v: Vector, **options: Unpack[Keywords]) -> Vector:

@@ -68,9 +68,9 @@ def _softplus(input: Any, beta: float = 1, threshold: float = 20) -> Any:
 
 
 def _quotient(input: Any, other: Any, rounding_mode: str | None = None) -> Any:
-    if rounding_mode not in (None, "floor"):
-        raise ValueError(f"a quotient of formulas takes rounding_mode None or 'floor', not {rounding_mode!r}")
-    return (input / other).floor() if rounding_mode else input / other
+    if rounding_mode is not None:
+        raise ValueError("a quotient of formulas takes no rounding_mode: (a / b).floor() floors the rounded quotient")
+    return input / other
 
 
 def _cat(kind: Any, tensors: Any, dim: int = 0) -> Any:

@@ -13,7 +13,7 @@ from ..formulas import graph
 from ..formulas.graph import CATEGORIES, Node
 from ..formulas.text.describe import describe
 from ..ops.expression import Expression, Indices, Placeholder, unite
-from ..ops.inputs import bind, bind_flattened, holds_complex
+from ..ops.inputs import as_argument, bind, bind_flattened, holds_complex
 from ..ops.options import BACKENDS, BackendName, check_choice
 from ..runtime.ranges import Ranges
 from . import recording
@@ -244,7 +244,7 @@ class Symbolic(Recordable):
     @breaks_graph
     def variables(self) -> tuple[Any, ...]:
         """The data that the formula holds: its arrays as they were given, and a list for each parameter of numbers."""
-        held = [b.data for b in self._expression.bindings if not isinstance(b.data, Placeholder | Indices)]
+        held = [as_argument(b) for b in self._expression.bindings if not isinstance(b.data, Placeholder | Indices)]
         return tuple(list(data) if isinstance(data, tuple) else self._exported(data) for data in held)
 
     @property

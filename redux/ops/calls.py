@@ -116,7 +116,7 @@ class Call(NamedTuple):
             return self._select(request, out)
         if self.name in _PLAIN:
             result = _reduced(_PLAIN[self.name], request)
-            result = torch.view_as_complex(torch.unflatten(result, -1, (-1, 2))) if self.is_complex else result
+            result = as_complex(result) if self.is_complex else result
             return result if out is None else _written(out, result)
         result = _reduced(_WEIGHTED[self.name], request)
         if out is None:
@@ -166,6 +166,12 @@ class TopK(NamedTuple):
         )
         values, indices = (tensor.movedim(-2, axis).squeeze(-1).contiguous() for tensor in both)
         return torch.return_types.topk((values, indices))
+
+
+def as_complex(parts: Tensor) -> Tensor:
+    """Complex numbers from their interleaved parts. PyTorch has none of bfloat16, so those are widened."""
+    parts = parts.float() if parts.dtype == torch.bfloat16 else parts
+    return torch.view_as_complex(torch.unflatten(parts, -1, (-1, 2)).contiguous())
 
 
 def _reduced(run: Callable[[Request], Tensor], request: Request) -> Tensor:

@@ -12,6 +12,7 @@ from ..formulas.graph import COLUMN, ROW
 from ..runtime.sparsity import as_tensor
 from .expression import Binding, Expression, Indices
 from .inputs import from_numpy
+from .operators import is_traced
 from .options import as_integer
 
 
@@ -73,6 +74,9 @@ def _checked(key: Any, axis: int, size: int) -> slice | Tensor:
     if numbers is None or not is_listing or (numbers.numel() and (numbers.is_floating_point() or numbers.is_complex())):
         raise ValueError(f"axis {axis} takes a slice, an integer, a list of integers or a mask of {size}, not {key!r}")
     numbers = numbers.long().reshape(-1)
-    if len(outside := numbers[(numbers < -size) | (numbers >= size)]):
-        raise IndexError(f"index {int(outside[0])} is outside axis {axis}, which has the size {size}")
+    if isinstance(key, Tensor) and is_traced([key]):  # it has no values yet, and indexing by it checks them
+        return numbers
+    suspects = key if isinstance(key, list | range) else numbers[(numbers < -size) | (numbers >= size)]
+    if (outside := next((number for number in suspects if not -size <= number < size), None)) is not None:
+        raise IndexError(f"index {int(outside)} is outside axis {axis}, which has the size {size}")
     return numbers

@@ -96,6 +96,13 @@ def bind_flattened(x: Tensor) -> Expression:
     return flat._replace(bindings=(replace(flat.bindings[0], data=x),))
 
 
+def as_argument(binding: Binding) -> Any:
+    """A variable's data as it was given, or flattened if it came from `bind_flattened`."""
+    data = binding.data
+    is_shared = binding.axes == PARAMETER and not binding.batch
+    return data.flatten() if is_shared and isinstance(data, Tensor) and data.shape[:-1].numel() > 1 else data
+
+
 def bind_indices(axes: int, size: int | None) -> Expression:
     """The expression of `row_index` or `column_index`."""
     if size is not None and not isinstance(size, SymInt):
@@ -124,7 +131,7 @@ def _bind_tensor(x: Tensor, axis: int | None) -> Expression:
     shape = tuple(x.shape)
     if len(shape) >= 3:
         rows, columns = shape[-3:-1]
-        if axis is not None:
+        if axis is not None and (axis, rows, columns) != (2, 1, 1):
             raise ValueError(
                 f"axis (and Vi, Vj) are for 2-D tensors, not for the shape {shape}: for batches (B, n, D), write "
                 "LazyTensor(x[:, :, None]) for i and LazyTensor(y[:, None]) for j"

@@ -89,6 +89,11 @@ def _slab_length(count: int, features: int) -> int | None:
     return max(-(-count // 8), _MOST_COPIED // features) if is_large else None
 
 
+def _unless_unused(points: Tensor, factors: Tensor) -> Tensor:
+    """The points, without inf or NaN where their factors are all 0: a point that is masked out may hold anything."""
+    return points.where((factors != 0).any(-1, keepdim=True) | points.isfinite(), 0)
+
+
 class _Product(torch.autograd.Function):
     """a @ b, added in float64.
 
@@ -118,8 +123,7 @@ class _Product(torch.autograd.Function):
         of_a = _product(cotangent, b.mT).sum_to_size(a.shape) if ctx.needs_input_grad[0] else None
         if not ctx.needs_input_grad[1]:
             return of_a, None
-        counts = (cotangent != 0).any(-1, keepdim=True) | a.isfinite()  # a point that is masked out may hold anything
-        return of_a, _product(a.where(counts, 0).mT, cotangent).sum_to_size(b.shape)
+        return of_a, _product(_unless_unused(a, cotangent).mT, _unless_unused(cotangent, a)).sum_to_size(b.shape)
 
     @staticmethod
     def jvp(ctx: Any, of_a: Tensor, of_b: Tensor) -> Tensor:

@@ -28,8 +28,11 @@ def differentiable_selection(
     values: Tensor, columns: Tensor, formula: Node, problem: Problem, options: Options
 ) -> Tensor:
     """Give selected values (B, M, E, K) the gradient of `formula` at their columns, at a cost linear in K."""
-    if not is_tracked(problem.tensors) or problem.all_columns == 0:
+    if not is_tracked(problem.tensors):
         return values
+    if problem.all_columns == 0:  # the gradients are 0
+        nothing = functools.reduce(torch.add, (tensor[..., :0].sum() for tensor in problem.tensors))
+        return with_gradient_of(values, nothing.to(values).expand_as(values))
     batches, rows, width, count = values.shape
     gathered = width * count * (width + sum(node.size for node in variables(formula)))  # features, for each row
     if width > 1 and problem.executor is None and slab_length(batches * rows, gathered * values.element_size()):

@@ -51,7 +51,13 @@ def test_pytorchs_keywords_dtype_and_axis():
     kernel, dense = Vi(x) * Vj(x[:9]), x.double() * x[:9].T
     torch.testing.assert_close(torch.sum(kernel, dtype=torch.float64), dense.sum(), rtol=1e-13, atol=0)
     torch.testing.assert_close(torch.mean(kernel, axis=1, dtype=torch.float16), dense.mean(1).half())
-    torch.testing.assert_close(torch.sum(kernel > 0.2, dtype=torch.int64), (dense > 0.2).sum())
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_one_axis_takes_an_out_of_its_results_shape(axis):
+    x, out = torch.rand(4, 2), torch.empty(4 - axis)
+    got = torch.sum(Vi(x[1:]) | Vj(x), axis, out=out)
+    torch.testing.assert_close((got, out), ((x[1:] @ x.T).sum(axis),) * 2)
 
 
 def energy(x):
@@ -103,6 +109,7 @@ def with_ranges(kernel):
     ("call", "kind", "words"),
     [
         (lambda k: k.sum((0, -2)), ValueError, "distinct axes"),
+        (lambda k: torch.sum(k, dtype=torch.int64), ValueError, "gives floats"),
         (lambda k: k.sum(()), ValueError, "distinct axes"),
         (lambda k: k.sum((0, 1.0)), ValueError, "distinct axes"),
         (lambda k: k.sum((0, 1), dim=(1,)), ValueError, "one argument"),

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 
-from redux import LazyTensor, Vi, Vj
+from redux import LazyTensor, Pm, Vi, Vj
 
 from ..support.dense import assert_matches
 
@@ -46,7 +46,7 @@ CALLS = {
     ),
     "add": lambda k, t: torch.add(t, k, alpha=2),
     "sub, scaled": lambda k, t: torch.sub(k, t, alpha=0.5),
-    "div": lambda k, t: torch.div(k, t, rounding_mode=None) + torch.div(k, t, rounding_mode="floor"),
+    "div": lambda k, t: torch.div(k, t, rounding_mode=None),
     "exp, with no out": lambda k, t: torch.exp(k, out=None),
     "max": lambda k, t: torch.max(k, t) * torch.min(t, k),
     "softplus": lambda k, t: torch.nn.functional.softplus(k, 2, 0.5),
@@ -118,7 +118,9 @@ def test_a_table_of_integers_is_exact(device, offset):
     got = results(table[Vi(types), Vj(types)], Vj(others))
     for found, wanted in zip(got, results(table[types, types.T], others.T), strict=True):
         assert found.sum(1).equal(wanted.sum(1, keepdim=True).float())
-    assert (table[Vi(types), torch.tensor(4)] - Vj(others)).sum(1).isnan().all()
+    missing, others = table[Vi(types), torch.tensor(4)], Vj(others)
+    for formula in (missing - others, missing % 5 + others, missing * 3 - others, missing.maximum(others) - others):
+        assert formula.sum(1).isnan().all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
@@ -131,6 +133,8 @@ def test_a_view_of_a_matrix_is_held_by_reference(dtype):
     torch.testing.assert_close(entries.to_dense(), whole.real[:2, :2].T)
     (gradient,) = torch.autograd.grad(product.sum(0).real.sum(), whole)
     torch.testing.assert_close(gradient[:, 0].real, x.sum(0))
+    deferred = product.real.sum(0, call=False) if product.is_complex else product.sum(0, call=False)
+    torch.testing.assert_close(deferred.callfun(*product.variables), product.sum(0).real)
     restored = pickle.loads(pickle.dumps(Vi(x) @ whole.detach()[:, :2]))
     torch.testing.assert_close(restored.to_dense(), product.to_dense())
 
@@ -142,6 +146,29 @@ def test_bounds_that_cross_or_are_nan(engine, as_bound, low, high):
     got = (Vi(x) | Vj(torch.eye(9).to(x)[:1])).clamp(as_bound(low), as_bound(high)).sum(1, engine=engine.name)
     want = x[:, :1].clamp(torch.tensor([low]).to(x), torch.tensor([high]).to(x))
     torch.testing.assert_close(got, want, equal_nan=True)
+
+
+def test_one_bound_of_nan():
+    x = Vi(torch.ones(2, 1))
+    assert x.clamp(min=torch.nan).to_dense().isnan().all() and x.clamp(max=x * torch.nan).to_dense().isnan().all()
+
+
+@pytest.mark.parametrize("rows", [[2, -1], torch.tensor([2, -1])], ids=["list", "tensor"])
+def test_a_selection_stays_in_one_graph(rows):
+    x = torch.rand(5, 2)
+    total = torch.compile(lambda x: (Vi(x) | Vj(x))[rows, :].sum(1), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(total(x), (x[rows] @ x.T).sum(1, keepdim=True))
+
+
+def test_a_parameter_for_each_batch():
+    scales = torch.rand(2, 1, 1, 3)
+    torch.testing.assert_close((Pm(scales) * Vj(torch.ones(4, 1))).sum(2), 4 * scales[:, 0])
+
+
+def test_complex_results_of_bfloat16_data():
+    x = torch.rand(3, 1).bfloat16()
+    waves, want = (Vi(x) * Vj(x)).exp1j(), (1j * x.float() * x.T).exp()
+    torch.testing.assert_close((waves.to_dense(), waves.sum(1)[:, 0]), (want, want.sum(1)), atol=0, rtol=2**-7)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
@@ -171,8 +198,9 @@ def test_clamps_and_powers_by_pytorchs_names():
         (lambda k: torch.sum(k, 2), ValueError, "distinct axes"),
         (lambda k: torch.sum(k * Vi(0, 1)), TypeError, "all its data"),
         (lambda k: torch.exp(k, out=torch.ones(1)), TypeError, "takes no out"),
-        (lambda k: torch.div(k, 2, rounding_mode="trunc"), ValueError, "None or 'floor'"),
+        (lambda k: torch.div(k, 2, rounding_mode="floor"), ValueError, "no rounding_mode"),
         (lambda k: torch.cat([k, k]), ValueError, "the last axis"),
+        (lambda k: torch.ones(2, 4) @ (k * Vi(0, 1)), TypeError, "all its data"),
         (lambda k: k.clamp(), TypeError, "min, max or both"),
         (lambda k: k.clamp(0, min=1), TypeError, "twice"),
         (lambda k: k.gelu("fast"), ValueError, "'none' or 'tanh'"),

@@ -268,3 +268,17 @@ def test_results_may_be_edited_in_place(engine, dtype):
     x = torch.ones(2, 16, dtype=dtype, device=engine.device, requires_grad=True)
     result = (Vi(x) | Vj(x.detach())).sum(1, engine=engine.name)
     same(torch.autograd.grad(result.mul_(3).sum(), x)[0], [6] * 32)
+
+
+def test_an_infinite_cotangent_under_a_kernel_that_batches_share(engine):
+    x, b = torch.randn(4, 3).to(engine.device), torch.randn(2, 4, 1).to(engine.device).requires_grad_()
+    cotangent = torch.ones_like(b).index_fill(0, torch.tensor(1, device=engine.device), torch.inf)
+    (gradient,) = torch.autograd.grad((-Vi(x).sqdist(Vj(x))).exp().matvec(b, engine=engine.name), b, cotangent)
+    torch.testing.assert_close(gradient[0], (-(x[:, None] - x).square().sum(2)).exp().sum(0)[:, None])
+    assert gradient[1].isposinf().all()
+
+
+def test_a_search_of_no_columns_has_a_gradient_of_0(device):
+    x = torch.randn(4, 3, device=device, requires_grad=True)
+    (gradient,) = torch.autograd.grad(Vi(x).sqdist(Vj(x.detach()[:0])).min(1).sum(), x)
+    assert gradient.equal(torch.zeros_like(x))

@@ -192,3 +192,29 @@ def test_the_remainder_of_a_float_is_exact(device, modulus):
     a = (torch.randn(500, 1) * 10 ** torch.linspace(-3, 30, 500)[:, None]).to(device)
     got = torch.remainder(Vi(a) + Vj(a.new_zeros(1, 1)), modulus).sum(1)
     assert_rows_match(got, a.double().cpu() % torch.tensor(modulus).double(), 1e-7)
+
+
+def test_a_clamp_with_one_bound(device):
+    a, b = (near([1_700_000_000], 9, torch.int64).to(device) for _ in range(2))
+
+    def results(a, b):
+        return [b.clamp(min=a) - b, b.clamp(max=1_700_000_003) - a, a.clamp(min=0) % 11 + (b - a)]
+
+    for got, want in zip(results(Vi(a), Vj(b)), results(a, b.T), strict=True):
+        assert got.sum(1).equal(want.sum(1, keepdim=True).float())
+
+
+@pytest.mark.parametrize("features", [2, 7, 300])
+def test_remainders_of_folds_and_matrix_products(device, features):
+    x, y, matrix = (torch.randint(-(2**26), 2**26, (count, features)) for count in (5, 6, 3))
+    rows, columns, weights = Vi(x.to(device)), Vj(y.to(device)), matrix.T.to(device)
+    nearby = Vj((x + torch.randint(2, x.shape)).to(device))
+    cases = [
+        ((rows | columns) % 11, (x @ y.T)[..., None] % 11),
+        ((rows @ weights + columns[0]) % 11, ((x @ matrix.T)[:, None] + y[:, :1]) % 11),
+        ((rows.max(-1) - columns.min(-1)) % 11, (x.amax(1)[:, None] - y.amin(1))[..., None] % 11),
+        ((rows - columns).abs().max(-1) % 11, (x[:, None] - y).abs().amax(2, keepdim=True) % 11),
+        (rows.sum(-1) < nearby.sum(-1), (x.sum(1)[:, None] < nearby.variables[0].cpu().sum(1))[..., None]),
+    ]
+    for number, (formula, want) in enumerate(cases):
+        assert formula.sum(1).cpu().equal(want.sum(1).float()), number

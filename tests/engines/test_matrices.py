@@ -134,3 +134,17 @@ def test_neither_autocast_nor_a_lower_matmul_precision_reaches_a_product(device)
             assert torch.equal(kernel.sum(1), want)
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+def test_a_masked_point_of_nan_spoils_no_second_derivative(device):
+    x, y, matrix = (torch.randn(count, 9, dtype=torch.float64, device=device) / 3 for count in (3, 4, 9))
+    matrix.requires_grad_()
+
+    def curvature(x, total):
+        (slope,) = torch.autograd.grad(total(x.requires_grad_()).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.sum(), matrix)[0]
+
+    is_kept = Vi(torch.tensor([[0], [1], [1]], device=device))
+    padded = x.index_fill(0, torch.tensor(0, device=device), torch.nan)
+    got = curvature(padded, lambda x: (((Vi(x) @ matrix).tanh() @ matrix) | Vj(y)).where(is_kept, 0).sum(1))
+    torch.testing.assert_close(got, curvature(x[1:].clone(), lambda x: (x @ matrix).tanh() @ matrix @ y.T))

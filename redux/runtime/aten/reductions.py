@@ -109,7 +109,8 @@ def _repaired(tile: Tile, terms: list[Tensor], pairs: Pairs | None) -> list[Tens
     repaired = []
     for term, estimate, exact in zip(terms, tile.plan.estimates, tile.plan.terms, strict=True):
         if estimate is not exact:
-            whole = term.contiguous() if estimate.axes == PAIR else term.expand(*tile.shape, -1).clone()
+            is_whole = estimate.axes == PAIR and term.shape[:3] == tile.shape  # the batches may share a term
+            whole = term.contiguous() if is_whole else term.expand(*tile.shape, -1).clone()
             term = whole.index_put_(pairs, tile.exact(exact, pairs))
         repaired.append(term)
     return repaired
