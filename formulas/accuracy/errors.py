@@ -111,7 +111,8 @@ def errors(product: Product, value: Node, bias: Bias, model: Accuracy) -> Errors
         others = exposure * (_four_norm(left) * unit) * _four_norm(right)
         most = (dot + exposure * norm(left) * norm(right)) * bound
     else:
-        dot = abs(value - product.row - product.column)
+        # Where the sides join several vectors, their products cancel each other within the accumulator.
+        dot = norm(left) * norm(right) if left.size > product.features else abs(value - product.row - product.column)
         others = (product.row_terms + UNDERFLOW) * gain + product.column_terms * gain
         others += _four_norm(left) * (2 * unit) * _four_norm(right)
         most = (product.row_size + UNDERFLOW) * bound + product.column_size * bound

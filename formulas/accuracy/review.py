@@ -17,12 +17,12 @@ from ..library.functions import maximum, minimum
 from ..operations import at_most, less, times
 from .crossings import crossings, everywhere
 from .enclosures import enclosures
-from .errors import LARGEST_ADDEND, UNCANCELLED, Accuracy, errors
+from .errors import LARGEST_ADDEND, UNCANCELLED, Accuracy, errors, unit_roundoff
 from .intervals import Interval
 from .screening import expands_a_weight
 from .sensitivity import independent_addends
 
-_LEAST_EXPONENT = -87  # below this, exp underflows in float32
+_LEAST_EXPONENTS = {unit_roundoff(4): -87, unit_roundoff(8): -708}  # below these, exp underflows
 
 
 class Review(NamedTuple):
@@ -77,9 +77,8 @@ def review(plan: Plan, accuracy: Accuracy) -> Review:
         relative = interval.width * likely_share - tolerance
         relative = relative if cancellation is None else maximum(relative, cancellation * accuracy.tolerance)
         excess = times(relative * apply("exp", high - top(plan)), largest_weight)
-        contribution = (
-            low if least_weight is ONE else low + maximum(apply("log", least_weight), constant(_LEAST_EXPONENT))
-        )
+        least_exponent = constant(_LEAST_EXPONENTS[accuracy.unit])
+        contribution = low if least_weight is ONE else low + maximum(apply("log", least_weight), least_exponent)
     else:
         core, scale = _peeled(value, found)
         low, high = interval = found.get(core, Interval(core, core))

@@ -16,6 +16,7 @@ from ..primitives import facts
 Bound = dict[float, Node] | None  # the coefficient of each power of |P|; None if no bound is known
 _MOST_POWERS = 4
 _DISTRIBUTIVE = ("add", "sub", "neg", "mul", "div", "where")  # a sum under only these splits into terms of the formula
+_STEADY = 2.0**-16  # a change of a quarter, times this, is the tolerance of float32
 _ROOTS = {"sqrt": 0.5, "rsqrt": -0.5}
 
 
@@ -35,8 +36,8 @@ def sensitivity(
 ) -> Sensitivity:
     """Bounds on a formula f and on its derivative for the `product` P.
 
-    With `splits_sums`, the addends of the formula count as terms of their own, which cannot cancel. Comparisons and
-    floors count as constants: crossings.py tests that they are.
+    With `splits_sums`, the addends of the formula count as terms of their own, which cannot cancel; but a distance may
+    still cancel a number, as in a residual. Comparisons and floors count as constants, which crossings.py tests.
 
     The relative change of c + P is at most 1 / P, and also 1 / c. `is_near` takes the second, which suits a small P.
     """
@@ -52,10 +53,29 @@ def sensitivity(
             return Sensitivity(magnitude, {}, {}, None)
         return Sensitivity(magnitude, {}, {}, sign(node), abs(node) if is_near and node.axes != PAIR else ZERO)
 
+    estimated = {}  # for each magnitude that only a pair's own estimate gives, its relative change
     for node in order:
         if node.op not in DISCRETE and not found.keys().isdisjoint(node.args):
-            found[node] = _completed(node, _combined(node, [*map(of, node.args)], splits_sums and node not in inner))
-    return of(formula)
+            is_residual = is_positive and not all(arg in found for arg in node.args)
+            known = _combined(node, [*map(of, node.args)], splits_sums and node not in inner and not is_residual)
+            found[node] = _completed(node, known)
+            if known.magnitude is None and node.size == 1:
+                estimated[abs(node)] = found[node].relative
+    whole = of(formula)
+    return whole._replace(
+        slope=_where_steady(whole.slope, estimated), relative=_where_steady(whole.relative, estimated)
+    )
+
+
+def _where_steady(bound: Bound, estimated: dict[Node, Bound]) -> Bound:
+    """The bound, raised so that no pair passes unless the `estimated` magnitudes in it are near their true values.
+
+    An estimate far out in the tail of a steep sigmoid would else report a slope of 0, on the wrong side of the step.
+    """
+    for own, change in reversed(estimated.items()):
+        if bound and own in walk(bound.values()):
+            bound = bound_sum(bound, _bound_product(change, {0: constant(_STEADY)}))
+    return bound
 
 
 def _completed(node: Node, known: Sensitivity) -> Sensitivity:

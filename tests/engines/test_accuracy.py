@@ -1,11 +1,15 @@
 """The accuracy contract on data where an expanded square loses its digits, and the other precisions."""
 
+from functools import partial
+
 import pytest
 import torch
+from torch.nn.functional import normalize
 
 import redux
 from redux import LazyTensor, Vi, Vj
 
+from ..support.clouds import CLOUDS as STRUCTURED
 from ..support.contract import assert_holds, worst_row
 from ..support.dense import Dense, assert_matches, error
 from ..support.table import FORMULAS, data, dense, lazy
@@ -101,6 +105,65 @@ def test_a_function_of_a_quotient_by_the_distance(engine, kernel):
     x, y = clusters(100).split(N // 2)
     got = kernel(Vi(x.to(engine.device)).sqdist(Vj(y.to(engine.device)))).sum(1, engine=engine.name)
     assert_sum_holds(got.cpu(), lambda x, y: kernel(Dense(x[:, None]).sqdist(y[None])), [x, y], 1e-5)
+
+
+def unit_clusters(count, features, spread, clusters=4):
+    """The points of one cluster are about 1 apart."""
+    centres = spread * torch.randn(clusters, features)[torch.arange(count) % clusters]
+    return (torch.randn(count, features) + centres) / (2 * features) ** 0.5
+
+
+def check_on(engine, results, tensors, gradients=0):
+    """`results` takes options and the formula's variables."""
+    given = [tensor.detach().to(engine.device).requires_grad_() for tensor in tensors]
+    got = results({"engine": engine.name}, LazyTensor, *given)
+    assert_holds([each.cpu() for each in got], partial(results, {}, Dense), tensors, gradients)
+
+
+@pytest.mark.parametrize("outer", [lambda step: step.exp(), lambda step: 2 - step], ids=["exp", "difference"])
+def test_an_estimate_on_the_wrong_side_of_a_steep_step(engine, outer):
+    x, y = unit_clusters(1200, 32, 70, 60).split(600)
+
+    def results(options, wrap, x, y):
+        return [outer(((1 - wrap(x).sqdist(wrap(y))) * 1e6).sigmoid()).sum(1, **options)]
+
+    check_on(engine, results, [x[:, None], y[None]])
+
+
+def test_the_gradient_of_small_residuals(engine):
+    x = unit_clusters(N, 64, 3)
+    y, targets = x + normalize(torch.randn(N, 64)), 1 + 1e-3 * (1 + torch.rand(N, 1, 1))
+
+    def results(options, wrap, targets, x, y, i, j):
+        loss = (wrap(x).sqdist(wrap(y)) - wrap(targets)) ** 2 * ((wrap(i) - wrap(j)).abs() < 0.5)
+        return torch.autograd.grad(loss.sum(1, **options).sum(), targets)
+
+    numbers = torch.arange(float(N))
+    check_on(engine, results, [targets, x[:, None], y[None], numbers[:, None, None], numbers[None, :, None]], 1)
+
+
+def test_a_distance_with_weights_of_both_sides(engine):
+    x = STRUCTURED["sheet"](256, 380) / 380**0.5
+    y, (a, b) = x + 0.1 * torch.randn_like(x) / 380**0.5, 0.5 + torch.rand(2, *x.shape)
+
+    def results(options, wrap, *tensors):
+        x, y, a, b = map(wrap, tensors)
+        square = ((x - y) ** 2 * a * b).sum(-1)
+        return [((-200 * square).exp() * (square < 3)).sum(1, **options)]
+
+    check_on(engine, results, [x[:, None], y[None], a[:, None], b[None]])
+
+
+def test_a_float64_softmax_whose_largest_scores_have_no_weight(engine):
+    if engine.name == "wgmma":
+        pytest.skip("it takes no float64")
+    x = unit_clusters(N, 32, 3000).double()
+    y = torch.cat([x + 1e-3 * torch.randn(N, 32), x + 0.6 * normalize(torch.randn(N, 32))])
+
+    def results(options, wrap, x, y, weights):
+        return [(-400 * wrap(x).sqdist(wrap(y))).sumsoftmaxweight(wrap(weights), 1, **options)]
+
+    check_on(engine, results, [x[:, None], y[None], (torch.arange(2 * N) >= N).double()[None, :, None]])
 
 
 def test_rows_that_cancel_in_float64(engine):
