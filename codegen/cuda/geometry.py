@@ -115,7 +115,7 @@ def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
         thread_groups=4,
         rows=rows,
         columns=columns,
-        batch=power_of_two(min(_UNROLLED_OPERATIONS // (rows * cost), 64 // (rows * state)), 16),
+        batch=_batch(rows, cost, state),
         chunk=chunk,
         chunks=chunks,
         stages_columns=staged,
@@ -125,6 +125,11 @@ def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
         is_guarded=is_guarded,
         guarded=guarded,
     )
+
+
+def _batch(rows: int, cost: int, state: int) -> int:
+    """`Geometry.batch`, for so many rows, `cost` instructions for a pair, and `state` registers for a row's state."""
+    return power_of_two(min(_UNROLLED_OPERATIONS // (rows * cost), 64 // (rows * state)), 16)
 
 
 @lru_cache(maxsize=1024)
@@ -140,7 +145,7 @@ def bounded(plan: Plan, most_rows: int = MOST_ROWS) -> Bounded | None:
         return None
     tables = arrange(terms, 4, _REGISTERS // whole.rows, is_chunked=False)
     shared_bytes = max(whole.shared_bytes, whole.columns * tables.columns.width * 4)
-    batch = power_of_two(min(_UNROLLED_OPERATIONS // (whole.rows * cost), 64 // (whole.rows * whole.chunk)), 16)
+    batch = _batch(whole.rows, cost, whole.chunk)
     fields: dict[str, Any] = vars(whole) | {"engine": "bounded", "shared_bytes": shared_bytes}
     return Bounded(**fields, bounded_terms=terms, bounded=tables, bounded_batch=batch)
 

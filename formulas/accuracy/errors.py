@@ -55,7 +55,7 @@ def accuracy(precision: Precision, real_bytes: int, biases: tuple[Bias, ...], is
     of both signs amplifies their errors, and must still stay within ten times the dense formula's, in either type.
     """
     unit = unit_roundoff(real_bytes)
-    tight, loose = 64, 1024 if is_loose else 256
+    tight, loose = 64, (1024 if is_loose else 256)
     share = unit * (8 if precision is ACCURATE_HALF else 1)  # half data's own tolerance is a hundred times larger
     return Accuracy(precision, unit, biases, tight * share, loose * share)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import lru_cache, partial, reduce
 from itertools import pairwise
+from operator import neg
 from typing import NamedTuple
 
 from ..graph import PAIR, REARRANGEMENTS, ZERO, Node, apply, constant, permute, spread, variable, walk, window
@@ -344,8 +345,7 @@ def _equal_as_read(a: _Number, b: _Number) -> Node:
 
 
 def _negated(number: _Number) -> _Number:
-    *digits, rest = (part if part is ZERO else -part for part in (*number.digits, number.rest))
-    return _Number(tuple(digits), number.most, rest)
+    return _mapped(neg, number)
 
 
 def _added(a: _Number, b: _Number) -> _Number:
@@ -377,7 +377,7 @@ def _looked_up(table: _Number, found: Lookup) -> _Number:
 
 
 def _mapped(move: Callable[[Node], Node], number: _Number) -> _Number:
-    """The number with its features rearranged or picked by `move`."""
+    """The number with `move` applied to each of its parts. It must be linear, as a rearrangement of features is."""
     *digits, rest = (part if part is ZERO else move(part) for part in (*number.digits, number.rest))
     return _Number(tuple(digits), number.most, rest)
 

@@ -1,7 +1,6 @@
 """What users may wrap in a LazyTensor, or pass for its placeholders."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from numbers import Complex, Integral, Real
 from types import SimpleNamespace
 from typing import Any
@@ -92,8 +91,7 @@ def _python_number(number: Any) -> float:
 
 def bind_flattened(x: Tensor) -> Expression:
     """A parameter with all the entries of a tensor, by rows. Flattening it now could copy it, and miss later edits."""
-    flat = _of_tensor(x.flatten(), PARAMETER, (), 1)
-    return flat._replace(bindings=(replace(flat.bindings[0], data=x),))
+    return _of_tensor(x, PARAMETER, (), 1, is_flattened=True)
 
 
 def as_argument(binding: Binding) -> Any:
@@ -157,9 +155,9 @@ def _bind_tensor(x: Tensor, axis: int | None) -> Expression:
     return _of_tensor(x, axes, shape[:-3], points)
 
 
-def _of_tensor(x: Tensor, axes: int, batch: tuple[int, ...], points: int) -> Expression:
+def _of_tensor(x: Tensor, axes: int, batch: tuple[int, ...], points: int, is_flattened: bool = False) -> Expression:
     shape = x.shape
-    size = int(shape[-1]) if shape else 1  # a traced program is specialised on it
+    size = int(shape[-1] if shape and not is_flattened else x.numel())  # a traced program is specialised on it
     if x.layout != torch.strided:
         raise TypeError(f"a LazyTensor holds dense data, not a tensor of layout {x.layout}")
     if size == 0:
@@ -194,11 +192,10 @@ def as_arguments(expression: Expression) -> tuple[Expression, list[Tensor]]:
     bindings = list(expression.bindings)
     tensors: list[Tensor] = []
     for number, binding in enumerate(expression.bindings):
-        if isinstance(data := binding.data, Tensor):
+        if isinstance(data := as_argument(binding), Tensor):
             bindings[number] = Binding(Placeholder(first + len(tensors)), binding.size, binding.axes)
             points = () if binding.axes == PARAMETER else (binding.points,)
-            features = (binding.size // (1 + data.is_complex()),) if data.dim() else ()
-            tensors.append(data.reshape((*binding.batch, *points, *features)))
+            tensors.append(data.reshape((*binding.batch, *points, *data.shape[-1:])))
     counted = {b.axes for b in bindings if isinstance(b.data, Placeholder)}
     rows = None if ROW in counted else expression.rows
     columns = None if COLUMN in counted else expression.columns

@@ -53,15 +53,8 @@ struct Products<C, HeldBytes> {
 
 // Long rows stream through shared memory, as the columns do.
 template <int WIDTH>
-struct StreamedBytes : KnownLayout {
-  using Accumulator = int;
-  using Sums = int[WIDTH / 2];
-  static constexpr bool SHARES_COLUMNS = true;
-
-  template <bool ADDS, int LAYERS>
-  static INLINE void start(Sums*) {}
-  template <int LAYERS>
-  static INLINE void finish(Sums*) {}
+struct StreamedBytes : KnownLayout, ByWarps<int, WIDTH> {
+  using Sums = typename StreamedBytes::ByWarps::Sums;
 
   template <bool ADDS, int LAYERS, int POINTS>
   static INLINE void multiply(Sums* sums, Staged staged, u32 columns) {

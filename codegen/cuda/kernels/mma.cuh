@@ -62,21 +62,8 @@ INLINE Fragment load_matrices(u32 address) {
 }
 
 template <class Format, class Sum, int WIDTH>
-struct WarpMma : KnownLayout {
-  using Accumulator = Sum;
-  using Sums = Sum[WIDTH / 2];
-  static constexpr int COLUMNS = WIDTH;
-  static constexpr bool SHARES_COLUMNS = true;  // layers that are multiplied together load them once
-
-  template <class Operands>
-  static INLINE void pin(Operands&) {}
-  template <bool ADDS, int LAYERS>
-  static INLINE void start(Sums* sums) {
-#pragma unroll
-    for (int e = 0; !ADDS && e < LAYERS * WIDTH / 2; e++) sums[e / (WIDTH / 2)][e % (WIDTH / 2)] = 0;
-  }
-  template <int LAYERS>
-  static INLINE void finish(Sums*) {}
+struct WarpMma : KnownLayout, ByWarps<Sum, WIDTH> {
+  using Sums = typename WarpMma::ByWarps::Sums;
 
   template <bool ADDS, int LAYERS, int POINTS>
   static INLINE void multiply(Sums* sums, const Fragment* rows, u32 columns) {

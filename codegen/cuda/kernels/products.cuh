@@ -26,6 +26,26 @@ struct KnownLayout {
   static INLINE void arrange(Sums*) {}
 };
 
+// The base of an instruction that each warp issues by itself, for a tile of WIDTH columns. It is synchronous, so no
+// operand needs pinning and nothing is waited for.
+template <class Sum, int WIDTH>
+struct ByWarps {
+  using Accumulator = Sum;
+  using Sums = Sum[WIDTH / 2];
+  static constexpr int COLUMNS = WIDTH;
+  static constexpr bool SHARES_COLUMNS = true;  // layers that are multiplied together load them once
+
+  template <class Operands>
+  static INLINE void pin(Operands&) {}
+  template <bool ADDS, int LAYERS>
+  static INLINE void start(Sums* sums) {
+#pragma unroll
+    for (int e = 0; !ADDS && e < LAYERS * WIDTH / 2; e++) sums[e / (WIDTH / 2)][e % (WIDTH / 2)] = 0;
+  }
+  template <int LAYERS>
+  static INLINE void finish(Sums*) {}
+};
+
 // Multiplies STEPS steps of a product; rows(step, plane) gives the left operands. Tensor cores truncate each addition
 // to the accumulator's last bit, so the small terms of a split go in first.
 template <class Mma, int PLANES, int STEPS, bool ADDS, int LAYERS, int POINTS, class Sums, class Rows>

@@ -9,14 +9,13 @@
 
 // `Instruction` is from codegen/cuda/hardware.py. It multiplies SIDE rows by SIDE columns, over one of a step's PARTS.
 template <class Instruction, int WIDTH>
-struct Wmma {
+struct Wmma : ByWarps<typename Instruction::Sum, WIDTH> {
   static_assert(PADS_STEPS, "wmma.load needs a point's step in one piece");
-  using Accumulator = typename Instruction::Sum;
-  using Sums = Accumulator[WIDTH / 2];
+  using Accumulator = typename Wmma::ByWarps::Accumulator;
+  using Sums = typename Wmma::ByWarps::Sums;
   using Words = typename Instruction::Words;
-  static constexpr int COLUMNS = WIDTH, SIDE = Instruction::SIDE, PARTS = Instruction::PARTS;
+  static constexpr int SIDE = Instruction::SIDE, PARTS = Instruction::PARTS;
   static constexpr int BLOCKS = 16 / SIDE, BLOCK_SUMS = SIDE * SIDE / 32;  // along a side of 16, and in each block
-  static constexpr bool SHARES_COLUMNS = true;
 
   // A step of a warp's 16 rows in one layer.
   struct Held {
@@ -41,16 +40,6 @@ struct Wmma {
   static INLINE Held hold(Address plane, int layer) {
     return load(plane + (layer * LAYER_ROWS + threadIdx.x % WARPGROUP_THREADS / 32 * 16) * PITCH);
   }
-
-  template <class Operands>
-  static INLINE void pin(Operands&) {}
-  template <bool ADDS, int LAYERS>
-  static INLINE void start(Sums* sums) {
-#pragma unroll
-    for (int e = 0; !ADDS && e < LAYERS * WIDTH / 2; e++) sums[e / (WIDTH / 2)][e % (WIDTH / 2)] = 0;
-  }
-  template <int LAYERS>
-  static INLINE void finish(Sums*) {}
 
   template <bool ADDS, int LAYERS, int POINTS>
   static INLINE void multiply(Sums* sums, const Held* rows, u32 columns) {

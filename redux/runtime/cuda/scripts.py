@@ -17,7 +17,7 @@ from ..states import State
 from . import driver, launches, operands, schedule, sums
 from .driver import Step, packed
 from .kernels import Kernels
-from .launches import Launch
+from .launches import Dense, Launch
 
 MOST_PAIRS = 2**30  # a larger sum hides the host's time
 _MOST_BYTES = 2**25  # of the workspace, which is held whole until the result is written
@@ -76,18 +76,19 @@ def script(
     """
     prepared = operands.lay_out(kernels.preparing, spec, batched)
     with driver.Current(device):
-        dense = launches.dense(kernels, spec, Interval(0, spec.columns), schedule.task_overhead(kernels.geometry, 0))
-    splits = (sparse or dense.launch).splits
+        overhead = schedule.task_overhead(kernels.geometry, 0)
+        launch = sparse or launches.dense(kernels, spec, Interval(0, spec.columns), overhead)
+    splits, task_bytes = (launch.launch.splits, 4 * launch.words) if isinstance(launch, Dense) else (launch.splits, 0)
     outputs = [shape.numel() * dtype.itemsize for shape, dtype in sums.output_shapes(kernels, spec, splits)]
-    sizes = (driver.aligned(size) for size in (prepared.size, 0 if sparse else 4 * dense.words, *outputs))
+    sizes = (driver.aligned(size) for size in (prepared.size, task_bytes, *outputs))
     scratch, tasks, *output, end = accumulate(sizes, initial=_address(_WORKSPACE))
     if end - scratch > _MOST_BYTES:
         return None
 
     variables = [_address(_FIRST_VARIABLE + n) for n in range(len(prepared.variables))]
     steps, inputs = operands.steps(prepared, scratch, variables)
-    if (launch := sparse) is None:
-        scheduling, launch = dense.at(tasks, device)
+    if isinstance(launch, Dense):
+        scheduling, launch = launch.at(tasks, device)
         steps.append(scheduling)
     arguments = sums.arguments_of(kernels, launch.schedule(spec, Output(output[0], output[-1], k=0)), inputs)
     results = sums.state_shapes(kernels, spec)
