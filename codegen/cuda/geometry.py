@@ -2,24 +2,22 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ...formulas.accuracy.bounded import bounded_terms
 from ...formulas.analysis.expansions import with_spreads_per_pair
 from ...formulas.analysis.plan import Plan
 from ...formulas.graph import ONE, Node
 from ...formulas.reductions import Reduction
-from ..terms import Evaluated, evaluated, instructions, power_of_two, unguarded, with_vector_product_apart
+from ..terms import evaluated, instructions, power_of_two, with_vector_product_apart
 from .tables import Tables, arrange, in_place, unpadded
 
 MOST_ROWS = 4  # the most rows that a thread of `direct` takes
+UNROLLED_OPERATIONS = 768  # in one iteration of the loop over columns: more only lengthens the compilation
 
 # A thread has 255 registers. These shares of them leave room for addresses and the formula.
 _CHUNK_REGISTERS = 68  # for one row's state: a softmax over 64 features, with its mass, is one chunk
 _REGISTERS = 200  # for the rows' inputs and states together
 
-_UNROLLED_OPERATIONS = 768  # in one iteration of the loop over columns: more only lengthens the compilation
-_MOST_BOUNDED_OPERATIONS = 64  # beside more, the few instructions that a bounded form saves do not count
 _STAGED_LINE_BYTES = 1024  # longer lines of the columns' table skip shared memory, and are read through the L1 cache
 _STAGE_BYTES = 16384  # the shared memory for one tile of columns
 _WARP_STAGE_BYTES = 2048  # the same for a block of one warp, of which many share a multiprocessor
@@ -83,19 +81,6 @@ class Geometry:
         return {"exact": self.exact}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Bounded(Geometry):
-    """The geometry of kernels/bounded.cuh: `direct`, with a second form of the terms that has tables of its own."""
-
-    bounded_terms: tuple[Node, ...]
-    bounded: Tables
-    bounded_batch: int
-
-    @property
-    def tables(self) -> dict[str, Tables]:
-        return {"exact": self.exact, "bounded": self.bounded}
-
-
 def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
     """The geometry of kernels/direct.cuh, in which each thread evaluates the formula as written for a few rows."""
     forms = evaluated(plan, real_bytes, has_plain_forms=True)
@@ -108,14 +93,14 @@ def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
     # A thread's rows share each load of a column, so it takes as many as its registers and the code's size allow.
     per_row = state + 4 + tables.rows.width * real_bytes // 4
     cost = instructions(terms, chunk)
-    rows = power_of_two(min(64 // per_row, _UNROLLED_OPERATIONS // cost), most_rows)
+    rows = power_of_two(min(64 // per_row, UNROLLED_OPERATIONS // cost), most_rows)
     columns = power_of_two(_STAGE_BYTES // max(line, 1), 256) if staged else 256
     return Geometry(
         engine="direct",
         thread_groups=4,
         rows=rows,
         columns=columns,
-        batch=_batch(rows, cost, state),
+        batch=power_of_two(min(UNROLLED_OPERATIONS // (rows * cost), 64 // (rows * state)), 16),
         chunk=chunk,
         chunks=chunks,
         stages_columns=staged,
@@ -125,29 +110,6 @@ def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
         is_guarded=is_guarded,
         guarded=guarded,
     )
-
-
-def _batch(rows: int, cost: int, state: int) -> int:
-    """`Geometry.batch`, for so many rows, `cost` instructions for a pair, and `state` registers for a row's state."""
-    return power_of_two(min(_UNROLLED_OPERATIONS // (rows * cost), 64 // (rows * state)), 16)
-
-
-@lru_cache(maxsize=1024)
-def bounded(plan: Plan, most_rows: int = MOST_ROWS) -> Bounded | None:
-    """The geometry in float32. None unless the plan has a bounded form that saves enough to be worth compiling."""
-    whole = direct(plan, 4, most_rows)
-    found = bounded_terms(plan.reduction)
-    if found is None or whole.chunks > 1 or not whole.stages_columns:
-        return None
-    terms = with_vector_product_apart(Evaluated(unguarded(found, "sum", 4, has_plain_forms=True)), "sum").terms
-    cost = instructions(terms, whole.chunk)
-    if cost > _MOST_BOUNDED_OPERATIONS:
-        return None
-    tables = arrange(terms, 4, _REGISTERS // whole.rows, is_chunked=False)
-    shared_bytes = max(whole.shared_bytes, whole.columns * tables.columns.width * 4)
-    batch = _batch(whole.rows, cost, whole.chunk)
-    fields: dict[str, Any] = vars(whole) | {"engine": "bounded", "shared_bytes": shared_bytes}
-    return Bounded(**fields, bounded_terms=terms, bounded=tables, bounded_batch=batch)
 
 
 @lru_cache(maxsize=1024)

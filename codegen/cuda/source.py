@@ -11,7 +11,8 @@ from ...formulas.analysis.precisions import SUM_BLOCK, SUM_RUN
 from ...formulas.graph import ONE, ZERO, Node
 from ...formulas.text.describe import describe
 from ..terms import operations
-from .geometry import Bounded, Geometry
+from .bounded import Bounded
+from .geometry import Geometry
 from .hardware import INSTRUCTIONS, wgmma_wrapper, wmma_wrapper
 from .packing import second_format, second_product
 from .preparation import preparation
@@ -74,9 +75,10 @@ def source(plan: Plan, geometry: Geometry, real_bytes: int) -> str:
     includes = "\n".join(f'#include "{name}.cuh"' for name in (geometry.engine, *parts.headers))
     formulas = "\n\n".join(parts.formulas)
     bounds = _launch_bounds(geometry)
+    is_opaque = isinstance(geometry, Tiling) and geometry.traits.is_opaque
     return f"""{textwrap.fill(title, 120, initial_indent="// ", subsequent_indent="// ")}
 using real = {REALS[real_bytes]};
-{padding(geometry.traits.is_opaque) if isinstance(geometry, Tiling) else ""}{includes}
+{padding(is_opaque) if isinstance(geometry, (Tiling, Bounded)) else ""}{includes}
 
 {formulas}
 
@@ -173,13 +175,25 @@ def _as_written(plan: Plan, geometry: Geometry, formulas: list[str], types: dict
 def _with_bounded_form(plan: Plan, shape: Bounded) -> _Parts:
     """The parts of `direct`, with the bounded form beside the formula as written."""
     direct = _direct(plan, shape)
-    terms = shape.bounded_terms
-    types = {"Arguments": "BoundedArguments", "BoundedFormula": "::BoundedFormula"}
-    constants = constants_of(BOUNDED_BATCH=shape.bounded_batch, BOUNDED_HAS_WEIGHT=terms[1] is not ONE)
+    terms, row, column, sides = shape.form
+    places = shape.bounded.places
+    offsets = zip(("ROW", "COLUMN", "LEFT", "RIGHT"), (row, column, *(sides or (row, column))), strict=True)
+    constants = constants_of(
+        ROWS=shape.form_rows,
+        BATCH=shape.form_batch,
+        HAS_WEIGHT=terms[1] is not ONE,
+        FEATURES=sides[0].size if sides else 0,
+        POLYNOMIALS=shape.polynomials,
+        **{name: places[node].offset for name, node in offsets},
+    )
+    form = f"""struct BoundedForm {{
+  using Formula = BoundedFormula;
+  using Terms = {_terms_type(terms, shape.chunk)};
+{constants}
+}};"""
     return direct._replace(
-        formulas=[*direct.formulas, formula("BoundedFormula", terms, shape.bounded, shape.chunk)],
-        types=direct.types | types | {"BoundedTerms": _terms_type(terms, shape.chunk)},
-        constants=f"{direct.constants}\n{constants}",
+        formulas=[*direct.formulas, formula("BoundedFormula", terms, shape.bounded, shape.chunk), form],
+        types=direct.types | {"Arguments": "BoundedArguments", "Form": "BoundedForm"},
     )
 
 

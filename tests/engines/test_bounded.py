@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from redux import LazyTensor, Vi, Vj
-from redux.formulas.accuracy.bounded import bounded_terms
+from redux.formulas.accuracy.bounded import bounded_form
 from redux.formulas.reductions import summation
 from redux.runtime.cuda import backend
 
@@ -112,7 +112,7 @@ def test_batches_and_a_solve():
 @pytest.mark.parametrize("name", FORMULAS)
 def test_these_formulas_have_one(name):
     x = torch.ones(2, 3)
-    assert bounded_terms(summation(FORMULAS[name](Vi(x), Vj(x), Vj(x + 1), LazyTensor(x[0]))._expression.formula))
+    assert bounded_form(summation(FORMULAS[name](Vi(x), Vj(x), Vj(x + 1), LazyTensor(x[0]))._expression.formula), None)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_these_formulas_have_one(name):
 )
 def test_others_have_none(build):
     x = torch.ones(2, 3)
-    assert bounded_terms(summation(build(Vi(x), Vj(x))._expression.formula)) is None
+    assert bounded_form(summation(build(Vi(x), Vj(x))._expression.formula), None) is None
 
 
 def test_only_large_calls_of_the_automatic_engine_take_it():

@@ -42,6 +42,19 @@ struct f16 {
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(stored));
     return value;
   }
+  // Rounds two values to a pair of fp16, and leaves the rounding errors in their place.
+  static INLINE u32 take_halves(float (&both)[2]) {
+    u32 word;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(both[0]), "f"(both[1]));
+#else
+    word = round(both[0]) | (u32)round(both[1]) << 16;
+#endif
+    unsigned short low, high;
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+    both[0] -= widen(low), both[1] -= widen(high);
+    return word;
+  }
 };
 
 struct bf16 {

@@ -145,7 +145,7 @@ struct WideSums : Estimates<C> {
         float both[] = {float(scalars[k] * gain), float(scalars[k + 1] * gain)};
 #pragma unroll
         for (int plane = 0; plane < C::PLANES; plane++)
-          operands[k / 4][plane][r / 2].words[k / 2 % 2 * 2 + r % 2] = take_halves(both);
+          operands[k / 4][plane][r / 2].words[k / 2 % 2 * 2 + r % 2] = f16::take_halves(both);
       }
     } else {
 #pragma unroll
@@ -158,20 +158,6 @@ struct WideSums : Estimates<C> {
     if constexpr (C::IS_EXP_SUM) fits &= thread.states[r].shift[0] != infinity();
     if constexpr (C::HAS_ROW_TERM) masses[r] += fits ? mass : 0;
     return fits ? unit : 0;
-  }
-
-  // Rounds two values to a pair of fp16, and leaves the rounding errors in their place.
-  static INLINE u32 take_halves(float (&both)[2]) {
-    u32 word;
-#if __CUDA_ARCH__ >= 800
-    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(both[0]), "f"(both[1]));
-#else
-    word = f16::round(both[0]) | (u32)f16::round(both[1]) << 16;
-#endif
-    unsigned short low, high;
-    asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
-    both[0] -= f16::widen(low), both[1] -= f16::widen(high);
-    return word;
   }
 
   // Takes the second product. Each tile starts from 0 and is added in float32, since the accumulator truncates.

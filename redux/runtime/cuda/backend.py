@@ -7,7 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ...codegen.cuda.geometry import MOST_ROWS, Geometry, bounded
+from ...codegen.cuda.bounded import bounded
+from ...codegen.cuda.geometry import MOST_ROWS, Geometry
 from ...codegen.cuda.hardware import Gpu
 from ...codegen.cuda.walk import walk
 from ...formulas.analysis.plan import FEW_FEATURES, Plan, exactly, listing_pairs, with_bounded_form
@@ -91,7 +92,7 @@ class CudaBackend(Backend):
         if is_small:
             return (found[0]._replace(reason="the pattern's blocks are too small to fill tiles"),)
         if spec.pairs >= _BOUNDED_PAIRS and is_automatic and spec.dtype.itemsize == 4 and not spec.is_sparse:
-            return tuple(map(_with_bounded_form, found))
+            return tuple(_with_bounded_form(step, self.gpu) for step in found)
         return found
 
     def listing(self, reduction: Reduction, problem: Problem, options: Options) -> Listing | None:
@@ -146,9 +147,9 @@ class CudaBackend(Backend):
         return geometry_of(kernel, step.plan, spec.dtype.itemsize, self.gpu, _most_rows(step, spec, csr))
 
 
-def _with_bounded_form(step: Pass) -> Pass:
+def _with_bounded_form(step: Pass, gpu: Gpu) -> Pass:
     is_direct_sum = step.engine == "direct" and step.plan.reduction.kind == "sum"
-    return step._replace(plan=with_bounded_form(step.plan)) if is_direct_sum and bounded(step.plan) else step
+    return step._replace(plan=with_bounded_form(step.plan)) if is_direct_sum and bounded(step.plan, gpu) else step
 
 
 def _is_brief(plan: Plan, spec: Spec, csr: BlockCSR | None) -> bool:

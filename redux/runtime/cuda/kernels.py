@@ -9,6 +9,7 @@ import torch
 from ...codegen.cuda import geometry as geometries
 from ...codegen.cuda import preparation as preparations
 from ...codegen.cuda import shapes
+from ...codegen.cuda.bounded import bounded
 from ...codegen.cuda.geometry import MOST_ROWS, Geometry
 from ...codegen.cuda.hardware import Gpu
 from ...codegen.cuda.preparation import Preparation
@@ -56,7 +57,7 @@ def geometry_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, most_rows: i
     """The shape of the kernel that runs a plan on an engine, or of the kernel "rank" or "confirm"."""
     if plan.heap_size and (short := geometries.short_search(plan, real_bytes)):
         return short
-    if plan.is_bounded and (both := geometries.bounded(plan, most_rows)):
+    if plan.is_bounded and (both := bounded(plan, gpu, most_rows)):
         return both
     if plan.lists_pairs:
         return geometries.direct(plan, real_bytes, most_rows)

@@ -16,7 +16,7 @@ from ...codegen.cuda.arguments import (
     Schedule,
     TiledArguments,
 )
-from ...codegen.cuda.geometry import Bounded
+from ...codegen.cuda.bounded import Bounded
 from ...codegen.cuda.tiling import Tiling
 from ...codegen.terms import power_of_two
 from .. import states

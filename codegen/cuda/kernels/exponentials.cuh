@@ -1,0 +1,69 @@
+// 2 to the power <left, right> + row + column, for a warp's rows against 8 columns of up to 8 features (bounded.cuh).
+//
+// Both sides are split into a high and a low half. The three products and the row's term fill two instructions, whose
+// accumulators start from the column's term. So a pair's exponent takes no ordinary instruction at all.
+#pragma once
+#include "mma_sync.cuh"
+#include "tasks.cuh"
+
+// 2^a without the special function unit, for |a| < 125. Its relative error is below 2e-7, like that unit's.
+INLINE float polynomial_exp2(float a) {
+  constexpr float ROUNDER = 0x1.8p23f;
+  const float whole = a + ROUNDER, rest = a - (whole - ROUNDER);
+  float power = fma(rest, 0.0013264727f, 0.009671513f);
+  power = fma(fma(fma(fma(power, rest, 0.055507336f), rest, 0.24022242f), rest, 0.693147f), rest, 1.0f);
+  return __uint_as_float(__float_as_uint(power) + (__float_as_uint(whole) << 23));
+}
+
+template <class C, class Form = typename C::Form>
+struct Exponentials {
+  static constexpr u32 ONES = 0x3c003c00;  // in fp16
+  // For every 16 rows: the low halves and the high ones; and the high ones with the row's term.
+  Fragment small[C::ROWS / 2], large[C::ROWS / 2];
+
+  // Lane l has features 2 (l % 4) and the next. Past the last one, a row has 0 and a column anything finite.
+  static INLINE int feature(int k) { return lane_number() % 4 * 2 + k; }
+
+  INLINE Exponentials(const ThreadState<C, typename C::Exact>& thread, const Tables& tables) {
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++) {
+      const real* line =
+          reals_of(tables.rows, thread.task.batch) + (i64)thread.task.line(thread.row(r)) * C::Exact::ROW_WIDTH;
+      float left[2], term[] = {line[Form::ROW], 0};
+#pragma unroll
+      for (int k = 0; k < 2; k++) left[k] = feature(k) < Form::FEATURES ? line[Form::LEFT + feature(k)] : 0;
+      const u32 high = large[r / 2].words[r % 2] = f16::take_halves(left);
+      small[r / 2].words[r % 2 + 2] = __shfl_sync(~0u, high, lane_number());  // or each use would copy it anew
+      small[r / 2].words[r % 2] = f16::take_halves(left);
+      u32 piece = 0;  // each lane of the quad has another 11 bits of the term
+#pragma unroll
+      for (int lane = 0; lane < 3; lane++) {
+        const u32 halves = f16::take_halves(term);
+        piece = lane_number() % 4 == lane ? halves : piece;
+      }
+      large[r / 2].words[r % 2 + 2] = piece;
+    }
+  }
+
+  // Calls take(r, column, exponential) for this thread's pairs in group number GROUP. line(column) is a column's line.
+  template <int GROUP, class Lines, class Take>
+  INLINE void each(Lines line, Take take) const {
+    // The columns are interleaved, so that those of a quad's lanes are neighbours, in different banks.
+    const int own[] = {lane_number() % 4, lane_number() % 4 + 4};
+    const real* operand = line(lane_number() / 8 + lane_number() / 4 % 2 * 4) + Form::RIGHT;
+    float right[] = {operand[min(feature(0), Form::FEATURES - 1)], operand[min(feature(1), Form::FEATURES - 1)]};
+    const u32 high = f16::take_halves(right), both[] = {high, f16::take_halves(right)}, with_ones[] = {high, ONES};
+    const float terms[] = {Line{line(own[0])}[Form::COLUMN], Line{line(own[1])}[Form::COLUMN]};
+#pragma unroll
+    for (int m = 0; m < C::ROWS / 2; m++) {
+      float exponents[] = {terms[0], terms[1], terms[0], terms[1]};
+      mma(f16{}, exponents, small[m].words, both);
+      mma(f16{}, exponents, large[m].words, with_ones);
+#pragma unroll
+      for (int e = 0; e < 4; e++) {
+        const bool by_polynomial = Form::POLYNOMIALS && (2 * GROUP + e % 2 + 1) % max(Form::POLYNOMIALS, 1) == 0;
+        take(2 * m + e / 2, own[e % 2], by_polynomial ? polynomial_exp2(exponents[e]) : op::quick_exp2(exponents[e]));
+      }
+    }
+  }
+};
