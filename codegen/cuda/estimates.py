@@ -10,7 +10,7 @@ from ...formulas.accuracy.bounds import slacks, value_bounds
 from ...formulas.accuracy.errors import Accuracy, has_features_below, is_in_range
 from ...formulas.accuracy.intervals import Interval
 from ...formulas.accuracy.review import review
-from ...formulas.accuracy.screening import Screen, is_positive, screen
+from ...formulas.accuracy.screening import Screen, feels_absolute_error, is_positive, screen
 from ...formulas.analysis.edges import beneath, edges
 from ...formulas.analysis.lowering import lowered, with_hoisted_reciprocals, with_last_product_apart
 from ...formulas.analysis.plain_forms import with_plain_forms
@@ -22,6 +22,7 @@ from ...formulas.graph import COLUMN, ONE, PAIR, ZERO, Node, apply, rewrite, sub
 from ...formulas.operations import NAN, less, plus, times, where
 from .packing import integer_side, scale_of, second_product
 
+_REACH = 2.0**48  # points within this factor of 1 have products that float32 holds
 _LONGEST_REVIEW = 768  # a review of more nodes takes seconds to compile, and runs no faster than the repairs
 
 
@@ -35,6 +36,7 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
     if plan.reduction.kind == "smallest":
         return _search_bound(plan), ONE
     second = second_product(plan)
+    is_in_score = second and second.is_in_score
     is_small = floor_test(plan)
     limits, conditions, exact = screen(plan, accuracy, floors.SLACK if is_small else 1)
     if ZERO in conditions:
@@ -54,7 +56,14 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
         stand_in = product_value(index)
         poison = reduce(plus, of_columns, second.poison if second else ZERO) if index == 0 else ZERO
         found = product.is_distance and real_bytes == 4 and only_exponential(plan.estimates, stand_in)
-        if product.trusts_zero:  # the test compares the packed product itself, before it is scaled back
+        if product.trusts_zero and is_in_score and feels_absolute_error(plan, index):  # it may lose bits to the range
+            row_scale = reduce(lambda scale, test: where(test, scale, NAN), of_rows, _scale_in_range(product.left))
+            of_rows = []
+            value = values[stand_in] = dot * plus(_scale_in_range(product.right), poison) * row_scale
+            tested.append((apply("abs", value), ONE))
+            if not _shows_nan(plan.estimates[0], stand_in):
+                tests.append(apply("equal", value, value))
+        elif product.trusts_zero:  # the test compares the packed product itself, before it is scaled back
             row_limit, column_limit = (_range_limit(side, plan.precision) for side in (product.left, product.right))
             row_limit = reduce(lambda limit, test: where(test, limit, NAN), of_rows, row_limit)
             of_rows = []  # a row that fails one now has the limit NaN
@@ -128,8 +137,11 @@ def _as_terms(
     second = second_product(plan)
     if second:
         value, _, *tests = roots
-        roots = value, second.scale, *tests
+        roots = value, ONE if second.is_in_score else second.scale, *tests
     roots = _lowered(plan, roots, kind, real_bytes, exact)
+    if second and second.is_in_score:
+        score, logarithm = roots[0], apply("log", second.scale)
+        roots = apply("fma", *score.args, logarithm) if score.op == "mul" else score + logarithm, *roots[1:]
     roots = with_plain_forms(roots, divides=False) if real_bytes == 4 else roots
     return roots if second else with_last_product_apart(roots, kind)
 
@@ -186,6 +198,20 @@ def _values(plan: Plan) -> dict[Node, Node]:
 def _marking_overflow(plan: Plan) -> list[Product]:
     """The products, with NaN for a row's squared norm that overflows, where no limit of the row would catch that."""
     return [replace(p, row=nan_unless_finite(p.row)) if plan.by_cells and p.is_distance else p for p in plan.products]
+
+
+def _scale_in_range(side: Node) -> Node:
+    """A point's scale, or NaN if its products could leave the range of float32."""
+    return where(is_in_range(side, _REACH), scale_of(side), NAN)
+
+
+def _shows_nan(root: Node, leaf: Node) -> bool:
+    """Whether the root is sure to be NaN if the leaf is."""
+    spoilt = {leaf}
+    for node in walk([root]):
+        if node.op in ("add", "sub", "mul", "div", "neg") and not spoilt.isdisjoint(node.args):
+            spoilt.add(node)
+    return root in spoilt
 
 
 def _exceeds(magnitude: Node, factor: Node, limits: Iterable[Node]) -> list[Node]:
@@ -271,6 +297,6 @@ def _range_limit(side: Node, precision: Precision) -> Node:
     could leave the range of its type has the term NaN, so that none passes.
     """
     smallest = 2.0**-3 if precision.planes == 2 else 2.0**-14
-    reach = 2.0 ** (480 if precision.format == "f64" else 48)
+    reach = _REACH**10 if precision.format == "f64" else _REACH
     loses_bits = has_features_below(side, scale_of(side) * smallest)
     return where(is_in_range(side, reach), where(loses_bits, 2.0**12 * side.size, -1), NAN)

@@ -12,6 +12,7 @@ from ..terms import evaluated, instructions, power_of_two, with_vector_product_a
 from .tables import Tables, arrange, in_place, unpadded
 
 MOST_ROWS = 4  # the most rows that a thread of `direct` takes
+MOST_IN_HEAPS = 64  # the largest k whose values `direct` keeps in shared memory
 UNROLLED_OPERATIONS = 768  # in one iteration of the loop over columns: more only lengthens the compilation
 
 # A thread has 255 registers. These shares of them leave room for addresses and the formula.
@@ -39,7 +40,9 @@ class Geometry:
     chunk: int  # the features of the result that a thread computes
     chunks: int
     stages_columns: bool  # whether a tile's part of the columns' table is copied to shared memory
-    shared_bytes: int
+    shared_bytes: int  # the most that a launch takes
+    entry_bytes: int = 0  # of those, for each of the smallest values that the rows keep there
+    most_kept: int = 0
     terms: tuple[Node, ...]  # the exact value and weight, as the kernel evaluates them
     exact: Tables  # the inputs of `terms` and `guarded`
     is_guarded: bool = False  # whether a term that is not finite must be evaluated again, with guards
@@ -59,6 +62,10 @@ class Geometry:
 
     def threads(self, thread_groups: int) -> int:
         return 32 * thread_groups
+
+    def launch_bytes(self, k: int) -> int:
+        """The shared memory of a launch whose rows keep k values."""
+        return self.shared_bytes - (self.most_kept - k) * self.entry_bytes
 
     @property
     def block_chunks(self) -> int:
@@ -120,11 +127,16 @@ def short_search(plan: Plan, real_bytes: int) -> Geometry | None:
     if not whole.stages_columns or 32 * line > _STAGE_BYTES:
         return None
     columns = max(power_of_two(_WARP_STAGE_BYTES // max(line, 1), 256), 32)
-    lane_bytes = 32 * real_bytes + plan.heap_size * (real_bytes + 4)  # its values at 32 columns, and its heap
-    shared_bytes = columns * line + 32 * lane_bytes
-    batch = min(whole.batch, 8)  # 16 are no faster
+    entry_bytes = 32 * (real_bytes + 4)
     return replace(
-        whole, engine="short_search", thread_groups=1, batch=batch, columns=columns, shared_bytes=shared_bytes
+        whole,
+        engine="short_search",
+        thread_groups=1,
+        batch=min(whole.batch, 8),  # 16 are no faster
+        columns=columns,
+        shared_bytes=columns * line + 32 * 32 * real_bytes + MOST_IN_HEAPS * entry_bytes,  # a lane marks 32 values
+        entry_bytes=entry_bytes,
+        most_kept=MOST_IN_HEAPS,
     )
 
 

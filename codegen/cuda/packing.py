@@ -10,6 +10,7 @@ from ...formulas.operations import NAN, less, where
 
 _TOP = 2.0**14  # a packed point's largest feature is at least this, and less than twice it (kernels/formats.cuh)
 _SCALABLE = 2.0**110  # a column with a larger entry cannot be packed
+_SCALE_IN_SCORE = 2.0**20  # the same where the scale joins the scores, and so lifts a row's shift above its largest
 _SPIKE = 2.0**10  # an entry this far above its feature's typical size costs the column's other entries their digits
 _LEAST_ENTRY = 2.0**-7  # an entry that is packed to this size keeps 18 bits
 
@@ -45,6 +46,7 @@ class SecondProduct(NamedTuple):
     row: Node
     right: Node  # the right side before it is packed
     is_signed: Node = ZERO  # for each feature, whether it has both signs
+    is_in_score: bool = False  # whether a softmax's scores take the scale, as its logarithm
 
 
 def second_product(plan: Plan) -> SecondProduct | None:
@@ -56,7 +58,10 @@ def second_product(plan: Plan) -> SecondProduct | None:
     if is_scaled:
         typical = Node("balance", (ONE / right, right), (), right.size, PARAMETER)
         left, right = left * typical, right * (ONE / typical)
-    fits = less(largest_magnitude(right), _SCALABLE)
+    is_in_score = (
+        is_scaled and plan.precision.planes == 1 and plan.reduction.kind == "exp_sum" and plan.factor.row is ZERO
+    )
+    fits = less(largest_magnitude(right), _SCALE_IN_SCORE if is_in_score else _SCALABLE)
     unscaled = SecondProduct(
         packed=where(fits, right, 0),
         scale=ONE,
@@ -64,6 +69,7 @@ def second_product(plan: Plan) -> SecondProduct | None:
         left=spread(left, right.size),
         row=spread(plan.factor.row, right.size),
         right=where(fits, right, 0),
+        is_in_score=is_in_score,
     )
     if not is_scaled:
         return unscaled
@@ -86,5 +92,8 @@ def second_product(plan: Plan) -> SecondProduct | None:
 
 
 def second_format(plan: Plan) -> str:
-    """The format of a second product. Scaled fp16 has the range of bf16 and tf32, and at least their digits."""
-    return "f64" if plan.precision.format == "f64" else "f16"
+    """The format of a second product. Scaled fp16 has at least the digits of any other but fp64.
+
+    A result in bf16 can show entries 2^-126 below its largest, and so needs the range of bf16 itself.
+    """
+    return plan.precision.format if plan.precision.format == "f64" or plan.precision.is_half else "f16"

@@ -7,6 +7,7 @@ from ...formulas.accuracy.crossings import order_tests
 from ...formulas.accuracy.errors import Accuracy
 from ...formulas.accuracy.intervals import is_never_negative
 from ...formulas.analysis.edges import pinned
+from ...formulas.analysis.halves import with_words_per_pair
 from ...formulas.analysis.lowering import lowered
 from ...formulas.analysis.plan import per_pair
 from ...formulas.graph import FOLDS, PAIR, ZERO, Node, substitute, supplied, walk
@@ -37,6 +38,7 @@ def repair(written: tuple[Node, ...], kind: str, accuracy: Accuracy, real_bytes:
     formulas/analysis/edges.py) is therefore shared only if it cannot cancel, and a pair that could still feel the
     difference adds its features again in order.
     """
+    written = with_words_per_pair(written)
     terms = lowered(written, kind, real_bytes, is_guarded=True)
     sensitive = pinned(written, kind)
     reached = walk(terms, stop=lambda node: node.op in FOLDS or node.axes != PAIR)

@@ -309,6 +309,7 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         FLUSH_TILES=_FLUSHED_TILES if second else 4 * _FLUSHED_TERMS // tiling.columns,
         IS_EXP_SUM=kind == "exp_sum",
         HAS_ROW_TERM=plan.factor is not None and plan.factor.row is not ZERO,
+        SCALE_IS_IN_SCORE=bool(second and second.is_in_score),
         HAS_FLOORS=bool(tiling.strict),
         FLOOR_SHARE=floors.SHARE,
         SPECULATES=tiling.speculates,
@@ -355,7 +356,7 @@ def _formulas_of_sums(plan: Plan, tiling: Tiling, real_bytes: int) -> tuple[list
     if second := second_product(plan):
         formulas.append(formula("OuterFormula", (second.left, second.row), tiling.outer, tiling.chunk))
         formulas.append(_mma("FactorMma", second_format(plan), tiling.second_columns, tiling))
-        types |= {"SecondMma": "FactorMma", "Outer": "OuterFormula"}
+        types |= {"SecondMma": "FactorMma", "SecondFormat": second_format(plan), "Outer": "OuterFormula"}
     return formulas, types
 
 

@@ -31,16 +31,11 @@ class Walk(Geometry):
     bounds: tuple[Node, ...]  # the bounds on `bounded`, for a row and a box (formulas/skipping/bounds.py)
     box: Tables  # the inputs of `bounds`. A box has the least of each feature of a column's line, and then the greatest
     coordinates: tuple[Node, Node]  # of a row and of a column, from the inputs in `exact`
-    leaf_bytes: int  # the shared memory for a leaf's columns; 0 if they are not staged
-    entry_bytes: int  # the shared memory for each of the smallest values that the rows keep
     is_sparse: bool  # whether the kernel follows a block-sparse pattern
 
     @property
     def inlines_bounds(self) -> bool:
         return operations(self.bounds, self.chunk) <= _INLINED_OPERATIONS
-
-    def launch_bytes(self, k: int) -> int:
-        return self.leaf_bytes + k * self.entry_bytes
 
 
 @lru_cache(maxsize=1024)
@@ -80,7 +75,7 @@ def walk(plan: Plan, real_bytes: int, is_sparse: bool = False) -> Walk:
         ),
         box=exact._replace(columns=of_boxes(columns, columns.width)),
         coordinates=ordering_vectors(found),
-        leaf_bytes=leaf_bytes,
+        most_kept=MOST_KEPT,
         entry_bytes=entry_bytes,
         is_sparse=is_sparse,
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ..analysis.precisions import ACCURATE_HALF, SUM_BLOCK, SUM_RUN, Precision
+from ..analysis.precisions import SUM_BLOCK, SUM_RUN, Precision
 from ..analysis.separation import UNDERFLOW, Product
 from ..graph import ONE, Node, apply, fold
 from ..library.functions import maximum
@@ -56,7 +56,7 @@ def accuracy(precision: Precision, real_bytes: int, biases: tuple[Bias, ...], is
     """
     unit = unit_roundoff(real_bytes)
     tight, loose = 64, (1024 if is_loose else 256)
-    share = unit * (8 if precision is ACCURATE_HALF else 1)  # half data's own tolerance is a hundred times larger
+    share = unit * (8 if precision.is_half else 1)  # half data's own tolerance is a hundred times larger
     return Accuracy(precision, unit, biases, tight * share, loose * share)
 
 
@@ -84,7 +84,7 @@ def most_error(product: Product, bias: Bias, model: Accuracy) -> float:
     It covers the operands, the accumulator, the row and column terms, and the sum as written.
     """
     precision = model.precision
-    operands = 0 if precision is ACCURATE_HALF else 1.01 * (precision.planes + 1) * 2.0**-precision.bits
+    operands = 0 if precision.is_half else 1.01 * (precision.planes + 1) * 2.0**-precision.bits
     return operands + (bias.most + 4 * sum_error(product.left.size)) * model.unit
 
 

@@ -129,6 +129,12 @@ def _relative_change(plan: Plan, product: Node, is_positive: bool, is_near: bool
     return bound_sum(value.slope if plan.reduction.kind == "exp_sum" else value.relative, weight.relative)
 
 
+def feels_absolute_error(plan: Plan, index: int) -> bool:
+    """Whether the screen bounds this plain dot product's error by the sides' norms, however small its value is."""
+    bound = _relative_change(plan, product_value(index), is_positive=False)
+    return plan.precision.keeps_the_contract and list(bound or ()) == [0]
+
+
 def _least_products(
     plan: Plan, product: Product, value: Node, bound: dict[float, Node], bias: Bias, accuracy: Accuracy
 ) -> list[Node]:

@@ -6,13 +6,13 @@ from itertools import accumulate
 from operator import add, mul
 from typing import NamedTuple
 
-from ..graph import COLUMN, FOLDS, PAIR, Node, is_hoisted, rewrite, supplied, walk
+from ..graph import COLUMN, FOLDS, PAIR, ZERO, Node, is_hoisted, rewrite, supplied, walk
 from ..operations import NAN, equal, less, strong_mul, where
 from ..reductions import Reduction
 from ..singularities import varies_with_distance, with_poles_marked
 from .factors import Factor, factor, scalars_times_vectors
 from .guards import guarded_terms, is_guarded, plain_terms
-from .precisions import ACCURATE_HALF, PRECISIONS, Precision
+from .precisions import HALVES, PRECISIONS, Precision
 from .rewrites import unrolled_sum
 from .separation import Product, distance, separate
 
@@ -58,7 +58,7 @@ class Plan:
     keeps_one: bool = False  # a search finds only the single smallest value
     bounds_above: bool = False  # a search finds only upper bounds on some of the smallest values
     is_permuted: bool = True  # a tiled search takes the columns in a permuted order, and not as given
-    heap_size: int = 0  # a search keeps up to so many values of each row in shared memory; with 0, in its output
+    has_heaps: bool = False  # a search keeps each row's values in shared memory, and not in its output
     lists_pairs: bool = False  # it lists the pairs whose value is 0 (masks.py), and ranks none
 
     @property
@@ -168,9 +168,9 @@ def keeping_one(plan: Plan) -> Plan:
 
 
 @lru_cache(maxsize=1024)
-def with_heaps(plan: Plan, size: int) -> Plan:
-    """The same plan, for a search that keeps up to so many values of each row in shared memory."""
-    return replace(plan, heap_size=size)
+def with_heaps(plan: Plan) -> Plan:
+    """The same plan, for a search that keeps each row's values in shared memory."""
+    return replace(plan, has_heaps=True)
 
 
 @lru_cache(maxsize=1024)
@@ -197,10 +197,15 @@ def over_cells(plan: Plan, bounds_above: bool = False) -> Plan:
     return replace(plan, by_cells=True, keeps_one=False, bounds_above=bounds_above)
 
 
-def on_half_data(plan: Plan) -> Plan:
-    """The plan for half-precision data: a single plane, if each product is of the data as it stands and so exact."""
-    is_exact = plan.precision.name == "accurate" and all(product.is_of_variables for product in plan.products)
-    return analyse(plan.reduction, ACCURATE_HALF) if is_exact else plan
+def on_half_data(plan: Plan, form: str) -> Plan:
+    """The plan for half data of this format: a single plane, if each product is of the data as it stands.
+
+    A second product with a row's term still takes two, since that term cancels against what the product has rounded.
+    """
+    if plan.precision.name != "accurate" or not all(product.is_of_variables for product in plan.products):
+        return plan
+    single = analyse(plan.reduction, HALVES[form])
+    return plan if any(part.factor and part.factor.row is not ZERO for part in with_second_products(single)) else single
 
 
 @lru_cache(maxsize=1024)

@@ -25,6 +25,11 @@ class Precision:
         return self.name in ("accurate", "3xtf32")
 
     @property
+    def is_half(self) -> bool:
+        """Whether it is for half data in its own format, which a sum's products then take without rounding."""
+        return self in HALVES.values()
+
+    @property
     def is_integer(self) -> bool:
         """Whether the operands are 8-bit integers, for which products and direct evaluation are both exact."""
         return self in INTEGERS.values()
@@ -55,7 +60,7 @@ PRECISIONS = {
         Precision("bf16", "bf16", planes=1, bits=8),
     )
 }
-ACCURATE_HALF = Precision("accurate", "f16", planes=1, bits=11)
+HALVES = {form: Precision("accurate", form, planes=1, bits=bits) for form, bits in (("f16", 11), ("bf16", 8))}
 _ACCURATE_FLOAT64 = Precision("accurate", "f64", planes=1, bits=53)
 INTEGERS = {
     "uint8": Precision("accurate", "u8", planes=1, bits=8),

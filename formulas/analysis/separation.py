@@ -48,7 +48,7 @@ class Product:
     @property
     def is_of_variables(self) -> bool:
         """Whether each side is one of the caller's tensors, scaled only by the balance."""
-        return self.trusts_zero and all(side.args[0].op == "variable" for side in (self.left, self.right))
+        return self.trusts_zero and all(side.args[0].op in ("variable", "half_of") for side in (self.left, self.right))
 
 
 @lru_cache(maxsize=1024)

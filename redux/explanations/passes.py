@@ -155,7 +155,7 @@ def _shared(geometry: Geometry) -> str:
     if isinstance(geometry, TwoPhase):
         return f"{geometry.shared_bytes:,} bytes, for what each pair of a tile shares among the result's features"
     if geometry.engine == "short_search":
-        return f"{geometry.shared_bytes:,} bytes, for a tile's columns and the rows' heaps"
+        return f"{geometry.shared_bytes:,} bytes at most, for a tile's columns and the rows' heaps"
     if not isinstance(geometry, Tiling):
         return f"{geometry.shared_bytes:,} bytes" + (", for a tile's columns" if geometry.shared_bytes else "")
     shared = geometry.shared

@@ -20,7 +20,7 @@ _MODEST = 2.0**12  # a weight within this factor of 1 needs no scaling
 
 def total(request: Request) -> Tensor:
     """Σ_j formula."""
-    (result,) = autograd.reduce(summation(request.expression.formula), request.problem(), request.options)
+    (result,) = request.sum_of(summation(request.expression.formula))
     return request.delivered(result)
 
 
@@ -75,7 +75,7 @@ def logsumexp(request: Request) -> Tensor:
         size = where(less(1 / _MODEST, size) * less(size, _MODEST), 1, size)
         weight = weight / size
         score = where(weight, score + apply("log", size), -INFINITY)
-    sums, shift = autograd.reduce(Reduction("exp_sum", score, weight), request.problem(), request.options)
+    sums, shift = request.sum_of(Reduction("exp_sum", score, weight))
     if not autograd.is_tracked([sums]):
         return request.delivered(shift + sums.log())
     empty = sums == 0  # the logarithm never sees a 0, whose gradient would be NaN
@@ -87,7 +87,7 @@ def softmax_mean(request: Request) -> Tensor:
     if request.expression.formula.size != 1:
         raise ValueError(f"a softmax needs one score per pair, and this formula has {request.expression.formula.size}")
     reduction = _with_mass(request.expression.formula, request.weight)
-    sums, _ = autograd.reduce(reduction, request.problem(), request.options)
+    sums, _ = request.sum_of(reduction)
     weighted, mass = sums.split([request.weight.size, 1], -1)
     return request.delivered(weighted / mass.masked_fill(mass == 0, 1))
 

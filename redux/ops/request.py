@@ -11,17 +11,20 @@ import torch
 from torch import Tensor
 
 from ..formulas.graph import ONE, PARAMETER, Node
+from ..formulas.reductions import Reduction
 from ..formulas.variables import transpose
 from ..runtime.cuda.availability import has_kernels
 from ..runtime.devices import has_float64, is_capturing
 from ..runtime.dispatch import may_take_kernels
 from ..runtime.labels import Labels
-from ..runtime.problem import Executor, Options, Problem, Spec
+from ..runtime.problem import HALVES, Executor, Options, Problem, Spec
 from ..runtime.pytorch_internals import is_bad_fork
 from ..runtime.ranges import Ranges
 from ..runtime.sparsity import Pattern
+from ..runtime.states import State
 from ..scale.ring import Ring
-from .autograd import is_tracked
+from . import halves
+from .autograd import is_tracked, reduce
 from .expression import BYTES, NOTHING, Binding, Expression, Indices
 from .integers import holds_integers, numbers_of, with_exact_integers
 from .options import BACKENDS, Keywords, as_integer, check_choice, resolve, wants_float64
@@ -49,7 +52,7 @@ class Request(NamedTuple):
     in_float64: bool = False  # whether to compute in float64, whatever the data's dtype
     weight: Node = ONE  # over the same variables as the formula
     executor: Executor | None = None
-    keeps_dtypes: bool = False  # whether the executor converts the data, a chunk at a time
+    keeps_dtypes: bool = False  # whether the executor or halves.py converts the data later
     labels: Labels | None = None
 
     @property
@@ -69,6 +72,14 @@ class Request(NamedTuple):
         if pattern := self.pattern:
             problem = problem.with_spec(is_sparse=True)._replace(pattern=pattern)
         return problem._replace(executor=self.executor) if self.executor else problem
+
+    def sum_of(self, reduction: Reduction) -> State:
+        """The state of a sum over the expression's variables, under autograd."""
+        if self.expression.dtype not in HALVES or self.executor or self.in_float64:
+            return reduce(reduction, self.problem(), self.options)
+        return reduce(
+            *halves.as_read(reduction, self._replace(keeps_dtypes=True).problem(), self.options), self.options
+        )
 
     def with_exact_integers(self, is_search: bool = False, unknown: int | None = None) -> Request:
         """The request with its integer arithmetic made exact (integers.py).
@@ -148,8 +159,8 @@ def _host_data_may_use_gpu(options: Options) -> bool:
 def problem_of(expression: Expression, given: torch.dtype | None = None, keeps_dtypes: bool = False) -> Problem:
     """The expression's data as a `Problem`, by differentiable steps. `given` overrides the data's dtype.
 
-    Half types are computed in float32. With `keeps_dtypes`, rows and columns are not converted, since an executor does
-    that a chunk at a time. Those that need a gradient still are: autograd adds up its parts in the tensor's dtype.
+    Half types are computed in float32. With `keeps_dtypes`, rows and columns are not converted, since that is
+    done later. Those that need a gradient still are: autograd adds up its parts in the tensor's dtype.
     """
     given = given or expression.dtype or torch.get_default_dtype()
     rows, columns = expression.shape[-3:-1]
@@ -157,7 +168,7 @@ def problem_of(expression: Expression, given: torch.dtype | None = None, keeps_d
     tensors = [
         _tensor(expression, binding, dtype, keeps_dtypes) for binding in expression.bindings or (Binding(NOTHING, 1),)
     ]
-    return Problem(Spec(math.prod(expression.batch), rows, columns, dtype, is_half=given != dtype), tensors)
+    return Problem(Spec(math.prod(expression.batch), rows, columns, dtype, half=HALVES.get(given, "")), tensors)
 
 
 def ranked_problem(

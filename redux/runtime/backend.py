@@ -108,6 +108,10 @@ class Backend(ABC):
         """Whether one pass evaluates each pair of this sum once, as written, for all the features of its result."""
         return False
 
+    def reads_halves(self, reduction: Reduction, spec: Spec, options: Options) -> bool:
+        """Whether it takes this sum with its half data as words (formulas/analysis/halves.py)."""
+        return False
+
     def skipping(self, reduction: Reduction, problem: Problem, options: Options) -> Skipping:
         """Whether the problem would skip pairs, for `explain`. It may sample real tensors, and wait for the result."""
         return Skipping("this engine visits every pair")

@@ -16,6 +16,8 @@ from .gathering import take
 from .pytorch_internals import outside_transforms
 from .sparsity import BlockCSR, Blocks, Pattern
 
+HALVES = {torch.float16: "f16", torch.bfloat16: "bf16"}
+
 
 class Options(NamedTuple):
     """The user's choices that reach a back end."""
@@ -34,7 +36,7 @@ class Spec(NamedTuple):
     columns: int
     dtype: torch.dtype  # of the computation: float32 or float64
     k: int = 0  # how many smallest values a row keeps
-    is_half: bool = False  # whether the user's data was of a half type
+    half: str = ""  # the format of the user's data, if it is one of HALVES
     types: tuple[str, ...] = ()  # in a search with any 8-bit data: the name of each variable's dtype
     is_sparse: bool = False  # whether a block-sparse pattern restricts the pairs
     band: tuple[int, int] = (0, 0)  # once the pattern is read: the mean rows of a band, and the mean columns of a row

@@ -182,7 +182,7 @@ def test_walks_fit_in_registers_and_shared_memory(sm, kind, name, real_bytes, is
 def test_short_searches_and_lists_fit_in_registers_and_shared_memory(sm, features, real_bytes):
     search = reduction_of("sqdist", features, "smallest")
     lists = listing_pairs(listing(less(search.value, 1), search.value))
-    plans = with_heaps(exactly(search), 64), lists
+    plans = with_heaps(exactly(search)), lists
     kernels_of = [(plan, kernels.geometry_of("direct", plan, real_bytes, GPUS[sm])) for plan in plans]
     kernels_of += [(lists, walk(lists, real_bytes, sm == 75))] if features == 3 else []
     assert kernels_of[0][1].engine == "short_search"

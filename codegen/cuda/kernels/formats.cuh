@@ -65,6 +65,12 @@ struct bf16 {
     return stored;
   }
   static INLINE float widen(Stored stored) { return __uint_as_float((u32)stored << 16); }
+  // Rounds two values to a pair of bf16.
+  static INLINE u32 take_halves(const float (&both)[2]) {
+    u32 word;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(both[0]), "f"(both[1]));
+    return word;
+  }
 };
 
 struct tf32 {

@@ -63,17 +63,22 @@ struct WideSums : Estimates<C> {
     }
     if constexpr (IS_SPLIT) SmallEntries<C>{*this, dots, table}.take(tile, list, scalars, flagged);
 
-    real scales[Dots::COLUMNS], units[C::ROWS];
-#pragma unroll
-    for (int k = 0; k < Dots::COLUMNS; k++) scales[k] = scale(dots, table, k);
+    real units[C::ROWS];
     Operands operands;
+    if constexpr (C::SCALE_IS_IN_SCORE) {
+      convert_scores(scalars, operands, units, flagged);
+    } else {
+      real scales[Dots::COLUMNS];
 #pragma unroll
-    for (int r = 0; r < C::ROWS; r++) {
-      if constexpr (C::IS_EXP_SUM) raise_shift(r, scalars[r]);
+      for (int k = 0; k < Dots::COLUMNS; k++) scales[k] = scale(dots, table, k);
 #pragma unroll
-      for (real& scalar : scalars[r]) scalar = exponential(r, scalar);
-      units[r] = convert(r, scalars[r], scales, operands);
-      flagged[r] = units[r] == 0 ? ~0u : flagged[r];
+      for (int r = 0; r < C::ROWS; r++) {
+        if constexpr (C::IS_EXP_SUM) raise_shift(r, scalars[r]);
+#pragma unroll
+        for (real& scalar : scalars[r]) scalar = exponential(r, scalar);
+        units[r] = convert(r, scalars[r], scales, operands);
+        flagged[r] = units[r] == 0 ? ~0u : flagged[r];
+      }
     }
     if constexpr (C::TAKES_TURNS) Mma::pin(operands);
     if (keeps_turn) turns.pass();
@@ -93,9 +98,13 @@ struct WideSums : Estimates<C> {
       for (int r = 0; r < C::ROWS; r++) {
         Terms<1, 1> terms;
         bool is_trusted = this->template estimate<Formula>(dots, table, r, k, terms);
-        is_trusted &= is_plain(terms.values[0]);
-        scalars[r][k] = is_trusted ? terms.values[0] : nothing();
-        set_unless(is_trusted, flagged[r], 1u << k);
+        if constexpr (C::SCALE_IS_IN_SCORE) {
+          scalars[r][k] = is_trusted ? terms.values[0] : not_a_number();  // `convert_scores` flags it
+        } else {
+          is_trusted &= is_plain(terms.values[0]);
+          scalars[r][k] = is_trusted ? terms.values[0] : nothing();
+          set_unless(is_trusted, flagged[r], 1u << k);
+        }
       }
   }
 
@@ -141,12 +150,7 @@ struct WideSums : Estimates<C> {
       const real scale = op::scale(largest), gain = op::inverse(scale);
       unit = scale * (real(1) / (1 << TOP));
 #pragma unroll
-      for (int k = 0; k < Dots::COLUMNS; k += 2) {
-        float both[] = {float(scalars[k] * gain), float(scalars[k + 1] * gain)};
-#pragma unroll
-        for (int plane = 0; plane < C::PLANES; plane++)
-          operands[k / 4][plane][r / 2].words[k / 2 % 2 * 2 + r % 2] = f16::take_halves(both);
-      }
+      for (int k = 0; k < Dots::COLUMNS; k += 2) pack(operands, r, k, scalars[k] * gain, scalars[k + 1] * gain);
     } else {
 #pragma unroll
       for (int k = 0; k < Dots::COLUMNS; k++) {
@@ -158,6 +162,55 @@ struct WideSums : Estimates<C> {
     if constexpr (C::IS_EXP_SUM) fits &= thread.states[r].shift[0] != infinity();
     if constexpr (C::HAS_ROW_TERM) masses[r] += fits ? mass : 0;
     return fits ? unit : 0;
+  }
+
+  // Does the work of `raise_shift`, `exponential` and `convert` for scores that hold their column's scale. A row's
+  // largest in the tile then gives its unit too, and a pair takes three instructions. It flags those of NaN or inf.
+  INLINE void convert_scores(Scalars& scores, Operands& operands, real (&units)[C::ROWS], u32 (&flagged)[C::ROWS]) {
+    constexpr float LOG2_E = 1.4426950408889634f;
+    constexpr float DEPTH = 128;    // so far below the shift, a score adds 0
+    constexpr float MODEST = 1024;  // up to this size, a row's largest score can be subtracted in base 2
+    real tops[C::ROWS], offsets[C::ROWS];
+    bool is_usual = true;
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++) {
+      tops[r] = thread.states[r].shift[0] - DEPTH;
+#pragma unroll
+      for (real score : scores[r]) tops[r] = op::least<-1>(tops[r], score);
+      is_usual &= fabs(tops[r]) < MODEST;
+      tops[r] = largest_of_lanes<4>(tops[r]), offsets[r] = fma(tops[r], -LOG2_E, float(TOP));
+    }
+    if (__builtin_expect(!__all_sync(~0u, is_usual), 0)) {
+#pragma unroll
+      for (int r = 0; r < C::ROWS; r++) {
+        tops[r] = -LARGEST, offsets[r] = TOP;
+#pragma unroll
+        for (int k = 0; k < Dots::COLUMNS; k++) {
+          set_unless(scores[r][k] < infinity(), flagged[r], 1u << k);
+          scores[r][k] = scores[r][k] < infinity() ? scores[r][k] : nothing(), tops[r] = fmax(tops[r], scores[r][k]);
+        }
+        tops[r] = largest_of_lanes<4>(tops[r]);
+#pragma unroll
+        for (real& score : scores[r]) score -= tops[r];
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++) {
+      auto& state = thread.states[r];
+      if (__any_sync(~0u, tops[r] > state.shift[0])) state.raise(0, fmax(state.shift[0], tops[r]));
+      units[r] = op::exp(tops[r] - state.shift[0]) * (real(1) / (1 << TOP));
+      const auto power = [&](int k) { return op::quick_exp2(fma(scores[r][k], LOG2_E, offsets[r])); };
+#pragma unroll
+      for (int k = 0; k < Dots::COLUMNS; k += 2) pack(operands, r, k, power(k), power(k + 1));
+    }
+  }
+
+  // Stores the scalars of row r with column k and the next.
+  static INLINE void pack(Operands& operands, int r, int k, float first, float second) {
+    float both[] = {first, second};
+#pragma unroll
+    for (int plane = 0; plane < C::PLANES; plane++)
+      operands[k / 4][plane][r / 2].words[k / 2 % 2 * 2 + r % 2] = C::SecondFormat::take_halves(both);
   }
 
   // Takes the second product. Each tile starts from 0 and is added in float32, since the accumulator truncates.
@@ -177,7 +230,7 @@ struct WideSums : Estimates<C> {
         for (int c = 0; c < Mma::COLUMNS / 4; c++) {
           real& recent = thread.states[r].recent[first / 4 + c];
           const real sum = fma(real(sums[r / 2][layout::accumulator(r, c)]), units[r], recent);
-          recent = units[r] != 0 ? sum : recent;
+          recent = C::SCALE_IS_IN_SCORE || units[r] != 0 ? sum : recent;
         }
     }
   }

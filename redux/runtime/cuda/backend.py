@@ -74,6 +74,10 @@ class CudaBackend(Backend):
         walked = [walk(first.skipping, spec.dtype.itemsize)] if first.skipping else []
         return all(geometry.chunks == 1 for geometry in (self.geometry(first, spec, None), *walked))
 
+    def reads_halves(self, reduction: Reduction, spec: Spec, options: Options) -> bool:
+        passes = self.passes(reduction, spec, options)
+        return all(step.plan.products and step.plan.precision.is_half and not step.row_factor for step in passes)
+
     def skipping(self, reduction: Reduction, problem: Problem, options: Options) -> Skipping:
         passes = self.passes(reduction, problem.spec, options)
         if obstacle := skipping_choice.obstacle(reduction, problem.spec, options):
@@ -88,7 +92,7 @@ class CudaBackend(Backend):
         is_automatic = options.engine == "auto"
         is_small = 0 < spec.band[0] * spec.band[1] <= _SMALL_BLOCK and is_automatic and options.precision == "accurate"
         options = options._replace(engine="direct") if is_small else options
-        found = choice.passes(reduction, spec.dtype.itemsize, self.gpu, options, spec.is_half, spec.types)
+        found = choice.passes(reduction, spec.dtype.itemsize, self.gpu, options, spec.half, spec.types)
         if is_small:
             return (found[0]._replace(reason="the pattern's blocks are too small to fill tiles"),)
         if spec.pairs >= _BOUNDED_PAIRS and is_automatic and spec.dtype.itemsize == 4 and not spec.is_sparse:

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from ...codegen.cuda.geometry import short_search
+from ...codegen.cuda.geometry import MOST_IN_HEAPS, short_search
 from ...codegen.terms import operations
 from ...formulas.analysis.plan import exactly, keeping_one, per_pair, with_heaps
 from ...formulas.reductions import Reduction
@@ -16,7 +16,6 @@ _SCANNED_OPERATIONS = 2**28  # a filter's launches take as long as a scan of thi
 _UNDECIDED_COST = 8  # the GPU idles through the launches for undecided rows, and those often need several filters
 _ONE_PASS = 16  # for k = 1, beyond this many columns a row, packing them again for near ties costs more than levels
 _NARROW_LEAST = 12  # up to this many features, `direct` finds a single value, since no data can slow it down
-_MOST_IN_HEAPS = 64  # the largest k whose values `direct` keeps in shared memory
 _MANY_LINES, _BUSY_LINES = 2**13, 2**15  # `direct` has a thread a line: the first keeps a GPU busy, the second fills it
 # The filter `bytes` needs this many columns for each kept value, and this many pairs times features.
 _CODED_COLUMNS, _CODED_TERMS = 1000, 3 * 10**11
@@ -53,8 +52,8 @@ def filters(offered: tuple[Pass, ...], spec: Spec, options: Options) -> tuple[Pa
 def unfiltered(reduction: Reduction, spec: Spec, reason: str = "") -> Pass:
     """The search on `direct`, which evaluates every pair."""
     plan = exactly(reduction)
-    if 1 < spec.k <= _MOST_IN_HEAPS and reduction.width == 1:
-        plan = with_heaps(plan, spec.k + -spec.k % 4)
+    if 1 < spec.k <= MOST_IN_HEAPS and reduction.width == 1:
+        plan = with_heaps(plan)
     return Pass("direct", keeping_one(plan) if spec.k == 1 else plan, reason)
 
 
@@ -78,7 +77,7 @@ def _is_short(reduction: Reduction, spec: Spec, has_no_levels: bool) -> bool:
     """Whether `direct` takes all of a row's columns in less time than a filter's launches and its candidates take."""
     lines = spec.batches * spec.rows
     columns = spec.band[1] if spec.is_sparse else spec.columns
-    if spec.k > _MOST_IN_HEAPS or reduction.width > 1 or (lines < _MANY_LINES and not spec.is_sparse):
+    if spec.k > MOST_IN_HEAPS or reduction.width > 1 or (lines < _MANY_LINES and not spec.is_sparse):
         return False
     if not short_search(exactly(reduction), spec.dtype.itemsize):
         return False

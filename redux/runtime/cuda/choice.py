@@ -18,7 +18,7 @@ from ...formulas.analysis.plan import (
     on_half_data,
     with_second_products,
 )
-from ...formulas.analysis.precisions import ACCURATE_HALF, PRECISIONS
+from ...formulas.analysis.precisions import HALVES, PRECISIONS
 from ...formulas.graph import COLUMN
 from ...formulas.reductions import Reduction, summation
 from ...formulas.text.describe import describe
@@ -42,7 +42,7 @@ def passes(
     real_bytes: int,
     gpu: Gpu,
     options: Options,
-    is_half: bool = False,
+    half: str = "",
     types: tuple[str, ...] = (),
 ) -> tuple[Pass, ...]:
     """The passes at any size, of which cascade.py may drop a search's. Raises if the options cannot be met."""
@@ -62,7 +62,8 @@ def passes(
     _check(engine, written if engine in ("direct", "fma") and options.is_gradient else plan, folded, gpu)
     if engine not in TENSOR_ENGINES:
         return (Pass(engine, folded if engine == "fma" and not has_two_phases else written, reason),)
-    plan = on_half_data(plan) if is_half and not options.is_gradient else plan
+    if half and not options.is_gradient and gpu.capability >= INSTRUCTIONS[half].capability:
+        plan = on_half_data(plan, half)
     return tuple(_tensor_pass(engine, part, reason) for part in with_second_products(plan))
 
 
@@ -98,7 +99,7 @@ def _product_filters(plan: Plan, integers: Plan | None, capability: int) -> list
         return [plan] if asked.is_split else [plan, split]
     if all(product.left.size <= _SPLIT_FILTER for product in split.products):
         return [split]
-    return [analyse(plan.reduction, ACCURATE_HALF), split]
+    return [analyse(plan.reduction, HALVES["f16"]), split]
 
 
 def _tensor_pass(engine: str, plan: Plan, reason: str) -> Pass:

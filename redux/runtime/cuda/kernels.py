@@ -55,7 +55,7 @@ def survey_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> Survey:
 
 def geometry_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, most_rows: int = MOST_ROWS) -> Geometry:
     """The shape of the kernel that runs a plan on an engine, or of the kernel "rank" or "confirm"."""
-    if plan.heap_size and (short := geometries.short_search(plan, real_bytes)):
+    if plan.has_heaps and (short := geometries.short_search(plan, real_bytes)):
         return short
     if plan.is_bounded and (both := bounded(plan, gpu, most_rows)):
         return both

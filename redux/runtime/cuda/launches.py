@@ -89,7 +89,7 @@ def dense(kernels: Kernels, spec: Spec, columns: Interval, overhead: int) -> Den
     is_search = plan.reduction.kind == "smallest"
     is_tiled = isinstance(geometry, Tiling)
     threads, block_rows = block(kernels, rows)
-    concurrent = kernels.reduce.concurrent_blocks(threads)
+    concurrent = kernels.reduce.concurrent_blocks(threads, geometry.launch_bytes(spec.k))
     own = schedule.dense(
         rows,
         block_rows,
@@ -129,18 +129,20 @@ def _most_splits(kernels: Kernels, spec: Spec, columns: int, overhead: int, bloc
     return min(splits, max(_SPLIT_BYTES // state_bytes, least, 1))
 
 
-def of_csr(kernels: Kernels, batches: int, csr: BlockCSR, overhead: int | None = None) -> Launch:
+def of_csr(kernels: Kernels, spec: Spec, csr: BlockCSR, overhead: int | None = None) -> Launch:
     """The pairs of a block-sparse pattern. Given the `overhead` of a task, its bands are split to balance the GPU."""
-    (tasks, intervals, splits), threads = csr.derived(_sparse, kernels, batches, overhead)
+    batches = spec.batches
+    (tasks, intervals, splits), threads = csr.derived(_sparse, kernels, batches, spec.k, overhead)
     return Launch(grid(kernels, tasks.shape[0] * batches, threads), splits, tasks.shape[0], tasks, intervals)
 
 
-def _sparse(csr: BlockCSR, kernels: Kernels, batches: int, overhead: int | None) -> tuple[SparseSchedule, int]:
+def _sparse(csr: BlockCSR, kernels: Kernels, batches: int, k: int, overhead: int | None) -> tuple[SparseSchedule, int]:
     """Blocks are as high as a typical band. Those of a tiled engine start where a warpgroup's packed rows do."""
     geometry = kernels.geometry
     alignment = geometry.rows_per_group if isinstance(geometry, Tiling) else 1
     threads, block_rows = block(kernels, max(round(csr.typical_height), 1) + alignment // 2)
-    concurrent, copies = kernels.reduce.concurrent_blocks(threads), batches * geometry.block_chunks
+    concurrent = kernels.reduce.concurrent_blocks(threads, geometry.launch_bytes(k))
+    copies = batches * geometry.block_chunks
     splits = schedule.sparse_splits(csr, copies, block_rows, concurrent, overhead) if overhead else 1
     if splits == 1:
         return csr.derived(patterns.whole_bands, block_rows, alignment), threads

@@ -133,7 +133,7 @@ class _Filter:
         """Lists the columns of a level that the state's thresholds do not rule out."""
         loaded, spec = self._kernels, self._spec
         if self._csr:
-            tasks = launches.of_csr(loaded, spec.batches, self._csr.derived(permuted_csr, spec.columns, permuted))
+            tasks = launches.of_csr(loaded, spec, self._csr.derived(permuted_csr, spec.columns, permuted))
         else:
             tasks = launches.over(loaded, spec, permuted, TASK_OVERHEAD, self._like, self._stream)
         base = TiledArguments(schedule=tasks.schedule(spec, Output(state[0], state[1], k=spec.k)), **self._inputs)

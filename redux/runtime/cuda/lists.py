@@ -27,7 +27,7 @@ def by_direct(kernels: Kernels, problem: Problem, csr: BlockCSR | None) -> Listi
         if csr is None:
             launch = launches.over(kernels, spec, Interval(0, spec.columns), overhead, like, stream)
         else:
-            launch = launches.of_csr(kernels, spec.batches, csr, overhead)
+            launch = launches.of_csr(kernels, spec, csr, overhead)
 
     def run(entries: Tensor | None, numbers: Tensor, _held: object = memory) -> None:
         """Counts into `numbers`, or fills `entries` from those starts. `_held` keeps the operands alive."""

@@ -60,7 +60,7 @@ def run(kernels: Kernels, problem: Problem, csr: BlockCSR | None) -> State | Non
         found = script(kernels, spec, operands.batched(problem), device)
         return found and found.run(problem)
     with driver.Current(device):
-        launch = launches.of_csr(kernels, spec.batches, csr, schedule.task_overhead(kernels.geometry, 0))
+        launch = launches.of_csr(kernels, spec, csr, schedule.task_overhead(kernels.geometry, 0))
     shape = Launch(*launch[:3], _address(_TASKS), _address(_INTERVALS))
     found = script(kernels, spec, operands.batched(problem), device, shape)
     return found and found.run(problem, *packed(launch[3:], []))

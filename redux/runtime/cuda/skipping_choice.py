@@ -58,7 +58,7 @@ def _most_share(plan: Plan, passes: tuple[Pass, ...], spec: Spec, pairs: int) ->
     is_search = plan.reduction.kind == "smallest"
     rows = spec.batches * spec.rows * geometry.chunks
     dense = pairs * sum(pair_seconds(step.plan) for step in passes[: 1 if is_search else None])
-    if passes[0].plan.heap_size:
+    if passes[0].plan.has_heaps:
         dense += _SECONDS_PER_HEAP_ENTRY * rows * spec.k
     elif is_search and spec.k > 1:
         dense += _FILTER_SECONDS + _SECONDS_PER_KEPT * rows * spec.k

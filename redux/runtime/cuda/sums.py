@@ -44,10 +44,10 @@ def run(kernels: Kernels, problem: Problem, csr: BlockCSR | None, over_budget: T
         if csr is None:
             launch = launches.over(kernels, spec, Interval(0, spec.columns), overhead, like, stream, over_budget)
         else:
-            launch = launches.of_csr(kernels, spec.batches, csr, overhead)
+            launch = launches.of_csr(kernels, spec, csr, overhead)
         output = empty_output(kernels, problem, launch.splits)
         arguments = arguments_of(kernels, launch.schedule(spec, Output(output[0], output[-1], k=spec.k)), inputs)
-        kernels.reduce(*launch.grid, arguments, stream)
+        kernels.reduce(*launch.grid, arguments, stream, kernels.geometry.launch_bytes(spec.k))
         if kernels.retake is None:
             del memory  # the merge may take it
         return finished(kernels, arguments, output, spec, launch.splits, stream)

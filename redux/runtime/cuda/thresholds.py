@@ -28,7 +28,7 @@ def run(step: Pass, problem: Problem, csr: BlockCSR | None, capacity: int, strea
     def launch(own: Kernels, output: Output, lists: tuple[Tensor, Tensor] | None = None) -> None:
         inputs, _memory = operands.prepared(own.preparing, problem, stream)
         if csr:
-            tasks = launches.of_csr(own, spec.batches, csr)
+            tasks = launches.of_csr(own, spec, csr)
         else:
             tasks = launches.over(own, spec, Interval(0, spec.columns), TASK_OVERHEAD, like, stream)
         base = TiledArguments(schedule=tasks.schedule(spec, output), **inputs)

@@ -2,7 +2,7 @@
 
 It checks their logic where there is no GPU: indices, barriers and the order of the launches. It shows nothing of a
 GPU's rounding, its memory model or its speed. It takes about a second for four million pairs, and has the tensor
-cores' instructions for fp16 and fp64 only. A fault in a kernel ends the process.
+cores' instructions for fp16 and fp64, and wgmma for bf16. A fault in a kernel ends the process.
 """
 
 import ctypes

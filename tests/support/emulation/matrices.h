@@ -1,11 +1,17 @@
-// The tensor cores' instructions for fp16 and fp64. `out` points to each result, and `in` has each operand's bits.
+// The tensor cores' instructions for fp16 and fp64, and wgmma for bf16. `out` points to each result, and `in` has each operand's bits.
 // They round to nearest, where a GPU's accumulator truncates.
 #pragma once
 #include "builtins.h"
 
 namespace emulated {
 
-inline float widened(uint64_t word, int half = 0) { return as<_Float16>(word >> 16 * half); }
+template <bool IS_BF16 = false>
+float widened(uint64_t word, int half = 0) {
+  return IS_BF16 ? as<float>(word >> 16 * half << 16) : as<_Float16>(word >> 16 * half);
+}
+inline unsigned narrowed_bf16(uint64_t word) {
+  return std::isnan(as<float>(word)) ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+}
 inline unsigned narrowed(uint64_t word) { return bits((_Float16)as<float>(word)); }
 inline float flushed(float a) { return fabs(a) < 0x1p-126f ? 0 : a; }
 
@@ -17,9 +23,9 @@ inline void ldmatrix(void** out, const uint64_t* in) {
   for (int m = 0; m < 4; m++) memcpy(out[m], shared + lanes[8 * m + lane() / 4][0] + 4 * (lane() % 4), 4);
 }
 
-template <class Lanes>
+template <bool IS_BF16 = false, class Lanes>
 float of_fragment(const Lanes& lanes, int upper, int k) {
-  return widened(lanes[lane() / 4 * 4 + k % 8 / 2][upper + k / 8 * 2], k % 2);
+  return widened<IS_BF16>(lanes[lane() / 4 * 4 + k % 8 / 2][upper + k / 8 * 2], k % 2);
 }
 
 inline void mma_f16(void** out, const uint64_t* in) {
@@ -75,22 +81,24 @@ void wmma_store(const uint64_t* in) {
   for (int e = 0; e < COUNT; e++) row[lane() / SIDE * COUNT + e] = as<Sum>(in[1 + e]);
 }
 
-inline float of_descriptor(uint64_t descriptor, int point, int k) {
+template <bool IS_BF16>
+float of_descriptor(uint64_t descriptor, int point, int k) {
   const uint64_t piece = (descriptor & 0x3fff) + k / 8 * (descriptor >> 16 & 0x3fff) + point;
-  return ((const _Float16*)shared)[8 * piece + k % 8];
+  return widened<IS_BF16>(((const uint16_t*)shared)[8 * piece + k % 8]);
 }
 
 // The columns' descriptor comes first, and then the rows: four registers, or a descriptor.
-inline void wgmma_f16(void** out, const uint64_t* in, int sums, bool is_held, bool adds) {
+template <bool IS_BF16>
+void wgmma_f16(void** out, const uint64_t* in, int sums, bool is_held, bool adds) {
   const auto& lanes = exchange(in + 1, is_held ? 4 : 1);
   const int first_row = threadIdx.x % 128 / 32 * 16 + lane() / 4;
   float rows[2][16];
   for (int n = 0; n < 32; n++)
     rows[n / 16][n % 16] =
-        is_held ? of_fragment(lanes, n / 16, n % 16) : of_descriptor(in[1], first_row + n / 16 * 8, n % 16);
+        is_held ? of_fragment<IS_BF16>(lanes, n / 16, n % 16) : of_descriptor<IS_BF16>(in[1], first_row + n / 16 * 8, n % 16);
   for (int e = 0; e < sums; e++) {
     double sum = adds ? *(float*)out[e] : 0;
-    for (int k = 0; k < 16; k++) sum += rows[e / 2 % 2][k] * of_descriptor(in[0], column_of(e), k);
+    for (int k = 0; k < 16; k++) sum += rows[e / 2 % 2][k] * of_descriptor<IS_BF16>(in[0], column_of(e), k);
     *(float*)out[e] = sum;
   }
 }

@@ -18,6 +18,8 @@ _INSTRUCTIONS = {
     "max.NaN": _EXTREME.format("fmaxf"),
     "cvt.rn.f16x2": "*(uint32_t*)out[0] = narrowed(in[0]) | narrowed(in[1]) << 16;",
     "cvt.rn.f16.": "*(uint16_t*)out[0] = narrowed(in[0]);",
+    "cvt.rn.bf16x2": "*(uint32_t*)out[0] = narrowed_bf16(in[0]) | narrowed_bf16(in[1]) << 16;",
+    "cvt.rn.bf16.": "*(uint16_t*)out[0] = narrowed_bf16(in[0]);",
     "cvt.f32.f16": f"{_FLOAT} = widened(in[0]);",
     "mov.b32": "*(uint16_t*)out[0] = in[0], *(uint16_t*)out[1] = in[0] >> 16;",
     "smid": "*(uint32_t*)out[0] = blockIdx.x;",
@@ -70,8 +72,10 @@ def _statement(found):
     results = [(constraint, value) for constraint, value in operands if constraint[0] in "=+"]
     inputs = [value for constraint, value in operands if constraint[0] not in "=+"]
     body = next((code for part, code in _INSTRUCTIONS.items() if part in ptx), 'fail("an unknown instruction");')
-    if "mma_async" in ptx and ".f16.f16" in ptx:
-        body = f"wgmma_f16(out, in, {len(results)}, {len(inputs) > 2:d}, {results[0][0][0] == '+':d});"
+    if "mma_async" in ptx and "f16" in ptx:
+        body = (
+            f"wgmma_f16<{'.bf16' in ptx:d}>(out, in, {len(results)}, {len(inputs) > 2:d}, {results[0][0][0] == '+':d});"
+        )
     out = "".join(f"&{value}, " for _, value in results)
     given = "".join(f"emulated::bits{value}, " for value in inputs)
     body = re.sub(r"\b(shared|bits)\b", r"emulated::\1", body)  # the kernels have such names too
