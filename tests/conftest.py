@@ -76,6 +76,15 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def memory_is_given_back():
+    """Parallel workers share the GPU."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 @contextmanager
 def leaving(size):
     """PyTorch gets this many more bytes of the GPU. The gaps between the tensors of earlier tests are filled first."""

@@ -9,7 +9,7 @@ from ...formulas.accuracy.errors import Bias
 from ...formulas.analysis.plan import Plan, hoisted
 from ...formulas.graph import ROW
 from ..terms import Evaluated, instructions, power_of_two, unguarded, with_vector_product_apart
-from .geometry import MOST_ROWS, UNROLLED_OPERATIONS, Geometry, direct
+from .geometry import MOST_ROWS, Geometry, batch_of, direct
 from .hardware import MMA_CAPABILITY, Gpu
 from .tables import Tables, arrange
 
@@ -25,7 +25,6 @@ class Bounded(Geometry):
     bounded: Tables  # the inputs of `form`
     form_rows: int  # the rows that a thread takes in that form. On tensor cores it shares them with its quad
     form_batch: int  # and the columns that it takes at a time
-    polynomials: int  # one in so many columns takes its exponential by a polynomial; 0 for none
 
     @property
     def tables(self) -> dict[str, Tables]:
@@ -36,7 +35,8 @@ class Bounded(Geometry):
 def bounded(plan: Plan, gpu: Gpu, most_rows: int = MOST_ROWS) -> Bounded | None:
     """The geometry in float32. None unless the plan has a bounded form that saves enough to be worth compiling."""
     whole = direct(plan, 4, most_rows)
-    bias = Bias.of(0, 2 * gpu.truncation) if gpu.capability >= MMA_CAPABILITY else None  # of two instructions
+    has_tensor_cores = gpu.capability >= MMA_CAPABILITY and whole.rows > 1  # a row that is alone fills the registers
+    bias = Bias.of(0, 2 * gpu.truncation) if has_tensor_cores else None  # of two instructions
     form = bounded_form(plan.reduction, bias)
     if form is None or whole.chunks > 1 or not whole.stages_columns:
         return None
@@ -45,11 +45,11 @@ def bounded(plan: Plan, gpu: Gpu, most_rows: int = MOST_ROWS) -> Bounded | None:
     tables = arrange((*terms, form.row, form.column, *form.sides), 4, _MOST_ROW_INPUTS, is_chunked=False)
     if cost > _MOST_OPERATIONS or tables.rows.access != "Held":
         return None
-    rows, batch = whole.rows, whole.batch
+    rows, batch = whole.rows, batch_of(whole.rows, cost, whole.chunk)
     if form.sides:
         per_row = whole.chunk + sum(node.size for node in hoisted(terms) if node.axes == ROW) + _FRAGMENT_REGISTERS
         rows = max(power_of_two(_REGISTERS // per_row, 4 * whole.rows), 2)
-        batch = max(power_of_two(UNROLLED_OPERATIONS // (rows * cost), 8), 2)
+        batch = max(batch_of(rows, cost, 1), 2)
     shared_bytes = max(whole.shared_bytes, whole.columns * tables.columns.width * 4)
     fields: dict[str, Any] = vars(whole) | {"engine": "bounded", "shared_bytes": shared_bytes}
     return Bounded(
@@ -58,5 +58,4 @@ def bounded(plan: Plan, gpu: Gpu, most_rows: int = MOST_ROWS) -> Bounded | None:
         bounded=tables,
         form_rows=rows,
         form_batch=batch,
-        polynomials=4 if form.sides and cost <= 2 else 8 if form.sides and cost <= 6 else 0,
     )

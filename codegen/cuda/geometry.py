@@ -13,12 +13,12 @@ from .tables import Tables, arrange, in_place, unpadded
 
 MOST_ROWS = 4  # the most rows that a thread of `direct` takes
 MOST_IN_HEAPS = 64  # the largest k whose values `direct` keeps in shared memory
-UNROLLED_OPERATIONS = 768  # in one iteration of the loop over columns: more only lengthens the compilation
 
 # A thread has 255 registers. These shares of them leave room for addresses and the formula.
 _CHUNK_REGISTERS = 68  # for one row's state: a softmax over 64 features, with its mass, is one chunk
 _REGISTERS = 200  # for the rows' inputs and states together
 
+_UNROLLED_OPERATIONS = 768  # in one iteration of the loop over columns: more only lengthens the compilation
 _STAGED_LINE_BYTES = 1024  # longer lines of the columns' table skip shared memory, and are read through the L1 cache
 _STAGE_BYTES = 16384  # the shared memory for one tile of columns
 _WARP_STAGE_BYTES = 2048  # the same for a block of one warp, of which many share a multiprocessor
@@ -100,14 +100,14 @@ def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
     # A thread's rows share each load of a column, so it takes as many as its registers and the code's size allow.
     per_row = state + 4 + tables.rows.width * real_bytes // 4
     cost = instructions(terms, chunk)
-    rows = power_of_two(min(64 // per_row, UNROLLED_OPERATIONS // cost), most_rows)
+    rows = power_of_two(min(64 // per_row, _UNROLLED_OPERATIONS // cost), most_rows)
     columns = power_of_two(_STAGE_BYTES // max(line, 1), 256) if staged else 256
     return Geometry(
         engine="direct",
         thread_groups=4,
         rows=rows,
         columns=columns,
-        batch=power_of_two(min(UNROLLED_OPERATIONS // (rows * cost), 64 // (rows * state)), 16),
+        batch=batch_of(rows, cost, state),
         chunk=chunk,
         chunks=chunks,
         stages_columns=staged,
@@ -117,6 +117,11 @@ def direct(plan: Plan, real_bytes: int, most_rows: int = MOST_ROWS) -> Geometry:
         is_guarded=is_guarded,
         guarded=guarded,
     )
+
+
+def batch_of(rows: int, cost: int, state: int) -> int:
+    """`Geometry.batch`, for so many rows, `cost` instructions for a pair, and `state` registers for a row's state."""
+    return power_of_two(min(_UNROLLED_OPERATIONS // (rows * cost), 64 // (rows * state)), 16)
 
 
 @lru_cache(maxsize=1024)

@@ -138,7 +138,8 @@ def _launch_bounds(geometry: Geometry) -> str:
     """The most threads in a block, and the blocks that must fit on a multiprocessor at once."""
     threads = geometry.threads(geometry.thread_groups)
     is_alone = isinstance(geometry, Tiling) or (isinstance(geometry, TwoPhase) and threads > 128)
-    return f"{threads}, {1 if is_alone else 2}"
+    waits_on_products = isinstance(geometry, Bounded) and geometry.form.sides
+    return f"{threads}, {1 if is_alone else 3 if waits_on_products else 2}"
 
 
 def _parts(plan: Plan, geometry: Geometry, real_bytes: int) -> _Parts:
@@ -183,7 +184,6 @@ def _with_bounded_form(plan: Plan, shape: Bounded) -> _Parts:
         BATCH=shape.form_batch,
         HAS_WEIGHT=terms[1] is not ONE,
         FEATURES=sides[0].size if sides else 0,
-        POLYNOMIALS=shape.polynomials,
         **{name: places[node].offset for name, node in offsets},
     )
     form = f"""struct BoundedForm {{
@@ -309,7 +309,7 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         FLUSH_TILES=_FLUSHED_TILES if second else 4 * _FLUSHED_TERMS // tiling.columns,
         IS_EXP_SUM=kind == "exp_sum",
         HAS_ROW_TERM=plan.factor is not None and plan.factor.row is not ZERO,
-        SCALE_IS_IN_SCORE=bool(second and second.is_in_score),
+        SCALE_IS_IN_SCORE=tiling.has_scale_in_score,
         HAS_FLOORS=bool(tiling.strict),
         FLOOR_SHARE=floors.SHARE,
         SPECULATES=tiling.speculates,

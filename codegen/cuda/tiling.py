@@ -86,6 +86,7 @@ class Tiling(Geometry):
     stashed_groups: int  # a thread stashes the products of this many times four columns at once (kernels/review.cuh)
     right: Node | None  # a split second product's right side before packing, for kernels/small_entries.cuh
     signs: Node | None  # for each feature of `right`, whether it has both signs
+    has_scale_in_score: bool  # as `SecondProduct.is_in_score`
     outer: Tables  # the inputs of a second product's unpacked sides
     repair: Repair
     retakes: bool  # whether a second kernel recomputes the rows that have cancelled most (kernels/retake.cuh)
@@ -126,13 +127,13 @@ class Tiling(Geometry):
     def takes_turns(self) -> bool:
         """Whether two warpgroups take turns at a second product's epilogue (kernels/turns.cuh).
 
-        That gains 4% to 9% on an H200 where the products last about as long as the epilogue. It gains nothing, or
-        loses, with narrower tiles, unsplit products, streamed rows or three warpgroups.
+        That gains 4% to 15% on an H200 where the products last about as long as the epilogue. It gains nothing, or
+        loses, with narrower tiles, streamed rows, three warpgroups, or one plane under a long epilogue.
         """
         is_pair = self.traits.has_producer and self.shape.warpgroups == 2
-        has_split_factor = self.right is not None
+        is_balanced = self.right is not None or self.has_scale_in_score
         has_wide_tiles = self.columns == _TURN_COLUMNS and not self.shape.stage_steps
-        return is_pair and has_split_factor and has_wide_tiles and self.operations <= _TURN_OPERATIONS
+        return is_pair and is_balanced and has_wide_tiles and self.operations <= _TURN_OPERATIONS
 
     @property
     def line_bytes(self) -> int:
@@ -218,6 +219,7 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
         review=review._replace(columns=tiled(review.columns)),
         right=right,
         signs=signs,
+        has_scale_in_score=bool(second and second.is_in_score),
         outer=in_place(outer, real_bytes),
         terms=repairs.terms,
         exact=exact,

@@ -6,7 +6,7 @@ docs/accuracy.md has the bound.
 
 import math
 from functools import lru_cache, reduce
-from operator import mul
+from operator import add, mul
 from typing import NamedTuple
 
 from ..analysis.edges import pinned
@@ -16,7 +16,7 @@ from ..analysis.plan import FEW_FEATURES, per_pair
 from ..analysis.precisions import PRECISIONS
 from ..analysis.rewrites import only_exponential
 from ..analysis.separation import Product, separate
-from ..graph import ONE, PAIR, PARAMETER, ZERO, Node, apply, substitute, supplied
+from ..graph import ONE, PAIR, PARAMETER, ZERO, Node, apply, substitute, supplied, window
 from ..library.functions import maximum
 from ..operations import NAN, at_most, binade, less, where
 from ..reductions import Reduction
@@ -26,6 +26,7 @@ from .sensitivity import bound_sum, sensitivity
 _MOST_FACTORS, _REACH = 3, 2.0**40  # so many factors within this range of 1 have a product that float32 holds
 # The greatest size of a row (see `Product`) times the gain. With a column of twice that, exp(-70) is the least term.
 _LARGEST_SIZE = 24
+_FEW_FOR_TENSOR_CORES = 3  # up to so many features, multiply-adds take less time than two tensor-core instructions
 
 
 class BoundedForm(NamedTuple):
@@ -34,12 +35,12 @@ class BoundedForm(NamedTuple):
     terms: tuple[Node, ...]
     row: Node  # NaN for a row that lies too far out
     column: Node  # the same for a column
-    sides: tuple[Node, ...] = ()  # left and right; empty if the terms take their distance as written
+    sides: tuple[Node, ...] = ()  # left and right, for tensor cores; empty if the terms compute their own exponent
 
 
 @lru_cache(maxsize=1024)
 def bounded_form(reduction: Reduction, bias: Bias | None) -> BoundedForm | None:
-    """The form in float32, for products with this bias, or else for none.
+    """The form in float32, for tensor cores with this bias, or else for a GPU without them.
 
     It is None unless a short squared distance enters only through an exponential.
     """
@@ -70,33 +71,37 @@ def _bounded(
     scale = reduce(mul, scalars, ONE)
 
     def within(size: float, rate: Node, row: Node, column: Node) -> tuple[Node, Node]:
+        """The two, or NaN for a point that lies too far out for terms that change at this rate with the distance.
+
+        A distance cancels only where the column is like the row, so a column may have twice the size.
+        """
         reach = where(in_range, ONE * size / abs(rate * scale), NAN)
-        return marked(product, reach, row, column)
+        fits = at_most(product.row_size, reach), at_most(product.column_size, reach * 2)
+        return where(fits[0], row, NAN), where(fits[1], column, NAN)
+
+    def with_exponent(exponent: Node) -> tuple[Node, ...]:
+        return substitute(terms, {exponential: apply("quick_exp2", exponent)})
 
     change = bound_sum(*(sensitivity(term, distance, is_positive=True).relative for term in terms))
-    if bias is None or not change or list(change) != [0] or change[0].axes != PARAMETER:
-        quick = apply("quick_exp2", distance * (gain * (1 / math.log(2))))
-        return BoundedForm(substitute(terms, {exponential: quick}), *within(_LARGEST_SIZE, gain, ZERO, ZERO))
+    rate = change[0] if change and list(change) == [0] and change[0].axes == PARAMETER else None
+    # A gradient takes the differences anyway, and their squares then cost no more than an expansion.
+    if rate is None or not set(per_pair(with_exponent(ZERO))).isdisjoint(per_pair(distance.args)):
+        return BoundedForm(
+            with_exponent(distance * (gain * (1 / math.log(2)))), *within(_LARGEST_SIZE, gain, ZERO, ZERO)
+        )
     binary = gain * scale * (1 / math.log(2))
+    bias = bias if product.features > _FEW_FOR_TENSOR_CORES else None
+    size = _most_size(product, bias or Bias.of(product.features + 1))
+    row, column = within(size, maximum(rate, abs(gain)), product.row * binary, product.column * binary)
+    if bias is None:
+        features = (window(product.left, k, 1) * window(product.right * binary, k, 1) for k in range(product.features))
+        return BoundedForm(with_exponent(reduce(add, features, row + column)), row, column)
     root = binade(apply("sqrt", abs(binary)))  # both sides then have about the size of the exponent's root
-    rate = maximum(change[0], abs(gain))
-    return BoundedForm(
-        substitute(terms, {exponential: supplied("exponential", 0, PAIR)}),
-        *within(most_size(product, bias), rate, product.row * binary, product.column * binary),
-        sides=(product.left * root, product.right * (binary / root)),
-    )
+    sides = product.left * root, product.right * (binary / root)
+    return BoundedForm(substitute(terms, {exponential: supplied("exponential", 0, PAIR)}), row, column, sides)
 
 
-def marked(product: Product, reach: Node, row: Node, column: Node) -> tuple[Node, Node]:
-    """`row` and `column`, or NaN for a point that is too large.
-
-    A distance cancels only where the column is like the row, so a column may have twice the size.
-    """
-    fits = at_most(product.row_size, reach), at_most(product.column_size, reach * 2)
-    return where(fits[0], row, NAN), where(fits[1], column, NAN)
-
-
-def most_size(product: Product, bias: Bias) -> float:
+def _most_size(product: Product, bias: Bias) -> float:
     """The greatest size of a row times the terms' rate of change, at which an expanded term keeps its tolerance."""
     model = accuracy(PRECISIONS["accurate"], 4, (bias,), is_loose=False)
     return min(model.tolerance / model.unit / (bias.likely + term_error(product)), _LARGEST_SIZE)

@@ -28,6 +28,9 @@ FORMULAS = {
 }
 
 
+either_way = pytest.mark.parametrize("features", [3, 7])  # by multiply-adds, or on tensor cores
+
+
 def two_spots(n, d):
     """All the close pairs lie equally far from the centre, which is the worst case of an expanded square."""
     points = torch.randn(d) * torch.tensor([-1, 0, 1.0]).repeat(n)[:n, None]
@@ -66,22 +69,23 @@ def check(device, name, cloud, features, reach, with_gradients=False, rows=150, 
 
 @needs_gpu
 @pytest.mark.parametrize("name", [pytest.param("gauss", marks=pytest.mark.quick), *list(FORMULAS)[1:]])
-def test_the_contract_on_either_side_of_the_bound(name):
+@either_way
+def test_the_contract_on_either_side_of_the_bound(name, features):
     for cloud in (*CLOUDS, "two-spots"):
-        for reach in (0.01, 1, 2, 3.3, 4.6, 5.5, 30):
-            check("cuda", name, cloud, 3, reach, with_gradients=name == "gauss")
+        for reach in (0.01, 1, 2, 2.8, 3.3, 4.6, 5.5, 30):
+            check("cuda", name, cloud, features, reach, with_gradients=name == "gauss")
 
 
 @needs_gpu
-@pytest.mark.parametrize("features", [1, 6, 8])
+@pytest.mark.parametrize("features", [1, 3, 4, 8])
 def test_a_wide_kernel_takes_it_and_a_narrow_one_does_not(features):
-    assert check("cuda", "gauss", "two-spots", features, 4)
+    assert check("cuda", "gauss", "two-spots", features, 2.4)
     assert not check("cuda", "gauss", "two-spots", features, 9)
 
 
-def check_bad_points(device):
+def check_bad_points(device, features):
     """Each spoils the form for its own blocks, whose results are then those of the formula as written."""
-    x, y, b = torch.rand(90, 3, device=device), torch.rand(600, 3, device=device), torch.rand(600, 1, device=device)
+    x, y, b = (torch.rand(shape, device=device) for shape in ((90, features), (600, features), (600, 1)))
     for tensor, value in ((x, 50), (y, 1e30), (x, torch.nan), (y, torch.inf), (b, torch.inf), (b, torch.nan)):
         kept, tensor[70, 0] = tensor[70, 0].item(), value
         for formula in (FORMULAS["gauss"], FORMULAS["masked"]):
@@ -93,13 +97,15 @@ def check_bad_points(device):
 
 
 @needs_gpu
-def test_points_that_are_far_or_not_finite():
-    check_bad_points("cuda")
+@either_way
+def test_points_that_are_far_or_not_finite(features):
+    check_bad_points("cuda", features)
 
 
 @needs_gpu
-def test_batches_and_a_solve():
-    x, b = torch.rand(3, 400, 3, device="cuda"), torch.rand(3, 400, 1, device="cuda")
+@either_way
+def test_batches_and_a_solve(features):
+    x, b = torch.rand(3, 400, features, device="cuda"), torch.rand(3, 400, 1, device="cuda")
     x[1] *= 30
     kernel = (-LazyTensor(x[:, :, None]).sqdist(LazyTensor(x[:, None]))).exp()
     dense = (-torch.cdist(x.double(), x.double()).square()).exp()

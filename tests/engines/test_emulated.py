@@ -23,6 +23,7 @@ from ..support.emulation import emulated_gpu
 from ..support.walking import always_walking
 from . import (
     test_bounded,
+    test_halves,
     test_labels,
     test_manhattan,
     test_matrices,
@@ -129,19 +130,38 @@ def test_the_filter_of_manhattan_distances(libraries, name, features, is_decided
     assert undecided < 0.1 if is_decided else undecided == 1
 
 
+@test_halves.halves
+def test_half_data(libraries, dtype):
+    engine = Engine("wgmma", "cpu")
+    with emulated_gpu(libraries):
+        test_halves.test_attention_on_hard_data(engine, dtype)
+        test_halves.test_values_that_are_not_finite_reach_their_own_entries(engine, dtype)
+        test_halves.test_the_gradients_of_attention(engine, dtype)
+        test_halves.check_layouts(engine, dtype)
+        for name in test_halves.FORMULAS:
+            test_halves.test_formulas(engine, dtype, name)
+
+
+def test_class_masses_of_bfloat16(libraries):
+    with emulated_gpu(libraries):
+        test_halves.test_each_class_mass_of_bfloat16_keeps_its_digits(Engine("wgmma", "cpu"))
+
+
+@pytest.mark.parametrize("features", [3, 7])
 @pytest.mark.parametrize("name", ["gauss", "lengthscales", "cancelling", "masked"])
-def test_the_bounded_form(libraries, name):
+def test_the_bounded_form(libraries, name, features):
     check = partial(test_bounded.check, "cpu", name, with_gradients=name == "gauss", rows=40, columns=300)
     with emulated_gpu(libraries):
         is_expanded = name != "cancelling"  # which would feel it
-        assert check("two-spots", 3, 3.1) == is_expanded and not check("two-spots", 3, 9)
+        assert check("two-spots", features, 2.4) == is_expanded and not check("two-spots", features, 9)
         for cloud in test_bounded.CLOUDS:
-            check(cloud, 3, 3.1)
+            check(cloud, features, 2.8)
 
 
-def test_the_bounded_form_beside_bad_points(libraries):
+@pytest.mark.parametrize("features", [3, 7])
+def test_the_bounded_form_beside_bad_points(libraries, features):
     with emulated_gpu(libraries):
-        test_bounded.check_bad_points("cpu")
+        test_bounded.check_bad_points("cpu", features)
 
 
 @pytest.mark.parametrize("name", test_shared_passes.FORMULAS)

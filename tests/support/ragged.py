@@ -5,7 +5,7 @@ import sys
 import torch
 
 from redux import LazyTensor, cluster
-from redux.runtime.cuda import cell_choice, schedule, skipping_choice
+from redux.runtime.cuda import backend, cell_choice, schedule, skipping_choice
 
 
 def points(features, columns, device):
@@ -52,14 +52,18 @@ def results(engine, features, columns, device="cuda"):
         yield kernel.sum(2, labels=labels, **options)
         yield from square.Kmin_argKmin(7, 2, labels=labels, **options)
         yield (square < 2).nonzero(**options)
+        q, k, v = (each[..., 1:].half() for each in (x, y, torch.cat([b, b], -1)[..., 1:]))  # of even sizes
+        yield (LazyTensor(q) | k).sumsoftmaxweight(v, 2, **options)
+        if engine == "auto":
+            yield (square / -9999).exp().sum(2, skip=False)
         if engine != "wgmma":
             yield (-LazyTensor(x.double()).sqdist(y)).exp().sum(2, **options)
 
 
 if __name__ == "__main__":
     schedule.best_splits = lambda *_: 1  # so that a block has enough tiles to use each buffer again
-    if sys.argv[1] == "auto":  # every formula that can skip does
-        skipping_choice._LEAST_PAIRS = 0
+    if sys.argv[1] == "auto":  # every formula that can skip does, or else takes its bounded form
+        skipping_choice._LEAST_PAIRS = backend._BOUNDED_PAIRS = 0
         skipping_choice.most_share = lambda passes, *_: 2 if passes[0].skipping else 0
     if sys.argv[4:] == ["cells"]:
         cell_choice.LEAST_PAIRS, cell_choice.cost = 0, lambda *_: -1

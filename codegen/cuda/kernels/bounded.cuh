@@ -44,7 +44,7 @@ INLINE void take_groups(ThreadState<C, typename C::Exact>& thread, const Exponen
       column += 8 * group.value;
       return lines + (count < 8 * COUNT ? min(column, count - 1) : column) * C::Exact::COLUMN_WIDTH;
     };
-    exponentials.template each<group.value>(line, [&](int r, int column, real exponential) {
+    exponentials.each(line, [&](int r, int column, real exponential) {
       typename C::Terms terms;
       C::Exact::evaluate(thread.rows[r], Line{line(column)}, thread.parameters, &exponential, 0, terms);
       thread.states[r].offer(terms, count == 8 * COUNT || 8 * group.value + column < count);

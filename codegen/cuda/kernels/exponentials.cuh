@@ -6,15 +6,6 @@
 #include "mma_sync.cuh"
 #include "tasks.cuh"
 
-// 2^a without the special function unit, for |a| < 125. Its relative error is below 2e-7, like that unit's.
-INLINE float polynomial_exp2(float a) {
-  constexpr float ROUNDER = 0x1.8p23f;
-  const float whole = a + ROUNDER, rest = a - (whole - ROUNDER);
-  float power = fma(rest, 0.0013264727f, 0.009671513f);
-  power = fma(fma(fma(fma(power, rest, 0.055507336f), rest, 0.24022242f), rest, 0.693147f), rest, 1.0f);
-  return __uint_as_float(__float_as_uint(power) + (__float_as_uint(whole) << 23));
-}
-
 template <class C, class Form = typename C::Form>
 struct Exponentials {
   static constexpr u32 ONES = 0x3c003c00;  // in fp16
@@ -45,25 +36,24 @@ struct Exponentials {
     }
   }
 
-  // Calls take(r, column, exponential) for this thread's pairs in group number GROUP. line(column) is a column's line.
-  template <int GROUP, class Lines, class Take>
+  // Calls take(r, column, exponential) for this thread's pairs. line(column) is a column's line.
+  template <class Lines, class Take>
   INLINE void each(Lines line, Take take) const {
     // The columns are interleaved, so that those of a quad's lanes are neighbours, in different banks.
     const int own[] = {lane_number() % 4, lane_number() % 4 + 4};
     const real* operand = line(lane_number() / 8 + lane_number() / 4 % 2 * 4) + Form::RIGHT;
     float right[] = {operand[min(feature(0), Form::FEATURES - 1)], operand[min(feature(1), Form::FEATURES - 1)]};
     const u32 high = f16::take_halves(right), both[] = {high, f16::take_halves(right)}, with_ones[] = {high, ONES};
-    const float terms[] = {Line{line(own[0])}[Form::COLUMN], Line{line(own[1])}[Form::COLUMN]};
+    float terms[4];  // each is loaded twice, or the assembler would copy it for every instruction
+#pragma unroll
+    for (int e = 0; e < 4; e++) terms[e] = ((const volatile real*)line(own[e % 2]))[Form::COLUMN];
 #pragma unroll
     for (int m = 0; m < C::ROWS / 2; m++) {
-      float exponents[] = {terms[0], terms[1], terms[0], terms[1]};
+      float exponents[] = {terms[0], terms[1], terms[2], terms[3]};
       mma(f16{}, exponents, small[m].words, both);
       mma(f16{}, exponents, large[m].words, with_ones);
 #pragma unroll
-      for (int e = 0; e < 4; e++) {
-        const bool by_polynomial = Form::POLYNOMIALS && (2 * GROUP + e % 2 + 1) % max(Form::POLYNOMIALS, 1) == 0;
-        take(2 * m + e / 2, own[e % 2], by_polynomial ? polynomial_exp2(exponents[e]) : op::quick_exp2(exponents[e]));
-      }
+      for (int e = 0; e < 4; e++) take(2 * m + e / 2, own[e % 2], op::quick_exp2(exponents[e]));
     }
   }
 };

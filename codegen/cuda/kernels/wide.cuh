@@ -43,9 +43,10 @@ struct WideSums : Estimates<C> {
   INLINE void take(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, u32 factor, u32 list,
                    History<C>& history, bool is_reviewed, u32 (&flagged)[C::ROWS]) {
     // A tile that may take long gives up its turn at once, since the other warpgroup would run out of products.
-    bool keeps_turn = C::TAKES_TURNS && !is_reviewed;
+    // With the scale in the score, a turn covers only the exponentials.
+    bool keeps_turn = C::TAKES_TURNS && (C::SCALE_IS_IN_SCORE || !is_reviewed);
     if constexpr (IS_SPLIT) keeps_turn = keeps_turn && !__any_sync(~0u, SmallEntries<C>{*this, dots, table}.marks());
-    turns.wait();
+    if constexpr (!C::SCALE_IS_IN_SCORE) turns.wait();
     if (!keeps_turn) turns.pass();
 
     Scalars scalars;
@@ -81,7 +82,7 @@ struct WideSums : Estimates<C> {
       }
     }
     if constexpr (C::TAKES_TURNS) Mma::pin(operands);
-    if (keeps_turn) turns.pass();
+    if (keeps_turn && !C::SCALE_IS_IN_SCORE) turns.pass();
     multiply(operands, factor, units);
   }
 
@@ -174,9 +175,10 @@ struct WideSums : Estimates<C> {
     bool is_usual = true;
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
-      tops[r] = thread.states[r].shift[0] - DEPTH;
+      real chains[] = {thread.states[r].shift[0] - DEPTH, scores[r][0]};
 #pragma unroll
-      for (real score : scores[r]) tops[r] = op::least<-1>(tops[r], score);
+      for (int k = 1; k < Dots::COLUMNS; k++) chains[k % 2] = op::least<-1>(chains[k % 2], scores[r][k]);
+      tops[r] = op::least<-1>(chains[0], chains[1]);
       is_usual &= fabs(tops[r]) < MODEST;
       tops[r] = largest_of_lanes<4>(tops[r]), offsets[r] = fma(tops[r], -LOG2_E, float(TOP));
     }
@@ -198,7 +200,11 @@ struct WideSums : Estimates<C> {
     for (int r = 0; r < C::ROWS; r++) {
       auto& state = thread.states[r];
       if (__any_sync(~0u, tops[r] > state.shift[0])) state.raise(0, fmax(state.shift[0], tops[r]));
-      units[r] = op::exp(tops[r] - state.shift[0]) * (real(1) / (1 << TOP));
+      units[r] = op::exp(tops[r] - state.shift[0]) * (real(1) / (1 << 2 * TOP));  // for both operands
+    }
+    turns.wait();
+#pragma unroll
+    for (int r = 0; r < C::ROWS; r++) {
       const auto power = [&](int k) { return op::quick_exp2(fma(scores[r][k], LOG2_E, offsets[r])); };
 #pragma unroll
       for (int k = 0; k < Dots::COLUMNS; k += 2) pack(operands, r, k, power(k), power(k + 1));
@@ -222,6 +228,7 @@ struct WideSums : Estimates<C> {
       Mma::template start<false, LAYERS>(sums);
       multiply_steps<Mma, C::PLANES, STEPS, false, LAYERS, WIDTH>(
           sums, [&](int step, int plane) { return &operands[step][plane][0]; }, factor + point_offset<WIDTH>(first));
+      if (C::SCALE_IS_IN_SCORE && first == 0) turns.pass();  // any earlier, it would overtake the exponentials
       Mma::template finish<LAYERS>(sums);
       Mma::template arrange<LAYERS>(sums);
 #pragma unroll
