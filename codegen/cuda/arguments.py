@@ -8,6 +8,8 @@ from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 
 Int32 = Annotated[Any, "int"]  # only in the records that lie in arrays
 
+MOST_RIDERS = 2  # of a sum: each lengthens the kernel's loop, and takes some registers
+
 # The sizes that the kernels of cells and their launches share (docs/cells.md).
 CELLS = 64  # the cells in a division
 SHELLS = 32  # the shells in a cell
@@ -184,6 +186,11 @@ class TiledArguments(NamedTuple):
     left: Operand  # the packed rows
     right: Operand  # the packed columns
     factor: Operand  # the packed right side of a second product
+
+
+class CarrierArguments(NamedTuple):
+    base: TiledArguments
+    riders: Annotated[Any, "TiledArguments {}[MOST_RIDERS]"]  # they have the same tasks and packed operands
 
 
 class MergeArguments(NamedTuple):

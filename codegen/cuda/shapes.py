@@ -20,6 +20,7 @@ _UNROLLED_OPERATIONS = 2400  # a thread's share of a tile is unrolled whole, and
 _SHORT_LINE_BYTES = 1024  # for packed points up to this size, small stages cost no time, and leave more cache
 _HELD_BYTE_STEPS = 8  # the filter `bytes` keeps rows of up to so many steps in registers
 _CACHED_INSTRUCTIONS = 1800  # a longer loop of `bytes` is a fifth slower, as if it had left the instruction cache
+_RIDER_REGISTERS = 12  # for a rider's counters and its values, beside those of its rows
 _BY_WARPS = "mma", "wmma"  # the engines on which each warp multiplies by itself
 _RESIDENT_PLANES = 16  # holding more planes of each row leaves `mma` or `wmma` too few registers for its tile
 
@@ -63,7 +64,7 @@ def candidates(engine: str, plan: Plan, real_bytes: int, gpu: Gpu) -> list[Tilin
         if tiling.traits.has_producer:
             most, _ = WARPGROUP_REGISTERS[tiling.shape.warpgroups]
         pairs = tiling.rows * tiling.columns // 4
-        code = pairs * (tiling.operations + _fold_operations(plan, real_bytes))
+        code = pairs * (sum(own.operations for own in (tiling, *tiling.riders)) + _fold_operations(plan, real_bytes))
         return (code <= _UNROLLED_OPERATIONS or pairs == 8) and registers(tiling, plan, real_bytes, gpu) <= most
 
     comfortable = [*filter(is_comfortable, fitting)]
@@ -110,6 +111,11 @@ def _shapes(engine: str, plan: Plan, real_bytes: int) -> Iterator[Shape]:
             yield Shape(warpgroups, layers, columns, stage_steps, group, width)
 
 
+def _row_registers(tiling: Tiling, words: int) -> int:
+    row = tiling.estimate.rows
+    return sum(node.size for node in row.inputs) * words if row.access == "Held" else 8
+
+
 def registers(tiling: Tiling, plan: Plan, real_bytes: int, gpu: Gpu) -> int:
     """An estimate of the registers that a thread needs, fitted to the compiler's reports of spills.
 
@@ -149,7 +155,8 @@ def registers(tiling: Tiling, plan: Plan, real_bytes: int, gpu: Gpu) -> int:
         held, passing = (4 * (tiling.rows + 2), passing) if stage_steps else (8 * steps[0] * tiling.rows, 16)
     if plan.tiled:
         held = (tiling.rows + 2) * (4 * planes if stage_steps else _held_words(plan, real_bytes))
-    row = tiling.estimate.rows
-    inputs = sum(node.size for node in row.inputs) * words if row.access == "Held" else 8
+    inputs = _row_registers(tiling, words)
+    for rider in tiling.riders:
+        state, held = state + rider.chunk * words + _row_registers(rider, words) + 1, held + _RIDER_REGISTERS
     others = tiling.traits.other_registers + 18 * (words - 1) + 8 * min((tiling.operations - 2) // 16, 6)
     return held + passing + tiling.rows * (state + inputs + 1) + others

@@ -327,8 +327,18 @@ def _sums(plan: Plan, tiling: Tiling, real_bytes: int) -> _Parts:
         LEAST_KEPT=_LEAST_KEPT[is_derivative(plan)],
     )
     templates = {"State": _STATES[kind], "Epilogue": "WideSums" if second else "NarrowSums"}
+    riders = [_rider(n, *both, real_bytes) for n, both in enumerate(zip(plan.riders, tiling.riders, strict=True))]
+    types["Riders"] = f"::Riders<{', '.join(f'rider{n}::Config' for n in range(len(riders)))}>"
+    types |= {"Arguments": "CarrierArguments"} if riders else {}
     headers = ["mainloop", "retake"] if tiling.retakes else ["mainloop"]
-    return _Parts(headers, formulas, types, templates, constants)
+    return _Parts(headers, riders + formulas, types, templates, constants)
+
+
+def _rider(number: int, plan: Plan, tiling: Tiling, real_bytes: int) -> str:
+    """A namespace with the formulas and the `Config` that the rider would have in a kernel of its own."""
+    parts = _tiled(plan, tiling, real_bytes)
+    members = "\n\n".join([*parts.formulas, _config(plan, tiling, parts, real_bytes)])
+    return f"namespace rider{number} {{\n\n{members}\n\n}}  // namespace rider{number}"
 
 
 def _formulas_of_sums(plan: Plan, tiling: Tiling, real_bytes: int) -> tuple[list[str], dict[str, str]]:

@@ -22,6 +22,7 @@ from .tables import Tables, arrange, in_place, tiled
 # The registers of a consumer's thread and of the producer's, by the number of consumer warpgroups. A block has 65,536.
 WARPGROUP_REGISTERS = {2: (232, 40), 3: (160, 32), 4: (112, 32)}
 PRODUCT_RUN = 64  # after this many steps, a long product's sums are flushed to totals in float64
+TABLES = "exact", "estimate", "review", "outer", "folded"  # a rider's have its number behind these names
 CHUNK_REGISTERS = 16  # the most that one row's state may take; a wider result is cut into chunks
 _ROW_REGISTERS = 12  # a row with more inputs than this reads them from global memory
 _SPECULATED_OPERATIONS = 20  # a longer formula gains little from trying a tile without masks
@@ -90,6 +91,7 @@ class Tiling(Geometry):
     outer: Tables  # the inputs of a second product's unpacked sides
     repair: Repair
     retakes: bool  # whether a second kernel recomputes the rows that have cancelled most (kernels/retake.cuh)
+    riders: tuple["Tiling", ...]  # one for each of the plan's. They share the table of `estimate.columns`
     shared: Shared
     first_steps: tuple[int, ...]  # where each product starts among the packed steps, and where the last one ends
     step_bytes: int  # the size of one step of a packed point, over all its planes
@@ -151,13 +153,8 @@ class Tiling(Geometry):
 
     @property
     def tables(self) -> dict[str, Tables]:
-        return {
-            "exact": self.exact,
-            "estimate": self.estimate,
-            "review": self.review,
-            "outer": self.outer,
-            "folded": self.repair.tables,
-        }
+        own = dict(zip(TABLES, (self.exact, self.estimate, self.review, self.outer, self.repair.tables), strict=True))
+        return own | {f"{name}{n}": rider.tables[name] for n, rider in enumerate(self.riders) for name in TABLES}
 
 
 def steps_of(plan: Plan) -> list[int]:
@@ -181,15 +178,17 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
     estimates = from_packed(plan, errors, real_bytes)
     strict = without_floors(plan, estimates)
     estimate = arrange(estimates, real_bytes, _ROW_REGISTERS * real_bytes // 4, is_chunked=chunks > 1 and not second)
-    estimate = estimate._replace(columns=tiled(estimate.columns))
+    riders = [tiling_of(engine, own, real_bytes, gpu, shape._replace(width=0)) for own in plan.riders]
+    columns = tiled(in_place((*estimates, *(root for own in riders for root in own.estimates)), real_bytes).columns)
     review_roots = reviewed(plan, errors, real_bytes)
     plain = unscreened(plan, real_bytes) if review_roots else ()
     review = in_place(review_roots + plain, real_bytes)
     repairs, exact = _repairs(plan, (value, weight), errors, real_bytes)
 
     stashed_groups, list_bytes = _lists(plan, shape, repairs, real_bytes, stashes=bool(review_roots or right))
+    list_bytes = max([list_bytes, *(own.shared.list_bytes for own in riders)])
     factor_bytes = _factor_bytes(plan, traits, chunk) if second else 0
-    table_line = estimate.columns.width * real_bytes
+    table_line = columns.width * real_bytes
     stages_columns = table_line <= _STAGED_LINE_BYTES
     shared = _shared(plan, traits, shape, gpu, list_bytes, factor_bytes, table_line if stages_columns else 0)
 
@@ -212,7 +211,7 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
         operations=cost,
         speculates=is_plain_sum and real_bytes == 4 and cost <= _SPECULATED_OPERATIONS and ZERO not in estimates[2:],
         is_guarded=plan.is_guarded or needs_guards(estimates),
-        estimate=estimate,
+        estimate=estimate._replace(columns=columns),
         reviewed=review_roots,
         stashed_groups=stashed_groups,
         unscreened=plain,
@@ -225,6 +224,10 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
         exact=exact,
         repair=repairs,
         retakes=kind == "sum" and plan.precision.keeps_the_contract and bool(plan.factor and plan.factor.differences),
+        riders=tuple(
+            replace(own, estimate=own.estimate._replace(columns=columns), stages_columns=stages_columns, shared=shared)
+            for own in riders
+        ),
         shared=shared,
         first_steps=tuple(accumulate(steps_of(plan), initial=0)),
         step_bytes=plan.precision.planes * traits.pitch,

@@ -18,7 +18,7 @@ from .separation import Product, distance, separate
 
 MOST_PRODUCTS = 4  # each costs an engine a tile of accumulators; further sums stay folds
 FEW_FEATURES = 8  # up to here, a GPU evaluates a sum as written faster than it takes and repairs a product
-_NARROW = 4  # a result of so few features is cheaper pair by pair than as a second product
+NARROW = 4  # a result of so few features is cheaper pair by pair than as a second product
 
 
 class Fold(NamedTuple):
@@ -51,6 +51,7 @@ class Plan:
     conditions: tuple[Node, ...] = ()  # hoisted tests that the scalars factored out of sums are in range
     enclosure: tuple[Node, Node] | None = None  # bounds on its one fold, in terms of a sum over bytes (manhattan.py)
     is_part: bool = False  # whether it is one of a sum's parts, which may cancel and so must round products alike
+    riders: tuple["Plan", ...] = ()  # further sums that its kernel takes from the same products (riders.py)
 
     # The rest select a variant of the kernel. Plans compare by identity, so the functions that set these are cached.
     by_cells: bool = False  # it centres each cell of columns by itself (docs/cells.md)
@@ -215,7 +216,7 @@ def with_second_products(plan: Plan) -> tuple[Plan, ...]:
     A weight that the columns do not enter needs no product: it multiplies the sum of the values.
     """
     reduction = plan.reduction
-    if reduction.width <= _NARROW or reduction.kind == "smallest" or reduction.is_logged:
+    if reduction.width <= NARROW or reduction.kind == "smallest" or reduction.is_logged:
         return (plan,)
     if reduction.kind == "exp_sum":
         return (_with_factor(plan) if reduction.value.size == 1 else plan,)

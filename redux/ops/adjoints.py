@@ -19,6 +19,7 @@ from . import matrices
 _POINTS = 2**16  # passes are chosen for this many rows and columns, so that they do not change with the sizes
 _MOST_NODES = 256  # of a joined formula. A longer one compiles slowly, and loses its fast form
 _TILED_OPERATIONS = 32  # a pair's operations as written that take about as long as the shortest pass on tiles
+_SHORT_JOINT = 24  # up to this many features, one pass as written beats two second products (H200)
 
 
 class AdjointPass(NamedTuple):
@@ -39,13 +40,21 @@ def separate_passes(reduction: Reduction, needed: tuple[bool, ...]) -> tuple[Adj
 
 @lru_cache(maxsize=1024)
 def shared_passes(
-    reduction: Reduction, needed: tuple[bool, ...], backend: Backend, dtype: torch.dtype, options: Options
+    reduction: Reduction,
+    needed: tuple[bool, ...],
+    backend: Backend,
+    dtype: torch.dtype,
+    options: Options,
+    takes_riders: bool = True,
 ) -> tuple[AdjointPass, ...]:
-    """The gradients of `separate_passes`, in as few passes as pay. A parameter's can join a sum over either axis."""
+    """The gradients of `separate_passes`, in as few passes as pay. A parameter's can join a sum over either axis.
+
+    With `takes_riders`, narrow gradients may also share the products of a pass on tensor cores.
+    """
     alone = separate_passes(reduction, needed)
     if len(alone) < 2:
         return alone
-    joiner = _Joiner(reduction, len(needed), backend, Spec(1, _POINTS, _POINTS, dtype), options)
+    joiner = _Joiner(reduction, len(needed), backend, Spec(1, _POINTS, _POINTS, dtype), options, takes_riders)
     of_points = [own for own in alone if own.variables[0].axes != PARAMETER]
     of_parameters = [own for own in alone if own.variables[0].axes == PARAMETER]
     sides = [own.variables[0].axes for own in of_points]
@@ -53,8 +62,10 @@ def shared_passes(
         of_parameters = list(map(joiner.transposed, of_parameters))
 
     passes: list[AdjointPass] = []
-    # The passes that run as written come first, since only those can be joined.
-    for own in sorted(of_points + of_parameters, key=lambda own: not joiner.is_whole(own.step)):
+    # The passes that run as written come first, since any other can join them; and then the widest, which can carry.
+    for own in sorted(
+        of_points + of_parameters, key=lambda own: 0 if joiner.is_whole(own.step) else 1 / own.step.width
+    ):
         for number, other in enumerate(passes):
             if joint := joiner.joint(other, own):
                 passes[number] = joint
@@ -72,6 +83,7 @@ class _Joiner(NamedTuple):
     backend: Backend
     spec: Spec
     options: Options
+    takes_riders: bool
 
     def is_whole(self, step: Reduction) -> bool:
         return self.backend.takes_whole(step, self.spec, self.options)
@@ -87,7 +99,8 @@ class _Joiner(NamedTuple):
     def joint(self, first: AdjointPass, second: AdjointPass) -> AdjointPass | None:
         """One pass for the gradients of both, or None unless that is faster. `second` has a single variable.
 
-        The first and the joint pass must run as written. The second may leave its tiles if it adds little work.
+        Either the first carries the second as a rider, or the joint pass runs as written. The second may leave its
+        tiles for that if it adds little work, and both may if they are short.
         """
         (node,) = second.variables
         parts = first.step, second.step
@@ -98,9 +111,14 @@ class _Joiner(NamedTuple):
         nodes = *first.variables, node
         steps = (adjoint(self.reduction, each, self.cotangent, first.is_transposed) for each in nodes)
         step = joined(filter(None, steps))
-        if len(per_pair(plain_terms(step))) > _MOST_NODES or not self.is_whole(first.step) or not self.is_whole(step):
+        if len(per_pair(plain_terms(step))) > _MOST_NODES:
             return None
-        pays = self.is_whole(second.step) or _operations(step) - _operations(first.step) <= _TILED_OPERATIONS
+        if not self.is_whole(first.step):
+            is_carried = self.takes_riders and self.backend.carries(step, self.spec, self.options)
+            pays = is_carried or (step.width <= _SHORT_JOINT and self.is_whole(step))
+        else:
+            adds_little = _operations(step) - _operations(first.step) <= _TILED_OPERATIONS
+            pays = self.is_whole(step) and (adds_little or self.is_whole(second.step))
         keeps_skipping = self.can_skip(step) or not any(map(self.can_skip, parts))
         return AdjointPass(step, nodes, first.is_transposed) if pays and keeps_skipping else None
 

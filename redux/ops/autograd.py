@@ -23,6 +23,7 @@ from . import matrices, operators
 from .adjoints import AdjointPass, separate_passes, shared_passes
 
 _COPIES = 4  # of a sum's result that a back end may hold at once, in its splits and their merge
+_RIDERS_PAIRS = 2**28  # for fewer, the launches of a sum with riders take longer than the products that it saves
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,8 @@ def _adjoint_passes(
     ):
         return alone
     backend = backend_for(problem.tensors[0].device, options.engine)
-    return shared_passes(reduction, needed, backend, spec.dtype, options)
+    takes_riders = type(spec.pairs) is not int or spec.pairs >= _RIDERS_PAIRS
+    return shared_passes(reduction, needed, backend, spec.dtype, options, takes_riders)
 
 
 def _summed_to(shape: torch.Size, step: Reduction, problem: Problem, options: Options) -> Tensor:

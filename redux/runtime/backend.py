@@ -44,6 +44,8 @@ class Pass(NamedTuple):
     skipping: Plan | None = None  # on the first pass: what replaces them all, if the data lets it skip enough
     may_take_cells: bool = False  # whether a pilot may find that it pays to divide the points (docs/cells.md)
     has_seats: bool = False  # whether a search takes its thresholds from seats, and not by levels (docs/neighbours.md)
+    # If the plan has riders: a pass for the carrier and for each of them alone. Their results lie end to end.
+    parts: tuple[Pass, ...] = ()
 
 
 class Listing(NamedTuple):
@@ -106,6 +108,10 @@ class Backend(ABC):
 
     def takes_whole(self, reduction: Reduction, spec: Spec, options: Options) -> bool:
         """Whether one pass evaluates each pair of this sum once, as written, for all the features of its result."""
+        return False
+
+    def carries(self, reduction: Reduction, spec: Spec, options: Options) -> bool:
+        """Whether one pass takes all the sums that are joined in this one from the products of the first."""
         return False
 
     def reads_halves(self, reduction: Reduction, spec: Spec, options: Options) -> bool:

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from redux import LazyTensor
+from redux import LazyTensor, Vi, Vj
 from redux.codegen.cuda import preparation
 from redux.codegen.cuda.hardware import GPUS, INSTRUCTIONS
 from redux.codegen.cuda.headers import headers
@@ -16,6 +16,7 @@ from redux.codegen.cuda.source import PATTERNS, SORT, sort_lists_source, source
 from redux.codegen.cuda.survey import division_source, survey
 from redux.codegen.cuda.walk import walk
 from redux.formulas.analysis.folds import on_tiles
+from redux.formulas.analysis.halves import reading_words
 from redux.formulas.analysis.integers import on_integers
 from redux.formulas.analysis.manhattan import on_bytes
 from redux.formulas.analysis.masks import listing
@@ -29,10 +30,13 @@ from redux.formulas.analysis.plan import (
     with_second_products,
 )
 from redux.formulas.analysis.precisions import PRECISIONS, resolve
+from redux.formulas.graph import COLUMN, variable
 from redux.formulas.operations import less
-from redux.formulas.reductions import Reduction, adjoint, summation
+from redux.formulas.reductions import Reduction, adjoint, joined, summation
 from redux.formulas.variables import variables
 from redux.runtime.cuda import compiler, kernels
+from redux.runtime.cuda.backend import CudaBackend
+from redux.runtime.problem import Options, Spec
 
 from ..support import decaying
 from ..support.table import FORMULAS, data, lazy
@@ -189,6 +193,30 @@ def test_short_searches_and_lists_fit_in_registers_and_shared_memory(sm, feature
     assert all(geometry.shared_bytes <= GPUS[sm].shared_bytes for _, geometry in kernels_of)
     for text in (sort_lists_source(real_bytes), *(source(*each, real_bytes) for each in kernels_of)):
         assert spills(text, sm) == 0
+
+
+@pytest.mark.parametrize("sm", TENSOR_GPUS)
+def test_bounded_forms_half_data_and_riders_compile_and_spill_little(sm):
+    backend, spec = CudaBackend(GPUS[sm]), Spec(1, 10**5, 10**5, torch.float32)
+    options = Options("auto", "accurate", skips=False)
+    x, y, b = Vi(0, 64), Vj(1, 64), Vj(2, 1)
+    attention = Reduction("exp_sum", (x | y)._expression.formula, variable(2, 64, COLUMN))
+    gauss = summation(((-x.sqdist(y)).exp() * b)._expression.formula)
+    gradients = joined(adjoint(gauss, node, 3) for node in variables(*gauss.terms)[1:])
+    (bounded,) = backend.passes(reduction_of("gauss", 7), spec, options)
+    (carrier,) = backend.passes(gradients, spec, options._replace(is_gradient=True))
+    halves = [
+        backend.passes(reading_words(attention, variables(*attention.terms), form), spec._replace(half=form), options)[
+            0
+        ]
+        for form in ("f16", "bf16")
+    ]
+    assert bounded.plan.is_bounded and carrier.plan.riders
+    assert [step.plan.precision.is_half for step in halves] == [True, sm >= 80]
+    for step in (bounded, carrier, *halves):
+        geometry = backend.geometry(step, spec, None)
+        assert geometry.shared_bytes <= GPUS[sm].shared_bytes
+        assert spills(source(step.plan, geometry, 4), sm) <= 256
 
 
 @pytest.mark.parametrize("sm", [75, 120])

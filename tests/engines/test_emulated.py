@@ -29,6 +29,7 @@ from . import (
     test_matrices,
     test_nonzero,
     test_patterns,
+    test_riders,
     test_shared_passes,
     test_short_functions,
     test_two_phases,
@@ -128,6 +129,23 @@ def test_the_filter_of_manhattan_distances(libraries, name, features, is_decided
     with emulated_gpu(libraries):
         undecided = test_manhattan.check(name, "cpu", rows=140, columns=5000, features=features, k=3)
     assert undecided < 0.1 if is_decided else undecided == 1
+
+
+@pytest.mark.parametrize(
+    ("engine", "name", "features"),
+    [("wgmma", "gauss", 24), ("wgmma", "softmin", 147), ("mma", "cauchy", 24), ("wmma", "polynomial", 24)],
+)
+def test_riders_of_a_training_step(libraries, engine, name, features):
+    with emulated_gpu(libraries):
+        assert test_riders.check("cpu", engine, name, torch.randn(450, features)) == [1, 1]
+        test_riders.check("cpu", engine, name, test_riders.CLOUDS["clusters-10"](450, features))
+
+
+def test_riders_over_cells_batches_and_labels(libraries):
+    with emulated_gpu(libraries):
+        test_riders.check_cells("cpu", "wgmma")
+        assert test_riders.check("cpu", "wgmma", "gauss", torch.randn(450, 24), wanted=(1, 2, 3)) == [2]
+        test_riders.check_batches_and_labels("cpu", "wgmma")
 
 
 @test_halves.halves

@@ -72,7 +72,9 @@ def test_a_variable_that_batches_share(device):
     [
         ("sqdist", 3, 3, [[3], [3, 3]]),
         ("sqdist", 3, 64, [[3], [3], [64]]),  # a wide result stays a second product
-        ("sqdist", 64, 1, [[64], [64], [1]]),
+        ("sqdist", 64, 1, [[64], [64, 1]]),  # as a rider
+        ("sqdist", 9, 11, [[9], [11, 9]]),
+        ("sqdist", 64, 64, [[64], [64], [64]]),
         ("manhattan", 64, 1, [[64], [64, 1]]),
     ],
 )

@@ -1,10 +1,12 @@
 """Every kind of kernel, at sizes that fill no tile. test_sanitizer.py runs this file for an engine."""
 
 import sys
+from unittest import mock
 
 import torch
 
 from redux import LazyTensor, cluster
+from redux.ops import autograd
 from redux.runtime.cuda import backend, cell_choice, schedule, skipping_choice
 
 
@@ -32,9 +34,10 @@ def results(engine, features, columns, device="cuda"):
     blocks = torch.tensor([[0, 70], [70, 130]]), torch.tensor([[3, 131], [200, columns]])
     ranges = cluster.from_matrix(*blocks, torch.tensor([[1, 1], [0, 1]]))
     kernel = (-square).exp()
-    total = kernel.sum(2, **options)
+    total = (kernel * (weights := b[..., :1])).sum(2, **options)
     yield total
-    yield from torch.autograd.grad(total.sum(), y)
+    with mock.patch.object(autograd, "_RIDERS_PAIRS", 0):
+        yield from torch.autograd.grad(total.sum(), [y, weights])
     yield kernel.sum(2, ranges=ranges, **options)
     yield (-square).logsumexp(1, **options)
     yield (-square).sumsoftmaxweight(b, 2, **options)

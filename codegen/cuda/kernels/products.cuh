@@ -84,19 +84,22 @@ struct LongSums {
   }
 };
 
+// A thread's accumulators for one tile of WIDTH columns, of which it has COLUMNS.
+template <class Accumulator, int PRODUCTS, int ROWS, int WIDTH>
+struct TileOfDots {
+  static constexpr int COLUMNS = WIDTH / 4;
+  Accumulator sums[PRODUCTS][ROWS / 2][WIDTH / 2];
+  static INLINE int column(u32 k) { return layout::column(lane_number(), k); }
+  INLINE auto& at(int product, int r, int k) { return sums[product][r / 2][layout::accumulator(r, k)]; }
+};
+
 template <class C, class Mma = typename C::Mma>
 struct Products {
   using L = Layout<C>;
   using Sums = typename Mma::Accumulator[C::COLUMNS / 2];
   typename Mma::Held held[C::IS_RESIDENT ? C::STEPS : 1][C::PLANES][L::LAYERS];
 
-  // A thread's accumulators for one tile: C::ROWS rows, and COLUMNS columns.
-  struct Dots {
-    static constexpr int COLUMNS = C::COLUMNS / 4;
-    Sums sums[C::PRODUCTS][L::LAYERS];
-    static INLINE int column(u32 k) { return layout::column(lane_number(), k); }
-    INLINE auto& at(int product, int r, int k) { return sums[product][r / 2][layout::accumulator(r, k)]; }
-  };
+  using Dots = TileOfDots<typename Mma::Accumulator, C::PRODUCTS, C::ROWS, C::COLUMNS>;
 
   INLINE Products(const char* rows) {
     if constexpr (C::IS_RESIDENT) {

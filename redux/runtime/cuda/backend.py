@@ -74,6 +74,9 @@ class CudaBackend(Backend):
         walked = [walk(first.skipping, spec.dtype.itemsize)] if first.skipping else []
         return all(geometry.chunks == 1 for geometry in (self.geometry(first, spec, None), *walked))
 
+    def carries(self, reduction: Reduction, spec: Spec, options: Options) -> bool:
+        return bool(self._offered(reduction, spec, options)[0].parts)
+
     def reads_halves(self, reduction: Reduction, spec: Spec, options: Options) -> bool:
         passes = self.passes(reduction, spec, options)
         return all(step.plan.products and step.plan.precision.is_half and not step.row_factor for step in passes)
@@ -165,6 +168,8 @@ def _with_cells(passes: tuple[Pass, ...], spec: Spec, options: Options) -> tuple
     """The passes, with `may_take_cells` set on those that nothing bars from cells."""
     if spec.pairs < cell_choice.LEAST_PAIRS:
         return passes
+    if passes[0].parts:
+        return (passes[0]._replace(parts=_with_cells(passes[0].parts, spec, options)),)
     return tuple(step._replace(may_take_cells=not cell_choice.obstacle(step, spec, options)) for step in passes)
 
 
@@ -202,7 +207,8 @@ def _sum(passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None, over_
     divisions = problem.reuse.cached if problem.reuse else {}  # the passes share them, as do the steps of a solve
 
     def run(step: Pass) -> State:
-        state = _over_cells(step, problem, divisions) if step.may_take_cells else None
+        may_take_cells = any(own.may_take_cells for own in step.parts or [step])
+        state = _over_cells(step, problem, divisions) if may_take_cells else None
         return _with_row_factor(step, problem, state or _run_pass(step, problem, csr, over_budget))
 
     state = run(passes[0])
@@ -212,14 +218,23 @@ def _sum(passes: tuple[Pass, ...], problem: Problem, csr: BlockCSR | None, over_
 
 
 def _over_cells(step: Pass, problem: Problem, divisions: dict[Hashable, Any]) -> State | None:
-    """A sum never waits for its pilot. Unless that has declined by then, it is launched both ways, and one is idle."""
+    """A sum never waits for its pilot. Unless that has declined by then, it is launched both ways, and one is idle.
+
+    Over cells a carrier and its riders have a pass each, since each has its own bounds and floors.
+    """
+    parts = step.parts or (step,)
     with driver.Current(problem.tensors[0].device) as stream:
-        attempt = cells.Attempt.of(step, problem, divisions, stream)
-        if attempt is None:
+        attempts = [*filter(None, (cells.Attempt.of(own, problem, divisions, stream) for own in parts))]
+        if not attempts:
             return None
-        state = _run_pass(step, problem, None, attempt.division.verdict)
-        if not attempt.division.is_known_futile:
-            cell_sums.overwrite(state, attempt)
+        division = attempts[0].division
+        if [own.division for own in attempts] != [division] * len(parts):  # no one verdict serves them all
+            return (torch.cat([_sum((own,), problem, None)[0] for own in parts], -1),)
+        state = _run_pass(step, problem, None, division.verdict)
+        if not division.is_known_futile:
+            shares = state[0].split([own.plan.reduction.width for own in parts], -1)
+            for attempt, share in zip(attempts, shares, strict=True):
+                cell_sums.overwrite((share, *state[1:]), attempt)
         return state
 
 
@@ -227,7 +242,7 @@ def _run_pass(step: Pass, problem: Problem, csr: BlockCSR | None, over_budget: T
     spec, device = problem.spec, problem.tensors[0].device
     loaded = kernels(step.engine, step.plan, spec.dtype.itemsize, device, _most_rows(step, spec, csr))
     is_small = over_budget is None and problem.reuse is None and spec.pairs_within(csr) <= scripts.MOST_PAIRS
-    if is_small and not spec.k and (state := scripts.run(loaded, problem, csr)):
+    if is_small and not spec.k and not step.parts and (state := scripts.run(loaded, problem, csr)):
         return state
     return sums.run(loaded, problem, csr, over_budget)
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 
+from ...codegen.cuda.arguments import MOST_RIDERS
 from ...codegen.cuda.hardware import INSTRUCTIONS, MMA_CAPABILITY, WGMMA_CAPABILITY, Gpu
 from ...codegen.cuda.two_phase import two_phase
 from ...formulas.analysis import precisions
@@ -19,8 +20,9 @@ from ...formulas.analysis.plan import (
     with_second_products,
 )
 from ...formulas.analysis.precisions import HALVES, PRECISIONS
+from ...formulas.analysis.riders import carrying
 from ...formulas.graph import COLUMN
-from ...formulas.reductions import Reduction, summation
+from ...formulas.reductions import Reduction, joined_sums, summation
 from ...formulas.text.describe import describe
 from ..backend import ASKED, Pass, holds_the_vectors, products_pay
 from ..problem import Options
@@ -46,6 +48,8 @@ def passes(
     types: tuple[str, ...] = (),
 ) -> tuple[Pass, ...]:
     """The passes at any size, of which cascade.py may drop a search's. Raises if the options cannot be met."""
+    if options.is_gradient and (joint := _with_riders(reduction, real_bytes, gpu, options)):
+        return (joint,)
     plan = analyse(reduction, precisions.resolve(options.precision, real_bytes == 8))
     integers = on_integers(reduction, types, real_bytes) if types and options.precision == "accurate" else None
     folded = on_tiles(reduction, real_bytes)
@@ -65,6 +69,17 @@ def passes(
     if half and not options.is_gradient and gpu.capability >= INSTRUCTIONS[half].capability:
         plan = on_half_data(plan, half)
     return tuple(_tensor_pass(engine, part, reason) for part in with_second_products(plan))
+
+
+def _with_riders(reduction: Reduction, real_bytes: int, gpu: Gpu, options: Options) -> Pass | None:
+    """The pass for some joined sums, if each would take one on tensor cores, and the first can carry the others."""
+    sums = joined_sums(reduction)
+    alone = [passes(own, real_bytes, gpu, options) for own in sums if len(sums) <= 1 + MOST_RIDERS]
+    if not alone or any(rest or own.engine not in TENSOR_ENGINES or own.row_factor for own, *rest in alone):
+        return None
+    carrier, *riders = parts = tuple(own for (own,) in alone)
+    plan = carrying(carrier.plan, tuple(own.plan for own in riders))
+    return carrier._replace(plan=plan, parts=parts) if plan else None
 
 
 def _cascade(engine: str, filters: list[Plan], folded: Plan, gpu: Gpu) -> tuple[Pass, ...]:

@@ -1,8 +1,8 @@
 """A plan's kernels, generated, compiled and loaded once for each device."""
 
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cache, lru_cache
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, lru_cache
 
 import torch
 
@@ -42,6 +42,13 @@ class Kernels:
     reduce: Function
     retake: Function | None  # takes again the rows of a wide sum that have cancelled most
     module: Module  # of `reduce`
+
+    @cached_property
+    def riders(self) -> list["Kernels"]:
+        """The same kernels, as each of the plan's riders sees them."""
+        tilings = self.geometry.riders if isinstance(self.geometry, Tiling) else ()
+        both = zip(self.plan.riders, tilings, strict=True)
+        return [replace(self, plan=plan, geometry=tiling, retake=None) for plan, tiling in both]
 
 
 @lru_cache(maxsize=1024)

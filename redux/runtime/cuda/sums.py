@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from ...codegen.cuda.arguments import (
+    MOST_RIDERS,
     BoundedArguments,
+    CarrierArguments,
     DirectArguments,
     Interval,
     MergeArguments,
@@ -17,7 +19,7 @@ from ...codegen.cuda.arguments import (
     TiledArguments,
 )
 from ...codegen.cuda.bounded import Bounded
-from ...codegen.cuda.tiling import Tiling
+from ...codegen.cuda.tiling import TABLES, Tiling
 from ...codegen.terms import power_of_two
 from .. import states
 from ..problem import Problem, Spec
@@ -26,6 +28,7 @@ from ..states import State
 from . import driver, launches, operands, schedule
 from .driver import Function, Step
 from .kernels import Kernels, merging
+from .launches import Launch
 
 _RETAKE_BLOCKS = _RETAKE_THREADS = 256  # kernels/retake.cuh
 _MERGE_THREADS = 256
@@ -46,11 +49,33 @@ def run(kernels: Kernels, problem: Problem, csr: BlockCSR | None, over_budget: T
         else:
             launch = launches.of_csr(kernels, spec, csr, overhead)
         output = empty_output(kernels, problem, launch.splits)
+        if kernels.riders:
+            return _with_riders(kernels, problem, launch, output, inputs, stream)
         arguments = arguments_of(kernels, launch.schedule(spec, Output(output[0], output[-1], k=spec.k)), inputs)
         kernels.reduce(*launch.grid, arguments, stream, kernels.geometry.launch_bytes(spec.k))
         if kernels.retake is None:
             del memory  # the merge may take it
         return finished(kernels, arguments, output, spec, launch.splits, stream)
+
+
+def _with_riders(
+    kernels: Kernels, problem: Problem, launch: Launch, output: State, inputs: dict[str, Any], stream: int
+) -> State:
+    """The rest of `run` for a sum with riders: its result, followed by theirs."""
+    spec = problem.spec
+
+    def arguments_for(own: State, number: int | str) -> TiledArguments:
+        tables = (inputs[f"{name}{number}"] for name in TABLES)
+        packed = {name: inputs[name] for name in ("left", "right", "factor")}
+        return TiledArguments(launch.schedule(spec, Output(own[0], own[-1], k=0)), *tables, **packed)
+
+    outputs = [empty_output(rider, problem, launch.splits) for rider in kernels.riders]
+    riders = [arguments_for(own, number) for number, own in enumerate(outputs)]
+    arguments = arguments_for(output, "")
+    filled = riders + riders[:1] * (MOST_RIDERS - len(riders))
+    kernels.reduce(*launch.grid, CarrierArguments(arguments, tuple(driver.packed(filled, []))), stream)
+    others = [merged(rider, own, spec, stream)[0] for rider, own in zip(kernels.riders, outputs, strict=True)]
+    return (torch.cat([finished(kernels, arguments, output, spec, launch.splits, stream)[0], *others], -1),)
 
 
 def arguments_of(kernels: Kernels, tasks: Schedule, inputs: dict[str, Any]) -> tuple[Any, ...]:
