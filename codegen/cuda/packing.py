@@ -58,9 +58,7 @@ def second_product(plan: Plan) -> SecondProduct | None:
     if is_scaled:
         typical = Node("balance", (ONE / right, right), (), right.size, PARAMETER)
         left, right = left * typical, right * (ONE / typical)
-    is_in_score = (
-        is_scaled and plan.precision.planes == 1 and plan.reduction.kind == "exp_sum" and plan.factor.row is ZERO
-    )
+    is_in_score = plan.precision.is_half and plan.reduction.kind == "exp_sum"
     fits = less(largest_magnitude(right), _SCALE_IN_SCORE if is_in_score else _SCALABLE)
     unscaled = SecondProduct(
         packed=where(fits, right, 0),

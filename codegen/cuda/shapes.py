@@ -20,7 +20,6 @@ _UNROLLED_OPERATIONS = 2400  # a thread's share of a tile is unrolled whole, and
 _SHORT_LINE_BYTES = 1024  # for packed points up to this size, small stages cost no time, and leave more cache
 _HELD_BYTE_STEPS = 8  # the filter `bytes` keeps rows of up to so many steps in registers
 _CACHED_INSTRUCTIONS = 1800  # a longer loop of `bytes` is a fifth slower, as if it had left the instruction cache
-_RIDER_REGISTERS = 12  # for a rider's counters and its values, beside those of its rows
 _BY_WARPS = "mma", "wmma"  # the engines on which each warp multiplies by itself
 _RESIDENT_PLANES = 16  # holding more planes of each row leaves `mma` or `wmma` too few registers for its tile
 
@@ -111,15 +110,11 @@ def _shapes(engine: str, plan: Plan, real_bytes: int) -> Iterator[Shape]:
             yield Shape(warpgroups, layers, columns, stage_steps, group, width)
 
 
-def _row_registers(tiling: Tiling, words: int) -> int:
-    row = tiling.estimate.rows
-    return sum(node.size for node in row.inputs) * words if row.access == "Held" else 8
-
-
 def registers(tiling: Tiling, plan: Plan, real_bytes: int, gpu: Gpu) -> int:
     """An estimate of the registers that a thread needs, fitted to the compiler's reports of spills.
 
     It adds the rows that are `held`, the values `passing` through a tile, each row's `state` and inputs, and the rest.
+    It leaves out any riders, whose spills cost less than a warpgroup would.
     """
     _, layers, columns, stage_steps, group, _ = tiling.shape
     planes = plan.precision.planes
@@ -155,8 +150,7 @@ def registers(tiling: Tiling, plan: Plan, real_bytes: int, gpu: Gpu) -> int:
         held, passing = (4 * (tiling.rows + 2), passing) if stage_steps else (8 * steps[0] * tiling.rows, 16)
     if plan.tiled:
         held = (tiling.rows + 2) * (4 * planes if stage_steps else _held_words(plan, real_bytes))
-    inputs = _row_registers(tiling, words)
-    for rider in tiling.riders:
-        state, held = state + rider.chunk * words + _row_registers(rider, words) + 1, held + _RIDER_REGISTERS
+    row = tiling.estimate.rows
+    inputs = sum(node.size for node in row.inputs) * words if row.access == "Held" else 8
     others = tiling.traits.other_registers + 18 * (words - 1) + 8 * min((tiling.operations - 2) // 16, 6)
     return held + passing + tiling.rows * (state + inputs + 1) + others

@@ -17,7 +17,7 @@ from .layouts import LAYER_ROWS, PADDED_BYTES, STEP_BYTES, TILE_PITCH, WARPGROUP
 from .packing import SecondProduct, second_product
 from .repairs import Repair, repair
 from .shared_memory import Shared, two_slots
-from .tables import Tables, arrange, in_place, tiled
+from .tables import Table, Tables, arrange, in_place, tiled
 
 # The registers of a consumer's thread and of the producer's, by the number of consumer warpgroups. A block has 65,536.
 WARPGROUP_REGISTERS = {2: (232, 40), 3: (160, 32), 4: (112, 32)}
@@ -224,15 +224,18 @@ def tiling_of(engine: str, plan: Plan, real_bytes: int, gpu: Gpu, shape: Shape) 
         exact=exact,
         repair=repairs,
         retakes=kind == "sum" and plan.precision.keeps_the_contract and bool(plan.factor and plan.factor.differences),
-        riders=tuple(
-            replace(own, estimate=own.estimate._replace(columns=columns), stages_columns=stages_columns, shared=shared)
-            for own in riders
-        ),
+        riders=tuple(_riding(own, columns, stages_columns, shared, real_bytes) for own in riders),
         shared=shared,
         first_steps=tuple(accumulate(steps_of(plan), initial=0)),
         step_bytes=plan.precision.planes * traits.pitch,
         factor_bytes=factor_bytes,
     )
+
+
+def _riding(rider: Tiling, columns: Table, stages_columns: bool, shared: Shared, real_bytes: int) -> Tiling:
+    """A rider's tiling within its carrier's. It reads its rows' inputs for each tile, since registers are scarce."""
+    estimate = in_place(rider.estimates, real_bytes)._replace(columns=columns)
+    return replace(rider, estimate=estimate, stages_columns=stages_columns, shared=shared)
 
 
 def _repairs(plan: Plan, terms: tuple[Node, ...], errors: Accuracy, real_bytes: int) -> tuple[Repair, Tables]:

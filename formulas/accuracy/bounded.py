@@ -24,8 +24,7 @@ from .errors import Bias, accuracy, term_error
 from .sensitivity import bound_sum, sensitivity
 
 _MOST_FACTORS, _REACH = 3, 2.0**40  # so many factors within this range of 1 have a product that float32 holds
-# The greatest size of a row (see `Product`) times the gain. With a column of twice that, exp(-70) is the least term.
-_LARGEST_SIZE = 24
+_LARGEST_SIZE = 24  # of a point (see `Product`), times the gain. No term is then below exp(-48)
 _FEW_FOR_TENSOR_CORES = 3  # up to so many features, multiply-adds take less time than two tensor-core instructions
 
 
@@ -73,10 +72,10 @@ def _bounded(
     def within(size: float, rate: Node, row: Node, column: Node) -> tuple[Node, Node]:
         """The two, or NaN for a point that lies too far out for terms that change at this rate with the distance.
 
-        A distance cancels only where the column is like the row, so a column may have twice the size.
+        A distance cancels only where the column is like the row, so only the row is held to `size`.
         """
-        reach = where(in_range, ONE * size / abs(rate * scale), NAN)
-        fits = at_most(product.row_size, reach), at_most(product.column_size, reach * 2)
+        unit = where(in_range, ONE / abs(rate * scale), NAN)
+        fits = at_most(product.row_size, unit * size), at_most(product.column_size, unit * _LARGEST_SIZE)
         return where(fits[0], row, NAN), where(fits[1], column, NAN)
 
     def with_exponent(exponent: Node) -> tuple[Node, ...]:

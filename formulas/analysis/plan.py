@@ -6,13 +6,13 @@ from itertools import accumulate
 from operator import add, mul
 from typing import NamedTuple
 
-from ..graph import COLUMN, FOLDS, PAIR, ZERO, Node, is_hoisted, rewrite, supplied, walk
+from ..graph import COLUMN, FOLDS, PAIR, Node, is_hoisted, rewrite, supplied, walk
 from ..operations import NAN, equal, less, strong_mul, where
 from ..reductions import Reduction
 from ..singularities import varies_with_distance, with_poles_marked
 from .factors import Factor, factor, scalars_times_vectors
 from .guards import guarded_terms, is_guarded, plain_terms
-from .precisions import HALVES, PRECISIONS, Precision
+from .precisions import PRECISIONS, Precision
 from .rewrites import unrolled_sum
 from .separation import Product, distance, separate
 
@@ -196,17 +196,6 @@ def in_given_order(plan: Plan, bounds_above: bool) -> Plan:
 def over_cells(plan: Plan, bounds_above: bool = False) -> Plan:
     """The same plan, for points that are ordered by cells."""
     return replace(plan, by_cells=True, keeps_one=False, bounds_above=bounds_above)
-
-
-def on_half_data(plan: Plan, form: str) -> Plan:
-    """The plan for half data of this format: a single plane, if each product is of the data as it stands.
-
-    A second product with a row's term still takes two, since that term cancels against what the product has rounded.
-    """
-    if plan.precision.name != "accurate" or not all(product.is_of_variables for product in plan.products):
-        return plan
-    single = analyse(plan.reduction, HALVES[form])
-    return plan if any(part.factor and part.factor.row is not ZERO for part in with_second_products(single)) else single
 
 
 @lru_cache(maxsize=1024)

@@ -45,11 +45,6 @@ class Product:
     squares: frozenset[Difference] = frozenset()  # its squared differences: pairs are flagged where these are small
     metric: Node | None = None  # the parameter w, if the product is Σ w (a - b)²
 
-    @property
-    def is_of_variables(self) -> bool:
-        """Whether each side is one of the caller's tensors, scaled only by the balance."""
-        return self.trusts_zero and all(side.args[0].op in ("variable", "half_of") for side in (self.left, self.right))
-
 
 @lru_cache(maxsize=1024)
 def separate(summand: Node) -> tuple[Product, list[Node]] | str:

@@ -18,9 +18,9 @@ def as_read(reduction: Reduction, problem: Problem, options: Options) -> tuple[R
     words = {}
     if _is_plain(reduction, problem):
         backend = backend_for(tensors[0].device, options.engine)
-        own = tuple(n for n in variables(*reduction.terms) if _has_words(tensors[n.data[0]], spec.half))
+        own = tuple(n for n in variables(*reduction.terms) if spec.halves[n.data[0]] and _has_words(tensors[n.data[0]]))
         if own and backend.reads_halves(reduction, spec, options):
-            reduction = reading_words(reduction, own, spec.half)
+            reduction = reading_words(reduction, own, spec.halves)
             words = {node.data[0]: _words(tensors[node.data[0]]) for node in own}
     return reduction, problem._replace(tensors=[words.get(n, each).to(spec.dtype) for n, each in enumerate(tensors)])
 
@@ -35,6 +35,6 @@ def _words(tensor: Tensor) -> Tensor:
     return tensor.contiguous().view(-1).view(torch.float32).view(*lines, features // 2)
 
 
-def _has_words(tensor: Tensor, form: str) -> bool:
+def _has_words(tensor: Tensor) -> bool:
     is_aligned = tensor.shape[-1] % 2 == 0 and tensor.storage_offset() % 2 == 0
-    return HALVES.get(tensor.dtype) == form and tensor.shape[-1] > 2 and is_aligned and not tensor.is_neg()
+    return tensor.dtype in HALVES and tensor.shape[-1] > 2 and is_aligned and not tensor.is_neg()

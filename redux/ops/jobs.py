@@ -11,7 +11,7 @@ from ..formulas.graph import flatten, unflatten
 from ..formulas.reductions import Reduction
 from ..runtime.problem import Options
 
-VERSION = 2  # version 1 has no number, and lacks "half", "has_strong_zero", "skips" and "checks_halves"
+VERSION = 2  # version 1 has no number, and lacks "halves", "has_strong_zero", "skips" and "checks_halves"
 
 
 class Job(NamedTuple):
@@ -19,7 +19,7 @@ class Job(NamedTuple):
 
     reduction: Reduction
     options: Options
-    half: str
+    halves: tuple[str, ...]
     types: tuple[str, ...]
     pattern_names: tuple[Any, ...]  # the names of the arrays in each half of `ranges`, for errors; none for `labels`
     checks_halves: bool  # whether the halves of `ranges` must agree
@@ -44,7 +44,7 @@ def write(job: Job) -> str:
             "is_gradient": options.is_gradient,
             "skips": options.skips,
         },
-        "half": job.half,
+        "halves": job.halves,
         "types": job.types,
         "names": job.pattern_names,
         "checks_halves": job.checks_halves,
@@ -72,5 +72,10 @@ def read(text: str) -> Job:
     chosen = Options(options["engine"], options["precision"], options["is_gradient"], options.get("skips", True))
     names = tuple(map(tuple, fields["names"]))
     return Job(
-        reduction, chosen, fields.get("half", ""), tuple(fields["types"]), names, fields.get("checks_halves", False)
+        reduction,
+        chosen,
+        tuple(fields.get("halves", ())),
+        tuple(fields["types"]),
+        names,
+        fields.get("checks_halves", False),
     )

@@ -38,7 +38,7 @@ def with_products_apart(reduction: Reduction, problem: Problem, options: Options
         node, product = first
         points = _product(_values(product.vector, problem, run), _matrix(product, problem, run))
         rest = _replaced(reduction, node, len(tensors))
-        problem = problem.with_spec(half="", types=spec.types and (*spec.types, "float32"))
+        problem = problem.with_spec(halves=(), types=spec.types and (*spec.types, "float32"))
         return run(rest, problem._replace(tensors=_only_for(rest.terms, [*tensors, points])), options)
     found = outside_the_sum(reduction)
     assert found

@@ -42,7 +42,7 @@ def is_traced(tensors: Sequence[Tensor]) -> bool:
 def to_arguments(reduction: Reduction, problem: Problem, options: Options) -> Arguments:
     """A reduction as the operators' arguments (`SCHEMA`). `from_arguments` is the inverse."""
     arrays, names, checks_halves = problem.pattern.stored() if isinstance(problem.pattern, Pattern) else Stored((), ())
-    job = jobs.write(jobs.Job(reduction, options, problem.spec.half, problem.spec.types, names, checks_halves))
+    job = jobs.write(jobs.Job(reduction, options, problem.spec.halves, problem.spec.types, names, checks_halves))
     pattern = list(map(as_tensor, arrays))
     return list(problem.tensors), pattern, [problem.batches, problem.rows, problem.columns, problem.spec.k], job
 
@@ -54,7 +54,7 @@ def from_arguments(
     kind = Halves if stored.pattern_names else Labels
     kept = kind.restored(Stored(pattern, stored.pattern_names, stored.checks_halves)) if pattern else None
     batches, rows, columns, k = sizes
-    spec = Spec(batches, rows, columns, tensors[0].dtype, k, stored.half, stored.types, is_sparse=kept is not None)
+    spec = Spec(batches, rows, columns, tensors[0].dtype, k, stored.halves, stored.types, is_sparse=kept is not None)
     return stored.reduction, Problem(spec, tensors, kept), stored.options
 
 

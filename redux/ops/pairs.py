@@ -56,7 +56,7 @@ def _by_a_mask(formula: Node, columns: Tensor, problem: Problem, options: Option
         place = first + len(tensors)
         tests.append(equal(variable(place, formula.size, ROW), variable(place + 1, 1, COLUMN)))
         tensors += [(each // unit % _DIGIT).to(problem.spec.dtype) for each in (columns, numbers)]
-    masked = problem.with_spec(k=0, types=(), half="")._replace(tensors=[*problem.tensors, *tensors])
+    masked = problem.with_spec(k=0, types=(), halves=())._replace(tensors=[*problem.tensors, *tensors])
     engine = options.engine if options.engine == WITHOUT_KERNELS.engine else "auto"
     return reduce(summation(where(functools.reduce(mul, tests), formula, 0)), masked, Options(engine, "accurate"))[0]
 

@@ -168,7 +168,12 @@ def problem_of(expression: Expression, given: torch.dtype | None = None, keeps_d
     tensors = [
         _tensor(expression, binding, dtype, keeps_dtypes) for binding in expression.bindings or (Binding(NOTHING, 1),)
     ]
-    return Problem(Spec(math.prod(expression.batch), rows, columns, dtype, half=HALVES.get(given, "")), tensors)
+    halves = tuple(map(_half_format, expression.bindings)) if given in HALVES else ()
+    return Problem(Spec(math.prod(expression.batch), rows, columns, dtype, halves=halves), tensors)
+
+
+def _half_format(binding: Binding) -> str:
+    return HALVES.get(binding.data.dtype, "") if isinstance(binding.data, Tensor) else ""
 
 
 def ranked_problem(

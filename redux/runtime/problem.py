@@ -36,7 +36,7 @@ class Spec(NamedTuple):
     columns: int
     dtype: torch.dtype  # of the computation: float32 or float64
     k: int = 0  # how many smallest values a row keeps
-    half: str = ""  # the format of the user's data, if it is one of HALVES
+    halves: tuple[str, ...] = ()  # for data of a half type: each variable's format in HALVES, or "" if it has another
     types: tuple[str, ...] = ()  # in a search with any 8-bit data: the name of each variable's dtype
     is_sparse: bool = False  # whether a block-sparse pattern restricts the pairs
     band: tuple[int, int] = (0, 0)  # once the pattern is read: the mean rows of a band, and the mean columns of a row

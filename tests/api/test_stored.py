@@ -114,11 +114,11 @@ def test_the_settings_of_a_solve_of_the_first_release():
 
 def test_the_text_of_a_job():
     """A change of this text needs a new version."""
-    job = jobs.Job(Reduction("sum", ONE, has_strong_zero=True), Options("auto", "fast"), "", (), (), False)
+    job = jobs.Job(Reduction("sum", ONE, has_strong_zero=True), Options("auto", "fast"), (), (), (), False)
     one = '[["constant",[],[1.0],1,0]]'
     assert jobs.write(job) == (
         f'{{"version":2,"reduction":{{"kind":"sum","value":{one},"weight":{one},"nan_first":false,"is_logged":false,'
-        '"has_strong_zero":true},"options":{"engine":"auto","precision":"fast","is_gradient":false,"skips":true},"half":"",'
+        '"has_strong_zero":true},"options":{"engine":"auto","precision":"fast","is_gradient":false,"skips":true},"halves":[],'
         '"types":[],"names":[],"checks_halves":false}'
     )
     assert jobs.read(jobs.write(job)) == job

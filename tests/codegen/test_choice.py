@@ -17,7 +17,7 @@ def chosen(sm, name, features, kind, dtype=torch.float32, engine="auto", precisi
     bound = FORMULAS[name].build(x, y)._expression
     reduction = summation(bound.formula) if kind == "sum" else Reduction(kind, bound.formula)
     spec, options = ranked_problem(bound, 1).spec, choice.Options(engine, precision)
-    found = choice.passes(reduction, spec.dtype.itemsize, GPUS[sm], options, spec.half, spec.types)
+    found = choice.passes(reduction, spec.dtype.itemsize, GPUS[sm], options, spec.halves, spec.types)
     return ", ".join(
         f"{step.engine} {step.plan.precision.planes} {step.plan.precision.format}"
         if step.plan.products

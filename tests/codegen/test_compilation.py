@@ -205,8 +205,8 @@ def test_bounded_forms_half_data_and_riders_compile_and_spill_little(sm):
     gradients = joined(adjoint(gauss, node, 3) for node in variables(*gauss.terms)[1:])
     (bounded,) = backend.passes(reduction_of("gauss", 7), spec, options)
     (carrier,) = backend.passes(gradients, spec, options._replace(is_gradient=True))
-    words = {form: reading_words(attention, variables(*attention.terms), form) for form in ("f16", "bf16")}
-    halves = [backend.passes(own, spec._replace(half=form), options)[0] for form, own in words.items()]
+    words = {form: reading_words(attention, variables(*attention.terms), (form,) * 3) for form in ("f16", "bf16")}
+    halves = [backend.passes(own, spec._replace(halves=(form,) * 3), options)[0] for form, own in words.items()]
     assert bounded.plan.is_bounded and carrier.plan.riders
     assert [step.plan.precision.is_half for step in halves] == [True, sm >= 80]
     for step in (bounded, carrier, *halves):

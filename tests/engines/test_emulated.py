@@ -154,7 +154,9 @@ def test_half_data(libraries, dtype):
     with emulated_gpu(libraries):
         test_halves.test_attention_on_hard_data(engine, dtype)
         test_halves.test_values_that_are_not_finite_reach_their_own_entries(engine, dtype)
-        test_halves.test_the_gradients_of_attention(engine, dtype)
+        test_halves.test_integers_keep_their_digits(engine, dtype)
+        for offset in (0, 100):
+            test_halves.test_the_gradients_of_attention(engine, dtype, offset)
         test_halves.check_layouts(engine, dtype)
         for name in test_halves.FORMULAS:
             test_halves.test_formulas(engine, dtype, name)

@@ -1,5 +1,6 @@
 """Half-precision data: tensor cores take it as it is, and a softmax over it has an epilogue of its own."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -22,6 +23,8 @@ def attention(q, k, v, mask, **options):
 FORMULAS = {
     "attention": attention,
     "causal": lambda q, k, v, mask, **options: (q | k).where(q[0] > k[0] - 1, -torch.inf).logsumexp(1, **options) + 100,
+    "saturated": lambda q, k, v, mask, **options: (((q | k) > 0) * 1e9).sumsoftmaxweight(v, 1, **options),
+    "clipped": lambda q, k, v, mask, **options: (q | k).where(q[0] > 0, -1e9).sumsoftmaxweight(v, 1, **options),
     "mean-shift": lambda q, k, v, mask, **options: (q | k).sumsoftmaxweight(k - q, 1, **options),
     "polynomial": lambda q, k, v, mask, **options: (((q | k) + 1) ** 2 * v.abs() / 99).sum(1, **options),
 }
@@ -45,9 +48,18 @@ def test_formulas(engine, dtype, name):
 
 
 @halves
-def test_the_gradients_of_attention(engine, dtype):
+def test_integers_keep_their_digits(engine, dtype):
+    q, k = torch.eye(32, dtype=dtype, device=engine.device), torch.full((300, 32), 2049, device=engine.device)
+    got = ((LazyTensor(q[:, None]) | LazyTensor(k[None])) - 2048).exp().sum(1, engine=engine.name)
+    torch.testing.assert_close(got, torch.full_like(got, 300 * math.e))
+
+
+@halves
+@pytest.mark.parametrize("offset", [0, 100])
+def test_the_gradients_of_attention(engine, dtype, offset):
     def results(wrap, options, *given):
-        out = attention(*map(wrap, given), **options)
+        q, k, v, mask = map(wrap, given)
+        out = attention(q, k, v + offset if offset else v, mask, **options)
         return [out, *torch.autograd.grad(out[:, ::2].sum(), given[:3])]
 
     leaves = [each.to(engine.device).requires_grad_() for each in tensors(dtype)]

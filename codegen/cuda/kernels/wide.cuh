@@ -16,6 +16,8 @@ struct WideSums : Estimates<C> {
   static constexpr bool IS_SCALED = sizeof(typename Mma::Accumulator) == 4;  // fp16, where the other format is fp64
   static constexpr bool IS_SPLIT = IS_SCALED && C::PLANES == 2;
   static constexpr int STEPS = C::COLUMNS / (IS_SCALED ? 16 : 4);
+  static constexpr float DEPTH = 160;    // so far below its row's shift, a score adds 0
+  static constexpr float MODEST = 2048;  // up to this size, a score keeps the digits that half data needs
   using Operands = Fragment[STEPS][C::PLANES][LAYERS];
 
   real masses[C::ROWS] = {};  // Σ_j s_ij, over this lane's columns
@@ -43,10 +45,9 @@ struct WideSums : Estimates<C> {
   INLINE void take(const Tile<C::COLUMNS>& tile, Dots& dots, const real* table, u32 factor, u32 list,
                    History<C>& history, bool is_reviewed, u32 (&flagged)[C::ROWS]) {
     // A tile that may take long gives up its turn at once, since the other warpgroup would run out of products.
-    // With the scale in the score, a turn covers only the exponentials.
-    bool keeps_turn = C::TAKES_TURNS && (C::SCALE_IS_IN_SCORE || !is_reviewed);
+    bool keeps_turn = C::TAKES_TURNS && !is_reviewed;
     if constexpr (IS_SPLIT) keeps_turn = keeps_turn && !__any_sync(~0u, SmallEntries<C>{*this, dots, table}.marks());
-    if constexpr (!C::SCALE_IS_IN_SCORE) turns.wait();
+    turns.wait();
     if (!keeps_turn) turns.pass();
 
     Scalars scalars;
@@ -82,7 +83,7 @@ struct WideSums : Estimates<C> {
       }
     }
     if constexpr (C::TAKES_TURNS) Mma::pin(operands);
-    if (keeps_turn && !C::SCALE_IS_IN_SCORE) turns.pass();
+    if (keeps_turn) turns.pass();
     multiply(operands, factor, units);
   }
 
@@ -165,13 +166,11 @@ struct WideSums : Estimates<C> {
     return fits ? unit : 0;
   }
 
-  // Does the work of `raise_shift`, `exponential` and `convert` for scores that hold their column's scale. A row's
-  // largest in the tile then gives its unit too, and a pair takes three instructions. It flags those of NaN or inf.
+  // Does the work of `raise_shift`, `exponential` and `convert` for scores that hold the logarithm of their column's
+  // scale. A row's largest in the tile then gives its unit too, and a pair takes three instructions.
   INLINE void convert_scores(Scalars& scores, Operands& operands, real (&units)[C::ROWS], u32 (&flagged)[C::ROWS]) {
     constexpr float LOG2_E = 1.4426950408889634f;
-    constexpr float DEPTH = 128;    // so far below the shift, a score adds 0
-    constexpr float MODEST = 1024;  // up to this size, a row's largest score can be subtracted in base 2
-    real tops[C::ROWS], offsets[C::ROWS];
+    real tops[C::ROWS];
     bool is_usual = true;
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
@@ -180,35 +179,38 @@ struct WideSums : Estimates<C> {
       for (int k = 1; k < Dots::COLUMNS; k++) chains[k % 2] = op::least<-1>(chains[k % 2], scores[r][k]);
       tops[r] = op::least<-1>(chains[0], chains[1]);
       is_usual &= fabs(tops[r]) < MODEST;
-      tops[r] = largest_of_lanes<4>(tops[r]), offsets[r] = fma(tops[r], -LOG2_E, float(TOP));
+      tops[r] = largest_of_lanes<4>(tops[r]);
     }
-    if (__builtin_expect(!__all_sync(~0u, is_usual), 0)) {
+    if (__builtin_expect(!__all_sync(~0u, is_usual), 0))
 #pragma unroll
-      for (int r = 0; r < C::ROWS; r++) {
-        tops[r] = -LARGEST, offsets[r] = TOP;
-#pragma unroll
-        for (int k = 0; k < Dots::COLUMNS; k++) {
-          set_unless(scores[r][k] < infinity(), flagged[r], 1u << k);
-          scores[r][k] = scores[r][k] < infinity() ? scores[r][k] : nothing(), tops[r] = fmax(tops[r], scores[r][k]);
-        }
-        tops[r] = largest_of_lanes<4>(tops[r]);
-#pragma unroll
-        for (real& score : scores[r]) score -= tops[r];
-      }
-    }
+      for (int r = 0; r < C::ROWS; r++) tops[r] = flag_unusual(thread.states[r].shift[0], scores[r], flagged[r]);
 #pragma unroll
     for (int r = 0; r < C::ROWS; r++) {
       auto& state = thread.states[r];
-      if (__any_sync(~0u, tops[r] > state.shift[0])) state.raise(0, fmax(state.shift[0], tops[r]));
-      units[r] = op::exp(tops[r] - state.shift[0]) * (real(1) / (1 << 2 * TOP));  // for both operands
-    }
-    turns.wait();
-#pragma unroll
-    for (int r = 0; r < C::ROWS; r++) {
-      const auto power = [&](int k) { return op::quick_exp2(fma(scores[r][k], LOG2_E, offsets[r])); };
+      state.raise(0, fmax(state.shift[0], tops[r]));
+      units[r] = op::exp(op::sub_shift(tops[r], state.shift[0])) * (real(1) / (1 << 2 * TOP));  // for both operands
+      const real offset = fabs(tops[r]) < MODEST ? fma(tops[r], -LOG2_E, float(TOP)) : 0;
+      const auto power = [&](int k) { return op::quick_exp2(fma(scores[r][k], LOG2_E, offset)); };
 #pragma unroll
       for (int k = 0; k < Dots::COLUMNS; k += 2) pack(operands, r, k, power(k), power(k + 1));
     }
+  }
+
+  // Flags a row's scores of NaN and inf, and gives the largest of the others. If that is not modest, it flags all that
+  // count, since they have rounded their logarithms off.
+  static INLINE real flag_unusual(real shift, real (&scores)[Dots::COLUMNS], u32& flagged) {
+    real top = shift - DEPTH;
+#pragma unroll
+    for (real score : scores) top = score < infinity() ? fmax(top, score) : top;
+    top = largest_of_lanes<4>(top);
+    const bool is_modest = fabs(top) < MODEST;
+    const real limit = is_modest ? infinity() : fmax(top, shift) - DEPTH;
+#pragma unroll
+    for (int k = 0; k < Dots::COLUMNS; k++) {
+      set_unless(scores[k] < limit, flagged, 1u << k);
+      scores[k] = is_modest && scores[k] < limit ? scores[k] : nothing();
+    }
+    return top;
   }
 
   // Stores the scalars of row r with column k and the next.
@@ -228,7 +230,6 @@ struct WideSums : Estimates<C> {
       Mma::template start<false, LAYERS>(sums);
       multiply_steps<Mma, C::PLANES, STEPS, false, LAYERS, WIDTH>(
           sums, [&](int step, int plane) { return &operands[step][plane][0]; }, factor + point_offset<WIDTH>(first));
-      if (C::SCALE_IS_IN_SCORE && first == 0) turns.pass();  // any earlier, it would overtake the exponentials
       Mma::template finish<LAYERS>(sums);
       Mma::template arrange<LAYERS>(sums);
 #pragma unroll

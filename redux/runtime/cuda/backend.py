@@ -95,7 +95,7 @@ class CudaBackend(Backend):
         is_automatic = options.engine == "auto"
         is_small = 0 < spec.band[0] * spec.band[1] <= _SMALL_BLOCK and is_automatic and options.precision == "accurate"
         options = options._replace(engine="direct") if is_small else options
-        found = choice.passes(reduction, spec.dtype.itemsize, self.gpu, options, spec.half, spec.types)
+        found = choice.passes(reduction, spec.dtype.itemsize, self.gpu, options, spec.halves, spec.types)
         if is_small:
             return (found[0]._replace(reason="the pattern's blocks are too small to fill tiles"),)
         if spec.pairs >= _BOUNDED_PAIRS and is_automatic and spec.dtype.itemsize == 4 and not spec.is_sparse:

@@ -8,6 +8,7 @@ from ...codegen.cuda.hardware import INSTRUCTIONS, MMA_CAPABILITY, WGMMA_CAPABIL
 from ...codegen.cuda.two_phase import two_phase
 from ...formulas.analysis import precisions
 from ...formulas.analysis.folds import on_tiles
+from ...formulas.analysis.halves import on_half_data
 from ...formulas.analysis.integers import on_integers
 from ...formulas.analysis.manhattan import on_bytes
 from ...formulas.analysis.plan import (
@@ -16,7 +17,6 @@ from ...formulas.analysis.plan import (
     analyse,
     as_written,
     exactly,
-    on_half_data,
     with_second_products,
 )
 from ...formulas.analysis.precisions import HALVES, PRECISIONS
@@ -44,7 +44,7 @@ def passes(
     real_bytes: int,
     gpu: Gpu,
     options: Options,
-    half: str = "",
+    halves: tuple[str, ...] = (),
     types: tuple[str, ...] = (),
 ) -> tuple[Pass, ...]:
     """The passes at any size, of which cascade.py may drop a search's. Raises if the options cannot be met."""
@@ -66,8 +66,9 @@ def passes(
     _check(engine, written if engine in ("direct", "fma") and options.is_gradient else plan, folded, gpu)
     if engine not in TENSOR_ENGINES:
         return (Pass(engine, folded if engine == "fma" and not has_two_phases else written, reason),)
-    if half and not options.is_gradient and gpu.capability >= INSTRUCTIONS[half].capability:
-        plan = on_half_data(plan, half)
+    if halves and not options.is_gradient:
+        single = on_half_data(plan, halves)
+        plan = single if gpu.capability >= INSTRUCTIONS[single.precision.format].capability else plan
     return tuple(_tensor_pass(engine, part, reason) for part in with_second_products(plan))
 
 
