@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
-from ...formulas.accuracy.errors import Accuracy, Bias, accuracy
-from ...formulas.accuracy.screening import is_loose
+from ...formulas.accuracy.errors import Accuracy, Bias
+from ...formulas.accuracy.screening import accuracy_of
 from ...formulas.analysis.lowering import needs_guards
 from ...formulas.analysis.plan import Plan
 from ...formulas.graph import ONE, ZERO, Node, pad, spread
@@ -299,7 +299,7 @@ def _accuracy(plan: Plan, real_bytes: int, gpu: Gpu, group: int) -> Accuracy:
         held = min(group or steps, steps)
         return Bias.of(max(min(steps, PRODUCT_RUN) // held - 1, 0), gpu.truncation * held, 18 * held)
 
-    return accuracy(plan.precision, real_bytes, tuple(map(bias, steps_of(plan)[: len(plan.products)])), is_loose(plan))
+    return accuracy_of(plan, real_bytes, tuple(map(bias, steps_of(plan)[: len(plan.products)])))
 
 
 def _narrow_chunks(plan: Plan, real_bytes: int) -> tuple[int, int]:

@@ -48,14 +48,17 @@ class Accuracy(NamedTuple):
         return self.tolerance / 4
 
 
-def accuracy(precision: Precision, real_bytes: int, biases: tuple[Bias, ...], is_loose: bool) -> Accuracy:
+def accuracy(
+    precision: Precision, real_bytes: int, biases: tuple[Bias, ...], is_loose: bool, is_logged: bool = False
+) -> Accuracy:
     """The error model and the tolerances for one plan. Derivatives and softmaxes are loose.
 
     The contract allows a row 335 units in float32, and more in a gradient or in float64. Most pairs get far less: a sum
     of both signs amplifies their errors, and must still stay within ten times the dense formula's, in either type.
+    Where the sum `is_logged`, their errors are absolute ones of a result that may lie near 0.
     """
     unit = unit_roundoff(real_bytes)
-    tight, loose = 64, (1024 if is_loose else 256)
+    tight, loose = (16 if is_logged else 64), (1024 if is_loose else 256)
     share = unit * (8 if precision.is_half else 1)  # half data's own tolerance is a hundred times larger
     return Accuracy(precision, unit, biases, tight * share, loose * share)
 

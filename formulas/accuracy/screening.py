@@ -17,11 +17,13 @@ from ..analysis.separation import UNDERFLOW, Product
 from ..graph import COLUMN, ONE, PAIR, PARAMETER, ZERO, Node, constant, walk
 from ..library.functions import maximum, minimum
 from ..operations import INFINITY, at_most, less, norm, squared_norm, times, where
+from . import errors
 from .crossings import crossings
 from .errors import LARGEST_ADDEND, UNCANCELLED, Accuracy, Bias, most_error, term_error
 from .sensitivity import Bound, bound_sum, independent_addends, raised, sensitivity
 
 _LEAST = 2.0**-16  # a product below this share of its size may be all error
+_MOST_CANCELLED = 32  # a derivative's limit allows for so many times the tolerance of a term
 _OWN_ROUNDINGS = 4  # units for the rounding of a score as written, and of the larger point's squared norm
 
 
@@ -48,9 +50,12 @@ def is_derivative(plan: Plan) -> bool:
     return reduction.has_strong_zero or any(node.op.startswith("strong") for node in walk(reduction.terms))
 
 
-def is_loose(plan: Plan) -> bool:
-    """Whether the plan takes the wider loose tolerance: it is a derivative, a softmax or a part of a sum."""
-    return plan.is_part or is_derivative(plan) or bool(scores(plan.estimates, plan.reduction.kind))
+def accuracy_of(plan: Plan, real_bytes: int, biases: tuple[Bias, ...]) -> Accuracy:
+    """The plan's error model. A derivative, a softmax and a part of a sum take the wider loose tolerance."""
+    kind = plan.reduction.kind
+    is_loose = plan.is_part or is_derivative(plan) or bool(scores(plan.estimates, kind))
+    is_logged = kind == "exp_sum" and plan.reduction.value.size == plan.reduction.width  # as in `logsumexp`
+    return errors.accuracy(plan.precision, real_bytes, biases, is_loose, is_logged)
 
 
 @lru_cache(maxsize=1024)
@@ -66,6 +71,7 @@ def screen(plan: Plan, accuracy: Accuracy, slack: int = 1) -> Screen:
     values = [*map(product_value, range(len(plan.products)))]
     addends = (independent_addends(score, values) for score in own_scores)
     conditions = [*plan.conditions, *(less(size, LARGEST_ADDEND * slack) for size in addends if size is not ZERO)]
+    conditions += _uncancelled_sums(plan, values) if is_derivative(plan) else []
     _, finite, uncrossed, exact = crossings(plan, accuracy, per_pair(plan.estimates))
     if uncrossed:
         conditions += [*finite, *uncrossed.values()]
@@ -89,6 +95,23 @@ def screen(plan: Plan, accuracy: Accuracy, slack: int = 1) -> Screen:
     if ZERO in conditions:
         return Screen(((),) * len(limits), (ZERO,))
     return _with_fewest_tests(limits, conditions)._replace(exact=exact if uncrossed else None)
+
+
+def _uncancelled_sums(plan: Plan, values: list[Node]) -> list[Node]:
+    """Conditions that the outermost sums whose addends hold these products hardly cancel, as `sensitivity` assumes."""
+    holding = set(values)
+    for node in per_pair(plan.estimates):
+        holding |= set() if holding.isdisjoint(node.args) else {node}
+
+    def is_sum(node: Node) -> bool:
+        return node.op in ("add", "sub") and node.size == 1 and holding.issuperset(node.args)
+
+    conditions = []
+    for total in filter(is_sum, walk(plan.estimates, stop=is_sum)):
+        for first, second in (node.args for node in walk([total], stop=lambda node: not is_sum(node)) if is_sum(node)):
+            addend = second if first.op == "mul" else first  # the one that a fused multiply-add does not hide
+            conditions.append(ONE - less(abs(total) * _MOST_CANCELLED, abs(addend)))
+    return conditions
 
 
 def cancellation_screen(plan: Plan, share: float = 1) -> Screen:

@@ -54,8 +54,11 @@ def _is_exact(vector: Node, form: str, forms: tuple[str, ...]) -> bool:
             return node in counters
         if node.op == "variable":
             return forms[node.data[0] : node.data[0] + 1] == (form,)
-        is_concatenation = node.op == "add" and node.args[0].op in ("add", "pad") and node.args[1].op == "pad"
-        return node is ONE or is_concatenation or node.op in _ARRANGING
+        if node.op == "add":  # as `concat` writes it: each part starts where the one before it ends
+            before, last = (arg.args[1] if arg.op == "add" else arg for arg in node.args)
+            is_padded = before.op == last.op == node.args[1].op == "pad"
+            return is_padded and before.data[0] + before.args[0].size == last.data[0]
+        return node is ONE or node.op in _ARRANGING
 
     return all(map(is_kept, nodes))
 

@@ -142,6 +142,27 @@ def test_the_gradient_of_small_residuals(engine):
     check_on(engine, results, [targets, x[:, None], y[None], numbers[:, None, None], numbers[None, :, None]], 1)
 
 
+@pytest.mark.parametrize("kernel", [lambda d: d * (-d).exp(), lambda d: d**-6 - 2 * d**-3], ids=["bump", "well"])
+def test_a_gradient_beside_a_stationary_distance(engine, kernel):
+    x, y = normalize(torch.randn(32, 64)) * 1.0001, normalize(torch.randn(512, 64)) * 1e-3
+
+    def results(options, wrap, x, y):
+        return torch.autograd.grad(kernel(wrap(x[:, None]).sqdist(wrap(y[None]))).sum(1, **options).sum(), x)
+
+    check_on(engine, results, [x.requires_grad_(), y], gradients=1)
+
+
+def test_a_logsumexp_near_0(engine):
+    def results(options, wrap, x, y):
+        return [(-7 * wrap(x[:, None]).sqdist(wrap(y[None]))).logsumexp(1, **options)]
+
+    for _ in range(6):
+        y = normalize(torch.randn(64, 16))
+        check_on(engine, results, [y + 0.02 * normalize(torch.randn(64, 16)), y])
+        y[::8] *= 10
+        check_on(engine, results, [y, y])
+
+
 def test_a_distance_with_weights_of_both_sides(engine):
     x = STRUCTURED["sheet"](256, 380) / 380**0.5
     y, (a, b) = x + 0.1 * torch.randn_like(x) / 380**0.5, 0.5 + torch.rand(2, *x.shape)

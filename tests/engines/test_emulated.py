@@ -22,6 +22,7 @@ from ..support.dividing import dividing
 from ..support.emulation import emulated_gpu
 from ..support.walking import always_walking
 from . import (
+    test_accuracy,
     test_bounded,
     test_halves,
     test_labels,
@@ -148,6 +149,12 @@ def test_riders_over_cells_batches_and_labels(libraries):
         test_riders.check_batches_and_labels("cpu", "wgmma")
 
 
+def test_results_near_0(libraries):
+    with emulated_gpu(libraries):
+        test_accuracy.test_a_gradient_beside_a_stationary_distance(Engine("wgmma", "cpu"), lambda d: d * (-d).exp())
+        test_accuracy.test_a_logsumexp_near_0(Engine("wgmma", "cpu"))
+
+
 @test_halves.halves
 def test_half_data(libraries, dtype):
     engine = Engine("wgmma", "cpu")
@@ -162,8 +169,9 @@ def test_half_data(libraries, dtype):
             test_halves.test_formulas(engine, dtype, name)
 
 
-def test_class_masses_of_bfloat16(libraries):
+def test_digits_of_bfloat16(libraries):
     with emulated_gpu(libraries):
+        test_halves.test_a_sum_of_features_keeps_its_digits(Engine("wgmma", "cpu"))
         test_halves.test_each_class_mass_of_bfloat16_keeps_its_digits(Engine("wgmma", "cpu"))
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from redux import LazyTensor
+from redux import Genred, LazyTensor
 from redux.runtime import dispatch
 
 from ..conftest import TENSOR_ENGINE, Engine, needs_gpu
@@ -52,6 +52,14 @@ def test_integers_keep_their_digits(engine, dtype):
     q, k = torch.eye(32, dtype=dtype, device=engine.device), torch.full((300, 32), 2049, device=engine.device)
     got = ((LazyTensor(q[:, None]) | LazyTensor(k[None])) - 2048).exp().sum(1, engine=engine.name)
     torch.testing.assert_close(got, torch.full_like(got, 300 * math.e))
+
+
+def test_a_sum_of_features_keeps_its_digits(engine):
+    q, p, k = (torch.zeros(size, dtype=torch.bfloat16, device=engine.device) for size in ((9, 16), (9, 16), (99, 24)))
+    q[:, 8], p[:, 0], k[:, 8] = 256, 1, 1
+    formula = "Exp(((ExtractT(q, 0, 24) + ExtractT(p, 8, 24)) | k) - 256)"
+    got = Genred(formula, ["q = Vi(16)", "p = Vi(16)", "k = Vj(24)"], axis=1)(q, p, k, engine=engine.name)
+    torch.testing.assert_close(got, torch.full_like(got, 99 * math.e))
 
 
 @halves

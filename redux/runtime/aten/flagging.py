@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...formulas.accuracy.errors import Accuracy, Bias, accuracy
+from ...formulas.accuracy.errors import Accuracy, Bias
 from ...formulas.accuracy.review import review, top
-from ...formulas.accuracy.screening import Screen, cancellation_screen, is_loose, is_positive, screen
+from ...formulas.accuracy.screening import Screen, accuracy_of, cancellation_screen, is_positive, screen
 from ...formulas.analysis.edges import pinned
 from ...formulas.analysis.plan import Plan, hoisted, per_pair, product_value
 from ...formulas.analysis.separation import nan_unless_finite
@@ -46,7 +46,7 @@ class Tests(NamedTuple):
 def tests_of(plan: Plan, real_bytes: int) -> Tests:
     sizes = (product.left.size for product in plan.products)
     biases = tuple(Bias.of(min(size, _LONGEST_RUN) + size // _LONGEST_RUN) for size in sizes)
-    found = accuracy(plan.precision, real_bytes, biases, is_loose(plan))
+    found = accuracy_of(plan, real_bytes, biases)
     screened = _margins(plan, screen(plan, found))
     if not plan.precision.keeps_the_contract:
         return Tests(found, screened, (), None)

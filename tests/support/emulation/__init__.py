@@ -49,7 +49,7 @@ class _Function:
 
 def _library(source, folder):
     """The path of the compiled source, which is built unless the folder has it."""
-    path = folder / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
+    path = folder / f"{hashlib.sha256(repr((source, headers())).encode()).hexdigest()}.so"
     if not path.exists():
         with TemporaryDirectory(dir=folder) as scratch:
             for name, text in headers().items():
