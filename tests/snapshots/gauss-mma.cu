@@ -197,6 +197,7 @@ struct Config : Engine {
   using Reviewed = ReviewFormula;
   using Unscreened = UnscreenedFormula;
   using Verdict = ::Terms<1, 1>;
+  using Riders = ::Riders<>;
   using Mma = FirstMma;
   using Estimate = EstimateFormula;
   using Shared = SharedMemory;
@@ -208,6 +209,7 @@ struct Config : Engine {
   static constexpr int FLUSH_TILES = 32;
   static constexpr bool IS_EXP_SUM = false;
   static constexpr bool HAS_ROW_TERM = false;
+  static constexpr bool SCALE_IS_IN_SCORE = false;
   static constexpr bool HAS_FLOORS = false;
   static constexpr float FLOOR_SHARE = 0.000244140625;
   static constexpr bool SPECULATES = true;
