@@ -23,8 +23,7 @@ from ..runtime.ranges import Ranges
 from ..runtime.sparsity import Pattern
 from ..runtime.states import State
 from ..scale.ring import Ring
-from . import halves
-from .autograd import is_tracked, reduce
+from . import autograd, halves
 from .expression import BYTES, NOTHING, Binding, Expression, Indices
 from .integers import holds_integers, numbers_of, with_exact_integers
 from .options import BACKENDS, Keywords, as_integer, check_choice, resolve, wants_float64
@@ -76,10 +75,9 @@ class Request(NamedTuple):
     def sum_of(self, reduction: Reduction) -> State:
         """The state of a sum over the expression's variables, under autograd."""
         if self.expression.dtype not in HALVES or self.executor or self.in_float64:
-            return reduce(reduction, self.problem(), self.options)
-        return reduce(
-            *halves.as_read(reduction, self._replace(keeps_dtypes=True).problem(), self.options), self.options
-        )
+            return autograd.reduce(reduction, self.problem(), self.options)
+        unconverted = self._replace(keeps_dtypes=True).problem()
+        return autograd.reduce(*halves.as_read(reduction, unconverted, self.options), self.options)
 
     def with_exact_integers(self, is_search: bool = False, unknown: int | None = None) -> Request:
         """The request with its integer arithmetic made exact (integers.py).
@@ -207,7 +205,7 @@ def _tensor(expression: Expression, binding: Binding, dtype: torch.dtype, keeps_
 
 
 def _is_differentiated(data: Tensor) -> bool:
-    return data.dtype.to_real().is_floating_point and is_tracked([data])
+    return data.dtype.to_real().is_floating_point and autograd.is_tracked([data])
 
 
 def _numbers(values: tuple[float, ...], dtype: torch.dtype, device: torch.device | None) -> Tensor:
