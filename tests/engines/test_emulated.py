@@ -134,7 +134,7 @@ def test_the_filter_of_manhattan_distances(libraries, name, features, is_decided
 
 @pytest.mark.parametrize(
     ("engine", "name", "features"),
-    [("wgmma", "gauss", 24), ("wgmma", "softmin", 147), ("mma", "cauchy", 24), ("wmma", "polynomial", 24)],
+    [("wgmma", "gauss", 48), ("wgmma", "softmin", 147), ("mma", "cauchy", 48), ("wmma", "polynomial", 48)],
 )
 def test_riders_of_a_training_step(libraries, engine, name, features):
     with emulated_gpu(libraries):
@@ -145,7 +145,7 @@ def test_riders_of_a_training_step(libraries, engine, name, features):
 def test_riders_over_cells_batches_and_labels(libraries):
     with emulated_gpu(libraries):
         test_riders.check_cells("cpu", "wgmma")
-        assert test_riders.check("cpu", "wgmma", "gauss", torch.randn(450, 24), wanted=(1, 2, 3)) == [2]
+        assert test_riders.check("cpu", "wgmma", "gauss", torch.randn(450, 48), wanted=(1, 2, 3)) == [2]
         test_riders.check_batches_and_labels("cpu", "wgmma")
 
 

@@ -73,7 +73,7 @@ def test_the_gradients_of_attention(engine, dtype, offset):
     leaves = [each.to(engine.device).requires_grad_() for each in tensors(dtype)]
     for got, want in zip(
         results(LazyTensor, {"engine": engine.name}, *leaves),
-        results(Dense, {}, *(each.detach().double().requires_grad_() for each in leaves)),
+        results(Dense, {}, *(each.detach().cpu().double().requires_grad_() for each in leaves)),
         strict=True,
     ):
         assert_matches(got, want, TOLERANCE[dtype])

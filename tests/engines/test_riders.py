@@ -53,9 +53,9 @@ def check(device, engine, name, points, wanted=(0, 1, 2, 3), dtype=torch.float32
 @pytest.mark.parametrize("engine", TENSOR_ENGINES)
 @pytest.mark.parametrize("name", [pytest.param("gauss", marks=pytest.mark.quick), *list(FORMULAS)[1:]])
 def test_a_training_step_takes_two_passes(engine, name):
-    assert check("cuda", engine, name, torch.randn(450, 24)) == [1, 1]
+    assert check("cuda", engine, name, torch.randn(450, 48)) == [1, 1]
     for cloud in CLOUDS.values():
-        check("cuda", engine, name, cloud(450, 24))
+        check("cuda", engine, name, cloud(450, 48))
 
 
 @needs_gpu
@@ -67,12 +67,12 @@ def test_long_points_and_float64(features, dtype):
 @needs_gpu
 @pytest.mark.parametrize("wanted", [(2, 3), (1, 2, 3)])
 def test_the_gradients_of_one_axis_take_one_pass(wanted):
-    assert check("cuda", "auto", "gauss", torch.randn(450, 24), wanted) == [len(wanted) - 1]
+    assert check("cuda", "auto", "gauss", torch.randn(450, 48), wanted) == [len(wanted) - 1]
 
 
 def check_cells(device, engine):
     with dividing() as shares:
-        check(device, engine, "gauss", clusters(900, 24, classes=5), wanted=(1, 2))
+        check(device, engine, "gauss", clusters(900, 48, classes=5), wanted=(1, 2))
     assert len(shares) == 3
 
 
@@ -83,7 +83,7 @@ def test_over_cells_each_has_its_own_pass():
 
 def check_batches_and_labels(device, engine):
     """A weight of inf spoils the carrier's row, and leaves the rider's alone."""
-    x, y, b = (torch.rand(shape, device=device) / 2 for shape in ((2, 150, 1, 20), (2, 1, 260, 20), (2, 1, 260, 1)))
+    x, y, b = (torch.rand(shape, device=device) / 3 for shape in ((2, 150, 1, 48), (2, 1, 260, 48), (2, 1, 260, 1)))
     b[1, 0, 5] = torch.inf
     kernel = (-LazyTensor(x).sqdist(LazyTensor(y.requires_grad_()))).exp() * LazyTensor(b.requires_grad_())
     for options in ({}, {"labels": (torch.arange(150, device=device) % 2, torch.arange(260, device=device) % 2)}):

@@ -73,6 +73,7 @@ def test_a_variable_that_batches_share(device):
         ("sqdist", 3, 3, [[3], [3, 3]]),
         ("sqdist", 3, 64, [[3], [3], [64]]),  # a wide result stays a second product
         ("sqdist", 64, 1, [[64], [64, 1]]),  # as a rider
+        ("sqdist", 32, 1, [[32], [32], [1]]),  # such a short product is not worth sharing
         ("sqdist", 9, 11, [[9], [11, 9]]),
         ("sqdist", 64, 64, [[64], [64], [64]]),
         ("manhattan", 64, 1, [[64], [64, 1]]),

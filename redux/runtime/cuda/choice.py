@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from ...codegen.cuda.arguments import MOST_RIDERS
 from ...codegen.cuda.hardware import INSTRUCTIONS, MMA_CAPABILITY, WGMMA_CAPABILITY, Gpu
+from ...codegen.cuda.roofline import by_unit
 from ...codegen.cuda.two_phase import two_phase
 from ...formulas.analysis import precisions
 from ...formulas.analysis.folds import on_tiles
@@ -35,6 +36,8 @@ _DIRECT_FOLD = 68  # up to this many features, `direct` keeps a fold's differenc
 _DIRECT_VECTOR = 32  # up to this many features, `direct` holds a pair's vectors and a result in registers
 _SHORT_PRODUCT, _MANY_PRODUCTS = 16, 3  # `direct` beats tensor cores on 3 or more products of up to 16 features each
 _CODED_FEATURES = 32  # with fewer, the bound's own arithmetic takes most of what bytes save
+# For one pair: a rider gains if its products take so long. Those of 64 features save a sixth, and of 16 nothing (H200).
+_SHARED_PRODUCTS_SECONDS = 3.5e-13
 _SPLIT_FILTER = 16  # up to this many features, three products cost a filter little more than one
 
 
@@ -79,6 +82,8 @@ def _with_riders(reduction: Reduction, real_bytes: int, gpu: Gpu, options: Optio
     if not alone or any(rest or own.engine not in TENSOR_ENGINES or own.row_factor for own, *rest in alone):
         return None
     carrier, *riders = parts = tuple(own for (own,) in alone)
+    if any(by_unit(own.plan, pairs=1)[0].seconds < _SHARED_PRODUCTS_SECONDS for own in riders):
+        return None
     plan = carrying(carrier.plan, tuple(own.plan for own in riders))
     return carrier._replace(plan=plan, parts=parts) if plan else None
 
