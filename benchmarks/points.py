@@ -1,6 +1,7 @@
 """Time a Gaussian product and a search on a simulated scan, against its number of points, beside the peers."""
 
 import argparse
+import math
 import os
 from collections import defaultdict
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from .workloads import Workload
 _SIZES = [10**power for power in range(3, 8)]
 _NEIGHBOURS = 10
 _MOST_SECONDS = 15  # of a peer's call. One that takes every pair needs 100 times as long for the next size
-_MOST_FOR_JZ_TREE = 10**6  # points. With its default settings it raises an error on the next size
+_JZ_TREE_SIZES = 10**5, 10**6  # with its default settings it raises an error on 1,000 points, and on ten million
 
 
 def main() -> None:
@@ -45,6 +46,7 @@ def main() -> None:
         for (job, formula), times in zip(formulas.items(), panels.values(), strict=True):
             for name, call in _programs(Workload(job, make, formula, None), device).items():
                 if _is_out_of_reach(name, times[name], size):
+                    times[name].append(math.nan)
                     continue
                 found = measure(call, formula, given)
                 times[name].append(found.seconds * 1e3)
@@ -65,8 +67,8 @@ def _programs(work: Workload, device: torch.device) -> dict[str, Callable[..., A
 def _is_out_of_reach(program: str, times: list[float], size: int) -> bool:
     """Whether a peer must leave out this size, after these milliseconds for the smaller ones."""
     if program == "PyKeOps":
-        return bool(times) and 100 * times[-1] > 1e3 * _MOST_SECONDS
-    return program == "jz-tree" and size > _MOST_FOR_JZ_TREE
+        return bool(times) and not 100 * times[-1] <= 1e3 * _MOST_SECONDS
+    return program == "jz-tree" and size not in _JZ_TREE_SIZES
 
 
 if __name__ == "__main__":
