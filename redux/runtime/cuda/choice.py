@@ -36,7 +36,7 @@ _DIRECT_FOLD = 68  # up to this many features, `direct` keeps a fold's differenc
 _DIRECT_VECTOR = 32  # up to this many features, `direct` holds a pair's vectors and a result in registers
 _SHORT_PRODUCT, _MANY_PRODUCTS = 16, 3  # `direct` beats tensor cores on 3 or more products of up to 16 features each
 _CODED_FEATURES = 32  # with fewer, the bound's own arithmetic takes most of what bytes save
-# For one pair: a rider gains if its products take so long. Those of 64 features save a sixth, and of 16 nothing (H200).
+# For one pair: a rider gains if its products take so long. On an H200 it does at 64 features, and loses at 16.
 _SHARED_PRODUCTS_SECONDS = 3.5e-13
 _SPLIT_FILTER = 16  # up to this many features, three products cost a filter little more than one
 
