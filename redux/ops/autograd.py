@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from ..formulas.reductions import Reduction, directional
 from ..formulas.variables import variables
-from ..runtime import windows
+from ..runtime import slabs, windows
 from ..runtime.devices import as_float64, like
 from ..runtime.dispatch import backend_for
 from ..runtime.problem import Chunk, Options, Problem, slices
@@ -146,7 +146,8 @@ def _summed_to(shape: torch.Size, step: Reduction, problem: Problem, options: Op
     if problem.executor is None and shape[0] == 1:
         batches = slab_length(spec.batches, spec.rows * row_bytes)
     if problem.executor is None and shape[1] == 1:
-        rows = slab_length(spec.rows, (batches or spec.batches) * row_bytes)
+        spare = slabs.SLAB_BYTES if problem.pattern else 0  # each slab of a pattern waits for the device
+        rows = slab_length(spec.rows, (batches or spec.batches) * row_bytes, spare)
     if (
         rows
         and problem.pattern
