@@ -8,7 +8,9 @@ from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 
 Int32 = Annotated[Any, "int"]  # only in the records that lie in arrays
 
-MOST_RIDERS = 2  # of a sum: each lengthens the kernel's loop, and takes some registers
+# A rider is a narrow sum that uses the products of another sum, its carrier (formulas/analysis/riders.py). Each rider
+# lengthens the kernel's loop, and takes some registers.
+MOST_RIDERS = 2
 
 # The sizes that the kernels of cells and their launches share (docs/cells.md).
 CELLS = 64  # the cells in a division
@@ -190,7 +192,7 @@ class TiledArguments(NamedTuple):
 
 class CarrierArguments(NamedTuple):
     base: TiledArguments
-    riders: Annotated[Any, "TiledArguments {}[MOST_RIDERS]"]  # they have the same tasks and packed operands
+    riders: Annotated[Any, "TiledArguments {}[MOST_RIDERS]"]  # with the tasks and packed operands of `base`
 
 
 class MergeArguments(NamedTuple):

@@ -16,15 +16,15 @@ from .tables import Tables, arrange
 _MOST_OPERATIONS = 64  # beside more, the few instructions that a bounded form saves do not count
 _MOST_ROW_INPUTS = 64  # a row's inputs are held in registers
 _REGISTERS = 112  # for the rows of a thread, with their states
-_FRAGMENT_REGISTERS = 6  # a row's share of the operands and the accumulators
+_FRAGMENT_REGISTERS = 6  # a row's share of the tensor cores' operands and accumulators
 
 
 @dataclass(frozen=True, kw_only=True)
 class Bounded(Geometry):
-    form: BoundedForm  # with its terms as the kernel evaluates them
+    form: BoundedForm  # the plan's bounded form, with its terms as the kernel evaluates them
     bounded: Tables  # the inputs of `form`
-    form_rows: int  # the rows that a thread takes in that form. On tensor cores it shares them with its quad
-    form_batch: int  # and the columns that it takes at a time
+    form_rows: int  # a thread's rows in the bounded form. On tensor cores, a quad of lanes has the same rows
+    form_batch: int  # the columns that a thread takes at a time in the bounded form
 
     @property
     def tables(self) -> dict[str, Tables]:
@@ -35,8 +35,9 @@ class Bounded(Geometry):
 def bounded(plan: Plan, gpu: Gpu, most_rows: int = MOST_ROWS) -> Bounded | None:
     """The geometry in float32. None unless the plan has a bounded form that saves enough to be worth compiling."""
     whole = direct(plan, 4, most_rows)
-    has_tensor_cores = gpu.capability >= MMA_CAPABILITY and whole.rows > 1  # a row that is alone fills the registers
-    bias = Bias.of(0, 2 * gpu.truncation) if has_tensor_cores else None  # of two instructions
+    # Tensor cores give a thread two rows or more. Where `direct` has registers for only one, they would not fit.
+    has_tensor_cores = gpu.capability >= MMA_CAPABILITY and whole.rows > 1
+    bias = Bias.of(0, 2 * gpu.truncation) if has_tensor_cores else None  # an exponent passes two truncating MMAs
     form = bounded_form(plan.reduction, bias)
     if form is None or whole.chunks > 1 or not whole.stages_columns:
         return None

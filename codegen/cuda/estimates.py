@@ -54,11 +54,12 @@ def from_packed(plan: Plan, accuracy: Accuracy, real_bytes: int) -> tuple[Node, 
     for index, (product, own) in enumerate(zip(_marking_overflow(plan), limits, strict=True)):
         dot = _dot(index)
         stand_in = product_value(index)
-        if index and not own and not is_small and stand_in not in per_pair(plan.estimates):  # it is a carrier's alone
-            continue
+        if index and not own and not is_small and stand_in not in per_pair(plan.estimates):
+            continue  # a rider has all its carrier's products, also those that its own terms never read
         poison = reduce(plus, of_columns, second.poison if second else ZERO) if index == 0 else ZERO
         found = product.is_distance and real_bytes == 4 and only_exponential(plan.estimates, stand_in)
-        if product.trusts_zero and is_in_score and feels_absolute_error(plan, index):  # it may lose bits to the range
+        if product.trusts_zero and is_in_score and feels_absolute_error(plan, index):
+            # A small product may lose bits to fp16's range, which a score cannot feel. So no pair is tested for it.
             row_scale = reduce(lambda scale, test: where(test, scale, NAN), of_rows, _scale_in_range(product.left))
             of_rows = []
             value = values[stand_in] = dot * plus(_scale_in_range(product.right), poison) * row_scale

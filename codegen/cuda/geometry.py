@@ -41,8 +41,8 @@ class Geometry:
     chunks: int
     stages_columns: bool  # whether a tile's part of the columns' table is copied to shared memory
     shared_bytes: int  # the most that a launch takes
-    entry_bytes: int = 0  # of those, for each of the smallest values that the rows keep there
-    most_kept: int = 0
+    entry_bytes: int = 0  # the shared memory that a search needs for each of its k values
+    most_kept: int = 0  # the largest k that `shared_bytes` has room for
     terms: tuple[Node, ...]  # the exact value and weight, as the kernel evaluates them
     exact: Tables  # the inputs of `terms` and `guarded`
     is_guarded: bool = False  # whether a term that is not finite must be evaluated again, with guards
@@ -137,7 +137,7 @@ def short_search(plan: Plan, real_bytes: int) -> Geometry | None:
         whole,
         engine="short_search",
         thread_groups=1,
-        batch=min(whole.batch, 8),  # 16 are no faster
+        batch=min(whole.batch, 8),  # batches of 16 columns are no faster
         columns=columns,
         shared_bytes=columns * line + 32 * 32 * real_bytes + MOST_IN_HEAPS * entry_bytes,  # a lane marks 32 values
         entry_bytes=entry_bytes,

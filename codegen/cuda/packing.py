@@ -10,7 +10,9 @@ from ...formulas.operations import NAN, less, where
 
 _TOP = 2.0**14  # a packed point's largest feature is at least this, and less than twice it (kernels/formats.cuh)
 _SCALABLE = 2.0**110  # a column with a larger entry cannot be packed
-_SCALE_IN_SCORE = 2.0**20  # the same where the scale joins the scores, and so lifts a row's shift above its largest
+# The largest entry that can be packed where a softmax's scores take the logarithm of their column's scale. That
+# logarithm lifts a row's shift above its largest score.
+_SCALE_IN_SCORE = 2.0**20
 _SPIKE = 2.0**10  # an entry this far above its feature's typical size costs the column's other entries their digits
 _LEAST_ENTRY = 2.0**-7  # an entry that is packed to this size keeps 18 bits
 

@@ -22,7 +22,8 @@ from .tables import Table, Tables, arrange, in_place, tiled
 # The registers of a consumer's thread and of the producer's, by the number of consumer warpgroups. A block has 65,536.
 WARPGROUP_REGISTERS = {2: (232, 40), 3: (160, 32), 4: (112, 32)}
 PRODUCT_RUN = 64  # after this many steps, a long product's sums are flushed to totals in float64
-TABLES = "exact", "estimate", "review", "outer", "folded"  # a rider's have its number behind these names
+# The names of a sum's tables. A rider's tables have these names too, followed by the rider's number.
+TABLES = "exact", "estimate", "review", "outer", "folded"
 CHUNK_REGISTERS = 16  # the most that one row's state may take; a wider result is cut into chunks
 _ROW_REGISTERS = 12  # a row with more inputs than this reads them from global memory
 _SPECULATED_OPERATIONS = 20  # a longer formula gains little from trying a tile without masks
@@ -87,11 +88,11 @@ class Tiling(Geometry):
     stashed_groups: int  # a thread stashes the products of this many times four columns at once (kernels/review.cuh)
     right: Node | None  # a split second product's right side before packing, for kernels/small_entries.cuh
     signs: Node | None  # for each feature of `right`, whether it has both signs
-    has_scale_in_score: bool  # as `SecondProduct.is_in_score`
+    has_scale_in_score: bool  # whether a softmax's scores take the logarithm of their column's scale
     outer: Tables  # the inputs of a second product's unpacked sides
     repair: Repair
     retakes: bool  # whether a second kernel recomputes the rows that have cancelled most (kernels/retake.cuh)
-    riders: tuple["Tiling", ...]  # one for each of the plan's. They share the table of `estimate.columns`
+    riders: tuple["Tiling", ...]  # a tiling for each of `plan.riders`. All read the carrier's `estimate.columns`
     shared: Shared
     first_steps: tuple[int, ...]  # where each product starts among the packed steps, and where the last one ends
     step_bytes: int  # the size of one step of a packed point, over all its planes

@@ -24,7 +24,8 @@ from .errors import Bias, accuracy, term_error
 from .sensitivity import bound_sum, sensitivity
 
 _MOST_FACTORS, _REACH = 3, 2.0**40  # so many factors within this range of 1 have a product that float32 holds
-_LARGEST_SIZE = 24  # of a point (see `Product`), times the gain. No term is then below exp(-48)
+# The limit on a point's size (see `Product`) times the exponent's gain. Within it, no term is below exp(-48).
+_LARGEST_SIZE = 24
 _FEW_FOR_TENSOR_CORES = 3  # up to so many features, multiply-adds take less time than two tensor-core instructions
 
 
@@ -33,7 +34,7 @@ class BoundedForm(NamedTuple):
 
     terms: tuple[Node, ...]
     row: Node  # NaN for a row that lies too far out
-    column: Node  # the same for a column
+    column: Node  # NaN for a column that lies too far out
     sides: tuple[Node, ...] = ()  # left and right, for tensor cores; empty if the terms compute their own exponent
 
 

@@ -23,7 +23,7 @@ from .errors import LARGEST_ADDEND, UNCANCELLED, Accuracy, Bias, most_error, ter
 from .sensitivity import Bound, bound_sum, independent_addends, raised, sensitivity
 
 _LEAST = 2.0**-16  # a product below this share of its size may be all error
-_MOST_CANCELLED = 32  # a derivative's limit allows for so many times the tolerance of a term
+_MOST_CANCELLED = 32  # a pair is in doubt where an addend of a derivative is so many times their sum
 _OWN_ROUNDINGS = 4  # units for the rounding of a score as written, and of the larger point's squared norm
 
 
@@ -155,7 +155,7 @@ def _relative_change(plan: Plan, product: Node, is_positive: bool, is_near: bool
 def feels_absolute_error(plan: Plan, index: int) -> bool:
     """Whether the screen bounds this plain dot product's error by the sides' norms, however small its value is."""
     bound = _relative_change(plan, product_value(index), is_positive=False)
-    return plan.precision.keeps_the_contract and list(bound or ()) == [0]
+    return list(bound or ()) == [0]
 
 
 def _least_products(

@@ -8,8 +8,9 @@
 
 template <class C, class Form = typename C::Form>
 struct Exponentials {
-  static constexpr u32 ONES = 0x3c003c00;  // in fp16
-  // For every 16 rows: the low halves and the high ones; and the high ones with the row's term.
+  static constexpr u32 ONES = 0x3c003c00;  // a pair of ones in fp16
+  // The left operands of the two instructions, for every 16 rows. `small` has the rows' low and high halves, and gives
+  // the two products of a low half with a high one. `large` has their high halves and the row's term.
   Fragment small[C::ROWS / 2], large[C::ROWS / 2];
 
   // Lane l has features 2 (l % 4) and the next. Past the last one, a row has 0 and a column anything finite.
@@ -24,7 +25,8 @@ struct Exponentials {
 #pragma unroll
       for (int k = 0; k < 2; k++) left[k] = feature(k) < Form::FEATURES ? line[Form::LEFT + feature(k)] : 0;
       const u32 high = large[r / 2].words[r % 2] = f16::take_halves(left);
-      small[r / 2].words[r % 2 + 2] = __shfl_sync(~0u, high, lane_number());  // or each use would copy it anew
+      // The shuffle gives this copy a register of its own. The assembler would otherwise copy it before every MMA.
+      small[r / 2].words[r % 2 + 2] = __shfl_sync(~0u, high, lane_number());
       small[r / 2].words[r % 2] = f16::take_halves(left);
       u32 piece = 0;  // each lane of the quad has another 11 bits of the term
 #pragma unroll

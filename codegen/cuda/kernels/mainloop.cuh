@@ -16,7 +16,8 @@ INLINE void blank_outside(typename Products<C>::Dots& dots, const Tile<C::COLUMN
     for (int r = 0; r < C::ROWS; r++) dots.at(0, r, k) = inside >> k & 1 ? dots.at(0, r, k) : not_a_number();
 }
 
-// Calls loop(take, settle, flush_before) with one sum's work on a tile. Only `take` may read the tile's stage.
+// Calls loop(take, settle, flush_before) with one sum's three steps on a tile. `take` reduces the tile's products, and
+// alone may read its stage. `settle` repairs the flagged pairs. `flush_before` flushes the sums as a run starts.
 // The sum's variables are no struct, since those that a loop indexes would take all the others to memory with them.
 template <class C, class Loop>
 INLINE void with_sum(const Arguments& arguments, const Assignment& task, int first_row, u32 list, Loop loop) {
@@ -63,8 +64,8 @@ INLINE void with_sum(const Arguments& arguments, const Assignment& task, int fir
   thread.finish();
 }
 
-// The same for all the riders of a sum (formulas/analysis/riders.py), from number N on. Where several blocks share the
-// features of the carrier's result, the first takes them.
+// Like `with_sum`, with steps that serve all the riders of a sum (formulas/analysis/riders.py) from number N on. Where
+// several blocks share the features of the carrier's result, the first block takes the riders.
 template <int N, class Given, class Loop>
 INLINE void with_riders(Riders<>, const Given&, int, u32, Loop loop) {
   const auto nothing = [](auto&&...) {};

@@ -16,7 +16,7 @@ struct WideSums : Estimates<C> {
   static constexpr bool IS_SCALED = sizeof(typename Mma::Accumulator) == 4;  // fp16, where the other format is fp64
   static constexpr bool IS_SPLIT = IS_SCALED && C::PLANES == 2;
   static constexpr int STEPS = C::COLUMNS / (IS_SCALED ? 16 : 4);
-  static constexpr float DEPTH = 160;    // so far below its row's shift, a score adds 0
+  static constexpr float DEPTH = 160;    // a score this far below its row's shift has an exponential of 0
   static constexpr float MODEST = 2048;  // up to this size, a score keeps the digits that half data needs
   using Operands = Fragment[STEPS][C::PLANES][LAYERS];
 
@@ -188,7 +188,8 @@ struct WideSums : Estimates<C> {
     for (int r = 0; r < C::ROWS; r++) {
       auto& state = thread.states[r];
       state.raise(0, fmax(state.shift[0], tops[r]));
-      units[r] = op::exp(op::sub_shift(tops[r], state.shift[0])) * (real(1) / (1 << 2 * TOP));  // for both operands
+      // The weights and the values are each packed with a factor of 2^TOP, which the unit takes out.
+      units[r] = op::exp(op::sub_shift(tops[r], state.shift[0])) * (real(1) / (1 << 2 * TOP));
       const real offset = fabs(tops[r]) < MODEST ? fma(tops[r], -LOG2_E, float(TOP)) : 0;
       const auto power = [&](int k) { return op::quick_exp2(fma(scores[r][k], LOG2_E, offset)); };
 #pragma unroll
@@ -196,8 +197,8 @@ struct WideSums : Estimates<C> {
     }
   }
 
-  // Flags a row's scores of NaN and inf, and gives the largest of the others. If that is not modest, it flags all that
-  // count, since they have rounded their logarithms off.
+  // Flags a row's scores of NaN and inf, and returns the largest of the others. If that one is beyond MODEST, it also
+  // flags every score that adds to the row, since rounding has cost such scores the logarithm of their column's scale.
   static INLINE real flag_unusual(real shift, real (&scores)[Dots::COLUMNS], u32& flagged) {
     real top = shift - DEPTH;
 #pragma unroll
