@@ -9,7 +9,7 @@ from functools import lru_cache
 from ..graph import ONE, PAIR, ZERO, Node, apply, positions, spread, substitute, variable, walk
 from ..reductions import Reduction
 from .plan import Plan, analyse, hoisted, with_second_products
-from .precisions import HALVES
+from .precisions import HALF_PRECISIONS
 
 _ARRANGING = ("half_of", "spread", "positions", "window", "pad")
 
@@ -34,7 +34,7 @@ def on_half_data(plan: Plan, forms: tuple[str, ...]) -> Plan:
     if plan.precision.name != "accurate" or not plan.products or not all(p.trusts_zero for p in plan.products):
         return plan
     sides = [side.args[0] for product in plan.products for side in (product.left, product.right)]  # less the balance
-    for form, precision in HALVES.items():
+    for form, precision in HALF_PRECISIONS.items():
         if all(_is_exact(side, form, forms) for side in sides):
             single = analyse(plan.reduction, precision)
             factors = [part.factor for part in with_second_products(single) if part.factor]

@@ -27,7 +27,7 @@ class Precision:
     @property
     def is_half(self) -> bool:
         """Whether it is for half data in its own format, which a sum's products then take without rounding."""
-        return self in HALVES.values()
+        return self in HALF_PRECISIONS.values()
 
     @property
     def is_integer(self) -> bool:
@@ -60,7 +60,7 @@ PRECISIONS = {
         Precision("bf16", "bf16", planes=1, bits=8),
     )
 }
-HALVES = {form: Precision("accurate", form, planes=1, bits=bits) for form, bits in (("f16", 11), ("bf16", 8))}
+HALF_PRECISIONS = {form: Precision("accurate", form, planes=1, bits=bits) for form, bits in (("f16", 11), ("bf16", 8))}
 _ACCURATE_FLOAT64 = Precision("accurate", "f64", planes=1, bits=53)
 INTEGERS = {
     "uint8": Precision("accurate", "u8", planes=1, bits=8),

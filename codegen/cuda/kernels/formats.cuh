@@ -37,11 +37,7 @@ struct f16 {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(stored) : "f"(value));
     return stored;
   }
-  static INLINE float widen(Stored stored) {
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(stored));
-    return value;
-  }
+  static INLINE float widen(Stored stored) { return op::widen<false>(stored); }
   // Rounds two values to a pair of fp16, and leaves the rounding errors in their place.
   static INLINE u32 take_halves(float (&both)[2]) {
     u32 word;
@@ -64,7 +60,7 @@ struct bf16 {
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(stored) : "f"(value));
     return stored;
   }
-  static INLINE float widen(Stored stored) { return __uint_as_float((u32)stored << 16); }
+  static INLINE float widen(Stored stored) { return op::widen<true>(stored); }
   // Rounds two values to a pair of bf16.
   static INLINE u32 take_halves(const float (&both)[2]) {
     u32 word;

@@ -172,16 +172,21 @@ INLINE real int64(real a0, real a1, real a2, real a3, real b0, real b1, real b2,
   return DIGIT == 3 ? digit : digit & 0xffff;
 }
 
+// The value of a float16 or a bfloat16, from its bits.
+template <bool IS_BF16>
+INLINE float widen(unsigned short bits) {
+  if constexpr (IS_BF16) return __uint_as_float((u32)bits << 16);
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
 // Feature k of half data, from the word that holds it (formulas/analysis/halves.py).
 template <bool IS_BF16>
 INLINE float half_of(float word, float k) {
   unsigned short low, high;
   asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "f"(word));
-  const unsigned short own = int(k) & 1 ? high : low;
-  if constexpr (IS_BF16) return __uint_as_float((u32)own << 16);
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(own));
-  return value;
+  return widen<IS_BF16>(int(k) & 1 ? high : low);
 }
 
 // The lesser of two values, or with SIGN = -1 the greater. A NaN wins.

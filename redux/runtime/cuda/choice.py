@@ -20,7 +20,7 @@ from ...formulas.analysis.plan import (
     exactly,
     with_second_products,
 )
-from ...formulas.analysis.precisions import HALVES, PRECISIONS
+from ...formulas.analysis.precisions import HALF_PRECISIONS, PRECISIONS
 from ...formulas.analysis.riders import carrying
 from ...formulas.graph import COLUMN
 from ...formulas.reductions import Reduction, joined_sums, summation
@@ -120,7 +120,7 @@ def _product_filters(plan: Plan, integers: Plan | None, capability: int) -> list
         return [plan] if asked.is_split else [plan, split]
     if all(product.left.size <= _SPLIT_FILTER for product in split.products):
         return [split]
-    return [analyse(plan.reduction, HALVES["f16"]), split]
+    return [analyse(plan.reduction, HALF_PRECISIONS["f16"]), split]
 
 
 def _tensor_pass(engine: str, plan: Plan, reason: str) -> Pass:
