@@ -123,3 +123,20 @@ def test_structured_data(engine, name, shard):
         except AssertionError as error:
             failures.append(f"case {case}, {data}: {str(error).splitlines()[0]}")
     assert not failures, "\n".join(failures)
+
+
+# Terms whose sign follows the points, so that the rows near a boundary cancel almost wholly.
+SIGNED_TERMS = {
+    "two-classes": lambda x, y, u, side: gauss(x, y, 1) * side,
+    "projection": lambda x, y, u, side: (x - y) | u,
+    "mexican-hat": lambda x, y, u, side: (2 - x.sqdist(y)) * gauss(x, y, 20),
+}
+
+
+@pytest.mark.parametrize("name", SIGNED_TERMS)
+def test_a_row_that_cancels_errs_by_a_millionth_of_its_terms(engine, name):
+    x, y, u = (torch.randn(count, 32, device=engine.device) / 32**0.5 for count in (64, 8000, 64))
+    tensors = x[:, None], y[None], u[:, None], y[None, :, :1].sign()
+    got = SIGNED_TERMS[name](*map(LazyTensor, tensors)).sum(1, engine=engine.name)
+    terms = SIGNED_TERMS[name](*(Dense(t.double()) for t in tensors))
+    assert ((got - terms.sum(1)).abs() <= 1e-6 * terms.abs().sum(1)).all()
