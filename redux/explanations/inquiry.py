@@ -10,6 +10,7 @@ from ..formulas.graph import COLUMN, ROW, Node
 from ..formulas.limits import check_reduced
 from ..formulas.reductions import Reduction, adjoint
 from ..formulas.variables import transpose
+from ..ops import halves
 from ..ops.calls import SELECTIONS, Call
 from ..ops.expression import NOTHING, Expression, Placeholder
 from ..ops.options import Keywords, as_integer, check_choice
@@ -67,7 +68,11 @@ def explain(
 
     reduction = reduction.ranked
     mathematics = Mathematics(call, expression, request, reduction, of, is_flipped, len(exact.expression.bindings))
-    described = describe_passes(found, reduction, problem, options)
+    read = reduction
+    if of is None and call.name not in SELECTIONS and exact.may_read_halves and problem.spec.halves:
+        tensors = _on_meta(exact, recorder)._replace(keeps_dtypes=True).problem().tensors
+        read, _ = halves.as_read(reduction, problem._replace(tensors=tensors), options, found)
+    described = describe_passes(found, read, problem, options)
     has_data = of is None and sizes is None and gpu is None
     skipping = _skipping(found, reduction, problem, options, exact if has_data else None)
     return Explanation(subformulas(reduction, mathematics), described, mathematics, machine, skipping)

@@ -6,18 +6,24 @@ from torch import Tensor
 from ..formulas.analysis.halves import reading_words
 from ..formulas.reductions import Reduction
 from ..formulas.variables import variables
+from ..runtime.backend import Backend
 from ..runtime.dispatch import backend_for
 from ..runtime.problem import HALVES, Options, Problem
 from . import autograd, matrices
 from .operators import is_traced
 
 
-def as_read(reduction: Reduction, problem: Problem, options: Options) -> tuple[Reduction, Problem]:
-    """The same sum on float32 tensors, from a problem whose rows and columns have kept their dtypes."""
+def as_read(
+    reduction: Reduction, problem: Problem, options: Options, backend: Backend | None = None
+) -> tuple[Reduction, Problem]:
+    """The same sum on float32 tensors, from a problem whose rows and columns have kept their dtypes.
+
+    The back end is that of their device, unless one is given.
+    """
     tensors, spec = problem.tensors, problem.spec
     words = {}
     if _is_plain(reduction, problem):
-        backend = backend_for(tensors[0].device, options.engine)
+        backend = backend or backend_for(tensors[0].device, options.engine)
         own = tuple(n for n in variables(*reduction.terms) if spec.halves[n.data[0]] and _has_words(tensors[n.data[0]]))
         if own and backend.reads_halves(reduction, spec, options):
             reduction = reading_words(reduction, own, spec.halves)

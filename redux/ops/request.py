@@ -72,9 +72,14 @@ class Request(NamedTuple):
             problem = problem.with_spec(is_sparse=True)._replace(pattern=pattern)
         return problem._replace(executor=self.executor) if self.executor else problem
 
+    @property
+    def may_read_halves(self) -> bool:
+        """Whether a sum may give its half-precision data to the back end as it is (halves.py)."""
+        return self.expression.dtype in HALVES and not self.executor and not self.in_float64
+
     def sum_of(self, reduction: Reduction) -> State:
         """The state of a sum over the expression's variables, under autograd."""
-        if self.expression.dtype not in HALVES or self.executor or self.in_float64:
+        if not self.may_read_halves:
             return autograd.reduce(reduction, self.problem(), self.options)
         unconverted = self._replace(keeps_dtypes=True).problem()
         return autograd.reduce(*halves.as_read(reduction, unconverted, self.options), self.options)

@@ -179,6 +179,14 @@ def test_the_source_is_what_a_call_compiles(build, features, dtype, arguments):
     assert torch.cuda.get_device_name() in lines(explanation)["Device"]
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_half_data_is_read_in_place_unless_it_needs_a_gradient(dtype, is_tracked):
+    x, y = (torch.randn(4000, 64, dtype=dtype, requires_grad=is_tracked) for _ in "xy")
+    explanation = (Vi(x) | Vj(y)).explain("logsumexp", gpu="sm_90")
+    assert f"ROW_WIDTH = {64 if is_tracked else 32}," in explanation.cuda()
+
+
 @needs_gpu
 def test_a_gradient_is_explained_as_it_runs():
     tensor = torch.randn(50, 40, device="cuda", requires_grad=True)
